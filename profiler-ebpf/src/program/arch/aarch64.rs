@@ -1,0 +1,33 @@
+use profiler_ebpf::unwind::{Isa, Registers};
+
+use crate::kernel::Typed;
+
+// Offsets in `struct user_pt_regs`, which are ABI.
+const X29: u32 = 29 * 8;
+const SP: u32 = 31 * 8;
+pub const PC: u32 = 32 * 8;
+const PSTATE: u32 = 33 * 8;
+/// In `struct bpf_perf_event_data`, the period follows the registers.
+pub const PERIOD: u32 = 34 * 8;
+
+const PSTATE_LEVEL: u64 = 0xf;
+const PSTATE_32_BIT: u64 = 0x10;
+
+pub const NATIVE: Isa = Isa::Arm64;
+/// What a 32-bit task's stack is walked as, if it can be. 32-bit Arm has no one frame layout.
+pub const COMPAT: Option<Isa> = None;
+
+#[inline(always)]
+pub fn in_user_mode(event: Typed) -> bool {
+    event.read::<u64>(PSTATE) & PSTATE_LEVEL == 0
+}
+
+#[inline(always)]
+pub fn is_32_bit(saved: Typed) -> bool {
+    saved.read::<u64>(PSTATE) & PSTATE_32_BIT != 0
+}
+
+#[inline(always)]
+pub fn registers(saved: Typed) -> Registers {
+    Registers { pc: saved.read(PC), sp: saved.read(SP), fp: saved.read(X29) }
+}

@@ -1,0 +1,31 @@
+//! The way out: one ring for each CPU, since in an NMI a ring that is contended drops the record.
+
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
+use aya_ebpf::btf_maps::{ArrayOfMaps, RingBuf};
+use aya_ebpf::helpers::generated;
+use aya_ebpf::macros::btf_map;
+
+/// Userspace sets the length and makes the rings. The inner size here is only the template's, and
+/// is a whole page at every page size.
+#[btf_map]
+static RINGS: ArrayOfMaps<RingBuf<u64, 65536>, 1> = ArrayOfMaps::new();
+
+/// Sends the first `bytes` of `record`, and returns whether there was room.
+#[inline(always)]
+pub fn send<T>(record: &T, bytes: usize) -> bool {
+    // SAFETY: the helper takes no arguments.
+    let cpu = unsafe { generated::bpf_get_smp_processor_id() };
+    let Some(ring) = RINGS.get(cpu) else { return false };
+    let ring = (&raw const *ring).cast_mut().cast();
+    // SAFETY: `ring` is a ring buffer map.
+    let unread = unsafe { generated::bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) };
+    let bytes = crate::kernel::opaque(bytes);
+    if bytes > size_of::<T>() {
+        return false;
+    }
+    let wake = unread + bytes as u64 >= u64::from(config!(wake_bytes));
+    let flags = if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
+    let record = (&raw const *record).cast_mut().cast();
+    // SAFETY: `bytes` is within the record.
+    unsafe { generated::bpf_ringbuf_output(ring, record, bytes as u64, flags.into()) == 0 }
+}

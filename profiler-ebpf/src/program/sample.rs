@@ -1,0 +1,124 @@
+//! The program that runs on each perf event: filter, fill in one record, send it.
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::BPF_F_USER_STACK;
+use aya_ebpf::helpers::generated;
+use aya_ebpf::macros::{map, perf_event};
+use aya_ebpf::maps::PerCpuArray;
+use aya_ebpf::programs::PerfEventContext;
+use aya_log_ebpf::{debug, warn};
+use profiler_ebpf::unwind::WalkEnd;
+use profiler_ebpf::wire::{Counters, MAX_KERNEL_FRAMES, MAX_USER_FRAMES, SampleHeader, flag, kind};
+
+use crate::kernel::{Typed, now, on_this_cpu, opaque};
+use crate::task::{self, Ids};
+use crate::{arch, cgroup, marks, ring, walk};
+
+#[map]
+static COUNTERS: PerCpuArray<Counters> = PerCpuArray::with_max_entries(1, 0);
+
+/// A record is far larger than the 512 bytes of a BPF stack.
+#[map]
+static RECORD: PerCpuArray<Record> = PerCpuArray::with_max_entries(1, 0);
+
+#[repr(C)]
+pub struct Record {
+    pub header: SampleHeader,
+    pub frames: [u64; MAX_KERNEL_FRAMES + MAX_USER_FRAMES],
+}
+
+impl Record {
+    #[inline(always)]
+    pub fn frame_count(&self) -> usize {
+        usize::from(self.header.kernel_frames) + usize::from(self.header.user_frames)
+    }
+
+    /// Has the kernel walk one half into the frames from `first` on, and returns how many it found.
+    #[inline(always)]
+    fn walk_in_kernel(&mut self, event: Typed, first: usize, flags: u32) -> u16 {
+        let first = opaque(first);
+        if first > MAX_KERNEL_FRAMES {
+            return 0;
+        }
+        let into = self.frames.as_mut_ptr().wrapping_add(first).cast();
+        let room = MAX_KERNEL_FRAMES as u32 * 8;
+        // SAFETY: `room` bytes from `first` are within the frames.
+        let bytes = unsafe { generated::bpf_get_stack(event.0 as _, into, room, flags.into()) };
+        (bytes.max(0) as u64 / 8) as u16
+    }
+}
+
+#[perf_event]
+fn sample(context: PerfEventContext) -> u32 {
+    take(&context);
+    // Zero tells perf not to write a sample of its own.
+    0
+}
+
+#[inline(always)]
+fn take(context: &PerfEventContext) -> Option<()> {
+    let event = Typed(context.as_ptr().cast());
+    let period: u64 = event.read(arch::PERIOD);
+    let counters = on_this_cpu(&COUNTERS)?;
+    counters.runs += 1;
+    counters.periods += period;
+
+    let ids = Ids::current();
+    if !marks::allow(ids) {
+        return None;
+    }
+    let task = task::current();
+    let cgroups = cgroup::ids(task);
+    if !cgroup::allow(&cgroups) {
+        return None;
+    }
+
+    let record = on_this_cpu(&RECORD)?;
+    let header = &mut record.header;
+    header.kind = kind::SAMPLE;
+    header.time = now();
+    header.period = period;
+    header.flags = if task::is_idle() { flag::IDLE } else { 0 };
+    (header.pid, header.tid, header.cgroups) = (ids.pid, ids.tid, cgroups);
+    task::copy_name(task, &mut header.thread_name);
+    task::copy_name(task.follow(config!(layout.task_group_leader))?, &mut header.process_name);
+    add_stack(event, task, record);
+
+    if ring::send(record, size_of::<SampleHeader>() + record.frame_count() * 8) {
+        counters.sent += 1;
+        if counters.sent == 1 {
+            debug!(context, "first sample on this CPU: pid {}", record.header.pid);
+        }
+    } else {
+        counters.dropped += 1;
+        if counters.dropped.is_power_of_two() {
+            warn!(context, "this CPU's ring is full: {} samples dropped", counters.dropped);
+        }
+    }
+    counters.nanoseconds += now() - record.header.time;
+    Some(())
+}
+
+#[inline(always)]
+fn add_stack(event: Typed, task: Typed, record: &mut Record) {
+    // A precise event's registers are those of the exact instruction, and the interrupt, which the
+    // stack belongs to, may have come in the other mode.
+    let precise = config!(precise) != 0;
+    if precise {
+        record.header.exact_address = event.read(arch::PC);
+    }
+    let in_kernel = precise || !arch::in_user_mode(event);
+    record.header.kernel_frames = if in_kernel { record.walk_in_kernel(event, 0, 0) } else { 0 };
+    record.header.user_frames = 0;
+    record.header.walk_end = WalkEnd::NoUserHalf as u8;
+
+    let Some(saved) = task::user_registers(task) else { return };
+    if config!(kernel_walker) == 0 {
+        walk::user_half(saved, record);
+    } else {
+        let first = record.header.kernel_frames.into();
+        record.header.user_frames = record.walk_in_kernel(event, first, BPF_F_USER_STACK);
+        record.header.flags |= flag::KERNEL_WALKED;
+        record.header.walk_end = WalkEnd::Lost as u8;
+    }
+}

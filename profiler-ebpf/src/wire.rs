@@ -1,0 +1,78 @@
+//! What the program tells userspace: the records in the rings, and its counters.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::config::{CgroupIds, NAME_BYTES};
+
+/// The default of `perf_event_max_stack`, which bounds the kernel's walkers.
+pub const MAX_KERNEL_FRAMES: usize = 127;
+/// A deeper user stack keeps its inner frames.
+pub const MAX_USER_FRAMES: usize = 1024;
+
+/// The first byte of every record.
+pub mod kind {
+    pub const SAMPLE: u8 = 1;
+    pub const CGROUP: u8 = 2;
+}
+
+/// Bits of [`SampleHeader::flags`].
+pub mod flag {
+    /// The CPU was running its idle task.
+    pub const IDLE: u8 = 1;
+    /// The kernel walked the user half, to its own limit, and did not say why it stopped.
+    pub const KERNEL_WALKED: u8 = 2;
+}
+
+/// Followed by the kernel half's addresses and then the user half's, each innermost first.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct SampleHeader {
+    pub kind: u8,
+    pub flags: u8,
+    /// A [`crate::unwind::WalkEnd`].
+    pub walk_end: u8,
+    pub padding: u8,
+    pub kernel_frames: u16,
+    pub user_frames: u16,
+    /// Nanoseconds on `CLOCK_MONOTONIC`.
+    pub time: u64,
+    pub period: u64,
+    /// Both are 0 for a task outside the profiler's pid namespace.
+    pub pid: u32,
+    pub tid: u32,
+    pub cgroups: CgroupIds,
+    /// The instruction that a precise event blames, or 0.
+    pub exact_address: u64,
+    pub process_name: [u8; 16],
+    pub thread_name: [u8; 16],
+}
+
+/// One level of the path of a cgroup that userspace has not yet judged.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct CgroupRecord {
+    pub kind: u8,
+    /// An index into [`crate::config::Config::hierarchies`].
+    pub hierarchy: u8,
+    pub padding: [u8; 6],
+    pub id: u64,
+    /// 0 for the root.
+    pub parent: u64,
+    pub name: [u8; NAME_BYTES],
+}
+
+/// One CPU's totals.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Counters {
+    /// Times the program ran.
+    pub runs: u64,
+    /// The sum of those runs' periods, to hold against the event's own count.
+    pub periods: u64,
+    /// Samples that passed the filter and went into the ring.
+    pub sent: u64,
+    /// Samples that passed the filter and found no room.
+    pub dropped: u64,
+    /// Time spent on the samples that passed the filter.
+    pub nanoseconds: u64,
+}

@@ -1,0 +1,122 @@
+//! The events and buffers of one CPU.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+
+use super::event::{self, Event};
+use super::perf::PerfEvent;
+use super::rings::Ring;
+use super::sideband::Sideband;
+use super::{Counter, Program};
+use crate::profile::Rate;
+
+pub struct Cpu {
+    number: u32,
+    /// `None` on a CPU that is not sampled. A process that is may still map its files there.
+    ring: Option<(Ring, Waker)>,
+    sideband: Option<(Sideband, Waker)>,
+    sampler: Option<PerfEvent>,
+    /// What the events of this CPU's earlier times online counted.
+    earlier_count: u64,
+    nanoseconds_enabled: u64,
+}
+
+impl Cpu {
+    pub fn new(number: u32, ring: Option<Ring>, wake: &Arc<Notify>) -> Result<Self> {
+        let ring = ring
+            .map(|ring| Waker::new(ring.as_fd(), wake).map(|waker| (ring, waker)))
+            .transpose()?;
+        Ok(Self {
+            number,
+            ring,
+            sideband: None,
+            sampler: None,
+            earlier_count: 0,
+            nanoseconds_enabled: 0,
+        })
+    }
+
+    /// Events die with their CPU, so one that comes back needs new ones.
+    pub fn open_events(
+        &mut self,
+        counter: Counter,
+        rate: Rate,
+        program: &Program,
+        wake: &Arc<Notify>,
+    ) -> Result<()> {
+        (self.earlier_count, self.nanoseconds_enabled) = (self.event_count(), 0);
+        (self.sideband, self.sampler) = (None, None);
+        let sideband =
+            Sideband::open(self.number).map_err(|error| Counter::CLOCK.explain(error))?;
+        let waker = Waker::new(sideband.event.as_fd(), wake)?;
+        if self.ring.is_some() {
+            let (sampler, _) =
+                counter.open(rate, self.number).map_err(|error| counter.explain(error))?;
+            sampler
+                .run_on_each_sample(program.sampler()?)
+                .context("cannot attach the BPF program")?;
+            self.sampler = Some(sampler);
+        }
+        self.sideband = Some((sideband, waker));
+        Ok(())
+    }
+
+    /// Whether the events have run since the last call.
+    pub fn is_alive(&mut self) -> bool {
+        let enabled =
+            self.sideband.as_ref().map_or(0, |(it, _)| it.event.read().nanoseconds_enabled);
+        std::mem::replace(&mut self.nanoseconds_enabled, enabled) < enabled
+    }
+
+    pub fn set_sampling(&self, on: bool) {
+        self.sampler.iter().for_each(|sampler| sampler.set_enabled(on));
+    }
+
+    pub fn event_count(&self) -> u64 {
+        self.earlier_count + self.sampler.as_ref().map_or(0, |sampler| sampler.read().count)
+    }
+
+    pub fn drain(&mut self, take: &mut impl FnMut(u64, Event)) {
+        if let Some((sideband, _)) = &mut self.sideband {
+            sideband.drain(take);
+        }
+        while let Some(record) = self.ring.as_mut().and_then(|(ring, _)| ring.next()) {
+            if let Some((time, event)) = event::from_ring(self.number, &record) {
+                take(time, event);
+            }
+        }
+    }
+}
+
+/// Passes a buffer's wake-ups on, until it is dropped.
+struct Waker(JoinHandle<()>);
+
+impl Waker {
+    fn new(buffer: BorrowedFd, wake: &Arc<Notify>) -> Result<Self> {
+        let buffer = buffer.try_clone_to_owned().map_err(|error| Counter::CLOCK.explain(error))?;
+        // SAFETY: the descriptor is owned by what is registered, so it stays open and the same.
+let buffer = unsafe { AsyncFd::register_with_interest(buffer, Interest::READABLE) }?;
+let wake = wake.clone();
+        Ok(Self(tokio::spawn(async move {
+            while let Ok(mut readable) = buffer.readable().await {
+                if readable.ready().is_read_closed() {
+                    break;
+                }
+                readable.clear_ready();
+                wake.notify_one();
+            }
+        })))
+    }
+}
+
+impl Drop for Waker {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}

@@ -1,0 +1,100 @@
+//! What the kernel reports.
+
+use std::ffi::OsString;
+
+use profiler_ebpf::wire::{CgroupRecord, SampleHeader, kind};
+
+#[derive(Debug)]
+pub enum Event {
+    Sample(Box<Sample>),
+    /// Executable memory was mapped, by the given thread.
+    Mapped {
+        pid: u32,
+        tid: u32,
+        mapping: Mapping,
+    },
+    Exec {
+        pid: u32,
+    },
+    /// A new process, not a new thread.
+    Fork {
+        pid: u32,
+        parent: u32,
+    },
+    ThreadExit {
+        pid: u32,
+    },
+    /// Records of the kinds above were dropped from now on, for a while.
+    RecordsLost,
+    /// Kernel code came (with a name) or went: a BPF program or a trampoline.
+    KernelCode {
+        start: u64,
+        length: u64,
+        name: Option<String>,
+    },
+    /// One level of the path of a cgroup that is new to us.
+    Cgroup {
+        slot: usize,
+        id: u64,
+        parent: u64,
+        name: String,
+    },
+}
+
+#[derive(Debug)]
+pub struct Sample {
+    pub header: SampleHeader,
+    pub cpu: u32,
+    /// The kernel half and then the user half, each innermost first.
+    frames: Vec<u64>,
+}
+
+impl Sample {
+    /// The kernel's addresses and the user's.
+    pub fn halves(&self) -> (&[u64], &[u64]) {
+        self.frames.split_at(usize::from(self.header.kernel_frames).min(self.frames.len()))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Mapping {
+    pub start: u64,
+    pub end: u64,
+    pub file_offset: u64,
+    pub file: FileKey,
+}
+
+/// A mapped file, as the kernel identifies it. The inode is 0 where there is no file.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct FileKey {
+    pub device: u64,
+    pub inode: u64,
+    pub path: OsString,
+}
+
+impl FileKey {
+    pub fn new(major: u32, minor: u32, inode: u64, path: &[u8]) -> Self {
+        let path = path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec();
+        let path = std::os::unix::ffi::OsStringExt::from_vec(path);
+        Self { device: rustix::fs::makedev(major, minor), inode, path }
+    }
+}
+
+/// One record of the BPF program, with its time. Those without one have time 0.
+pub fn from_ring(cpu: u32, bytes: &[u8]) -> Option<(u64, Event)> {
+    match *bytes.first()? {
+        kind::SAMPLE => {
+            let (header, frames) = bytes.split_at_checked(size_of::<SampleHeader>())?;
+            let header: SampleHeader = bytemuck::pod_read_unaligned(header);
+            let frames = bytemuck::try_cast_slice(frames).ok()?.to_vec();
+            Some((header.time, Event::Sample(Box::new(Sample { header, cpu, frames }))))
+        }
+        kind::CGROUP => {
+            let CgroupRecord { hierarchy, id, parent, name, .. } =
+                bytemuck::try_pod_read_unaligned(bytes).ok()?;
+            let name = crate::profile::text::until_nul(&name);
+            Some((0, Event::Cgroup { slot: hierarchy.into(), id, parent, name }))
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,180 @@
+//! Whether this kernel and these privileges allow recording, and what to do if they do not.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use anyhow::{Result, bail, ensure};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
+
+use crate::profile::Rate;
+
+pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
+const OLDEST_KERNEL: Version = Version(5, 17, 0);
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+const INITIAL_USER_NAMESPACE: u64 = 0xefff_fffd;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Version(u32, u32, u32);
+
+impl Version {
+    pub fn running() -> Self {
+        let uname = rustix::system::uname();
+        let signature = std::fs::read_to_string("/proc/version_signature").unwrap_or_default();
+        Self::upstream(&release(), &uname.version().to_string_lossy(), &signature)
+    }
+
+    /// Debian and Ubuntu keep the third number of a release at 0, and give the real one elsewhere.
+    fn upstream(release: &str, build: &str, ubuntu_signature: &str) -> Self {
+        let parse = |text: &str| {
+            let mut numbers = text.split(|c: char| !c.is_ascii_digit()).map(|it| it.parse().ok());
+            Some(Self(numbers.next()??, numbers.next()??, numbers.next().flatten().unwrap_or(0)))
+        };
+        let debian = build.split_once("Debian ").and_then(|(_, version)| parse(version));
+        let ubuntu = ubuntu_signature.split_whitespace().next_back().and_then(parse);
+        let stated = parse(release).unwrap_or(Self(0, 0, 0));
+        debian.or(ubuntu).filter(|it| (it.0, it.1) == (stated.0, stated.1)).unwrap_or(stated)
+    }
+
+    /// On these, the checks of a hardened user copy take a lock that the interrupted code may hold.
+    pub fn freezes_on_user_reads(self) -> bool {
+        (Self(5, 19, 0)..Self(6, 1, 36)).contains(&self)
+            || (Self(6, 2, 0)..Self(6, 3, 10)).contains(&self)
+    }
+}
+
+pub fn release() -> String {
+    rustix::system::uname().release().to_string_lossy().into_owned()
+}
+
+/// `name` as `sysctl` takes it.
+pub fn sysctl(name: &str) -> Option<i64> {
+    std::fs::read_to_string(format!("/proc/sys/{}", name.replace('.', "/")))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()
+}
+
+/// Whether we hold the capability where the kernel's tracing asks for it: outside any user namespace.
+pub fn has(capability: CapabilitySet) -> bool {
+    namespace("user").is_none_or(|inode| inode == INITIAL_USER_NAMESPACE)
+        && capabilities(None).is_ok_and(|sets| sets.effective.contains(capability))
+}
+
+fn namespace(kind: &str) -> Option<u64> {
+    Some(std::fs::metadata(format!("/proc/self/ns/{kind}")).ok()?.ino())
+}
+
+/// The inode of our pid namespace, unless it is the host's.
+pub fn own_pid_namespace() -> Option<u32> {
+    namespace("pid").filter(|inode| *inode != INITIAL_PID_NAMESPACE).map(|inode| inode as u32)
+}
+
+pub fn check(rate: Rate) -> Result<()> {
+    check_kernel()?;
+    check_btf()?;
+    check_privileges()?;
+    check_lockdown()?;
+    check_rate(rate)
+}
+
+pub fn check_kernel() -> Result<()> {
+    let Version(major, minor, _) = OLDEST_KERNEL;
+    ensure!(
+        Version::running() >= OLDEST_KERNEL,
+        "Linux {} is too old: boot {major}.{minor} or later",
+        release()
+    );
+    Ok(())
+}
+
+pub fn check_btf() -> Result<()> {
+    ensure!(
+        std::fs::metadata(BTF_PATH).is_ok_and(|file| file.len() > 0),
+        "this kernel has no BTF at {BTF_PATH}: boot one built with CONFIG_DEBUG_INFO_BTF=y, and mount sysfs"
+    );
+    Ok(())
+}
+
+pub fn setcap_line() -> String {
+    let program = std::env::current_exe().unwrap_or("bpfprof".into());
+    format!("sudo setcap cap_bpf,cap_perfmon+ep {}", program.display())
+}
+
+pub fn check_privileges() -> Result<()> {
+    ensure!(
+        Path::new("/proc/self/status").exists(),
+        "/proc is not mounted: mount -t proc proc /proc"
+    );
+    if has(CapabilitySet::SYS_ADMIN) || has(CapabilitySet::BPF | CapabilitySet::PERFMON) {
+        return Ok(());
+    }
+    let in_container = if rustix::process::geteuid().is_root() {
+        "\n  in a container, start it with --privileged"
+    } else {
+        ""
+    };
+    bail!(
+        "recording needs root, or CAP_BPF and CAP_PERFMON\n  run it as root: sudo bpfprof ...\n  or grant them once: {}{in_container}",
+        setcap_line()
+    )
+}
+
+pub fn check_lockdown() -> Result<()> {
+    let mode = std::fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    ensure!(
+        !mode.contains("[confidentiality]"),
+        "kernel lockdown forbids reading kernel stacks: boot with lockdown=integrity"
+    );
+    Ok(())
+}
+
+pub fn check_rate(rate: Rate) -> Result<()> {
+    let name = "kernel.perf_event_max_sample_rate";
+    if let (Rate::Frequency(hertz), Some(limit)) = (rate, sysctl(name))
+        && hertz > limit as u64
+    {
+        bail!(
+            "{hertz} Hz is above this kernel's limit of {limit} Hz\n  use -F {limit}, or raise it: sudo sysctl {name}={hertz}"
+        );
+    }
+    Ok(())
+}
+
+/// Each CPU takes three descriptors and each mapped file one. Returns the limit as it was.
+pub fn raise_open_file_limit() -> Rlimit {
+    let before = getrlimit(Resource::Nofile);
+    let wanted = before.maximum.map(|hard| hard.max(65_536));
+    // Only a privileged process may raise the hard limit.
+    for limit in [wanted, before.maximum] {
+        if setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).is_ok() {
+            break;
+        }
+    }
+    before
+}
+
+#[test]
+fn the_kernels_that_freeze_are_known_by_their_upstream_version() {
+    for (release, build, signature, freezes) in [
+        ("5.18.19", "#1 SMP", "", false),
+        ("5.19.0", "#1 SMP", "", true),
+        ("6.0.7-301.fc37.x86_64", "#1 SMP", "", true),
+        ("6.1.35", "#1 SMP", "", true),
+        ("6.1.36", "#1 SMP", "", false),
+        ("6.1.0-9-amd64", "#1 SMP PREEMPT_DYNAMIC Debian 6.1.27-1 (2023-05-08)", "", true),
+        ("6.1.0-37-amd64", "#1 SMP PREEMPT_DYNAMIC Debian 6.1.140-1 (2025-05-22)", "", false),
+        ("6.1.0-1036-oem", "#36-Ubuntu SMP", "Ubuntu 6.1.0-1036.36-oem 6.1.74\n", false),
+        ("6.2.0-39-generic", "#40-Ubuntu SMP", "Ubuntu 6.2.0-39.40-generic 6.2.16\n", true),
+        ("6.3.9-arch1-1", "#1 SMP", "", true),
+        ("6.3.10", "#1 SMP", "", false),
+        ("7.3-rc1", "#1 SMP", "", false),
+    ] {
+        assert_eq!(
+            Version::upstream(release, build, signature).freezes_on_user_reads(),
+            freezes,
+            "{release}"
+        );
+    }
+}

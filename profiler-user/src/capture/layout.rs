@@ -1,0 +1,63 @@
+//! Where the running kernel keeps what the BPF program reads.
+
+use std::io::Read;
+
+use anyhow::{Context, Result};
+use bytemuck::Zeroable;
+use profiler_ebpf::config::{self, Config, Layout};
+
+use super::btf::Btf;
+use super::host::BTF_PATH;
+use crate::target::Hierarchy;
+
+/// A configuration with its offsets filled in and all else zero.
+pub fn read(hierarchies: &[Hierarchy]) -> Result<Config> {
+    let mut file =
+        std::fs::File::open(BTF_PATH).with_context(|| format!("cannot read {BTF_PATH}"))?;
+    let length = file.metadata()?.len() as usize;
+    let mut words = vec![0u32; length.div_ceil(4)];
+    file.read_exact(&mut bytemuck::cast_slice_mut(&mut words)[..length])?;
+    let btf = Btf::parse(&words).with_context(|| format!("{BTF_PATH} is not BTF"))?;
+
+    let mut config = Config { layout: layout(&btf)?, ..Config::zeroed() };
+    for (slot, hierarchy) in config.hierarchies.iter_mut().zip(hierarchies) {
+        *slot = match *hierarchy {
+            Hierarchy::V2 => {
+                config::Hierarchy { version: 2, offset: btf.offset("css_set.dfl_cgrp")? }
+            }
+            Hierarchy::V1(controller) => {
+                let name = if controller == "blkio" { "io" } else { controller };
+                let index = btf.enum_value("cgroup_subsys_id", &format!("{name}_cgrp_id"));
+                let index =
+                    index.with_context(|| format!("this kernel's BTF has no {name} controller"))?;
+                config::Hierarchy { version: 1, offset: btf.offset("css_set.subsys")? + 8 * index }
+            }
+        };
+    }
+    Ok(config)
+}
+
+fn layout(btf: &Btf) -> Result<Layout> {
+    Ok(Layout {
+        task_flags: btf.offset("task_struct.flags")?,
+        task_mm: btf.offset("task_struct.mm")?,
+        task_pid: btf.offset("task_struct.pid")?,
+        task_tgid: btf.offset("task_struct.tgid")?,
+        task_comm: btf.offset("task_struct.comm")?,
+        task_group_leader: btf.offset("task_struct.group_leader")?,
+        task_thread_pid: btf.offset("task_struct.thread_pid")?,
+        task_cgroups: btf.offset("task_struct.cgroups")?,
+        mm_end_code: btf.offset("mm_struct.end_code")?,
+        mm_exe_file: btf.offset("mm_struct.exe_file")?,
+        file_dentry: btf.offset("file.f_path.dentry")?,
+        dentry_name: btf.offset("dentry.d_name.name")?,
+        pid_level: btf.offset("pid.level")?,
+        pid_numbers: btf.offset("pid.numbers")?,
+        pid_namespace_inode: btf.offset("pid_namespace.ns.inum")?,
+        css_cgroup: btf.offset("cgroup_subsys_state.cgroup")?,
+        css_parent: btf.offset("cgroup_subsys_state.parent")?,
+        cgroup_node: btf.offset("cgroup.kn")?,
+        node_id: btf.offset("kernfs_node.id")?,
+        node_name: btf.offset("kernfs_node.name")?,
+    })
+}

@@ -1,0 +1,152 @@
+//! Loads the BPF program, opens the perf events and drains the kernel's buffers into [`Event`]s.
+//! Talks to the kernel, and imports `target` and `profile`.
+
+mod btf;
+mod counter;
+mod cpu;
+mod event;
+pub mod host;
+mod layout;
+mod marks;
+mod perf;
+mod pmu;
+mod program;
+mod rings;
+mod sideband;
+mod timeline;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use tokio::sync::Notify;
+
+pub use counter::Counter;
+pub use event::{Event, FileKey, Mapping, Sample};
+pub use marks::Marks;
+pub use program::Program;
+pub use timeline::{Timeline, now};
+
+use crate::profile::{Rate, Warning};
+use crate::target::{Hierarchy, Target, cpus};
+use cpu::Cpu;
+
+pub struct Settings<'a> {
+    pub target: &'a Target,
+    pub hierarchies: &'a [Hierarchy],
+    /// `None` picks the best one that the host has.
+    pub counter: Option<Counter>,
+    pub rate: Rate,
+    /// Leave user stacks to the kernel's walker, even where ours is safe.
+    pub kernel_walker: bool,
+    pub verbose: bool,
+}
+
+/// What the kernel counted.
+#[derive(Debug, Default)]
+pub struct Totals {
+    pub runs: u64,
+    /// Samples that passed the filter and reached us.
+    pub sent: u64,
+    /// Samples that passed the filter and found their ring full.
+    pub dropped: u64,
+    /// Samples that were due, for which the kernel never ran the program.
+    pub skipped: u64,
+    pub bpf_nanoseconds: u64,
+}
+
+pub struct Capture {
+    pub program: Program,
+    pub counter: Counter,
+    pub notices: Vec<Warning>,
+    /// Signalled when a buffer wants draining.
+    pub wake: Arc<Notify>,
+    rate: Rate,
+    sampled: crate::target::Request,
+    cpus: BTreeMap<u32, Cpu>,
+    sampling: bool,
+}
+
+impl Capture {
+    /// Starts following mappings. Sampling waits for [`Self::start`].
+    pub fn open(settings: &Settings) -> Result<Self> {
+        let mut notices = Vec::new();
+        let online: Vec<u32> = cpus::online()?.iter().collect();
+        let counter = counter::choose(settings.counter, settings.rate, &online, &mut notices)?;
+        let mut capture = Self {
+            program: Program::load(settings, counter, &mut notices)?,
+            counter,
+            notices,
+            wake: Arc::default(),
+            rate: settings.rate,
+            sampled: settings.target.request.clone(),
+            cpus: BTreeMap::new(),
+            sampling: false,
+        };
+        capture.add_cpus(&online)?;
+        Ok(capture)
+    }
+
+    fn add_cpus(&mut self, numbers: &[u32]) -> Result<()> {
+        let new = numbers.iter().copied().filter(|cpu| !self.cpus.contains_key(cpu));
+        let (sampled, others): (Vec<u32>, Vec<u32>) =
+            new.partition(|cpu| self.sampled.allows_cpu(*cpu));
+        let rings = self.program.add_rings(&sampled, rings::bytes_for(self.rate))?;
+        let rings = rings.into_iter().map(Some).chain(std::iter::repeat_with(|| None));
+        for (number, ring) in sampled.into_iter().chain(others).zip(rings) {
+            self.cpus.insert(number, Cpu::new(number, ring, &self.wake)?);
+        }
+        for (_, cpu) in self.cpus.iter_mut().filter(|(number, _)| numbers.contains(number)) {
+            cpu.open_events(self.counter, self.rate, &self.program, &self.wake)?;
+            cpu.set_sampling(self.sampling);
+        }
+        Ok(())
+    }
+
+    pub fn start(&mut self) {
+        self.set_sampling(true);
+    }
+
+    pub fn stop(&mut self) {
+        self.set_sampling(false);
+    }
+
+    fn set_sampling(&mut self, on: bool) {
+        self.sampling = on;
+        self.cpus.values().for_each(|cpu| cpu.set_sampling(on));
+    }
+
+    /// Passes on all that has arrived, in order for each buffer but not across them.
+    pub fn drain(&mut self, mut take: impl FnMut(u64, Event)) {
+        self.cpus.values_mut().for_each(|cpu| cpu.drain(&mut take));
+        self.program.flush_log();
+    }
+
+    /// Joins the CPUs that have come online. Returns whether there were any: what was mapped on
+    /// them meanwhile has not been seen.
+    pub fn follow_hotplug(&mut self) -> bool {
+        let online = cpus::online().unwrap_or_default();
+        let lacks_events =
+            |number: &u32| self.cpus.get_mut(number).is_none_or(|cpu| !cpu.is_alive());
+        let joining: Vec<u32> = online.iter().filter(lacks_events).collect();
+        // A CPU may go again while it is being joined. It is tried again next time.
+        if let Err(error) = self.add_cpus(&joining) {
+            log::debug!("cannot join a CPU: {error:#}");
+        }
+        !joining.is_empty()
+    }
+
+    pub fn totals(&self) -> Totals {
+        let mut totals = Totals::default();
+        for (number, counters) in self.program.counters() {
+            totals.runs += counters.runs;
+            totals.sent += counters.sent;
+            totals.dropped += counters.dropped;
+            totals.bpf_nanoseconds += counters.nanoseconds;
+            if let Some(cpu) = self.cpus.get(&number) {
+                totals.skipped += self.counter.skipped(self.rate, cpu.event_count(), &counters);
+            }
+        }
+        totals
+    }
+}

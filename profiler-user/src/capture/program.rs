@@ -1,0 +1,153 @@
+//! The loaded BPF program and its maps.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Context, Result, anyhow, bail};
+use aya::maps::{HashMap, Map, MapData, PerCpuArray};
+use aya::programs::{PerfEvent, ProgramError, RawTracePoint};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
+use aya_log::EbpfLogger;
+use profiler_ebpf::config::{CgroupIds, NAME_BYTES, verdict};
+use profiler_ebpf::wire::Counters;
+
+use super::host::{self, Version};
+use super::rings::{self, Ring};
+use super::{Counter, Marks, Settings, layout};
+use crate::profile::Warning;
+use crate::target::{Verdict, cpus};
+
+#[cfg(target_arch = "x86_64")]
+static OBJECT: &[u8] = include_bytes_aligned!("../../../profiler-ebpf/objects/x86_64.bpf.o");
+#[cfg(target_arch = "aarch64")]
+static OBJECT: &[u8] = include_bytes_aligned!("../../../profiler-ebpf/objects/aarch64.bpf.o");
+
+pub struct Program {
+    pub marks: Marks,
+    ebpf: Ebpf,
+    rings: MapData,
+    verdicts: HashMap<MapData, CgroupIds, u8>,
+    counters: PerCpuArray<MapData, [u8; size_of::<Counters>()]>,
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+}
+
+impl Program {
+    pub fn load(settings: &Settings, counter: Counter, notices: &mut Vec<Warning>) -> Result<Self> {
+        let (target, names) = (settings.target, &settings.target.request.names);
+        let freezes = Version::running().freezes_on_user_reads();
+        if freezes {
+            notices.push(Warning::new("kernel-walker", format!(
+                "Linux {} can freeze when user memory is read from an interrupt, so its own walker is used: frame pointers only, 127 frames; upgrade to 6.1.36 or 6.3.10",
+                host::release()
+            )));
+        }
+        let mut config = layout::read(settings.hierarchies)?;
+        config.pid_namespace = host::own_pid_namespace().unwrap_or(0);
+        config.filter_by_id = target.selects_ids().into();
+        config.filter_by_name = (!names.is_empty()).into();
+        config.kernel_walker = (freezes || settings.kernel_walker).into();
+        config.precise = counter.precise.into();
+        config.wake_bytes = rings::bytes_for(settings.rate) / 4;
+
+        let log_level = if settings.verbose { u8::MAX } else { 0 };
+        let mut ebpf = EbpfLoader::new()
+            .btf(None)
+            .verifier_log_level(if settings.verbose {
+                VerifierLogLevel::default()
+            } else {
+                VerifierLogLevel::DISABLE
+            })
+            .override_global("CONFIG", bytemuck::bytes_of(&config), true)
+            .override_global(aya_log::LEVEL, &log_level, true)
+            .map_max_entries("RINGS", cpus::possible()?.iter().max().unwrap_or(0) + 1)
+            .map_max_entries("MARKS", Marks::entries(target))
+            .map_max_entries("NAMES", names.len().max(1) as u32)
+            .load(OBJECT)
+            .map_err(|error| {
+                anyhow!(
+                    "cannot make the BPF maps: {:#}\n  `bpfprof doctor` shows what works here",
+                    anyhow!(error)
+                )
+            })?;
+        let logger = settings.verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
+
+        let sampler: &mut PerfEvent =
+            ebpf.program_mut("sample").context("no sampler")?.try_into()?;
+        sampler.load().map_err(refused)?;
+        let mut wanted = HashMap::<_, [u8; NAME_BYTES], u8>::try_from(ebpf.map_mut("NAMES").context("no map of names")?)?;
+        for name in names {
+            let mut key = [0u8; NAME_BYTES];
+            key[..name.len()].copy_from_slice(name.as_bytes());
+            wanted.insert(key, 1u8, 0)?;
+        }
+        if target.selects_ids() || !names.is_empty() {
+            attach(&mut ebpf, "on_fork", "sched_process_fork")?;
+            attach(&mut ebpf, "on_exec", "sched_process_exec")?;
+        }
+        if !names.is_empty() {
+            attach(&mut ebpf, "on_rename", "task_rename")?;
+        }
+
+        let mut take = |name| ebpf.take_map(name).with_context(|| format!("no map {name}"));
+        let (Map::Array(marks), Map::ArrayOfMaps(rings)) = (take("MARKS")?, take("RINGS")?) else {
+            bail!("the BPF object's maps are of the wrong types");
+        };
+        let (verdicts, counters) = (take("CGROUPS")?.try_into()?, take("COUNTERS")?.try_into()?);
+        Ok(Self { marks: Marks::new(&marks, target)?, ebpf, rings, verdicts, counters, logger })
+    }
+
+    pub(super) fn sampler(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.ebpf.program("sample").context("no sampler")?.fd()?.as_fd())
+    }
+
+    pub(super) fn add_rings(&self, cpus: &[u32], bytes: u32) -> Result<Vec<Ring>> {
+        rings::create(&self.rings, cpus, bytes)
+    }
+
+    /// Tells the kernel's filter about a cgroup. Userspace checks every sample again, so a verdict
+    /// that is missing there costs only time.
+    pub fn judge(&mut self, cgroups: &CgroupIds, judged: Verdict) {
+        let value = if judged == Verdict::Reject { verdict::REJECT } else { verdict::KEEP };
+        if self.verdicts.insert(cgroups, value, 0).is_err() {
+            // The map is full, mostly of cgroups that are gone. The others are announced again.
+            for key in Vec::from_iter(self.verdicts.keys().flatten()) {
+                let _ = self.verdicts.remove(&key);
+            }
+            let _ = self.verdicts.insert(cgroups, value, 0);
+        }
+    }
+
+    /// With the number of each CPU.
+    pub(super) fn counters(&self) -> Vec<(u32, Counters)> {
+        let (Ok(values), Ok(possible)) = (self.counters.get(&0, 0), cpus::possible()) else {
+            return Vec::new();
+        };
+        possible
+            .iter()
+            .zip(values.iter().map(|bytes| bytemuck::pod_read_unaligned(bytes)))
+            .collect()
+    }
+
+    pub(super) fn flush_log(&mut self) {
+        self.logger.iter_mut().for_each(EbpfLogger::flush);
+    }
+}
+
+fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
+    let program: &mut RawTracePoint =
+        ebpf.program_mut(name).context("no such program")?.try_into()?;
+    program.load().map_err(refused)?;
+    program
+        .attach(tracepoint)
+        .with_context(|| format!("cannot attach to the {tracepoint} tracepoint"))?;
+    Ok(())
+}
+
+/// The verifier's log is thousands of lines, so only `-v` shows it.
+fn refused(error: ProgramError) -> anyhow::Error {
+    let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
+    verifier_log.to_string().lines().for_each(|line| log::debug!("{line}"));
+    anyhow!(
+        "Linux {} refused the BPF program: {io_error}\n  `bpfprof doctor` shows what works here, and -v shows the verifier's log",
+        host::release()
+    )
+}

@@ -1,0 +1,146 @@
+//! Gives each distinct instruction one `Location`, and gets it named.
+
+use rustc_hash::FxHashMap;
+
+use crate::process::{Code, File, Files};
+use crate::profile::interrupts::{self, Role};
+use crate::profile::{
+    Function, Id, Interner, Line, List, Location, Module, ModuleKind, Profile, Unnamed,
+};
+use crate::symbols::{Answer, Job, Namer, kernel};
+
+#[derive(Clone, Copy)]
+pub struct KernelFrame {
+    pub location: Id<Location>,
+    pub role: Role,
+    /// Whether the next frame out is an interrupted instruction, and not a return address.
+    pub saves_registers: bool,
+}
+
+pub struct Locations {
+    tables: Tables,
+    kernel: kernel::Symbols,
+    kernel_frames: FxHashMap<u64, KernelFrame>,
+    kernel_locations: FxHashMap<Location, Id<Location>>,
+    kernel_modules: FxHashMap<String, Id<Module>>,
+    /// File offsets that have not been sent for naming.
+    unsent: FxHashMap<Id<File>, Vec<u64>>,
+    namer: Namer,
+}
+
+#[derive(Default)]
+struct Tables {
+    modules: List<Module>,
+    functions: Interner<Function>,
+    locations: List<Location>,
+    by_code: FxHashMap<Code, Id<Location>>,
+    by_file: FxHashMap<Id<File>, Id<Module>>,
+}
+
+impl Locations {
+    pub fn new(kernel: kernel::Symbols) -> Self {
+        Self {
+            tables: Tables::default(),
+            kernel,
+            kernel_frames: <_>::default(),
+            kernel_locations: <_>::default(),
+            kernel_modules: <_>::default(),
+            unsent: <_>::default(),
+            namer: Namer::start(),
+        }
+    }
+
+    /// `None` stands for an address in no known mapping.
+    pub fn user(&mut self, code: Option<Code>) -> Id<Location> {
+        // An address outside any file means nothing once its process has gone.
+        let code =
+            code.filter(|code| code.file.is_some()).unwrap_or(Code { file: None, file_offset: 0 });
+        let Tables { modules, locations, by_code, by_file, .. } = &mut self.tables;
+        *by_code.entry(code).or_insert_with(|| {
+            let module = code.file.map(|file| {
+                self.unsent.entry(file).or_default().push(code.file_offset);
+                *by_file.entry(file).or_insert_with(|| modules.push(Module::default()))
+            });
+            locations.push(Location { module, offset: code.file_offset, lines: Vec::new() })
+        })
+    }
+
+    pub fn kernel(&mut self, address: u64) -> KernelFrame {
+        if let Some(known) = self.kernel_frames.get(&address) {
+            return *known;
+        }
+        let nowhere = kernel::Place { module: kernel::CORE, offset: 0, name: None };
+        let place = self.kernel.find(address).unwrap_or(nowhere);
+        let tables = &mut self.tables;
+        let module = *self.kernel_modules.entry(place.module.into()).or_insert_with(|| {
+            let unnamed =
+                if self.kernel.are_hidden() { Unnamed::KernelHidden } else { Unnamed::NoSymbols };
+            let path = place.module.into();
+            tables.modules.push(Module {
+                kind: ModuleKind::Kernel,
+                path,
+                unnamed,
+                ..Module::default()
+            })
+        });
+        let line =
+            |name| Line { function: tables.functions.intern(Function::named(name)), number: 0 };
+        let lines = Vec::from_iter(place.name.map(line));
+        let location = Location { module: Some(module), offset: place.offset, lines };
+        let frame = KernelFrame {
+            location: *self
+                .kernel_locations
+                .entry(location)
+                .or_insert_with_key(|it| tables.locations.push(it.clone())),
+            role: place.name.map_or(Role::Ordinary, Role::of),
+            saves_registers: place.name.is_some_and(interrupts::saves_registers),
+        };
+        self.kernel_frames.insert(address, frame);
+        frame
+    }
+
+    pub fn update_kernel(&mut self, start: u64, length: u64, name: Option<String>) {
+        self.kernel.update(start, length, name);
+        self.kernel_frames.retain(|address, _| address.wrapping_sub(start) >= length);
+    }
+
+    /// Naming as we go leaves little for the end, and reads a file before it can be rewritten.
+    pub fn exchange_names(&mut self, files: &Files) {
+        for (id, file_offsets) in self.unsent.drain() {
+            self.namer.submit(Job { id, file: files.get(id).clone(), file_offsets });
+        }
+        self.namer.ready().into_iter().for_each(|(job, reply)| self.tables.take_in(&job, reply));
+    }
+
+    /// Waits for the last names, and fills in the profile's code and the cost of naming it.
+    pub fn finish(mut self, files: &Files, profile: &mut Profile) {
+        self.exchange_names(files);
+        let (replies, cost) = self.namer.finish();
+        replies.into_iter().for_each(|(job, reply)| self.tables.take_in(&job, reply));
+        profile.recording.overhead = Some(cost);
+        profile.modules = self.tables.modules;
+        profile.functions = self.tables.functions.into_list();
+        profile.locations = self.tables.locations;
+    }
+}
+
+impl Tables {
+    fn take_in(&mut self, job: &Job, reply: Result<Answer, Unnamed>) {
+        let module = &mut self.modules[self.by_file[&job.id]];
+        module.path = job.file.path.to_string_lossy().into_owned();
+        let answer = match reply {
+            Ok(answer) => answer,
+            Err(reason) => return module.unnamed = reason,
+        };
+        module.build_id = answer.build_id;
+        for (&file_offset, frames) in job.file_offsets.iter().zip(answer.frames) {
+            let lines = frames.into_iter().map(|frame| {
+                let function =
+                    Function { name: frame.name, full_name: frame.full_name, file: frame.file };
+                Line { function: self.functions.intern(function), number: frame.line }
+            });
+            self.locations[self.by_code[&Code { file: Some(job.id), file_offset }]].lines =
+                lines.collect();
+        }
+    }
+}

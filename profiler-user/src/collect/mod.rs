@@ -1,0 +1,229 @@
+//! Puts events in order and adds them up into a `Profile`. Imports every folder above it.
+
+mod locations;
+mod samples;
+mod start_code;
+
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashSet;
+
+use crate::capture::{self, Capture, Event, Sample, Timeline};
+use crate::process::{Change, Files, Processes};
+use crate::profile::{Profile, Recording, Warning};
+use crate::symbols::kernel;
+use crate::target::{Cgroups, Target, Verdict, procfs};
+use locations::Locations;
+use samples::Samples;
+
+/// A record is in its buffer at most this long after the time that it carries.
+const IN_FLIGHT_NANOSECONDS: u64 = 20_000_000;
+const CHORE_INTERVAL: Duration = Duration::from_millis(500);
+
+enum Step {
+    Sample(Box<Sample>),
+    Process(Change),
+    KernelCode { start: u64, length: u64, name: Option<String> },
+}
+
+pub struct Collector {
+    timeline: Timeline<Step>,
+    cgroups: Cgroups,
+    files: Files,
+    processes: Processes,
+    locations: Locations,
+    samples: Samples,
+    /// With a filter by id, the processes that it names. Otherwise any process may be sampled.
+    only: Option<Vec<u32>>,
+    /// Processes that have lost a thread, perhaps their last.
+    shrunk: FxHashSet<u32>,
+    /// Processes that ran code of which we have no mapping.
+    puzzling: FxHashSet<u32>,
+    blind: bool,
+    was_blind: bool,
+    next_chores: Instant,
+}
+
+impl Collector {
+    /// Reads the processes that run already. `capture` is open, so no later change is missed.
+    pub fn new(
+        target: &Target,
+        cgroups: Cgroups,
+        kernel: kernel::Symbols,
+        keep_idle: bool,
+        capture: &Capture,
+    ) -> Self {
+        let mut collector = Self {
+            timeline: Timeline::default(),
+            cgroups,
+            files: Files::new(),
+            processes: Processes::default(),
+            locations: Locations::new(kernel),
+            samples: Samples::new(keep_idle),
+            only: target.selects_ids().then(|| target.processes.clone()),
+            shrunk: FxHashSet::default(),
+            puzzling: FxHashSet::default(),
+            blind: false,
+            was_blind: false,
+            next_chores: Instant::now() + CHORE_INTERVAL,
+        };
+        collector.scan(capture);
+        collector
+    }
+
+    pub fn start(&mut self, capture: &mut Capture) {
+        self.samples.start = capture::now();
+        capture.start();
+    }
+
+    /// The samples kept so far.
+    pub fn count(&self) -> u64 {
+        self.samples.count
+    }
+
+    fn follows(&self, pid: u32, capture: &Capture) -> bool {
+        self.only
+            .as_ref()
+            .is_none_or(|named| capture.program.marks.is_target(pid) || named.contains(&pid))
+    }
+
+    fn scan(&mut self, capture: &Capture) {
+        self.timeline.push(capture::now(), Step::Process(Change::Sighted));
+        let mut seen = FxHashSet::default();
+        // The second pass finds children that were forked before their parent had been read.
+        for pid in (0..2).flat_map(|_| procfs::pids()) {
+            if seen.insert(pid) && self.follows(pid, capture) {
+                self.snapshot(pid);
+            }
+        }
+    }
+
+    fn snapshot(&mut self, pid: u32) {
+        // Changes during the reading are applied over it again, which does no harm.
+        let before = capture::now();
+        if let Some(change) = Change::snapshot(pid, &mut self.files) {
+            self.timeline.push(before, Step::Process(change));
+        }
+    }
+
+    /// Empties the kernel's buffers, and takes in all that nothing earlier can still arrive for.
+    pub fn pump(&mut self, capture: &mut Capture) {
+        let settled = capture::now().saturating_sub(IN_FLIGHT_NANOSECONDS);
+        self.receive(capture);
+        self.advance(settled);
+        for (cgroups, verdict) in self.cgroups.decide(false) {
+            capture.program.judge(&cgroups, verdict);
+        }
+        if Instant::now() >= self.next_chores {
+            self.do_chores(capture);
+            self.next_chores = Instant::now() + CHORE_INTERVAL;
+        }
+    }
+
+    fn receive(&mut self, capture: &mut Capture) {
+        let mut events = Vec::new();
+        capture.drain(|time, event| events.push((time, event)));
+        for (time, event) in events {
+            if let Some(step) = self.step_for(time, event, capture) {
+                self.timeline.push(time, step);
+            }
+        }
+    }
+
+    /// Does what cannot wait for an event's turn.
+    fn step_for(&mut self, time: u64, event: Event, capture: &mut Capture) -> Option<Step> {
+        Some(Step::Process(match event {
+            Event::Sample(sample) => {
+                let verdict = self.cgroups.verdict(&sample.header.cgroups);
+                return (verdict != Verdict::Reject).then_some(Step::Sample(sample));
+            }
+            Event::KernelCode { start, length, name } => {
+                return Some(Step::KernelCode { start, length, name });
+            }
+            Event::Cgroup { slot, id, parent, name } => {
+                self.cgroups.learn(slot, id, parent, name);
+                return None;
+            }
+            Event::ThreadExit { pid } => {
+                self.shrunk.insert(pid);
+                return None;
+            }
+            Event::Mapped { pid, .. } if !self.follows(pid, capture) => return None,
+            Event::Mapped { pid, tid, mapping } => {
+                let path = mapping.file.path.to_string_lossy();
+                let name = path.rsplit('/').next().unwrap_or_default().into();
+                Change::Mapped { pid, region: self.files.region(tid, &mapping, Some(time)), name }
+            }
+            Event::Exec { pid } => Change::Exec { pid },
+            Event::Fork { pid, parent } => Change::Fork { pid, parent },
+            Event::RecordsLost => {
+                (self.blind, self.was_blind) = (true, true);
+                Change::Blind
+            }
+        }))
+    }
+
+    fn advance(&mut self, until: u64) {
+        for (_, step) in self.timeline.take_until(until) {
+            match step {
+                Step::Process(change) => self.processes.apply(change),
+                Step::KernelCode { start, length, name } => {
+                    self.locations.update_kernel(start, length, name)
+                }
+                Step::Sample(sample) => {
+                    let pid = sample.header.pid;
+                    let space = self.processes.space(pid).map(|space| &**space);
+                    let leaf = sample.halves().1.first();
+                    if pid != 0
+                        && leaf.is_some_and(|at| space.is_none_or(|it| it.code_at(*at).is_none()))
+                    {
+                        self.puzzling.insert(pid);
+                    }
+                    self.samples.add(&sample, space, &mut self.locations);
+                }
+            }
+        }
+    }
+
+    fn do_chores(&mut self, capture: &mut Capture) {
+        if capture.follow_hotplug() {
+            self.timeline.push(capture::now(), Step::Process(Change::Blind));
+            self.blind = true;
+        }
+        let puzzling = std::mem::take(&mut self.puzzling);
+        if std::mem::take(&mut self.blind) {
+            self.scan(capture);
+        } else {
+            // Moving a mapping with `mremap` leaves no record.
+            puzzling.into_iter().for_each(|pid| self.snapshot(pid));
+        }
+        for pid in std::mem::take(&mut self.shrunk) {
+            let before = capture::now();
+            if procfs::Process::open(pid).is_none_or(|process| !process.is_running()) {
+                self.timeline.push(before, Step::Process(Change::Gone { pid }));
+            }
+        }
+        self.files.sweep();
+        self.locations.exchange_names(&self.files);
+        self.samples.shed();
+    }
+
+    /// Stops sampling, and completes `recording` with what was seen.
+    pub fn finish(mut self, capture: &mut Capture, mut recording: Recording) -> Profile {
+        capture.stop();
+        recording.duration_nanoseconds = capture::now() - self.samples.start;
+        self.receive(capture);
+        self.advance(u64::MAX);
+        self.cgroups.decide(true);
+        if self.was_blind {
+            recording.warnings.push(Warning::new(
+                "lost-mappings",
+                "records of mappings came faster than they were read, so some user stacks are [unknown]; give bpfprof more CPU, as with nice -n -10",
+            ));
+        }
+        let mut profile = Profile { recording, ..Profile::default() };
+        self.locations.finish(&self.files, &mut profile);
+        self.samples.finish(&self.cgroups, &mut profile);
+        profile
+    }
+}

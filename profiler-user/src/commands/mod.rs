@@ -1,0 +1,95 @@
+//! The command line, and the wiring of each subcommand. May import every other folder.
+
+mod duration;
+mod output;
+mod record;
+mod report;
+mod show;
+
+use std::ffi::OsString;
+use std::fmt;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::symbols::worker;
+use crate::target::LaunchError;
+use crate::ui;
+
+const EXAMPLES: &str = "\
+Examples:
+  sudo bpfprof --duration 30                  the whole machine, to flamegraph.svg and profile.pb.gz
+  sudo bpfprof -d 30 --container web --split  one container, user and kernel time apart
+  sudo bpfprof -- ./server --bench            a command, from its first instruction
+  bpfprof report profile.pb.gz                the hottest functions of a stored profile";
+
+/// A whole-system CPU profiler for Linux. Without a subcommand, it records.
+#[derive(Parser)]
+#[command(name = "bpfprof", version, args_conflicts_with_subcommands = true, after_help = EXAMPLES)]
+struct Cli {
+    #[command(subcommand)]
+    action: Option<Action>,
+    #[command(flatten)]
+    record: record::Args,
+}
+
+#[derive(Subcommand)]
+enum Action {
+    /// Sample, then write a flame graph and a profile
+    Record(record::Args),
+    /// View a stored profile; needs no root
+    Report(report::Args),
+    #[command(name = worker::SUBCOMMAND, hide = true)]
+    SymbolWorker,
+}
+
+/// Wrong usage that clap cannot see.
+#[derive(Debug)]
+struct Usage(String);
+
+impl std::error::Error for Usage {}
+
+impl fmt::Display for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// Returns the exit status.
+pub fn run() -> u8 {
+    let cli = Cli::parse_from(with_subcommand_first(std::env::args_os().collect()));
+    let action = cli.action.unwrap_or(Action::Record(cli.record));
+    // A command's own status is passed on, so ours must differ from its usual ones.
+    let failure =
+        if matches!(&action, Action::Record(args) if args.runs_command()) { 125 } else { 1 };
+    let result = match action {
+        Action::Record(args) => record::run(args),
+        Action::Report(args) => report::run(&args).map(|()| 0),
+        Action::SymbolWorker => worker::serve().map(|()| 0),
+    };
+    result.unwrap_or_else(|error| {
+        ui::error(&error);
+        match error.downcast_ref::<LaunchError>() {
+            Some(launch) => launch.status(),
+            None if error.is::<Usage>() => 2,
+            None => failure,
+        }
+    })
+}
+
+/// Lets `-q` and `-v` stand before a subcommand too.
+fn with_subcommand_first(mut words: Vec<OsString>) -> Vec<OsString> {
+    let is_verbosity =
+        |word: &&OsString| ["-q", "-v", "--quiet", "--verbose"].iter().any(|it| *word == it);
+    let first = 1 + words.iter().skip(1).take_while(is_verbosity).count();
+    if first > 1
+        && words.get(first).is_some_and(|word| Cli::command().find_subcommand(word).is_some())
+    {
+        words[1..=first].rotate_right(1);
+    }
+    words
+}
+
+#[test]
+fn the_options_do_not_clash() {
+    Cli::command().debug_assert();
+}

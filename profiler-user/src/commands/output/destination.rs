@@ -1,0 +1,249 @@
+//! One place to write to. We may be root in a folder where others can plant links.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use anyhow::{Result, anyhow, ensure};
+use rustix::fs::{
+    AtFlags, FileType, Mode, OFlags, Stat, fstat, openat, readlinkat, renameat, statat, unlinkat,
+};
+
+use crate::target::User;
+
+const MAX_LINKS: usize = 16;
+
+pub struct Destination {
+    path: PathBuf,
+    kind: Kind,
+}
+
+enum Kind {
+    Stdout,
+    /// A device or a pipe: written to, never replaced.
+    Stream(File),
+    File(Entry),
+}
+
+/// A name in a folder that is held open, so that no later change to the path can redirect it.
+struct Entry {
+    folder: OwnedFd,
+    name: OsString,
+}
+
+#[derive(PartialEq)]
+pub enum Identity {
+    Stdout,
+    Existing { device: u64, inode: u64 },
+    New { device: u64, folder: u64, name: OsString },
+}
+
+impl Identity {
+    pub fn of_file(path: &Path) -> Option<Self> {
+        path.metadata().ok().map(|file| Self::Existing { device: file.dev(), inode: file.ino() })
+    }
+}
+
+impl fmt::Display for Destination {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        if self.path == Path::new("-") {
+            f.write_str("standard output")
+        } else {
+            self.path.display().fmt(f)
+        }
+    }
+}
+
+impl Destination {
+    pub fn check(path: &Path) -> Result<Self> {
+        let is_stdout = ["-", "/dev/stdout"].iter().any(|name| path == Path::new(name));
+        let kind = if is_stdout { Ok(Kind::Stdout) } else { Kind::find(path) };
+        let kind = kind.map_err(|error| {
+            anyhow!("cannot write {}: {error}\n  name another place with -o", path.display())
+        })?;
+        Ok(Self { path: path.into(), kind })
+    }
+
+    pub fn is_stdout(&self) -> bool {
+        matches!(self.kind, Kind::Stdout)
+    }
+
+    /// `None` for what may take any number of outputs.
+    pub fn identity(&self) -> Option<Identity> {
+        match &self.kind {
+            Kind::Stdout => Some(Identity::Stdout),
+            Kind::Stream(_) => None,
+            Kind::File(entry) => Some(match (entry.status(), fstat(&entry.folder).ok()?) {
+                (Some(file), _) => Identity::Existing { device: file.st_dev, inode: file.st_ino },
+                (None, it) => {
+                    Identity::New { device: it.st_dev, folder: it.st_ino, name: entry.name.clone() }
+                }
+            }),
+        }
+    }
+
+    /// Writes the bytes. A file gets its name only afterwards.
+    pub fn stage(&self, bytes: &[u8]) -> Result<Staged<'_>> {
+        let streamed = match &self.kind {
+            Kind::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+            Kind::Stream(file) => { file }.write_all(bytes),
+            Kind::File(entry) => {
+                // Gzip here means a stored profile, which tells much about the host.
+                let is_profile = bytes.starts_with(&[0x1f, 0x8b]);
+                let (mut file, draft) =
+                    entry.create_draft(if is_profile { 0o600 } else { 0o666 })?;
+                file.write_all(bytes)?;
+                if let Some(user) = User::behind_sudo() {
+                    // Some file systems have no owners.
+                    let _ = std::os::unix::fs::fchown(&file, Some(user.uid), Some(user.gid));
+                }
+                return Ok(Staged { path: &self.path, draft: Some(draft) });
+            }
+        };
+        match streamed {
+            // A reader such as `head` has had enough.
+            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            _ => Ok(Staged { path: &self.path, draft: None }),
+        }
+    }
+}
+
+impl Kind {
+    fn find(path: &Path) -> Result<Self> {
+        let mut entry = Entry::open(rustix::fs::CWD, path)?;
+        for _ in 0..MAX_LINKS {
+            let Some(status) = entry.status() else { return entry.into_file() };
+            let kind = FileType::from_raw_mode(status.st_mode);
+            // Links under /proc stand for open descriptors, as `>(command)` makes.
+            let is_descriptor =
+                rustix::fs::fstatfs(&entry.folder)?.f_type == rustix::fs::PROC_SUPER_MAGIC;
+            if !is_descriptor && entry.is_shared()? {
+                ensure!(
+                    kind != FileType::Symlink,
+                    "it is a link, in a folder that others can write to"
+                );
+                ensure!(
+                    is_ours(&status),
+                    "it is someone else's, in a folder that others can write to"
+                );
+            }
+            ensure!(kind != FileType::Directory, "it is a folder");
+            match kind {
+                FileType::RegularFile => return entry.into_file(),
+                FileType::Symlink if !is_descriptor => {
+                    let target = readlinkat(&entry.folder, &entry.name, Vec::new())?.into_bytes();
+                    let target: OsString = std::os::unix::ffi::OsStringExt::from_vec(target);
+                    entry = Entry::open(&entry.folder, Path::new(&target))?;
+                }
+                _ => {
+                    let follow = if is_descriptor { OFlags::APPEND } else { OFlags::NOFOLLOW };
+                    let flags = OFlags::WRONLY | OFlags::CLOEXEC | OFlags::NOCTTY | follow;
+                    return Ok(Self::Stream(
+                        openat(&entry.folder, &entry.name, flags, Mode::empty())?.into(),
+                    ));
+                }
+            }
+        }
+        Err(rustix::io::Errno::LOOP.into())
+    }
+}
+
+fn is_ours(file: &Stat) -> bool {
+    let us = [
+        Some(0),
+        Some(rustix::process::geteuid().as_raw()),
+        User::behind_sudo().map(|user| user.uid),
+    ];
+    us.contains(&Some(file.st_uid))
+}
+
+impl Entry {
+    fn open(base: impl std::os::fd::AsFd, path: &Path) -> Result<Self> {
+        let name =
+            path.file_name().filter(|_| !path.as_os_str().as_encoded_bytes().ends_with(b"/"));
+        let name = name.ok_or(anyhow!("it is a folder"))?.to_owned();
+        ensure!(name.len() <= 255, io::Error::from(rustix::io::Errno::NAMETOOLONG));
+        let folder =
+            path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+        let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(Self { folder: openat(base, folder, flags, Mode::empty())?, name })
+    }
+
+    fn status(&self) -> Option<Stat> {
+        statat(&self.folder, &self.name, AtFlags::SYMLINK_NOFOLLOW).ok()
+    }
+
+    fn is_shared(&self) -> Result<bool> {
+        let folder = fstat(&self.folder)?;
+        Ok(folder.st_mode & 0o022 != 0 || !is_ours(&folder))
+    }
+
+    /// Proves by trying that a file can be made here.
+    fn into_file(self) -> Result<Kind> {
+        self.create_draft(0o600)?.0.write_all(b"\n")?;
+        Ok(Kind::File(self))
+    }
+
+    fn create_draft(&self, mode: u32) -> Result<(File, Draft<'_>)> {
+        let mut random = [0; 8];
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::INSECURE)?;
+        let name = format!(".bpfprof-{:016x}", u64::from_ne_bytes(random));
+        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+        let file = openat(&self.folder, &name, flags, Mode::from_raw_mode(mode))?;
+        Ok((file.into(), Draft { entry: self, name }))
+    }
+}
+
+/// A file under a random name, which is removed unless it has been renamed.
+struct Draft<'a> {
+    entry: &'a Entry,
+    name: String,
+}
+
+impl Drop for Draft<'_> {
+    fn drop(&mut self) {
+        let _ = unlinkat(&self.entry.folder, &self.name, AtFlags::empty());
+    }
+}
+
+/// Output that has been written in full. Each way to finish it returns the name that it got.
+pub struct Staged<'a> {
+    path: &'a Path,
+    draft: Option<Draft<'a>>,
+}
+
+impl Staged<'_> {
+    pub fn replace(self) -> Result<String> {
+        if let Some(Draft { entry, name }) = &self.draft {
+            renameat(&entry.folder, name, &entry.folder, &entry.name)?;
+        }
+        Ok(self.path.display().to_string())
+    }
+
+    pub fn replace_keeping_old(self) -> Result<String> {
+        if let Some(Draft { entry, .. }) =
+            self.draft.as_ref().filter(|it| it.entry.status().is_some())
+        {
+            let mut old = entry.name.clone();
+            old.push(".old");
+            renameat(&entry.folder, &entry.name, &entry.folder, old)?;
+        }
+        self.replace()
+    }
+
+    /// Leaves a file that has the name already, and takes `new-NAME` instead.
+    pub fn place_beside(self) -> Result<String> {
+        let Some(Draft { entry, name }) =
+            self.draft.as_ref().filter(|it| it.entry.status().is_some())
+        else {
+            return self.replace();
+        };
+        let beside = format!("new-{}", entry.name.display());
+        renameat(&entry.folder, name, &entry.folder, &beside)?;
+        Ok(beside)
+    }
+}

@@ -1,0 +1,110 @@
+//! `bpfprof record`: samples, then shows the profile as `report` would.
+
+mod ending;
+mod sampling;
+mod session;
+
+use std::ffi::OsString;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use super::duration;
+use super::show::{Fallback, Show};
+use crate::capture::host;
+use crate::profile::summary::Summary;
+use crate::target::{self, User};
+use crate::ui::progress::Progress;
+use crate::ui::{self, Verbosity};
+use ending::Ending;
+use sampling::Sampling;
+use session::Session;
+
+const DEFAULT_HERTZ: u64 = 99;
+/// A command may be short, and then only it pays for the samples.
+const COMMAND_HERTZ: u64 = 997;
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What to sample")]
+pub struct Args {
+    /// How long: 30, 30s, 500ms, 1.5m, 1h [default: until Ctrl-C, or until the command or every --pid has ended]
+    #[arg(short, long, value_name = "T", value_parser = duration::positive, allow_hyphen_values = true)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    sampling: Sampling,
+    /// Under sudo, run COMMAND as root and not as the user who ran sudo
+    #[arg(long, requires = "command")]
+    as_root: bool,
+    /// Start this and sample it and its children; beside another target, it only sets how long
+    #[arg(last = true, value_name = "COMMAND")]
+    command: Vec<OsString>,
+    #[command(flatten)]
+    show: Show,
+    #[command(flatten)]
+    verbosity: Verbosity,
+}
+
+impl Args {
+    pub fn runs_command(&self) -> bool {
+        !self.command.is_empty()
+    }
+}
+
+/// Returns the exit status.
+pub fn run(args: Args) -> Result<u8> {
+    args.verbosity.install_logger();
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(record(&args))
+}
+
+async fn record(args: &Args) -> Result<u8> {
+    let mut outputs = args.show.outputs(Fallback::GraphAndProfile, &[])?;
+    let target = args.sampling.target(args.command.first())?;
+    let mut ending = Ending::new(&target.request)?;
+    let open_files = host::raise_open_file_limit();
+    let hertz = if target.command.is_some() { COMMAND_HERTZ } else { DEFAULT_HERTZ };
+    let mut session = Session::open(&args.sampling, &target, hertz, args.verbosity.verbose)?;
+    let notices = session.notices().to_vec();
+
+    session.start();
+    ending.start(args.duration);
+    if args.runs_command() {
+        let user = User::behind_sudo().filter(|_| !args.as_root);
+        let launch =
+            || target::launch(&args.command, user.as_ref(), open_files, outputs.use_stdout());
+        ending.wait_for(if target.command.is_some() {
+            session.marks().sample_child(launch)
+        } else {
+            launch()
+        }?);
+    }
+    notices.iter().for_each(|notice| log::info!("{}", notice.message));
+    // A command has the terminal to itself.
+    let progress = Progress::new(args.duration, !args.verbosity.quiet && !args.runs_command());
+    loop {
+        tokio::select! {
+            biased;
+            () = ending.arrived() => break,
+            () = session.wants_draining() => session.pump(),
+        }
+        progress.update(session.samples());
+        if ending.targets_are_gone(session.marks()) {
+            break;
+        }
+    }
+    progress.finishing();
+    let mut profile = session.finish();
+    drop(progress);
+
+    let others = profile.recording.overhead.unwrap_or_default();
+    profile.recording.overhead = Some(session::with_own_cost(others));
+    let drawing = args.show.drawing(&profile);
+    outputs.write_drawings(&drawing);
+    let summary =
+        Summary { overhead: Some(session::with_own_cost(others)), ..Summary::of(&profile) };
+    outputs.write_summary(&summary);
+    if !args.verbosity.quiet {
+        ui::say(&ui::summary::text(&profile, &summary, drawing.view(), &outputs.written, &notices));
+    }
+    let status = ending.command_status().await;
+    outputs.finish().map(|()| status)
+}

@@ -1,0 +1,58 @@
+//! The options that say what to sample, and how often.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use crate::capture::{Counter, host};
+use crate::profile::Rate;
+use crate::target::{Request, Target};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "What to sample")]
+pub struct Sampling {
+    /// Samples a second on each CPU [default: 99; 997 for a command]
+    #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
+    frequency: Option<u64>,
+    /// One sample every N events, instead of a frequency
+    #[arg(short = 'c', long, value_name = "N", conflicts_with = "frequency", value_parser = clap::value_parser!(u64).range(1..1 << 62))]
+    period: Option<u64>,
+    /// cycles, cpu-clock, instructions, cache-misses, branch-misses, page-faults or context-switches, perhaps with :u (user only), :k (kernel only) or :p (least skid) [default: cycles, or else cpu-clock]
+    #[arg(short, long, value_name = "E")]
+    pub event: Option<Counter>,
+    #[command(flatten)]
+    request: Request,
+    /// The whole machine, even with a COMMAND
+    #[arg(short, long)]
+    all: bool,
+    /// Accepted from perf's habit; stacks are always recorded
+    #[arg(short = 'g')]
+    call_graph: bool,
+    /// Keep the idle loop's samples
+    #[arg(long)]
+    pub idle: bool,
+    /// Also look for container names in this data or state folder of a runtime (repeatable)
+    #[arg(long = "runtime-root", value_name = "DIR")]
+    pub runtime_roots: Vec<PathBuf>,
+    /// Leave user stacks to the kernel's walker, to measure it against ours
+    #[arg(long, hide = true)]
+    pub kernel_walker: bool,
+}
+
+impl Sampling {
+    pub fn target(&self, command: Option<&OsString>) -> Result<Target> {
+        let command_is_target = !self.all && self.request.describe().is_none();
+        Target::resolve(self.request.clone(), command.filter(|_| command_is_target))
+    }
+
+    /// A default gives way to the kernel's limit. A rate that was asked for does not.
+    pub fn rate(&self, default_hertz: u64) -> Rate {
+        let limit =
+            host::sysctl("kernel.perf_event_max_sample_rate").map_or(u64::MAX, |it| it as u64);
+        self.period.map_or(
+            Rate::Frequency(self.frequency.unwrap_or(default_hertz.min(limit))),
+            Rate::Period,
+        )
+    }
+}

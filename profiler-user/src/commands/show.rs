@@ -1,0 +1,100 @@
+//! The options that say how to show a profile, and where.
+
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+
+use super::Usage;
+use super::output::{Destination, Outputs};
+use crate::formats::{Drawing, Format};
+use crate::profile::Profile;
+use crate::profile::view::{self, Group, Half, Interrupts};
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "How to show it")]
+pub struct Show {
+    /// Write this file (repeatable); its ending picks the format, and - is standard output
+    #[arg(short, long = "output", value_name = "FILE")]
+    outputs: Vec<PathBuf>,
+    /// Override the ending; without -o, write to standard output
+    #[arg(long, value_name = "NAME")]
+    format: Option<Format>,
+    /// Write the summary as JSON
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
+    /// One tower each for [user], [kernel], [softirq] and [hardirq]
+    #[arg(long)]
+    split: bool,
+    /// Keep only the user half of each stack
+    #[arg(short = 'U', long, conflicts_with = "kernel_only")]
+    user_only: bool,
+    /// Keep only the kernel half of each stack
+    #[arg(short = 'K', long)]
+    kernel_only: bool,
+    /// Where to draw the work of interrupts
+    #[arg(long, value_name = "HOW", default_value = "split")]
+    interrupts: Interrupts,
+    /// The root frames
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "container,process")]
+    group_by: Vec<Group>,
+    /// The picture's title
+    #[arg(long, value_name = "TEXT")]
+    title: Option<String>,
+}
+
+/// What to write when neither `-o` nor `--format` is given.
+pub enum Fallback {
+    GraphAndProfile,
+    Table,
+}
+
+impl Show {
+    pub fn drawing<'a>(&'a self, profile: &'a Profile) -> Drawing<'a> {
+        let half =
+            self.user_only.then_some(Half::User).or(self.kernel_only.then_some(Half::Kernel));
+        let group_by = self.group_by.clone();
+        let options =
+            view::Options { split: self.split, half, interrupts: self.interrupts, group_by };
+        Drawing::new(profile, options, self.title.as_deref())
+    }
+
+    /// Checks that everything can be written, and writes nothing yet.
+    pub fn outputs(&self, fallback: Fallback, inputs: &[PathBuf]) -> Result<Outputs> {
+        let stdout = Path::new("-");
+        let unasked = self.outputs.is_empty() && self.format.is_none();
+        let keeps_previous = unasked && matches!(fallback, Fallback::GraphAndProfile);
+        let wanted: Vec<(&Path, Format)> = if keeps_previous {
+            vec![
+                (Path::new("flamegraph.svg"), Format::Svg),
+                (Path::new("profile.pb.gz"), Format::Pprof),
+            ]
+        } else if self.outputs.is_empty() {
+            vec![(stdout, self.format.unwrap_or(Format::Text))]
+        } else {
+            self.outputs
+                .iter()
+                .map(|path| Ok((&**path, self.format_of(path)?)))
+                .collect::<Result<_>>()?
+        };
+        ensure!(
+            !(wanted.contains(&(stdout, Format::Pprof)) && std::io::stdout().is_terminal()),
+            Usage("a pprof profile is not text, and standard output is a terminal\n  redirect it, or use -o FILE.pb.gz".into())
+        );
+        let drawings =
+            wanted.into_iter().map(|(path, format)| Ok((Destination::check(path)?, format)));
+        let summary = self.summary.as_deref().map(Destination::check).transpose()?;
+        Outputs::new(drawings.collect::<Result<_>>()?, summary, keeps_previous, inputs)
+    }
+
+    fn format_of(&self, path: &Path) -> Result<Format, Usage> {
+        let piped = (path == Path::new("-")).then_some(Format::Folded);
+        self.format.or(piped).or_else(|| Format::of_file(path)).ok_or_else(|| {
+            Usage(format!(
+                "the ending of {} names no format\n  end it in one of {}, or add --format",
+                path.display(),
+                Format::endings()
+            ))
+        })
+    }
+}

@@ -1,0 +1,113 @@
+//! The stored profile: gzipped pprof, with our own facts in labels and comments.
+//! `docs/profile-format.md` describes it. Whatever a release wrote must stay readable.
+
+mod proto;
+mod read;
+mod write;
+
+pub use read::{MAX_BYTES, read};
+pub use write::write;
+
+use serde::{Deserialize, Serialize};
+
+use crate::profile::{ModuleKind, Recording, Unnamed};
+
+const VERSION: u32 = 1;
+const VERSION_COMMENT: &str = "bpfprof format ";
+const FACTS_COMMENT: &str = "bpfprof recording ";
+
+/// What pprof has no field for.
+#[derive(Serialize, Deserialize)]
+struct Facts {
+    #[serde(flatten)]
+    recording: Recording,
+    /// In the order of the mappings.
+    modules: Vec<(ModuleKind, Unnamed)>,
+}
+
+mod label {
+    pub const PID: &str = "pid";
+    pub const TID: &str = "tid";
+    pub const PROCESS: &str = "process";
+    pub const THREAD: &str = "thread";
+    pub const EXECUTABLE: &str = "executable";
+    pub const CGROUP: &str = "cgroup";
+    pub const CONTAINER_ID: &str = "container_id";
+    pub const CONTAINER: &str = "container";
+    pub const POD: &str = "pod";
+    pub const NAMESPACE: &str = "namespace";
+    pub const CPU: &str = "cpu";
+    pub const SLICE_START: &str = "slice_start";
+    pub const SLICE_LENGTH: &str = "slice_length";
+    pub const CONTEXT: &str = "context";
+    pub const VECTOR: &str = "softirq";
+    pub const INTERRUPT_FRAMES: &str = "interrupt_frames";
+    pub const KERNEL_FRAMES: &str = "kernel_frames";
+    pub const KERNEL_END: &str = "kernel_end";
+    pub const STACK_END: &str = "stack_end";
+    pub const EXACT: &str = "exact_location";
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::formats::{Drawing, Format};
+    use crate::profile::summary::Summary;
+    use crate::profile::view::Options;
+    use crate::profile::{Id, Pod, example};
+
+    fn plain(profile: &crate::profile::Profile) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        flate2::read::GzDecoder::new(&write(profile).unwrap()[..]).read_to_end(&mut bytes).unwrap();
+        bytes
+    }
+
+    #[test]
+    fn a_profile_comes_back_whole() {
+        let mut profile = example::mixed();
+        profile.stacks[Id::at(1)].exact = Some(Id::at(0));
+        profile.stacks[Id::at(1)].kernel_truncated = true;
+        profile.rows[2].cpu = None;
+        profile.modules[Id::at(0)].unnamed = Unnamed::FileGone;
+        let pod = Pod { namespace: "prod".into(), name: "shop-1".into() };
+        profile.tasks[Id::at(0)].container.as_mut().unwrap().pod = Some(pod);
+        assert_eq!(read(&write(&profile).unwrap()).unwrap(), profile);
+    }
+
+    #[test]
+    fn a_later_format_is_refused_by_its_number() {
+        let mut bytes = plain(&example::mixed());
+        let comment = VERSION_COMMENT.as_bytes();
+        let at = bytes.windows(comment.len()).position(|window| window == comment).unwrap();
+        bytes[at + comment.len()] = b'9';
+        assert!(format!("{:#}", read(&bytes).unwrap_err()).contains("format 9"));
+    }
+
+    #[test]
+    fn no_part_of_a_file_passes_for_the_whole() {
+        let bytes = write(&example::mixed()).unwrap();
+        assert!((0..bytes.len()).all(|length| read(&bytes[..length]).is_err()));
+    }
+
+    proptest! {
+        #![proptest_config(example::seeded())]
+
+        #[test]
+        fn damage_gives_an_error_or_a_profile_that_can_be_drawn(
+            changes in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
+        ) {
+            let mut bytes = plain(&example::mixed());
+            for (place, byte) in changes {
+                *place.get_mut(&mut bytes) = byte;
+            }
+            if let Ok(profile) = read(&bytes) {
+                prop_assert!(Summary::of(&profile).complete_stacks.is_none_or(|share| share <= 1.0));
+                prop_assert!(Format::Svg.write(&Drawing::new(&profile, Options::default(), None)).is_ok());
+            }
+        }
+    }
+}

@@ -1,0 +1,171 @@
+use std::borrow::Cow;
+use std::io::Read;
+
+use anyhow::{Context as _, Result, bail, ensure};
+use flate2::read::MultiGzDecoder;
+use prost::Message;
+use rustc_hash::FxHashMap;
+
+use super::{FACTS_COMMENT, Facts, VERSION, VERSION_COMMENT, label, proto};
+use crate::profile::interrupts::{Context, Interrupt, Vector};
+use crate::profile::{
+    Container, Function, Id, Interner, Line, Location, Module, Pod, Profile, Row, Slice, Stack,
+    StackEnd, Task,
+};
+
+/// The largest profile that is read, before and after unpacking.
+pub const MAX_BYTES: u64 = 1 << 30;
+
+pub fn read(bytes: &[u8]) -> Result<Profile> {
+    ensure!(!bytes.is_empty(), "it is empty");
+    let message = proto::Profile::decode(&*unpack(bytes)?).ok();
+    let message = message.context("it is not a pprof profile, or is damaged")?;
+    let strings: Vec<_> = message.strings.iter().map(|it| String::from_utf8_lossy(it)).collect();
+    let facts = facts(&message, &strings)?;
+    convert(&message, &strings, facts)
+        .context("it is damaged: a part refers to one that is missing")
+}
+
+fn unpack(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
+    if !bytes.starts_with(&[0x1f, 0x8b]) {
+        return Ok(bytes.into());
+    }
+    let mut plain = Vec::new();
+    (MultiGzDecoder::new(bytes).take(MAX_BYTES + 1).read_to_end(&mut plain))
+        .context("its gzip data is damaged or cut short")?;
+    ensure!(plain.len() as u64 <= MAX_BYTES, "it unpacks to more than the limit of 1 GiB");
+    Ok(plain.into())
+}
+
+fn facts(message: &proto::Profile, strings: &[Cow<str>]) -> Result<Facts> {
+    let comment = |prefix: &str| {
+        let mut comments = message.comments.iter().filter_map(|index| strings.get(*index as usize));
+        comments.find_map(|comment| comment.trim_start_matches('#').strip_prefix(prefix))
+    };
+    match comment(VERSION_COMMENT).map(str::parse::<u32>) {
+        Some(Ok(VERSION)) => {}
+        Some(Ok(version)) => bail!("it is in format {version}, which needs a newer bpfprof"),
+        _ => bail!("it was not written by bpfprof"),
+    }
+    let facts = comment(FACTS_COMMENT).and_then(|json| serde_json::from_str(json).ok());
+    facts.context("its description of the recording is damaged")
+}
+
+fn convert(message: &proto::Profile, strings: &[Cow<str>], facts: Facts) -> Option<Profile> {
+    let text = |index: u64| Some(strings.get(index as usize)?.to_string());
+    let mut profile = Profile { recording: facts.recording, ..Profile::default() };
+
+    let mut modules = FxHashMap::default();
+    for (index, mapping) in message.mappings.iter().enumerate() {
+        let (kind, unnamed) = facts.modules.get(index).copied().unwrap_or_default();
+        let (path, build_id) = (text(mapping.file_name)?, text(mapping.build_id)?);
+        modules.insert(mapping.id, profile.modules.push(Module { kind, path, build_id, unnamed }));
+    }
+    // The last two functions and locations are the markers of gaps.
+    let real = |length: usize| length.saturating_sub(2);
+    let mut functions = FxHashMap::default();
+    for function in &message.functions[..real(message.functions.len())] {
+        let (name, full_name) = (text(function.name)?, text(function.system_name)?);
+        let file = text(function.file)?;
+        functions.insert(function.id, profile.functions.push(Function { name, full_name, file }));
+    }
+    let mut locations = FxHashMap::default();
+    for location in &message.locations[..real(message.locations.len())] {
+        let line = |line: &proto::Line| {
+            let number = line.number.try_into().unwrap_or(0);
+            Some(Line { function: *functions.get(&line.function)?, number })
+        };
+        let lines = location.lines.iter().map(line).collect::<Option<_>>()?;
+        let module = modules.get(&location.mapping).copied();
+        let id = profile.locations.push(Location { module, offset: location.address, lines });
+        locations.insert(location.id, id);
+    }
+
+    let (mut stacks, mut tasks) = (Interner::default(), Interner::default());
+    let (mut all_samples, mut all_events) = (0i64, 0i64);
+    for sample in &message.samples {
+        let labels = Labels { labels: &sample.labels, strings };
+        let &[samples, events] = sample.values.as_slice() else { return None };
+        // Sums over the rows then cannot overflow.
+        (all_samples, all_events) =
+            (all_samples.checked_add(samples)?, all_events.checked_add(events)?);
+        let time = |key| labels.number(key).unwrap_or(0).min(i64::MAX as u64);
+        profile.rows.push(Row {
+            stack: stacks.intern(labels.stack(&sample.locations, &locations)?),
+            task: tasks.intern(labels.task()),
+            cpu: labels.number(label::CPU).map(|cpu| cpu as u32),
+            slice: Slice { start: time(label::SLICE_START), length: time(label::SLICE_LENGTH) },
+            samples: samples.try_into().ok()?,
+            events: events.try_into().ok()?,
+        });
+    }
+    Some(Profile { stacks: stacks.into_list(), tasks: tasks.into_list(), ..profile })
+}
+
+/// One sample's labels.
+struct Labels<'a> {
+    labels: &'a [proto::Label],
+    strings: &'a [Cow<'a, str>],
+}
+
+impl Labels<'_> {
+    fn string(&self, index: u64) -> &str {
+        self.strings.get(index as usize).map_or("", |text| text)
+    }
+
+    fn find(&self, key: &str) -> Option<&proto::Label> {
+        self.labels.iter().find(|label| self.string(label.key) == key)
+    }
+
+    fn text(&self, key: &str) -> &str {
+        self.find(key).map_or("", |label| self.string(label.text))
+    }
+
+    fn number(&self, key: &str) -> Option<u64> {
+        self.find(key).map(|label| label.number)
+    }
+
+    fn task(&self) -> Task {
+        let text = |key| self.text(key).to_owned();
+        let pod = Pod { namespace: text(label::NAMESPACE), name: text(label::POD) };
+        let pod = Some(pod).filter(|pod| !pod.name.is_empty());
+        let container =
+            Container { id: text(label::CONTAINER_ID), name: text(label::CONTAINER), pod };
+        Task {
+            pid: self.number(label::PID).unwrap_or(0) as u32,
+            tid: self.number(label::TID).unwrap_or(0) as u32,
+            process: text(label::PROCESS),
+            thread: text(label::THREAD),
+            executable: text(label::EXECUTABLE),
+            cgroup: text(label::CGROUP),
+            container: Some(container).filter(|container| !container.id.is_empty()),
+        }
+    }
+
+    fn stack(&self, ids: &[u64], locations: &FxHashMap<u64, Id<Location>>) -> Option<Stack> {
+        let (end, ids) = match self.text(label::STACK_END) {
+            "" => (StackEnd::Root, ids),
+            "truncated" => (StackEnd::Truncated, ids.split_last()?.1),
+            _ => (StackEnd::Broken, ids.split_last()?.1),
+        };
+        let count = |key| self.number(key).unwrap_or(0) as usize;
+        let (kernel_frames, frames) = (count(label::KERNEL_FRAMES), count(label::INTERRUPT_FRAMES));
+        if kernel_frames > ids.len() || frames > kernel_frames {
+            return None;
+        }
+        let context = match self.text(label::CONTEXT) {
+            "softirq" => Some(Context::Softirq(Vector::from_name(self.text(label::VECTOR)))),
+            "hardirq" => Some(Context::Hardirq),
+            "nmi" => Some(Context::Nmi),
+            _ => None,
+        };
+        Some(Stack {
+            frames: ids.iter().map(|id| locations.get(id).copied()).collect::<Option<_>>()?,
+            kernel_frames,
+            kernel_truncated: !self.text(label::KERNEL_END).is_empty(),
+            end,
+            interrupt: context.map(|context| Interrupt { context, frames }),
+            exact: self.number(label::EXACT).and_then(|id| locations.get(&id).copied()),
+        })
+    }
+}

@@ -1,0 +1,197 @@
+use std::io::Write;
+
+use anyhow::Result;
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use indexmap::IndexSet;
+use prost::Message;
+use rustc_hash::FxBuildHasher;
+
+use super::{FACTS_COMMENT, Facts, VERSION, VERSION_COMMENT, label, proto};
+use crate::profile::interrupts::Context;
+use crate::profile::{Id, Profile, Rate, Row, Stack, StackEnd, Task};
+
+/// Samples are encoded this many bytes at a time, so that they are never all in memory.
+const BATCH_BYTES: usize = 64 << 10;
+const SAMPLES_FIELD: u32 = 2;
+const MARKED_ENDS: [StackEnd; 2] = [StackEnd::Truncated, StackEnd::Broken];
+
+pub fn write(profile: &Profile) -> Result<Vec<u8>> {
+    let mut strings = Strings(IndexSet::default());
+    strings.index("");
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::new(2));
+
+    let tasks: Vec<_> = profile.tasks.iter().map(|task| strings.task_labels(task)).collect();
+    let stacks: Vec<_> = profile.stacks.iter().map(|stack| strings.stack_labels(stack)).collect();
+    let (mut batch, mut sample) = (Vec::new(), proto::Sample::default());
+    for row in &profile.rows {
+        let stack = &profile.stacks[row.stack];
+        sample.clear();
+        sample.locations.extend(stack.frames.iter().copied().map(number));
+        // Other viewers know nothing of our labels, so a gap is also a frame.
+        let marker = MARKED_ENDS.iter().position(|end| *end == stack.end);
+        sample.locations.extend(marker.map(|index| (profile.locations.len() + 1 + index) as u64));
+        sample.values.extend([row.samples as i64, row.events as i64]);
+        sample.labels.extend_from_slice(&tasks[row.task.index()]);
+        sample.labels.extend_from_slice(&stacks[row.stack.index()]);
+        strings.add_row_labels(row, &mut sample.labels);
+        prost::encoding::message::encode(SAMPLES_FIELD, &sample, &mut batch);
+        if batch.len() > BATCH_BYTES {
+            gzip.write_all(&batch)?;
+            batch.clear();
+        }
+    }
+    gzip.write_all(&batch)?;
+    gzip.write_all(&all_but_samples(profile, strings)?.encode_to_vec())?;
+    Ok(gzip.finish()?)
+}
+
+/// pprof counts from one.
+fn number<T>(id: Id<T>) -> u64 {
+    id.index() as u64 + 1
+}
+
+fn all_but_samples(profile: &Profile, mut strings: Strings) -> Result<proto::Profile> {
+    let recording = &profile.recording;
+    let mut out = proto::Profile::default();
+    out.mappings.extend(profile.modules.with_ids().map(|(id, module)| proto::Mapping {
+        id: number(id),
+        file_name: strings.index(&module.path),
+        build_id: strings.index(&module.build_id),
+        // Or a viewer would take names from whatever file has that path now.
+        has_functions: true,
+        ..Default::default()
+    }));
+    for (id, location) in profile.locations.with_ids() {
+        if let Some(module) = location.module {
+            let limit = &mut out.mappings[module.index()].memory_limit;
+            *limit = location.offset.saturating_add(1).max(*limit);
+        }
+        let lines = location.lines.iter();
+        out.locations.push(proto::Location {
+            id: number(id),
+            mapping: location.module.map_or(0, number),
+            address: location.offset,
+            lines: lines
+                .map(|line| proto::Line {
+                    function: number(line.function),
+                    number: line.number.into(),
+                })
+                .collect(),
+        });
+    }
+    out.functions.extend(profile.functions.with_ids().map(|(id, function)| proto::Function {
+        id: number(id),
+        name: strings.index(&function.name),
+        system_name: strings.index(&function.full_name),
+        file: strings.index(&function.file),
+    }));
+    for marker in MARKED_ENDS.iter().filter_map(|end| end.marker()) {
+        let (function, name) = (out.functions.len() as u64 + 1, strings.index(marker));
+        out.functions.push(proto::Function { id: function, name, system_name: name, file: 0 });
+        let (id, lines) =
+            (out.locations.len() as u64 + 1, vec![proto::Line { function, number: 0 }]);
+        out.locations.push(proto::Location { id, lines, ..Default::default() });
+    }
+
+    let events = match recording.is_clock() {
+        true => strings.value_type("cpu", "nanoseconds"),
+        false => strings.value_type(recording.event_name(), "count"),
+    };
+    out.default_sample_type = events.name;
+    out.sample_types = vec![strings.value_type("samples", "count"), events.clone()];
+    out.period_type = Some(events);
+    out.period = match recording.rate {
+        Rate::Period(events) => events as i64,
+        Rate::Frequency(hertz) if recording.is_clock() => (1_000_000_000 / hertz.max(1)) as i64,
+        Rate::Frequency(_) => 1,
+    };
+    out.time_nanos = recording.start_unix_nanoseconds;
+    out.duration_nanos = recording.duration_nanoseconds as i64;
+    let modules = profile.modules.iter().map(|module| (module.kind, module.unnamed)).collect();
+    let facts = serde_json::to_string(&Facts { recording: recording.clone(), modules })?;
+    // pprof prints each comment above its reports, unless it starts with `#`.
+    let comments = [format!("{VERSION_COMMENT}{VERSION}"), format!("#{FACTS_COMMENT}{facts}")];
+    out.comments = comments.iter().map(|comment| strings.index(comment)).collect();
+    out.strings = strings.0.into_iter().map(String::into_bytes).collect();
+    Ok(out)
+}
+
+struct Strings(IndexSet<String, FxBuildHasher>);
+
+impl Strings {
+    fn index(&mut self, text: &str) -> u64 {
+        self.0.get_index_of(text).unwrap_or_else(|| self.0.insert_full(text.to_owned()).0) as u64
+    }
+
+    fn value_type(&mut self, name: &str, unit: &str) -> proto::ValueType {
+        proto::ValueType { name: self.index(name), unit: self.index(unit) }
+    }
+
+    /// pprof cannot tell an empty text from no label.
+    fn texts(&mut self, labels: &[(&str, &str)]) -> Vec<proto::Label> {
+        let label = |(key, text): &(&str, &str)| proto::Label {
+            key: self.index(key),
+            text: self.index(text),
+            ..Default::default()
+        };
+        labels.iter().filter(|(_, text)| !text.is_empty()).map(label).collect()
+    }
+
+    /// The unit also keeps a viewer from dropping a zero.
+    fn number(&mut self, key: &str, number: u64, unit: &str) -> proto::Label {
+        proto::Label { key: self.index(key), text: 0, number, unit: self.index(unit) }
+    }
+
+    fn task_labels(&mut self, task: &Task) -> Vec<proto::Label> {
+        let container = task.container.clone().unwrap_or_default();
+        let pod = container.pod.unwrap_or_default();
+        let mut labels = self.texts(&[
+            (label::PROCESS, &task.process),
+            (label::THREAD, &task.thread),
+            (label::EXECUTABLE, &task.executable),
+            (label::CGROUP, &task.cgroup),
+            (label::CONTAINER_ID, &container.id),
+            (label::CONTAINER, &container.name),
+            (label::POD, &pod.name),
+            (label::NAMESPACE, &pod.namespace),
+        ]);
+        labels.push(self.number(label::PID, task.pid.into(), "id"));
+        labels.push(self.number(label::TID, task.tid.into(), "id"));
+        labels
+    }
+
+    fn stack_labels(&mut self, stack: &Stack) -> Vec<proto::Label> {
+        let (context, vector) = match stack.interrupt.map(|interrupt| interrupt.context) {
+            None => ("task", None),
+            Some(Context::Softirq(vector)) => ("softirq", vector),
+            Some(Context::Hardirq) => ("hardirq", None),
+            Some(Context::Nmi) => ("nmi", None),
+        };
+        let end = match stack.end {
+            StackEnd::Root => "",
+            StackEnd::Truncated => "truncated",
+            StackEnd::Broken => "broken",
+        };
+        let mut labels = self.texts(&[
+            (label::CONTEXT, context),
+            (label::VECTOR, vector.map_or("", |vector| vector.name())),
+            (label::STACK_END, end),
+            (label::KERNEL_END, if stack.kernel_truncated { "truncated" } else { "" }),
+        ]);
+        for (key, count, unit) in [
+            (label::KERNEL_FRAMES, stack.kernel_frames as u64, "frames"),
+            (label::INTERRUPT_FRAMES, stack.interrupt.map_or(0, |it| it.frames as u64), "frames"),
+            (label::EXACT, stack.exact.map_or(0, number), "id"),
+        ] {
+            labels.extend((count > 0).then(|| self.number(key, count, unit)));
+        }
+        labels
+    }
+
+    fn add_row_labels(&mut self, row: &Row, labels: &mut Vec<proto::Label>) {
+        labels.extend(row.cpu.map(|cpu| self.number(label::CPU, cpu.into(), "id")));
+        labels.push(self.number(label::SLICE_START, row.slice.start, "nanoseconds"));
+        labels.push(self.number(label::SLICE_LENGTH, row.slice.length, "nanoseconds"));
+    }
+}

@@ -1,0 +1,15 @@
+//! bpfprof, a whole-system CPU profiler for Linux. ARCHITECTURE.md is the map of these folders.
+
+mod capture;
+mod collect;
+mod commands;
+mod formats;
+mod process;
+mod profile;
+mod symbols;
+mod target;
+mod ui;
+
+fn main() -> std::process::ExitCode {
+    commands::run().into()
+}

@@ -1,0 +1,210 @@
+//! Finds the very file behind a mapping, and holds on to it.
+
+use std::io::Write;
+use std::os::fd::OwnedFd;
+use std::path::Path;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use rustix::fs::{MemfdFlags, fstatfs, makedev, memfd_create};
+use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
+use rustix::time::{ClockId, clock_gettime};
+
+use super::file::{self, File, Handle, Stamp};
+use super::roots::{Root, Roots};
+use super::{Region, maps};
+use crate::capture::{self, FileKey, Mapping};
+use crate::profile::{Id, Unnamed};
+
+const VDSO: &str = "[vdso]";
+/// On overlayfs and btrfs, `stat` and a mapping name different devices.
+const STACKED_FILE_SYSTEMS: [u32; 2] = [0x794c_7630, 0x9123_683e];
+
+pub struct Files {
+    all: Vec<Arc<File>>,
+    /// The latest version of each file that was found. Holding it keeps its inode from reuse.
+    found: FxHashMap<FileKey, Id<File>>,
+    missing: FxHashMap<(FileKey, Unnamed), Id<File>>,
+    roots: Roots,
+    /// How many more files may each keep a descriptor.
+    spare_descriptors: u64,
+}
+
+impl Files {
+    pub fn new() -> Self {
+        let limit = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX);
+        let in_use = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as u64;
+        let mut roots = Roots::default();
+        roots.of(std::process::id());
+        let spare_descriptors = limit.saturating_sub(in_use) / 3;
+        Self {
+            all: Vec::new(),
+            found: <_>::default(),
+            missing: <_>::default(),
+            roots,
+            spare_descriptors,
+        }
+    }
+
+    pub fn get(&self, id: Id<File>) -> &Arc<File> {
+        &self.all[id.index()]
+    }
+
+    /// Remembers where a process's paths start, for the sake of short-lived ones that share it.
+    pub fn enter_root_of(&mut self, tid: u32) {
+        self.roots.of(tid);
+    }
+
+    pub fn sweep(&mut self) {
+        self.roots.sweep();
+    }
+
+    /// `mapped_at` is the time of the mapping's record, if it had one.
+    pub fn region(&mut self, tid: u32, mapping: &Mapping, mapped_at: Option<u64>) -> Region {
+        let &Mapping { start, end, file_offset, ref file } = mapping;
+        let file = if file.path == VDSO {
+            Some(self.vdso(mapping))
+        } else if file.inode == 0 || file.path == "/dev/zero" {
+            None
+        } else {
+            Some(self.hold(tid, mapping, mapped_at))
+        };
+        Region { start, end, file_offset, file }
+    }
+
+    fn hold(&mut self, tid: u32, mapping: &Mapping, mapped_at: Option<u64>) -> Id<File> {
+        let key = &mapping.file;
+        if let Some(&id) = self.found.get(key).filter(|id| self.get(**id).is_unchanged()) {
+            return id;
+        }
+        let found = self.find(tid, mapping, mapped_at);
+        self.add(key, found)
+    }
+
+    fn add(
+        &mut self,
+        key: &FileKey,
+        found: Result<(OwnedFd, Option<Arc<Root>>), Unnamed>,
+    ) -> Id<File> {
+        let id = Id::at(self.all.len());
+        let (handle, root, stamp) = match found {
+            Ok((fd, root)) => {
+                self.found.insert(key.clone(), id);
+                let stamp = Stamp::of(&fd).unwrap_or_default();
+                (self.handle(fd), root, stamp)
+            }
+            Err(reason) => match *self.missing.entry((key.clone(), reason)).or_insert(id) {
+                known if known != id => return known,
+                _ => (Err(reason), None, Stamp::default()),
+            },
+        };
+        self.all.push(Arc::new(File { path: key.path.clone().into(), root, stamp, handle }));
+        id
+    }
+
+    fn handle(&mut self, fd: OwnedFd) -> Result<Handle, Unnamed> {
+        if self.spare_descriptors == 0 {
+            return file::park(&fd).map(Handle::Parked).map_err(|_| Unnamed::FileUnreadable);
+        }
+        self.spare_descriptors -= 1;
+        Ok(Handle::Descriptor(fd))
+    }
+
+    fn find(
+        &mut self,
+        tid: u32,
+        mapping: &Mapping,
+        mapped_at: Option<u64>,
+    ) -> Result<(OwnedFd, Option<Arc<Root>>), Unnamed> {
+        let (key, own_root) = (&mapping.file, self.roots.of(tid));
+        let mut reason = Unnamed::FileGone;
+        let mut check = |located: rustix::io::Result<OwnedFd>| match located {
+            // The process may have mapped something else there since, or the path may be another's.
+            Ok(fd) => is_file(&fd, key).then_some(fd),
+            Err(Errno::ACCESS | Errno::PERM) => {
+                reason = Unnamed::Denied;
+                None
+            }
+            Err(_) => None,
+        };
+        let executable = || {
+            let flags = rustix::fs::OFlags::PATH | rustix::fs::OFlags::CLOEXEC;
+            rustix::fs::open(format!("/proc/{tid}/exe"), flags, rustix::fs::Mode::empty())
+        };
+        if let Some(fd) = check(file::locate_mapped(tid, mapping.start, mapping.end))
+            .or_else(|| check(executable()))
+        {
+            return Ok((fd, own_root));
+        }
+        for root in own_root.into_iter().chain(self.roots.all()) {
+            if let Some(fd) = check(root.locate(Path::new(&key.path))) {
+                // Nothing has held this inode since it was mapped, so it may be a new file's by now.
+                let changed = mapped_at.is_some_and(|time| changed_since(&fd, time));
+                return if changed { Err(Unnamed::FileChanged) } else { Ok((fd, Some(root))) };
+            }
+        }
+        Err(reason)
+    }
+
+    /// Every 64-bit process has the same vDSO, so our own copy serves.
+    fn vdso(&mut self, mapping: &Mapping) -> Id<File> {
+        if mapping.start < 1 << 32 {
+            return self.add(&mapping.file, Err(Unnamed::NoSymbols));
+        }
+        match self.found.get(&mapping.file) {
+            Some(id) => *id,
+            None => {
+                self.add(&mapping.file, own_vdso().map(|fd| (fd, None)).ok_or(Unnamed::NoSymbols))
+            }
+        }
+    }
+}
+
+fn is_file(fd: &OwnedFd, key: &FileKey) -> bool {
+    let stacked = || fstatfs(fd).is_ok_and(|it| STACKED_FILE_SYSTEMS.contains(&(it.f_type as u32)));
+    file::status(fd).is_some_and(|status| {
+        let device = makedev(status.stx_dev_major, status.stx_dev_minor);
+        (device, status.stx_ino) == (key.device, key.inode) || stacked() && maps_as(fd, key)
+    })
+}
+
+/// Whether the kernel identifies a mapping of this file as `key`. Kernels differ on whether that is
+/// by the stacked file or the real one, and some say one in procfs and the other in perf.
+fn maps_as(fd: &OwnedFd, key: &FileKey) -> bool {
+    let own_mapping = || {
+        let memory = file::park(fd).ok()?;
+        let prefix = format!("{:x}-", memory.as_ptr() as u64);
+        let maps = crate::target::procfs::read("/proc/self/maps")?;
+        let line = maps.lines().find(|line| line.starts_with(&prefix))?;
+        maps::parse(line.replacen("r--", "r-x", 1).as_bytes())
+    };
+    // Inode numbers are unique within the file system that holds the layers, so one that matches
+    // at the same path is the file, unless xino has put a layer's number in its top bits.
+    file::status(fd).is_some_and(|status| status.stx_ino == key.inode)
+        || own_mapping().is_some_and(|ours| ours.file.inode == key.inode)
+}
+
+fn changed_since(fd: &OwnedFd, monotonic: u64) -> bool {
+    let nanoseconds =
+        |seconds: i64, more: i64| i128::from(seconds) * 1_000_000_000 + i128::from(more);
+    let wall = clock_gettime(ClockId::Realtime);
+    let wall = nanoseconds(wall.tv_sec, wall.tv_nsec);
+    let then = wall - i128::from(capture::now().saturating_sub(monotonic));
+    // A time in the future is another machine's clock, and says nothing.
+    file::status(fd).is_none_or(|it| {
+        (then..=wall).contains(&nanoseconds(it.stx_ctime.tv_sec, it.stx_ctime.tv_nsec.into()))
+    })
+}
+
+fn own_vdso() -> Option<OwnedFd> {
+    let (_, mappings) = maps::read(std::process::id())?;
+    let vdso = mappings.iter().find(|mapping| mapping.file.path == VDSO)?;
+    // SAFETY: the kernel keeps the vDSO mapped and readable for the life of the process.
+    let image = unsafe {
+        std::slice::from_raw_parts(vdso.start as *const u8, (vdso.end - vdso.start) as usize)
+    };
+    let mut copy = std::fs::File::from(memfd_create("vdso", MemfdFlags::CLOEXEC).ok()?);
+    copy.write_all(image).ok()?;
+    Some(copy.into())
+}

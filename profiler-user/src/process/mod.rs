@@ -1,0 +1,130 @@
+//! Each process's address space over time, and the files behind it, which are held open so that
+//! they outlive their processes and their paths. Reads procfs, and imports `capture` and `target`.
+
+mod file;
+mod files;
+mod maps;
+mod roots;
+mod space;
+
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+pub use file::{File, Stamp};
+pub use files::Files;
+pub use space::{AddressSpace, Code, Region};
+
+use crate::target::procfs;
+
+/// Something that happened to address spaces. These must be applied in the order of their times.
+#[derive(Debug)]
+pub enum Change {
+    /// What procfs showed.
+    Snapshot {
+        pid: u32,
+        space: AddressSpace,
+    },
+    /// `name` is the file's, and the first after an exec is the executable's.
+    Mapped {
+        pid: u32,
+        region: Region,
+        name: Rc<str>,
+    },
+    Exec {
+        pid: u32,
+    },
+    Fork {
+        pid: u32,
+        parent: u32,
+    },
+    Gone {
+        pid: u32,
+    },
+    /// Changes were missed, so nothing that is known can be trusted.
+    Blind,
+    /// Changes are being seen again.
+    Sighted,
+}
+
+impl Change {
+    /// Reads a process's mappings now, and opens their files.
+    pub fn snapshot(pid: u32, files: &mut Files) -> Option<Self> {
+        let (tid, mappings) = maps::read(pid)?;
+        files.enter_root_of(tid);
+        let mut space = AddressSpace::default();
+        space.executable = procfs::executable_name(tid).map(Rc::from);
+        mappings.iter().for_each(|mapping| space.map(files.region(tid, mapping, None)));
+        Some(Self::Snapshot { pid, space })
+    }
+}
+
+#[derive(Default)]
+pub struct Processes {
+    /// A child shares its parent's until one of them changes.
+    spaces: FxHashMap<u32, Rc<AddressSpace>>,
+    blind: bool,
+}
+
+impl Processes {
+    pub fn space(&self, pid: u32) -> Option<&Rc<AddressSpace>> {
+        self.spaces.get(&pid)
+    }
+
+    pub fn apply(&mut self, change: Change) {
+        match change {
+            Change::Blind => *self = Self { blind: true, ..Self::default() },
+            Change::Sighted => self.blind = false,
+            _ if self.blind => {}
+            Change::Snapshot { pid, space } => drop(self.spaces.insert(pid, Rc::new(space))),
+            Change::Mapped { pid, region, name } => {
+                let space = Rc::make_mut(self.spaces.entry(pid).or_default());
+                space.executable.get_or_insert(name);
+                space.map(region);
+            }
+            Change::Exec { pid } | Change::Gone { pid } => drop(self.spaces.remove(&pid)),
+            Change::Fork { pid, parent } => match self.spaces.get(&parent).cloned() {
+                Some(space) => drop(self.spaces.insert(pid, space)),
+                None => drop(self.spaces.remove(&pid)),
+            },
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::Id;
+
+    fn mapped(pid: u32, file: usize) -> Change {
+        let region =
+            Region { start: 0x1000, end: 0x2000, file_offset: 0, file: Some(Id::at(file)) };
+        Change::Mapped { pid, region, name: "x".into() }
+    }
+
+    /// The file at one address in pids 1 and 2.
+    fn after(changes: impl IntoIterator<Item = Change>) -> [Option<usize>; 2] {
+        let mut processes = Processes::default();
+        changes.into_iter().for_each(|change| processes.apply(change));
+        [1, 2].map(|pid| Some(processes.space(pid)?.code_at(0x1800)?.file?.index()))
+    }
+
+    #[test]
+    fn a_child_starts_with_its_parents_mappings_and_goes_its_own_way() {
+        let fork = || Change::Fork { pid: 2, parent: 1 };
+        assert_eq!(after([mapped(1, 7), fork()]), [Some(7), Some(7)]);
+        assert_eq!(after([mapped(1, 7), fork(), mapped(1, 8)]), [Some(8), Some(7)]);
+        assert_eq!(after([mapped(1, 7), fork(), Change::Exec { pid: 2 }]), [Some(7), None]);
+    }
+
+    #[test]
+    fn a_reused_pid_keeps_nothing() {
+        assert_eq!(after([mapped(2, 7), Change::Fork { pid: 2, parent: 9 }]), [None, None]);
+    }
+
+    #[test]
+    fn nothing_is_believed_while_records_are_being_lost() {
+        let changes = [mapped(1, 7), Change::Blind, mapped(1, 8), Change::Sighted, mapped(2, 9)];
+        assert_eq!(after(changes), [None, Some(9)]);
+    }
+}

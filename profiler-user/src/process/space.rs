@@ -1,0 +1,78 @@
+//! The executable memory of one process at one moment.
+
+use std::collections::BTreeMap;
+use std::rc::Rc;
+
+use super::File;
+use crate::profile::Id;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Region {
+    pub start: u64,
+    pub end: u64,
+    pub file_offset: u64,
+    /// `None` for anonymous memory.
+    pub file: Option<Id<File>>,
+}
+
+/// An instruction, in terms that are the same in every process that maps it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Code {
+    pub file: Option<Id<File>>,
+    pub file_offset: u64,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct AddressSpace {
+    /// The file name of the program.
+    pub executable: Option<Rc<str>>,
+    /// By their start. They never overlap.
+    regions: BTreeMap<u64, Region>,
+}
+
+impl AddressSpace {
+    /// The new region replaces whatever it covers. Nothing reports an unmapping, and nothing needs
+    /// to: code runs at that address again only once it has been mapped again.
+    pub fn map(&mut self, new: Region) {
+        while let Some((_, &old)) = self.regions.range(..new.end).next_back() {
+            if old.end <= new.start {
+                break;
+            }
+            self.regions.remove(&old.start);
+            if old.end > new.end {
+                let file_offset = old.file_offset.wrapping_add(new.end - old.start);
+                self.regions.insert(new.end, Region { start: new.end, file_offset, ..old });
+            }
+            if old.start < new.start {
+                self.regions.insert(old.start, Region { end: new.start, ..old });
+            }
+        }
+        self.regions.insert(new.start, new);
+    }
+
+    pub fn code_at(&self, address: u64) -> Option<Code> {
+        let (_, region) = self.regions.range(..=address).next_back()?;
+        let file_offset = region.file_offset.wrapping_add(address - region.start);
+        (address < region.end).then_some(Code { file: region.file, file_offset })
+    }
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #![proptest_config(crate::profile::example::seeded())]
+
+    #[test]
+    fn an_address_means_what_was_last_mapped_there(
+        regions in proptest::collection::vec((0..40u64, 1..20u64, 0..100u64), 0..12),
+    ) {
+        let (mut space, mut expected) = (AddressSpace::default(), [None; 60]);
+        for (index, (start, length, file_offset)) in regions.into_iter().enumerate() {
+            let file = Some(Id::at(index));
+            space.map(Region { start, end: start + length, file_offset, file });
+            for step in 0..length {
+                expected[(start + step) as usize] = Some(Code { file, file_offset: file_offset + step });
+            }
+        }
+        proptest::prop_assert_eq!(Vec::from_iter((0..60).map(|at| space.code_at(at))), expected);
+    }
+}

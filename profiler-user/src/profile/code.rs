@@ -1,0 +1,86 @@
+//! Where code is and what it is called.
+
+use serde::{Deserialize, Serialize};
+
+use super::Id;
+
+/// Something that holds code: a file, the kernel, a kernel module or a BPF program.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Module {
+    pub kind: ModuleKind,
+    /// The path as the process saw it, or a name in brackets.
+    pub path: String,
+    /// In hex; empty if there is none.
+    pub build_id: String,
+    /// Why those of its addresses that have no name have none.
+    pub unnamed: Unnamed,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum ModuleKind {
+    #[default]
+    File,
+    Kernel,
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
+#[serde(rename_all = "kebab-case")]
+pub enum Unnamed {
+    /// No symbol covers the address.
+    #[default]
+    NoSymbols,
+    /// The file could not be found again once its process had ended.
+    FileGone,
+    /// The file was rewritten in place after it was mapped.
+    FileChanged,
+    /// The file is not ELF, is damaged, or is past a limit.
+    FileUnreadable,
+    /// The profiler may not open the file.
+    Denied,
+    KernelHidden,
+    OutsideAnyFile,
+}
+
+impl Module {
+    pub fn file_name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
+    }
+}
+
+/// One instruction, and the functions that it belongs to.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Location {
+    /// `None` outside any file.
+    pub module: Option<Id<Module>>,
+    /// From the start of the file, of the kernel's text, or of the kernel module or BPF program.
+    /// For a caller, this is within its call instruction.
+    pub offset: u64,
+    /// Innermost first: all but the last were inlined. Empty if the address has no name.
+    pub lines: Vec<Line>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Line {
+    pub function: Id<Function>,
+    /// 0 if unknown.
+    pub number: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Function {
+    /// Short enough for a graph.
+    pub name: String,
+    /// With its parameters and type arguments, where the language has them.
+    pub full_name: String,
+    /// The source file; empty if unknown.
+    pub file: String,
+}
+
+impl Function {
+    pub fn named(name: &str) -> Self {
+        Self { name: name.to_owned(), full_name: name.to_owned(), file: String::new() }
+    }
+}

@@ -1,0 +1,99 @@
+//! How a profile was taken, and what went wrong meanwhile.
+
+use serde::{Deserialize, Serialize};
+
+/// Stored as JSON in the profile, so a field may be added with a default but never renamed.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Recording {
+    pub host: String,
+    pub kernel: String,
+    pub architecture: String,
+    /// As `-e` would take it.
+    pub event: String,
+    pub rate: Rate,
+    /// What was sampled, in words.
+    pub target: String,
+    pub start_unix_nanoseconds: i64,
+    pub duration_nanoseconds: u64,
+    pub lost_samples: u64,
+    /// Whether softirq work could be told from the task's.
+    pub sees_softirqs: bool,
+    /// Whether the event can land inside a hard interrupt handler.
+    pub sees_hardirqs: bool,
+    /// The detail that was given up to bound the number of rows.
+    pub merged: Vec<String>,
+    pub overhead: Option<Overhead>,
+    pub warnings: Vec<Warning>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rate {
+    /// Samples a second on each CPU.
+    Frequency(u64),
+    /// Events a sample.
+    Period(u64),
+}
+
+impl Default for Rate {
+    fn default() -> Self {
+        Self::Period(1)
+    }
+}
+
+/// What the profiler itself cost.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Overhead {
+    /// In userspace and in the BPF program.
+    pub cpu_seconds: f64,
+    pub peak_rss_bytes: u64,
+}
+
+/// Something that hurt the profile, and what to do about it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Warning {
+    /// Scripts rely on it: `docs/summary.md` lists them.
+    pub code: String,
+    pub message: String,
+}
+
+impl Warning {
+    pub fn new(code: &str, message: impl Into<String>) -> Self {
+        Self { code: code.to_owned(), message: message.into() }
+    }
+}
+
+impl Recording {
+    /// The event without its modifiers.
+    pub fn event_name(&self) -> &str {
+        self.event.split(':').next().unwrap_or_default()
+    }
+
+    pub fn is_clock(&self) -> bool {
+        self.event_name() == "cpu-clock"
+    }
+
+    /// Whether all samples have one period, so that counting them is weighting them.
+    pub fn weighs_samples(&self) -> bool {
+        self.is_clock() || matches!(self.rate, Rate::Period(_))
+    }
+
+    /// What [`super::Profile::weight`] counts.
+    pub fn unit(&self) -> &str {
+        if self.weighs_samples() { "samples" } else { self.event_name() }
+    }
+
+    pub fn seconds(&self) -> f64 {
+        self.duration_nanoseconds as f64 / 1e9
+    }
+
+    /// The event, the rate and the duration, in words.
+    pub fn describe_sampling(&self) -> String {
+        let rate = match self.rate {
+            Rate::Frequency(hertz) => format!("at {hertz} Hz"),
+            Rate::Period(events) => format!("every {}", super::text::count(events)),
+        };
+        format!("{} {rate} for {:.1} s", self.event, self.seconds())
+    }
+}

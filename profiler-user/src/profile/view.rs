@@ -1,0 +1,260 @@
+//! Turns a profile into the stacks of named frames that a graph or a table shows.
+
+use std::borrow::Cow;
+
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::interrupts::Context;
+use super::{Id, Interner, List, Location, ModuleKind, Profile, Stack, StackEnd, Task, text};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub split: bool,
+    pub half: Option<Half>,
+    pub interrupts: Interrupts,
+    pub group_by: Vec<Group>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let group_by = vec![Group::Container, Group::Process];
+        Self { split: false, half: None, interrupts: Interrupts::Split, group_by }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Half {
+    User,
+    Kernel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Interrupts {
+    /// Under roots of their own
+    Split,
+    /// On top of the task that they interrupted, as perf draws them
+    Inline,
+    /// Left out
+    Hide,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Group {
+    Pod,
+    Container,
+    Process,
+    Pid,
+    Thread,
+    Cpu,
+    None,
+}
+
+/// Where the CPU was when a sample was taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    User,
+    Kernel,
+    Softirq,
+    Hardirq,
+}
+
+impl Mode {
+    pub fn of(stack: &Stack) -> Self {
+        match stack.interrupt.map(|interrupt| interrupt.context) {
+            Some(Context::Softirq(_)) => Self::Softirq,
+            Some(Context::Hardirq | Context::Nmi) => Self::Hardirq,
+            None if stack.kernel_frames > 0 => Self::Kernel,
+            None => Self::User,
+        }
+    }
+
+    fn root(self) -> &'static str {
+        ["[user]", "[kernel]", "[softirq]", "[hardirq]"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// Not code: a process, a container, a tower of `--split`.
+    Group,
+    /// Stands for frames that are missing.
+    Gap,
+    User,
+    Kernel,
+    /// Kernel code in a softirq or hardirq.
+    Interrupt,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    /// Safe to print, and free of `;`.
+    pub name: String,
+    pub kind: Kind,
+}
+
+impl Frame {
+    pub fn is_code(&self) -> bool {
+        !matches!(self.kind, Kind::Group | Kind::Gap)
+    }
+
+    /// What follows the name in a folded stack.
+    pub fn suffix(&self) -> &'static str {
+        if matches!(self.kind, Kind::Kernel | Kind::Interrupt) { "_[k]" } else { "" }
+    }
+}
+
+pub struct View {
+    pub frames: List<Frame>,
+    /// Distinct stacks, each outermost first, with their weights.
+    pub stacks: Vec<(Vec<Id<Frame>>, u64)>,
+}
+
+impl View {
+    pub fn of(profile: &Profile, options: &Options) -> Self {
+        let by_cpu = options.group_by.contains(&Group::Cpu);
+        let mut rows = IndexMap::<_, u64, FxBuildHasher>::default();
+        for row in &profile.rows {
+            let key = (row.stack, row.task, row.cpu.filter(|_| by_cpu));
+            *rows.entry(key).or_default() += profile.weight(row);
+        }
+        let mut namer =
+            Namer { profile, options, frames: Interner::default(), known: FxHashMap::default() };
+        let mut stacks = IndexMap::<_, u64, FxBuildHasher>::default();
+        for ((stack, task, cpu), weight) in rows.into_iter().filter(|(_, weight)| *weight > 0) {
+            if let Some(frames) = namer.stack(&profile.stacks[stack], &profile.tasks[task], cpu) {
+                *stacks.entry(frames).or_default() += weight;
+            }
+        }
+        Self { frames: namer.frames.into_list(), stacks: stacks.into_iter().collect() }
+    }
+
+    pub fn total(&self) -> u64 {
+        self.stacks.iter().map(|(_, weight)| weight).sum()
+    }
+}
+
+struct Namer<'a> {
+    profile: &'a Profile,
+    options: &'a Options,
+    frames: Interner<Frame>,
+    /// The frames of each location, outermost first.
+    known: FxHashMap<(Id<Location>, Kind), Vec<Id<Frame>>>,
+}
+
+impl Namer<'_> {
+    /// `None` if the options leave the sample out.
+    fn stack(&mut self, stack: &Stack, task: &Task, cpu: Option<u32>) -> Option<Vec<Id<Frame>>> {
+        let options = self.options;
+        let (kernel, user) = stack.frames.split_at(stack.kernel_frames);
+        let (handler, kernel) = kernel.split_at(stack.interrupt.map_or(0, |it| it.frames));
+        let dropped = match options.half {
+            Some(Half::User) => user.is_empty() || stack.interrupt.is_some(),
+            Some(Half::Kernel) => stack.kernel_frames == 0,
+            None => false,
+        };
+        if dropped || stack.interrupt.is_some() && options.interrupts == Interrupts::Hide {
+            return None;
+        }
+
+        let mut out = Vec::with_capacity(stack.frames.len() + 4);
+        let mode = Mode::of(stack);
+        if options.split {
+            self.label(&mut out, mode.root(), Kind::Group);
+        }
+        let apart = stack.interrupt.filter(|_| options.interrupts == Interrupts::Split);
+        for group in &options.group_by {
+            // Of all the groups, only the CPU has a part in an interrupt's work.
+            if let Some(name) =
+                group.name(task, cpu).filter(|_| apart.is_none() || *group == Group::Cpu)
+            {
+                self.label(&mut out, &name, Kind::Group);
+            }
+        }
+        if let Some(interrupt) = apart {
+            if !options.split {
+                self.label(&mut out, mode.root(), Kind::Group);
+            }
+            match interrupt.context {
+                Context::Softirq(Some(vector)) => self.label(&mut out, vector.name(), Kind::Group),
+                Context::Nmi => self.label(&mut out, "NMI", Kind::Group),
+                _ => {}
+            }
+        } else {
+            if options.half != Some(Half::Kernel) {
+                self.gap(&mut out, stack.end);
+                self.code(&mut out, user, Kind::User);
+            }
+            if options.half == Some(Half::User) {
+                return Some(out);
+            }
+            if stack.kernel_truncated {
+                self.gap(&mut out, StackEnd::Truncated);
+            }
+            self.code(&mut out, kernel, Kind::Kernel);
+        }
+        self.code(&mut out, handler, Kind::Interrupt);
+        if out.is_empty() {
+            self.label(&mut out, "[unknown]", Kind::Gap);
+        }
+        Some(out)
+    }
+
+    fn label(&mut self, out: &mut Vec<Id<Frame>>, name: &str, kind: Kind) {
+        out.push(self.frames.intern(Frame { name: text::frame(name), kind }));
+    }
+
+    fn gap(&mut self, out: &mut Vec<Id<Frame>>, end: StackEnd) {
+        if let Some(marker) = end.marker() {
+            self.label(out, marker, Kind::Gap);
+        }
+    }
+
+    fn code(&mut self, out: &mut Vec<Id<Frame>>, locations: &[Id<Location>], kind: Kind) {
+        for &id in locations.iter().rev() {
+            out.extend(
+                self.known
+                    .entry((id, kind))
+                    .or_insert_with(|| {
+                        let names = names(self.profile, &self.profile.locations[id]);
+                        let frame = |name: &Cow<str>| Frame { name: text::frame(name), kind };
+                        names.iter().map(|name| self.frames.intern(frame(name))).collect()
+                    })
+                    .iter(),
+            );
+        }
+    }
+}
+
+/// Outermost first.
+fn names<'a>(profile: &'a Profile, location: &Location) -> Vec<Cow<'a, str>> {
+    if !location.lines.is_empty() {
+        let functions = location.lines.iter().rev().map(|line| &profile.functions[line.function]);
+        return functions.map(|function| function.name.as_str().into()).collect();
+    }
+    let module = location.module.map(|id| &profile.modules[id]);
+    vec![match module.filter(|module| module.kind == ModuleKind::File) {
+        Some(module) if module.path.starts_with('[') => module.path.as_str().into(),
+        Some(module) => format!("[{}]", module.file_name()).into(),
+        None => "[unknown]".into(),
+    }]
+}
+
+impl Group {
+    fn name(self, task: &Task, cpu: Option<u32>) -> Option<String> {
+        let container = task.container.as_ref();
+        match self {
+            Self::Pod => {
+                let pod = container?.pod.as_ref()?;
+                Some(format!("[pod {}/{}]", pod.namespace, pod.name))
+            }
+            Self::Container => Some(format!("[container {}]", container?.label())),
+            Self::Process => Some(task.process.clone()),
+            Self::Pid => Some(format!("[pid {}]", task.pid)),
+            Self::Thread if task.tid == 0 && task.pid != 0 => Some("[ended threads]".to_owned()),
+            Self::Thread => Some(format!("[thread {} {}]", task.thread, task.tid)),
+            Self::Cpu => Some(cpu.map_or("[all cpus]".to_owned(), |cpu| format!("[cpu {cpu}]"))),
+            Self::None => None,
+        }
+    }
+}

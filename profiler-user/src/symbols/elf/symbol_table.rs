@@ -1,0 +1,60 @@
+//! `.symtab` and `.dynsym`, through blazesym.
+
+use blazesym::helper::ElfResolver;
+use blazesym::symbolize::{FindSymOpts, Symbolize};
+use object::{Object, ObjectSymbol, SymbolKind};
+use rustc_hash::FxHashMap;
+
+/// How many labels without a size are passed over in search of the function around them.
+const MAX_LABELS: usize = 64;
+
+pub struct SymbolTable {
+    resolver: ElfResolver,
+    /// For a function with several names, by its address, the one that its callers write.
+    public_names: FxHashMap<u64, String>,
+}
+
+impl SymbolTable {
+    /// blazesym is built without DWARF, so it follows no link to another file.
+    pub fn open(path: &str, elf: &object::File) -> Option<Self> {
+        Some(Self { resolver: ElfResolver::open(path).ok()?, public_names: public_names(elf) })
+    }
+
+    /// The symbol whose extent holds `address`. One without a size holds nothing.
+    pub fn find(&self, address: u64) -> Option<&str> {
+        let mut probe = address;
+        for _ in 0..MAX_LABELS {
+            let symbol = self.resolver.find_sym(probe, &FindSymOpts::Basic).ok()?.ok()?;
+            match symbol.size {
+                Some(size) if address - symbol.addr >= size as u64 => return None,
+                Some(_) => {
+                    return Some(self.public_names.get(&symbol.addr).map_or(symbol.name, |it| it));
+                }
+                None => probe = symbol.addr.checked_sub(1)?,
+            }
+        }
+        None
+    }
+}
+
+/// C libraries export `read` as `__read` and `__libc_read` too, and know it by yet other names.
+fn public_names(elf: &object::File) -> FxHashMap<u64, String> {
+    const MAX_SYMBOLS: usize = 20_000;
+    let mut best = FxHashMap::<u64, &str>::default();
+    let exported =
+        if elf.dynamic_symbol_table().is_some() { elf.dynamic_symbols() } else { elf.symbols() };
+    let rank = |name: &str| (name.len() - name.trim_start_matches('_').len(), name.len());
+    for symbol in exported.take(MAX_SYMBOLS) {
+        if symbol.kind() == SymbolKind::Text && symbol.is_global() && symbol.size() > 0
+            && let Ok(name) = symbol.name()
+            // A mangled name has no better alias.
+            && !name.is_empty() && !name.starts_with("_Z") && !name.starts_with("_R")
+        {
+            let known = best.entry(symbol.address()).or_insert(name);
+            if rank(name) < rank(known) {
+                *known = name;
+            }
+        }
+    }
+    best.into_iter().map(|(address, name)| (address, name.to_owned())).collect()
+}

@@ -1,0 +1,225 @@
+//! Learns the cgroups that samples come from, says whose they are, and judges whether they count.
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use profiler_ebpf::config::{CgroupIds, HIERARCHIES};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::cgroupfs::{self, Hierarchy, Subtree};
+use super::containers::{Selector, pick_pod};
+use super::runtimes::Catalog;
+use super::{Request, procfs};
+use crate::profile::{Container, Pod};
+
+/// A runtime may write a container's name some time after it makes the cgroup.
+const WAIT_FOR_NAME: Duration = Duration::from_secs(3);
+const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
+const MAX_DEPTH: usize = 64;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Verdict {
+    Keep,
+    Reject,
+    /// Too new to tell. Its samples are kept until then.
+    Undecided,
+}
+
+/// What is known of the tasks that share one cgroup in every watched hierarchy.
+#[derive(Debug, Default)]
+pub struct Place {
+    pub path: String,
+    /// Outermost first: containers may nest.
+    pub containers: Vec<Container>,
+    pub wanted: bool,
+}
+
+#[derive(Default)]
+struct Filter {
+    subtrees: Vec<Subtree>,
+    containers: Vec<Selector>,
+    pods: Vec<Pod>,
+}
+
+pub struct Cgroups {
+    hierarchies: Vec<Hierarchy>,
+    filter: Filter,
+    catalog: Catalog,
+    /// By hierarchy slot and id: the parent's id, and the name.
+    levels: FxHashMap<(usize, u64), (u64, String)>,
+    /// Paths that were in use before the recording, so whose containers have their names already.
+    old_paths: FxHashSet<String>,
+    places: FxHashMap<CgroupIds, Place>,
+    /// With the time when each was first seen.
+    undecided: FxHashMap<CgroupIds, Instant>,
+    next_look: Instant,
+}
+
+impl Cgroups {
+    pub fn resolve(request: &Request, runtime_roots: &[PathBuf]) -> Result<Self> {
+        let mut cgroups = Self {
+            hierarchies: Hierarchy::for_containers(),
+            filter: Filter::default(),
+            catalog: Catalog::new(runtime_roots)?,
+            levels: FxHashMap::default(),
+            old_paths: FxHashSet::default(),
+            places: FxHashMap::default(),
+            undecided: FxHashMap::default(),
+            next_look: Instant::now(),
+        };
+        for path in &request.cgroups {
+            let subtree = cgroupfs::find(path)?;
+            if !cgroups.hierarchies.contains(&subtree.hierarchy) {
+                cgroups.hierarchies.push(subtree.hierarchy);
+            }
+            cgroups.filter.subtrees.push(subtree);
+        }
+        ensure!(
+            cgroups.hierarchies.len() <= HIERARCHIES,
+            "the --cgroup paths are in too many hierarchies\n  name them all in one"
+        );
+        if !(request.containers.is_empty() && request.pods.is_empty()) {
+            let mut running = cgroups.running_containers();
+            let pods = request.pods.iter().map(|text| pick_pod(text, &running));
+            cgroups.filter.pods = pods.collect::<Result<_>>()?;
+            running.retain(|container| cgroups.filter.allows_pod_of(container));
+            let selectors = request.containers.iter().map(|text| Selector::pick(text, &running));
+            cgroups.filter.containers = selectors.collect::<Result<_>>()?;
+        }
+        Ok(cgroups)
+    }
+
+    /// In the order of [`CgroupIds`].
+    pub fn hierarchies(&self) -> &[Hierarchy] {
+        &self.hierarchies
+    }
+
+    /// The containers that have a process.
+    pub fn running_containers(&mut self) -> BTreeSet<Container> {
+        for text in procfs::pids()
+            .into_iter()
+            .filter_map(|pid| procfs::read(&format!("/proc/{pid}/cgroup")))
+        {
+            let watched = cgroupfs::memberships(&text)
+                .into_iter()
+                .filter(|it| self.hierarchies.contains(&it.0));
+            self.old_paths.extend(watched.map(|(_, path)| path));
+        }
+        self.catalog.refresh();
+        self.old_paths.iter().flat_map(|path| self.catalog.containers_along(path)).collect()
+    }
+
+    /// Takes in one level of a path that the kernel announced.
+    pub fn learn(&mut self, slot: usize, id: u64, parent: u64, name: String) {
+        self.levels.insert((slot, id), (parent, name));
+    }
+
+    pub fn verdict(&mut self, ids: &CgroupIds) -> Verdict {
+        match self.places.get(ids) {
+            Some(_) if self.undecided.contains_key(ids) => Verdict::Undecided,
+            Some(place) => place.verdict(),
+            None => {
+                self.places.insert(*ids, Place::default());
+                self.undecided.insert(*ids, Instant::now());
+                self.next_look = Instant::now();
+                Verdict::Undecided
+            }
+        }
+    }
+
+    pub fn place(&self, ids: &CgroupIds) -> Option<&Place> {
+        self.places.get(ids)
+    }
+
+    /// Looks again at the undecided cgroups, and returns those that are now decided.
+    pub fn decide(&mut self, last_chance: bool) -> Vec<(CgroupIds, Verdict)> {
+        let now = Instant::now();
+        if self.undecided.is_empty() || now < self.next_look && !last_chance {
+            return Vec::new();
+        }
+        self.next_look = now + LOOK_AGAIN_AFTER;
+        self.catalog.refresh();
+        let mut decided = Vec::new();
+        for (ids, since) in std::mem::take(&mut self.undecided) {
+            let (place, settled) = self.examine(&ids);
+            if settled || now - since > WAIT_FOR_NAME {
+                decided.push((ids, place.verdict()));
+            } else {
+                self.undecided.insert(ids, since);
+            }
+            self.places.insert(ids, place);
+        }
+        decided
+    }
+
+    /// The place as it looks now, and whether more could be learned by waiting.
+    fn examine(&self, ids: &CgroupIds) -> (Place, bool) {
+        let mut place = Place::default();
+        let mut in_subtree = self.filter.subtrees.is_empty();
+        let mut all_old = true;
+        for (slot, hierarchy) in self.hierarchies.iter().enumerate() {
+            let Some(levels) = self.ancestry(slot, ids[slot]) else {
+                place.wanted = self.filter.is_empty();
+                return (place, false);
+            };
+            let mut subtrees = self.filter.subtrees.iter().filter(|it| it.hierarchy == *hierarchy);
+            in_subtree |= subtrees.any(|subtree| holds(subtree, &levels));
+            let names: Vec<&str> = levels[1..].iter().map(|(_, name)| *name).collect();
+            let path = format!("/{}", names.join("/"));
+            all_old &= names.is_empty() || self.old_paths.contains(&path);
+            if place.containers.is_empty() {
+                place.containers = self.catalog.containers_along(&path);
+                if place.path.len() <= 1 || !place.containers.is_empty() {
+                    place.path = path;
+                }
+            }
+        }
+        place.wanted = in_subtree && self.filter.allows(&place.containers);
+        let named = place.containers.last().is_some_and(|container| !container.name.is_empty());
+        (place, all_old || named || !in_subtree)
+    }
+
+    /// Ids and names from the root down, if every level has been announced.
+    fn ancestry(&self, slot: usize, mut id: u64) -> Option<Vec<(u64, &str)>> {
+        let mut levels = Vec::new();
+        while id != 0 && levels.len() < MAX_DEPTH {
+            let (parent, name) = self.levels.get(&(slot, id))?;
+            levels.push((id, name.as_str()));
+            id = *parent;
+        }
+        levels.reverse();
+        (!levels.is_empty()).then_some(levels)
+    }
+}
+
+fn holds(subtree: &Subtree, levels: &[(u64, &str)]) -> bool {
+    let mut below = levels.iter().skip_while(|(id, _)| *id != subtree.anchor);
+    below.next().is_some()
+        && subtree.names.iter().all(|wanted| below.next().is_some_and(|(_, name)| name == wanted))
+}
+
+impl Place {
+    fn verdict(&self) -> Verdict {
+        if self.wanted { Verdict::Keep } else { Verdict::Reject }
+    }
+}
+
+impl Filter {
+    fn is_empty(&self) -> bool {
+        self.subtrees.is_empty() && self.containers.is_empty() && self.pods.is_empty()
+    }
+
+    fn allows_pod_of(&self, container: &Container) -> bool {
+        self.pods.is_empty() || container.pod.as_ref().is_some_and(|pod| self.pods.contains(pod))
+    }
+
+    fn allows(&self, nested: &[Container]) -> bool {
+        let selected =
+            |container| self.containers.iter().any(|selector| selector.matches(container));
+        (self.containers.is_empty() || nested.iter().any(selected))
+            && (self.pods.is_empty()
+                || nested.iter().any(|container| self.allows_pod_of(container)))
+    }
+}

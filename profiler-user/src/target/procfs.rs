@@ -1,0 +1,84 @@
+//! Small questions to `/proc`. A process may end at any moment, so every answer is optional.
+
+use std::fs;
+use std::os::fd::OwnedFd;
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, pidfd_open};
+
+pub fn pids() -> Vec<u32> {
+    numbered_entries("/proc")
+}
+
+pub fn threads(pid: u32) -> Vec<u32> {
+    numbered_entries(&format!("/proc/{pid}/task"))
+}
+
+fn numbered_entries(folder: &str) -> Vec<u32> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
+}
+
+/// A file that a process may have put any bytes in.
+pub fn read(path: &str) -> Option<String> {
+    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
+}
+
+/// The value of one line of a task's `status` file. `task` is an id or `self`.
+pub fn status(task: impl std::fmt::Display, field: &str) -> Option<String> {
+    let status = read(&format!("/proc/{task}/status"))?;
+    status
+        .lines()
+        .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
+}
+
+/// Whether a process or a thread has this id.
+pub fn exists(tid: u32) -> bool {
+    fs::exists(format!("/proc/{tid}")).unwrap_or(false)
+}
+
+pub fn process_of(tid: u32) -> Option<u32> {
+    status(tid, "Tgid")?.parse().ok()
+}
+
+/// The most memory that the process has had resident, in bytes.
+pub fn peak_rss(task: impl std::fmt::Display) -> Option<u64> {
+    Some(status(task, "VmHWM")?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
+}
+
+/// The CPU time of all of a process's threads, past and present. 0 stands for this process.
+pub fn cpu_seconds(pid: u32) -> Option<f64> {
+    let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    // SAFETY: each call only writes the value that it is given.
+    let read = unsafe {
+        libc::clock_getcpuclockid(pid as i32, &mut clock) == 0
+            && libc::clock_gettime(clock, &mut time) == 0
+    };
+    read.then(|| time.tv_sec as f64 + time.tv_nsec as f64 / 1e9)
+}
+
+pub fn executable_name(pid: u32) -> Option<String> {
+    let path = fs::read_link(format!("/proc/{pid}/exe")).ok()?;
+    let name = path.file_name()?.to_string_lossy();
+    Some(name.strip_suffix(" (deleted)").unwrap_or(&name).to_owned())
+}
+
+/// Whether the process's name or its executable's is one of `names`.
+pub fn has_name(pid: u32, names: &[String]) -> bool {
+    let process = read(&format!("/proc/{pid}/comm"));
+    process.is_some_and(|comm| names.iter().any(|name| comm.strip_suffix('\n') == Some(name)))
+        || executable_name(pid).is_some_and(|name| names.contains(&name))
+}
+
+/// One process, and not whichever has its pid later.
+pub struct Process(OwnedFd);
+
+impl Process {
+    pub fn open(pid: u32) -> Option<Self> {
+        pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok().map(Self)
+    }
+
+    pub fn is_running(&self) -> bool {
+        poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) != Ok(1)
+    }
+}

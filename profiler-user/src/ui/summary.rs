@@ -1,0 +1,65 @@
+//! The few lines that end a recording.
+
+use super::{Style, styled};
+use crate::profile::summary::{Summary, costs, ratio};
+use crate::profile::text::{count, percent, printable};
+use crate::profile::view::View;
+use crate::profile::{Profile, Warning};
+
+const HOTTEST: usize = 5;
+
+/// Leaves out the warnings that were `shown` as notices at the start.
+pub fn text(
+    profile: &Profile,
+    summary: &Summary,
+    view: &View,
+    written: &[String],
+    shown: &[Warning],
+) -> String {
+    let recording = &profile.recording;
+    let heading = format!("Sampled {}: {}", recording.target, recording.describe_sampling());
+    let mut lines = vec![styled(Style::Bold, &printable(&heading))];
+    let mut row =
+        |label: &str, text: String| lines.push(format!("  {label:<10} {}", printable(&text)));
+    let share = |share: Option<f64>| share.map_or("not visible".to_owned(), percent);
+
+    row("samples", format!("{}, {} lost", count(summary.samples), count(summary.lost_samples)));
+    if summary.samples > 0 {
+        let shares = &summary.shares;
+        let modes = [
+            ("user", shares.user),
+            ("kernel", shares.kernel),
+            ("softirq", shares.softirq),
+            ("hardirq", shares.hardirq),
+        ];
+        row("shares", modes.map(|(mode, it)| format!("{mode} {}", share(it))).join(", "));
+        let total = view.total();
+        for (rank, cost) in costs(view).iter().take(HOTTEST).filter(|cost| cost.own > 0).enumerate()
+        {
+            let name: String = cost.name.chars().take(100).collect();
+            row(
+                if rank == 0 { "hottest" } else { "" },
+                format!("{:>6} {name}", share(ratio(cost.own, total))),
+            );
+        }
+        let (whole, named) = (share(summary.complete_stacks), share(summary.named_frames));
+        row("quality", format!("{whole} of stacks whole, {named} of frames named"));
+    }
+    if let Some(cost) = summary.overhead {
+        row(
+            "cost",
+            format!(
+                "{:.2} s of CPU, {} MiB of memory",
+                cost.cpu_seconds,
+                cost.peak_rss_bytes.div_ceil(1 << 20)
+            ),
+        );
+    }
+    if !written.is_empty() {
+        row("wrote", written.join(", "));
+    }
+    for warning in summary.warnings.iter().filter(|warning| !shown.contains(warning)) {
+        lines.push(format!("{} {}", styled(Style::Yellow, "note:"), printable(&warning.message)));
+    }
+    lines.join("\n")
+}

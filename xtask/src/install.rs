@@ -1,0 +1,37 @@
+//! Installs what a task needs, if it is missing.
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, as_root, command, on_path};
+
+/// Something that a task needs: a program on `PATH` or an absolute path, and its Debian package.
+pub type Need<'a> = (&'a str, &'a str);
+
+pub fn packages(needs: &[Need]) -> Result<()> {
+    let missing = needs.iter().filter(|(file, _)| !on_path(file));
+    let missing: Vec<&str> = missing.map(|(_, package)| *package).collect();
+    if missing.is_empty() {
+        return Ok(());
+    }
+    ensure!(
+        on_path("apt-get"),
+        "install your distribution's equivalents of these Debian packages: {}",
+        missing.join(" ")
+    );
+    eprintln!("installing {}", missing.join(" "));
+    let apt = || as_root(&["DEBIAN_FRONTEND=noninteractive".into()], "apt-get");
+    apt().args(["update", "-qq"]).run()?;
+    apt().args(["install", "-qq", "--yes", "--no-install-recommends"]).args(missing).read()?;
+    Ok(())
+}
+
+/// `kind` is `component` or `target`.
+pub fn rustup(kind: &str, names: &[&str]) -> Result<()> {
+    let installed = command(&format!("rustup {kind} list --installed")).read()?;
+    for name in names {
+        if !installed.lines().any(|line| line.starts_with(name)) {
+            command(&format!("rustup {kind} add {name}")).run()?;
+        }
+    }
+    Ok(())
+}
