@@ -1,1 +1,71 @@
+//! What the end-to-end tests are written with: programs whose profile is known, a way to record
+//! them with the release binary, and containers to put them in.
 
+pub mod cgroup;
+pub mod container;
+pub mod folded;
+pub mod programs;
+pub mod recording;
+pub mod running;
+
+pub use folded::Folded;
+pub use recording::{Recorded, Recorder, bpfprof, record};
+pub use running::Running;
+
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::time::{Duration, Instant};
+
+pub fn target_dir() -> PathBuf {
+    let workspace = Path::new(env!("CARGO_MANIFEST_DIR")).join("..");
+    workspace.join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
+}
+
+/// A temporary folder that other users can read.
+pub fn scratch() -> tempfile::TempDir {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o755)).unwrap();
+    folder
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).into_owned()
+}
+
+/// Runs a program that must succeed, and returns its standard output.
+#[track_caller]
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output();
+    let output = output.unwrap_or_else(|error| {
+        panic!("CANNOT RUN HERE: {command:?}: {error}; use `cargo xtask test`")
+    });
+    assert!(output.status.success(), "{command:?}: {}\n{}", output.status, text(&output.stderr));
+    text(&output.stdout)
+}
+
+/// Asserts that bpfprof refused with one error that has each of `words`, and did not sample.
+#[track_caller]
+pub fn assert_refused(output: &Output, status: i32, words: &[&str]) {
+    let message = text(&output.stderr);
+    assert_eq!(output.status.code(), Some(status), "{message}");
+    assert!(message.starts_with("error: ") && message.matches("error: ").count() == 1, "{message}");
+    assert!(words.iter().all(|word| message.contains(word)), "{words:?} in {message}");
+    assert!(!message.contains("Sampled") && output.stdout.is_empty(), "{message}");
+}
+
+#[track_caller]
+pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(180);
+    while !holds() {
+        assert!(Instant::now() < deadline, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+/// 64 hex digits, as a container's id has.
+pub fn random_id() -> String {
+    let mut bytes = [0; 32];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::INSECURE).unwrap();
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}

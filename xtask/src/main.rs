@@ -1,20 +1,50 @@
 //! All of the project's automation: `cargo xtask --help`.
 
+mod bench;
+mod build;
 mod ebpf;
 mod install;
 mod shell;
+mod test;
+
+use std::ffi::OsString;
+use std::os::unix::process::CommandExt;
 
 use clap::Parser;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
 enum Task {
+    /// Build bpfprof and run it with these arguments, through sudo when needed
+    #[command(disable_help_flag = true)]
+    Run {
+        #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+        arguments: Vec<OsString>,
+    },
+    /// Install what the tests need, and run the lints and every test
+    Test(test::Args),
+    /// Measure bpfprof against perf on the same load
+    Bench(bench::Args),
     /// Rebuild the committed BPF objects from their source
     BuildEbpf,
 }
 
 fn main() -> anyhow::Result<()> {
     match Task::parse() {
+        // clap drops a leading `--`, which bpfprof needs to see.
+        Task::Run { .. } => run(std::env::args_os().skip(2).collect()),
+        Task::Test(args) => test::run(&args),
+        Task::Bench(args) => bench::run(&args),
         Task::BuildEbpf => ebpf::build(),
     }
+}
+
+fn run(arguments: Vec<OsString>) -> anyhow::Result<()> {
+    let binary = build::release()?;
+    let unprivileged = ["report", "completions", "help", "--help", "-h", "--version", "-V"];
+    let needs_root =
+        arguments.first().is_none_or(|first| unprivileged.iter().all(|word| first != word));
+    let mut command =
+        if needs_root { shell::as_root(&[], binary) } else { std::process::Command::new(binary) };
+    Err(command.args(arguments).exec().into())
 }

@@ -101,8 +101,8 @@ impl Waker {
     fn new(buffer: BorrowedFd, wake: &Arc<Notify>) -> Result<Self> {
         let buffer = buffer.try_clone_to_owned().map_err(|error| Counter::CLOCK.explain(error))?;
         // SAFETY: the descriptor is owned by what is registered, so it stays open and the same.
-let buffer = unsafe { AsyncFd::register_with_interest(buffer, Interest::READABLE) }?;
-let wake = wake.clone();
+        let buffer = unsafe { AsyncFd::register_with_interest(buffer, Interest::READABLE) }?;
+        let wake = wake.clone();
         Ok(Self(tokio::spawn(async move {
             while let Ok(mut readable) = buffer.readable().await {
                 if readable.ready().is_read_closed() {

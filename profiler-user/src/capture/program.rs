@@ -73,7 +73,9 @@ impl Program {
         let sampler: &mut PerfEvent =
             ebpf.program_mut("sample").context("no sampler")?.try_into()?;
         sampler.load().map_err(refused)?;
-        let mut wanted = HashMap::<_, [u8; NAME_BYTES], u8>::try_from(ebpf.map_mut("NAMES").context("no map of names")?)?;
+        let mut wanted = HashMap::<_, [u8; NAME_BYTES], u8>::try_from(
+            ebpf.map_mut("NAMES").context("no map of names")?,
+        )?;
         for name in names {
             let mut key = [0u8; NAME_BYTES];
             key[..name.len()].copy_from_slice(name.as_bytes());

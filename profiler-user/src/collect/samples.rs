@@ -117,9 +117,11 @@ impl Samples {
         space: Option<&AddressSpace>,
         locations: &mut Locations,
     ) {
-        let (stack, ended_in_zero) = &mut self.scratch.0;
-        let addresses = sample.halves().1;
-        let mut end = WalkEnd::from_wire(sample.header.walk_end);
+        let ((stack, ended_in_zero), roles) = &mut self.scratch;
+        let (addresses, mut end) = match roles.contains(&Role::Loader) {
+            true => (&[][..], WalkEnd::NoUserHalf),
+            false => (sample.halves().1, WalkEnd::from_wire(sample.header.walk_end)),
+        };
         if sample.header.flags & flag::KERNEL_WALKED != 0 && addresses.len() >= self.kernel_limit {
             end = WalkEnd::TooDeep;
         }

@@ -35,7 +35,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Action {
     /// Sample, then write a flame graph and a profile
-    Record(record::Args),
+    Record(Box<record::Args>),
     /// View a stored profile; needs no root
     Report(report::Args),
     #[command(name = worker::SUBCOMMAND, hide = true)]
@@ -57,12 +57,12 @@ impl fmt::Display for Usage {
 /// Returns the exit status.
 pub fn run() -> u8 {
     let cli = Cli::parse_from(with_subcommand_first(std::env::args_os().collect()));
-    let action = cli.action.unwrap_or(Action::Record(cli.record));
+    let action = cli.action.unwrap_or(Action::Record(cli.record.into()));
     // A command's own status is passed on, so ours must differ from its usual ones.
     let failure =
         if matches!(&action, Action::Record(args) if args.runs_command()) { 125 } else { 1 };
     let result = match action {
-        Action::Record(args) => record::run(args),
+        Action::Record(args) => record::run(&args),
         Action::Report(args) => report::run(&args).map(|()| 0),
         Action::SymbolWorker => worker::serve().map(|()| 0),
     };

@@ -36,6 +36,7 @@ pub fn write(drawing: &Drawing) -> Result<String> {
     let total = format!("{} {}", count(view.total()), recording.unit());
     let subtitle = [recording.host.as_str(), &recording.describe_sampling(), &total].join(" · ");
     options.subtitle = Some(printable(&subtitle));
+    options.font_width = 0.61;
     options.count_name = printable(recording.unit());
     options.bgcolors = Some(BackgroundColor::Flat(Color::new(252, 252, 250)));
     options.text_truncate_direction = inferno::flamegraph::TextTruncateDirection::Right;

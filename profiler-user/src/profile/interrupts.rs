@@ -78,6 +78,8 @@ pub enum Role {
     SoftirqHandler(Vector),
     /// The handler has returned. What runs now (preemption, signals) is the interrupted code's.
     Return,
+    /// An exec is under way, so the saved user registers may be those of the program that is gone.
+    Loader,
 }
 
 impl Role {
@@ -86,6 +88,7 @@ impl Role {
         let name = symbol.split('.').next().unwrap_or_default();
         let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
         match name {
+            "load_elf_binary" => Self::Loader,
             "handle_softirqs" | "__do_softirq" => Self::SoftirqLoop,
             "asm_exc_nmi"
             | "exc_nmi"

@@ -121,7 +121,9 @@ impl Supervisor {
         self.cost.cpu_seconds += procfs::cpu_seconds(child.id()).unwrap_or(0.0);
         let _ = child.kill();
         // One that is stuck in a file system cannot die yet, and must not hold us up.
-        std::thread::spawn(move || child.wait());
+        let (reaped, waited) = mpsc::channel();
+        std::thread::spawn(move || reaped.send(child.wait()));
+        let _ = waited.recv_timeout(Duration::from_secs(1));
     }
 }
 

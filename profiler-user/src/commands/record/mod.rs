@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 
-use super::duration;
 use super::show::{Fallback, Show};
+use super::{Usage, duration};
 use crate::capture::host;
 use crate::profile::summary::Summary;
 use crate::target::{self, User};
@@ -51,13 +51,17 @@ impl Args {
 }
 
 /// Returns the exit status.
-pub fn run(args: Args) -> Result<u8> {
+pub fn run(args: &Args) -> Result<u8> {
     args.verbosity.install_logger();
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(record(&args))
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(record(args))
 }
 
 async fn record(args: &Args) -> Result<u8> {
-    let mut outputs = args.show.outputs(Fallback::GraphAndProfile, &[])?;
+    // Where privilege is missing too, getting it is the fix for a folder that may not be written.
+    let outputs = args.show.outputs(Fallback::GraphAndProfile, &[]);
+    let mut outputs = outputs.or_else(|error| {
+        if error.is::<Usage>() { Err(error) } else { host::check_privileges().and(Err(error)) }
+    })?;
     let target = args.sampling.target(args.command.first())?;
     let mut ending = Ending::new(&target.request)?;
     let open_files = host::raise_open_file_limit();

@@ -1,0 +1,53 @@
+use std::os::unix::process::CommandExt;
+
+use bpfprof_tests::recording::{binary, plain};
+use bpfprof_tests::{assert_refused, bpfprof, scratch};
+
+#[test]
+fn bad_input_fails_before_sampling_with_its_cause_and_its_fix() {
+    let folder = scratch();
+    let cases: &[(&[&str], i32, &[&str])] = &[
+        (&["--pid", "4194303"], 1, &["no process has pid 4194303", "ps -e"]),
+        (&["--tid", "4194303"], 1, &["no thread has id 4194303", "ps -eL"]),
+        (
+            &["--container", "no-such-box"],
+            1,
+            &["no running container matches \"no-such-box\"", "running:"],
+        ),
+        (&["--cgroup", "/no/such"], 1, &["no cgroup is at /no/such", "/proc/PID/cgroup"]),
+        (&["--cgroup", "/etc"], 1, &["no cgroup is at /etc"]),
+        (&["--cpu", "0-4000000000"], 1, &["there is no CPU", "online CPUs: 0"]),
+        (&["-o", "/no/such/folder.svg"], 1, &["/no/such/folder.svg", "No such file", "-o"]),
+        (&["-o", "/proc/x.svg"], 1, &["cannot write /proc/x.svg"]),
+        (&["--summary", "/tmp"], 1, &["it is a folder"]),
+        (
+            &["-F", "999999999"],
+            1,
+            &["above this kernel's limit of", "kernel.perf_event_max_sample_rate"],
+        ),
+        (&["-o", "x.png"], 2, &["x.png", ".svg", "--format"]),
+        (&["-o", "x.svg", "-o", "./x.svg"], 2, &["two outputs"]),
+        (&["-d", "soon"], 2, &["soon", "30s"]),
+        (&["-d", "-5"], 2, &["30s"]),
+        (&["-d", "0"], 2, &["more than zero"]),
+        (&["--cpu", "3-1"], 2, &["0,2-3"]),
+        (&["--pid", "0"], 2, &["--pid"]),
+        (&["-e", "cycle"], 2, &["cycles, cpu-clock"]),
+        (&["-U", "-K"], 2, &["--kernel-only"]),
+    ];
+    for (arguments, status, words) in cases {
+        assert_refused(&bpfprof(arguments).current_dir(&folder).output().unwrap(), *status, words);
+    }
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn without_privilege_the_error_gives_both_ways_to_get_it() {
+    let folder = scratch();
+    let copy = folder.path().join("bpfprof");
+    bpfprof_tests::succeed(plain("cp").arg(binary()).arg(&copy));
+    // Nor may it write here, but sudo would mend that too.
+    let output =
+        plain(&copy).uid(65534).gid(65534).current_dir(&folder).args(["-d", "1"]).output().unwrap();
+    assert_refused(&output, 1, &["sudo bpfprof", "sudo setcap cap_bpf,cap_perfmon+ep"]);
+}

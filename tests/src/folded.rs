@@ -1,0 +1,86 @@
+//! Questions to a profile in folded form.
+
+use std::fmt;
+
+pub struct Folded {
+    pub text: String,
+}
+
+/// Whether `frames` has each of `path`, in order but perhaps with others between.
+pub fn passes(frames: &[&str], path: &[&str]) -> bool {
+    let mut frames = frames.iter();
+    path.iter().all(|wanted| frames.any(|frame| frame == wanted))
+}
+
+impl Folded {
+    pub fn stacks(&self) -> impl Iterator<Item = (Vec<&str>, u64)> {
+        self.text.lines().map(|line| {
+            let (frames, weight) = line.rsplit_once(' ').unwrap();
+            (frames.split(';').collect(), weight.parse().unwrap())
+        })
+    }
+
+    pub fn weight_where(&self, holds: impl Fn(&[&str]) -> bool) -> u64 {
+        self.stacks().filter(|(frames, _)| holds(frames)).map(|(_, weight)| weight).sum()
+    }
+
+    pub fn total(&self) -> u64 {
+        self.weight_where(|_| true)
+    }
+
+    /// The weight of the stacks that pass through these frames.
+    pub fn under(&self, path: &[&str]) -> u64 {
+        self.weight_where(|frames| passes(frames, path))
+    }
+
+    /// The weight of the stacks in which each of these frames calls the next.
+    pub fn along(&self, calls: &[&str]) -> u64 {
+        self.weight_where(|frames| frames.windows(calls.len()).any(|window| window == calls))
+    }
+
+    pub fn share(&self, weight: u64) -> f64 {
+        assert!(self.total() > 0, "there are no samples");
+        weight as f64 / self.total() as f64
+    }
+
+    pub fn share_under(&self, path: &[&str]) -> f64 {
+        self.share(self.under(path))
+    }
+
+    /// The stacks that pass through these frames.
+    pub fn only(&self, path: &[&str]) -> Self {
+        let kept =
+            self.text.lines().zip(self.stacks()).filter(|(_, (frames, _))| passes(frames, path));
+        Self { text: kept.map(|(line, _)| format!("{line}\n")).collect() }
+    }
+
+    /// Asserts that at least `share` of the profile is in `calls`.
+    #[track_caller]
+    pub fn assert_mostly(&self, share: f64, calls: &[&str]) {
+        let found = self.share(self.along(calls));
+        assert!(found >= share, "only {found:.3} is in {calls:?}\n{self}");
+    }
+}
+
+/// The heaviest stacks, for a failing test's message.
+impl fmt::Display for Folded {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let mut stacks: Vec<_> = self.stacks().collect();
+        stacks.sort_by_key(|(_, weight)| std::cmp::Reverse(*weight));
+        stacks
+            .iter()
+            .take(20)
+            .try_for_each(|(frames, weight)| writeln!(f, "{weight:>8} {:.400}", frames.join(";")))
+    }
+}
+
+/// Allows four standard errors, and two points for the program's own bookkeeping.
+#[track_caller]
+pub fn assert_share(what: &str, measured: f64, expected: f64, samples: u64) {
+    assert!(samples >= 100, "{samples} samples cannot show a share");
+    let tolerance = 4.0 * (expected * (1.0 - expected) / samples as f64).sqrt() + 0.02;
+    assert!(
+        (measured - expected).abs() <= tolerance,
+        "{what}: {measured:.3}, not {expected} ± {tolerance:.3}"
+    );
+}

@@ -1,0 +1,85 @@
+//! The programs in `tests/programs`, built from source when a test first asks for one.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::Mutex;
+
+use crate::{succeed, target_dir};
+
+/// A guest has no compiler, so this names a folder of programs that were built for it.
+pub const PREBUILT_VARIABLE: &str = "BPFPROF_TEST_PROGRAMS";
+
+#[derive(Clone, Copy)]
+pub struct Program {
+    pub name: &'static str,
+    source: &'static str,
+    flags: &'static str,
+}
+
+impl Program {
+    /// `flags` come after the defaults, which keep frame pointers in every function.
+    pub const fn new(name: &'static str, source: &'static str, flags: &'static str) -> Self {
+        Self { name, source, flags }
+    }
+}
+
+pub const SHARES: Program = Program::new("shares", "shares.c", "");
+pub const SYSCALLS: Program = Program::new("syscalls", "syscalls.c", "");
+pub const DEEP: Program = Program::new("deep", "deep.c", "");
+pub const UDP: Program = Program::new("udp", "udp.c", "");
+pub const FAMILY: Program = Program::new("family", "family.c", "-pthread");
+/// These three are static, so that they run in a container that holds nothing else.
+pub const ALPHA: Program = Program::new("alpha", "hot.c", "-static -DHOT=alpha_work");
+pub const BETA: Program = Program::new("beta", "hot.c", "-static -DHOT=beta_work");
+pub const GAMMA: Program = Program::new("gamma", "hot.c", "-static -DHOT=gamma_work");
+
+/// Every program that a test in a guest uses.
+pub const FOR_GUESTS: &[Program] = &[SHARES, SYSCALLS, DEEP, UDP, FAMILY, ALPHA, BETA, GAMMA];
+
+impl Program {
+    pub fn path(self) -> String {
+        static BUILT: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+        let prebuilt = std::env::var_os(PREBUILT_VARIABLE).map(PathBuf::from);
+        let folder = prebuilt.clone().unwrap_or(target_dir().join("test-programs"));
+        let mut built = BUILT.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        if prebuilt.is_none() && !built.contains(self.name) {
+            self.build(std::env::consts::ARCH, &folder);
+            built.insert(self.name);
+        }
+        folder.join(self.name).to_str().unwrap().to_owned()
+    }
+
+    pub fn build(self, architecture: &str, folder: &Path) {
+        std::fs::create_dir_all(folder).unwrap();
+        // Test processes that run side by side may each build it.
+        let draft = tempfile::tempdir_in(folder).unwrap();
+        let output = draft.path().join(self.name);
+        let gnu = |compiler: &str| {
+            let mut command = Command::new(format!("{architecture}-linux-gnu-{compiler}"));
+            command.args(["-O1", "-fno-omit-frame-pointer", "-mno-omit-leaf-frame-pointer"]);
+            command
+        };
+        let mut command = match self.source.rsplit('.').next() {
+            Some("c") => gnu("gcc"),
+            Some("cpp") => gnu("g++"),
+            Some("go") => {
+                let mut command = Command::new("go");
+                command.arg("build").env("GOCACHE", folder.join("go-cache")).env("GOPROXY", "off");
+                command
+            }
+            _ => {
+                let mut command = Command::new("rustc");
+                command.args(["-O", "--edition=2024", "-Cforce-frame-pointers=yes"]);
+                command
+            }
+        };
+        command.arg("-o").arg(&output).args(self.flags.split_whitespace());
+        succeed(command.arg(source(self.source)));
+        std::fs::rename(output, folder.join(self.name)).unwrap();
+    }
+}
+
+pub fn source(file: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("programs").join(file)
+}

@@ -1,0 +1,182 @@
+//! Runs the release binary.
+
+use std::io::{BufRead, BufReader, Read};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::sync::OnceLock;
+
+use rustix::process::Signal;
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::{Folded, running, scratch, succeed, target_dir};
+
+/// Names the binary to test. Without it, the tests build one.
+pub const BINARY_VARIABLE: &str = "BPFPROF_TEST_BINARY";
+
+pub fn binary() -> &'static Path {
+    static BINARY: OnceLock<PathBuf> = OnceLock::new();
+    BINARY.get_or_init(|| {
+        assert!(
+            rustix::process::geteuid().is_root(),
+            "CANNOT RUN HERE: these tests need root; use `cargo xtask test`"
+        );
+        std::env::var_os(BINARY_VARIABLE).map(PathBuf::from).unwrap_or_else(|| {
+            let mut cargo = Command::new(env!("CARGO"));
+            succeed(
+                cargo
+                    .args(["build", "--release", "--package", "bpfprof"])
+                    .current_dir(env!("CARGO_MANIFEST_DIR")),
+            );
+            target_dir().join("release/bpfprof")
+        })
+    })
+}
+
+/// `program`, with none of the variables that change what bpfprof does.
+pub fn plain(program: impl AsRef<std::ffi::OsStr>) -> Command {
+    let mut command = Command::new(program);
+    for variable in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "DEBUGINFOD_URLS"] {
+        command.env_remove(variable);
+    }
+    command.stdin(Stdio::null());
+    command
+}
+
+pub fn bpfprof(arguments: &[&str]) -> Command {
+    let mut command = plain(binary());
+    command.args(arguments);
+    command
+}
+
+/// Records to the end.
+#[track_caller]
+pub fn record(arguments: &[&str]) -> Recorded {
+    Recorder::start(arguments).wait()
+}
+
+/// A recording under way.
+pub struct Recorder {
+    pub child: Child,
+    messages: BufReader<ChildStderr>,
+    earlier_messages: String,
+    folder: Option<TempDir>,
+}
+
+impl Recorder {
+    /// Returns once sampling has started.
+    #[track_caller]
+    pub fn start(arguments: &[&str]) -> Self {
+        Self::start_with(bpfprof(&[]), arguments)
+    }
+
+    /// `command` runs bpfprof, perhaps through other programs.
+    #[track_caller]
+    pub fn start_with(mut command: Command, arguments: &[&str]) -> Self {
+        let folder = scratch();
+        std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o777))
+            .unwrap();
+        command
+            .args("-v -o out.folded -o out.svg -o out.pb.gz --summary out.json".split(' '))
+            .args(arguments);
+        let mut child = command
+            .current_dir(&folder)
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let (mut messages, mut earlier_messages) =
+            (BufReader::new(child.stderr.take().unwrap()), String::new());
+        while !earlier_messages.contains("sampling has started") {
+            assert!(messages.read_line(&mut earlier_messages).unwrap() > 0, "{earlier_messages}");
+        }
+        Self { child, messages, earlier_messages, folder: Some(folder) }
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        running::signal(&self.child, signal);
+    }
+
+    #[track_caller]
+    pub fn stop(self) -> Recorded {
+        self.signal(Signal::INT);
+        self.wait()
+    }
+
+    #[track_caller]
+    pub fn wait(self) -> Recorded {
+        self.wait_for_status(0)
+    }
+
+    #[track_caller]
+    pub fn wait_for_status(mut self, status: i32) -> Recorded {
+        let mut messages = std::mem::take(&mut self.earlier_messages);
+        self.messages.read_to_string(&mut messages).unwrap();
+        assert_eq!(self.child.wait().unwrap().code(), Some(status), "{messages}");
+        let folder = self.folder.take().unwrap();
+        let read = |name| std::fs::read_to_string(folder.path().join(name)).unwrap();
+        let summary = serde_json::from_str(&read("out.json")).unwrap();
+        Recorded { folded: Folded { text: read("out.folded") }, summary, messages, folder }
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+pub struct Recorded {
+    pub folded: Folded,
+    pub summary: Value,
+    /// Its standard error.
+    pub messages: String,
+    pub folder: TempDir,
+}
+
+impl Recorded {
+    pub fn profile(&self) -> String {
+        self.folder.path().join("out.pb.gz").to_str().unwrap().to_owned()
+    }
+
+    /// The stored profile, folded with these options.
+    #[track_caller]
+    pub fn view(&self, options: &[&str]) -> Folded {
+        Folded {
+            text: succeed(
+                bpfprof(&["report", &self.profile(), "--format", "folded"]).args(options),
+            ),
+        }
+    }
+
+    /// One number of the summary, as in `shares/kernel`.
+    #[track_caller]
+    pub fn figure(&self, path: &str) -> f64 {
+        let value = self.summary.pointer(&format!("/{path}")).and_then(Value::as_f64);
+        value.unwrap_or_else(|| panic!("no {path} in {}", self.summary))
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.figure("samples") as u64
+    }
+
+    pub fn warning(&self, code: &str) -> Option<&str> {
+        self.summary["warnings"].as_array()?.iter().find(|it| it["code"] == code)?["message"]
+            .as_str()
+    }
+
+    /// One of the kernel's totals that `-v` prints, as in `sent`.
+    pub fn total(&self, name: &str) -> u64 {
+        let totals = self.messages.lines().find(|line| line.contains("Totals")).unwrap();
+        totals
+            .split_once(&format!(" {name}: "))
+            .unwrap()
+            .1
+            .split([',', ' '])
+            .next()
+            .unwrap()
+            .parse()
+            .unwrap()
+    }
+}

@@ -1,0 +1,104 @@
+//! What a run of a tool costs, measured from outside and the same way for every tool.
+
+use std::io::Read;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::time::{Duration, SystemTime};
+
+use anyhow::{Result, ensure};
+
+const BPF_ENABLE_STATS: i32 = 32;
+const WATCH_INTERVAL: Duration = Duration::from_millis(10);
+
+#[derive(Clone, Copy, Default)]
+pub struct Cost {
+    /// Of the tool's processes, in user and kernel mode.
+    pub cpu_seconds: f64,
+    pub bpf_seconds: f64,
+    pub bpf_runs: u64,
+    /// The largest sum, at one moment, of the processes' resident memory and their BPF maps.
+    pub peak_bytes: u64,
+}
+
+/// Has the kernel time BPF programs for as long as the descriptor is open.
+fn enable_bpf_statistics() -> Result<OwnedFd> {
+    // SAFETY: the request is one integer, which the kernel only reads.
+    let fd = unsafe { libc::syscall(libc::SYS_bpf, BPF_ENABLE_STATS, &0u32, size_of::<u32>()) };
+    ensure!(fd >= 0, "cannot turn on BPF statistics: {}", std::io::Error::last_os_error());
+    // SAFETY: the descriptor is new.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
+}
+
+/// Runs a shell script in `folder`. Also returns when it ended.
+pub fn measure(script: &str, folder: &Path) -> Result<(Cost, SystemTime)> {
+    let _statistics = enable_bpf_statistics()?;
+    let mut messages = tempfile::tempfile()?;
+    let before = children_cpu_seconds();
+    let mut shell = Command::new("bash");
+    shell
+        .args(["-e", "-o", "pipefail", "-c", script])
+        .current_dir(folder)
+        .env_remove("DEBUGINFOD_URLS");
+    let mut child = shell.stdout(Stdio::null()).stderr(messages.try_clone()?).spawn()?;
+    let root = child.id();
+    let waiter = std::thread::spawn(move || (child.wait(), SystemTime::now()));
+    let mut cost = Cost::default();
+    while !waiter.is_finished() {
+        watch(root, &mut cost);
+        std::thread::sleep(WATCH_INTERVAL);
+    }
+    let (status, ended) = waiter.join().expect("waiting does not panic");
+    let mut text = String::new();
+    std::io::Seek::rewind(&mut messages).and_then(|()| messages.read_to_string(&mut text))?;
+    ensure!(status?.success(), "`{script}` failed:\n{text}");
+    cost.cpu_seconds += children_cpu_seconds() - before;
+    Ok((cost, ended))
+}
+
+fn children_cpu_seconds() -> f64 {
+    // SAFETY: all zeros are a valid `rusage`, which the call then fills in.
+    let usage = unsafe {
+        let mut usage = std::mem::zeroed();
+        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
+        usage
+    };
+    [usage.ru_utime, usage.ru_stime]
+        .iter()
+        .map(|time| time.tv_sec as f64 + time.tv_usec as f64 / 1e6)
+        .sum()
+}
+
+fn field(text: &str, name: &str) -> Option<u64> {
+    text.lines().find_map(|line| {
+        line.strip_prefix(name)?.strip_prefix(':')?.split_whitespace().next()?.parse().ok()
+    })
+}
+
+/// The contents of `name` in each entry of a folder, or of each entry itself.
+fn read_each(folder: String, name: &str) -> impl Iterator<Item = String> {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    entries.filter_map(move |entry| {
+        std::fs::read_to_string(format!("{}{name}", entry.path().display())).ok()
+    })
+}
+
+fn watch(root: u32, cost: &mut Cost) {
+    let (mut pids, mut bytes, mut nanoseconds, mut runs) = (vec![root], 0, 0, 0);
+    let mut maps = std::collections::BTreeMap::new();
+    while let Some(pid) = pids.pop() {
+        for children in read_each(format!("/proc/{pid}/task"), "/children") {
+            pids.extend(children.split_whitespace().filter_map(|pid| pid.parse::<u32>().ok()));
+        }
+        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
+        bytes += field(&status, "VmRSS").unwrap_or(0) * 1024;
+        for info in read_each(format!("/proc/{pid}/fdinfo"), "") {
+            maps.extend(field(&info, "map_id").zip(field(&info, "memlock")));
+            nanoseconds += field(&info, "run_time_ns").unwrap_or(0);
+            runs += field(&info, "run_cnt").unwrap_or(0);
+        }
+    }
+    cost.peak_bytes = cost.peak_bytes.max(bytes + maps.values().sum::<u64>());
+    cost.bpf_seconds = cost.bpf_seconds.max(nanoseconds as f64 / 1e9);
+    cost.bpf_runs = cost.bpf_runs.max(runs);
+}

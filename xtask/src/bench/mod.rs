@@ -1,0 +1,61 @@
+//! Measures bpfprof beside a peer, on the same load in the same run, and prints ratios.
+
+mod cost;
+mod pipeline;
+mod spread;
+mod walker;
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use crate::shell::{Run, as_root, cargo, is_root, target_dir};
+use crate::{build, install};
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Part {
+    /// From the start to a flame graph, against perf
+    Pipeline,
+    /// The BPF program's time for a sample, against the kernel's walker
+    Walker,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only these parts
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Part>,
+    /// How often each tool runs; they alternate
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    rounds: u32,
+    /// How long each run samples
+    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    seconds: u32,
+    /// Everything is built and installed: measure this binary
+    #[arg(long, hide = true)]
+    binary: Option<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let Some(binary) = &args.binary else { return prepare_and_run_as_root() };
+    ensure!(is_root(), "the benchmark needs root");
+    let wanted = |part| args.only.is_empty() || args.only.contains(&part);
+    if wanted(Part::Pipeline) {
+        pipeline::compare(args, binary)?;
+    }
+    if wanted(Part::Walker) {
+        walker::compare(args, binary)?;
+    }
+    Ok(())
+}
+
+fn prepare_and_run_as_root() -> Result<()> {
+    install::packages(&[("perf", "linux-perf"), ("gcc", "gcc")])?;
+    let tools = target_dir().join("tools");
+    if !tools.join("bin/inferno-flamegraph").exists() {
+        cargo("install inferno --locked --version 0.12.8 --root").arg(&tools).run()?;
+    }
+    let path = format!("PATH={}:{}", tools.join("bin").display(), std::env::var("PATH")?);
+    let mut again = as_root(&[path], std::env::current_exe()?);
+    again.args(std::env::args_os().skip(1)).arg("--binary").arg(build::release()?).run()
+}

@@ -1,0 +1,61 @@
+//! From the command to a flame graph: bpfprof against perf and inferno.
+
+use std::path::Path;
+
+use anyhow::Result;
+use bpfprof_tests::Running;
+use bpfprof_tests::programs::Program;
+
+use super::cost::{self, Cost};
+use super::{Args, spread};
+
+const SERVICE: Program = Program::new("service", "service.c", "");
+
+struct Outcome {
+    cost: Cost,
+    /// From the end of sampling to the flame graph.
+    seconds_after: f64,
+}
+
+/// Each tool samples for as long as a command runs, which notes the time of its own end.
+fn run(script: &str, seconds: u32) -> Result<Outcome> {
+    let folder = tempfile::tempdir()?;
+    let timer = format!("sh -c 'sleep {seconds}; date +%s%N > ended'");
+    let (cost, done) = cost::measure(&script.replace("TIMER", &timer), folder.path())?;
+    let ended: u64 = std::fs::read_to_string(folder.path().join("ended"))?.trim().parse()?;
+    let done = done.duration_since(std::time::UNIX_EPOCH)?;
+    Ok(Outcome {
+        cost,
+        seconds_after: (done - std::time::Duration::from_nanos(ended)).as_secs_f64(),
+    })
+}
+
+pub fn compare(args: &Args, binary: &Path) -> Result<()> {
+    let cpus = std::thread::available_parallelism()?.get();
+    let _load: Vec<Running> =
+        (0..cpus).map(|_| Running::start(&SERVICE.path(), &["86400"])).collect();
+    for hertz in [99, 999] {
+        let ours = format!("{} -a -F {hertz} -- TIMER", binary.display());
+        let perf = format!(
+            "perf record -a -g -F {hertz} -- TIMER; perf script | inferno-collapse-perf | inferno-flamegraph > flamegraph.svg"
+        );
+        let round = |_| Ok((run(&ours, args.seconds)?, run(&perf, args.seconds)?));
+        let rounds: Vec<(Outcome, Outcome)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
+        let row = |measure, target, value: fn(&Outcome) -> f64| {
+            spread::row(
+                measure,
+                &Vec::from_iter(rounds.iter().map(|it| (value(&it.0), value(&it.1)))),
+                target,
+            );
+        };
+        spread::heading(
+            &format!("{cpus} busy CPUs at {hertz} Hz for {} s", args.seconds),
+            "bpfprof",
+            "perf",
+        );
+        row("total CPU, s", Some(1.0), |it| it.cost.cpu_seconds + it.cost.bpf_seconds);
+        row("end of sampling to graph, s", Some(0.5), |it| it.seconds_after);
+        row("peak memory, MiB", None, |it| it.cost.peak_bytes as f64 / f64::from(1 << 20));
+    }
+    Ok(())
+}

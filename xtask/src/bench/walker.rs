@@ -1,0 +1,32 @@
+//! The BPF program's time for one sample, with our walk and with the kernel's.
+
+use std::path::Path;
+
+use anyhow::Result;
+use bpfprof_tests::Running;
+use bpfprof_tests::programs::DEEP;
+
+use super::{Args, cost, spread};
+
+/// By the kernel's statistics. The program has its CPU to itself, so each run is a sample of it.
+fn nanoseconds(binary: &Path, options: &str) -> Result<f64> {
+    let script =
+        format!("taskset -c 1 {} -d 1.5 -F 999 --cpu 0 -o out.folded {options}", binary.display());
+    let (cost, _) = cost::measure(&script, tempfile::tempdir()?.path())?;
+    Ok(cost.bpf_seconds * 1e9 / cost.bpf_runs as f64)
+}
+
+pub fn compare(args: &Args, binary: &Path) -> Result<()> {
+    spread::heading("BPF time a sample, ns", "bpfprof", "kernel's");
+    for (depth, note) in [(32, ""), (100, ""), (300, " (the kernel stops at 127)")] {
+        // `main`, its caller and `bottom` are frames too.
+        let _load = Running::start(
+            "taskset",
+            &["-c", "0", &DEEP.path(), "86400", &(depth - 3).to_string()],
+        );
+        let round = |_| Ok((nanoseconds(binary, "")?, nanoseconds(binary, "--kernel-walker")?));
+        let pairs: Vec<(f64, f64)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
+        spread::row(&format!("depth {depth}{note}"), &pairs, None);
+    }
+    Ok(())
+}
