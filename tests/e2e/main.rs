@@ -1,8 +1,12 @@
 //! End-to-end tests. Those in `core` also run in every guest; those in `host` need its tools.
 
+mod guest;
+mod packages;
+
 mod core {
     mod containers;
     mod interrupts;
+    mod kernel;
     mod stacks;
     mod targets;
 }
@@ -10,6 +14,7 @@ mod core {
 mod host {
     mod command;
     mod endings;
+    mod events;
     mod names;
     mod outputs;
     mod refusals;

@@ -29,13 +29,17 @@ pub const SYSCALLS: Program = Program::new("syscalls", "syscalls.c", "");
 pub const DEEP: Program = Program::new("deep", "deep.c", "");
 pub const UDP: Program = Program::new("udp", "udp.c", "");
 pub const FAMILY: Program = Program::new("family", "family.c", "-pthread");
+pub const NAPS: Program = Program::new("naps", "naps.c", "");
+pub const BPF_CHURN: Program = Program::new("bpf_churn", "bpf_churn.c", "");
+pub const FIXED: Program = Program::new("fixed", "fixed.c", "-static");
 /// These three are static, so that they run in a container that holds nothing else.
 pub const ALPHA: Program = Program::new("alpha", "hot.c", "-static -DHOT=alpha_work");
 pub const BETA: Program = Program::new("beta", "hot.c", "-static -DHOT=beta_work");
 pub const GAMMA: Program = Program::new("gamma", "hot.c", "-static -DHOT=gamma_work");
 
 /// Every program that a test in a guest uses.
-pub const FOR_GUESTS: &[Program] = &[SHARES, SYSCALLS, DEEP, UDP, FAMILY, ALPHA, BETA, GAMMA];
+pub const FOR_GUESTS: &[Program] =
+    &[SHARES, SYSCALLS, DEEP, UDP, FAMILY, NAPS, BPF_CHURN, FIXED, ALPHA, BETA, GAMMA];
 
 impl Program {
     pub fn path(self) -> String {

@@ -6,6 +6,52 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::shell::{Run, cargo};
+use crate::{ebpf, install};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Architecture {
+    X86_64,
+    Arm64,
+}
+
+impl Architecture {
+    pub const ALL: [Self; 2] = [Self::X86_64, Self::Arm64];
+
+    pub fn gnu(self) -> &'static str {
+        ["x86_64", "aarch64"][self as usize]
+    }
+
+    pub fn debian(self) -> &'static str {
+        ["amd64", "arm64"][self as usize]
+    }
+
+    pub fn static_target(self) -> String {
+        format!("{}-unknown-linux-musl", self.gnu())
+    }
+}
+
+/// The binary that is shipped.
+pub fn static_binary(architecture: Architecture) -> Result<PathBuf> {
+    executable(&mut for_musl("build --release --package bpfprof", architecture)?)
+}
+
+pub const BUILD_TESTS: &str = "test --no-run --package bpfprof-tests --test e2e";
+
+pub fn static_tests(architecture: Architecture) -> Result<PathBuf> {
+    executable(&mut for_musl(BUILD_TESTS, architecture)?)
+}
+
+/// No dependency has C in it, so Rust's own linker serves for every architecture.
+fn for_musl(words: &str, architecture: Architecture) -> Result<Command> {
+    let target = architecture.static_target();
+    install::rustup("target", &[&target])?;
+    let flags = [vec!["-Clinker=rust-lld".to_owned()], ebpf::remap_flags()?].concat();
+    let mut command = cargo(words);
+    command
+        .args(["--locked", "--target", &target])
+        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    Ok(command)
+}
 
 pub fn release() -> Result<PathBuf> {
     executable(&mut cargo("build --release --package bpfprof"))

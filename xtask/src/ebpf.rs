@@ -7,15 +7,15 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
+use crate::build::Architecture;
 use crate::install;
 use crate::shell::{Run, cargo, command, on_path, target_dir, workspace};
 
-const ARCHITECTURES: [&str; 2] = ["x86_64", "aarch64"];
 const LINKER_VERSION: &str = "0.13.0";
 
 pub fn build() -> Result<()> {
     let llvm = install_tools()?;
-    for architecture in ARCHITECTURES {
+    for architecture in Architecture::ALL.map(Architecture::gnu) {
         for_bpf("build", architecture)?.run()?;
         let built = build_dir(architecture).join("bpfel-unknown-none/bpf/bpfprof-bpf");
         let object = objects().join(format!("{architecture}.bpf.o"));
@@ -34,7 +34,7 @@ pub fn build() -> Result<()> {
 
 pub fn clippy() -> Result<()> {
     install::rustup("component", &["rust-src"])?;
-    for architecture in ARCHITECTURES {
+    for architecture in Architecture::ALL.map(Architecture::gnu) {
         for_bpf("clippy", architecture)?.args(["--", "-D", "warnings"]).run()?;
     }
     Ok(())

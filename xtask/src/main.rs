@@ -2,7 +2,9 @@
 
 mod bench;
 mod build;
+mod dist;
 mod ebpf;
+mod guest;
 mod install;
 mod shell;
 mod test;
@@ -27,6 +29,8 @@ enum Task {
     Bench(bench::Args),
     /// Rebuild the committed BPF objects from their source
     BuildEbpf,
+    /// Make a tarball and a .deb of the static binary for each architecture, in target/dist
+    Dist,
 }
 
 fn main() -> anyhow::Result<()> {
@@ -36,12 +40,14 @@ fn main() -> anyhow::Result<()> {
         Task::Test(args) => test::run(&args),
         Task::Bench(args) => bench::run(&args),
         Task::BuildEbpf => ebpf::build(),
+        Task::Dist => dist::build().map(|folder| println!("{}", folder.display())),
     }
 }
 
 fn run(arguments: Vec<OsString>) -> anyhow::Result<()> {
     let binary = build::release()?;
-    let unprivileged = ["report", "completions", "help", "--help", "-h", "--version", "-V"];
+    let unprivileged =
+        ["report", "manual", "completions", "help", "--help", "-h", "--version", "-V"];
     let needs_root =
         arguments.first().is_none_or(|first| unprivileged.iter().all(|word| first != word));
     let mut command =

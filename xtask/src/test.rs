@@ -1,11 +1,15 @@
 //! The whole check: formatting, lints, unit tests and end-to-end tests.
 
+use std::path::Path;
+use std::process::Command;
+
 use anyhow::Result;
 use bpfprof_tests::recording::BINARY_VARIABLE;
 
+use crate::guest::GUESTS;
 use crate::install::{self, Need};
 use crate::shell::{Run, as_root, cargo};
-use crate::{build, ebpf};
+use crate::{build, dist, ebpf};
 
 const HOST_NEEDS: &[Need] = &[
     ("gcc", "gcc"),
@@ -15,11 +19,23 @@ const HOST_NEEDS: &[Need] = &[
     ("script", "bsdutils"),
 ];
 
+const GUEST_NEEDS: &[Need] = &[
+    ("qemu-system-x86_64", "qemu-system-x86"),
+    ("qemu-system-aarch64", "qemu-system-arm"),
+    ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
+    ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
+    ("gcc", "gcc"),
+    ("cpio", "cpio"),
+    ("xz", "xz-utils"),
+];
+
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
     Lints,
     Unit,
     Host,
+    Guests,
+    Packages,
 }
 
 #[derive(clap::Args)]
@@ -27,12 +43,18 @@ pub struct Args {
     /// Run only these parts
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
+    /// Run the end-to-end tests in this guest, and nothing else
+    #[arg(long, conflicts_with = "only", value_parser = Vec::from_iter(GUESTS.iter().map(|guest| guest.name)))]
+    guest: Option<String>,
     /// Run only the end-to-end tests whose names have one of these in them
     filters: Vec<String>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let wanted = |part| args.only.is_empty() || args.only.contains(&part);
+    let wanted = |part| match args.guest {
+        Some(_) => part == Part::Guests,
+        None => args.only.is_empty() || args.only.contains(&part),
+    };
     if wanted(Part::Lints) {
         install::rustup("component", &["rustfmt", "clippy"])?;
         cargo("fmt --all --check").run()?;
@@ -43,20 +65,32 @@ pub fn run(args: &Args) -> Result<()> {
         cargo("test --locked --workspace --exclude bpfprof-tests").run()?;
     }
     if wanted(Part::Host) {
-        on_host(&args.filters)?;
+        install::packages(HOST_NEEDS)?;
+        let mut tests = on_host(&build::release()?)?;
+        tests.args(["--skip", "guest::", "--skip", "packages::"]).args(&args.filters).run()?;
+    }
+    if wanted(Part::Guests) {
+        install::packages(GUEST_NEEDS)?;
+        let chosen =
+            GUESTS.iter().filter(|guest| args.guest.as_ref().is_none_or(|name| name == guest.name));
+        let filters = if args.guest.is_some() { &args.filters[..] } else { &[] };
+        chosen.into_iter().try_for_each(|guest| guest.test(filters))?;
+    }
+    if wanted(Part::Packages) {
+        dist::build()?;
+        on_host(&build::release()?)?.args(["--ignored", "packages::"]).run()?;
     }
     Ok(())
 }
 
-fn on_host(filters: &[String]) -> Result<()> {
-    install::packages(HOST_NEEDS)?;
-    let tests =
-        build::executable(&mut cargo("test --locked --no-run --package bpfprof-tests --test e2e"))?;
-    let mut variables = vec![format!("{BINARY_VARIABLE}={}", build::release()?.display())];
+/// A command that runs the end-to-end tests on `binary`.
+fn on_host(binary: &Path) -> Result<Command> {
+    let tests = build::executable(cargo(build::BUILD_TESTS).arg("--locked"))?;
+    let mut variables = vec![format!("{BINARY_VARIABLE}={}", binary.display())];
     // sudo resets these, and the tests compile programs.
     variables.push(format!("PATH={}:/usr/sbin:/sbin", std::env::var("PATH")?));
-    for name in ["RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "CARGO_TARGET_DIR"] {
+    for name in ["CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "CARGO_TARGET_DIR"] {
         variables.extend(std::env::var(name).map(|value| format!("{name}={value}")));
     }
-    as_root(&variables, tests).args(filters).run()
+    Ok(as_root(&variables, tests))
 }

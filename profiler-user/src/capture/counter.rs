@@ -4,12 +4,14 @@ use std::path::Path;
 use std::str::FromStr;
 use std::{fmt, io};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, ensure};
 use perf_event_open_sys::bindings as sys;
 use profiler_ebpf::wire::Counters;
+use rustix::thread::CapabilitySet;
 
+use super::host::{self, Obstacle};
 use super::perf::{self, PerfEvent};
-use super::{host, pmu};
+use super::pmu;
 use crate::profile::{Rate, Warning};
 
 const HARDWARE: u32 = sys::PERF_TYPE_HARDWARE;
@@ -134,23 +136,33 @@ impl Counter {
         (count.saturating_sub(seen.periods) / period.max(1)).saturating_sub(1)
     }
 
-    pub fn explain(self, error: io::Error) -> anyhow::Error {
+    pub fn explain(self, error: io::Error) -> Obstacle {
         let paranoid = host::sysctl("kernel.perf_event_paranoid").unwrap_or(0);
         match error.raw_os_error() {
-            Some(libc::EACCES | libc::EPERM) if paranoid > 2 => anyhow!(
-                "kernel.perf_event_paranoid is {paranoid}, which lets only root open perf events\n  run with sudo, or lower it: sudo sysctl kernel.perf_event_paranoid=2"
+            Some(libc::EACCES | libc::EPERM)
+                if paranoid > 2 && !host::has(CapabilitySet::SYS_ADMIN) =>
+            {
+                Obstacle::new(
+                    format!(
+                        "kernel.perf_event_paranoid is {paranoid}, which lets only root open perf events"
+                    ),
+                    "use sudo, or lower it: sudo sysctl kernel.perf_event_paranoid=2",
+                )
+            }
+            Some(libc::EACCES | libc::EPERM) => Obstacle::new(
+                format!("a security policy or a memory limit refused a perf event: {error}"),
+                "in a container, start it with --privileged; without root, raise `ulimit -l`",
             ),
-            Some(libc::EACCES | libc::EPERM) => anyhow!(
-                "the kernel refused to open a perf event: {error}\n  a seccomp or security policy forbids it; in a container, start it with --privileged"
+            Some(libc::EMFILE) => {
+                Obstacle::new("too many open files for this many CPUs", "ulimit -n 65536")
+            }
+            _ if self.is_hardware() => Obstacle::new(
+                format!("this machine cannot sample {self}: {error}"),
+                "use -e cpu-clock, or give the virtual machine a PMU (QEMU: -cpu host,pmu=on)",
             ),
-            Some(libc::EMFILE) => anyhow!(
-                "too many open files for this many CPUs\n  raise the limit: ulimit -n 65536"
-            ),
-            _ if self.is_hardware() => anyhow!(
-                "this machine cannot sample {self}: {error}\n  virtual machines often have no hardware counters; use -e cpu-clock"
-            ),
-            _ => anyhow!(
-                "cannot open the event {self}: {error}\n  `bpfprof doctor` shows what works here"
+            _ => Obstacle::new(
+                format!("cannot open the event {self}: {error}"),
+                "boot a kernel built with CONFIG_PERF_EVENTS=y",
             ),
         }
     }

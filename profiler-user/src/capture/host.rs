@@ -3,16 +3,52 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Result, bail, ensure};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
 
-use crate::profile::Rate;
+use crate::profile::{Rate, Warning};
 
 pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 const OLDEST_KERNEL: Version = Version(5, 17, 0);
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 const INITIAL_USER_NAMESPACE: u64 = 0xefff_fffd;
+
+/// Something about the host that stands in the way, and what removes it.
+#[derive(Debug)]
+pub struct Obstacle {
+    pub cause: String,
+    pub fix: String,
+}
+
+impl Obstacle {
+    pub fn new(cause: impl Into<String>, fix: impl Into<String>) -> Self {
+        Self { cause: cause.into(), fix: fix.into() }
+    }
+
+    pub fn from_error(error: anyhow::Error) -> Self {
+        error.downcast().unwrap_or_else(|other| {
+            Self::new(format!("{other:#}"), "`sudo bpfprof -v -d 1` shows more")
+        })
+    }
+
+    pub fn as_warning(&self, code: &str) -> Warning {
+        Warning::new(code, self.to_string())
+    }
+}
+
+impl std::error::Error for Obstacle {}
+
+impl std::fmt::Display for Obstacle {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}; {}", self.cause, self.fix)
+    }
+}
+
+type Check = Result<(), Obstacle>;
+
+fn require(holds: bool, cause: impl Into<String>, fix: impl Into<String>) -> Check {
+    if holds { Ok(()) } else { Err(Obstacle::new(cause, fix)) }
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Version(u32, u32, u32);
@@ -37,9 +73,13 @@ impl Version {
     }
 
     /// On these, the checks of a hardened user copy take a lock that the interrupted code may hold.
-    pub fn freezes_on_user_reads(self) -> bool {
-        (Self(5, 19, 0)..Self(6, 1, 36)).contains(&self)
-            || (Self(6, 2, 0)..Self(6, 3, 10)).contains(&self)
+    pub fn check_user_reads(self) -> Check {
+        let freezing = [Self(5, 19, 0)..Self(6, 1, 36), Self(6, 2, 0)..Self(6, 3, 10)];
+        require(
+            !freezing.iter().any(|versions| versions.contains(&self)),
+            "this kernel can freeze when user memory is read from an interrupt, so its own walker is used: frame pointers only, 127 frames",
+            "boot Linux 6.1.36, or 6.3.10 or later",
+        )
     }
 }
 
@@ -71,7 +111,18 @@ pub fn own_pid_namespace() -> Option<u32> {
     namespace("pid").filter(|inode| *inode != INITIAL_PID_NAMESPACE).map(|inode| inode as u32)
 }
 
-pub fn check(rate: Rate) -> Result<()> {
+pub fn outside_pid_namespace() -> Option<Obstacle> {
+    let cause = "processes outside bpfprof's pid namespace have no pid and no user frames";
+    own_pid_namespace()
+        .map(|_| Obstacle::new(cause, "start its container with --pid=host (hostPID: true)"))
+}
+
+pub fn without_ptrace() -> Obstacle {
+    let fix = format!("use sudo, or {}", setcap_line(",cap_sys_ptrace,cap_dac_read_search"));
+    Obstacle::new("naming other users' processes takes CAP_SYS_PTRACE", fix)
+}
+
+pub fn check(rate: Rate) -> Check {
     check_kernel()?;
     check_btf()?;
     check_privileges()?;
@@ -79,67 +130,54 @@ pub fn check(rate: Rate) -> Result<()> {
     check_rate(rate)
 }
 
-pub fn check_kernel() -> Result<()> {
+pub fn check_kernel() -> Check {
     let Version(major, minor, _) = OLDEST_KERNEL;
-    ensure!(
-        Version::running() >= OLDEST_KERNEL,
-        "Linux {} is too old: boot {major}.{minor} or later",
-        release()
-    );
-    Ok(())
+    let fix = format!("boot {major}.{minor} or later");
+    require(Version::running() >= OLDEST_KERNEL, format!("Linux {} is too old", release()), fix)
 }
 
-pub fn check_btf() -> Result<()> {
-    ensure!(
+pub fn check_btf() -> Check {
+    require(
         std::fs::metadata(BTF_PATH).is_ok_and(|file| file.len() > 0),
-        "this kernel has no BTF at {BTF_PATH}: boot one built with CONFIG_DEBUG_INFO_BTF=y, and mount sysfs"
-    );
-    Ok(())
-}
-
-pub fn setcap_line() -> String {
-    let program = std::env::current_exe().unwrap_or("bpfprof".into());
-    format!("sudo setcap cap_bpf,cap_perfmon+ep {}", program.display())
-}
-
-pub fn check_privileges() -> Result<()> {
-    ensure!(
-        Path::new("/proc/self/status").exists(),
-        "/proc is not mounted: mount -t proc proc /proc"
-    );
-    if has(CapabilitySet::SYS_ADMIN) || has(CapabilitySet::BPF | CapabilitySet::PERFMON) {
-        return Ok(());
-    }
-    let in_container = if rustix::process::geteuid().is_root() {
-        "\n  in a container, start it with --privileged"
-    } else {
-        ""
-    };
-    bail!(
-        "recording needs root, or CAP_BPF and CAP_PERFMON\n  run it as root: sudo bpfprof ...\n  or grant them once: {}{in_container}",
-        setcap_line()
+        format!("this kernel has no BTF at {BTF_PATH}"),
+        "boot one built with CONFIG_DEBUG_INFO_BTF=y",
     )
 }
 
-pub fn check_lockdown() -> Result<()> {
-    let mode = std::fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
-    ensure!(
-        !mode.contains("[confidentiality]"),
-        "kernel lockdown forbids reading kernel stacks: boot with lockdown=integrity"
-    );
-    Ok(())
+/// `more` is a list of further capabilities, each after a comma.
+pub fn setcap_line(more: &str) -> String {
+    let program = std::env::current_exe().unwrap_or("bpfprof".into());
+    format!("sudo setcap cap_bpf,cap_perfmon{more}+ep {}", program.display())
 }
 
-pub fn check_rate(rate: Rate) -> Result<()> {
+pub fn check_privileges() -> Check {
+    require(
+        Path::new("/proc/self/status").exists(),
+        "/proc is not mounted",
+        "mount -t proc proc /proc",
+    )?;
+    let fix = match rustix::process::geteuid().is_root() {
+        true => "this root lacks them, so start its container with --privileged, or run sudo bpfprof on the host".into(),
+        false => format!("run `sudo bpfprof ...`, or grant them once: {}", setcap_line("")),
+    };
+    let allowed = has(CapabilitySet::SYS_ADMIN) || has(CapabilitySet::BPF | CapabilitySet::PERFMON);
+    require(allowed, "recording needs root, or CAP_BPF and CAP_PERFMON", fix)
+}
+
+pub fn check_lockdown() -> Check {
+    let mode = std::fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    let cause = "kernel lockdown forbids reading kernel stacks";
+    require(!mode.contains("[confidentiality]"), cause, "boot with lockdown=integrity")
+}
+
+pub fn check_rate(rate: Rate) -> Check {
     let name = "kernel.perf_event_max_sample_rate";
-    if let (Rate::Frequency(hertz), Some(limit)) = (rate, sysctl(name))
-        && hertz > limit as u64
-    {
-        bail!(
-            "{hertz} Hz is above this kernel's limit of {limit} Hz\n  use -F {limit}, or raise it: sudo sysctl {name}={hertz}"
-        );
-    }
-    Ok(())
+    let (Rate::Frequency(hertz), Some(limit)) = (rate, sysctl(name)) else { return Ok(()) };
+    require(
+        hertz <= limit as u64,
+        format!("{hertz} Hz is above this kernel's limit of {limit} Hz"),
+        format!("use -F {limit}, or raise it: sudo sysctl {name}={hertz}"),
+    )
 }
 
 /// Each CPU takes three descriptors and each mapped file one. Returns the limit as it was.
@@ -172,7 +210,7 @@ fn the_kernels_that_freeze_are_known_by_their_upstream_version() {
         ("7.3-rc1", "#1 SMP", "", false),
     ] {
         assert_eq!(
-            Version::upstream(release, build, signature).freezes_on_user_reads(),
+            Version::upstream(release, build, signature).check_user_reads().is_err(),
             freezes,
             "{release}"
         );

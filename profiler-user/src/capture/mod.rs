@@ -42,6 +42,20 @@ pub struct Settings<'a> {
     pub verbose: bool,
 }
 
+impl<'a> Settings<'a> {
+    /// The clock, and nothing optional.
+    pub fn plain(target: &'a Target, rate: Rate) -> Self {
+        Self {
+            target,
+            hierarchies: &[],
+            counter: Some(Counter::CLOCK),
+            rate,
+            kernel_walker: false,
+            verbose: false,
+        }
+    }
+}
+
 /// What the kernel counted.
 #[derive(Debug, Default)]
 pub struct Totals {

@@ -10,7 +10,7 @@ use aya_log::EbpfLogger;
 use profiler_ebpf::config::{CgroupIds, NAME_BYTES, verdict};
 use profiler_ebpf::wire::Counters;
 
-use super::host::{self, Version};
+use super::host::{self, Obstacle, Version};
 use super::rings::{self, Ring};
 use super::{Counter, Marks, Settings, layout};
 use crate::profile::Warning;
@@ -33,18 +33,13 @@ pub struct Program {
 impl Program {
     pub fn load(settings: &Settings, counter: Counter, notices: &mut Vec<Warning>) -> Result<Self> {
         let (target, names) = (settings.target, &settings.target.request.names);
-        let freezes = Version::running().freezes_on_user_reads();
-        if freezes {
-            notices.push(Warning::new("kernel-walker", format!(
-                "Linux {} can freeze when user memory is read from an interrupt, so its own walker is used: frame pointers only, 127 frames; upgrade to 6.1.36 or 6.3.10",
-                host::release()
-            )));
-        }
+        let freezes = Version::running().check_user_reads().err();
+        notices.extend(freezes.as_ref().map(|it| it.as_warning("kernel-walker")));
         let mut config = layout::read(settings.hierarchies)?;
         config.pid_namespace = host::own_pid_namespace().unwrap_or(0);
         config.filter_by_id = target.selects_ids().into();
         config.filter_by_name = (!names.is_empty()).into();
-        config.kernel_walker = (freezes || settings.kernel_walker).into();
+        config.kernel_walker = (freezes.is_some() || settings.kernel_walker).into();
         config.precise = counter.precise.into();
         config.wake_bytes = rings::bytes_for(settings.rate) / 4;
 
@@ -64,7 +59,7 @@ impl Program {
             .load(OBJECT)
             .map_err(|error| {
                 anyhow!(
-                    "cannot make the BPF maps: {:#}\n  `bpfprof doctor` shows what works here",
+                    "cannot make the BPF maps: {:#}; check `ulimit -l` and free memory",
                     anyhow!(error)
                 )
             })?;
@@ -148,8 +143,6 @@ fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
 fn refused(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
     verifier_log.to_string().lines().for_each(|line| log::debug!("{line}"));
-    anyhow!(
-        "Linux {} refused the BPF program: {io_error}\n  `bpfprof doctor` shows what works here, and -v shows the verifier's log",
-        host::release()
-    )
+    let cause = format!("Linux {} refused the BPF program: {io_error}", host::release());
+    Obstacle::new(cause, "`sudo bpfprof -v -d 1` shows the verifier's log").into()
 }

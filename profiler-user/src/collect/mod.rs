@@ -7,8 +7,9 @@ mod start_code;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
+use rustix::thread::CapabilitySet;
 
-use crate::capture::{self, Capture, Event, Sample, Timeline};
+use crate::capture::{self, Capture, Event, Sample, Timeline, host};
 use crate::process::{Change, Files, Processes};
 use crate::profile::{Profile, Recording, Warning};
 use crate::symbols::kernel;
@@ -41,6 +42,9 @@ pub struct Collector {
     puzzling: FxHashSet<u32>,
     blind: bool,
     was_blind: bool,
+    /// Whether user code was sampled in a process whose mappings we lack, and outside our pid namespace.
+    saw_unread: bool,
+    saw_outsider: bool,
     next_chores: Instant,
 }
 
@@ -65,6 +69,8 @@ impl Collector {
             puzzling: FxHashSet::default(),
             blind: false,
             was_blind: false,
+            saw_unread: false,
+            saw_outsider: false,
             next_chores: Instant::now() + CHORE_INTERVAL,
         };
         collector.scan(capture);
@@ -179,6 +185,8 @@ impl Collector {
                     {
                         self.puzzling.insert(pid);
                     }
+                    self.saw_unread |= leaf.is_some() && pid != 0 && space.is_none();
+                    self.saw_outsider |= leaf.is_some() && pid == 0;
                     self.samples.add(&sample, space, &mut self.locations);
                 }
             }
@@ -221,6 +229,11 @@ impl Collector {
                 "records of mappings came faster than they were read, so some user stacks are [unknown]; give bpfprof more CPU, as with nice -n -10",
             ));
         }
+        if self.saw_unread && !host::has(CapabilitySet::SYS_PTRACE) {
+            recording.warnings.push(host::without_ptrace().as_warning("no-ptrace"));
+        }
+        let outside = host::outside_pid_namespace().filter(|_| self.saw_outsider);
+        recording.warnings.extend(outside.map(|it| it.as_warning("own-pid-namespace")));
         let mut profile = Profile { recording, ..Profile::default() };
         self.locations.finish(&self.files, &mut profile);
         self.samples.finish(&self.cgroups, &mut profile);

@@ -1,5 +1,6 @@
 //! The command line, and the wiring of each subcommand. May import every other folder.
 
+mod doctor;
 mod duration;
 mod output;
 mod record;
@@ -38,6 +39,13 @@ enum Action {
     Record(Box<record::Args>),
     /// View a stored profile; needs no root
     Report(report::Args),
+    /// Check what works on this host, and say how to fix the rest
+    Doctor(doctor::Args),
+    /// Print a shell's completion script
+    Completions { shell: clap_complete::Shell },
+    /// Write the man pages into a folder
+    #[command(hide = true)]
+    Manual { folder: std::path::PathBuf },
     #[command(name = worker::SUBCOMMAND, hide = true)]
     SymbolWorker,
 }
@@ -64,6 +72,17 @@ pub fn run() -> u8 {
     let result = match action {
         Action::Record(args) => record::run(&args),
         Action::Report(args) => report::run(&args).map(|()| 0),
+        Action::Doctor(args) => doctor::run(&args),
+        Action::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "bpfprof", &mut script);
+            // A reader that stops early is not a failure.
+            let _ = std::io::Write::write_all(&mut std::io::stdout(), &script);
+            Ok(0)
+        }
+        Action::Manual { folder } => {
+            clap_mangen::generate_to(Cli::command(), folder).map(|()| 0).map_err(Into::into)
+        }
         Action::SymbolWorker => worker::serve().map(|()| 0),
     };
     result.unwrap_or_else(|error| {

@@ -150,7 +150,7 @@ fn name_advice(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec<
             ),
             Unnamed::OutsideAnyFile => (
                 "outside-any-file",
-                "they are in no file, as code from a JIT compiler is".to_owned(),
+                "they are in no file that we know of, as code from a JIT compiler is".to_owned(),
             ),
             // The recording has its own warning, which knows the fix.
             Unnamed::KernelHidden => return None,

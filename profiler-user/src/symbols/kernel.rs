@@ -5,8 +5,7 @@ use std::io::{BufRead, BufReader};
 
 use rustix::thread::CapabilitySet;
 
-use crate::capture::host;
-use crate::profile::Warning;
+use crate::capture::host::{self, Obstacle};
 use crate::target::procfs;
 
 pub const CORE: &str = "[kernel.kallsyms]";
@@ -107,17 +106,21 @@ impl Symbols {
         self.sorted.is_empty()
     }
 
-    /// Why the names are hidden, and the way to bring them back.
-    pub fn warning(&self) -> Option<Warning> {
-        let fix = match host::sysctl("kernel.kptr_restrict") {
-            _ if !self.are_hidden() => return None,
-            Some(2) => "kernel.kptr_restrict is 2; run sudo sysctl kernel.kptr_restrict=1",
-            _ if !host::has(CapabilitySet::SYSLOG) => {
-                "reading them takes CAP_SYSLOG; add it, or use sudo"
-            }
-            _ => "/proc/kallsyms cannot be read; boot a kernel built with CONFIG_KALLSYMS=y",
+    /// If the names are hidden: why, and the way to bring them back.
+    pub fn check(&self) -> Result<(), Obstacle> {
+        let (why, fix) = match host::sysctl("kernel.kptr_restrict") {
+            _ if !self.are_hidden() => return Ok(()),
+            Some(2) => ("kernel.kptr_restrict is 2", "sudo sysctl kernel.kptr_restrict=1".into()),
+            _ if !host::has(CapabilitySet::SYSLOG) => (
+                "that takes CAP_SYSLOG",
+                format!("use sudo, or {}", host::setcap_line(",cap_syslog")),
+            ),
+            _ => (
+                "/proc/kallsyms cannot be read",
+                "boot a kernel built with CONFIG_KALLSYMS=y".into(),
+            ),
         };
-        Some(Warning::new("kernel-names-hidden", format!("kernel frames have no names: {fix}")))
+        Err(Obstacle::new(format!("kernel frames have no names: {why}"), fix))
     }
 
     /// Takes in that code came, with a name, or went.

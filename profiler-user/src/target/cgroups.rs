@@ -96,6 +96,11 @@ impl Cgroups {
         &self.hierarchies
     }
 
+    /// The folders in which some runtime's state has been found.
+    pub fn runtime_roots(&self) -> impl Iterator<Item = &PathBuf> {
+        self.catalog.roots_in_use()
+    }
+
     /// The containers that have a process.
     pub fn running_containers(&mut self) -> BTreeSet<Container> {
         for text in procfs::pids()

@@ -16,7 +16,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 
-pub use cgroupfs::Hierarchy;
+pub use cgroupfs::{Hierarchy, mounts as cgroup_mounts};
 pub use cgroups::{Cgroups, Verdict};
 pub use command::{LaunchError, launch};
 pub use user::User;

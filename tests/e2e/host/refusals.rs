@@ -51,3 +51,26 @@ fn without_privilege_the_error_gives_both_ways_to_get_it() {
         plain(&copy).uid(65534).gid(65534).current_dir(&folder).args(["-d", "1"]).output().unwrap();
     assert_refused(&output, 1, &["sudo bpfprof", "sudo setcap cap_bpf,cap_perfmon+ep"]);
 }
+
+#[test]
+fn a_kernel_that_cannot_work_is_told_in_one_line() {
+    let hide_btf = r#"mount -t tmpfs none /sys/kernel/btf && exec "$0" "$@""#;
+    for (wrapper, cause) in [
+        (&["setarch", "--uname-2.6"][..], "is too old; boot 5.17 or later"),
+        (&["unshare", "--mount", "sh", "-c", hide_btf], "CONFIG_DEBUG_INFO_BTF=y"),
+    ] {
+        let run = |arguments: &[&str]| {
+            plain(wrapper[0]).args(&wrapper[1..]).arg(binary()).args(arguments).output().unwrap()
+        };
+        let output = run(&["-d", "1", "-o", "-"]);
+        assert_refused(&output, 1, &[cause]);
+        assert_eq!(bpfprof_tests::text(&output.stderr).lines().count(), 1);
+        let doctor = run(&["doctor"]);
+        let lines = bpfprof_tests::text(&doctor.stdout);
+        assert!(
+            doctor.status.code() == Some(1)
+                && lines.lines().any(|it| it.starts_with("FAIL") && it.contains(cause)),
+            "{lines}"
+        );
+    }
+}

@@ -60,7 +60,12 @@ async fn record(args: &Args) -> Result<u8> {
     // Where privilege is missing too, getting it is the fix for a folder that may not be written.
     let outputs = args.show.outputs(Fallback::GraphAndProfile, &[]);
     let mut outputs = outputs.or_else(|error| {
-        if error.is::<Usage>() { Err(error) } else { host::check_privileges().and(Err(error)) }
+        if error.is::<Usage>() {
+            Err(error)
+        } else {
+            host::check_privileges()?;
+            Err(error)
+        }
     })?;
     let target = args.sampling.target(args.command.first())?;
     let mut ending = Ending::new(&target.request)?;

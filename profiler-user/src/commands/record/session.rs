@@ -56,7 +56,9 @@ impl Session {
             target: target.describe(),
             sees_softirqs: !kernel.are_hidden(),
             sees_hardirqs: !kernel.are_hidden() && capture.counter.sees_hardirqs(),
-            warnings: Vec::from_iter(kernel.warning()),
+            warnings: Vec::from_iter(
+                kernel.check().err().map(|it| it.as_warning("kernel-names-hidden")),
+            ),
             ..Recording::default()
         };
         let collector = Collector::new(target, cgroups, kernel, sampling.idle, &capture);

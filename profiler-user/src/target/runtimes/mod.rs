@@ -43,6 +43,10 @@ impl Catalog {
         Self { roots, files: <_>::default(), by_id: <_>::default(), by_cgroup: <_>::default() }
     }
 
+    pub fn roots_in_use(&self) -> impl Iterator<Item = &PathBuf> {
+        self.roots.iter().filter(|root| self.files.keys().any(|file| file.starts_with(root)))
+    }
+
     /// Reads the state files that are new or have changed.
     pub fn refresh(&mut self) {
         let mut before = std::mem::take(&mut self.files);

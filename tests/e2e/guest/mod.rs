@@ -1,0 +1,37 @@
+//! Tests that change the machine, or need one unlike the host. `cargo xtask test` runs each module
+//! in the guests that suit it.
+
+mod exact;
+mod many_cpus;
+mod pmu;
+mod system;
+
+/// Sets a file under `/proc/sys` or `/sys` until it is dropped.
+struct Setting {
+    path: String,
+    before: String,
+}
+
+impl Setting {
+    fn new(path: &str, value: &str) -> Self {
+        let in_guest = std::env::var_os(bpfprof_tests::programs::PREBUILT_VARIABLE).is_some();
+        assert!(in_guest, "CANNOT RUN HERE: this changes the machine, so it runs only in a guest");
+        let before = std::fs::read_to_string(path).unwrap();
+        std::fs::write(path, value).unwrap();
+        Self { path: path.into(), before }
+    }
+
+    fn sysctl(name: &str, value: &str) -> Self {
+        Self::new(&format!("/proc/sys/kernel/{name}"), value)
+    }
+
+    fn offline(cpu: u32) -> Self {
+        Self::new(&format!("/sys/devices/system/cpu/cpu{cpu}/online"), "0")
+    }
+}
+
+impl Drop for Setting {
+    fn drop(&mut self) {
+        std::fs::write(&self.path, &self.before).unwrap();
+    }
+}

@@ -1,0 +1,123 @@
+//! Sysctls, CPU hot-plug and capabilities.
+
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::time::Duration;
+
+use bpfprof_tests::programs::{ALPHA, BETA, SYSCALLS};
+use bpfprof_tests::recording::{binary, plain};
+use bpfprof_tests::{Recorder, Running, assert_refused, bpfprof, record, scratch, text};
+use tempfile::TempDir;
+
+use super::Setting;
+
+const CAP_PERFMON: u32 = 38;
+const CAP_BPF: u32 = 39;
+
+/// A copy of bpfprof as `setcap cap_bpf,cap_perfmon+ep` leaves it, to be run by nobody.
+fn with_two_capabilities(folder: &TempDir) -> Command {
+    let copy = folder.path().join("bpfprof");
+    std::fs::copy(binary(), &copy).unwrap();
+    // `vfs_cap_data`: revision 2 and effective; then permitted and inheritable, low words first.
+    let words = [0x0200_0001, 0, 0, 1u32 << (CAP_PERFMON - 32) | 1 << (CAP_BPF - 32), 0];
+    let value = words.map(u32::to_le_bytes).concat();
+    rustix::fs::setxattr(&copy, "security.capability", &value, rustix::fs::XattrFlags::empty())
+        .unwrap();
+    let mut command = plain(copy);
+    command.uid(65534).gid(65534);
+    command
+}
+
+#[test]
+#[ignore = "changes sysctls: runs in the x86-64 guests"]
+fn two_capabilities_are_enough_for_ones_own_program() {
+    let (_allowed, folder) = (Setting::sysctl("perf_event_paranoid", "2"), scratch());
+    let recorded =
+        Recorder::start_with(with_two_capabilities(&folder), &["--", &SYSCALLS.path(), "1"]).wait();
+    assert!(
+        recorded.folded.share_under(&["main", "ask_kernel", "[unknown]_[k]"]) > 0.25,
+        "{}",
+        recorded.folded
+    );
+    assert!(recorded.warning("kernel-names-hidden").unwrap().contains("CAP_SYSLOG"));
+
+    let roots = Running::start(&ALPHA.path(), &["600"]);
+    let recorded =
+        Recorder::start_with(with_two_capabilities(&folder), &["-d", "1", "-p", &roots.pid()])
+            .wait();
+    assert!(
+        recorded.samples() > 0 && recorded.messages.contains("CAP_SYS_PTRACE")
+            || recorded.folded.under(&["alpha_work"]) > 0,
+        "{}",
+        recorded.messages
+    );
+}
+
+#[test]
+#[ignore = "changes sysctls: runs in the x86-64 guests"]
+fn debians_paranoia_is_named_with_its_fix() {
+    let (_forbidden, folder) = (Setting::sysctl("perf_event_paranoid", "3"), scratch());
+    let fix = "sudo sysctl kernel.perf_event_paranoid=2";
+    assert_refused(
+        &with_two_capabilities(&folder).args(["-d", "1", "-o", "-"]).output().unwrap(),
+        1,
+        &[fix],
+    );
+    let doctor = with_two_capabilities(&folder).arg("doctor").output().unwrap();
+    assert!(doctor.status.code() == Some(1) && text(&doctor.stdout).contains(fix));
+}
+
+#[test]
+#[ignore = "changes sysctls: runs in the x86-64 guests"]
+fn hidden_kernel_addresses_cost_only_kernel_names() {
+    let _hidden = Setting::sysctl("kptr_restrict", "2");
+    let recorded = record(&["--", &SYSCALLS.path(), "1"]);
+    assert!(
+        recorded.folded.share_under(&["main", "ask_kernel", "[unknown]_[k]"]) > 0.25,
+        "{}",
+        recorded.folded
+    );
+    assert!(!recorded.folded.text.replace("[unknown]_[k]", "").contains("_[k]"));
+    assert!(
+        recorded
+            .warning("kernel-names-hidden")
+            .unwrap()
+            .contains("sudo sysctl kernel.kptr_restrict=1")
+    );
+}
+
+#[test]
+#[ignore = "changes sysctls: runs in the x86-64 guests"]
+fn a_rate_above_the_limit_is_refused_and_a_default_gives_way() {
+    // The kernel refuses a new limit while its throttle is off.
+    let _throttle = Setting::sysctl("perf_cpu_time_max_percent", "99");
+    let _limit = Setting::sysctl("perf_event_max_sample_rate", "500");
+    let output = bpfprof(&["-F", "501", "-o", "-"]).output().unwrap();
+    assert_refused(
+        &output,
+        1,
+        &["limit of 500 Hz", "sudo sysctl kernel.perf_event_max_sample_rate=501"],
+    );
+    assert!(record(&["--", &ALPHA.path(), "0.1"]).messages.contains("at 500 Hz"));
+}
+
+#[test]
+#[ignore = "takes CPUs offline: runs in the x86-64 guests"]
+fn a_cpu_that_comes_online_joins_each_time() {
+    let offline = Setting::offline(1);
+    let recorder = Recorder::start(&["--name", "alpha", "--name", "beta"]);
+    let run_on = |cpu, program: String| {
+        // CPUs are looked for twice a second.
+        std::thread::sleep(Duration::from_secs(2));
+        Running::start("taskset", &["-c", cpu, &program, "0.5"]).wait();
+    };
+    run_on("0", ALPHA.path());
+    drop(offline);
+    run_on("1", ALPHA.path());
+    drop(Setting::offline(1));
+    run_on("1", BETA.path());
+    let by_cpu = recorder.stop().view(&["--group-by", "cpu"]);
+    for path in [["[cpu 0]", "alpha_work"], ["[cpu 1]", "alpha_work"], ["[cpu 1]", "beta_work"]] {
+        assert!(by_cpu.under(&path) > 25, "{path:?}\n{by_cpu}");
+    }
+}

@@ -1,0 +1,99 @@
+//! Fetches and unpacks Debian packages for a guest, from the sources that this machine uses. They
+//! have an apt state of their own, so the machine's is untouched.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::build::Architecture;
+use crate::shell::{Run, command, target_dir};
+
+pub struct Kernel {
+    pub image: PathBuf,
+    /// Holds `lib/modules`.
+    pub folder: PathBuf,
+}
+
+pub fn cache(architecture: Architecture) -> PathBuf {
+    target_dir().join("guests").join(architecture.debian())
+}
+
+fn apt(architecture: Architecture, program: &str) -> Result<Command> {
+    let state = cache(architecture).join("apt");
+    let with_options = |program: &str| {
+        let mut apt = command(program);
+        for option in [
+            format!("APT::Architecture={}", architecture.debian()),
+            format!("APT::Architectures={}", architecture.debian()),
+            format!("Dir::State={}", state.display()),
+            format!("Dir::State::status={}/status", state.display()),
+            format!("Dir::Cache={}", state.display()),
+            "APT::Sandbox::User=root".into(),
+            "Debug::NoLocking=true".into(),
+        ] {
+            apt.args(["-o", &option]);
+        }
+        apt
+    };
+    static UPDATED: std::sync::Mutex<Vec<Architecture>> = std::sync::Mutex::new(Vec::new());
+    let mut updated = UPDATED.lock().expect("nothing panics under this lock");
+    if !updated.contains(&architecture) {
+        fs::create_dir_all(state.join("lists/partial"))?;
+        fs::write(state.join("status"), "")?;
+        with_options("apt-get").args(["update", "-qq"]).run()?;
+        updated.push(architecture);
+    }
+    Ok(with_options(program))
+}
+
+/// A folder named `name` with the packages that `download` puts in the folder that it is given.
+fn unpacked(
+    architecture: Architecture,
+    name: &str,
+    download: impl FnOnce(&Path) -> Result<()>,
+) -> Result<PathBuf> {
+    let folder = cache(architecture).join(name);
+    if !folder.exists() {
+        fs::create_dir_all(cache(architecture))?;
+        let work = tempfile::tempdir_in(cache(architecture))?;
+        let root = work.path().join("root");
+        fs::create_dir_all(work.path().join("partial"))?;
+        download(work.path())?;
+        for entry in fs::read_dir(work.path())? {
+            let package = entry?.path();
+            if package.extension().is_some_and(|ending| ending == "deb") {
+                command("dpkg-deb --extract").arg(package).arg(&root).run()?;
+            }
+        }
+        for unused in ["doc", "man", "locale"] {
+            let _ = fs::remove_dir_all(root.join("usr/share").join(unused));
+        }
+        fs::rename(root, &folder)?;
+    }
+    Ok(folder)
+}
+
+/// The packages and all that they depend on.
+pub fn packages(architecture: Architecture, names: &[&str]) -> Result<PathBuf> {
+    unpacked(architecture, &names.join("+"), |into| {
+        let mut apt =
+            apt(architecture, "apt-get install -qq --download-only --no-install-recommends")?;
+        apt.args(["-o", &format!("Dir::Cache::archives={}", into.display())]).args(names).run()
+    })
+}
+
+pub fn kernel(architecture: Architecture, meta_package: &str) -> Result<Kernel> {
+    let folder = unpacked(architecture, meta_package, |into| {
+        let depends = apt(architecture, "apt-cache depends")?.arg(meta_package).read()?;
+        let package = depends.lines().find_map(|line| line.trim().strip_prefix("Depends: "));
+        let package = package.with_context(|| {
+            format!("no {meta_package}: the guests need Debian 12's package sources")
+        })?;
+        apt(architecture, "apt-get download -qq")?.arg(package).current_dir(into).run()
+    })?;
+    let mut files = fs::read_dir(folder.join("boot"))?.flatten();
+    let image = files.find(|file| file.file_name().to_string_lossy().starts_with("vmlinuz"));
+    Ok(Kernel { image: image.context("the kernel's package has no vmlinuz")?.path(), folder })
+}

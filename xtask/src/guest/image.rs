@@ -1,0 +1,55 @@
+//! A guest's initramfs: Debian packages, the static bpfprof, the tests and their programs.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use bpfprof_tests::programs::{FOR_GUESTS, PREBUILT_VARIABLE};
+use bpfprof_tests::recording::BINARY_VARIABLE;
+
+use super::Guest;
+use super::debian::{self, Kernel};
+use crate::build;
+use crate::shell::{Run, command};
+
+/// The modules that tests load, where the kernel has them as modules.
+const MODULES: [&str; 1] = ["overlay"];
+
+pub fn build(guest: &Guest, kernel: &Kernel, tests: &str) -> Result<PathBuf> {
+    let architecture = guest.architecture;
+    let packages = debian::packages(architecture, &[&["busybox-static"], guest.packages].concat())?;
+    let work = tempfile::tempdir_in(debian::cache(architecture))?;
+    let root = work.path().join("root");
+    command("cp --archive --link").arg(packages).arg(&root).run()?;
+
+    fs::copy(build::static_binary(architecture)?, root.join("bpfprof"))?;
+    fs::copy(build::static_tests(architecture)?, root.join("e2e"))?;
+    FOR_GUESTS.iter().for_each(|program| program.build(architecture.gnu(), &root.join("programs")));
+    copy_modules(&kernel.folder, &root.join("modules"))?;
+    let settings = format!(
+        "CGROUPS={}\nTESTS='{tests}'\nexport {BINARY_VARIABLE}=/bpfprof {PREBUILT_VARIABLE}=/programs\n",
+        guest.cgroups
+    );
+    fs::write(root.join("settings"), settings)?;
+    fs::write(root.join("init"), include_str!("init.sh"))?;
+    fs::set_permissions(root.join("init"), PermissionsExt::from_mode(0o755))?;
+
+    let image = debian::cache(architecture).join("initramfs.cpio");
+    let archive = "find . | cpio --create --quiet --format=newc --owner=0:0";
+    command("sh -c").arg(archive).current_dir(root).stdout(fs::File::create(&image)?).run()?;
+    Ok(image)
+}
+
+fn copy_modules(kernel: &Path, into: &Path) -> Result<()> {
+    fs::create_dir(into)?;
+    for module in MODULES {
+        for file in
+            command("find").arg(kernel).args(["-name", &format!("{module}.ko*")]).read()?.lines()
+        {
+            let unpacked = fs::File::create(into.join(format!("{module}.ko")))?;
+            command("xz --decompress --stdout --force").arg(file).stdout(unpacked).run()?;
+        }
+    }
+    Ok(())
+}
