@@ -19,6 +19,14 @@ pub struct Config {
     pub kernel_walker: u32,
     /// Nonzero if the event reports an exact instruction that may differ from the stack's.
     pub precise: u32,
+    /// Nonzero if some cgroups are not wanted.
+    pub filter_by_cgroup: u32,
+    /// Nonzero if tracepoints follow which interrupt handler each CPU is in.
+    pub follow_interrupts: u32,
+    /// Nonzero if they also add up each handler's time.
+    pub time_interrupts: u32,
+    /// Nonzero if a sample can interrupt a handler. If not, a handler that it finds is its own.
+    pub samples_by_nmi: u32,
     /// How many unread bytes in a ring wake userspace.
     pub wake_bytes: u32,
 }

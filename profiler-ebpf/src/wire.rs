@@ -21,6 +21,8 @@ pub mod flag {
     pub const IDLE: u8 = 1;
     /// The kernel walked the user half, to its own limit, and did not say why it stopped.
     pub const KERNEL_WALKED: u8 = 2;
+    /// The tracepoints saw the CPU enter a hard interrupt handler, and not leave it.
+    pub const IN_HARDIRQ: u8 = 4;
 }
 
 /// Followed by the kernel half's addresses and then the user half's, each innermost first.
@@ -31,7 +33,8 @@ pub struct SampleHeader {
     pub flags: u8,
     /// A [`crate::unwind::WalkEnd`].
     pub walk_end: u8,
-    pub padding: u8,
+    /// One more than the softirq vector that the tracepoints saw running, or 0.
+    pub softirq: u8,
     pub kernel_frames: u16,
     pub user_frames: u16,
     /// Nanoseconds on `CLOCK_MONOTONIC`.
@@ -75,4 +78,22 @@ pub struct Counters {
     pub dropped: u64,
     /// Time spent on the samples that passed the filter.
     pub nanoseconds: u64,
+}
+
+/// The top byte of a key of the `HANDLERS` map. The rest is the vector's or the line's number.
+pub mod source {
+    pub const SHIFT: u32 = 24;
+    pub const SOFTIRQ: u32 = 1;
+    pub const DEVICE: u32 = 2;
+    /// One of x86's own vectors, such as the local timer.
+    pub const SYSTEM: u32 = 3;
+}
+
+/// One handler on one CPU, without the handlers that interrupted it.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct HandlerTimes {
+    pub count: u64,
+    pub nanoseconds: u64,
+    pub longest: u64,
 }

@@ -15,6 +15,8 @@ mod host {
     mod command;
     mod endings;
     mod events;
+    mod inside_container;
+    mod interrupts;
     mod names;
     mod outputs;
     mod refusals;

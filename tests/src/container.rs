@@ -78,11 +78,18 @@ impl Runtime {
         command
     }
 
-    /// Returns once the program has printed its first line.
-    pub fn run(&self, id: &str, bundle: Bundle) -> Container<'_> {
+    /// A command that runs a container to its end.
+    pub fn run_command(&self, id: &str, bundle: &Bundle) -> Command {
         let folder: &Path = bundle.folder.path();
         std::fs::write(folder.join("config.json"), bundle.config.to_string()).unwrap();
-        let process = Running::spawn(self.command(&["run", id]).current_dir(folder));
+        let mut command = self.command(&["run", id]);
+        command.current_dir(folder);
+        command
+    }
+
+    /// Returns once the program has printed its first line.
+    pub fn run(&self, id: &str, bundle: Bundle) -> Container<'_> {
+        let process = Running::spawn(&mut self.run_command(id, &bundle));
         Container { runtime: self, id: id.to_owned(), process, _bundle: bundle }
     }
 

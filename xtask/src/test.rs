@@ -17,6 +17,7 @@ const HOST_NEEDS: &[Need] = &[
     ("runc", "runc"),
     ("go", "golang-go"),
     ("script", "bsdutils"),
+    ("perf", "linux-perf"),
 ];
 
 const GUEST_NEEDS: &[Need] = &[

@@ -49,17 +49,20 @@ fn id(task: Typed, hierarchy: Hierarchy) -> Option<u64> {
     Some(cgroup.follow(config!(layout.cgroup_node))?.read(config!(layout.node_id)))
 }
 
+/// `None` until userspace has judged these cgroups.
+#[inline(always)]
+pub fn is_wanted(ids: &CgroupIds) -> Option<bool> {
+    // SAFETY: only userspace writes the map, and a stale verdict is checked again there.
+    unsafe { CGROUPS.get(ids) }.map(|judged| *judged == verdict::KEEP)
+}
+
 /// Whether to keep a sample of the current task, which is in these cgroups.
 #[inline(always)]
 pub fn allow(ids: &CgroupIds) -> bool {
-    // SAFETY: only userspace writes the map, and a stale verdict is checked again there.
-    match unsafe { CGROUPS.get(ids) } {
-        Some(judged) => *judged == verdict::KEEP,
-        None => {
-            announce(ids);
-            true
-        }
-    }
+    is_wanted(ids).unwrap_or_else(|| {
+        announce(ids);
+        true
+    })
 }
 
 #[inline(always)]
@@ -105,7 +108,7 @@ impl Loop for Levels<'_> {
         record.id = node.read(config!(layout.node_id));
         record.parent = parent.follow(config!(layout.cgroup_node)).read(config!(layout.node_id));
         node.follow(config!(layout.node_name)).read_string(&mut record.name);
-        if !ring::send(record, size_of::<CgroupRecord>()) {
+        if !ring::send(record, size_of::<CgroupRecord>(), true) {
             return false;
         }
         *next_level = parent;

@@ -10,9 +10,10 @@ use aya_ebpf::macros::btf_map;
 #[btf_map]
 static RINGS: ArrayOfMaps<RingBuf<u64, 65536>, 1> = ArrayOfMaps::new();
 
-/// Sends the first `bytes` of `record`, and returns whether there was room.
+/// Sends the first `bytes` of `record`, and returns whether there was room. Unless it is
+/// `urgent`, userspace sleeps on until the ring is filling.
 #[inline(always)]
-pub fn send<T>(record: &T, bytes: usize) -> bool {
+pub fn send<T>(record: &T, bytes: usize, urgent: bool) -> bool {
     // SAFETY: the helper takes no arguments.
     let cpu = unsafe { generated::bpf_get_smp_processor_id() };
     let Some(ring) = RINGS.get(cpu) else { return false };
@@ -23,7 +24,7 @@ pub fn send<T>(record: &T, bytes: usize) -> bool {
     if bytes > size_of::<T>() {
         return false;
     }
-    let wake = unread + bytes as u64 >= u64::from(config!(wake_bytes));
+    let wake = urgent || unread + bytes as u64 >= u64::from(config!(wake_bytes));
     let flags = if wake { BPF_RB_FORCE_WAKEUP } else { BPF_RB_NO_WAKEUP };
     let record = (&raw const *record).cast_mut().cast();
     // SAFETY: `bytes` is within the record.

@@ -12,7 +12,7 @@ use profiler_ebpf::wire::{Counters, MAX_KERNEL_FRAMES, MAX_USER_FRAMES, SampleHe
 
 use crate::kernel::{Typed, now, on_this_cpu, opaque};
 use crate::task::{self, Ids};
-use crate::{arch, cgroup, marks, ring, walk};
+use crate::{arch, cgroup, interrupts, marks, ring, walk};
 
 #[map]
 static COUNTERS: PerCpuArray<Counters> = PerCpuArray::with_max_entries(1, 0);
@@ -62,6 +62,7 @@ fn take(context: &PerfEventContext) -> Option<()> {
     let counters = on_this_cpu(&COUNTERS)?;
     counters.runs += 1;
     counters.periods += period;
+    interrupts::disown_sampler();
 
     let ids = Ids::current();
     if !marks::allow(ids) {
@@ -79,12 +80,13 @@ fn take(context: &PerfEventContext) -> Option<()> {
     header.time = now();
     header.period = period;
     header.flags = if task::is_idle() { flag::IDLE } else { 0 };
+    interrupts::note_in(header);
     (header.pid, header.tid, header.cgroups) = (ids.pid, ids.tid, cgroups);
     task::copy_name(task, &mut header.thread_name);
     task::copy_name(task.follow(config!(layout.task_group_leader))?, &mut header.process_name);
     add_stack(event, task, record);
 
-    if ring::send(record, size_of::<SampleHeader>() + record.frame_count() * 8) {
+    if ring::send(record, size_of::<SampleHeader>() + record.frame_count() * 8, false) {
         counters.sent += 1;
         if counters.sent == 1 {
             debug!(context, "first sample on this CPU: pid {}", record.header.pid);

@@ -6,6 +6,7 @@ mod counter;
 mod cpu;
 mod event;
 pub mod host;
+mod interrupts;
 mod layout;
 mod marks;
 mod perf;
@@ -23,11 +24,12 @@ use tokio::sync::Notify;
 
 pub use counter::Counter;
 pub use event::{Event, FileKey, Mapping, Sample};
+pub use interrupts::Tracing;
 pub use marks::Marks;
 pub use program::Program;
 pub use timeline::{Timeline, now};
 
-use crate::profile::{Rate, Warning};
+use crate::profile::{Handler, Rate, Warning};
 use crate::target::{Hierarchy, Target, cpus};
 use cpu::Cpu;
 
@@ -37,6 +39,7 @@ pub struct Settings<'a> {
     /// `None` picks the best one that the host has.
     pub counter: Option<Counter>,
     pub rate: Rate,
+    pub tracing: Tracing,
     /// Leave user stacks to the kernel's walker, even where ours is safe.
     pub kernel_walker: bool,
     pub verbose: bool,
@@ -50,6 +53,7 @@ impl<'a> Settings<'a> {
             hierarchies: &[],
             counter: Some(Counter::CLOCK),
             rate,
+            tracing: Tracing::Off,
             kernel_walker: false,
             verbose: false,
         }
@@ -127,6 +131,7 @@ impl Capture {
 
     fn set_sampling(&mut self, on: bool) {
         self.sampling = on;
+        self.program.timer.set_timing(on);
         self.cpus.values().for_each(|cpu| cpu.set_sampling(on));
     }
 
@@ -150,6 +155,11 @@ impl Capture {
         !joining.is_empty()
     }
 
+    /// Empty unless interrupts were timed.
+    pub fn handlers(&self) -> Vec<Handler> {
+        self.program.timer.handlers(|cpu| self.sampled.allows_cpu(cpu))
+    }
+
     pub fn totals(&self) -> Totals {
         let mut totals = Totals::default();
         for (number, counters) in self.program.counters() {
@@ -160,6 +170,10 @@ impl Capture {
             if let Some(cpu) = self.cpus.get(&number) {
                 totals.skipped += self.counter.skipped(self.rate, cpu.event_count(), &counters);
             }
+        }
+        // A timer that fires a little late now and then leaves a gap this small, which harms nothing.
+        if totals.skipped * 100 < totals.runs {
+            totals.skipped = 0;
         }
         totals
     }

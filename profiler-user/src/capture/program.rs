@@ -11,6 +11,7 @@ use profiler_ebpf::config::{CgroupIds, NAME_BYTES, verdict};
 use profiler_ebpf::wire::Counters;
 
 use super::host::{self, Obstacle, Version};
+use super::interrupts::{MAX_HANDLERS, Timer, Tracing};
 use super::rings::{self, Ring};
 use super::{Counter, Marks, Settings, layout};
 use crate::profile::Warning;
@@ -23,6 +24,7 @@ static OBJECT: &[u8] = include_bytes_aligned!("../../../profiler-ebpf/objects/aa
 
 pub struct Program {
     pub marks: Marks,
+    pub(super) timer: Timer,
     ebpf: Ebpf,
     rings: MapData,
     verdicts: HashMap<MapData, CgroupIds, u8>,
@@ -41,6 +43,10 @@ impl Program {
         config.filter_by_name = (!names.is_empty()).into();
         config.kernel_walker = (freezes.is_some() || settings.kernel_walker).into();
         config.precise = counter.precise.into();
+        config.filter_by_cgroup = target.request.selects_cgroups().into();
+        config.follow_interrupts = (settings.tracing != Tracing::Off).into();
+        config.time_interrupts = (settings.tracing == Tracing::Time).into();
+        config.samples_by_nmi = counter.sees_hardirqs().into();
         config.wake_bytes = rings::bytes_for(settings.rate) / 4;
 
         let log_level = if settings.verbose { u8::MAX } else { 0 };
@@ -56,6 +62,10 @@ impl Program {
             .map_max_entries("RINGS", cpus::possible()?.iter().max().unwrap_or(0) + 1)
             .map_max_entries("MARKS", Marks::entries(target))
             .map_max_entries("NAMES", names.len().max(1) as u32)
+            .map_max_entries(
+                "HANDLERS",
+                if settings.tracing == Tracing::Time { MAX_HANDLERS } else { 1 },
+            )
             .load(OBJECT)
             .map_err(|error| {
                 anyhow!(
@@ -84,12 +94,22 @@ impl Program {
             attach(&mut ebpf, "on_rename", "task_rename")?;
         }
 
+        let timer = Timer::attach(&mut ebpf, settings.tracing, counter.sees_hardirqs())?;
+
         let mut take = |name| ebpf.take_map(name).with_context(|| format!("no map {name}"));
         let (Map::Array(marks), Map::ArrayOfMaps(rings)) = (take("MARKS")?, take("RINGS")?) else {
             bail!("the BPF object's maps are of the wrong types");
         };
         let (verdicts, counters) = (take("CGROUPS")?.try_into()?, take("COUNTERS")?.try_into()?);
-        Ok(Self { marks: Marks::new(&marks, target)?, ebpf, rings, verdicts, counters, logger })
+        Ok(Self {
+            marks: Marks::new(&marks, target)?,
+            timer,
+            ebpf,
+            rings,
+            verdicts,
+            counters,
+            logger,
+        })
     }
 
     pub(super) fn sampler(&self) -> Result<BorrowedFd<'_>> {
@@ -129,10 +149,12 @@ impl Program {
     }
 }
 
-fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
+pub(super) fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
     let program: &mut RawTracePoint =
         ebpf.program_mut(name).context("no such program")?.try_into()?;
-    program.load().map_err(refused)?;
+    if program.fd().is_err() {
+        program.load().map_err(refused)?;
+    }
     program
         .attach(tracepoint)
         .with_context(|| format!("cannot attach to the {tracepoint} tracepoint"))?;

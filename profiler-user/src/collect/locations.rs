@@ -65,6 +65,10 @@ impl Locations {
         })
     }
 
+    pub fn kernel_is_hidden(&self) -> bool {
+        self.kernel.are_hidden()
+    }
+
     pub fn kernel(&mut self, address: u64) -> KernelFrame {
         if let Some(known) = self.kernel_frames.get(&address) {
             return *known;

@@ -6,14 +6,15 @@ mod start_code;
 
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashSet;
+use profiler_ebpf::config::CgroupIds;
+use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::thread::CapabilitySet;
 
 use crate::capture::{self, Capture, Event, Sample, Timeline, host};
 use crate::process::{Change, Files, Processes};
 use crate::profile::{Profile, Recording, Warning};
 use crate::symbols::kernel;
-use crate::target::{Cgroups, Target, Verdict, procfs};
+use crate::target::{Cgroups, Target, Throttling, Verdict, procfs};
 use locations::Locations;
 use samples::Samples;
 
@@ -30,6 +31,8 @@ enum Step {
 pub struct Collector {
     timeline: Timeline<Step>,
     cgroups: Cgroups,
+    /// Only with a target, with the cgroups of its samples and whether each is watched yet.
+    throttling: Option<(Throttling, FxHashMap<CgroupIds, bool>)>,
     files: Files,
     processes: Processes,
     locations: Locations,
@@ -59,6 +62,9 @@ impl Collector {
     ) -> Self {
         let mut collector = Self {
             timeline: Timeline::default(),
+            throttling: target
+                .selects_tasks()
+                .then(|| (Throttling::new(cgroups.hierarchies()), FxHashMap::default())),
             cgroups,
             files: Files::new(),
             processes: Processes::default(),
@@ -120,9 +126,21 @@ impl Collector {
         for (cgroups, verdict) in self.cgroups.decide(false) {
             capture.program.judge(&cgroups, verdict);
         }
+        self.watch_limits();
         if Instant::now() >= self.next_chores {
             self.do_chores(capture);
             self.next_chores = Instant::now() + CHORE_INTERVAL;
+        }
+    }
+
+    fn watch_limits(&mut self) {
+        let Some((throttling, seen)) = &mut self.throttling else { return };
+        for (ids, watched) in seen.iter_mut().filter(|(_, watched)| !**watched) {
+            if self.cgroups.place(ids).is_some_and(|place| place.wanted) {
+                throttling
+                    .watch(&self.cgroups.levels_in(throttling.hierarchy, ids).unwrap_or_default());
+                *watched = true;
+            }
         }
     }
 
@@ -141,6 +159,9 @@ impl Collector {
         Some(Step::Process(match event {
             Event::Sample(sample) => {
                 let verdict = self.cgroups.verdict(&sample.header.cgroups);
+                if let Some((_, seen)) = &mut self.throttling {
+                    seen.entry(sample.header.cgroups).or_default();
+                }
                 return (verdict != Verdict::Reject).then_some(Step::Sample(sample));
             }
             Event::KernelCode { start, length, name } => {
@@ -211,6 +232,7 @@ impl Collector {
                 self.timeline.push(before, Step::Process(Change::Gone { pid }));
             }
         }
+        self.throttling.iter_mut().for_each(|(throttling, _)| throttling.update());
         self.files.sweep();
         self.locations.exchange_names(&self.files);
         self.samples.shed();
@@ -223,6 +245,10 @@ impl Collector {
         self.receive(capture);
         self.advance(u64::MAX);
         self.cgroups.decide(true);
+        if let Some((throttling, _)) = &mut self.throttling {
+            throttling.update();
+            recording.throttled_seconds = throttling.seconds();
+        }
         if self.was_blind {
             recording.warnings.push(Warning::new(
                 "lost-mappings",

@@ -4,14 +4,14 @@ use std::rc::Rc;
 
 use profiler_ebpf::config::CgroupIds;
 use profiler_ebpf::unwind::WalkEnd;
-use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, flag};
+use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, SampleHeader, flag};
 use rustc_hash::FxHashMap;
 
 use super::locations::Locations;
 use super::start_code;
 use crate::capture::{Sample, host};
 use crate::process::AddressSpace;
-use crate::profile::interrupts::{Role, classify};
+use crate::profile::interrupts::{Context, Interrupt, Role, Vector, classify};
 use crate::profile::rows::{Key, MAX_ROWS, Rows};
 use crate::profile::text::until_nul;
 use crate::profile::{Id, Interner, Profile, Stack, StackEnd, Task};
@@ -67,7 +67,7 @@ impl Samples {
         locations: &mut Locations,
     ) {
         let header = &sample.header;
-        self.read_kernel_half(sample.halves().0, locations);
+        self.read_kernel_half(sample, locations);
         let idle = header.flags & flag::IDLE != 0;
         if idle && !self.keep_idle && self.scratch.0.0.interrupt.is_none() {
             return;
@@ -94,7 +94,12 @@ impl Samples {
         self.count += 1;
     }
 
-    fn read_kernel_half(&mut self, addresses: &[u64], locations: &mut Locations) {
+    fn read_kernel_half(&mut self, sample: &Sample, locations: &mut Locations) {
+        let (mut addresses, hidden) = (sample.halves().0, locations.kernel_is_hidden());
+        if hidden {
+            // Without names or a known base, one frame says as much as all of them.
+            addresses = &addresses[..addresses.len().min(1)];
+        }
         let ((stack, _), roles) = &mut self.scratch;
         stack.frames.clear();
         roles.clear();
@@ -107,8 +112,12 @@ impl Samples {
             interrupted = frame.saves_registers;
         }
         stack.kernel_frames = addresses.len();
-        stack.kernel_truncated = addresses.len() >= self.kernel_limit;
-        stack.interrupt = classify(roles);
+        stack.kernel_truncated = !hidden && addresses.len() >= self.kernel_limit;
+        stack.interrupt = if hidden {
+            traced_interrupt(&sample.header, addresses.len())
+        } else {
+            classify(roles)
+        };
     }
 
     fn read_user_half(
@@ -185,4 +194,12 @@ impl Samples {
         let stacks = self.stacks.into_list().into_iter().map(settle).collect();
         profile.stacks = stacks;
     }
+}
+
+/// The handler that the tracepoints saw a sample in.
+fn traced_interrupt(header: &SampleHeader, frames: usize) -> Option<Interrupt> {
+    let softirq =
+        header.softirq.checked_sub(1).map(|number| Context::Softirq(Vector::numbered(number)));
+    let context = (header.flags & flag::IN_HARDIRQ != 0).then_some(Context::Hardirq).or(softirq)?;
+    (frames > 0).then_some(Interrupt { context, frames })
 }

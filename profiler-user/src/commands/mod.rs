@@ -25,7 +25,7 @@ Examples:
 
 /// A whole-system CPU profiler for Linux. Without a subcommand, it records.
 #[derive(Parser)]
-#[command(name = "bpfprof", version, args_conflicts_with_subcommands = true, after_help = EXAMPLES)]
+#[command(name = "bpfprof", version, args_conflicts_with_subcommands = true, after_help = EXAMPLES, subcommand_value_name = "SUBCOMMAND", subcommand_help_heading = "Subcommands", override_usage = "bpfprof [record] [OPTIONS] [-- COMMAND...]\n       bpfprof SUBCOMMAND [OPTIONS]")]
 struct Cli {
     #[command(subcommand)]
     action: Option<Action>,

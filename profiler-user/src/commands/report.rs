@@ -25,10 +25,15 @@ pub fn run(args: &Args) -> Result<()> {
     args.verbosity.install_logger();
     let mut outputs = args.show.outputs(Fallback::Table, std::slice::from_ref(&args.profile))?;
     let profile = load(&args.profile).map_err(|error| {
-        anyhow!(
-            "cannot read {}: {error:#}\n  give a profile.pb.gz that `bpfprof record` wrote",
-            args.profile.display()
-        )
+        let denied = error
+            .downcast_ref::<std::io::Error>()
+            .is_some_and(|it| it.kind() == std::io::ErrorKind::PermissionDenied);
+        let fix = if denied {
+            "a profile is for its owner alone; use sudo, or chown it"
+        } else {
+            "give a profile.pb.gz that `bpfprof record` wrote"
+        };
+        anyhow!("cannot read {}: {error:#}\n  {fix}", args.profile.display())
     })?;
     outputs.write_drawings(&args.show.drawing(&profile));
     outputs.write_summary(&Summary::of(&profile));

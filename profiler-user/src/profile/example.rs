@@ -18,7 +18,6 @@ pub fn profile(stacks: &[(&str, u64)]) -> Profile {
         rate: Rate::Frequency(100),
         target: "the whole machine".into(),
         duration_nanoseconds: 2_000_000_000,
-        sees_softirqs: true,
         ..Recording::default()
     };
     let mut profile = Profile { recording, ..Profile::default() };

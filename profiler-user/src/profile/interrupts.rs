@@ -44,6 +44,10 @@ impl Vector {
         VECTORS[usize::from(self.0)].0
     }
 
+    pub fn numbered(number: u8) -> Option<Self> {
+        (usize::from(number) < VECTORS.len()).then_some(Self(number))
+    }
+
     pub fn from_name(name: &str) -> Option<Self> {
         VECTORS.iter().position(|(vector, _)| *vector == name).map(|index| Self(index as u8))
     }

@@ -14,7 +14,7 @@ pub mod example;
 
 pub use code::{Function, Line, Location, Module, ModuleKind, Unnamed};
 pub use list::{Id, Interner, List};
-pub use recording::{Overhead, Rate, Recording, Warning};
+pub use recording::{Handler, HandlerKind, Overhead, Rate, Recording, Warning};
 
 use interrupts::Interrupt;
 

@@ -17,10 +17,14 @@ pub struct Recording {
     pub start_unix_nanoseconds: i64,
     pub duration_nanoseconds: u64,
     pub lost_samples: u64,
-    /// Whether softirq work could be told from the task's.
-    pub sees_softirqs: bool,
+    /// Whether only some tasks were sampled.
+    pub has_target: bool,
     /// Whether the event can land inside a hard interrupt handler.
     pub sees_hardirqs: bool,
+    /// With `--irq-times`, each interrupt handler that ran.
+    pub handlers: Option<Vec<Handler>>,
+    /// How long CPU limits held the target back, summed over CPUs.
+    pub throttled_seconds: Option<f64>,
     /// The detail that was given up to bound the number of rows.
     pub merged: Vec<String>,
     pub overhead: Option<Overhead>,
@@ -40,6 +44,23 @@ impl Default for Rate {
     fn default() -> Self {
         Self::Period(1)
     }
+}
+
+/// The exact time of one softirq vector, device or system interrupt, without what interrupted it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Handler {
+    pub kind: HandlerKind,
+    pub name: String,
+    pub count: u64,
+    pub seconds: f64,
+    pub longest_seconds: f64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum HandlerKind {
+    Softirq,
+    Hardirq,
 }
 
 /// What the profiler itself cost.

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::view::{Mode, View};
-use super::{Id, Module, Overhead, Profile, StackEnd, Unnamed, Warning, text};
+use super::{Container, Handler, Id, Module, Overhead, Profile, StackEnd, Unnamed, Warning, text};
 
 /// A fault that touches less of the profile than this is not worth a line of advice.
 const WORTH_ADVICE: f64 = 0.01;
@@ -22,6 +22,21 @@ pub struct Summary {
     pub named_frames: Option<f64>,
     pub overhead: Option<Overhead>,
     pub warnings: Vec<Warning>,
+    /// The busiest first.
+    pub containers: Vec<ContainerShare>,
+    /// With a target, the sampled share of its time on the CPU that went to interrupts.
+    pub target_interrupt_share: Option<f64>,
+    pub throttled_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub interrupts: Option<Vec<Handler>>,
+}
+
+/// A container's own work: the interrupts that landed on it are not.
+#[derive(Debug, PartialEq, Serialize)]
+pub struct ContainerShare {
+    pub name: String,
+    pub id: String,
+    pub share: f64,
 }
 
 #[derive(Debug, PartialEq, Serialize)]
@@ -70,7 +85,7 @@ impl Summary {
             shares: Shares {
                 user: share(Mode::User),
                 kernel: share(Mode::Kernel),
-                softirq: share(Mode::Softirq).filter(|_| recording.sees_softirqs),
+                softirq: share(Mode::Softirq),
                 hardirq: share(Mode::Hardirq).filter(|_| recording.sees_hardirqs),
             },
             complete_stacks: ratio(ends[StackEnd::Root as usize], total),
@@ -78,8 +93,35 @@ impl Summary {
                 .then(|| (1.0 - unnamed.iter().map(|(_, share)| share).sum::<f64>()).max(0.0)),
             overhead: recording.overhead,
             warnings,
+            containers: container_shares(profile, total),
+            target_interrupt_share: ratio(
+                modes[Mode::Softirq as usize] + modes[Mode::Hardirq as usize],
+                total,
+            )
+            .filter(|_| recording.has_target),
+            throttled_seconds: recording.throttled_seconds,
+            interrupts: recording.handlers.clone(),
         }
     }
+}
+
+fn container_shares(profile: &Profile, total: u64) -> Vec<ContainerShare> {
+    let mut weights = std::collections::BTreeMap::<_, u64>::new();
+    for row in profile.rows.iter().filter(|row| profile.stacks[row.stack].interrupt.is_none()) {
+        if let Some(container) = &profile.tasks[row.task].container {
+            *weights.entry(container).or_default() += profile.weight(row);
+        }
+    }
+    let mut weights = Vec::from_iter(weights);
+    weights.sort_by_key(|(_, weight)| std::cmp::Reverse(*weight));
+    let share = |(container, weight): (&Container, u64)| {
+        Some(ContainerShare {
+            name: container.label(),
+            id: container.id.clone(),
+            share: ratio(weight, total)?,
+        })
+    };
+    weights.into_iter().filter_map(share).collect()
 }
 
 /// For each module, the share of all frames that are in it and have no name; largest first.

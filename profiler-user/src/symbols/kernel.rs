@@ -45,6 +45,14 @@ pub struct Symbols {
     recent: BTreeMap<u64, (u64, Option<String>)>,
 }
 
+/// The same as [`Symbols::are_hidden`], without reading them all.
+pub fn names_are_hidden() -> bool {
+    let Ok(file) = std::fs::File::open("/proc/kallsyms") else { return true };
+    let first_code =
+        BufReader::new(file).lines().map_while(Result::ok).find(|line| line.contains(" T "));
+    first_code.is_none_or(|line| line.trim_start_matches('0').starts_with(' '))
+}
+
 impl Symbols {
     pub fn read() -> Self {
         let Ok(file) = std::fs::File::open("/proc/kallsyms") else { return Self::default() };

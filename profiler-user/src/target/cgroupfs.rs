@@ -130,6 +130,30 @@ pub fn find(path: &Path) -> Result<Subtree> {
     Ok(found.swap_remove(0).1)
 }
 
+/// The v2 cgroups that have a process, by their paths from where v2 is mounted.
+pub fn populated_paths() -> Vec<String> {
+    let Some(mount) = mounts().into_iter().find(|mount| mount.hierarchy == Hierarchy::V2) else {
+        return Vec::new();
+    };
+    let (mut found, mut folders) = (Vec::new(), vec![mount.point.clone()]);
+    while let Some(folder) = folders.pop() {
+        let entries = folder.read_dir().into_iter().flatten().flatten();
+        for child in
+            entries.filter(|it| it.file_type().is_ok_and(|kind| kind.is_dir())).map(|it| it.path())
+        {
+            if std::fs::read_to_string(child.join("cgroup.events"))
+                .is_ok_and(|it| it.contains("populated 1"))
+            {
+                found.extend(
+                    child.strip_prefix(&mount.point).map(|path| format!("/{}", path.display())),
+                );
+                folders.push(child);
+            }
+        }
+    }
+    found
+}
+
 fn is_populated(folder: &Path) -> bool {
     let children = || folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     std::fs::read(folder.join("cgroup.procs")).is_ok_and(|pids| !pids.is_empty())

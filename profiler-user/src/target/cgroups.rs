@@ -112,6 +112,8 @@ impl Cgroups {
                 .filter(|it| self.hierarchies.contains(&it.0));
             self.old_paths.extend(watched.map(|(_, path)| path));
         }
+        // Under v2, this also finds those whose processes are outside our pid namespace.
+        self.old_paths.extend(cgroupfs::populated_paths());
         self.catalog.refresh();
         self.old_paths.iter().flat_map(|path| self.catalog.containers_along(path)).collect()
     }
@@ -184,6 +186,12 @@ impl Cgroups {
         place.wanted = in_subtree && self.filter.allows(&place.containers);
         let named = place.containers.last().is_some_and(|container| !container.name.is_empty());
         (place, all_old || named || !in_subtree)
+    }
+
+    /// The path of these cgroups in one hierarchy, as ids and names from the root down.
+    pub fn levels_in(&self, hierarchy: Hierarchy, ids: &CgroupIds) -> Option<Vec<(u64, &str)>> {
+        let slot = self.hierarchies.iter().position(|watched| *watched == hierarchy)?;
+        self.ancestry(slot, ids[slot])
     }
 
     /// Ids and names from the root down, if every level has been announced.

@@ -9,6 +9,7 @@ mod containers;
 pub mod cpus;
 pub mod procfs;
 mod runtimes;
+mod throttling;
 mod user;
 
 use std::ffi::OsString;
@@ -19,6 +20,7 @@ use anyhow::{Result, bail, ensure};
 pub use cgroupfs::{Hierarchy, mounts as cgroup_mounts};
 pub use cgroups::{Cgroups, Verdict};
 pub use command::{LaunchError, launch};
+pub use throttling::Throttling;
 pub use user::User;
 
 use crate::profile::text::printable;
@@ -143,6 +145,10 @@ impl Target {
 
     pub fn selects_ids(&self) -> bool {
         self.command.is_some() || self.request.selects_ids()
+    }
+
+    pub fn selects_tasks(&self) -> bool {
+        self.command.is_some() || self.request.selects_tasks()
     }
 
     pub fn describe(&self) -> String {

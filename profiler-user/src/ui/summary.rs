@@ -4,7 +4,7 @@ use super::{Style, styled};
 use crate::profile::summary::{Summary, costs, ratio};
 use crate::profile::text::{count, percent, printable};
 use crate::profile::view::View;
-use crate::profile::{Profile, Warning};
+use crate::profile::{HandlerKind, Profile, Warning};
 
 const HOTTEST: usize = 5;
 
@@ -33,6 +33,16 @@ pub fn text(
             ("hardirq", shares.hardirq),
         ];
         row("shares", modes.map(|(mode, it)| format!("{mode} {}", share(it))).join(", "));
+        if let Some(interrupts) = summary.target_interrupt_share {
+            let kind = if shares.hardirq.is_some() { "interrupts" } else { "softirqs" };
+            row("target", format!("{} of its time on the CPU went to {kind}", percent(interrupts)));
+        }
+        for (rank, container) in summary.containers.iter().take(HOTTEST).enumerate() {
+            row(
+                if rank == 0 { "containers" } else { "" },
+                format!("{:>6} {}", percent(container.share), container.name),
+            );
+        }
         let total = view.total();
         for (rank, cost) in costs(view).iter().take(HOTTEST).filter(|cost| cost.own > 0).enumerate()
         {
@@ -44,6 +54,16 @@ pub fn text(
         }
         let (whole, named) = (share(summary.complete_stacks), share(summary.named_frames));
         row("quality", format!("{whole} of stacks whole, {named} of frames named"));
+    }
+    for (rank, handler) in summary.interrupts.iter().flatten().take(2 * HOTTEST).enumerate() {
+        let kind = if handler.kind == HandlerKind::Softirq { "softirq" } else { "hardirq" };
+        let (total, longest) = (handler.seconds * 1e3, handler.longest_seconds * 1e6);
+        let text = format!(
+            "{total:>9.2} ms {kind} {}: {} times, longest {longest:.0} µs",
+            handler.name,
+            count(handler.count)
+        );
+        row(if rank == 0 { "interrupts" } else { "" }, text);
     }
     if let Some(cost) = summary.overhead {
         row(

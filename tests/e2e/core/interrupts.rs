@@ -1,4 +1,4 @@
-use bpfprof_tests::programs::UDP;
+use bpfprof_tests::programs::{ALPHA, UDP};
 use bpfprof_tests::record;
 
 #[test]
@@ -13,7 +13,10 @@ fn softirq_work_is_not_charged_to_the_sender() {
         assert_eq!(folded.under(&["udp", softirq_frame]), 0, "{softirq_frame}");
     }
     assert!((recorded.figure("shares/softirq") - folded.share_under(&["[softirq]"])).abs() < 1e-9);
-    assert!(recorded.summary["shares"]["hardirq"].is_null());
+    assert!(
+        recorded.summary["shares"]["hardirq"].is_null()
+            && recorded.warning("hardirq-not-visible").is_some()
+    );
 
     let inline = recorded.view(&["--interrupts", "inline"]);
     assert_eq!(inline.total(), folded.total());
@@ -27,4 +30,50 @@ fn softirq_work_is_not_charged_to_the_sender() {
         hidden.total(),
         folded.total() - folded.under(&["[softirq]"]) - folded.under(&["[hardirq]"])
     );
+}
+
+#[test]
+fn timed_and_sampled_softirq_shares_agree() {
+    let recorded = record(&["-e", "cpu-clock", "--irq-times", "--", &UDP.path(), "4"]);
+    let handlers = recorded.summary["interrupts"].as_array().unwrap();
+    let receive =
+        handlers.iter().find(|it| it["kind"] == "softirq" && it["name"] == "NET_RX").unwrap();
+    let figure = |key: &str| receive[key].as_f64().unwrap();
+    let timed = figure("seconds") / (recorded.figure("event_count") / 1e9);
+    let sampled = recorded.folded.share_under(&["[softirq]", "NET_RX"]);
+    println!("NET_RX: {timed:.3} timed, {sampled:.3} sampled");
+    assert!((timed / sampled - 1.0).abs() < 0.2, "{timed} against {sampled}");
+    assert!(
+        figure("count") > 1000.0
+            && figure("longest_seconds") >= figure("seconds") / figure("count")
+    );
+    assert!(handlers.iter().any(|it| it["kind"] == "hardirq"), "the timer ticks on a busy CPU");
+    assert!(recorded.warning("hardirq-not-visible").is_none());
+    assert!(
+        recorded.figure("target_interrupt_share") >= sampled
+            && recorded.messages.contains("of its time on the CPU went to")
+    );
+}
+
+#[test]
+fn the_samplers_own_interrupt_never_shows() {
+    let recorded =
+        record(&["-e", "cpu-clock", "-F", "2500", "--irq-times", "--", &ALPHA.path(), "1"]);
+    let whole = recorded.view(&["--interrupts", "inline"]).text;
+    assert!(
+        ["perf_swevent_hrtimer", "bpf_prog_", "__perf_event_overflow"]
+            .iter()
+            .all(|it| !whole.contains(it)),
+        "{whole}"
+    );
+    let hard = recorded.summary["interrupts"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|it| it["kind"] == "hardirq");
+    let count: u64 = hard
+        .filter(|it| it["name"].as_str().unwrap().contains("timer"))
+        .map(|it| it["count"].as_u64().unwrap())
+        .sum();
+    assert!(count < recorded.samples() / 2, "{}", recorded.messages);
 }

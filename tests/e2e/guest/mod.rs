@@ -1,10 +1,16 @@
 //! Tests that change the machine, or need one unlike the host. `cargo xtask test` runs each module
 //! in the guests that suit it.
 
+mod engines;
 mod exact;
 mod many_cpus;
 mod pmu;
 mod system;
+
+fn assert_in_guest() {
+    let in_guest = std::env::var_os(bpfprof_tests::programs::PREBUILT_VARIABLE).is_some();
+    assert!(in_guest, "CANNOT RUN HERE: this changes the machine, so it runs only in a guest");
+}
 
 /// Sets a file under `/proc/sys` or `/sys` until it is dropped.
 struct Setting {
@@ -14,8 +20,7 @@ struct Setting {
 
 impl Setting {
     fn new(path: &str, value: &str) -> Self {
-        let in_guest = std::env::var_os(bpfprof_tests::programs::PREBUILT_VARIABLE).is_some();
-        assert!(in_guest, "CANNOT RUN HERE: this changes the machine, so it runs only in a guest");
+        assert_in_guest();
         let before = std::fs::read_to_string(path).unwrap();
         std::fs::write(path, value).unwrap();
         Self { path: path.into(), before }

@@ -4,7 +4,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::time::Duration;
 
-use bpfprof_tests::programs::{ALPHA, BETA, SYSCALLS};
+use bpfprof_tests::programs::{ALPHA, BETA, SYSCALLS, UDP};
 use bpfprof_tests::recording::{binary, plain};
 use bpfprof_tests::{Recorder, Running, assert_refused, bpfprof, record, scratch, text};
 use tempfile::TempDir;
@@ -88,6 +88,16 @@ fn hidden_kernel_addresses_cost_only_kernel_names() {
 
 #[test]
 #[ignore = "changes sysctls: runs in the x86-64 guests"]
+fn softirqs_stand_apart_even_without_kernel_names() {
+    let share = || record(&["--", &UDP.path(), "3"]).folded.share_under(&["[softirq]", "NET_RX"]);
+    let with_names = share();
+    let _hidden = Setting::sysctl("kptr_restrict", "2");
+    let without = share();
+    assert!((0.6..1.5).contains(&(without / with_names)), "{without} against {with_names}");
+}
+
+#[test]
+#[ignore = "changes sysctls: runs in the x86-64 guests"]
 fn a_rate_above_the_limit_is_refused_and_a_default_gives_way() {
     // The kernel refuses a new limit while its throttle is off.
     let _throttle = Setting::sysctl("perf_cpu_time_max_percent", "99");
@@ -120,4 +130,24 @@ fn a_cpu_that_comes_online_joins_each_time() {
     for path in [["[cpu 0]", "alpha_work"], ["[cpu 1]", "alpha_work"], ["[cpu 1]", "beta_work"]] {
         assert!(by_cpu.under(&path) > 25, "{path:?}\n{by_cpu}");
     }
+}
+
+#[test]
+#[ignore = "needs a machine that is otherwise idle: runs in the x86-64 guests"]
+fn a_softirq_on_an_idle_cpu_counts_though_the_idle_loop_does_not() {
+    // Packet steering has the idle CPU 1 receive what CPU 0 sends.
+    let _steering = Setting::new("/sys/class/net/lo/queues/rx-0/rps_cpus", "2");
+    let _sender = Running::start("taskset", &["-c", "0", &UDP.path(), "600"]);
+    let recorded = record(&["-d", "2", "-F", "499", "--cpu", "1"]);
+    assert_eq!(recorded.folded.under(&["swapper"]), 0);
+    let on_idle =
+        recorded.view(&["--interrupts", "inline"]).under(&["swapper", "net_rx_action_[k]"]);
+    assert!(
+        on_idle > 10 && recorded.folded.under(&["[softirq]", "NET_RX"]) >= on_idle,
+        "{}",
+        recorded.folded
+    );
+    assert!(
+        record(&["-d", "1", "--cpu", "1", "--idle"]).folded.under(&["swapper", "do_idle_[k]"]) > 0
+    );
 }

@@ -53,7 +53,7 @@ fn a_precise_event_stores_its_instruction_beside_the_stack() {
         "-tags",
         &recorded.profile(),
     ]));
-    assert!(tags.contains("exact_location"), "{tags}");
+    assert!(tags.contains("exact_address"), "{tags}");
 }
 
 #[test]

@@ -17,7 +17,7 @@ fn bad_input_fails_before_sampling_with_its_cause_and_its_fix() {
         (&["--cgroup", "/no/such"], 1, &["no cgroup is at /no/such", "/proc/PID/cgroup"]),
         (&["--cgroup", "/etc"], 1, &["no cgroup is at /etc"]),
         (&["--cpu", "0-4000000000"], 1, &["there is no CPU", "online CPUs: 0"]),
-        (&["-o", "/no/such/folder.svg"], 1, &["/no/such/folder.svg", "No such file", "-o"]),
+        (&["-o", "/no/such/folder.svg"], 1, &["/no/such/folder.svg", "No such file", "folder"]),
         (&["-o", "/proc/x.svg"], 1, &["cannot write /proc/x.svg"]),
         (&["--summary", "/tmp"], 1, &["it is a folder"]),
         (

@@ -55,6 +55,14 @@ fn go_tool_pprof_opens_the_stored_profile() {
         top.lines().find(|line| line.ends_with(" parse")).unwrap().split_whitespace().collect();
     let inline = recorded.view(&["--interrupts", "inline"]);
     assert_eq!(parse[3], inline.under(&["parse"]).to_string(), "{top}");
+    let rewritten = recorded.folder.path().join("rewritten.pb.gz");
+    succeed(
+        Command::new("go")
+            .args(["tool", "pprof", "-proto", "-output"])
+            .arg(&rewritten)
+            .arg(recorded.profile()),
+    );
+    assert_eq!(succeed(bpfprof(&["report", "-o", "-"]).arg(rewritten)), recorded.folded.text);
     assert!(pprof("-tags").contains("process"));
     assert!(!pprof("-raw").contains("0xffff"), "kernel addresses are relative");
 }

@@ -5,7 +5,7 @@ export PATH=/usr/sbin:/usr/bin:/sbin:/bin:/busybox
 # runc cannot pivot out of the initramfs, so everything moves to a tmpfs.
 if [ "$1" != moved ]; then
     busybox mkdir /busybox /new
-    busybox --install -s /busybox
+    /bin/busybox --install -s /busybox
     mount -t tmpfs -o mode=755 none /new
     for entry in /*; do [ "$entry" = /new ] || cp -a "$entry" /new; done
     exec switch_root /new /init moved
@@ -18,7 +18,11 @@ mount -t sysfs sysfs /sys
 mount -t devtmpfs dev /dev
 mkdir -p /dev/pts /dev/shm
 mount -t devpts pts /dev/pts
-chmod 1777 /tmp
+mkdir -p /var/tmp
+chmod 1777 /tmp /var/tmp /dev/shm
+ln -s /run /var/run
+printf 'root:x:0:0::/root:/bin/sh\nuser:x:1000:1000::/home/user:/bin/sh\n' > /etc/passwd
+touch /etc/group /etc/hosts /etc/resolv.conf /etc/subuid /etc/subgid
 [ -e /bin/sh ] || ln -s busybox /bin/sh
 ip link set lo up
 for module in /modules/*.ko; do insmod "$module"; done

@@ -65,6 +65,15 @@ pub const GUESTS: &[Guest] = &[
         tests: &["guest::exact::"],
     },
     Guest {
+        name: "engines",
+        architecture: Architecture::X86_64,
+        kernel: "linux-image-6.12-cloud-amd64",
+        machine: "-smp 2 -cpu max",
+        cgroups: "v2",
+        packages: &["docker.io", "containerd", "podman", "runc"],
+        tests: &["guest::engines::"],
+    },
+    Guest {
         name: "many-cpus",
         architecture: Architecture::X86_64,
         kernel: "linux-image-6.12-cloud-amd64",

@@ -63,7 +63,7 @@ impl Destination {
         let is_stdout = ["-", "/dev/stdout"].iter().any(|name| path == Path::new(name));
         let kind = if is_stdout { Ok(Kind::Stdout) } else { Kind::find(path) };
         let kind = kind.map_err(|error| {
-            anyhow!("cannot write {}: {error}\n  name another place with -o", path.display())
+            anyhow!("cannot write {}: {error}\n  name a file in a folder that exists and that you may write to", path.display())
         })?;
         Ok(Self { path: path.into(), kind })
     }

@@ -32,6 +32,9 @@ pub struct Sampling {
     /// Keep the idle loop's samples
     #[arg(long)]
     pub idle: bool,
+    /// Also time each interrupt handler exactly, with tracepoints
+    #[arg(long)]
+    pub irq_times: bool,
     /// Also look for container names in this data or state folder of a runtime (repeatable)
     #[arg(long = "runtime-root", value_name = "DIR")]
     pub runtime_roots: Vec<PathBuf>,

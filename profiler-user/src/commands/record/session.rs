@@ -6,7 +6,7 @@ use anyhow::Result;
 use tokio::time::{Instant, sleep_until};
 
 use super::Sampling;
-use crate::capture::{Capture, Marks, Settings, Totals, host};
+use crate::capture::{Capture, Marks, Settings, Totals, Tracing, host};
 use crate::collect::Collector;
 use crate::profile::text::count;
 use crate::profile::{Overhead, Profile, Recording, Warning};
@@ -22,7 +22,6 @@ pub struct Session {
     capture: Capture,
     collector: Collector,
     recording: Recording,
-    has_filter: bool,
     last_drained: Instant,
 }
 
@@ -41,6 +40,11 @@ impl Session {
             hierarchies: cgroups.hierarchies(),
             counter: sampling.event,
             rate,
+            tracing: match (sampling.irq_times, kernel::names_are_hidden()) {
+                (true, _) => Tracing::Time,
+                (_, true) => Tracing::Follow,
+                _ => Tracing::Off,
+            },
             kernel_walker: sampling.kernel_walker,
             verbose,
         })?;
@@ -54,16 +58,16 @@ impl Session {
             event: capture.counter.to_string(),
             rate,
             target: target.describe(),
-            sees_softirqs: !kernel.are_hidden(),
-            sees_hardirqs: !kernel.are_hidden() && capture.counter.sees_hardirqs(),
+            has_target: target.selects_tasks(),
+            handlers: sampling.irq_times.then(Vec::new),
+            sees_hardirqs: capture.counter.sees_hardirqs(),
             warnings: Vec::from_iter(
                 kernel.check().err().map(|it| it.as_warning("kernel-names-hidden")),
             ),
             ..Recording::default()
         };
         let collector = Collector::new(target, cgroups, kernel, sampling.idle, &capture);
-        let has_filter = target.command.is_some() || target.request.selects_tasks();
-        Ok(Self { capture, collector, recording, has_filter, last_drained: Instant::now() })
+        Ok(Self { capture, collector, recording, last_drained: Instant::now() })
     }
 
     /// What the user should know before the recording runs.
@@ -108,6 +112,21 @@ impl Session {
             totals.bpf_nanoseconds as f64 / 1e9;
         recording.lost_samples = totals.dropped + totals.skipped;
         recording.warnings.extend(loss_warnings(&totals));
+        let measures_time = ["cpu-clock", "cycles"].contains(&recording.event_name());
+        match &mut recording.handlers {
+            Some(handlers) => *handlers = self.capture.handlers(),
+            None if !recording.sees_hardirqs && measures_time => {
+                let message = "hardirq time is not visible to this event, and falls on the code that runs next; --irq-times measures it";
+                recording.warnings.push(Warning::new("hardirq-not-visible", message));
+            }
+            None => {}
+        }
+        if let Some(seconds) = recording.throttled_seconds.filter(|seconds| *seconds > 0.0) {
+            let message = format!(
+                "the target was throttled by its CPU limit for {seconds:.2} s, which no sample shows; raise the limit, or run fewer threads"
+            );
+            recording.warnings.push(Warning::new("throttled", message));
+        }
         if !recording.merged.is_empty() {
             let merged = recording.merged.join(" and ");
             let message = format!(
@@ -116,7 +135,7 @@ impl Session {
             recording.warnings.push(Warning::new("detail-merged", message));
         }
         if profile.rows.is_empty() {
-            recording.warnings.push(Warning::new("no-samples", match self.has_filter {
+            recording.warnings.push(Warning::new("no-samples", match recording.has_target {
                 true => "no samples: the target was asleep, ended too soon, or matched nothing; record longer, or raise -F",
                 false => "no samples: the CPUs were idle, or the event never happened; --idle keeps the idle loop",
             }));

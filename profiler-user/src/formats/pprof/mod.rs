@@ -16,13 +16,24 @@ const VERSION: u32 = 1;
 const VERSION_COMMENT: &str = "bpfprof format ";
 const FACTS_COMMENT: &str = "bpfprof recording ";
 
+/// The system name of `[truncated]` and `[broken stack]`. No symbol can have it.
+const GAP_NAME: &str = "\0gap";
+
 /// What pprof has no field for.
 #[derive(Serialize, Deserialize)]
 struct Facts {
     #[serde(flatten)]
     recording: Recording,
-    /// In the order of the mappings.
-    modules: Vec<(ModuleKind, Unnamed)>,
+    modules: Vec<ModuleFacts>,
+}
+
+/// Found by path and build id, since a tool that rewrites a profile renumbers its mappings.
+#[derive(Serialize, Deserialize)]
+struct ModuleFacts {
+    path: String,
+    build_id: String,
+    kind: ModuleKind,
+    unnamed: Unnamed,
 }
 
 mod label {
@@ -45,7 +56,8 @@ mod label {
     pub const KERNEL_FRAMES: &str = "kernel_frames";
     pub const KERNEL_END: &str = "kernel_end";
     pub const STACK_END: &str = "stack_end";
-    pub const EXACT: &str = "exact_location";
+    pub const EXACT_FILE: &str = "exact_file";
+    pub const EXACT_ADDRESS: &str = "exact_address";
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@ use flate2::read::MultiGzDecoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use super::{FACTS_COMMENT, Facts, VERSION, VERSION_COMMENT, label, proto};
+use super::{FACTS_COMMENT, Facts, GAP_NAME, VERSION, VERSION_COMMENT, label, proto};
 use crate::profile::interrupts::{Context, Interrupt, Vector};
 use crate::profile::{
     Container, Function, Id, Interner, Line, Location, Module, Pod, Profile, Row, Slice, Stack,
@@ -55,22 +55,30 @@ fn convert(message: &proto::Profile, strings: &[Cow<str>], facts: Facts) -> Opti
     let text = |index: u64| Some(strings.get(index as usize)?.to_string());
     let mut profile = Profile { recording: facts.recording, ..Profile::default() };
 
+    let described: FxHashMap<_, _> =
+        facts.modules.iter().map(|it| ((&it.path, &it.build_id), it)).collect();
     let mut modules = FxHashMap::default();
-    for (index, mapping) in message.mappings.iter().enumerate() {
-        let (kind, unnamed) = facts.modules.get(index).copied().unwrap_or_default();
+    for mapping in &message.mappings {
         let (path, build_id) = (text(mapping.file_name)?, text(mapping.build_id)?);
+        let (kind, unnamed) =
+            described.get(&(&path, &build_id)).map(|it| (it.kind, it.unnamed)).unwrap_or_default();
         modules.insert(mapping.id, profile.modules.push(Module { kind, path, build_id, unnamed }));
     }
-    // The last two functions and locations are the markers of gaps.
-    let real = |length: usize| length.saturating_sub(2);
-    let mut functions = FxHashMap::default();
-    for function in &message.functions[..real(message.functions.len())] {
+    let (mut functions, mut gaps) = (FxHashMap::default(), Vec::new());
+    for function in &message.functions {
         let (name, full_name) = (text(function.name)?, text(function.system_name)?);
+        if full_name == GAP_NAME {
+            gaps.push(function.id);
+            continue;
+        }
         let file = text(function.file)?;
         functions.insert(function.id, profile.functions.push(Function { name, full_name, file }));
     }
-    let mut locations = FxHashMap::default();
-    for location in &message.locations[..real(message.locations.len())] {
+    let (mut locations, mut exact) = (FxHashMap::default(), FxHashMap::default());
+    for location in &message.locations {
+        if location.lines.first().is_some_and(|line| gaps.contains(&line.function)) {
+            continue;
+        }
         let line = |line: &proto::Line| {
             let number = line.number.try_into().unwrap_or(0);
             Some(Line { function: *functions.get(&line.function)?, number })
@@ -79,6 +87,10 @@ fn convert(message: &proto::Profile, strings: &[Cow<str>], facts: Facts) -> Opti
         let module = modules.get(&location.mapping).copied();
         let id = profile.locations.push(Location { module, offset: location.address, lines });
         locations.insert(location.id, id);
+    }
+    if strings.iter().any(|text| text == label::EXACT_ADDRESS) {
+        let path = |location: &Location| location.module.map_or("", |id| &profile.modules[id].path);
+        exact.extend(profile.locations.with_ids().map(|(id, it)| ((path(it), it.offset), id)));
     }
 
     let (mut stacks, mut tasks) = (Interner::default(), Interner::default());
@@ -90,8 +102,11 @@ fn convert(message: &proto::Profile, strings: &[Cow<str>], facts: Facts) -> Opti
         (all_samples, all_events) =
             (all_samples.checked_add(samples)?, all_events.checked_add(events)?);
         let time = |key| labels.number(key).unwrap_or(0).min(i64::MAX as u64);
+        let exact = labels
+            .number(label::EXACT_ADDRESS)
+            .and_then(|at| exact.get(&(labels.text(label::EXACT_FILE), at)).copied());
         profile.rows.push(Row {
-            stack: stacks.intern(labels.stack(&sample.locations, &locations)?),
+            stack: stacks.intern(Stack { exact, ..labels.stack(&sample.locations, &locations)? }),
             task: tasks.intern(labels.task()),
             cpu: labels.number(label::CPU).map(|cpu| cpu as u32),
             slice: Slice { start: time(label::SLICE_START), length: time(label::SLICE_LENGTH) },
@@ -165,7 +180,7 @@ impl Labels<'_> {
             kernel_truncated: !self.text(label::KERNEL_END).is_empty(),
             end,
             interrupt: context.map(|context| Interrupt { context, frames }),
-            exact: self.number(label::EXACT).and_then(|id| locations.get(&id).copied()),
+            exact: None,
         })
     }
 }

@@ -7,9 +7,9 @@ use indexmap::IndexSet;
 use prost::Message;
 use rustc_hash::FxBuildHasher;
 
-use super::{FACTS_COMMENT, Facts, VERSION, VERSION_COMMENT, label, proto};
+use super::{FACTS_COMMENT, Facts, GAP_NAME, ModuleFacts, VERSION, VERSION_COMMENT, label, proto};
 use crate::profile::interrupts::Context;
-use crate::profile::{Id, Profile, Rate, Row, Stack, StackEnd, Task};
+use crate::profile::{Id, Module, Profile, Rate, Row, Stack, StackEnd, Task};
 
 /// Samples are encoded this many bytes at a time, so that they are never all in memory.
 const BATCH_BYTES: usize = 64 << 10;
@@ -22,7 +22,8 @@ pub fn write(profile: &Profile) -> Result<Vec<u8>> {
     let mut gzip = GzEncoder::new(Vec::new(), Compression::new(2));
 
     let tasks: Vec<_> = profile.tasks.iter().map(|task| strings.task_labels(task)).collect();
-    let stacks: Vec<_> = profile.stacks.iter().map(|stack| strings.stack_labels(stack)).collect();
+    let stacks: Vec<_> =
+        profile.stacks.iter().map(|stack| strings.stack_labels(stack, profile)).collect();
     let (mut batch, mut sample) = (Vec::new(), proto::Sample::default());
     for row in &profile.rows {
         let stack = &profile.stacks[row.stack];
@@ -88,7 +89,12 @@ fn all_but_samples(profile: &Profile, mut strings: Strings) -> Result<proto::Pro
     }));
     for marker in MARKED_ENDS.iter().filter_map(|end| end.marker()) {
         let (function, name) = (out.functions.len() as u64 + 1, strings.index(marker));
-        out.functions.push(proto::Function { id: function, name, system_name: name, file: 0 });
+        out.functions.push(proto::Function {
+            id: function,
+            name,
+            system_name: strings.index(GAP_NAME),
+            file: 0,
+        });
         let (id, lines) =
             (out.locations.len() as u64 + 1, vec![proto::Line { function, number: 0 }]);
         out.locations.push(proto::Location { id, lines, ..Default::default() });
@@ -108,7 +114,15 @@ fn all_but_samples(profile: &Profile, mut strings: Strings) -> Result<proto::Pro
     };
     out.time_nanos = recording.start_unix_nanoseconds;
     out.duration_nanos = recording.duration_nanoseconds as i64;
-    let modules = profile.modules.iter().map(|module| (module.kind, module.unnamed)).collect();
+    let modules = profile.modules.iter().cloned();
+    let modules = modules
+        .map(|Module { kind, path, build_id, unnamed }| ModuleFacts {
+            path,
+            build_id,
+            kind,
+            unnamed,
+        })
+        .collect();
     let facts = serde_json::to_string(&Facts { recording: recording.clone(), modules })?;
     // pprof prints each comment above its reports, unless it starts with `#`.
     let comments = [format!("{VERSION_COMMENT}{VERSION}"), format!("#{FACTS_COMMENT}{facts}")];
@@ -161,7 +175,7 @@ impl Strings {
         labels
     }
 
-    fn stack_labels(&mut self, stack: &Stack) -> Vec<proto::Label> {
+    fn stack_labels(&mut self, stack: &Stack, profile: &Profile) -> Vec<proto::Label> {
         let (context, vector) = match stack.interrupt.map(|interrupt| interrupt.context) {
             None => ("task", None),
             Some(Context::Softirq(vector)) => ("softirq", vector),
@@ -182,9 +196,13 @@ impl Strings {
         for (key, count, unit) in [
             (label::KERNEL_FRAMES, stack.kernel_frames as u64, "frames"),
             (label::INTERRUPT_FRAMES, stack.interrupt.map_or(0, |it| it.frames as u64), "frames"),
-            (label::EXACT, stack.exact.map_or(0, number), "id"),
         ] {
             labels.extend((count > 0).then(|| self.number(key, count, unit)));
+        }
+        if let Some(exact) = stack.exact.map(|id| &profile.locations[id]) {
+            let file = exact.module.map_or("", |id| &profile.modules[id].path);
+            labels.extend(self.texts(&[(label::EXACT_FILE, file)]));
+            labels.push(self.number(label::EXACT_ADDRESS, exact.offset, "address"));
         }
         labels
     }

@@ -1,0 +1,40 @@
+use std::process::Command;
+
+use bpfprof_tests::folded::assert_share;
+use bpfprof_tests::programs::UDP;
+use bpfprof_tests::{Recorder, Running, scratch, succeed};
+
+#[test]
+fn the_inline_view_agrees_with_perf() {
+    let (sender, folder) = (Running::start(&UDP.path(), &["600"]), scratch());
+    let recorder = Recorder::start(&[
+        "-e",
+        "cpu-clock",
+        "-p",
+        &sender.pid(),
+        "-F",
+        "997",
+        "--interrupts",
+        "inline",
+    ]);
+    let perf =
+        |words: &str| succeed(Command::new("perf").args(words.split(' ')).current_dir(&folder));
+    perf(&format!(
+        "record --no-buildid-cache -e cpu-clock -g -F 1009 -p {} -- sleep 3",
+        sender.pid()
+    ));
+    let ours = recorder.stop().folded;
+    let script = perf("script -F ip,sym");
+    let samples: Vec<&str> =
+        script.split("\n\n").filter(|sample| !sample.trim().is_empty()).collect();
+    for function in ["net_rx_action", "udp_sendmsg", "udp_recvmsg"] {
+        let has = |sample: &&&str| {
+            sample.lines().any(|line| line.split_whitespace().nth(1) == Some(function))
+        };
+        let theirs = samples.iter().filter(has).count() as f64 / samples.len() as f64;
+        let share = ours.share_under(&["udp", &format!("{function}_[k]")]);
+        println!("{function}: {share:.3}, and by perf {theirs:.3}");
+        // Both sides have sampling error.
+        assert_share(function, share, theirs, samples.len() as u64 / 2);
+    }
+}
