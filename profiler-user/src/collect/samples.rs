@@ -113,11 +113,13 @@ impl Samples {
         }
         stack.kernel_frames = addresses.len();
         stack.kernel_truncated = !hidden && addresses.len() >= self.kernel_limit;
-        stack.interrupt = if hidden {
-            traced_interrupt(&sample.header, addresses.len())
-        } else {
-            classify(roles)
-        };
+        let traced = traced_interrupt(&sample.header, addresses.len());
+stack.interrupt = match (classify(roles), traced) {
+_ if hidden => traced,
+// Between the tracepoints, a vector's time includes the code that calls its handler.
+(Some(Interrupt { context: Context::Softirq(None), frames }), Some(Interrupt { context: context @ Context::Softirq(_), .. })) => Some(Interrupt { context, frames }),
+(named, _) => named,
+};
     }
 
     fn read_user_half(

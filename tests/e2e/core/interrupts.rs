@@ -61,7 +61,7 @@ fn the_samplers_own_interrupt_never_shows() {
         record(&["-e", "cpu-clock", "-F", "2500", "--irq-times", "--", &ALPHA.path(), "1"]);
     let whole = recorded.view(&["--interrupts", "inline"]).text;
     assert!(
-        ["perf_swevent_hrtimer", "bpf_prog_", "__perf_event_overflow"]
+        ["perf_swevent_hrtimer", "hrtimer_interrupt", "__perf_event_overflow"]
             .iter()
             .all(|it| !whole.contains(it)),
         "{whole}"
