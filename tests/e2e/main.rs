@@ -13,11 +13,16 @@ mod core {
 
 mod host {
     mod command;
+    mod debug_files;
+    mod debuginfod;
     mod endings;
     mod events;
+    mod hostile_files;
     mod inside_container;
     mod interrupts;
+    mod mappings;
     mod names;
+    mod oracle;
     mod outputs;
     mod refusals;
     mod report;

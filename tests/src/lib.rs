@@ -63,6 +63,17 @@ pub fn wait_until(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Runs a shell script in `folder`, which must succeed. `$0`, `$1` and so on are the `words`.
+#[track_caller]
+pub fn sh(folder: impl AsRef<Path>, script: &str, words: &[&str]) -> String {
+    succeed(Command::new("sh").args(["-ec", script]).args(words).current_dir(folder))
+}
+
+/// The path of `name` in `folder`, as an argument.
+pub fn within(folder: impl AsRef<Path>, name: &str) -> String {
+    folder.as_ref().join(name).to_str().unwrap().to_owned()
+}
+
 /// 64 hex digits, as a container's id has.
 pub fn random_id() -> String {
     let mut bytes = [0; 32];

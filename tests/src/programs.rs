@@ -37,6 +37,13 @@ pub const ALPHA: Program = Program::new("alpha", "hot.c", "-static -DHOT=alpha_w
 pub const BETA: Program = Program::new("beta", "hot.c", "-static -DHOT=beta_work");
 pub const GAMMA: Program = Program::new("gamma", "hot.c", "-static -DHOT=gamma_work");
 
+pub const INLINED: Program = Program::new("inlined", "inlined.c", "-g");
+pub const TRICKS: Program = Program::new("tricks", "tricks.c", "-pthread");
+pub const FIRST_PLUGIN: Program =
+    Program::new("first.so", "plugin.c", "-shared -fPIC -DHOT=first_work");
+pub const OTHER_PLUGIN: Program =
+    Program::new("other.so", "plugin.c", "-shared -fPIC -DHOT=other_work");
+
 /// Every program that a test in a guest uses.
 pub const FOR_GUESTS: &[Program] =
     &[SHARES, SYSCALLS, DEEP, UDP, FAMILY, NAPS, BPF_CHURN, FIXED, ALPHA, BETA, GAMMA];

@@ -41,15 +41,25 @@ pub fn static_tests(architecture: Architecture) -> Result<PathBuf> {
     executable(&mut for_musl(BUILD_TESTS, architecture)?)
 }
 
-/// No dependency has C in it, so Rust's own linker serves for every architecture.
+/// The only C, in the TLS library, needs no libc, so the GNU compiler and Rust's own linker serve.
 fn for_musl(words: &str, architecture: Architecture) -> Result<Command> {
     let target = architecture.static_target();
     install::rustup("target", &[&target])?;
+    let compiler = format!("{}-linux-gnu-gcc", architecture.gnu());
+    let package = format!("gcc-{}-linux-gnu", architecture.gnu().replace('_', "-"));
+    install::packages(&[
+        (&compiler, &package),
+        ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
+    ])?;
     let flags = [vec!["-Clinker=rust-lld".to_owned()], ebpf::remap_flags()?].concat();
     let mut command = cargo(words);
     command
         .args(["--locked", "--target", &target])
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    let maps = ebpf::remap_flags()?.join(" ").replace("--remap-path-prefix", "-ffile-prefix-map");
+    command
+        .env(format!("CC_{target}"), compiler)
+        .env(format!("CFLAGS_{target}"), maps + " -U_FORTIFY_SOURCE");
     Ok(command)
 }
 

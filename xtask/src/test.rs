@@ -18,6 +18,11 @@ const HOST_NEEDS: &[Need] = &[
     ("go", "golang-go"),
     ("script", "bsdutils"),
     ("perf", "linux-perf"),
+    ("llvm-symbolizer", "llvm"),
+    ("debuginfod", "debuginfod"),
+    ("dwz", "dwz"),
+    ("xz", "xz-utils"),
+    ("/usr/share/doc/libc6-dbg/copyright", "libc6-dbg"),
 ];
 
 const GUEST_NEEDS: &[Need] = &[

@@ -129,9 +129,9 @@ fn softirq_entry(context: RawTracePointContext) -> u32 {
 fn softirq_exit(_: RawTracePointContext) -> u32 {
     if let Some(open) = on_this_cpu(&OPEN) {
         let entry = open.softirq;
-// SAFETY: a reference is valid to write. A sample must see the handler end before we go on.
-unsafe { core::ptr::write_volatile(&mut open.softirq.key, 0) };
-open.leave(entry);
+        // SAFETY: a reference is valid to write. A sample must see the handler end before we go on.
+        unsafe { core::ptr::write_volatile(&mut open.softirq.key, 0) };
+        open.leave(entry);
     }
     0
 }

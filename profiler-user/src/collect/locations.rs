@@ -1,13 +1,16 @@
 //! Gives each distinct instruction one `Location`, and gets it named.
 
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+
 use rustc_hash::FxHashMap;
 
 use crate::process::{Code, File, Files};
 use crate::profile::interrupts::{self, Role};
 use crate::profile::{
-    Function, Id, Interner, Line, List, Location, Module, ModuleKind, Profile, Unnamed,
+    Function, Id, Interner, Line, List, Location, Module, ModuleKind, Profile, Unnamed, Warning,
 };
-use crate::symbols::{Answer, Job, Namer, kernel};
+use crate::symbols::{Job, Namer, Reply, Subject, kernel};
 
 #[derive(Clone, Copy)]
 pub struct KernelFrame {
@@ -35,10 +38,12 @@ struct Tables {
     locations: List<Location>,
     by_code: FxHashMap<Code, Id<Location>>,
     by_file: FxHashMap<Id<File>, Id<Module>>,
+    /// The names of files whose debug info was past the budget.
+    over_budget: BTreeSet<String>,
 }
 
 impl Locations {
-    pub fn new(kernel: kernel::Symbols) -> Self {
+    pub fn new(kernel: kernel::Symbols, debug_dirs: &[PathBuf]) -> Self {
         Self {
             tables: Tables::default(),
             kernel,
@@ -46,7 +51,7 @@ impl Locations {
             kernel_locations: <_>::default(),
             kernel_modules: <_>::default(),
             unsent: <_>::default(),
-            namer: Namer::start(),
+            namer: Namer::start(debug_dirs),
         }
     }
 
@@ -65,8 +70,13 @@ impl Locations {
         })
     }
 
-    pub fn kernel_is_hidden(&self) -> bool {
-        self.kernel.are_hidden()
+    pub fn kernel_symbols(&self) -> &kernel::Symbols {
+        &self.kernel
+    }
+
+    pub fn replace_kernel(&mut self, newer: kernel::Symbols) {
+        self.kernel.replace_with(newer);
+        self.kernel_frames.clear();
     }
 
     pub fn kernel(&mut self, address: u64) -> KernelFrame {
@@ -111,17 +121,31 @@ impl Locations {
     /// Naming as we go leaves little for the end, and reads a file before it can be rewritten.
     pub fn exchange_names(&mut self, files: &Files) {
         for (id, file_offsets) in self.unsent.drain() {
-            self.namer.submit(Job { id, file: files.get(id).clone(), file_offsets });
+            self.namer.submit(Job {
+                key: id.index(),
+                subject: Subject::Mapped(files.get(id).clone()),
+                file_offsets,
+            });
         }
-        self.namer.ready().into_iter().for_each(|(job, reply)| self.tables.take_in(&job, reply));
+        self.namer
+            .ready()
+            .into_iter()
+            .for_each(|(job, reply)| self.tables.take_in(&job, reply, files));
     }
 
     /// Waits for the last names, and fills in the profile's code and the cost of naming it.
     pub fn finish(mut self, files: &Files, profile: &mut Profile) {
         self.exchange_names(files);
         let (replies, cost) = self.namer.finish();
-        replies.into_iter().for_each(|(job, reply)| self.tables.take_in(&job, reply));
+        replies.into_iter().for_each(|(job, reply)| self.tables.take_in(&job, reply, files));
         profile.recording.overhead = Some(cost);
+        if !self.tables.over_budget.is_empty() {
+            let files = Vec::from_iter(self.tables.over_budget.into_iter().take(3)).join(", ");
+            let message = format!(
+                "the debug info of {files} is past the budget of time or memory, so functions keep their names and lose lines and inlined frames; build with -g1 for less of it"
+            );
+            profile.recording.warnings.push(Warning::new("debug-info-budget", message));
+        }
         profile.modules = self.tables.modules;
         profile.functions = self.tables.functions.into_list();
         profile.locations = self.tables.locations;
@@ -129,21 +153,19 @@ impl Locations {
 }
 
 impl Tables {
-    fn take_in(&mut self, job: &Job, reply: Result<Answer, Unnamed>) {
-        let module = &mut self.modules[self.by_file[&job.id]];
-        module.path = job.file.path.to_string_lossy().into_owned();
+    fn take_in(&mut self, job: &Job, reply: Reply, files: &Files) {
+        let file = Id::at(job.key);
+        let module = &mut self.modules[self.by_file[&file]];
+        module.path = files.get(file).path.to_string_lossy().into_owned();
         let answer = match reply {
             Ok(answer) => answer,
             Err(reason) => return module.unnamed = reason,
         };
-        module.build_id = answer.build_id;
+        (module.build_id, module.segments) = (answer.build_id, answer.segments);
+        self.over_budget.extend(answer.over_budget.then(|| module.file_name().to_owned()));
         for (&file_offset, frames) in job.file_offsets.iter().zip(answer.frames) {
-            let lines = frames.into_iter().map(|frame| {
-                let function =
-                    Function { name: frame.name, full_name: frame.full_name, file: frame.file };
-                Line { function: self.functions.intern(function), number: frame.line }
-            });
-            self.locations[self.by_code[&Code { file: Some(job.id), file_offset }]].lines =
+            let lines = frames.into_iter().map(|frame| frame.into_line(&mut self.functions));
+            self.locations[self.by_code[&Code { file: Some(file), file_offset }]].lines =
                 lines.collect();
         }
     }

@@ -4,6 +4,7 @@ mod locations;
 mod samples;
 mod start_code;
 
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use profiler_ebpf::config::CgroupIds;
@@ -26,6 +27,7 @@ enum Step {
     Sample(Box<Sample>),
     Process(Change),
     KernelCode { start: u64, length: u64, name: Option<String> },
+    KernelSymbols(kernel::Symbols),
 }
 
 pub struct Collector {
@@ -37,6 +39,8 @@ pub struct Collector {
     processes: Processes,
     locations: Locations,
     samples: Samples,
+    /// The kernel modules that were loaded at the last look.
+    modules: Vec<kernel::Loaded>,
     /// With a filter by id, the processes that it names. Otherwise any process may be sampled.
     only: Option<Vec<u32>>,
     /// Processes that have lost a thread, perhaps their last.
@@ -58,6 +62,7 @@ impl Collector {
         cgroups: Cgroups,
         kernel: kernel::Symbols,
         keep_idle: bool,
+        debug_dirs: &[PathBuf],
         capture: &Capture,
     ) -> Self {
         let mut collector = Self {
@@ -68,7 +73,8 @@ impl Collector {
             cgroups,
             files: Files::new(),
             processes: Processes::default(),
-            locations: Locations::new(kernel),
+            modules: kernel.loaded.clone(),
+            locations: Locations::new(kernel, debug_dirs),
             samples: Samples::new(keep_idle),
             only: target.selects_ids().then(|| target.processes.clone()),
             shrunk: FxHashSet::default(),
@@ -147,10 +153,28 @@ impl Collector {
     fn receive(&mut self, capture: &mut Capture) {
         let mut events = Vec::new();
         capture.drain(|time, event| events.push((time, event)));
+        let kernel = self.locations.kernel_symbols();
+        let outside_core = |(_, event): &(u64, Event)| matches!(event, Event::Sample(it) if !it.halves().0.iter().all(|at| kernel.is_core(*at)));
+        if !kernel.are_hidden() && events.iter().any(outside_core) {
+            self.follow_modules();
+        }
         for (time, event) in events {
             if let Some(step) = self.step_for(time, event, capture) {
                 self.timeline.push(time, step);
             }
+        }
+    }
+
+    /// Nothing reports a module's loading, so the list is read before a sample in one is named.
+    fn follow_modules(&mut self) {
+        let (now, loaded) = (capture::now(), kernel::loaded_modules());
+        if loaded != self.modules {
+            // We do not know since when a new module has had its place.
+            for (_, start, end) in loaded.iter().filter(|module| !self.modules.contains(module)) {
+                self.locations.update_kernel(*start, end - start, None);
+            }
+            self.timeline.push(now, Step::KernelSymbols(kernel::Symbols::read()));
+            self.modules = loaded;
         }
     }
 
@@ -197,6 +221,7 @@ impl Collector {
                 Step::KernelCode { start, length, name } => {
                     self.locations.update_kernel(start, length, name)
                 }
+                Step::KernelSymbols(newer) => self.locations.replace_kernel(newer),
                 Step::Sample(sample) => {
                     let pid = sample.header.pid;
                     let space = self.processes.space(pid).map(|space| &**space);

@@ -95,7 +95,7 @@ impl Samples {
     }
 
     fn read_kernel_half(&mut self, sample: &Sample, locations: &mut Locations) {
-        let (mut addresses, hidden) = (sample.halves().0, locations.kernel_is_hidden());
+        let (mut addresses, hidden) = (sample.halves().0, locations.kernel_symbols().are_hidden());
         if hidden {
             // Without names or a known base, one frame says as much as all of them.
             addresses = &addresses[..addresses.len().min(1)];
@@ -114,12 +114,15 @@ impl Samples {
         stack.kernel_frames = addresses.len();
         stack.kernel_truncated = !hidden && addresses.len() >= self.kernel_limit;
         let traced = traced_interrupt(&sample.header, addresses.len());
-stack.interrupt = match (classify(roles), traced) {
-_ if hidden => traced,
-// Between the tracepoints, a vector's time includes the code that calls its handler.
-(Some(Interrupt { context: Context::Softirq(None), frames }), Some(Interrupt { context: context @ Context::Softirq(_), .. })) => Some(Interrupt { context, frames }),
-(named, _) => named,
-};
+        stack.interrupt = match (classify(roles), traced) {
+            _ if hidden => traced,
+            // Between the tracepoints, a vector's time includes the code that calls its handler.
+            (
+                Some(Interrupt { context: Context::Softirq(None), frames }),
+                Some(Interrupt { context: context @ Context::Softirq(_), .. }),
+            ) => Some(Interrupt { context, frames }),
+            (named, _) => named,
+        };
     }
 
     fn read_user_half(

@@ -1,5 +1,6 @@
 //! The command line, and the wiring of each subcommand. May import every other folder.
 
+mod debug_dirs;
 mod doctor;
 mod duration;
 mod output;

@@ -5,16 +5,20 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
 
+use super::debug_dirs::DebugDirs;
 use super::show::{Fallback, Show};
 use crate::formats::pprof;
 use crate::profile::Profile;
 use crate::profile::summary::Summary;
+use crate::symbols::later;
 use crate::ui::Verbosity;
 
 #[derive(clap::Args)]
 pub struct Args {
     /// A profile that bpfprof stored
     profile: PathBuf,
+    #[command(flatten)]
+    debug_dirs: DebugDirs,
     #[command(flatten)]
     show: Show,
     #[command(flatten)]
@@ -24,7 +28,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     args.verbosity.install_logger();
     let mut outputs = args.show.outputs(Fallback::Table, std::slice::from_ref(&args.profile))?;
-    let profile = load(&args.profile).map_err(|error| {
+    let mut profile = load(&args.profile).map_err(|error| {
         let denied = error
             .downcast_ref::<std::io::Error>()
             .is_some_and(|it| it.kind() == std::io::ErrorKind::PermissionDenied);
@@ -35,6 +39,7 @@ pub fn run(args: &Args) -> Result<()> {
         };
         anyhow!("cannot read {}: {error:#}\n  {fix}", args.profile.display())
     })?;
+    later::add_names(&mut profile, args.debug_dirs.checked()?);
     outputs.write_drawings(&args.show.drawing(&profile));
     outputs.write_summary(&Summary::of(&profile));
     outputs.finish()

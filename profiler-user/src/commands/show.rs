@@ -38,6 +38,12 @@ pub struct Show {
     /// The root frames
     #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "container,process")]
     group_by: Vec<Group>,
+    /// Add the source file and line to each frame
+    #[arg(long)]
+    lines: bool,
+    /// Leave out inlined functions
+    #[arg(long)]
+    no_inline: bool,
     /// The picture's title
     #[arg(long, value_name = "TEXT")]
     title: Option<String>,
@@ -54,8 +60,14 @@ impl Show {
         let half =
             self.user_only.then_some(Half::User).or(self.kernel_only.then_some(Half::Kernel));
         let group_by = self.group_by.clone();
-        let options =
-            view::Options { split: self.split, half, interrupts: self.interrupts, group_by };
+        let options = view::Options {
+            split: self.split,
+            half,
+            interrupts: self.interrupts,
+            group_by,
+            inlined: !self.no_inline,
+            lines: self.lines,
+        };
         Drawing::new(profile, options, self.title.as_deref())
     }
 

@@ -13,8 +13,9 @@ use crate::profile::text::{count, printable};
 use crate::profile::view::{Frame, Kind};
 
 /// Hues that stay apart under the common kinds of colour blindness.
-const LEGEND: [(Kind, &str, [u8; 3]); 5] = [
+const LEGEND: [(Kind, &str, [u8; 3]); 6] = [
     (Kind::User, "user", [245, 176, 65]),
+    (Kind::Inlined, "inlined", [240, 222, 110]),
     (Kind::Kernel, "kernel", [110, 180, 235]),
     (Kind::Interrupt, "interrupt", [214, 130, 180]),
     (Kind::Group, "process or group", [205, 208, 212]),
@@ -57,7 +58,7 @@ fn class(frame: &Frame) -> &'static str {
         Kind::User => "_[j]",
         Kind::Kernel => "_[k]",
         Kind::Interrupt => "_[w]",
-        Kind::Group | Kind::Gap => "_[i]",
+        Kind::Inlined | Kind::Group | Kind::Gap => "_[i]",
     }
 }
 

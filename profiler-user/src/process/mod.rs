@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 
 pub use file::{File, Stamp};
 pub use files::Files;
+pub use roots::Root;
 pub use space::{AddressSpace, Code, Region};
 
 use crate::target::procfs;

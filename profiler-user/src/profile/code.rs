@@ -12,6 +12,8 @@ pub struct Module {
     pub path: String,
     /// In hex; empty if there is none.
     pub build_id: String,
+    /// Where its code was linked. With these, a debug file alone can name its addresses.
+    pub segments: Vec<Segment>,
     /// Why those of its addresses that have no name have none.
     pub unnamed: Unnamed,
 }
@@ -42,6 +44,23 @@ pub enum Unnamed {
     Denied,
     KernelHidden,
     OutsideAnyFile,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Segment {
+    pub file_offset: u64,
+    pub size: u64,
+    pub linked_address: u64,
+}
+
+impl Segment {
+    pub fn linked_address(segments: &[Self], file_offset: u64) -> Option<u64> {
+        segments.iter().find_map(|it| {
+            it.linked_address.checked_add(
+                file_offset.checked_sub(it.file_offset).filter(|within| *within < it.size)?,
+            )
+        })
+    }
 }
 
 impl Module {

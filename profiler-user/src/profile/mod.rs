@@ -1,5 +1,6 @@
 //! The model of a profile, and pure functions over it. Does no I/O and imports no other folder.
 
+mod advice;
 mod code;
 pub mod interrupts;
 mod list;
@@ -12,7 +13,7 @@ pub mod view;
 #[cfg(test)]
 pub mod example;
 
-pub use code::{Function, Line, Location, Module, ModuleKind, Unnamed};
+pub use code::{Function, Line, Location, Module, ModuleKind, Segment, Unnamed};
 pub use list::{Id, Interner, List};
 pub use recording::{Handler, HandlerKind, Overhead, Rate, Recording, Warning};
 

@@ -4,10 +4,9 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::view::{Mode, View};
-use super::{Container, Handler, Id, Module, Overhead, Profile, StackEnd, Unnamed, Warning, text};
-
-/// A fault that touches less of the profile than this is not worth a line of advice.
-const WORTH_ADVICE: f64 = 0.01;
+use super::{
+    Container, Handler, Id, Location, Module, Overhead, Profile, StackEnd, Warning, advice,
+};
 
 /// Serializes as `--summary` promises. Shares are `None` where they could not be measured.
 #[derive(Debug, Serialize)]
@@ -65,7 +64,8 @@ impl Summary {
                 (None, false) => stack.end,
             };
             ends[end as usize] += weight;
-            for frame in &stack.frames {
+            for frame in &stack.frames[..stack.interrupt.map_or(stack.frames.len(), |it| it.frames)]
+            {
                 locations[frame.index()] = locations[frame.index()].saturating_add(weight);
             }
         }
@@ -74,8 +74,8 @@ impl Summary {
         let unnamed = unnamed_shares(profile, &locations);
 
         let mut warnings = recording.warnings.clone();
-        warnings.extend(stack_advice(ends.map(|weight| ratio(weight, total).unwrap_or(0.0))));
-        warnings.extend(name_advice(profile, &unnamed));
+        warnings.extend(advice::on_stacks(ends.map(|weight| ratio(weight, total).unwrap_or(0.0))));
+        warnings.extend(advice::on_names(profile, &unnamed));
         Self {
             event: recording.event.clone(),
             duration_seconds: recording.seconds(),
@@ -126,7 +126,9 @@ fn container_shares(profile: &Profile, total: u64) -> Vec<ContainerShare> {
 
 /// For each module, the share of all frames that are in it and have no name; largest first.
 fn unnamed_shares(profile: &Profile, weights: &[u64]) -> Vec<(Option<Id<Module>>, f64)> {
-    let all: f64 = weights.iter().map(|weight| *weight as f64).sum();
+    let frames =
+        |(location, weight): (&Location, &u64)| location.lines.len().max(1) as f64 * *weight as f64;
+    let all: f64 = profile.locations.iter().zip(weights).map(frames).sum();
     let mut shares = FxHashMap::<_, f64>::default();
     for (location, weight) in profile.locations.iter().zip(weights) {
         if location.lines.is_empty() && *weight > 0 {
@@ -136,71 +138,6 @@ fn unnamed_shares(profile: &Profile, weights: &[u64]) -> Vec<(Option<Id<Module>>
     let mut shares = Vec::from_iter(shares);
     shares.sort_by(|a, b| b.1.total_cmp(&a.1).then(a.0.map(Id::index).cmp(&b.0.map(Id::index))));
     shares
-}
-
-fn stack_advice(ends: [f64; 3]) -> impl Iterator<Item = Warning> {
-    let advice = [
-        (
-            StackEnd::Broken,
-            "broken-stacks",
-            "could not be walked to their root; build with -fno-omit-frame-pointer (Rust: -C force-frame-pointers=yes)",
-        ),
-        (
-            StackEnd::Truncated,
-            "truncated-stacks",
-            "were too deep; their inner frames stand under [truncated]",
-        ),
-    ];
-    advice.into_iter().filter_map(move |(end, code, advice)| {
-        let share = ends[end as usize];
-        let message = format!("{} of stacks {advice}", text::percent(share));
-        (share >= WORTH_ADVICE).then(|| Warning::new(code, message))
-    })
-}
-
-fn name_advice(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec<Warning> {
-    let mut by_reason = std::collections::BTreeMap::<Unnamed, (f64, Vec<&str>)>::new();
-    for (module, share) in unnamed {
-        let module = module.map(|id| &profile.modules[id]);
-        let reason = module.map_or(Unnamed::OutsideAnyFile, |module| module.unnamed);
-        let (total, files) = by_reason.entry(reason).or_default();
-        *total += share;
-        files.extend(module.map(Module::file_name).filter(|name| !files.contains(name)));
-    }
-    let advise = |(reason, (share, files)): (Unnamed, (f64, Vec<&str>))| {
-        let files = text::printable(&files[..files.len().min(3)].join(", "));
-        let (code, advice) = match reason {
-            Unnamed::NoSymbols => (
-                "no-symbols",
-                format!("no symbol covers them in {files}; use builds that are not stripped"),
-            ),
-            Unnamed::FileGone => {
-                ("file-gone", format!("{files} could not be found after its process ended"))
-            }
-            Unnamed::FileChanged => (
-                "file-changed",
-                format!("{files} was rewritten in place; replace files by renaming"),
-            ),
-            Unnamed::FileUnreadable => {
-                ("file-unreadable", format!("{files} is damaged, too large or not an ELF file"))
-            }
-            Unnamed::Denied => (
-                "file-denied",
-                format!(
-                    "{files} may not be opened; use sudo, or add CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
-                ),
-            ),
-            Unnamed::OutsideAnyFile => (
-                "outside-any-file",
-                "they are in no file that we know of, as code from a JIT compiler is".to_owned(),
-            ),
-            // The recording has its own warning, which knows the fix.
-            Unnamed::KernelHidden => return None,
-        };
-        let message = format!("{} of frames have no name: {advice}", text::percent(share));
-        (share >= WORTH_ADVICE).then(|| Warning::new(code, message))
-    };
-    by_reason.into_iter().filter_map(advise).collect()
 }
 
 /// One function's weight: in its own code, and with all that it calls.
@@ -252,7 +189,7 @@ mod tests {
         let (user, kernel, softirq) = (Some(0.56), Some(0.24), Some(0.15));
         assert_eq!(summary.shares, Shares { user, kernel, softirq, hardirq: None });
         assert_eq!((summary.samples, summary.complete_stacks), (100, Some(0.94)));
-        assert!((summary.named_frames.unwrap() - 254.0 / 260.0).abs() < 1e-9);
+        assert!((summary.named_frames.unwrap() - 184.0 / 190.0).abs() < 1e-9);
         let codes: Vec<&str> = summary.warnings.iter().map(|it| it.code.as_str()).collect();
         assert_eq!(codes, ["broken-stacks", "no-symbols"]);
         assert!(summary.warnings[1].message.contains("libfoo.so"));

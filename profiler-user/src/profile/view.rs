@@ -6,7 +6,7 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::interrupts::Context;
-use super::{Id, Interner, List, Location, ModuleKind, Profile, Stack, StackEnd, Task, text};
+use super::{Id, Interner, Line, List, Location, ModuleKind, Profile, Stack, StackEnd, Task, text};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -14,12 +14,21 @@ pub struct Options {
     pub half: Option<Half>,
     pub interrupts: Interrupts,
     pub group_by: Vec<Group>,
+    pub inlined: bool,
+    pub lines: bool,
 }
 
 impl Default for Options {
     fn default() -> Self {
         let group_by = vec![Group::Container, Group::Process];
-        Self { split: false, half: None, interrupts: Interrupts::Split, group_by }
+        Self {
+            split: false,
+            half: None,
+            interrupts: Interrupts::Split,
+            group_by,
+            inlined: true,
+            lines: false,
+        }
     }
 }
 
@@ -81,6 +90,8 @@ pub enum Kind {
     /// Stands for frames that are missing.
     Gap,
     User,
+    /// User code that the compiler put inside its caller.
+    Inlined,
     Kernel,
     /// Kernel code in a softirq or hardirq.
     Interrupt,
@@ -100,7 +111,11 @@ impl Frame {
 
     /// What follows the name in a folded stack.
     pub fn suffix(&self) -> &'static str {
-        if matches!(self.kind, Kind::Kernel | Kind::Interrupt) { "_[k]" } else { "" }
+        match self.kind {
+            Kind::Kernel | Kind::Interrupt => "_[k]",
+            Kind::Inlined => "_[i]",
+            _ => "",
+        }
     }
 }
 
@@ -212,25 +227,37 @@ impl Namer<'_> {
 
     fn code(&mut self, out: &mut Vec<Id<Frame>>, locations: &[Id<Location>], kind: Kind) {
         for &id in locations.iter().rev() {
-            out.extend(
-                self.known
-                    .entry((id, kind))
-                    .or_insert_with(|| {
-                        let names = names(self.profile, &self.profile.locations[id]);
-                        let frame = |name: &Cow<str>| Frame { name: text::frame(name), kind };
-                        names.iter().map(|name| self.frames.intern(frame(name))).collect()
-                    })
-                    .iter(),
-            );
+            let known = self.known.entry((id, kind)).or_insert_with(|| {
+                let names = names(self.profile, &self.profile.locations[id], self.options);
+                let frame = |(depth, name): (usize, &Cow<str>)| {
+                    let kind = if depth > 0 && kind == Kind::User { Kind::Inlined } else { kind };
+                    self.frames.intern(Frame { name: text::frame(name), kind })
+                };
+                names.iter().enumerate().map(frame).collect()
+            });
+            out.extend_from_slice(known);
         }
     }
 }
 
 /// Outermost first.
-fn names<'a>(profile: &'a Profile, location: &Location) -> Vec<Cow<'a, str>> {
+fn names<'a>(profile: &'a Profile, location: &Location, options: &Options) -> Vec<Cow<'a, str>> {
+    let name = |line: &Line| {
+        let function = &profile.functions[line.function];
+        let file = function.file.rsplit('/').next().unwrap_or_default();
+        match options.lines && line.number > 0 && !file.is_empty() {
+            true => format!("{} ({file}:{})", function.name, line.number).into(),
+            false => function.name.as_str().into(),
+        }
+    };
     if !location.lines.is_empty() {
-        let functions = location.lines.iter().rev().map(|line| &profile.functions[line.function]);
-        return functions.map(|function| function.name.as_str().into()).collect();
+        return location
+            .lines
+            .iter()
+            .rev()
+            .take(if options.inlined { usize::MAX } else { 1 })
+            .map(name)
+            .collect();
     }
     let module = location.module.map(|id| &profile.modules[id]);
     vec![match module.filter(|module| module.kind == ModuleKind::File) {

@@ -13,10 +13,15 @@ const CLONE_KINDS: [&str; 6] = [".llvm", ".isra", ".constprop", ".part", ".lto_p
 /// A name for a graph, and the whole name.
 pub fn demangle(symbol: &str) -> (String, String) {
     let symbol = &symbol[..symbol.floor_char_boundary(MAX_NAME_BYTES)];
-    let plain = without_suffixes(symbol);
+    // glibc calls its own functions by hidden aliases.
+    let plain = without_suffixes(symbol.strip_prefix("__GI_").unwrap_or(symbol));
     let (short, full) = rust(plain).or_else(|| cpp(plain)).unwrap_or((plain.into(), symbol.into()));
     let short = if short.len() > READABLE_BYTES { without_type_arguments(&short) } else { short };
     (short, full[..full.floor_char_boundary(MAX_NAME_BYTES)].to_owned())
+}
+
+pub fn is_mangled(symbol: &str) -> bool {
+    symbol.starts_with("_Z") || symbol.starts_with("_R")
 }
 
 fn without_suffixes(symbol: &str) -> &str {

@@ -41,6 +41,8 @@ pub struct Symbols {
     sorted: Vec<Symbol>,
     names: String,
     modules: Vec<Module>,
+    /// The kernel modules that were loaded when this was read.
+    pub loaded: Vec<Loaded>,
     /// Code that came or went after kallsyms was read, by its start: its end, and its name.
     recent: BTreeMap<u64, (u64, Option<String>)>,
 }
@@ -53,15 +55,30 @@ pub fn names_are_hidden() -> bool {
     first_code.is_none_or(|line| line.trim_start_matches('0').starts_with(' '))
 }
 
+/// A kernel module's name, start and end.
+pub type Loaded = (String, u64, u64);
+
+pub fn loaded_modules() -> Vec<Loaded> {
+    parse_modules(&procfs::read("/proc/modules").unwrap_or_default())
+}
+
+fn parse_modules(text: &str) -> Vec<Loaded> {
+    let parse = |line: &str| {
+        let fields: Vec<&str> = line.split(' ').collect();
+        let start = u64::from_str_radix(fields.get(5)?.strip_prefix("0x")?, 16).ok()?;
+        Some((format!("[{}]", fields[0]), start, start.checked_add(fields[1].parse().ok()?)?))
+    };
+    text.lines().filter_map(parse).collect()
+}
+
 impl Symbols {
     pub fn read() -> Self {
         let Ok(file) = std::fs::File::open("/proc/kallsyms") else { return Self::default() };
-        let modules = procfs::read("/proc/modules").unwrap_or_default();
-        Self::parse(BufReader::with_capacity(64 << 10, file), &modules)
+        Self::parse(BufReader::with_capacity(64 << 10, file), loaded_modules())
     }
 
-    fn parse(mut kallsyms: impl BufRead, loaded_modules: &str) -> Self {
-        let mut symbols = Self::default();
+    fn parse(mut kallsyms: impl BufRead, loaded: Vec<Loaded>) -> Self {
+        let mut symbols = Self { loaded, ..Self::default() };
         symbols.modules.push(Module { name: CORE.into(), range: None });
         let (mut line, mut text_start) = (String::new(), None);
         while kallsyms.read_line(&mut line).is_ok_and(|length| length > 0) {
@@ -78,7 +95,7 @@ impl Symbols {
                 } else if name == "_etext" {
                     symbols.modules[0].range = text_start.map(|start| (start, address));
                 }
-                let module = fields.next().map_or(0, |name| symbols.module(name, loaded_modules));
+                let module = fields.next().map_or(0, |name| symbols.module(name));
                 symbols.add(address, if is_code && is_function(name) { name } else { "" }, module);
             }
             line.clear();
@@ -95,19 +112,26 @@ impl Symbols {
         self.sorted.push(Symbol { address, name: (start, self.names.len() as u32), module });
     }
 
-    fn module(&mut self, name: &str, loaded_modules: &str) -> u32 {
+    fn module(&mut self, name: &str) -> u32 {
         let known = self.modules.iter().rposition(|module| module.name == name);
         known.unwrap_or_else(|| {
-            let range = |line: &str| {
-                let fields: Vec<&str> = line.split(' ').collect();
-                let start = u64::from_str_radix(fields.get(5)?.strip_prefix("0x")?, 16).ok()?;
-                let end = start.checked_add(fields[1].parse().ok()?)?;
-                (name.trim_matches(['[', ']']) == fields[0]).then_some((start, end))
-            };
-            self.modules
-                .push(Module { name: name.into(), range: loaded_modules.lines().find_map(range) });
+            let range = self.loaded.iter().find(|it| it.0 == name).map(|it| (it.1, it.2));
+            self.modules.push(Module { name: name.into(), range });
             self.modules.len() - 1
         }) as u32
+    }
+
+    /// Whether the address is in the kernel's own text, whose names never change.
+    pub fn is_core(&self, address: u64) -> bool {
+        self.modules
+            .first()
+            .and_then(|core| core.range)
+            .is_some_and(|(start, end)| (start..end).contains(&address))
+    }
+
+    /// Takes the place of `self`, keeping the exact extents that records gave.
+    pub fn replace_with(&mut self, newer: Self) {
+        *self = Self { recent: std::mem::take(&mut self.recent), ..newer };
     }
 
     pub fn are_hidden(&self) -> bool {
@@ -195,7 +219,7 @@ mod tests {
 ";
 
     fn symbols() -> Symbols {
-        Symbols::parse(KALLSYMS.as_bytes(), "nvme 256 2 - Live 0x5000\n")
+        Symbols::parse(KALLSYMS.as_bytes(), parse_modules("nvme 256 2 - Live 0x5000\n"))
     }
 
     fn name(symbols: &Symbols, address: u64) -> Option<&str> {
@@ -234,7 +258,7 @@ mod tests {
 
     #[test]
     fn zeroed_addresses_name_nothing() {
-        let symbols = Symbols::parse("0000 T _text\n0000 T vfs_read\n".as_bytes(), "");
+        let symbols = Symbols::parse("0000 T _text\n0000 T vfs_read\n".as_bytes(), Vec::new());
         assert!(symbols.are_hidden() && symbols.find(0x1200).is_none());
     }
 }

@@ -1,30 +1,40 @@
 //! Has addresses named in the background, by a worker process that may crash or stall.
 
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::FxHashMap;
 
+use super::debuginfod::Debuginfod;
 use super::protocol::{self, Question, Reply};
 use super::worker::SUBCOMMAND;
 use crate::process::File;
-use crate::profile::{Id, Overhead, Unnamed};
+use crate::profile::{Module, Overhead, Unnamed};
 use crate::target::procfs;
 
 const TIME_FOR_ONE_FILE: Duration = Duration::from_secs(20);
-/// After the end of sampling, for all files together.
-const TIME_TO_FINISH: Duration = Duration::from_secs(120);
+/// After the end of sampling, for all files together. In the second half, debug info is left unread.
+const TIME_TO_FINISH: Duration = Duration::from_secs(180);
 
 pub struct Job {
-    pub id: Id<File>,
-    pub file: Arc<File>,
+    /// The same for each job about one subject.
+    pub key: usize,
+    pub subject: Subject,
     pub file_offsets: Vec<u64>,
+}
+
+pub enum Subject {
+    Mapped(Arc<File>),
+    /// A file of a stored profile, to be found by its build id.
+    Stored(Module),
 }
 
 pub struct Namer {
@@ -35,10 +45,21 @@ pub struct Namer {
 }
 
 impl Namer {
-    pub fn start() -> Self {
+    pub fn start(debug_dirs: &[PathBuf]) -> Self {
         let ((jobs, queue), (replies, done)) = (mpsc::channel::<Job>(), mpsc::channel());
         let deadline = Arc::<OnceLock<Instant>>::default();
-        let mut supervisor = Supervisor { deadline: deadline.clone(), ..Supervisor::default() };
+        let debuginfod = Debuginfod::from_environment();
+        let folders = debug_dirs
+            .iter()
+            .map(PathBuf::as_path)
+            .chain(debuginfod.as_ref().map(Debuginfod::cache));
+        let debug_dirs = folders.map(|folder| folder.as_os_str().as_bytes().to_vec()).collect();
+        let mut supervisor = Supervisor {
+            deadline: deadline.clone(),
+            debug_dirs,
+            debuginfod,
+            ..Supervisor::default()
+        };
         let thread = std::thread::spawn(move || {
             for job in queue {
                 let reply = supervisor.ask(&job);
@@ -69,48 +90,87 @@ impl Namer {
 #[derive(Default)]
 struct Supervisor {
     worker: Option<(Child, UnixStream)>,
-    /// Files that crashed or stalled a worker.
-    hopeless: FxHashSet<Id<File>>,
+    debug_dirs: Vec<Vec<u8>>,
+    debuginfod: Option<Debuginfod>,
+    /// By key: how often a file has crashed or stalled a new worker, and its build id.
+    history: FxHashMap<usize, (u32, String)>,
     deadline: Arc<OnceLock<Instant>>,
     cost: Overhead,
 }
 
 impl Supervisor {
     fn ask(&mut self, job: &Job) -> Reply {
-        let file = job.file.locate()?;
-        if self.hopeless.contains(&job.id)
-            || self.deadline.get().is_some_and(|at| *at < Instant::now())
-        {
-            return Err(Unnamed::FileUnreadable);
-        }
-        let question = Question {
-            key: job.id.index(),
-            stamp: job.file.stamp,
+        let mut question = Question {
+            key: job.key,
+            build_id: self.history.entry(job.key).or_default().1.clone(),
+            debug_dirs: self.debug_dirs.clone(),
             file_offsets: job.file_offsets.clone(),
+            ..Question::default()
         };
-        // A worker may also die of what earlier files left in its memory, so a new one gets a try.
-        for _ in 0..if self.worker.is_some() { 2 } else { 1 } {
-            match self.exchange(&question, &file) {
-                Ok(reply) => return reply,
-                Err(error) => {
-                    log::debug!("the symbol worker failed on {}: {error}", job.file.path.display());
-                    self.stop_worker();
-                    if error.kind() == io::ErrorKind::WouldBlock {
-                        break;
-                    }
-                }
+        let located;
+        let mut fds = Vec::new();
+        match &job.subject {
+            Subject::Mapped(file) => {
+                located = file.locate()?;
+                fds.push(located.as_fd());
+                fds.extend(file.root.as_ref().map(|root| root.0.as_fd()));
+                (question.path, question.stamp) =
+                    (file.path.as_os_str().as_bytes().into(), file.stamp);
+            }
+            Subject::Stored(module) => {
+                question.path = module.path.clone().into();
+                (question.build_id, question.segments) =
+                    (module.build_id.clone(), module.segments.clone());
             }
         }
-        self.hopeless.insert(job.id);
-        Err(Unnamed::FileUnreadable)
+        loop {
+            let answer = self.insist(&mut question, &fds)?;
+            self.history.entry(job.key).or_default().1.clone_from(&answer.build_id);
+            let name = String::from_utf8_lossy(&question.path);
+            let fetch =
+                |client: &mut Debuginfod| answer.wanted.iter().any(|id| client.fetch(id, &name));
+            // A debug file may in turn want its supplement. No build id is fetched twice.
+            question.afresh = self.debuginfod.as_mut().is_some_and(fetch);
+            if !question.afresh {
+                return Ok(answer);
+            }
+        }
     }
 
-    fn exchange(&mut self, question: &Question, file: &OwnedFd) -> io::Result<Reply> {
+    /// After one failure a file is asked for its names only, and after two not at all.
+    fn insist(&mut self, question: &mut Question, fds: &[BorrowedFd]) -> Reply {
+        loop {
+            let failures = self.history[&question.key].0;
+            let time_left =
+                self.deadline.get().map(|at| at.saturating_duration_since(Instant::now()));
+            if failures >= 2 || time_left == Some(Duration::ZERO) {
+                return Err(Unnamed::FileUnreadable);
+            }
+            question.names_only =
+                failures > 0 || time_left.is_some_and(|left| left < TIME_TO_FINISH / 2);
+            let was_new = self.worker.is_none();
+            let error = match self.exchange(question, fds) {
+                Ok(reply) => return reply,
+                Err(error) => error,
+            };
+            log::debug!(
+                "the symbol worker failed on {}: {error}",
+                String::from_utf8_lossy(&question.path)
+            );
+            self.stop_worker();
+            // A worker may also die of what earlier files left in its memory.
+            if was_new || error.kind() == io::ErrorKind::WouldBlock {
+                self.history.entry(question.key).or_default().0 += 1;
+            }
+        }
+    }
+
+    fn exchange(&mut self, question: &Question, fds: &[BorrowedFd]) -> io::Result<Reply> {
         let (_, socket) = match &mut self.worker {
             Some(worker) => worker,
             none => none.insert(start_worker()?),
         };
-        protocol::send(socket, question, &[file.as_fd()])?;
+        protocol::send(socket, question, fds)?;
         Ok(protocol::receive(socket)?.0)
     }
 

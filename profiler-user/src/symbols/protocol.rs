@@ -13,26 +13,40 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::process::Stamp;
-use crate::profile::Unnamed;
+use crate::profile::{Function, Interner, Line, Segment, Unnamed};
 
 const MAX_MESSAGE_BYTES: u32 = 256 << 20;
 
-/// Comes with a descriptor that points at the file.
-#[derive(Serialize, Deserialize)]
+/// Comes with descriptors that point at the file and at its process's root, as far as there are any.
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Question {
     /// The same for each question about one file.
     pub key: usize,
+    /// Do not use what was parsed for earlier questions.
+    pub afresh: bool,
+    pub path: Vec<u8>,
     pub stamp: Stamp,
+    /// What is known already. It is all that there is of a file in a stored profile.
+    pub build_id: String,
+    pub segments: Vec<Segment>,
+    pub debug_dirs: Vec<Vec<u8>>,
+    /// Leave DWARF alone.
+    pub names_only: bool,
     pub file_offsets: Vec<u64>,
 }
 
 pub type Reply = Result<Answer, Unnamed>;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 pub struct Answer {
     pub build_id: String,
+    pub segments: Vec<Segment>,
     /// For each offset, its frames, innermost first.
     pub frames: Vec<Vec<Frame>>,
+    /// The build ids of debug files that would help, and were not found.
+    pub wanted: Vec<String>,
+    /// Whether debug info was left unread for lack of time or memory.
+    pub over_budget: bool,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -41,6 +55,13 @@ pub struct Frame {
     pub full_name: String,
     pub file: String,
     pub line: u32,
+}
+
+impl Frame {
+    pub fn into_line(self, functions: &mut Interner<Function>) -> Line {
+        let Self { name, full_name, file, line } = self;
+        Line { function: functions.intern(Function { name, full_name, file }), number: line }
+    }
 }
 
 pub fn send(

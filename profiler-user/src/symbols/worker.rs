@@ -6,16 +6,19 @@ use std::os::unix::net::UnixStream;
 use indexmap::IndexMap;
 use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
 
-use super::elf::Binary;
-use super::protocol::{self, Answer, Question, Reply};
-use crate::process::Stamp;
+use super::elf::{Binary, Search};
+use super::protocol::{self, Question, Reply};
+use crate::process::{Root, Stamp};
 use crate::profile::Unnamed;
+use crate::target::procfs;
 
 pub const SUBCOMMAND: &str = "symbol-worker";
 
 const MAX_HEAP_BYTES: u64 = 1 << 30;
 /// How many files stay parsed between questions.
 const MAX_OPEN_FILES: usize = 64;
+/// Past this much resident memory, only the last file does.
+const CROWDED_BYTES: u64 = 256 << 20;
 
 /// Answers until the socket closes.
 pub fn serve() -> anyhow::Result<()> {
@@ -36,17 +39,26 @@ pub fn serve() -> anyhow::Result<()> {
 }
 
 fn answer(question: &Question, fds: Vec<OwnedFd>, open: &mut IndexMap<usize, Binary>) -> Reply {
-    let file = fds.first().ok_or(Unnamed::FileGone)?;
-    let unchanged =
-        || (Stamp::of(file) == Some(question.stamp)).then_some(()).ok_or(Unnamed::FileChanged);
-    unchanged()?;
-    let binary = open.shift_remove(&question.key).map_or_else(|| Binary::open(file), Ok)?;
-    let frames = question.file_offsets.iter().map(|offset| binary.frames(*offset)).collect();
-    unchanged()?;
-    let build_id = binary.build_id.clone();
-    if open.len() >= MAX_OPEN_FILES {
+    let mut fds = fds.into_iter();
+    let (file, root) = (fds.next(), fds.next().map(Root));
+    let before = file.as_ref().and_then(Stamp::of);
+    let touched = file.is_some() && before != Some(question.stamp);
+    let search = Search::new(question, root);
+    let known = open.shift_remove(&question.key).filter(|_| !question.afresh && !touched);
+    let mut binary = known.map_or_else(|| Binary::open(file.as_ref(), question, &search), Ok)?;
+    // A new time alone is harmless, if the build id shows that the content is the same.
+    if touched && (question.build_id.is_empty() || binary.build_id != question.build_id) {
+        return Err(Unnamed::FileChanged);
+    }
+    let answer = binary.answer(&question.file_offsets, &search);
+    if file.as_ref().and_then(Stamp::of) != before {
+        return Err(Unnamed::FileChanged);
+    }
+    if procfs::resident_bytes().is_some_and(|bytes| bytes > CROWDED_BYTES) {
+        open.clear();
+    } else if open.len() >= MAX_OPEN_FILES {
         open.shift_remove_index(0);
     }
     open.insert(question.key, binary);
-    Ok(Answer { build_id, frames })
+    Ok(answer)
 }

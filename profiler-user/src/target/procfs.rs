@@ -43,7 +43,15 @@ pub fn process_of(tid: u32) -> Option<u32> {
 
 /// The most memory that the process has had resident, in bytes.
 pub fn peak_rss(task: impl std::fmt::Display) -> Option<u64> {
-    Some(status(task, "VmHWM")?.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
+    bytes(&status(task, "VmHWM")?)
+}
+
+pub fn resident_bytes() -> Option<u64> {
+    bytes(&status("self", "VmRSS")?)
+}
+
+fn bytes(kilobytes: &str) -> Option<u64> {
+    Some(kilobytes.strip_suffix(" kB")?.parse::<u64>().ok()? * 1024)
 }
 
 /// The CPU time of all of a process's threads, past and present. 0 stands for this process.

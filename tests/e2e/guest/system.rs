@@ -151,3 +151,14 @@ fn a_softirq_on_an_idle_cpu_counts_though_the_idle_loop_does_not() {
         record(&["-d", "1", "--cpu", "1", "--idle"]).folded.under(&["swapper", "do_idle_[k]"]) > 0
     );
 }
+
+#[test]
+#[ignore = "loads a kernel module: runs in the x86-64 guests"]
+fn a_module_that_is_loaded_mid_run_is_named() {
+    super::assert_in_guest();
+    let folder = scratch();
+    let script = "cd $0; rmmod overlay; sleep 0.5; insmod /modules/overlay.ko; mkdir a b c; touch a/file
+        mount -t overlay -o lowerdir=a:b none c; timeout 3 sh -c 'while true; do read line < c/file; done' || umount c";
+    let folded = record(&["--", "sh", "-ec", script, folder.path().to_str().unwrap()]).folded;
+    assert!(folded.under(&["ovl_open_[k]"]) > 10, "{folded}");
+}

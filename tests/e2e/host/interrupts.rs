@@ -20,11 +20,11 @@ fn the_inline_view_agrees_with_perf() {
     let perf =
         |words: &str| succeed(Command::new("perf").args(words.split(' ')).current_dir(&folder));
     perf(&format!(
-        "record --no-buildid-cache -e cpu-clock -g -F 1009 -p {} -- sleep 3",
+        "record -o perf.data --no-buildid-cache -e cpu-clock -g -F 1009 -p {} -- sleep 3",
         sender.pid()
     ));
     let ours = recorder.stop().folded;
-    let script = perf("script -F ip,sym");
+    let script = perf("script -i perf.data -F ip,sym");
     let samples: Vec<&str> =
         script.split("\n\n").filter(|sample| !sample.trim().is_empty()).collect();
     for function in ["net_rx_action", "udp_sendmsg", "udp_recvmsg"] {

@@ -38,3 +38,19 @@ fn a_stripped_program_shows_as_its_file() {
             && recorded.figure("named_frames") < 0.7
     );
 }
+
+#[test]
+fn a_parallel_c_build_has_a_name_or_a_file_for_its_addresses() {
+    let sources = bpfprof_tests::programs::source("");
+    let script = "for round in 1 2; do ls $0/[d-f]*.c $0/s*.c; done | xargs -P 4 -n 1 gcc -O2 -c -o /dev/null";
+    let recorded =
+        record(&["-a", "-F", "999", "--", "sh", "-c", script, sources.to_str().unwrap()]);
+    let user = recorded.view(&["-U", "--no-inline", "--group-by", "process"]);
+    let build = |frames: &[&str]| ["gcc", "cc1", "as"].contains(&frames[0]);
+    assert!(user.weight_where(build) > 300, "{user}");
+    assert_eq!(
+        user.weight_where(|frames| build(frames) && frames.contains(&"[unknown]")),
+        0,
+        "{user}"
+    );
+}

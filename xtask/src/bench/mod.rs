@@ -1,6 +1,7 @@
 //! Measures bpfprof beside a peer, on the same load in the same run, and prints ratios.
 
 mod cost;
+mod debug_build;
 mod pipeline;
 mod spread;
 mod walker;
@@ -18,6 +19,8 @@ enum Part {
     Pipeline,
     /// The BPF program's time for a sample, against the kernel's walker
     Walker,
+    /// A flame graph with inlined frames of a large debug build, against perf
+    DebugBuild,
 }
 
 #[derive(clap::Args)]
@@ -36,24 +39,36 @@ pub struct Args {
     binary: Option<PathBuf>,
 }
 
+impl Args {
+    fn wants(&self, part: Part) -> bool {
+        self.only.is_empty() || self.only.contains(&part)
+    }
+}
+
 pub fn run(args: &Args) -> Result<()> {
-    let Some(binary) = &args.binary else { return prepare_and_run_as_root() };
+    let Some(binary) = &args.binary else { return prepare_and_run_as_root(args) };
     ensure!(is_root(), "the benchmark needs root");
-    let wanted = |part| args.only.is_empty() || args.only.contains(&part);
-    if wanted(Part::Pipeline) {
+
+    if args.wants(Part::Pipeline) {
         pipeline::compare(args, binary)?;
     }
-    if wanted(Part::Walker) {
+    if args.wants(Part::Walker) {
         walker::compare(args, binary)?;
+    }
+    if args.wants(Part::DebugBuild) {
+        debug_build::compare(args, binary)?;
     }
     Ok(())
 }
 
-fn prepare_and_run_as_root() -> Result<()> {
+fn prepare_and_run_as_root(args: &Args) -> Result<()> {
     install::packages(&[("perf", "linux-perf"), ("gcc", "gcc")])?;
     let tools = target_dir().join("tools");
     if !tools.join("bin/inferno-flamegraph").exists() {
         cargo("install inferno --locked --version 0.12.8 --root").arg(&tools).run()?;
+    }
+    if args.wants(Part::DebugBuild) {
+        debug_build::build()?;
     }
     let path = format!("PATH={}:{}", tools.join("bin").display(), std::env::var("PATH")?);
     let mut again = as_root(&[path], std::env::current_exe()?);

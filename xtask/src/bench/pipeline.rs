@@ -9,7 +9,7 @@ use bpfprof_tests::programs::Program;
 use super::cost::{self, Cost};
 use super::{Args, spread};
 
-const SERVICE: Program = Program::new("service", "service.c", "");
+pub const SERVICE: Program = Program::new("service", "service.c", "");
 
 struct Outcome {
     cost: Cost,
@@ -30,32 +30,55 @@ fn run(script: &str, seconds: u32) -> Result<Outcome> {
     })
 }
 
+/// The same job for both tools, on a load that is running.
+pub struct Contest<'a> {
+    pub title: String,
+    /// The options of bpfprof, of `perf record` and of `perf script`.
+    pub ours: &'a str,
+    pub perf: &'a str,
+    pub script: &'a str,
+    /// The highest ratios wanted of CPU, of the time to the graph and of memory.
+    pub targets: [Option<f64>; 3],
+}
+
+pub fn compare_once(args: &Args, binary: &Path, contest: &Contest) -> Result<()> {
+    let ours = format!("{} -a {} -- TIMER", binary.display(), contest.ours);
+    let perf = format!(
+        "perf record -o perf.data -a {} -- TIMER; perf script -i perf.data {} | inferno-collapse-perf | inferno-flamegraph > flamegraph.svg",
+        contest.perf, contest.script
+    );
+    let round = |_| Ok((run(&ours, args.seconds)?, run(&perf, args.seconds)?));
+    let rounds: Vec<(Outcome, Outcome)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
+    let row = |measure, target, value: fn(&Outcome) -> f64| {
+        spread::row(
+            measure,
+            &Vec::from_iter(rounds.iter().map(|it| (value(&it.0), value(&it.1)))),
+            target,
+        );
+    };
+    let [cpu, time, memory] = contest.targets;
+    spread::heading(&format!("{}, for {} s", contest.title, args.seconds), "bpfprof", "perf");
+    row("total CPU, s", cpu, |it| it.cost.cpu_seconds + it.cost.bpf_seconds);
+    row("end of sampling to graph, s", time, |it| it.seconds_after);
+    row("peak memory, MiB", memory, |it| it.cost.peak_bytes as f64 / f64::from(1 << 20));
+    Ok(())
+}
+
 pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     let cpus = std::thread::available_parallelism()?.get();
     let _load: Vec<Running> =
         (0..cpus).map(|_| Running::start(&SERVICE.path(), &["86400"])).collect();
     for hertz in [99, 999] {
-        let ours = format!("{} -a -F {hertz} -- TIMER", binary.display());
-        let perf = format!(
-            "perf record -a -g -F {hertz} -- TIMER; perf script | inferno-collapse-perf | inferno-flamegraph > flamegraph.svg"
+        let (title, ours, perf) = (
+            format!("{cpus} busy CPUs at {hertz} Hz"),
+            &format!("-F {hertz}"),
+            &format!("-g -F {hertz}"),
         );
-        let round = |_| Ok((run(&ours, args.seconds)?, run(&perf, args.seconds)?));
-        let rounds: Vec<(Outcome, Outcome)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
-        let row = |measure, target, value: fn(&Outcome) -> f64| {
-            spread::row(
-                measure,
-                &Vec::from_iter(rounds.iter().map(|it| (value(&it.0), value(&it.1)))),
-                target,
-            );
-        };
-        spread::heading(
-            &format!("{cpus} busy CPUs at {hertz} Hz for {} s", args.seconds),
-            "bpfprof",
-            "perf",
-        );
-        row("total CPU, s", Some(1.0), |it| it.cost.cpu_seconds + it.cost.bpf_seconds);
-        row("end of sampling to graph, s", Some(0.5), |it| it.seconds_after);
-        row("peak memory, MiB", None, |it| it.cost.peak_bytes as f64 / f64::from(1 << 20));
+        compare_once(
+            args,
+            binary,
+            &Contest { title, ours, perf, script: "", targets: [Some(1.0), Some(0.5), None] },
+        )?;
     }
     Ok(())
 }

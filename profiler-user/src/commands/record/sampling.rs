@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use crate::capture::{Counter, host};
+use crate::commands::debug_dirs::DebugDirs;
 use crate::profile::Rate;
 use crate::target::{Request, Target};
 
@@ -38,6 +39,8 @@ pub struct Sampling {
     /// Also look for container names in this data or state folder of a runtime (repeatable)
     #[arg(long = "runtime-root", value_name = "DIR")]
     pub runtime_roots: Vec<PathBuf>,
+    #[command(flatten)]
+    pub debug_dirs: DebugDirs,
     /// Leave user stacks to the kernel's walker, to measure it against ours
     #[arg(long, hide = true)]
     pub kernel_walker: bool,

@@ -34,6 +34,7 @@ impl Session {
     ) -> Result<Self> {
         let rate = sampling.rate(default_hertz);
         host::check(rate)?;
+        let debug_dirs = sampling.debug_dirs.checked()?;
         let cgroups = Cgroups::resolve(&target.request, &sampling.runtime_roots)?;
         let capture = Capture::open(&Settings {
             target,
@@ -66,7 +67,8 @@ impl Session {
             ),
             ..Recording::default()
         };
-        let collector = Collector::new(target, cgroups, kernel, sampling.idle, &capture);
+        let collector =
+            Collector::new(target, cgroups, kernel, sampling.idle, debug_dirs, &capture);
         Ok(Self { capture, collector, recording, last_drained: Instant::now() })
     }
 

@@ -10,7 +10,7 @@ pub use write::write;
 
 use serde::{Deserialize, Serialize};
 
-use crate::profile::{ModuleKind, Recording, Unnamed};
+use crate::profile::{ModuleKind, Recording, Segment, Unnamed};
 
 const VERSION: u32 = 1;
 const VERSION_COMMENT: &str = "bpfprof format ";
@@ -33,6 +33,7 @@ struct ModuleFacts {
     path: String,
     build_id: String,
     kind: ModuleKind,
+    segments: Vec<Segment>,
     unnamed: Unnamed,
 }
 

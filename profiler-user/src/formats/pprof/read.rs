@@ -60,9 +60,14 @@ fn convert(message: &proto::Profile, strings: &[Cow<str>], facts: Facts) -> Opti
     let mut modules = FxHashMap::default();
     for mapping in &message.mappings {
         let (path, build_id) = (text(mapping.file_name)?, text(mapping.build_id)?);
-        let (kind, unnamed) =
-            described.get(&(&path, &build_id)).map(|it| (it.kind, it.unnamed)).unwrap_or_default();
-        modules.insert(mapping.id, profile.modules.push(Module { kind, path, build_id, unnamed }));
+        let (kind, segments, unnamed) = described
+            .get(&(&path, &build_id))
+            .map(|it| (it.kind, it.segments.clone(), it.unnamed))
+            .unwrap_or_default();
+        modules.insert(
+            mapping.id,
+            profile.modules.push(Module { kind, path, build_id, segments, unnamed }),
+        );
     }
     let (mut functions, mut gaps) = (FxHashMap::default(), Vec::new());
     for function in &message.functions {

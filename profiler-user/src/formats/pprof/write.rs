@@ -116,10 +116,11 @@ fn all_but_samples(profile: &Profile, mut strings: Strings) -> Result<proto::Pro
     out.duration_nanos = recording.duration_nanoseconds as i64;
     let modules = profile.modules.iter().cloned();
     let modules = modules
-        .map(|Module { kind, path, build_id, unnamed }| ModuleFacts {
+        .map(|Module { kind, path, build_id, segments, unnamed }| ModuleFacts {
             path,
             build_id,
             kind,
+            segments,
             unnamed,
         })
         .collect();

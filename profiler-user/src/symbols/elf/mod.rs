@@ -1,53 +1,167 @@
-//! Names from one ELF file. Runs only in the worker.
+//! Names from one ELF file and the debug files that belong to it. Runs only in the worker.
 
+mod dwarf;
+mod go;
+mod image;
+mod pclntab;
+mod plt;
+mod search;
+mod stubs;
 mod symbol_table;
 
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
-use object::{Object, ObjectSegment, SegmentFlags};
+pub use search::Search;
 
-use super::demangle::demangle;
-use super::protocol::Frame;
-use crate::profile::Unnamed;
+use super::demangle::{demangle, is_mangled};
+use super::protocol::{Answer, Frame, Question};
+use crate::profile::text::MAX_NAME_BYTES;
+use crate::profile::{Segment, Unnamed};
+use dwarf::Dwarf;
+use go::Go;
+use image::Image;
+use stubs::Callee;
 use symbol_table::SymbolTable;
+
+/// For one file's DWARF, over a whole recording. Past it, addresses get their function's name alone.
+const TIME_FOR_DWARF: Duration = Duration::from_secs(10);
+
+/// One function at an address, by its name in the file.
+#[derive(Default)]
+struct Source {
+    function: String,
+    file: String,
+    line: u32,
+}
 
 pub struct Binary {
     pub build_id: String,
-    /// The executable ones first: file offset, size, and address as linked.
-    segments: Vec<(u64, u64, u64)>,
-    symbols: Option<SymbolTable>,
+    segments: Vec<Segment>,
+    /// The file that has the code, or for a stored profile whichever was found.
+    image: Option<Image>,
+    /// The file's own first: an exported name is the one that people know.
+    symbols: Vec<SymbolTable>,
+    go: Option<Go>,
+    dwarf: Option<Dwarf>,
+    dwarf_time: Duration,
+    over_budget: bool,
+    wanted: Vec<String>,
 }
 
 impl Binary {
-    pub fn open(located: &OwnedFd) -> Result<Self, Unnamed> {
-        let path = format!("/proc/self/fd/{}", located.as_raw_fd());
-        let file = std::fs::File::open(&path).map_err(|error| match error.kind() {
-            std::io::ErrorKind::PermissionDenied => Unnamed::Denied,
-            _ => Unnamed::FileUnreadable,
-        })?;
-        // SAFETY: a file that changes under us ends the worker at worst, and its stamp is checked
-        // again before an answer is believed.
-        let bytes = unsafe { memmap2::Mmap::map(&file) }.map_err(|_| Unnamed::FileUnreadable)?;
-        let elf = object::File::parse(&*bytes).map_err(|_| Unnamed::FileUnreadable)?;
+    pub fn open(
+        file: Option<&OwnedFd>,
+        question: &Question,
+        search: &Search,
+    ) -> Result<Self, Unnamed> {
+        let start = Instant::now();
+        let own = file.map(Image::open).transpose()?;
+        let build_id = own.as_ref().map_or(&question.build_id, |it| &it.build_id).clone();
+        let segments = own.as_ref().map_or_else(|| question.segments.clone(), Image::segments);
+        let has_dwarf = |image: &&Image| image.has(".debug_info");
+        let separate = match own.as_ref().filter(has_dwarf) {
+            Some(_) => None,
+            None => search.debug_file(own.as_ref(), &build_id),
+        };
+        let images = || own.iter().chain(&separate);
+        let mini = images().find_map(Image::mini_debug_info);
+        let go = images().find_map(Go::open);
 
-        let mut segments: Vec<_> = elf.segments().collect();
-        segments.sort_by_key(|it| !matches!(it.flags(), SegmentFlags::Elf { p_flags } if p_flags & object::elf::PF_X != 0));
-        let segments =
-            segments.iter().map(|it| (it.file_range().0, it.file_range().1, it.address()));
-        let build_id = elf.build_id().ok().flatten().unwrap_or_default();
+        let (mut dwarf, mut over_budget, mut wanted) = (None, false, Vec::new());
+        match images().find(has_dwarf) {
+            // Go's own table says the same as its DWARF, and needs no unpacking.
+            _ if go.as_ref().is_some_and(Go::has_inlined_calls)
+                && !images().any(|it| it.has(".dynamic")) => {}
+            Some(image)
+                if question.names_only || dwarf::unpacked_size(image) > dwarf::MAX_BYTES =>
+            {
+                over_budget = true
+            }
+            Some(image) => dwarf = Dwarf::open(image, search, &mut wanted),
+            None => wanted.push(build_id.clone()),
+        }
+        let symbols = images().chain(&mini).filter_map(SymbolTable::open).collect();
+        let image = own.or(separate);
         Ok(Self {
-            build_id: build_id.iter().take(64).map(|byte| format!("{byte:02x}")).collect(),
-            segments: segments.collect(),
-            symbols: SymbolTable::open(&path, &elf),
+            build_id,
+            segments,
+            image,
+            symbols,
+            go,
+            dwarf,
+            dwarf_time: start.elapsed(),
+            over_budget,
+            wanted,
         })
     }
 
-    pub fn frames(&self, file_offset: u64) -> Vec<Frame> {
-        let address = self.segments.iter().find_map(|(offset, size, address)| {
-            address.checked_add(file_offset.checked_sub(*offset).filter(|within| within < size)?)
-        });
-        let symbol = address.and_then(|address| self.symbols.as_ref()?.find(address));
-        let frame = |(name, full_name)| Frame { name, full_name, ..Frame::default() };
-        symbol.map(demangle).map(frame).into_iter().collect()
+    pub fn answer(&mut self, file_offsets: &[u64], search: &Search) -> Answer {
+        let frame = |source: Source| {
+            let (name, full_name) = demangle(&source.function);
+            let file = source.file[..source.file.floor_char_boundary(MAX_NAME_BYTES)].to_owned();
+            Frame { name, full_name, file, line: source.line }
+        };
+        let mut frames = Vec::new();
+        for &offset in file_offsets {
+            let address = Segment::linked_address(&self.segments, offset);
+            let sources = address.and_then(|address| self.sources(address, search));
+            frames.push(sources.into_iter().flatten().map(frame).collect());
+        }
+        let (build_id, segments, wanted) =
+            (self.build_id.clone(), self.segments.clone(), self.wanted.clone());
+        Answer { build_id, segments, frames, wanted, over_budget: self.over_budget }
+    }
+
+    fn symbol(&self, address: u64) -> Option<&str> {
+        self.symbols.iter().find_map(|table| table.find(address))
+    }
+
+    /// Innermost first.
+    fn sources(&mut self, address: u64, search: &Search) -> Option<Vec<Source>> {
+        let in_go = self.go.as_ref().and_then(|go| go.find(address));
+        if in_go.is_some()
+            && (self.dwarf.is_none() || self.go.as_ref().is_some_and(Go::has_inlined_calls))
+        {
+            return in_go;
+        }
+        let mut sources = self.in_dwarf(address, search).unwrap_or_default();
+        let mut outermost = sources.pop().unwrap_or_default();
+        // DWARF gives a function with no linkage name without its namespace, and knows a C function
+        // by its inner alias. A symbol such as `parse.cold` is only a part of DWARF's `parse`.
+        if let Some(symbol) = self.symbol(address)
+            && !is_mangled(&outermost.function)
+            && (outermost.function.is_empty() || is_mangled(symbol) || !symbol.contains('.'))
+        {
+            outermost.function = symbol.to_owned();
+        }
+        if outermost.function.is_empty() {
+            return in_go.or_else(|| {
+                Some(vec![Source { function: self.stub(address)?, ..Source::default() }])
+            });
+        }
+        if sources.iter().any(|inlined| inlined.function.is_empty()) {
+            sources.clear();
+        }
+        sources.push(outermost);
+        Some(sources)
+    }
+
+    fn in_dwarf(&mut self, address: u64, search: &Search) -> Option<Vec<Source>> {
+        let start = Instant::now();
+        let found = self.dwarf.as_ref()?.find(address, search);
+        self.dwarf_time += start.elapsed();
+        if self.dwarf_time > TIME_FOR_DWARF {
+            (self.dwarf, self.over_budget) = (None, true);
+        }
+        found
+    }
+
+    fn stub(&self, address: u64) -> Option<String> {
+        let callee = match stubs::find(self.image.as_ref()?, address)? {
+            Callee::Named(name) => name,
+            Callee::Resolver(address) => self.symbol(address)?.to_owned(),
+        };
+        Some(format!("{}@plt", demangle(&callee).0))
     }
 }

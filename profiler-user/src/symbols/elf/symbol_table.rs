@@ -5,6 +5,9 @@ use blazesym::symbolize::{FindSymOpts, Symbolize};
 use object::{Object, ObjectSymbol, SymbolKind};
 use rustc_hash::FxHashMap;
 
+use super::image::Image;
+use crate::symbols::demangle::is_mangled;
+
 /// How many labels without a size are passed over in search of the function around them.
 const MAX_LABELS: usize = 64;
 
@@ -16,8 +19,9 @@ pub struct SymbolTable {
 
 impl SymbolTable {
     /// blazesym is built without DWARF, so it follows no link to another file.
-    pub fn open(path: &str, elf: &object::File) -> Option<Self> {
-        Some(Self { resolver: ElfResolver::open(path).ok()?, public_names: public_names(elf) })
+    pub fn open(image: &Image) -> Option<Self> {
+        let resolver = ElfResolver::open(image.path()).ok()?;
+        Some(Self { resolver, public_names: public_names(&image.elf()?) })
     }
 
     /// The symbol whose extent holds `address`. One without a size holds nothing.
@@ -48,7 +52,7 @@ fn public_names(elf: &object::File) -> FxHashMap<u64, String> {
         if symbol.kind() == SymbolKind::Text && symbol.is_global() && symbol.size() > 0
             && let Ok(name) = symbol.name()
             // A mangled name has no better alias.
-            && !name.is_empty() && !name.starts_with("_Z") && !name.starts_with("_R")
+            && !name.is_empty() && !is_mangled(name)
         {
             let known = best.entry(symbol.address()).or_insert(name);
             if rank(name) < rank(known) {

@@ -1,0 +1,19 @@
+//! The parsers of binary input that are ours and not a library's.
+#![no_main]
+
+#[path = "../profiler-user/src/symbols/elf/pclntab.rs"]
+mod pclntab;
+#[path = "../profiler-user/src/symbols/elf/plt.rs"]
+mod plt;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    plt::x86_64(bytes, u64::MAX - 64, 16);
+    plt::arm64(bytes, u64::MAX - 64);
+    if let Some(table) = pclntab::Table::parse(bytes) {
+        table.is_function_data(bytes);
+        for offset in 0..64 {
+            let calls = table.find(table.text_start.wrapping_add(offset), Some(bytes));
+            assert!(calls.is_none_or(|calls| !calls.is_empty()));
+        }
+    }
+});

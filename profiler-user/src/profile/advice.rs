@@ -1,0 +1,97 @@
+//! Turns what a profile lacks into one line of advice each.
+
+use super::{Id, Module, Profile, StackEnd, Unnamed, Warning, text};
+
+/// A fault that touches less of the profile than this is not worth a line of advice.
+const WORTH_ADVICE: f64 = 0.01;
+
+/// `ends` holds the share of each `StackEnd`.
+pub fn on_stacks(ends: [f64; 3]) -> impl Iterator<Item = Warning> {
+    let advice = [
+        (
+            StackEnd::Broken,
+            "broken-stacks",
+            "could not be walked to their root; build with -fno-omit-frame-pointer (Rust: -C force-frame-pointers=yes)",
+        ),
+        (
+            StackEnd::Truncated,
+            "truncated-stacks",
+            "were too deep; their inner frames stand under [truncated]",
+        ),
+    ];
+    advice.into_iter().filter_map(move |(end, code, advice)| {
+        let share = ends[end as usize];
+        let message = format!("{} of stacks {advice}", text::percent(share));
+        (share >= WORTH_ADVICE).then(|| Warning::new(code, message))
+    })
+}
+
+/// `unnamed` holds each module's share of unnamed frames, largest first.
+pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec<Warning> {
+    let mut by_reason = std::collections::BTreeMap::<Unnamed, (f64, Vec<&Module>)>::new();
+    for (module, share) in unnamed {
+        let module = module.map(|id| &profile.modules[id]);
+        let reason = module.map_or(Unnamed::OutsideAnyFile, |module| module.unnamed);
+        let (total, files) = by_reason.entry(reason).or_default();
+        *total += share;
+        let is_new = |module: &&Module| {
+            files.len() < 3 && files.iter().all(|it| it.file_name() != module.file_name())
+        };
+        files.extend(module.filter(is_new));
+    }
+    let advise = |(reason, (share, files)): (Unnamed, (f64, Vec<&Module>))| {
+        let remedies =
+            files.iter().map(|module| format!("{} ({})", module.file_name(), remedy(module)));
+        let remedies = text::printable(&Vec::from_iter(remedies).join(", "));
+        let files = text::printable(
+            &Vec::from_iter(files.iter().map(|module| module.file_name())).join(", "),
+        );
+        let (code, advice) = match reason {
+            Unnamed::NoSymbols => (
+                "no-symbols",
+                format!("symbols are missing in {remedies}; DEBUGINFOD_URLS may also supply them"),
+            ),
+            Unnamed::FileGone => {
+                ("file-gone", format!("{files} could not be found after its process ended"))
+            }
+            Unnamed::FileChanged => (
+                "file-changed",
+                format!("{files} was rewritten in place; replace files by renaming"),
+            ),
+            Unnamed::FileUnreadable => {
+                ("file-unreadable", format!("{files} is damaged, too large or not an ELF file"))
+            }
+            Unnamed::Denied => (
+                "file-denied",
+                format!(
+                    "{files} may not be opened; use sudo, or add CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
+                ),
+            ),
+            Unnamed::OutsideAnyFile => (
+                "outside-any-file",
+                "they are in no file that we know of, as code from a JIT compiler is".to_owned(),
+            ),
+            // The recording has its own warning, which knows the fix.
+            Unnamed::KernelHidden => return None,
+        };
+        let message = format!("{} of frames have no name: {advice}", text::percent(share));
+        (share >= WORTH_ADVICE).then(|| Warning::new(code, message))
+    };
+    by_reason.into_iter().filter_map(advise).collect()
+}
+
+/// What to install for a file that lacks symbols.
+fn remedy(module: &Module) -> String {
+    let (name, path) = (module.file_name(), &module.path);
+    let packaged = ["/usr/", "/lib", "/bin/", "/sbin/"].iter().any(|it| path.starts_with(it))
+        && !path.starts_with("/usr/local/");
+    if ["libc.so.", "libm.so.", "ld-linux"].iter().any(|it| name.starts_with(it)) {
+        "install libc6-dbg or glibc-debuginfo".into()
+    } else if packaged {
+        format!("install the -dbgsym or -debuginfo package of what owns {path}")
+    } else if path.starts_with('[') {
+        "it has none to install".into()
+    } else {
+        "give --debug-dir a build that is not stripped".into()
+    }
+}

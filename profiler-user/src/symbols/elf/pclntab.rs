@@ -1,0 +1,199 @@
+//! Go's table of functions, lines and inlined calls, which even a stripped binary keeps. Reads the
+//! layouts of Go 1.18 and later. It stands alone, so that the fuzzer can build it.
+
+const MAGIC_1_18: u32 = 0xffff_fff0;
+const MAGIC_1_20: u32 = 0xffff_fff1;
+const PCDATA_INLINE_INDEX: usize = 2;
+const FUNCDATA_INLINE_TREE: usize = 3;
+const MAX_INLINED_DEPTH: usize = 256;
+const MAX_NAME_BYTES: usize = 8192;
+
+fn word(bytes: &[u8], offset: usize) -> Option<u32> {
+    Some(u32::from_le_bytes(*bytes.get(offset..)?.first_chunk()?))
+}
+
+fn string(table: &[u8], offset: u32) -> Option<&[u8]> {
+    let rest = table.get(offset as usize..)?;
+    Some(&rest[..rest.iter().take(MAX_NAME_BYTES).position(|byte| *byte == 0)?])
+}
+
+pub struct Table<'a> {
+    /// What the functions' entries count from. Go 1.26 leaves it 0 here.
+    pub text_start: u64,
+    has_start_lines: bool,
+    instruction_bytes: u32,
+    count: usize,
+    names: &'a [u8],
+    units: &'a [u8],
+    files: &'a [u8],
+    values: &'a [u8],
+    functions: &'a [u8],
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Call<'a> {
+    pub function: &'a [u8],
+    pub file: &'a [u8],
+    pub line: u32,
+}
+
+pub struct Function<'a> {
+    table: &'a Table<'a>,
+    /// From the start of the text.
+    pub entry: u32,
+    pub size: u32,
+    record: &'a [u8],
+}
+
+impl<'a> Table<'a> {
+    pub fn parse(bytes: &'a [u8]) -> Option<Self> {
+        let magic = word(bytes, 0).filter(|magic| [MAGIC_1_18, MAGIC_1_20].contains(magic))?;
+        let &[0, 0, instruction_bytes @ (1 | 2 | 4), width @ (4 | 8)] = bytes.get(4..8)? else {
+            return None;
+        };
+        let field = |index: usize| {
+            let at = 8 + index * usize::from(width);
+            Some(
+                u64::from(word(bytes, at)?)
+                    | if width == 8 { u64::from(word(bytes, at + 4)?) << 32 } else { 0 },
+            )
+        };
+        let part = |index| bytes.get(usize::try_from(field(index)?).ok()?..);
+        let functions = part(7)?;
+        Some(Self {
+            text_start: field(2)?,
+            has_start_lines: magic == MAGIC_1_20,
+            instruction_bytes: instruction_bytes.into(),
+            count: usize::try_from(field(0)?).ok().filter(|count| *count < functions.len() / 8)?,
+            names: part(3)?,
+            units: part(4)?,
+            files: part(5)?,
+            values: part(6)?,
+            functions,
+        })
+    }
+
+    pub fn function(&self, index: usize) -> Option<Function<'_>> {
+        (index < self.count).then_some(())?;
+        let (entry, next) =
+            (word(self.functions, index * 8)?, word(self.functions, index * 8 + 8)?);
+        let record = self.functions.get(word(self.functions, index * 8 + 4)? as usize..)?;
+        Some(Function { table: self, entry, size: next.checked_sub(entry)?, record })
+    }
+
+    /// The index of the last function that starts at or before `offset`, or else 0.
+    pub fn index_at(&self, offset: u32) -> usize {
+        let entries = &self.functions.as_chunks::<8>().0[..self.count];
+        entries.partition_point(|entry| word(entry, 0) <= Some(offset)).saturating_sub(1)
+    }
+
+    /// Innermost first. `function_data` holds the trees of inlined calls; without it there is only
+    /// the function that was compiled.
+    pub fn find(&self, address: u64, function_data: Option<&'a [u8]>) -> Option<Vec<Call<'_>>> {
+        let offset = u32::try_from(address.checked_sub(self.text_start)?).ok()?;
+        let function = self.function(self.index_at(offset))?;
+        let mut pc = offset.checked_sub(function.entry).filter(|pc| *pc < function.size)?;
+        // The padding after a function has no line.
+        function.place(pc)?;
+        let mut calls = Vec::new();
+        while let Some(index) = function.inline_index(pc) {
+            let Some(data) = function_data.filter(|_| calls.len() < MAX_INLINED_DEPTH) else {
+                // The line would be the inlined function's, under another's name.
+                return Some(vec![Call { function: function.name()?, file: b"", line: 0 }]);
+            };
+            let ((name, parent_pc), (file, line)) =
+                (function.inlined(data, index)?, function.place(pc)?);
+            calls.push(Call { function: name, file, line });
+            pc = parent_pc;
+        }
+        let (file, line) = function.place(pc)?;
+        calls.push(Call { function: function.name()?, file, line });
+        Some(calls)
+    }
+
+    /// Whether `data` is where the trees of inlined calls are. Go moves the pointer to it about.
+    pub fn is_function_data(&self, data: &[u8]) -> bool {
+        let functions = (0..self.count.min(2000)).filter_map(|index| self.function(index));
+        let mut with_trees =
+            functions.filter(|function| function.inline_tree().is_some()).take(100).peekable();
+        with_trees.peek().is_some()
+            && with_trees
+                .all(|it| it.inlined(data, 0).is_some_and(|(name, _)| name.contains(&b'.')))
+    }
+}
+
+impl<'a> Function<'a> {
+    pub fn name(&self) -> Option<&'a [u8]> {
+        string(self.table.names, word(self.record, 4)?)
+    }
+
+    fn fixed_size(&self) -> usize {
+        if self.table.has_start_lines { 44 } else { 40 }
+    }
+
+    /// The table of values by instruction that starts at `start`: each value, and where it ends.
+    fn runs(&self, start: u32) -> impl Iterator<Item = (i32, u32)> + use<'a> {
+        let mut rest = self
+            .table
+            .values
+            .get(start as usize..)
+            .filter(|_| start != 0)
+            .unwrap_or_default()
+            .iter();
+        let mut number = move || {
+            let mut value = 0u32;
+            for shift in (0..32).step_by(7) {
+                let byte = *rest.next()?;
+                value |= u32::from(byte & 0x7f) << shift;
+                if byte < 0x80 {
+                    return Some(value);
+                }
+            }
+            None
+        };
+        let (mut value, mut end, unit) = (-1i32, 0u32, self.table.instruction_bytes);
+        std::iter::from_fn(move || {
+            let change = number().filter(|change| *change != 0 || end == 0)?;
+            value = value.wrapping_add((change >> 1) as i32 ^ -((change & 1) as i32));
+            end = end.checked_add(number().filter(|length| *length > 0)?.checked_mul(unit)?)?;
+            Some((value, end))
+        })
+    }
+
+    fn value(&self, start: u32, pc: u32) -> Option<u32> {
+        self.runs(start).find(|(_, end)| pc < *end)?.0.try_into().ok()
+    }
+
+    fn place(&self, pc: u32) -> Option<(&'a [u8], u32)> {
+        let file = word(self.record, 32)?.checked_add(self.value(word(self.record, 20)?, pc)?)?;
+        let file = string(self.table.files, word(self.table.units, file as usize * 4)?)
+            .unwrap_or_default();
+        Some((file, self.value(word(self.record, 24)?, pc)?))
+    }
+
+    fn pc_tables(&self) -> Option<usize> {
+        Some(word(self.record, 28)? as usize)
+    }
+
+    fn inline_index(&self, pc: u32) -> Option<u32> {
+        (self.pc_tables()? > PCDATA_INLINE_INDEX).then_some(())?;
+        self.value(word(self.record, self.fixed_size() + 4 * PCDATA_INLINE_INDEX)?, pc)
+    }
+
+    fn inline_tree(&self) -> Option<usize> {
+        (usize::from(*self.record.get(self.fixed_size() - 1)?) > FUNCDATA_INLINE_TREE)
+            .then_some(())?;
+        let offset =
+            word(self.record, self.fixed_size() + 4 * (self.pc_tables()? + FUNCDATA_INLINE_TREE))?;
+        (offset != u32::MAX).then_some(offset as usize)
+    }
+
+    /// An inlined function's name, and an instruction that has the line of the call to it.
+    fn inlined(&self, data: &[u8], index: u32) -> Option<(&'a [u8], u32)> {
+        let (size, name_at) = if self.table.has_start_lines { (16, 4) } else { (20, 12) };
+        let at = self.inline_tree()? + index as usize * size + name_at;
+        let name = word(data, at)?;
+        (*self.table.names.get(name.checked_sub(1)? as usize)? == 0).then_some(())?;
+        Some((string(self.table.names, name)?, word(data, at + 4).filter(|pc| *pc < self.size)?))
+    }
+}

@@ -1,0 +1,137 @@
+//! Finds the files that hold a binary's debug info.
+//!
+//! A path that the binary gives is followed only within its process's root. In our own folders a
+//! file is looked up by build id or by bare name. Either way it is used only if it is of that build.
+
+use std::cell::RefCell;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use object::Object;
+use rustc_hash::FxHashMap;
+use rustix::fs::{Mode, OFlags};
+
+use super::image::Image;
+use crate::process::Root;
+use crate::symbols::protocol::Question;
+
+const SYSTEM_FOLDER: &str = "/usr/lib/debug";
+/// How much of one `--debug-dir` is searched for files that are not under a name that we can guess.
+const MAX_INDEXED_ENTRIES: usize = 20_000;
+/// A file with no build id is checked by reading all of it.
+const MAX_CHECKSUMMED_BYTES: usize = 1 << 30;
+
+type Index = FxHashMap<String, Vec<PathBuf>>;
+
+pub struct Search {
+    root: Option<Root>,
+    /// The binary's, within the root.
+    path: PathBuf,
+    folders: Vec<PathBuf>,
+}
+
+fn on_host(path: &Path) -> Option<Image> {
+    Image::open(&rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?).ok()
+}
+
+fn path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+impl Search {
+    pub fn new(question: &Question, root: Option<Root>) -> Self {
+        let folders = question.debug_dirs.iter().map(|folder| path(folder).to_owned()).collect();
+        Self { root, path: path(&question.path).to_owned(), folders }
+    }
+
+    fn in_root(&self, path: &Path) -> Option<Image> {
+        Image::open(&self.root.as_ref()?.locate(path).ok()?).ok()
+    }
+
+    /// The files that `path`, taken from the binary's folder, may mean.
+    pub fn near(&self, path: &Path) -> impl Iterator<Item = Image> {
+        let name = path.file_name().unwrap_or_default().to_owned();
+        let in_root = [self.path.with_file_name("").join(path), self.path.with_file_name(&name)];
+        let in_root = in_root.into_iter().filter_map(|path| self.in_root(&path));
+        in_root.chain(self.folders.iter().filter_map(move |folder| on_host(&folder.join(&name))))
+    }
+
+    pub fn dwarf_packages(&self) -> impl Iterator<Item = Image> {
+        Vec::from_iter(self.near(&self.path.with_added_extension("dwp"))).into_iter()
+    }
+
+    /// Files of this build: `usable` says which are good enough.
+    pub fn by_build_id(&self, id: &str, usable: impl Fn(&Image) -> bool) -> Option<Image> {
+        id.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(())?;
+        let (first, rest) = id.split_at_checked(2)?;
+        let standard = format!(".build-id/{first}/{rest}.debug");
+        let system = Path::new(SYSTEM_FOLDER).join(&standard);
+        let in_cache = format!("{id}/debuginfo");
+        let guessed =
+            self.folders.iter().flat_map(|folder| [folder.join(&standard), folder.join(&in_cache)]);
+        let indexed = self
+            .folders
+            .iter()
+            .flat_map(|folder| index(folder).get(id).cloned().unwrap_or_default());
+        let ours = guessed.chain([system.clone()]).chain(indexed).filter_map(|path| on_host(&path));
+        self.in_root(&system)
+            .into_iter()
+            .chain(ours)
+            .find(|image| image.build_id == id && usable(image))
+    }
+
+    /// The separate debug file of a binary, of which `image` is at hand or only `build_id` known.
+    pub fn debug_file(&self, image: Option<&Image>, build_id: &str) -> Option<Image> {
+        (self.by_build_id(build_id, |it| it.has(".debug_info")))
+            .or_else(|| self.by_debug_link(image?))
+            .or_else(|| self.by_build_id(build_id, |it| it.has(".symtab")))
+            // Even a stripped copy has what the process's own file would have given.
+            .or_else(|| self.by_build_id(build_id, |_| true).filter(|_| image.is_none()))
+    }
+
+    fn by_debug_link(&self, image: &Image) -> Option<Image> {
+        let elf = image.elf()?;
+        let (name, checksum) = elf.gnu_debuglink().ok()??;
+        let (name, folder) = (path(name), self.path.with_file_name(""));
+        let under_system =
+            Path::new(SYSTEM_FOLDER).join(folder.strip_prefix("/").unwrap_or(&folder));
+        let elsewhere = [folder.join(".debug").join(name), under_system.join(name)];
+        let belongs = |found: &Image| match image.build_id.is_empty() || found.build_id.is_empty() {
+            false => found.build_id == image.build_id,
+            true if found.bytes.len() > MAX_CHECKSUMMED_BYTES => false,
+            true => {
+                let mut crc = flate2::Crc::new();
+                crc.update(&found.bytes);
+                crc.sum() == checksum
+            }
+        };
+        // A link often has the name of the binary itself.
+        let mut found =
+            self.near(name).chain(elsewhere.iter().filter_map(|path| self.in_root(path)));
+        found.find(|it| (it.has(".debug_info") || it.has(".symtab")) && belongs(it))
+    }
+}
+
+/// The ELF files under a folder, by build id. Each folder is read once.
+fn index(top: &Path) -> Rc<Index> {
+    thread_local!(static INDEXES: RefCell<FxHashMap<PathBuf, Rc<Index>>> = RefCell::default());
+    let read = || {
+        let (mut index, mut folders, mut seen) = (Index::default(), vec![top.to_owned()], 0);
+        while let Some(folder) = folders.pop() {
+            for entry in
+                folder.read_dir().into_iter().flatten().flatten().take(MAX_INDEXED_ENTRIES - seen)
+            {
+                seen += 1;
+                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                    folders.push(entry.path());
+                } else if let Some(image) = on_host(&entry.path()) {
+                    index.entry(image.build_id).or_default().push(entry.path());
+                }
+            }
+        }
+        Rc::new(index)
+    };
+    INDEXES.with_borrow_mut(|indexes| indexes.entry(top.to_owned()).or_insert_with(read).clone())
+}
