@@ -53,7 +53,7 @@ FRAME void read_clock(void) {
 }
 
 FRAME void call_stub(void) {
-    for (volatile int round = 0; round < 1000000; round++) getpagesize();
+    for (volatile int round = 0; round < 1000000; round++) fileno_unlocked(stdin);
 }
 
 int main(int argc, char **argv) {

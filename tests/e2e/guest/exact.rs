@@ -9,6 +9,7 @@ fn instruction_counts_agree_between_runs() {
     let count = || {
         let recorded =
             record(&["-e", "instructions", "-c", "1000003", "--", &FIXED.path(), "20000000"]);
+        println!("{}", recorded.messages);
         assert_eq!(recorded.figure("event_count"), recorded.samples() as f64 * 1_000_003.0);
         ["large", "small"].map(|function| recorded.folded.along(&["main", "both", function]) as f64)
     };

@@ -169,7 +169,7 @@ fn a_plt_stub_is_named_after_its_callee() {
         Program::new("tricks-guarded", "tricks.c", "-pthread -fcf-protection -Wl,-z,now,-z,ibtplt"),
     ] {
         let folded = record(&["-F", "5000", "--", &program.path(), "stub"]).folded;
-        assert!(folded.under(&["getpagesize@plt"]) > 0, "{folded}");
+        assert!(folded.under(&["fileno_unlocked@plt"]) > 0, "{folded}");
     }
 }
 

@@ -109,7 +109,16 @@ fn ten_thousand_sampled_addresses_agree_with_llvm_symbolizer() {
                     && (ours.2 == 0 || ours.1 == theirs.1)
                     && is_same_function(&ours.0, &theirs.0, &aliases)
             };
-            if ours.len() == theirs.len() && ours.iter().zip(&theirs).all(same) {
+            // Go's two line tables disagree at a few instructions, and we read the one that Go itself uses.
+            let go_agrees = || {
+                let answer =
+                    sh("/", "echo $1 | go tool addr2line $0", &[&path, &format!("{address:#x}")]);
+                answer.ends_with(&format!("{}:{}\n", ours[0].1, ours[0].2))
+                    && ours[1..].iter().zip(&theirs[1..]).all(same)
+            };
+            if ours.len() == theirs.len()
+                && (ours.iter().zip(&theirs).all(same) || module == "/varied-go" && go_agrees())
+            {
                 agreed += 1;
             } else {
                 differences
