@@ -11,6 +11,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     plt::arm64(bytes, u64::MAX - 64);
     if let Some(table) = pclntab::Table::parse(bytes) {
         table.is_function_data(bytes);
+        if let Some(function) = table.function(0) {
+            let sizes = function.frame_sizes().count();
+            std::hint::black_box((sizes, function.is_outermost(), function.switches_stacks()));
+        }
         for offset in 0..64 {
             let calls = table.find(table.text_start.wrapping_add(offset), Some(bytes));
             assert!(calls.is_none_or(|calls| !calls.is_empty()));

@@ -17,6 +17,8 @@ pub struct Config {
     pub filter_by_name: u32,
     /// Nonzero to leave the user half to the kernel's own walker.
     pub kernel_walker: u32,
+    /// Nonzero to walk by unwind tables where there are any.
+    pub use_tables: u32,
     /// Nonzero if the event reports an exact instruction that may differ from the stack's.
     pub precise: u32,
     /// Nonzero if some cgroups are not wanted.
@@ -43,7 +45,10 @@ pub struct Layout {
     pub task_group_leader: u32,
     pub task_thread_pid: u32,
     pub task_cgroups: u32,
+    pub task_start_time: u32,
+    pub task_exec_id: u32,
     pub mm_end_code: u32,
+    pub mm_exec_vm: u32,
     pub mm_exe_file: u32,
     pub file_dentry: u32,
     pub dentry_name: u32,

@@ -3,5 +3,6 @@
 #![forbid(unsafe_code)]
 
 pub mod config;
+pub mod tables;
 pub mod unwind;
 pub mod wire;

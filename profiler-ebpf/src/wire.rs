@@ -3,6 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use crate::config::{CgroupIds, NAME_BYTES};
+use crate::unwind::Registers;
 
 /// The default of `perf_event_max_stack`, which bounds the kernel's walkers.
 pub const MAX_KERNEL_FRAMES: usize = 127;
@@ -13,6 +14,8 @@ pub const MAX_USER_FRAMES: usize = 1024;
 pub mod kind {
     pub const SAMPLE: u8 = 1;
     pub const CGROUP: u8 = 2;
+    pub const RESUME: u8 = 3;
+    pub const STACK: u8 = 4;
 }
 
 /// Bits of [`SampleHeader::flags`].
@@ -25,7 +28,8 @@ pub mod flag {
     pub const IN_HARDIRQ: u8 = 4;
 }
 
-/// Followed by the kernel half's addresses and then the user half's, each innermost first.
+/// Followed by the kernel half's addresses and then the user half's, each innermost first. Our
+/// own walk gives a caller as an address within its call, and the kernel as a return address.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct SampleHeader {
@@ -37,6 +41,10 @@ pub struct SampleHeader {
     pub softirq: u8,
     pub kernel_frames: u16,
     pub user_frames: u16,
+    /// The [`crate::tables::View::serial`] that the walk went by, or 0.
+    pub view: u32,
+    /// How many user frames were found before a frame pointer first had to be trusted, or 0.
+    pub sure_frames: u32,
     /// Nanoseconds on `CLOCK_MONOTONIC`.
     pub time: u64,
     pub period: u64,
@@ -48,6 +56,33 @@ pub struct SampleHeader {
     pub exact_address: u64,
     pub process_name: [u8; 16],
     pub thread_name: [u8; 16],
+}
+
+/// Words of `pt_regs` that hold user registers, on the architecture with the most.
+pub const SAVED_WORDS: usize = 32;
+/// The smallest page size. A read that stays within a page succeeds or fails as a whole.
+pub const STACK_PART_BYTES: u64 = 4096;
+/// At most 64 KiB of a stack is sent.
+pub const MAX_STACK_PARTS: u32 = 17;
+
+/// Where a deferred walk stopped. [`StackPart`]s follow it, and then its sample.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Resume {
+    pub kind: u64,
+    pub stamp: u64,
+    pub registers: Registers,
+    pub saved: [u64; SAVED_WORDS],
+}
+
+/// A copy of a stack from `start` to the end of that page. Only `length` bytes of it are sent.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct StackPart {
+    pub kind: u64,
+    pub start: u64,
+    pub length: u64,
+    pub words: [u64; STACK_PART_BYTES as usize / 8],
 }
 
 /// One level of the path of a cgroup that userspace has not yet judged.
@@ -76,6 +111,8 @@ pub struct Counters {
     pub sent: u64,
     /// Samples that passed the filter and found no room.
     pub dropped: u64,
+    /// Samples whose walk was left to userspace.
+    pub deferred: u64,
     /// Time spent on the samples that passed the filter.
     pub nanoseconds: u64,
 }

@@ -9,6 +9,8 @@ mod profile;
 mod symbols;
 mod target;
 mod ui;
+mod unwind;
+mod worker;
 
 fn main() -> std::process::ExitCode {
     commands::run().into()

@@ -9,6 +9,7 @@ mod core {
     mod kernel;
     mod stacks;
     mod targets;
+    mod unwinding;
 }
 
 mod host {
@@ -26,4 +27,7 @@ mod host {
     mod outputs;
     mod refusals;
     mod report;
+    mod servers;
+    mod stored;
+    mod unwinding;
 }

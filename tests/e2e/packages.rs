@@ -71,10 +71,12 @@ fn each_tarball_holds_a_static_binary_with_no_local_paths() {
 #[ignore = "builds the last commit again"]
 fn cargo_installs_from_a_git_url_with_stable_rust_alone() {
     let (root, repository) = (scratch(), Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap());
+    // A debug build shares its dependencies with the unit tests, which saves minutes.
     let mut cargo = plain("cargo");
     cargo.args([
         "install",
         "--locked",
+        "--debug",
         "--git",
         &format!("file://{}", repository.display()),
         "bpfprof",

@@ -6,7 +6,8 @@ use std::hint::black_box;
 fn main() {
     for round in 1..8000u64 {
         let number = |at: u64| (round * at * 7919 % 1013) as f64 / 7.0;
-        let mut words: Vec<String> = (0..150).map(|at| format!("{:e} É{at:>4x} {:?}", number(at), (at, "a"))).collect();
+        let mut words: Vec<String> =
+            (0..150).map(|at| format!("{:e} É{at:>4x} {:?}", number(at), (at, "a"))).collect();
         let mut ordered = BTreeMap::new();
         let mut hashed = HashMap::new();
         for word in &words {

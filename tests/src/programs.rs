@@ -29,6 +29,11 @@ pub const SYSCALLS: Program = Program::new("syscalls", "syscalls.c", "");
 pub const DEEP: Program = Program::new("deep", "deep.c", "");
 pub const UDP: Program = Program::new("udp", "udp.c", "");
 pub const FAMILY: Program = Program::new("family", "family.c", "-pthread");
+pub const FRAMES: Program = Program::new(
+    "frames",
+    "frames.c",
+    "-O2 -fomit-frame-pointer -momit-leaf-frame-pointer -pthread",
+);
 pub const NAPS: Program = Program::new("naps", "naps.c", "");
 pub const BPF_CHURN: Program = Program::new("bpf_churn", "bpf_churn.c", "");
 pub const FIXED: Program = Program::new("fixed", "fixed.c", "-static");
@@ -46,7 +51,7 @@ pub const OTHER_PLUGIN: Program =
 
 /// Every program that a test in a guest uses.
 pub const FOR_GUESTS: &[Program] =
-    &[SHARES, SYSCALLS, DEEP, UDP, FAMILY, NAPS, BPF_CHURN, FIXED, ALPHA, BETA, GAMMA];
+    &[SHARES, SYSCALLS, DEEP, UDP, FAMILY, FRAMES, NAPS, BPF_CHURN, FIXED, ALPHA, BETA, GAMMA];
 
 impl Program {
     pub fn path(self) -> String {

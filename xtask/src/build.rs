@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::Command;
+use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
@@ -17,6 +18,8 @@ pub enum Architecture {
 impl Architecture {
     pub const ALL: [Self; 2] = [Self::X86_64, Self::Arm64];
 
+    pub const NATIVE: Self = if cfg!(target_arch = "aarch64") { Self::Arm64 } else { Self::X86_64 };
+
     pub fn gnu(self) -> &'static str {
         ["x86_64", "aarch64"][self as usize]
     }
@@ -30,15 +33,26 @@ impl Architecture {
     }
 }
 
-/// The binary that is shipped.
-pub fn static_binary(architecture: Architecture) -> Result<PathBuf> {
-    executable(&mut for_musl("build --release --package bpfprof", architecture)?)
+/// The binary that is shipped, and the end-to-end tests, which then run anywhere too.
+#[derive(Clone)]
+pub struct Static {
+    pub binary: PathBuf,
+    pub tests: PathBuf,
 }
 
-pub const BUILD_TESTS: &str = "test --no-run --package bpfprof-tests --test e2e";
-
-pub fn static_tests(architecture: Architecture) -> Result<PathBuf> {
-    executable(&mut for_musl(BUILD_TESTS, architecture)?)
+/// Asks cargo only the first time, so that a later call never waits for another build.
+pub fn statically(architecture: Architecture) -> Result<Static> {
+    static BUILT: [OnceLock<Static>; 2] = [const { OnceLock::new() }; 2];
+    let built = &BUILT[architecture as usize];
+    if let Some(built) = built.get() {
+        return Ok(built.clone());
+    }
+    let binary = executable(&mut for_musl("build --release --package bpfprof", architecture)?)?;
+    let tests = executable(&mut for_musl(
+        "test --no-run --package bpfprof-tests --test e2e",
+        architecture,
+    )?)?;
+    Ok(built.get_or_init(|| Static { binary, tests }).clone())
 }
 
 /// The only C, in the TLS library, needs no libc, so the GNU compiler and Rust's own linker serve.

@@ -35,7 +35,7 @@ pub fn build() -> Result<()> {
 pub fn clippy() -> Result<()> {
     install::rustup("component", &["rust-src"])?;
     for architecture in Architecture::ALL.map(Architecture::gnu) {
-        for_bpf("clippy", architecture)?.args(["--", "-D", "warnings"]).run()?;
+        for_bpf("clippy", architecture)?.args(["--quiet", "--", "-D", "warnings"]).run()?;
     }
     Ok(())
 }

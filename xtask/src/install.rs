@@ -19,9 +19,13 @@ pub fn packages(needs: &[Need]) -> Result<()> {
         missing.join(" ")
     );
     eprintln!("installing {}", missing.join(" "));
-    let apt = || as_root(&["DEBIAN_FRONTEND=noninteractive".into()], "apt-get");
-    apt().args(["update", "-qq"]).run()?;
-    apt().args(["install", "-qq", "--yes", "--no-install-recommends"]).args(missing).read()?;
+    as_root(&[], "apt-get").args(["update", "-qq"]).run()?;
+    // The tests start their own servers, so a package's service is left stopped.
+    let mut install = as_root(
+        &["DEBIAN_FRONTEND=noninteractive".into(), "RUNLEVEL=1".into(), "SYSTEMD_OFFLINE=1".into()],
+        "apt-get",
+    );
+    install.args(["install", "-qq", "--yes", "--no-install-recommends"]).args(missing).read()?;
     Ok(())
 }
 

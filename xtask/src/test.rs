@@ -1,14 +1,14 @@
 //! The whole check: formatting, lints, unit tests and end-to-end tests.
 
-use std::path::Path;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bpfprof_tests::recording::BINARY_VARIABLE;
 
-use crate::guest::GUESTS;
+use crate::build::{Architecture, Static};
+use crate::guest::{GUESTS, Guest};
 use crate::install::{self, Need};
-use crate::shell::{Run, as_root, cargo};
+use crate::shell::{Run, as_root, cargo, command, workspace};
 use crate::{build, dist, ebpf};
 
 const HOST_NEEDS: &[Need] = &[
@@ -21,6 +21,12 @@ const HOST_NEEDS: &[Need] = &[
     ("llvm-symbolizer", "llvm"),
     ("debuginfod", "debuginfod"),
     ("dwz", "dwz"),
+    ("gdb", "gdb"),
+    ("/usr/bin/python3", "python3"),
+    ("redis-server", "redis-server"),
+    ("nginx", "nginx-light"),
+    ("wrk", "wrk"),
+    ("pgbench", "postgresql"),
     ("xz", "xz-utils"),
     ("/usr/share/doc/libc6-dbg/copyright", "libc6-dbg"),
 ];
@@ -56,42 +62,88 @@ pub struct Args {
     filters: Vec<String>,
 }
 
+impl Args {
+    fn wants(&self, part: Part) -> bool {
+        match self.guest {
+            Some(_) => part == Part::Guests,
+            None => self.only.is_empty() || self.only.contains(&part),
+        }
+    }
+
+    fn guests(&self, architecture: Architecture) -> Result<()> {
+        let filters = if self.guest.is_some() { &self.filters[..] } else { &[] };
+        let named = |guest: &&Guest| self.guest.as_ref().is_none_or(|name| name == guest.name);
+        let mut chosen =
+            GUESTS.iter().filter(named).filter(|guest| guest.architecture == architecture);
+        if self.wants(Part::Guests) {
+            chosen.try_for_each(|guest| guest.test(filters))
+        } else {
+            Ok(())
+        }
+    }
+}
+
 pub fn run(args: &Args) -> Result<()> {
-    let wanted = |part| match args.guest {
-        Some(_) => part == Part::Guests,
-        None => args.only.is_empty() || args.only.contains(&part),
-    };
-    if wanted(Part::Lints) {
+    let needs = [(Part::Host, HOST_NEEDS), (Part::Guests, GUEST_NEEDS)];
+    install::packages(&Vec::from_iter(
+        needs.iter().filter(|it| args.wants(it.0)).flat_map(|it| it.1).copied(),
+    ))?;
+    if args.wants(Part::Lints) {
         install::rustup("component", &["rustfmt", "clippy"])?;
         cargo("fmt --all --check").run()?;
-        cargo("clippy --locked --workspace --all-targets -- -D warnings").run()?;
-        ebpf::clippy()?;
+        command("rustfmt --check --edition 2024 fuzz/parsers.rs tests/programs/mangled.rs tests/programs/varied.rs")
+            .current_dir(workspace())
+            .run()?;
     }
-    if wanted(Part::Unit) {
-        cargo("test --locked --workspace --exclude bpfprof-tests").run()?;
+    if args.wants(Part::Guests) && args.guest.is_none() {
+        build::statically(Architecture::X86_64)?;
     }
-    if wanted(Part::Host) {
-        install::packages(HOST_NEEDS)?;
-        let mut tests = on_host(&build::release()?)?;
-        tests.args(["--skip", "guest::", "--skip", "packages::"]).args(&args.filters).run()?;
+    // A guest leaves most of a core idle, which is enough for all that only needs the compiler.
+    std::thread::scope(|scope| {
+        let compiling = scope.spawn(|| {
+            if args.wants(Part::Guests) {
+                // This thread's children inherit its priority.
+                rustix::process::nice(19)?;
+            }
+            with_the_compiler(args)
+        });
+        args.guests(Architecture::X86_64).and(compiling.join().expect("a failed step is an error"))
+    })?;
+    args.guests(Architecture::Arm64)?;
+    if args.wants(Part::Host) {
+        on_host()?.args(["--skip", "guest::", "--skip", "packages::"]).args(&args.filters).run()?;
     }
-    if wanted(Part::Guests) {
-        install::packages(GUEST_NEEDS)?;
-        let chosen =
-            GUESTS.iter().filter(|guest| args.guest.as_ref().is_none_or(|name| name == guest.name));
-        let filters = if args.guest.is_some() { &args.filters[..] } else { &[] };
-        chosen.into_iter().try_for_each(|guest| guest.test(filters))?;
-    }
-    if wanted(Part::Packages) {
+    if args.wants(Part::Packages) {
         dist::build()?;
-        on_host(&build::release()?)?.args(["--ignored", "packages::"]).run()?;
+        on_host()?.args(["--ignored", "packages::"]).run()?;
     }
     Ok(())
 }
 
-/// A command that runs the end-to-end tests on `binary`.
-fn on_host(binary: &Path) -> Result<Command> {
-    let tests = build::executable(cargo(build::BUILD_TESTS).arg("--locked"))?;
+fn with_the_compiler(args: &Args) -> Result<()> {
+    if args.wants(Part::Lints) {
+        cargo("clippy --quiet --locked --workspace --all-targets -- -D warnings").run()?;
+        ebpf::clippy()?;
+    }
+    if args.wants(Part::Unit) {
+        // Printed in one piece, so that a guest's lines do not run through it.
+        let output = cargo("test --quiet --locked --workspace --exclude bpfprof-tests").output()?;
+        print!(
+            "{}{}",
+            String::from_utf8_lossy(&output.stderr),
+            String::from_utf8_lossy(&output.stdout)
+        );
+        ensure!(output.status.success(), "the unit tests failed");
+    }
+    if args.wants(Part::Guests) && args.guest.is_none() {
+        build::statically(Architecture::Arm64)?;
+    }
+    Ok(())
+}
+
+/// A command that runs the end-to-end tests here, on the binary that is shipped.
+fn on_host() -> Result<Command> {
+    let Static { binary, tests } = build::statically(Architecture::NATIVE)?;
     let mut variables = vec![format!("{BINARY_VARIABLE}={}", binary.display())];
     // sudo resets these, and the tests compile programs.
     variables.push(format!("PATH={}:/usr/sbin:/sbin", std::env::var("PATH")?));

@@ -7,7 +7,7 @@ use aya_ebpf::maps::{Array, PerCpuArray, PerCpuHashMap};
 use aya_ebpf::programs::RawTracePointContext;
 use profiler_ebpf::wire::{HandlerTimes, SampleHeader, flag, source};
 
-use crate::kernel::{now, on_this_cpu};
+use crate::kernel::{fresh, now, on_this_cpu};
 use crate::task::{self, Ids};
 use crate::{cgroup, marks};
 
@@ -49,8 +49,7 @@ impl Open {
         if config!(time_interrupts) == 0 {
             return 0;
         }
-        // SAFETY: a reference is valid to read.
-        let hard = || unsafe { core::ptr::read_volatile(&self.hard_nanoseconds) };
+        let hard = || fresh(&self.hard_nanoseconds);
         let (before, time) = (hard(), now());
         if hard() == before { time - before } else { now() - hard() }
     }

@@ -5,8 +5,9 @@ use core::ffi::c_void;
 use aya_ebpf::helpers::{bpf_loop, bpf_probe_read_kernel, generated};
 use aya_ebpf::maps::PerCpuArray;
 
+/// Reads memory now, whatever the compiler thinks is in it.
 #[inline(always)]
-pub fn constant<T: Copy>(field: &'static T) -> T {
+pub fn fresh<T: Copy>(field: &T) -> T {
     // SAFETY: a reference is valid to read.
     unsafe { core::ptr::read_volatile(field) }
 }

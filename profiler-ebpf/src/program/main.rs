@@ -7,7 +7,7 @@
 /// One field of [`CONFIG`]. The volatile read keeps the compiler from folding in the zeros below.
 macro_rules! config {
     ($($field:tt)+) => {
-        $crate::kernel::constant(&$crate::CONFIG.$($field)+)
+        $crate::kernel::fresh(&$crate::CONFIG.$($field)+)
     };
 }
 
@@ -17,9 +17,11 @@ mod interrupts;
 mod kernel;
 mod marks;
 mod ring;
+mod rules;
 mod sample;
 mod task;
 mod walk;
+mod window;
 
 use profiler_ebpf::config::Config;
 

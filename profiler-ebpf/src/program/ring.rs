@@ -1,5 +1,7 @@
 //! The way out: one ring for each CPU, since in an NMI a ring that is contended drops the record.
 
+use core::ffi::c_void;
+
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_FORCE_WAKEUP, BPF_RB_NO_WAKEUP};
 use aya_ebpf::btf_maps::{ArrayOfMaps, RingBuf};
 use aya_ebpf::helpers::generated;
@@ -10,16 +12,27 @@ use aya_ebpf::macros::btf_map;
 #[btf_map]
 static RINGS: ArrayOfMaps<RingBuf<u64, 65536>, 1> = ArrayOfMaps::new();
 
+/// This CPU's ring, and how many of its bytes are unread.
+#[inline(always)]
+fn own() -> Option<(*mut c_void, u64)> {
+    // SAFETY: the helper takes no arguments.
+    let ring = RINGS.get(unsafe { generated::bpf_get_smp_processor_id() })?;
+    let ring = (&raw const *ring).cast_mut().cast();
+    // SAFETY: `ring` is a ring buffer map.
+    Some((ring, unsafe { generated::bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) }))
+}
+
+/// Stacks may fill three quarters of the ring. The rest is kept for samples.
+#[inline(always)]
+pub fn has_room_for_stack() -> bool {
+    own().is_some_and(|(_, unread)| unread < 3 * u64::from(config!(wake_bytes)))
+}
+
 /// Sends the first `bytes` of `record`, and returns whether there was room. Unless it is
 /// `urgent`, userspace sleeps on until the ring is filling.
 #[inline(always)]
 pub fn send<T>(record: &T, bytes: usize, urgent: bool) -> bool {
-    // SAFETY: the helper takes no arguments.
-    let cpu = unsafe { generated::bpf_get_smp_processor_id() };
-    let Some(ring) = RINGS.get(cpu) else { return false };
-    let ring = (&raw const *ring).cast_mut().cast();
-    // SAFETY: `ring` is a ring buffer map.
-    let unread = unsafe { generated::bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) };
+    let Some((ring, unread)) = own() else { return false };
     let bytes = crate::kernel::opaque(bytes);
     if bytes > size_of::<T>() {
         return false;

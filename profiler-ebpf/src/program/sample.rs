@@ -86,7 +86,9 @@ fn take(context: &PerfEventContext) -> Option<()> {
     task::copy_name(task.follow(config!(layout.task_group_leader))?, &mut header.process_name);
     add_stack(event, task, record);
 
-    if ring::send(record, size_of::<SampleHeader>() + record.frame_count() * 8, false) {
+    let deferred = record.header.walk_end == WalkEnd::Deferred as u8;
+    counters.deferred += u64::from(deferred);
+    if ring::send(record, size_of::<SampleHeader>() + record.frame_count() * 8, deferred) {
         counters.sent += 1;
         if counters.sent == 1 {
             debug!(context, "first sample on this CPU: pid {}", record.header.pid);
@@ -111,12 +113,12 @@ fn add_stack(event: Typed, task: Typed, record: &mut Record) {
     }
     let in_kernel = precise || !arch::in_user_mode(event);
     record.header.kernel_frames = if in_kernel { record.walk_in_kernel(event, 0, 0) } else { 0 };
-    record.header.user_frames = 0;
-    record.header.walk_end = WalkEnd::NoUserHalf as u8;
+    (record.header.user_frames, record.header.view, record.header.sure_frames) = (0, 0, 0);
+    record.header.walk_end = WalkEnd::Root as u8;
 
     let Some(saved) = task::user_registers(task) else { return };
     if config!(kernel_walker) == 0 {
-        walk::user_half(saved, record);
+        walk::user_half(task, saved, record);
     } else {
         let first = record.header.kernel_frames.into();
         record.header.user_frames = record.walk_in_kernel(event, first, BPF_F_USER_STACK);

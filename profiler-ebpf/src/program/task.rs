@@ -101,3 +101,13 @@ pub fn user_registers(task: Typed) -> Option<Typed> {
     // SAFETY: `task` is the current task, with its type known to the verifier.
     Some(Typed(unsafe { generated::bpf_task_pt_regs(task.0 as *mut _) } as *const u8))
 }
+
+/// Changes whenever a view of the task's process stops holding. See `View::stamp`.
+#[inline(always)]
+pub fn stamp(task: Typed) -> Option<u64> {
+    let born: u64 =
+        task.follow(config!(layout.task_group_leader))?.read(config!(layout.task_start_time));
+    let execs: u64 = task.read(config!(layout.task_exec_id));
+    let code_pages: u64 = task.follow(config!(layout.task_mm))?.read(config!(layout.mm_exec_vm));
+    Some(born ^ (execs << 32 ^ code_pages).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+}

@@ -3,15 +3,13 @@
 use aya_ebpf::helpers::generated;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
-use profiler_ebpf::unwind::{Memory, Registers, WalkEnd, step};
-use profiler_ebpf::wire::MAX_USER_FRAMES;
+use profiler_ebpf::unwind::{Isa, Rule, WalkEnd, base, step};
+use profiler_ebpf::wire::{MAX_USER_FRAMES, Resume, kind};
 
-use crate::arch;
-use crate::kernel::{Loop, Typed, on_this_cpu, opaque};
+use crate::kernel::{Loop, Typed, Untyped, on_this_cpu, opaque};
 use crate::sample::Record;
-
-/// The smallest page size. A read that stays within a page succeeds or fails as a whole.
-const WINDOW_BYTES: u64 = 4096;
+use crate::window::Window;
+use crate::{arch, ring, rules, task};
 
 /// The walk's state is in a map and not on the stack so that the verifier, which tracks the stack
 /// alone, sees each round as the same.
@@ -19,34 +17,9 @@ const WINDOW_BYTES: u64 = 4096;
 static WALK: PerCpuArray<State> = PerCpuArray::with_max_entries(1, 0);
 
 struct State {
-    registers: Registers,
-    is_32_bit: u64,
+    /// Holds the registers of the frame that the walk is at.
+    resume: Resume,
     window: Window,
-}
-
-/// A copy of the stack from `start` to the end of its page. One read serves many frames.
-struct Window {
-    start: u64,
-    length: u64,
-    words: [u64; WINDOW_BYTES as usize / 8],
-}
-
-impl Memory for Window {
-    #[inline(always)]
-    fn word(&mut self, address: u64) -> Option<u64> {
-        if address.wrapping_sub(self.start) >= self.length {
-            let length = WINDOW_BYTES - (opaque(address as usize) as u64 & (WINDOW_BYTES - 1));
-            self.length = 0;
-            let into = self.words.as_mut_ptr().cast();
-            // SAFETY: the helper checks the address, and `length` is at most the window's size.
-            if unsafe { generated::bpf_probe_read_user(into, length as u32, address as _) } != 0 {
-                return None;
-            }
-            (self.start, self.length) = (address, length);
-        }
-        let index = opaque((address.wrapping_sub(self.start) / 8) as usize);
-        Some(self.words[index % self.words.len()])
-    }
 }
 
 struct Walk<'a> {
@@ -54,35 +27,96 @@ struct Walk<'a> {
     record: &'a mut Record,
 }
 
-impl Loop for Walk<'_> {
+impl Walk<'_> {
+    /// Adds the present frame and moves to its caller. Returns whether there is one.
     #[inline(always)]
-    fn round(&mut self) -> bool {
-        let Self { state, record } = self;
+    fn climb(&mut self, isa: Isa, rule: &Rule) -> bool {
+        let (State { resume, window }, record) = (&mut *self.state, &mut *self.record);
         let index = opaque(record.frame_count());
         let Some(frame) = record.frames.get_mut(index) else { return false };
-        *frame = state.registers.pc;
+        *frame = resume.registers.shown(rule);
         record.header.user_frames += 1;
-        let caller = match (state.is_32_bit != 0, arch::COMPAT) {
-            (false, _) => step(arch::NATIVE, state.registers, &mut state.window),
-            (true, Some(isa)) => step(isa, state.registers, &mut state.window),
-            (true, None) => Err(WalkEnd::Lost),
-        };
+        let caller = step(isa, rule, &resume.registers, window);
         match caller {
-            Ok(caller) => state.registers = caller,
+            Ok(caller) => resume.registers = caller,
             Err(end) => record.header.walk_end = end as u8,
         }
         caller.is_ok()
     }
 }
 
+struct ByFramePointers<'a, const IS_32_BIT: bool>(Walk<'a>);
+
+impl<const IS_32_BIT: bool> Loop for ByFramePointers<'_, IS_32_BIT> {
+    #[inline(always)]
+    fn round(&mut self) -> bool {
+        match (IS_32_BIT, arch::COMPAT) {
+            (false, _) => self.0.climb(arch::NATIVE, &Rule::plain(base::GUESS)),
+            (true, Some(isa)) => self.0.climb(isa, &Rule::plain(base::GUESS)),
+            (true, None) => self.0.climb(arch::NATIVE, &Rule::plain(base::UNKNOWN)),
+        }
+    }
+}
+
+struct ByTables<'a>(Walk<'a>);
+
+impl Loop for ByTables<'_> {
+    #[inline(always)]
+    fn round(&mut self) -> bool {
+        let header = &mut self.0.record.header;
+        let Some(rule) =
+            rules::find(header.pid, header.view, self.0.state.resume.registers.instruction())
+        else {
+            header.walk_end = WalkEnd::Deferred as u8;
+            return false;
+        };
+        if rule.base == base::GUESS && header.sure_frames == 0 {
+            header.sure_frames = u32::from(header.user_frames) + 1;
+        }
+        self.0.climb(arch::NATIVE, rule)
+    }
+}
+
 /// Adds the user frames to `record`, starting from the registers in the interrupt or syscall frame.
 #[inline(always)]
-pub fn user_half(saved: Typed, record: &mut Record) {
+pub fn user_half(task: Typed, saved: Typed, record: &mut Record) {
     let Some(state) = on_this_cpu(&WALK) else { return };
-    state.registers = arch::registers(saved);
-    state.is_32_bit = arch::is_32_bit(saved).into();
-    state.window.length = 0;
+    state.resume.registers = arch::registers(saved);
+    state.window.open(Untyped(saved.0 as u64));
     // Stands unless a step fails first.
     record.header.walk_end = WalkEnd::TooDeep as u8;
-    Walk { state, record }.repeat(MAX_USER_FRAMES as u32);
+    let rounds = MAX_USER_FRAMES as u32;
+    if arch::is_32_bit(saved) {
+        ByFramePointers::<true>(Walk { state, record }).repeat(rounds);
+    } else if config!(use_tables) == 0 {
+        ByFramePointers::<false>(Walk { state, record }).repeat(rounds);
+    } else {
+        state.resume.stamp = task::stamp(task).unwrap_or(0);
+        record.header.view = rules::view_of(record.header.pid, state.resume.stamp);
+        ByTables(Walk { state, record }).repeat(rounds);
+        if record.header.walk_end == WalkEnd::Deferred as u8 {
+            defer(state, record);
+        }
+    }
+}
+
+/// Sends what userspace needs to finish the walk. Without room for that, the stack ends here.
+#[inline(always)]
+fn defer(state: &mut State, record: &mut Record) {
+    let (resume, saved) = (&mut state.resume, state.window.saved.0);
+    resume.kind = kind::RESUME.into();
+    // SAFETY: the helper checks the address, and the registers fit.
+    unsafe {
+        generated::bpf_probe_read_kernel(
+            resume.saved.as_mut_ptr().cast(),
+            arch::SAVED_BYTES,
+            saved as _,
+        )
+    };
+    // Outside our pid namespace, userspace knows no more than we do.
+    if record.header.pid != 0 && ring::send(resume, size_of::<Resume>(), false) {
+        state.window.send_from(resume.registers.sp);
+    } else {
+        Walk { state, record }.climb(arch::NATIVE, &Rule::plain(base::UNKNOWN));
+    }
 }

@@ -9,7 +9,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-use super::event::{self, Event};
+use super::event::{self, Event, Unwalked};
 use super::perf::PerfEvent;
 use super::rings::Ring;
 use super::sideband::Sideband;
@@ -22,6 +22,7 @@ pub struct Cpu {
     ring: Option<(Ring, Waker)>,
     sideband: Option<(Sideband, Waker)>,
     sampler: Option<PerfEvent>,
+    unwalked: Option<Box<Unwalked>>,
     /// What the events of this CPU's earlier times online counted.
     earlier_count: u64,
     nanoseconds_enabled: u64,
@@ -37,6 +38,7 @@ impl Cpu {
             ring,
             sideband: None,
             sampler: None,
+            unwalked: None,
             earlier_count: 0,
             nanoseconds_enabled: 0,
         })
@@ -87,7 +89,8 @@ impl Cpu {
             sideband.drain(take);
         }
         while let Some(record) = self.ring.as_mut().and_then(|(ring, _)| ring.next()) {
-            if let Some((time, event)) = event::from_ring(self.number, &record) {
+            if let Some((time, event)) = event::from_ring(self.number, &record, &mut self.unwalked)
+            {
                 take(time, event);
             }
         }

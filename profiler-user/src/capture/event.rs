@@ -2,7 +2,8 @@
 
 use std::ffi::OsString;
 
-use profiler_ebpf::wire::{CgroupRecord, SampleHeader, kind};
+use profiler_ebpf::unwind::WalkEnd;
+use profiler_ebpf::wire::{CgroupRecord, Resume, SampleHeader, kind};
 
 #[derive(Debug)]
 pub enum Event {
@@ -46,7 +47,19 @@ pub struct Sample {
     pub header: SampleHeader,
     pub cpu: u32,
     /// The kernel half and then the user half, each innermost first.
-    frames: Vec<u64>,
+    pub frames: Vec<u64>,
+    /// How many of the user frames the kernel found.
+    pub walked_in_kernel: usize,
+    /// For a walk that the kernel could not finish.
+    pub rest: Option<Box<Unwalked>>,
+}
+
+/// Where a walk stopped, and the stack from there up. It never leaves memory.
+#[derive(Debug)]
+pub struct Unwalked {
+    pub resume: Resume,
+    pub start: u64,
+    pub words: Vec<u64>,
 }
 
 impl Sample {
@@ -80,14 +93,46 @@ impl FileKey {
     }
 }
 
-/// One record of the BPF program, with its time. Those without one have time 0.
-pub fn from_ring(cpu: u32, bytes: &[u8]) -> Option<(u64, Event)> {
+/// One record of the BPF program, with its time. Those without one have time 0. The records that
+/// come before a deferred sample are gathered in `unwalked`.
+pub fn from_ring(
+    cpu: u32,
+    bytes: &[u8],
+    unwalked: &mut Option<Box<Unwalked>>,
+) -> Option<(u64, Event)> {
     match *bytes.first()? {
         kind::SAMPLE => {
             let (header, frames) = bytes.split_at_checked(size_of::<SampleHeader>())?;
             let header: SampleHeader = bytemuck::pod_read_unaligned(header);
             let frames = bytemuck::try_cast_slice(frames).ok()?.to_vec();
-            Some((header.time, Event::Sample(Box::new(Sample { header, cpu, frames }))))
+            let rest = unwalked.take().filter(|_| header.walk_end == WalkEnd::Deferred as u8);
+            Some((
+                header.time,
+                Event::Sample(Box::new(Sample {
+                    header,
+                    cpu,
+                    frames,
+                    walked_in_kernel: header.user_frames.into(),
+                    rest,
+                })),
+            ))
+        }
+        kind::RESUME => {
+            let resume = bytemuck::try_pod_read_unaligned(bytes).ok();
+            *unwalked =
+                resume.map(|resume| Box::new(Unwalked { resume, start: 0, words: Vec::new() }));
+            None
+        }
+        kind::STACK => {
+            let (([_, start, _], words), stack) = (
+                bytemuck::try_cast_slice(bytes).ok()?.split_first_chunk::<3>()?,
+                unwalked.as_mut()?,
+            );
+            if stack.words.is_empty() {
+                stack.start = *start;
+            }
+            stack.words.extend_from_slice(words);
+            None
         }
         kind::CGROUP => {
             let CgroupRecord { hierarchy, id, parent, name, .. } =

@@ -14,6 +14,7 @@ mod pmu;
 mod program;
 mod rings;
 mod sideband;
+mod tables;
 mod timeline;
 
 use std::collections::BTreeMap;
@@ -23,10 +24,11 @@ use anyhow::Result;
 use tokio::sync::Notify;
 
 pub use counter::Counter;
-pub use event::{Event, FileKey, Mapping, Sample};
+pub use event::{Event, FileKey, Mapping, Sample, Unwalked};
 pub use interrupts::Tracing;
 pub use marks::Marks;
 pub use program::Program;
+pub use tables::Tables;
 pub use timeline::{Timeline, now};
 
 use crate::profile::{Handler, Rate, Warning};
@@ -40,13 +42,14 @@ pub struct Settings<'a> {
     pub counter: Option<Counter>,
     pub rate: Rate,
     pub tracing: Tracing,
+    pub use_tables: bool,
     /// Leave user stacks to the kernel's walker, even where ours is safe.
     pub kernel_walker: bool,
     pub verbose: bool,
 }
 
 impl<'a> Settings<'a> {
-    /// The clock, and nothing optional.
+    /// The clock, and the defaults.
     pub fn plain(target: &'a Target, rate: Rate) -> Self {
         Self {
             target,
@@ -54,6 +57,7 @@ impl<'a> Settings<'a> {
             counter: Some(Counter::CLOCK),
             rate,
             tracing: Tracing::Off,
+            use_tables: true,
             kernel_walker: false,
             verbose: false,
         }
@@ -70,6 +74,8 @@ pub struct Totals {
     pub dropped: u64,
     /// Samples that were due, for which the kernel never ran the program.
     pub skipped: u64,
+    /// Samples whose walk the kernel left to us.
+    pub deferred: u64,
     pub bpf_nanoseconds: u64,
 }
 
@@ -82,6 +88,7 @@ pub struct Capture {
     rate: Rate,
     sampled: crate::target::Request,
     cpus: BTreeMap<u32, Cpu>,
+    ring_bytes: u32,
     sampling: bool,
 }
 
@@ -99,6 +106,7 @@ impl Capture {
             rate: settings.rate,
             sampled: settings.target.request.clone(),
             cpus: BTreeMap::new(),
+            ring_bytes: rings::bytes_for(settings.rate, settings.use_tables),
             sampling: false,
         };
         capture.add_cpus(&online)?;
@@ -109,7 +117,7 @@ impl Capture {
         let new = numbers.iter().copied().filter(|cpu| !self.cpus.contains_key(cpu));
         let (sampled, others): (Vec<u32>, Vec<u32>) =
             new.partition(|cpu| self.sampled.allows_cpu(*cpu));
-        let rings = self.program.add_rings(&sampled, rings::bytes_for(self.rate))?;
+        let rings = self.program.add_rings(&sampled, self.ring_bytes)?;
         let rings = rings.into_iter().map(Some).chain(std::iter::repeat_with(|| None));
         for (number, ring) in sampled.into_iter().chain(others).zip(rings) {
             self.cpus.insert(number, Cpu::new(number, ring, &self.wake)?);
@@ -164,6 +172,7 @@ impl Capture {
         let mut totals = Totals::default();
         for (number, counters) in self.program.counters() {
             totals.runs += counters.runs;
+            totals.deferred += counters.deferred;
             totals.sent += counters.sent;
             totals.dropped += counters.dropped;
             totals.bpf_nanoseconds += counters.nanoseconds;

@@ -8,12 +8,13 @@ use aya::programs::{PerfEvent, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
 use aya_log::EbpfLogger;
 use profiler_ebpf::config::{CgroupIds, NAME_BYTES, verdict};
+use profiler_ebpf::tables::{MAX_PAGES, MAX_RULES, MAX_VIEWS};
 use profiler_ebpf::wire::Counters;
 
 use super::host::{self, Obstacle, Version};
 use super::interrupts::{MAX_HANDLERS, Timer, Tracing};
 use super::rings::{self, Ring};
-use super::{Counter, Marks, Settings, layout};
+use super::{Counter, Marks, Settings, Tables, layout};
 use crate::profile::Warning;
 use crate::target::{Verdict, cpus};
 
@@ -24,6 +25,8 @@ static OBJECT: &[u8] = include_bytes_aligned!("../../../profiler-ebpf/objects/aa
 
 pub struct Program {
     pub marks: Marks,
+    /// For whoever keeps them filled to take. `None` if the program uses none.
+    pub tables: Option<Tables>,
     pub(super) timer: Timer,
     ebpf: Ebpf,
     rings: MapData,
@@ -42,14 +45,17 @@ impl Program {
         config.filter_by_id = target.selects_ids().into();
         config.filter_by_name = (!names.is_empty()).into();
         config.kernel_walker = (freezes.is_some() || settings.kernel_walker).into();
+        let use_tables = settings.use_tables && config.kernel_walker == 0;
+        config.use_tables = use_tables.into();
         config.precise = counter.precise.into();
         config.filter_by_cgroup = target.request.selects_cgroups().into();
         config.follow_interrupts = (settings.tracing != Tracing::Off).into();
         config.time_interrupts = (settings.tracing == Tracing::Time).into();
         config.samples_by_nmi = counter.sees_hardirqs().into();
-        config.wake_bytes = rings::bytes_for(settings.rate) / 4;
+        config.wake_bytes = rings::bytes_for(settings.rate, settings.use_tables) / 4;
 
         let log_level = if settings.verbose { u8::MAX } else { 0 };
+        let with_tables = |entries| if use_tables { entries } else { 1 };
         let mut ebpf = EbpfLoader::new()
             .btf(None)
             .verifier_log_level(if settings.verbose {
@@ -66,6 +72,9 @@ impl Program {
                 "HANDLERS",
                 if settings.tracing == Tracing::Time { MAX_HANDLERS } else { 1 },
             )
+            .map_max_entries("RULES", with_tables(MAX_RULES))
+            .map_max_entries("PAGES", with_tables(MAX_PAGES))
+            .map_max_entries("VIEWS", with_tables(MAX_VIEWS))
             .load(OBJECT)
             .map_err(|error| {
                 anyhow!(
@@ -96,6 +105,7 @@ impl Program {
 
         let timer = Timer::attach(&mut ebpf, settings.tracing, counter.sees_hardirqs())?;
 
+        let tables = use_tables.then(|| Tables::take(&mut ebpf)).transpose()?;
         let mut take = |name| ebpf.take_map(name).with_context(|| format!("no map {name}"));
         let (Map::Array(marks), Map::ArrayOfMaps(rings)) = (take("MARKS")?, take("RINGS")?) else {
             bail!("the BPF object's maps are of the wrong types");
@@ -104,6 +114,7 @@ impl Program {
         Ok(Self {
             marks: Marks::new(&marks, target)?,
             timer,
+            tables,
             ebpf,
             rings,
             verdicts,

@@ -20,13 +20,14 @@ const LARGEST: u64 = 8 << 20;
 const ALL_CPUS_TOGETHER: u64 = 256 << 20;
 const MAX_THREADS: usize = 64;
 
-/// Room for half a second of 110-frame samples.
-pub fn bytes_for(rate: Rate) -> u32 {
+/// Room for half a second of 110-frame samples, and as much again for the stacks of deferred ones.
+pub fn bytes_for(rate: Rate, use_tables: bool) -> u32 {
     // Nobody knows how fast the events of a fixed period will come.
     let hertz = if let Rate::Frequency(hertz) = rate { hertz } else { 10_000 };
     let cpus = cpus::online().map_or(1, |online| online.iter().count() as u64);
     let fair_share = 1 << (ALL_CPUS_TOGETHER / cpus).ilog2();
-    (hertz * 512).next_power_of_two().min(fair_share).clamp(SMALLEST, LARGEST) as u32
+    let wanted = (hertz * 512).next_power_of_two().max(SMALLEST) << u32::from(use_tables);
+    wanted.min(fair_share).clamp(SMALLEST, LARGEST) as u32
 }
 
 /// Makes a ring for each of `cpus` and enters it in the map of rings.

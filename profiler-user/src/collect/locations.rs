@@ -138,7 +138,7 @@ impl Locations {
         self.exchange_names(files);
         let (replies, cost) = self.namer.finish();
         replies.into_iter().for_each(|(job, reply)| self.tables.take_in(&job, reply, files));
-        profile.recording.overhead = Some(cost);
+        profile.recording.overhead = Some(profile.recording.overhead.unwrap_or_default() + cost);
         if !self.tables.over_budget.is_empty() {
             let files = Vec::from_iter(self.tables.over_budget.into_iter().take(3)).join(", ");
             let message = format!(

@@ -1,5 +1,6 @@
 //! Puts events in order and adds them up into a `Profile`. Imports every folder above it.
 
+mod deferred;
 mod locations;
 mod samples;
 mod start_code;
@@ -12,15 +13,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::thread::CapabilitySet;
 
 use crate::capture::{self, Capture, Event, Sample, Timeline, host};
-use crate::process::{Change, Files, Processes};
+use crate::process::{AddressSpace, Change, Files, Processes};
 use crate::profile::{Profile, Recording, Warning};
 use crate::symbols::kernel;
 use crate::target::{Cgroups, Target, Throttling, Verdict, procfs};
+use deferred::{Deferred, Finished};
 use locations::Locations;
-use samples::Samples;
+use samples::{Begun, Samples};
 
-/// A record is in its buffer at most this long after the time that it carries.
-const IN_FLIGHT_NANOSECONDS: u64 = 20_000_000;
 const CHORE_INTERVAL: Duration = Duration::from_millis(500);
 
 enum Step {
@@ -39,6 +39,8 @@ pub struct Collector {
     processes: Processes,
     locations: Locations,
     samples: Samples,
+    /// `None` if walks go by frame pointers alone.
+    deferred: Option<Deferred>,
     /// The kernel modules that were loaded at the last look.
     modules: Vec<kernel::Loaded>,
     /// With a filter by id, the processes that it names. Otherwise any process may be sampled.
@@ -63,7 +65,7 @@ impl Collector {
         kernel: kernel::Symbols,
         keep_idle: bool,
         debug_dirs: &[PathBuf],
-        capture: &Capture,
+        capture: &mut Capture,
     ) -> Self {
         let mut collector = Self {
             timeline: Timeline::default(),
@@ -76,6 +78,7 @@ impl Collector {
             modules: kernel.loaded.clone(),
             locations: Locations::new(kernel, debug_dirs),
             samples: Samples::new(keep_idle),
+            deferred: capture.program.tables.take().map(Deferred::new),
             only: target.selects_ids().then(|| target.processes.clone()),
             shrunk: FxHashSet::default(),
             puzzling: FxHashSet::default(),
@@ -126,9 +129,13 @@ impl Collector {
 
     /// Empties the kernel's buffers, and takes in all that nothing earlier can still arrive for.
     pub fn pump(&mut self, capture: &mut Capture) {
-        let settled = capture::now().saturating_sub(IN_FLIGHT_NANOSECONDS);
+        // A mapping's record is in its buffer before its code can run. So for a sample from before
+        // this moment, the drain that follows has every record that it depends on.
+        let settled = capture::now();
         self.receive(capture);
         self.advance(settled);
+        let finished = self.deferred.as_mut().map(Deferred::ready);
+        self.add_finished(finished.unwrap_or_default());
         for (cgroups, verdict) in self.cgroups.decide(false) {
             capture.program.judge(&cgroups, verdict);
         }
@@ -217,26 +224,53 @@ impl Collector {
     fn advance(&mut self, until: u64) {
         for (_, step) in self.timeline.take_until(until) {
             match step {
-                Step::Process(change) => self.processes.apply(change),
+                Step::Process(change) => {
+                    match (&mut self.deferred, change.pid()) {
+                        (Some(deferred), Some(pid)) => deferred.forget(pid),
+                        (Some(deferred), None) => deferred.forget_all(),
+                        (None, _) => {}
+                    }
+                    self.processes.apply(change);
+                }
                 Step::KernelCode { start, length, name } => {
                     self.locations.update_kernel(start, length, name)
                 }
                 Step::KernelSymbols(newer) => self.locations.replace_kernel(newer),
-                Step::Sample(sample) => {
-                    let pid = sample.header.pid;
-                    let space = self.processes.space(pid).map(|space| &**space);
-                    let leaf = sample.halves().1.first();
-                    if pid != 0
-                        && leaf.is_some_and(|at| space.is_none_or(|it| it.code_at(*at).is_none()))
-                    {
-                        self.puzzling.insert(pid);
-                    }
-                    self.saw_unread |= leaf.is_some() && pid != 0 && space.is_none();
-                    self.saw_outsider |= leaf.is_some() && pid == 0;
-                    self.samples.add(&sample, space, &mut self.locations);
-                }
+                Step::Sample(sample) => self.take_sample(sample),
             }
         }
+    }
+
+    fn take_sample(&mut self, sample: Box<Sample>) {
+        let Some(begun) = self.samples.begin(&sample, &mut self.locations) else { return };
+        match &mut self.deferred {
+            Some(deferred) if sample.rest.is_some() => {
+                deferred.submit(sample, begun, &mut self.processes, &self.files)
+            }
+            _ => self.add(
+                &sample,
+                begun,
+                self.processes.space(sample.header.pid).cloned().as_deref(),
+            ),
+        }
+    }
+
+    fn add_finished(&mut self, finished: Vec<Finished>) {
+        finished
+            .into_iter()
+            .for_each(|(sample, (begun, space))| self.add(&sample, begun, space.as_deref()));
+    }
+
+    fn add(&mut self, sample: &Sample, begun: Begun, space: Option<&AddressSpace>) {
+        let pid = sample.header.pid;
+        if let Some(&innermost) = sample.halves().1.first() {
+            if pid != 0 && space.is_none_or(|space| space.region_at(innermost).is_none()) {
+                self.puzzling.insert(pid);
+            }
+            self.saw_unread |= pid != 0 && space.is_none();
+            self.saw_outsider |= pid == 0;
+        }
+        self.samples.add(sample, begun, space, &mut self.locations);
     }
 
     fn do_chores(&mut self, capture: &mut Capture) {
@@ -269,6 +303,9 @@ impl Collector {
         recording.duration_nanoseconds = capture::now() - self.samples.start;
         self.receive(capture);
         self.advance(u64::MAX);
+        let (finished, cost) = self.deferred.take().map(Deferred::finish).unwrap_or_default();
+        self.add_finished(finished);
+        recording.overhead = Some(cost);
         self.cgroups.decide(true);
         if let Some((throttling, _)) = &mut self.throttling {
             throttling.update();

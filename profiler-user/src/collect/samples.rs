@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use profiler_ebpf::config::CgroupIds;
-use profiler_ebpf::unwind::WalkEnd;
+use profiler_ebpf::unwind::{SKIPPED_FRAME, WalkEnd};
 use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, SampleHeader, flag};
 use rustc_hash::FxHashMap;
 
@@ -28,8 +28,25 @@ struct SeenTask {
     cgroups: CgroupIds,
 }
 
-/// A stack, and whether its frame pointers ended in a zero. Only names can tell if that is a root.
-type SeenStack = (Stack, bool);
+/// What only names can settle about how a stack ends.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum Doubt {
+    None,
+    /// A walk by frame pointers may have ended in start code, which keeps none.
+    FramePointers {
+        ended_in_zero: bool,
+    },
+    /// A walk by tables had to trust a frame pointer after this many frames, and met a zero one.
+    Guessed {
+        sure_frames: usize,
+    },
+}
+
+/// A sample's kernel half, which is named at its own time.
+pub struct Begun {
+    stack: Stack,
+    in_exec: bool,
+}
 
 pub struct Samples {
     /// When sampling began.
@@ -38,11 +55,9 @@ pub struct Samples {
     keep_idle: bool,
     /// The most frames that the kernel's walkers return.
     kernel_limit: usize,
-    stacks: Interner<SeenStack>,
+    stacks: Interner<(Stack, Doubt)>,
     tasks: Interner<SeenTask>,
     rows: Rows,
-    /// Reused, so that a sample whose stack is known allocates nothing.
-    scratch: (SeenStack, Vec<Role>),
 }
 
 impl Samples {
@@ -56,24 +71,63 @@ impl Samples {
             stacks: Interner::default(),
             tasks: Interner::default(),
             rows: Rows::new(MAX_ROWS),
-            scratch: <_>::default(),
         }
+    }
+
+    /// `None` for a sample of the idle loop that is not wanted.
+    pub fn begin(&self, sample: &Sample, locations: &mut Locations) -> Option<Begun> {
+        let (mut addresses, hidden) = (sample.halves().0, locations.kernel_symbols().are_hidden());
+        if hidden {
+            // Without names or a known base, one frame says as much as all of them.
+            addresses = &addresses[..addresses.len().min(1)];
+        }
+        let (mut frames, mut roles) =
+            (Vec::with_capacity(sample.frames.len()), Vec::with_capacity(addresses.len()));
+        let mut interrupted = true;
+        for address in addresses {
+            // A return address points past its call, which may be the next function's first byte.
+            let frame = locations.kernel(address.wrapping_sub((!interrupted).into()));
+            frames.push(frame.location);
+            roles.push(frame.role);
+            interrupted = frame.saves_registers;
+        }
+        let traced = traced_interrupt(&sample.header, addresses.len());
+        let interrupt = match (classify(&roles), traced.map(|it| it.context)) {
+            _ if hidden => traced,
+            // Between the tracepoints, a vector's time includes the code that calls its handler.
+            (
+                Some(Interrupt { context: Context::Softirq(None), frames }),
+                Some(context @ Context::Softirq(_)),
+            ) => Some(Interrupt { context, frames }),
+            (named, _) => named,
+        };
+        let kernel_truncated = !hidden && addresses.len() >= self.kernel_limit;
+        let stack = Stack {
+            frames,
+            kernel_frames: addresses.len(),
+            kernel_truncated,
+            interrupt,
+            ..Stack::default()
+        };
+        let wanted = sample.header.flags & flag::IDLE == 0 || self.keep_idle || interrupt.is_some();
+        wanted.then(|| Begun { stack, in_exec: roles.contains(&Role::Loader) })
     }
 
     pub fn add(
         &mut self,
         sample: &Sample,
+        begun: Begun,
         space: Option<&AddressSpace>,
         locations: &mut Locations,
     ) {
-        let header = &sample.header;
-        self.read_kernel_half(sample, locations);
+        let (header, mut stack) = (&sample.header, begun.stack);
         let idle = header.flags & flag::IDLE != 0;
-        if idle && !self.keep_idle && self.scratch.0.0.interrupt.is_none() {
-            return;
-        }
-        self.read_user_half(sample, space, locations);
-        self.scratch.0.0.exact = match header.exact_address {
+        let doubt = if begun.in_exec {
+            Doubt::None
+        } else {
+            self.add_user_half(sample, space, locations, &mut stack)
+        };
+        stack.exact = match header.exact_address {
             0 => None,
             address if (address as i64) < 0 => Some(locations.kernel(address).location),
             address => Some(locations.user(space.and_then(|space| space.code_at(address)))),
@@ -87,74 +141,61 @@ impl Samples {
             executable: space.and_then(|space| space.executable.clone()),
             cgroups: header.cgroups,
         });
-        let stack = self.stacks.intern_ref(&self.scratch.0);
+        let stack = self.stacks.intern((stack, doubt));
         let key =
             Key { stack: Id::at(stack.index()), task: Id::at(task.index()), cpu: Some(sample.cpu) };
         self.rows.add(key, header.time.saturating_sub(self.start), header.period);
         self.count += 1;
     }
 
-    fn read_kernel_half(&mut self, sample: &Sample, locations: &mut Locations) {
-        let (mut addresses, hidden) = (sample.halves().0, locations.kernel_symbols().are_hidden());
-        if hidden {
-            // Without names or a known base, one frame says as much as all of them.
-            addresses = &addresses[..addresses.len().min(1)];
-        }
-        let ((stack, _), roles) = &mut self.scratch;
-        stack.frames.clear();
-        roles.clear();
-        let mut interrupted = true;
-        for address in addresses {
-            // A return address points past its call, which may be the next function's first byte.
-            let frame = locations.kernel(address.wrapping_sub((!interrupted).into()));
-            stack.frames.push(frame.location);
-            roles.push(frame.role);
-            interrupted = frame.saves_registers;
-        }
-        stack.kernel_frames = addresses.len();
-        stack.kernel_truncated = !hidden && addresses.len() >= self.kernel_limit;
-        let traced = traced_interrupt(&sample.header, addresses.len());
-        stack.interrupt = match (classify(roles), traced) {
-            _ if hidden => traced,
-            // Between the tracepoints, a vector's time includes the code that calls its handler.
-            (
-                Some(Interrupt { context: Context::Softirq(None), frames }),
-                Some(Interrupt { context: context @ Context::Softirq(_), .. }),
-            ) => Some(Interrupt { context, frames }),
-            (named, _) => named,
-        };
-    }
-
-    fn read_user_half(
-        &mut self,
+    fn add_user_half(
+        &self,
         sample: &Sample,
         space: Option<&AddressSpace>,
         locations: &mut Locations,
-    ) {
-        let ((stack, ended_in_zero), roles) = &mut self.scratch;
-        let (addresses, mut end) = match roles.contains(&Role::Loader) {
-            true => (&[][..], WalkEnd::NoUserHalf),
-            false => (sample.halves().1, WalkEnd::from_wire(sample.header.walk_end)),
-        };
-        if sample.header.flags & flag::KERNEL_WALKED != 0 && addresses.len() >= self.kernel_limit {
-            end = WalkEnd::TooDeep;
-        }
-        for (depth, address) in addresses.iter().enumerate() {
-            let address = address.wrapping_sub((depth > 0).into());
-            let code = space.and_then(|space| space.code_at(address));
+        stack: &mut Stack,
+    ) -> Doubt {
+        let (header, addresses) = (&sample.header, sample.halves().1);
+        let kernel_walked = header.flags & flag::KERNEL_WALKED != 0;
+        let at_kernel_limit = kernel_walked && addresses.len() >= self.kernel_limit;
+        let mut end =
+            if at_kernel_limit { WalkEnd::TooDeep } else { WalkEnd::from_wire(header.walk_end) };
+        let mut by_tables = header.view != 0 || header.sure_frames != 0;
+        for (depth, &address) in addresses.iter().enumerate() {
+            let address = address.wrapping_sub((kernel_walked && depth > 0).into());
+            let region = space.and_then(|space| space.region_at(address));
             // What is not in executable memory is no return address: the walk had left the stack.
-            if code.is_none() && depth > 0 {
+            if region.is_none() && depth > 0 && address != SKIPPED_FRAME {
                 end = WalkEnd::Lost;
                 break;
             }
-            stack.frames.push(locations.user(code));
+            stack.frames.push(locations.user(region.map(|region| region.code_at(address))));
+            // The kernel went on by the rules of a file that had been there before.
+            if header.view != 0
+                && region.is_some_and(|it| it.file.is_some() && it.serial > header.view)
+                && depth < sample.walked_in_kernel
+            {
+                (end, by_tables) = (WalkEnd::Lost, true);
+                break;
+            }
         }
-        *ended_in_zero = end == WalkEnd::ZeroFramePointer;
         stack.end = match end {
-            WalkEnd::NoUserHalf => StackEnd::Root,
+            WalkEnd::Root => StackEnd::Root,
             WalkEnd::TooDeep => StackEnd::Truncated,
-            WalkEnd::ZeroFramePointer | WalkEnd::Lost => StackEnd::Broken,
+            _ => StackEnd::Broken,
         };
+        let (ended_in_zero, sure_frames) =
+            (end == WalkEnd::ZeroFramePointer, stack.kernel_frames + header.sure_frames as usize);
+        match (stack.end, by_tables, header.sure_frames) {
+            (StackEnd::Broken, false, _) => Doubt::FramePointers { ended_in_zero },
+            (StackEnd::Broken, true, 1..) if ended_in_zero => Doubt::Guessed { sure_frames },
+            // A guess that led nowhere was no frame pointer, so what it found are no callers.
+            (StackEnd::Broken, true, 1..) => {
+                stack.frames.truncate(sure_frames);
+                Doubt::None
+            }
+            _ => Doubt::None,
+        }
     }
 
     pub fn shed(&mut self) {
@@ -190,9 +231,18 @@ impl Samples {
         profile.rows = self.rows.finish(profile.recording.duration_nanoseconds);
         // Samples were kept while their cgroup was too new to judge.
         profile.rows.retain(|row| place(&seen[Id::at(row.task.index())]).is_some());
-        let settle = |(mut stack, ended_in_zero): SeenStack| {
-            if stack.end == StackEnd::Broken && start_code::ends(profile, &stack, ended_in_zero) {
-                stack.end = StackEnd::Root;
+        let settle = |(mut stack, doubt): (Stack, Doubt)| {
+            match doubt {
+                Doubt::FramePointers { ended_in_zero }
+                    if start_code::ends(profile, &stack, ended_in_zero) =>
+                {
+                    stack.end = StackEnd::Root
+                }
+                Doubt::Guessed { .. } if start_code::is_named_as_start(profile, &stack) => {
+                    stack.end = StackEnd::Root
+                }
+                Doubt::Guessed { sure_frames } => stack.frames.truncate(sure_frames),
+                _ => {}
             }
             stack
         };

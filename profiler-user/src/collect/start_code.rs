@@ -18,13 +18,17 @@ const START_FUNCTIONS: [&str; 12] = [
     "runtime.goexit.abi0",
 ];
 
+fn name<'a>(profile: &'a Profile, id: &Id<Location>) -> Option<&'a str> {
+    profile.locations[*id].lines.last().map(|line| profile.functions[line.function].name.as_str())
+}
+
+pub fn is_named_as_start(profile: &Profile, stack: &Stack) -> bool {
+    let outermost = stack.frames[stack.kernel_frames..].last().and_then(|id| name(profile, id));
+    outermost.is_some_and(|name| START_FUNCTIONS.contains(&name))
+}
+
 pub fn ends(profile: &Profile, stack: &Stack, ended_in_zero: bool) -> bool {
-    let name = |id: &Id<Location>| {
-        profile.locations[*id]
-            .lines
-            .last()
-            .map(|line| profile.functions[line.function].name.as_str())
-    };
+    let name = |id| name(profile, id);
     let in_libc = |id: &Id<Location>| {
         let file = profile.locations[*id].module.map(|module| profile.modules[module].file_name());
         file.is_some_and(|file| {
@@ -32,9 +36,7 @@ pub fn ends(profile: &Profile, stack: &Stack, ended_in_zero: bool) -> bool {
         })
     };
     match &stack.frames[stack.kernel_frames..] {
-        [.., outermost] if name(outermost).is_some_and(|name| START_FUNCTIONS.contains(&name)) => {
-            true
-        }
+        _ if is_named_as_start(profile, stack) => true,
         // A stripped libc has no name for the caller of `main` or of a thread's first function.
         [.., callee, outermost] if name(outermost).is_none() && in_libc(outermost) => {
             ended_in_zero || name(callee) == Some("main")

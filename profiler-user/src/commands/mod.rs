@@ -13,9 +13,8 @@ use std::fmt;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::symbols::worker;
 use crate::target::LaunchError;
-use crate::ui;
+use crate::{symbols, ui, unwind};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -47,8 +46,10 @@ enum Action {
     /// Write the man pages into a folder
     #[command(hide = true)]
     Manual { folder: std::path::PathBuf },
-    #[command(name = worker::SUBCOMMAND, hide = true)]
+    #[command(name = symbols::worker::SUBCOMMAND, hide = true)]
     SymbolWorker,
+    #[command(name = unwind::worker::SUBCOMMAND, hide = true)]
+    UnwindWorker,
 }
 
 /// Wrong usage that clap cannot see.
@@ -84,7 +85,8 @@ pub fn run() -> u8 {
         Action::Manual { folder } => {
             clap_mangen::generate_to(Cli::command(), folder).map(|()| 0).map_err(Into::into)
         }
-        Action::SymbolWorker => worker::serve().map(|()| 0),
+        Action::SymbolWorker => symbols::worker::serve().map(|()| 0),
+        Action::UnwindWorker => unwind::worker::serve().map(|()| 0),
     };
     result.unwrap_or_else(|error| {
         ui::error(&error);

@@ -37,6 +37,11 @@ pub fn status(fd: impl AsFd) -> Option<Statx> {
 }
 
 impl Stamp {
+    /// For a process that still runs the file: if it was only touched, its code is the same.
+    pub fn is_same_size(self, other: Self) -> bool {
+        (self.inode, self.size) == (other.inode, other.size)
+    }
+
     pub fn of(fd: impl AsFd) -> Option<Self> {
         let status = status(fd)?;
         let modified = (status.stx_mtime.tv_sec, status.stx_mtime.tv_nsec);

@@ -70,7 +70,7 @@ impl Files {
         } else {
             Some(self.hold(tid, mapping, mapped_at))
         };
-        Region { start, end, file_offset, file }
+        Region { start, end, file_offset, file, serial: 0 }
     }
 
     fn hold(&mut self, tid: u32, mapping: &Mapping, mapped_at: Option<u64>) -> Id<File> {

@@ -49,6 +49,18 @@ pub enum Change {
 }
 
 impl Change {
+    /// The one process that it is about, if there is one.
+    pub fn pid(&self) -> Option<u32> {
+        match *self {
+            Self::Snapshot { pid, .. }
+            | Self::Mapped { pid, .. }
+            | Self::Exec { pid }
+            | Self::Fork { pid, .. }
+            | Self::Gone { pid } => Some(pid),
+            Self::Blind | Self::Sighted => None,
+        }
+    }
+
     /// Reads a process's mappings now, and opens their files.
     pub fn snapshot(pid: u32, files: &mut Files) -> Option<Self> {
         let (tid, mappings) = maps::read(pid)?;
@@ -65,6 +77,7 @@ pub struct Processes {
     /// A child shares its parent's until one of them changes.
     spaces: FxHashMap<u32, Rc<AddressSpace>>,
     blind: bool,
+    serial: u32,
 }
 
 impl Processes {
@@ -72,16 +85,26 @@ impl Processes {
         self.spaces.get(&pid)
     }
 
+    /// A number that is later than every region's serial so far, and than its own last value.
+    pub fn next_serial(&mut self) -> u32 {
+        self.serial = self.serial.wrapping_add(1).max(1);
+        self.serial
+    }
+
     pub fn apply(&mut self, change: Change) {
+        self.next_serial();
         match change {
-            Change::Blind => *self = Self { blind: true, ..Self::default() },
+            Change::Blind => *self = Self { blind: true, serial: self.serial, ..Self::default() },
             Change::Sighted => self.blind = false,
             _ if self.blind => {}
-            Change::Snapshot { pid, space } => drop(self.spaces.insert(pid, Rc::new(space))),
+            Change::Snapshot { pid, mut space } => {
+                space.renumber(self.serial);
+                self.spaces.insert(pid, Rc::new(space));
+            }
             Change::Mapped { pid, region, name } => {
                 let space = Rc::make_mut(self.spaces.entry(pid).or_default());
                 space.executable.get_or_insert(name);
-                space.map(region);
+                space.map(Region { serial: self.serial, ..region });
             }
             Change::Exec { pid } | Change::Gone { pid } => drop(self.spaces.remove(&pid)),
             Change::Fork { pid, parent } => match self.spaces.get(&parent).cloned() {
@@ -98,8 +121,13 @@ mod tests {
     use crate::profile::Id;
 
     fn mapped(pid: u32, file: usize) -> Change {
-        let region =
-            Region { start: 0x1000, end: 0x2000, file_offset: 0, file: Some(Id::at(file)) };
+        let region = Region {
+            start: 0x1000,
+            end: 0x2000,
+            file_offset: 0,
+            file: Some(Id::at(file)),
+            serial: 0,
+        };
         Change::Mapped { pid, region, name: "x".into() }
     }
 

@@ -13,6 +13,8 @@ pub struct Region {
     pub file_offset: u64,
     /// `None` for anonymous memory.
     pub file: Option<Id<File>>,
+    /// How many mappings had been applied when this one was.
+    pub serial: u32,
 }
 
 /// An instruction, in terms that are the same in every process that maps it.
@@ -50,10 +52,31 @@ impl AddressSpace {
         self.regions.insert(new.start, new);
     }
 
+    pub fn regions(&self) -> impl Iterator<Item = &Region> {
+        self.regions.values()
+    }
+
+    /// Gives every region this serial.
+    pub(super) fn renumber(&mut self, serial: u32) {
+        self.regions.values_mut().for_each(|region| region.serial = serial);
+    }
+
+    pub fn region_at(&self, address: u64) -> Option<&Region> {
+        self.regions
+            .range(..=address)
+            .next_back()
+            .map(|(_, region)| region)
+            .filter(|it| address < it.end)
+    }
+
     pub fn code_at(&self, address: u64) -> Option<Code> {
-        let (_, region) = self.regions.range(..=address).next_back()?;
-        let file_offset = region.file_offset.wrapping_add(address - region.start);
-        (address < region.end).then_some(Code { file: region.file, file_offset })
+        self.region_at(address).map(|region| region.code_at(address))
+    }
+}
+
+impl Region {
+    pub fn code_at(&self, address: u64) -> Code {
+        Code { file: self.file, file_offset: self.file_offset.wrapping_add(address - self.start) }
     }
 }
 
@@ -68,7 +91,7 @@ proptest::proptest! {
         let (mut space, mut expected) = (AddressSpace::default(), [None; 60]);
         for (index, (start, length, file_offset)) in regions.into_iter().enumerate() {
             let file = Some(Id::at(index));
-            space.map(Region { start, end: start + length, file_offset, file });
+            space.map(Region { start, end: start + length, file_offset, file, serial: 0 });
             for step in 0..length {
                 expected[(start + step) as usize] = Some(Code { file, file_offset: file_offset + step });
             }

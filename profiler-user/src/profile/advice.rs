@@ -11,7 +11,7 @@ pub fn on_stacks(ends: [f64; 3]) -> impl Iterator<Item = Warning> {
         (
             StackEnd::Broken,
             "broken-stacks",
-            "could not be walked to their root; build with -fno-omit-frame-pointer (Rust: -C force-frame-pointers=yes)",
+            "could not be walked to their root; use --unwind auto, and give code that has no unwind tables frame pointers (-fno-omit-frame-pointer; JVM: -XX:+PreserveFramePointer)",
         ),
         (
             StackEnd::Truncated,

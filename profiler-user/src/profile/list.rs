@@ -113,17 +113,6 @@ impl<T: Hash + Eq> Interner<T> {
         Id::at(self.0.insert_full(item).0)
     }
 
-    /// Clones the item only if it is new.
-    pub fn intern_ref(&mut self, item: &T) -> Id<T>
-    where
-        T: Clone,
-    {
-        match self.0.get_index_of(item) {
-            Some(index) => Id::at(index),
-            None => self.intern(item.clone()),
-        }
-    }
-
     pub fn into_list(self) -> List<T> {
         self.0.into_iter().collect()
     }

@@ -71,6 +71,16 @@ pub struct Overhead {
     pub peak_rss_bytes: u64,
 }
 
+impl std::ops::Add for Overhead {
+    type Output = Self;
+    fn add(self, other: Self) -> Self {
+        Self {
+            cpu_seconds: self.cpu_seconds + other.cpu_seconds,
+            peak_rss_bytes: self.peak_rss_bytes + other.peak_rss_bytes,
+        }
+    }
+}
+
 /// Something that hurt the profile, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Warning {

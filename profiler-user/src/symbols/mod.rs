@@ -1,7 +1,5 @@
-//! From an address to its frames, or to the reason why it has none. Imports `process` and above.
-//!
-//! Files that strangers control are parsed only in a worker process (`worker`), so one that is cut
-//! short, enormous or on a stalled mount costs its own names and nothing else.
+//! From an address to its frames, or to the reason why it has none. Files are parsed only in a
+//! worker process. Imports `worker`, `process` and above.
 
 mod debuginfod;
 mod demangle;
@@ -12,5 +10,6 @@ mod namer;
 mod protocol;
 pub mod worker;
 
+pub use elf::{Go, Image, Section};
 pub use namer::{Job, Namer, Subject};
 pub use protocol::Reply;

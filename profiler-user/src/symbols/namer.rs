@@ -1,12 +1,8 @@
 //! Has addresses named in the background, by a worker process that may crash or stall.
 
-use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::path::PathBuf;
-use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, OnceLock, mpsc};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
@@ -14,11 +10,11 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::debuginfod::Debuginfod;
-use super::protocol::{self, Question, Reply};
+use super::protocol::{Question, Reply};
 use super::worker::SUBCOMMAND;
 use crate::process::File;
 use crate::profile::{Module, Overhead, Unnamed};
-use crate::target::procfs;
+use crate::worker::Worker;
 
 const TIME_FOR_ONE_FILE: Duration = Duration::from_secs(20);
 /// After the end of sampling, for all files together. In the second half, debug info is left unread.
@@ -58,15 +54,15 @@ impl Namer {
             deadline: deadline.clone(),
             debug_dirs,
             debuginfod,
-            ..Supervisor::default()
+            worker: Worker::new(SUBCOMMAND, TIME_FOR_ONE_FILE),
+            history: FxHashMap::default(),
         };
         let thread = std::thread::spawn(move || {
             for job in queue {
                 let reply = supervisor.ask(&job);
                 let _ = replies.send((job, reply));
             }
-            supervisor.stop_worker();
-            supervisor.cost
+            supervisor.worker.finish()
         });
         Self { jobs, done, deadline, thread }
     }
@@ -87,15 +83,13 @@ impl Namer {
     }
 }
 
-#[derive(Default)]
 struct Supervisor {
-    worker: Option<(Child, UnixStream)>,
+    worker: Worker,
     debug_dirs: Vec<Vec<u8>>,
     debuginfod: Option<Debuginfod>,
     /// By key: how often a file has crashed or stalled a new worker, and its build id.
     history: FxHashMap<usize, (u32, String)>,
     deadline: Arc<OnceLock<Instant>>,
-    cost: Overhead,
 }
 
 impl Supervisor {
@@ -148,52 +142,10 @@ impl Supervisor {
             }
             question.names_only =
                 failures > 0 || time_left.is_some_and(|left| left < TIME_TO_FINISH / 2);
-            let was_new = self.worker.is_none();
-            let error = match self.exchange(question, fds) {
-                Ok(reply) => return reply,
-                Err(error) => error,
-            };
-            log::debug!(
-                "the symbol worker failed on {}: {error}",
-                String::from_utf8_lossy(&question.path)
-            );
-            self.stop_worker();
-            // A worker may also die of what earlier files left in its memory.
-            if was_new || error.kind() == io::ErrorKind::WouldBlock {
-                self.history.entry(question.key).or_default().0 += 1;
+            match self.worker.ask(question, fds) {
+                Some(reply) => return reply,
+                None => self.history.entry(question.key).or_default().0 += 1,
             }
         }
     }
-
-    fn exchange(&mut self, question: &Question, fds: &[BorrowedFd]) -> io::Result<Reply> {
-        let (_, socket) = match &mut self.worker {
-            Some(worker) => worker,
-            none => none.insert(start_worker()?),
-        };
-        protocol::send(socket, question, fds)?;
-        Ok(protocol::receive(socket)?.0)
-    }
-
-    fn stop_worker(&mut self) {
-        let Some((mut child, _socket)) = self.worker.take() else { return };
-        self.cost.peak_rss_bytes =
-            self.cost.peak_rss_bytes.max(procfs::peak_rss(child.id()).unwrap_or(0));
-        self.cost.cpu_seconds += procfs::cpu_seconds(child.id()).unwrap_or(0.0);
-        let _ = child.kill();
-        // One that is stuck in a file system cannot die yet, and must not hold us up.
-        let (reaped, waited) = mpsc::channel();
-        std::thread::spawn(move || reaped.send(child.wait()));
-        let _ = waited.recv_timeout(Duration::from_secs(1));
-    }
-}
-
-fn start_worker() -> io::Result<(Child, UnixStream)> {
-    let (ours, theirs) = UnixStream::pair()?;
-    ours.set_read_timeout(Some(TIME_FOR_ONE_FILE))?;
-    ours.set_write_timeout(Some(TIME_FOR_ONE_FILE))?;
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("bpfprof").arg(SUBCOMMAND).stdin(OwnedFd::from(theirs));
-    // In a group of its own, it does not get the terminal's Ctrl-C.
-    command.stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
-    Ok((command.spawn()?, ours))
 }

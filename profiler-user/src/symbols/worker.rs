@@ -1,41 +1,26 @@
-//! The process that parses files: `bpfprof symbol-worker`, with a socket as its standard input.
+//! The process that reads names from files.
 
-use std::os::fd::{AsFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::OwnedFd;
 
 use indexmap::IndexMap;
-use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
 
 use super::elf::{Binary, Search};
-use super::protocol::{self, Question, Reply};
+use super::protocol::{Question, Reply};
 use crate::process::{Root, Stamp};
 use crate::profile::Unnamed;
 use crate::target::procfs;
 
 pub const SUBCOMMAND: &str = "symbol-worker";
 
-const MAX_HEAP_BYTES: u64 = 1 << 30;
 /// How many files stay parsed between questions.
 const MAX_OPEN_FILES: usize = 64;
 /// Past this much resident memory, only the last file does.
 const CROWDED_BYTES: u64 = 256 << 20;
 
-/// Answers until the socket closes.
 pub fn serve() -> anyhow::Result<()> {
-    set_parent_process_death_signal(Some(Signal::KILL))?;
-    // Started through /proc/self/exe, it would otherwise be called `exe`.
-    rustix::thread::set_name(c"bpfprof")?;
-    for (resource, limit) in [(Resource::Data, MAX_HEAP_BYTES), (Resource::Core, 0)] {
-        // A limit that is lower already stays.
-        let _ = setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) });
-    }
-    let socket = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     // The least recently used first.
-    let mut open = IndexMap::<usize, Binary>::new();
-    while let Ok((question, fds)) = protocol::receive::<Question>(&socket) {
-        protocol::send(&socket, &answer(&question, fds, &mut open), &[])?;
-    }
-    Ok(())
+    let mut open = IndexMap::new();
+    crate::worker::serve(|question, fds| answer(&question, fds, &mut open))
 }
 
 fn answer(question: &Question, fds: Vec<OwnedFd>, open: &mut IndexMap<usize, Binary>) -> Reply {

@@ -1,14 +1,10 @@
 //! Sampled addresses of real binaries, against llvm-symbolizer.
 
-#[path = "../../../profiler-user/src/formats/pprof/proto.rs"]
-mod proto;
-
-use std::io::Read;
-
 use bpfprof_tests::programs::Program;
 use bpfprof_tests::{record, scratch, sh, text};
-use prost::Message;
 use serde_json::Value;
+
+use super::stored::{self, proto};
 
 /// Innermost first: each function's whole name, its file's name and its line.
 type Chain = Vec<(String, String, i64)>;
@@ -20,11 +16,7 @@ fn file_name(path: &str) -> String {
 /// The linked addresses that were sampled in the file whose path ends in `module`, and that path.
 fn sampled(program: Program, module: &str) -> (String, Vec<(u64, Chain)>) {
     let recorded = record(&["-e", "cpu-clock", "-F", "10000", "--", &program.path()]);
-    let mut bytes = Vec::new();
-    flate2::read::GzDecoder::new(std::fs::File::open(recorded.profile()).unwrap())
-        .read_to_end(&mut bytes)
-        .unwrap();
-    let profile = proto::Profile::decode(&*bytes).unwrap();
+    let profile = stored::read(&recorded);
     let string = |index: u64| text(&profile.strings[index as usize]);
     let mapping =
         profile.mappings.iter().find(|it| string(it.file_name).ends_with(module)).unwrap();

@@ -19,6 +19,8 @@ enum Part {
     Pipeline,
     /// The BPF program's time for a sample, against the kernel's walker
     Walker,
+    /// Whole stacks of code without frame pointers, against perf's DWARF mode
+    Tables,
     /// A flame graph with inlined frames of a large debug build, against perf
     DebugBuild,
 }
@@ -54,6 +56,9 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if args.wants(Part::Walker) {
         walker::compare(args, binary)?;
+    }
+    if args.wants(Part::Tables) {
+        pipeline::compare_without_frame_pointers(args, binary)?;
     }
     if args.wants(Part::DebugBuild) {
         debug_build::compare(args, binary)?;

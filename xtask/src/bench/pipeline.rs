@@ -82,3 +82,27 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     }
     Ok(())
 }
+
+pub fn compare_without_frame_pointers(args: &Args, binary: &Path) -> Result<()> {
+    let cpus = std::thread::available_parallelism()?.get();
+    let service = Program::new("service-bare", "service.c", "-O2 -fomit-frame-pointer").path();
+    let _load: Vec<Running> = (0..cpus).map(|_| Running::start(&service, &["86400"])).collect();
+    for hertz in [99, 999] {
+        let title = format!(
+            "{cpus} CPUs busy without frame pointers at {hertz} Hz, against --call-graph dwarf"
+        );
+        let (ours, perf) = (&format!("-F {hertz}"), &format!("--call-graph dwarf -F {hertz}"));
+        compare_once(
+            args,
+            binary,
+            &Contest {
+                title,
+                ours,
+                perf,
+                script: "--no-inline",
+                targets: [Some(0.33), None, Some(0.5)],
+            },
+        )?;
+    }
+    Ok(())
+}

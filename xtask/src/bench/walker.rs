@@ -17,16 +17,25 @@ fn nanoseconds(binary: &Path, options: &str) -> Result<f64> {
 }
 
 pub fn compare(args: &Args, binary: &Path) -> Result<()> {
-    spread::heading("BPF time a sample, ns", "bpfprof", "kernel's");
-    for (depth, note) in [(32, ""), (100, ""), (300, " (the kernel stops at 127)")] {
-        // `main`, its caller and `bottom` are frames too.
-        let _load = Running::start(
-            "taskset",
-            &["-c", "0", &DEEP.path(), "86400", &(depth - 3).to_string()],
+    for (ours, peer, names, target) in [
+        ("--unwind fp", "--kernel-walker", ["fp", "kernel's"], None),
+        ("--unwind auto", "--unwind fp", ["auto", "fp"], Some(2.0)),
+    ] {
+        spread::heading(
+            "BPF time a sample, ns (the kernel's walker stops at 127 frames)",
+            names[0],
+            names[1],
         );
-        let round = |_| Ok((nanoseconds(binary, "")?, nanoseconds(binary, "--kernel-walker")?));
-        let pairs: Vec<(f64, f64)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
-        spread::row(&format!("depth {depth}{note}"), &pairs, None);
+        for depth in [32, 100, 300] {
+            // `main`, its caller and `bottom` are frames too.
+            let _load = Running::start(
+                "taskset",
+                &["-c", "0", &DEEP.path(), "86400", &(depth - 3).to_string()],
+            );
+            let round = |_| Ok((nanoseconds(binary, ours)?, nanoseconds(binary, peer)?));
+            let pairs: Vec<(f64, f64)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
+            spread::row(&format!("depth {depth}"), &pairs, target);
+        }
     }
     Ok(())
 }

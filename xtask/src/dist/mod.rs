@@ -17,20 +17,14 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub fn build() -> Result<PathBuf> {
     let dist = target_dir().join("dist");
     fs::create_dir_all(&dist)?;
-    let mut binaries = Vec::new();
+    let native = build::statically(Architecture::NATIVE)?.binary;
     for architecture in Architecture::ALL {
-        binaries.push((architecture, build::static_binary(architecture)?));
-    }
-    let native =
-        binaries.iter().find(|(architecture, _)| architecture.gnu() == std::env::consts::ARCH);
-    let native = &native.unwrap_or(&binaries[0]).1;
-    for (architecture, binary) in &binaries {
         let work = tempfile::tempdir_in(&dist)?;
         let prefix = work.path().join("package/usr");
-        lay_out(&prefix, binary, native)?;
+        lay_out(&prefix, &build::statically(architecture)?.binary, &native)?;
         write(
             &prefix.join("share/doc/bpfprof/THIRD-PARTY-LICENSES"),
-            licences::of_dependencies(*architecture)?,
+            licences::of_dependencies(architecture)?,
         )?;
         command("chmod -R u=rwX,go=rX").arg(work.path()).run()?;
 
@@ -41,7 +35,7 @@ pub fn build() -> Result<PathBuf> {
             .arg(dist.join(format!("{name}.tar.gz")));
         tar.arg("usr").current_dir(work.path().join("package")).run()?;
 
-        write(&work.path().join("package/DEBIAN/control"), control(*architecture))?;
+        write(&work.path().join("package/DEBIAN/control"), control(architecture))?;
         command("chmod 755").arg(work.path().join("package/DEBIAN")).run()?;
         command("dpkg-deb --build --root-owner-group -Zgzip")
             .arg(work.path().join("package"))

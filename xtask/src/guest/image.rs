@@ -23,8 +23,9 @@ pub fn build(guest: &Guest, kernel: &Kernel, tests: &str) -> Result<PathBuf> {
     let root = work.path().join("root");
     command("cp --archive --link").arg(packages).arg(&root).run()?;
 
-    fs::copy(build::static_binary(architecture)?, root.join("bpfprof"))?;
-    fs::copy(build::static_tests(architecture)?, root.join("e2e"))?;
+    let built = build::statically(architecture)?;
+    fs::copy(built.binary, root.join("bpfprof"))?;
+    fs::copy(built.tests, root.join("e2e"))?;
     FOR_GUESTS.iter().for_each(|program| program.build(architecture.gnu(), &root.join("programs")));
     copy_modules(&kernel.folder, &root.join("modules"))?;
     let settings = format!(

@@ -11,7 +11,7 @@ use crate::build::Architecture;
 
 pub struct Guest {
     pub name: &'static str,
-    architecture: Architecture,
+    pub architecture: Architecture,
     /// A Debian meta-package.
     kernel: &'static str,
     /// QEMU's options for the CPUs.

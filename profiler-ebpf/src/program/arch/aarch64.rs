@@ -4,9 +4,12 @@ use crate::kernel::Typed;
 
 // Offsets in `struct user_pt_regs`, which are ABI.
 const X29: u32 = 29 * 8;
+const X30: u32 = 30 * 8;
 const SP: u32 = 31 * 8;
 pub const PC: u32 = 32 * 8;
 const PSTATE: u32 = 33 * 8;
+/// How much of it holds general registers.
+pub const SAVED_BYTES: u32 = 32 * 8;
 /// In `struct bpf_perf_event_data`, the period follows the registers.
 pub const PERIOD: u32 = 34 * 8;
 
@@ -29,5 +32,11 @@ pub fn is_32_bit(saved: Typed) -> bool {
 
 #[inline(always)]
 pub fn registers(saved: Typed) -> Registers {
-    Registers { pc: saved.read(PC), sp: saved.read(SP), fp: saved.read(X29) }
+    Registers {
+        pc: saved.read(PC),
+        sp: saved.read(SP),
+        fp: saved.read(X29),
+        extra: saved.read(X30),
+        flags: Registers::SAMPLED | Registers::INTERRUPTED,
+    }
 }

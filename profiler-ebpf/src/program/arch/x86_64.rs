@@ -4,9 +4,12 @@ use crate::kernel::Typed;
 
 // Offsets in `struct pt_regs`, which are ABI.
 const BP: u32 = 4 * 8;
+const BX: u32 = 5 * 8;
 pub const PC: u32 = 16 * 8;
 const CS: u32 = 17 * 8;
 const SP: u32 = 19 * 8;
+/// How much of it holds general registers.
+pub const SAVED_BYTES: u32 = 21 * 8;
 /// In `struct bpf_perf_event_data`, the period follows the registers.
 pub const PERIOD: u32 = 21 * 8;
 
@@ -28,5 +31,11 @@ pub fn is_32_bit(saved: Typed) -> bool {
 
 #[inline(always)]
 pub fn registers(saved: Typed) -> Registers {
-    Registers { pc: saved.read(PC), sp: saved.read(SP), fp: saved.read(BP) }
+    Registers {
+        pc: saved.read(PC),
+        sp: saved.read(SP),
+        fp: saved.read(BP),
+        extra: saved.read(BX),
+        flags: Registers::SAMPLED | Registers::INTERRUPTED,
+    }
 }

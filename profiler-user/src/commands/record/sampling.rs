@@ -30,6 +30,9 @@ pub struct Sampling {
     /// Accepted from perf's habit; stacks are always recorded
     #[arg(short = 'g')]
     call_graph: bool,
+    /// How to walk user stacks
+    #[arg(long, value_name = "HOW", default_value = "auto")]
+    pub unwind: Unwind,
     /// Keep the idle loop's samples
     #[arg(long)]
     pub idle: bool,
@@ -44,6 +47,14 @@ pub struct Sampling {
     /// Leave user stacks to the kernel's walker, to measure it against ours
     #[arg(long, hide = true)]
     pub kernel_walker: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub enum Unwind {
+    /// By unwind tables, and by frame pointers where code has no table
+    Auto,
+    /// By frame pointers only
+    Fp,
 }
 
 impl Sampling {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::{Instant, sleep_until};
 
-use super::Sampling;
+use super::sampling::{Sampling, Unwind};
 use crate::capture::{Capture, Marks, Settings, Totals, Tracing, host};
 use crate::collect::Collector;
 use crate::profile::text::count;
@@ -36,7 +36,7 @@ impl Session {
         host::check(rate)?;
         let debug_dirs = sampling.debug_dirs.checked()?;
         let cgroups = Cgroups::resolve(&target.request, &sampling.runtime_roots)?;
-        let capture = Capture::open(&Settings {
+        let mut capture = Capture::open(&Settings {
             target,
             hierarchies: cgroups.hierarchies(),
             counter: sampling.event,
@@ -46,6 +46,7 @@ impl Session {
                 (_, true) => Tracing::Follow,
                 _ => Tracing::Off,
             },
+            use_tables: sampling.unwind == Unwind::Auto,
             kernel_walker: sampling.kernel_walker,
             verbose,
         })?;
@@ -68,7 +69,7 @@ impl Session {
             ..Recording::default()
         };
         let collector =
-            Collector::new(target, cgroups, kernel, sampling.idle, debug_dirs, &capture);
+            Collector::new(target, cgroups, kernel, sampling.idle, debug_dirs, &mut capture);
         Ok(Self { capture, collector, recording, last_drained: Instant::now() })
     }
 
@@ -103,7 +104,7 @@ impl Session {
         self.collector.pump(&mut self.capture);
     }
 
-    /// The profile's overhead is that of the BPF program and the symbol worker alone.
+    /// The profile's overhead is that of the BPF program and the workers alone.
     pub fn finish(mut self) -> Profile {
         self.recording.warnings.splice(..0, self.capture.notices.clone());
         let mut profile = self.collector.finish(&mut self.capture, self.recording);
@@ -164,8 +165,7 @@ fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
 
 /// Adds what this process has cost so far.
 pub fn with_own_cost(others: Overhead) -> Overhead {
-    Overhead {
-        cpu_seconds: others.cpu_seconds + procfs::cpu_seconds(0).unwrap_or(0.0),
-        peak_rss_bytes: others.peak_rss_bytes + procfs::peak_rss("self").unwrap_or(0),
-    }
+    let (cpu_seconds, peak_rss_bytes) =
+        (procfs::cpu_seconds(0).unwrap_or(0.0), procfs::peak_rss("self").unwrap_or(0));
+    others + Overhead { cpu_seconds, peak_rss_bytes }
 }

@@ -41,8 +41,10 @@ pub fn unpacked_size(image: &Image) -> u64 {
 fn loader(image: &Image, split: bool) -> impl Fn(SectionId) -> gimli::Result<Section> {
     move |id| {
         let name = if split { id.dwo_name() } else { Some(id.name()) };
-        let name =
-            name.filter(|name| NEEDED.contains(&id) && image.unpacked_size(name) <= MAX_BYTES);
+        // A package's index refers to every section, and fails if one is missing.
+        let name = name.filter(|name| {
+            (split || NEEDED.contains(&id)) && image.unpacked_size(name) <= MAX_BYTES
+        });
         Ok(name.and_then(|name| image.section(name)).unwrap_or_else(empty_section))
     }
 }

@@ -61,7 +61,7 @@ impl Go {
         self.function_data.is_some()
     }
 
-    pub fn find(&self, address: u64) -> Option<Vec<Source>> {
+    pub(super) fn find(&self, address: u64) -> Option<Vec<Source>> {
         let (table, data) =
             (self.table()?, self.function_data.clone().map(|range| &self.bytes[range]));
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();

@@ -12,6 +12,8 @@ mod symbol_table;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+pub use go::Go;
+pub use image::{Image, Section};
 pub use search::Search;
 
 use super::demangle::{demangle, is_mangled};
@@ -19,8 +21,6 @@ use super::protocol::{Answer, Frame, Question};
 use crate::profile::text::MAX_NAME_BYTES;
 use crate::profile::{Segment, Unnamed};
 use dwarf::Dwarf;
-use go::Go;
-use image::Image;
 use stubs::Callee;
 use symbol_table::SymbolTable;
 

@@ -127,6 +127,21 @@ impl<'a> Function<'a> {
         string(self.table.names, word(self.record, 4)?)
     }
 
+    /// Whether nothing calls this function.
+    pub fn is_outermost(&self) -> bool {
+        self.record.get(self.fixed_size() - 3).is_some_and(|flags| flags & 1 != 0)
+    }
+
+    /// Whether it sets the stack pointer in a way that [`Self::frame_sizes`] does not tell.
+    pub fn switches_stacks(&self) -> bool {
+        self.record.get(self.fixed_size() - 3).is_some_and(|flags| flags & 2 != 0)
+    }
+
+    /// How far the stack pointer has moved since the call, and up to which byte of the function.
+    pub fn frame_sizes(&self) -> impl Iterator<Item = (i32, u32)> + use<'a> {
+        self.runs(word(self.record, 16).unwrap_or(0))
+    }
+
     fn fixed_size(&self) -> usize {
         if self.table.has_start_lines { 44 } else { 40 }
     }

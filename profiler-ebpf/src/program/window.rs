@@ -1,0 +1,80 @@
+//! Reads a user stack a page at a time, so that one read serves many frames.
+
+use aya_ebpf::helpers::generated;
+use profiler_ebpf::unwind::Thread;
+use profiler_ebpf::wire::{MAX_STACK_PARTS, STACK_PART_BYTES, StackPart, kind};
+
+use crate::kernel::{Loop, Untyped, opaque};
+use crate::{arch, ring};
+
+/// A frame's saved registers lie a little below its return address, and a function that has popped
+/// them is still said to have them below the stack pointer.
+const LOOK_BACK_BYTES: u64 = 128;
+
+pub struct Window {
+    /// The task's `pt_regs`.
+    pub saved: Untyped,
+    part: StackPart,
+}
+
+impl Window {
+    #[inline(always)]
+    pub fn open(&mut self, saved: Untyped) {
+        (self.saved, self.part.length) = (saved, 0);
+    }
+
+    /// Copies the rest of the page at `address`, and returns whether it could be read.
+    #[inline(never)]
+    fn fill(&mut self, address: u64) -> bool {
+        let start = address.saturating_sub(LOOK_BACK_BYTES).max(address & !(STACK_PART_BYTES - 1));
+        let length = STACK_PART_BYTES - (opaque(start as usize) as u64 & (STACK_PART_BYTES - 1));
+        let into = self.part.words.as_mut_ptr().cast();
+        // SAFETY: the helper checks the address, and `length` is at most the window's size.
+        let read = unsafe { generated::bpf_probe_read_user(into, length as u32, start as _) } == 0;
+        (self.part.start, self.part.length) = (start, if read { length } else { 0 });
+        read
+    }
+
+    /// Sends the stack from `sp` up to its end, or to the limit.
+    #[inline(always)]
+    pub fn send_from(&mut self, sp: u64) {
+        // The next part starts where this one ends.
+        (self.part.start, self.part.length) = (sp.wrapping_sub(LOOK_BACK_BYTES) & !7, 0);
+        self.part.kind = kind::STACK.into();
+        Sending(self).repeat(MAX_STACK_PARTS);
+    }
+}
+
+struct Sending<'a>(&'a mut Window);
+
+impl Loop for Sending<'_> {
+    #[inline(always)]
+    fn round(&mut self) -> bool {
+        let (window, unused) = (&mut *self.0, STACK_PART_BYTES as usize);
+        let (next, is_first) = (window.part.start + window.part.length, window.part.length == 0);
+        if !window.fill(next) {
+            // Just below the stack pointer there may be no page yet.
+            (window.part.start, window.part.length) = (next | (STACK_PART_BYTES - 1), 1);
+            return is_first;
+        }
+        let bytes = size_of::<StackPart>() - unused + window.part.length as usize;
+        ring::has_room_for_stack() && ring::send(&window.part, bytes, false)
+    }
+}
+
+impl Thread for Window {
+    #[inline(always)]
+    fn word(&mut self, address: u64) -> Option<u64> {
+        if address.wrapping_sub(self.part.start) >= self.part.length && !self.fill(address) {
+            return None;
+        }
+        let index = opaque((address.wrapping_sub(self.part.start) / 8) as usize);
+        Some(self.part.words[index % self.part.words.len()])
+    }
+
+    #[inline(always)]
+    fn register(&mut self, index: u8) -> Option<u64> {
+        let offset = u32::from(index) * 8;
+        (offset < arch::SAVED_BYTES).then(|| self.saved.read(offset))
+    }
+}

@@ -1,0 +1,48 @@
+//! The unwind tables in the kernel: a view of each process leads from an address to a page of a
+//! file, and that to the page's rules.
+
+use bytemuck::{Pod, Zeroable};
+
+/// A table covers this much of a file, so only the code that runs is ever compiled.
+pub const PAGE_BYTES: u64 = 16 << 10;
+/// The budget for all tables: 8 MiB.
+pub const MAX_RULES: u32 = 512 << 10;
+pub const MAX_PAGES: u32 = 8192;
+pub const MAX_VIEWS: u32 = 512;
+pub const MAX_REGIONS: usize = 64;
+
+/// A key of the `PAGES` map.
+#[inline(always)]
+pub fn page_key(file: u64, file_offset: u64) -> u64 {
+    file << 32 | (file_offset / PAGE_BYTES) & 0xffff_ffff
+}
+
+/// A value of the `PAGES` map: where its rules start in `RULES`, and how many there are. They are
+/// in order, and the first starts with the page.
+pub type Page = [u32; 2];
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Pod, Zeroable)]
+pub struct Region {
+    pub start: u64,
+    pub end: u64,
+    pub file_offset: u64,
+    /// 0 for anonymous memory.
+    pub file: u64,
+}
+
+/// What userspace knew of a process's executable memory.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct View {
+    /// The view holds only while the process's own stamp is this. A new process, an exec, and a
+    /// change in the amount of executable memory each change it.
+    pub stamp: u64,
+    /// When the view was taken, counted in mappings. Samples carry it, since a mapping can also be
+    /// replaced by one of the same size.
+    pub serial: u32,
+    /// Nonzero if the process has no other regions.
+    pub is_whole: u32,
+    /// In order, and then filled with ones that start at the top of memory.
+    pub regions: [Region; MAX_REGIONS],
+}

@@ -1,0 +1,129 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+use super::*;
+
+const BASE: u64 = 0x7000;
+
+impl Thread for Vec<u64> {
+    fn register(&mut self, index: u8) -> Option<u64> {
+        Some(BASE + 8 * u64::from(index))
+    }
+
+    fn word(&mut self, address: u64) -> Option<u64> {
+        self.get(usize::try_from(address.checked_sub(BASE)? / 8).ok()?).copied()
+    }
+}
+
+fn walk(isa: Isa, fp: u64, mut stack: Vec<u64>) -> (Vec<u64>, WalkEnd) {
+    let mut registers = Registers { pc: 1, sp: BASE, fp, ..Registers::default() };
+    let mut callers = Vec::new();
+    loop {
+        match step(isa, &Rule::default(), &registers, &mut stack) {
+            Ok(caller) => registers = caller,
+            Err(end) => return (callers, end),
+        }
+        callers.push(registers.pc);
+    }
+}
+
+#[test]
+fn a_chain_is_followed_to_its_zero() {
+    let stack = vec![BASE + 24, 0xa, 7, 0, 0xb];
+    assert_eq!(walk(Isa::X86_64, BASE, stack), (vec![0xa, 0xb], WalkEnd::ZeroFramePointer));
+}
+
+#[test]
+fn a_32_bit_chain_has_narrow_records() {
+    let stack = vec![(BASE + 12) << 32, 0xa, 0xb];
+    assert_eq!(walk(Isa::X86, BASE + 4, stack), (vec![0xa, 0xb], WalkEnd::ZeroFramePointer));
+}
+
+#[test]
+fn a_signature_is_not_part_of_a_return_address() {
+    let stack = vec![0, 0x003f_aaaa_bbbb_cccc];
+    assert_eq!(walk(Isa::Arm64, BASE, stack).0, [0xaaaa_bbbb_cccc]);
+}
+
+#[test]
+fn what_cannot_be_a_frame_is_not_read_as_one() {
+    for fp in [1, BASE - 16, BASE + 4, BASE + 64, u64::MAX - 7] {
+        assert_eq!(walk(Isa::X86_64, fp, vec![0, 0xa, 0]), (vec![], WalkEnd::Lost), "{fp:#x}");
+    }
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn no_stack_makes_a_walk_loop(slots in prop::collection::vec(0..40u64, 0..40)) {
+        let stack: Vec<u64> = slots.iter().map(|slot| BASE + slot * 8).collect();
+        prop_assert!(walk(Isa::X86_64, BASE, stack).0.len() <= slots.len() / 2);
+    }
+}
+
+const SAMPLED: Registers = Registers {
+    pc: 0x40c,
+    sp: BASE,
+    fp: BASE + 16,
+    extra: BASE + 8,
+    flags: Registers::SAMPLED | Registers::INTERRUPTED,
+};
+
+fn rule(base: u8, operand: u8, [cfa, fp, extra]: [i32; 3]) -> Rule {
+    Rule { start: 0, base, operand, cfa, fp, extra }
+}
+
+/// The caller's pc, sp and fp, on a stack whose word N is 0x100 + N, but for word 1.
+fn caller(isa: Isa, rule: Rule, callee: Registers) -> Result<[u64; 3], WalkEnd> {
+    let mut stack = Vec::from_iter(0x100..0x180);
+    stack[1] = BASE + 64;
+    step(isa, &rule, &callee, &mut stack).map(|it| [it.pc, it.sp, it.fp])
+}
+
+#[test]
+fn each_kind_of_x86_64_rule_finds_the_caller() {
+    let same = SAMPLED.fp;
+    for (rule, expected) in [
+        (rule(base::SP, 0, [8, 0, 0]), [0x100, BASE + 8, same]),
+        (rule(base::SP, 0, [32, -16, 0]), [0x103, BASE + 32, 0x102]),
+        (rule(base::FP, 0, [16, -16, 0]), [0x103, BASE + 32, 0x102]),
+        (rule(base::RBX, 0, [32, 0, 0]), [0x104, BASE + 40, same]),
+        (rule(base::REGISTER, 5, [8, 0, 0]), [0x105, BASE + 48, same]),
+        (rule(base::RETURN_IN_REGISTER, 5, [0, 0, 0]), [BASE + 40, BASE, same]),
+        (rule(base::STORED_BY_FP, 0, [-8, 0, 0]), [0x107, BASE + 64, 0x102]),
+        (rule(base::STORED_BY_SP, 8, [8, 0, 0]), [0x108, BASE + 72, same]),
+        (rule(base::PLT, 13, [8, 0, 0]), [0x100, BASE + 8, same]),
+        (rule(base::PLT, 11, [8, 0, 0]), [BASE + 64, BASE + 16, same]),
+        (rule(base::GO, 0, [32, 0, 0]), [0x103, BASE + 32, 0x102]),
+        (rule(base::GO, 0, [40, 0, 0]), [0x104, BASE + 40, same]),
+        (Rule::plain(base::SIGNAL), [0x115, 0x114, 0x10f]),
+    ] {
+        assert_eq!(caller(Isa::X86_64, rule, SAMPLED), Ok(expected), "{rule:?}");
+    }
+    let outer = Registers { flags: 0, ..SAMPLED };
+    assert_eq!(caller(Isa::X86_64, rule(base::REGISTER, 5, [8, 0, 0]), outer), Err(WalkEnd::Lost));
+    assert_eq!(caller(Isa::X86_64, Rule::plain(base::ROOT), outer), Err(WalkEnd::Root));
+}
+
+#[test]
+fn on_arm64_only_an_interrupted_frame_has_its_caller_in_the_link_register() {
+    let (leaf, outer) = (Rule::plain(base::SP), Registers { flags: 0, ..SAMPLED });
+    assert_eq!(caller(Isa::Arm64, leaf, SAMPLED), Ok([SAMPLED.extra, BASE, SAMPLED.fp]));
+    assert_eq!(caller(Isa::Arm64, leaf, outer), Err(WalkEnd::Lost));
+    let after_guess = Registers { flags: Registers::SP_UNKNOWN, ..SAMPLED };
+    assert_eq!(
+        caller(Isa::Arm64, rule(base::SP, 0, [48, -48, -40]), after_guess),
+        Ok([0x103, BASE + 64, 0x102])
+    );
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+    #[test]
+    fn no_table_rule_steps_down_the_stack(base in 1..9u8, operand: u8, offsets: [i32; 3], arm: bool) {
+        let found = caller(if arm { Isa::Arm64 } else { Isa::X86_64 }, rule(base, operand, offsets), SAMPLED);
+        prop_assert!(found.is_err() || found.is_ok_and(|[_, sp, _]| sp >= BASE));
+    }
+}

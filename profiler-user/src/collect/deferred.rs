@@ -1,0 +1,85 @@
+//! The samples whose walk is being finished in the background.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::samples::Begun;
+use crate::capture::{Sample, Tables};
+use crate::process::{AddressSpace, Files, Processes};
+use crate::profile::Overhead;
+use crate::unwind::{Layout, Unwinder};
+
+/// Past this many, a sample is given without its stack's bytes, and so ends where it is. Each may
+/// hold 64 KiB.
+const MAX_WAITING_WITH_STACKS: usize = 2048;
+const MAX_LAYOUTS: usize = 4096;
+
+/// A sample whose user half is complete, with what was known at its time.
+pub type Finished = (Sample, (Begun, Option<Rc<AddressSpace>>));
+
+pub struct Deferred {
+    unwinder: Unwinder,
+    waiting: VecDeque<(Begun, Option<Rc<AddressSpace>>)>,
+    /// By pid, until the process's mappings change.
+    layouts: FxHashMap<u32, Arc<Layout>>,
+}
+
+impl Deferred {
+    pub fn new(tables: Tables) -> Self {
+        Self {
+            unwinder: Unwinder::start(tables),
+            waiting: VecDeque::new(),
+            layouts: FxHashMap::default(),
+        }
+    }
+
+    pub fn submit(
+        &mut self,
+        mut sample: Box<Sample>,
+        begun: Begun,
+        processes: &mut Processes,
+        files: &Files,
+    ) {
+        if let Some(rest) =
+            sample.rest.as_mut().filter(|_| self.waiting.len() >= MAX_WAITING_WITH_STACKS)
+        {
+            rest.words = Vec::new();
+        }
+        if self.layouts.len() >= MAX_LAYOUTS {
+            self.forget_all();
+        }
+        let space = processes.space(sample.header.pid).cloned();
+        let layout = self.layouts.entry(sample.header.pid);
+        let layout = layout.or_insert_with(|| {
+            Arc::new(Layout::of(space.as_deref(), files, processes.next_serial()))
+        });
+        self.unwinder.submit(sample, layout.clone());
+        self.waiting.push_back((begun, space));
+    }
+
+    /// The kernel's view of this process no longer holds.
+    pub fn forget(&mut self, pid: u32) {
+        if self.layouts.remove(&pid).is_some() {
+            self.unwinder.retract(pid);
+        }
+    }
+
+    pub fn forget_all(&mut self) {
+        self.layouts.drain().for_each(|(pid, _)| self.unwinder.retract(pid));
+    }
+
+    pub fn ready(&mut self) -> Vec<Finished> {
+        let samples = self.unwinder.ready();
+        let count = samples.len();
+        samples.into_iter().zip(self.waiting.drain(..count)).collect()
+    }
+
+    /// Also returns what the worker cost.
+    pub fn finish(self) -> (Vec<Finished>, Overhead) {
+        let (samples, cost) = self.unwinder.finish();
+        (samples.into_iter().zip(self.waiting).collect(), cost)
+    }
+}

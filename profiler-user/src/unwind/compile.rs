@@ -1,0 +1,217 @@
+//! Compiles the unwind rules of one page of a file, from all that the file says about its code.
+
+use std::cell::OnceCell;
+use std::ops::Range;
+
+use gimli::{DebugFrame, EhFrame};
+use object::{Architecture, Object, ObjectKind, ObjectSection};
+use profiler_ebpf::tables::PAGE_BYTES;
+use profiler_ebpf::unwind::{Isa, Rule, base};
+
+use super::NATIVE;
+use super::frames::Frames;
+use crate::profile::Segment;
+use crate::symbols::{Go, Image, Section};
+
+const IS_ARM: bool = matches!(NATIVE, Isa::Arm64);
+
+/// The code that returns from a signal handler. musl's and arm64's have no frame information.
+const SIGNAL_RETURN: &[u8] = if IS_ARM {
+    &[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4]
+} else {
+    &[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05]
+};
+
+/// The dynamic linker's start code has none either, and is no longer than this.
+const START_CODE_BYTES: u64 = 128;
+
+/// The rule at a function's first instruction.
+const JUST_CALLED: Rule = Rule { cfa: if IS_ARM { 0 } else { 8 }, ..Rule::plain(base::SP) };
+
+pub struct Compiler {
+    image: Image,
+    segments: Vec<Segment>,
+    /// What is known of code that often has no frame information.
+    known: Vec<(Range<u64>, Rule)>,
+    start_code: Option<u64>,
+    eh_frame: Option<Frames<EhFrame<Section>>>,
+    debug_frame: OnceCell<Option<Frames<DebugFrame<Section>>>>,
+    go: Option<Go>,
+}
+
+/// The rule of each byte of a page, as an index into `rules`. Later strokes cover earlier ones.
+struct Canvas {
+    rules: Vec<Rule>,
+    bytes: Vec<u32>,
+    /// The addresses of the segment's part of the page, and where in the page that starts.
+    addresses: Range<u64>,
+    first_byte: usize,
+}
+
+impl Canvas {
+    fn part(&mut self, addresses: Range<u64>) -> &mut [u32] {
+        let byte = |address: u64| {
+            (address.clamp(self.addresses.start, self.addresses.end) - self.addresses.start)
+                as usize
+        };
+        let (start, end) =
+            (self.first_byte + byte(addresses.start), self.first_byte + byte(addresses.end));
+        &mut self.bytes[start..end.max(start)]
+    }
+
+    fn paint(&mut self, addresses: Range<u64>, rule: Rule) {
+        let index = self.rules.len() as u32;
+        let part = self.part(addresses);
+        part.fill(index);
+        if !part.is_empty() {
+            self.rules.push(rule);
+        }
+    }
+}
+
+impl Compiler {
+    pub fn new(image: Image) -> Option<Self> {
+        let elf = image.elf()?;
+        (elf.architecture() == if IS_ARM { Architecture::Aarch64 } else { Architecture::X86_64 })
+            .then_some(())?;
+        let lazy_stub =
+            if IS_ARM { JUST_CALLED } else { Rule { base: base::PLT, operand: 11, ..JUST_CALLED } };
+        let stubs = [(".plt", lazy_stub), (".plt.sec", JUST_CALLED), (".plt.got", JUST_CALLED)];
+        let mut known = Vec::new();
+        for (section, rule) in
+            stubs.into_iter().filter_map(|(name, rule)| Some((elf.section_by_name(name)?, rule)))
+        {
+            let header =
+                if section.name() == Ok(".plt") { if IS_ARM { 32 } else { 16 } } else { 0 };
+            known.push((
+                section.address().saturating_add(header)
+                    ..section.address().saturating_add(section.size()),
+                rule,
+            ));
+        }
+        // An ordinary library's entry point is whatever comes first in it.
+        let is_linker = || {
+            elf.exports().is_ok_and(|all| {
+                all.iter().any(|it| it.name() == b"_rtld_global" || it.name() == b"_dl_debug_state")
+            })
+        };
+        let starts = elf.kind() == ObjectKind::Executable
+            || image.has(".interp")
+            || image.bytes.len() < 2 << 20 && is_linker();
+        let start_code = starts.then(|| elf.entry());
+        let (segments, eh_frame, go) =
+            (image.segments(), Frames::eh_frame(&image), Go::open(&image));
+        Some(Self {
+            image,
+            segments,
+            known,
+            start_code,
+            eh_frame,
+            debug_frame: OnceCell::new(),
+            go,
+        })
+    }
+
+    /// In order, starting with the page.
+    pub fn page(&self, page: u64) -> Vec<Rule> {
+        let bytes = vec![0; PAGE_BYTES as usize];
+        let mut canvas =
+            Canvas { rules: vec![Rule::plain(base::GUESS)], bytes, addresses: 0..0, first_byte: 0 };
+        let start = page.saturating_mul(PAGE_BYTES);
+        for segment in &self.segments {
+            let end = segment
+                .file_offset
+                .saturating_add(segment.size)
+                .min(start.saturating_add(PAGE_BYTES));
+            let offsets = start.max(segment.file_offset)..end;
+            let first =
+                Segment::linked_address(&[*segment], offsets.start).filter(|it| *it < 1 << 62);
+            if let (Some(first), Some(code)) =
+                (first, self.image.bytes.get(offsets.start as usize..offsets.end as usize))
+            {
+                (canvas.addresses, canvas.first_byte) =
+                    (first..first + code.len() as u64, (offsets.start - start) as usize);
+                self.paint(&mut canvas, code);
+            }
+        }
+        let (mut rules, mut start) = (Vec::<Rule>::new(), 0);
+        for run in canvas.bytes.chunk_by(|a, b| a == b) {
+            let rule = canvas.rules[run[0] as usize];
+            if rules.last().is_none_or(|last| Rule { start: 0, ..*last } != rule) {
+                rules.push(Rule { start, ..rule });
+            }
+            start += run.len() as u16;
+        }
+        rules
+    }
+
+    fn paint(&self, canvas: &mut Canvas, code: &[u8]) {
+        let addresses = canvas.addresses.clone();
+        self.known.iter().for_each(|(range, rule)| canvas.paint(range.clone(), *rule));
+        if let Some(go) = &self.go {
+            paint_go(go, canvas);
+        } else if let Some(frames) =
+            self.debug_frame.get_or_init(|| Frames::debug_frame(&self.image))
+        {
+            frames.each_rule(&addresses, |range, rule| canvas.paint(range, rule));
+        }
+        if let Some(frames) = &self.eh_frame {
+            frames.each_rule(&addresses, |range, rule| canvas.paint(range, rule));
+        }
+        // Only up to the next function that is described, and only if one is: else it may be `main`.
+        if let Some(entry) = self.start_code
+            && let Some(length) = canvas
+                .part(entry..entry.saturating_add(START_CODE_BYTES))
+                .iter()
+                .position(|it| *it != 0)
+        {
+            canvas.paint(entry..entry + length as u64, Rule::plain(base::ROOT));
+        }
+        for at in
+            memchr::memmem::find_iter(code, SIGNAL_RETURN).map(|at| addresses.start + at as u64)
+        {
+            // From the byte that the handler's return address less one is, to after the system call.
+            canvas.paint(
+                at.saturating_sub(1)..at + SIGNAL_RETURN.len() as u64,
+                Rule::plain(base::SIGNAL),
+            );
+        }
+    }
+}
+
+fn paint_go(go: &Go, canvas: &mut Canvas) {
+    let Some(table) = go.table() else { return };
+    let first = table.index_at(
+        canvas.addresses.start.saturating_sub(table.text_start).try_into().unwrap_or(u32::MAX),
+    );
+    for function in (first..).map_while(|index| table.function(index)) {
+        let entry = table.text_start.saturating_add(function.entry.into());
+        if entry >= canvas.addresses.end {
+            break;
+        }
+        // These leave their goroutine for the scheduler, whose stack starts with them.
+        let leaves_goroutine =
+            matches!(function.name(), Some(b"runtime.mcall" | b"runtime.morestack"));
+        let mut start = entry;
+        for (size, end) in function.frame_sizes() {
+            let rule = match (
+                function.is_outermost() || leaves_goroutine,
+                function.switches_stacks(),
+                size,
+            ) {
+                (true, ..) => Rule::plain(base::ROOT),
+                (_, true, 0) => Rule::plain(base::GO_BARE_SWITCH),
+                (_, true, _) => Rule::plain(base::GO_SWITCH),
+                // On arm64 the link register is saved at the bottom of the frame.
+                _ => Rule {
+                    cfa: size.saturating_add(JUST_CALLED.cfa),
+                    extra: if IS_ARM { size.saturating_neg() } else { 0 },
+                    ..Rule::plain(base::GO)
+                },
+            };
+            let end = entry.saturating_add(end.into());
+            canvas.paint(start..end, rule);
+            start = end;
+        }
+    }
+}

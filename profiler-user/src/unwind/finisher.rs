@@ -1,0 +1,171 @@
+//! Walks the rest of a deferred sample, and gives the kernel what it lacked.
+
+use std::os::fd::AsFd;
+use std::time::Duration;
+
+use profiler_ebpf::tables::{self, MAX_REGIONS, PAGE_BYTES, View, page_key};
+use profiler_ebpf::unwind::{Rule, SKIPPED_FRAME, Thread, WalkEnd, base, step};
+use profiler_ebpf::wire::MAX_USER_FRAMES;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::worker::{Question, SUBCOMMAND};
+use super::{Layout, NATIVE};
+use crate::capture::{Sample, Tables, Unwalked};
+use crate::process::{File, Region};
+use crate::profile::{Id, Overhead};
+use crate::worker::Worker;
+
+const TIME_FOR_ONE_PAGE: Duration = Duration::from_secs(5);
+
+impl Thread for Unwalked {
+    fn word(&mut self, address: u64) -> Option<u64> {
+        self.words.get((address.checked_sub(self.start)? / 8) as usize).copied()
+    }
+
+    fn register(&mut self, index: u8) -> Option<u64> {
+        self.resume.saved.get(usize::from(index)).copied()
+    }
+}
+
+/// What the kernel has been told of a process.
+#[derive(Default)]
+struct Told {
+    stamp: u64,
+    serial: u32,
+    /// Indices of the regions that walks have met, the latest last.
+    regions: Vec<usize>,
+}
+
+pub struct Finisher {
+    tables: Tables,
+    worker: Worker,
+    /// Files that crashed or stalled the worker.
+    hopeless: FxHashSet<Id<File>>,
+    told: FxHashMap<u32, Told>,
+}
+
+fn file_number(region: &Region) -> u64 {
+    region.file.map_or(0, |id| id.index() as u64 + 1)
+}
+
+impl Finisher {
+    pub fn new(tables: Tables) -> Self {
+        let worker = Worker::new(SUBCOMMAND, TIME_FOR_ONE_PAGE);
+        Self { tables, worker, hopeless: FxHashSet::default(), told: FxHashMap::default() }
+    }
+
+    pub fn cost(self) -> Overhead {
+        self.worker.finish()
+    }
+
+    pub fn retract(&mut self, pid: u32) {
+        self.told.remove(&pid);
+        self.tables.retract(pid);
+    }
+
+    pub fn finish(&mut self, sample: &mut Sample, layout: &Layout) {
+        let Some(mut stack) = sample.rest.take() else { return };
+        let (header, mut registers, mut met) =
+            (&mut sample.header, stack.resume.registers, Vec::new());
+        let end = loop {
+            if usize::from(header.user_frames) >= MAX_USER_FRAMES {
+                break WalkEnd::TooDeep;
+            }
+            let rule = self.rule(layout, registers.instruction(), &mut met);
+            sample.frames.push(registers.shown(&rule));
+            header.user_frames += 1;
+            if rule.base == base::GUESS && header.sure_frames == 0 {
+                header.sure_frames = header.user_frames.into();
+            }
+            match step(NATIVE, &rule, &registers, &mut *stack) {
+                Ok(caller) => registers = caller,
+                Err(end) => break end,
+            }
+        };
+        header.walk_end = end as u8;
+        self.tell(header.pid, header.view != 0, stack.resume.stamp, layout, met);
+        if header.view == 0 {
+            header.view = layout.serial;
+        }
+    }
+
+    fn rule(&mut self, layout: &Layout, address: u64, met: &mut Vec<usize>) -> Rule {
+        let index = layout.regions.partition_point(|(region, _)| region.end <= address);
+        let Some((region, file)) =
+            layout.regions.get(index).filter(|(region, _)| region.start <= address)
+        else {
+            return Rule::plain(if address == SKIPPED_FRAME { base::GUESS } else { base::UNKNOWN });
+        };
+        met.push(index);
+        let (Some(id), Some(file)) = (region.file, file) else { return Rule::plain(base::GUESS) };
+        let offset = region.code_at(address).file_offset;
+        let key = page_key(file_number(region), offset);
+        if self.tables.page(key).is_none() {
+            let rules = self.compile(id, file, offset / PAGE_BYTES);
+            self.tables.add_page(key, &rules.unwrap_or(vec![Rule::plain(base::GUESS)]));
+        }
+        let rules = self.tables.page(key).unwrap_or_default();
+        let begun = rules.partition_point(|rule| u64::from(rule.start) <= offset % PAGE_BYTES);
+        rules[..begun].last().copied().unwrap_or_default()
+    }
+
+    fn compile(&mut self, id: Id<File>, file: &File, page: u64) -> Option<Vec<Rule>> {
+        let located = file.locate().ok().filter(|_| !self.hopeless.contains(&id))?;
+        let question = Question { key: id.index(), stamp: file.stamp, page };
+        let Some(words) = self.worker.ask::<Vec<[u32; 4]>>(&question, &[located.as_fd()]) else {
+            self.hopeless.insert(id);
+            return None;
+        };
+        (1..=PAGE_BYTES as usize)
+            .contains(&words.len())
+            .then(|| bytemuck::cast_slice(&words).to_vec())
+    }
+
+    /// A process with more regions than a view holds gets those that its walks meet.
+    fn tell(
+        &mut self,
+        pid: u32,
+        kernel_has_view: bool,
+        stamp: u64,
+        layout: &Layout,
+        met: Vec<usize>,
+    ) {
+        if self.told.len() > 4 * tables::MAX_VIEWS as usize {
+            self.told.clear();
+        }
+        let told = self.told.entry(pid).or_default();
+        let mut is_news = !kernel_has_view || (told.stamp, told.serial) != (stamp, layout.serial);
+        if told.serial != layout.serial {
+            told.regions.clear();
+        }
+        (told.stamp, told.serial) = (stamp, layout.serial);
+        let is_whole = layout.regions.len() <= MAX_REGIONS;
+        for index in if is_whole { Vec::from_iter(0..layout.regions.len()) } else { met } {
+            if !told.regions.contains(&index) {
+                told.regions.push(index);
+                is_news = true;
+            }
+        }
+        told.regions.drain(..told.regions.len().saturating_sub(MAX_REGIONS));
+        if !is_news {
+            return;
+        }
+        let top = i64::MAX as u64;
+        let mut regions =
+            [tables::Region { start: top, end: top, file_offset: 0, file: 0 }; MAX_REGIONS];
+        for (slot, (region, _)) in
+            regions.iter_mut().zip(told.regions.iter().map(|index| &layout.regions[*index]))
+        {
+            // The kernel's search compares with sign, which leaves out only the vsyscall page.
+            if let &Region { start, end: end @ ..=0x7fff_ffff_ffff_ffff, file_offset, .. } = region
+            {
+                *slot = tables::Region { start, end, file_offset, file: file_number(region) };
+            }
+        }
+        regions.sort_by_key(|region| region.start);
+        self.tables.publish(
+            pid,
+            &View { stamp, serial: layout.serial, is_whole: is_whole.into(), regions },
+        );
+    }
+}

@@ -1,0 +1,88 @@
+//! Keeps the kernel's unwind tables filled, and finishes the walks that the kernel could not.
+//! Tables are compiled only in a worker process. Imports `symbols` and above.
+
+mod cfi;
+mod compile;
+mod finisher;
+mod frames;
+pub mod worker;
+
+use std::sync::{Arc, mpsc};
+use std::thread::JoinHandle;
+
+use profiler_ebpf::unwind::Isa;
+
+use crate::capture::{Sample, Tables};
+use crate::process::{AddressSpace, File, Files, Region};
+use crate::profile::Overhead;
+use finisher::Finisher;
+
+const NATIVE: Isa = if cfg!(target_arch = "aarch64") { Isa::Arm64 } else { Isa::X86_64 };
+
+/// An address space, in a form that another thread can have.
+pub struct Layout {
+    serial: u32,
+    /// In order.
+    regions: Vec<(Region, Option<Arc<File>>)>,
+}
+
+impl Layout {
+    pub fn of(space: Option<&AddressSpace>, files: &Files, serial: u32) -> Self {
+        let with_file = |region: &Region| (*region, region.file.map(|id| files.get(id).clone()));
+        Self {
+            serial,
+            regions: space.into_iter().flat_map(AddressSpace::regions).map(with_file).collect(),
+        }
+    }
+}
+
+enum Order {
+    Finish(Box<Sample>, Arc<Layout>),
+    Retract { pid: u32 },
+}
+
+pub struct Unwinder {
+    orders: mpsc::Sender<Order>,
+    finished: mpsc::Receiver<Sample>,
+    thread: JoinHandle<Overhead>,
+}
+
+impl Unwinder {
+    pub fn start(tables: Tables) -> Self {
+        let ((orders, queue), (done, finished)) = (mpsc::channel(), mpsc::channel());
+        let thread = std::thread::spawn(move || {
+            let mut finisher = Finisher::new(tables);
+            for order in queue {
+                match order {
+                    Order::Retract { pid } => finisher.retract(pid),
+                    Order::Finish(mut sample, layout) => {
+                        finisher.finish(&mut sample, &layout);
+                        let _ = done.send(*sample);
+                    }
+                }
+            }
+            finisher.cost()
+        });
+        Self { orders, finished, thread }
+    }
+
+    /// Samples come back in the order in which they were given.
+    pub fn submit(&self, sample: Box<Sample>, layout: Arc<Layout>) {
+        let _ = self.orders.send(Order::Finish(sample, layout));
+    }
+
+    /// Takes away the kernel's view of a process.
+    pub fn retract(&self, pid: u32) {
+        let _ = self.orders.send(Order::Retract { pid });
+    }
+
+    pub fn ready(&self) -> Vec<Sample> {
+        self.finished.try_iter().collect()
+    }
+
+    /// Waits for the remaining samples. Also returns what the worker cost.
+    pub fn finish(self) -> (Vec<Sample>, Overhead) {
+        drop(self.orders);
+        (self.finished.iter().collect(), self.thread.join().unwrap_or_default())
+    }
+}

@@ -1,0 +1,116 @@
+//! Processes that parse strangers' files for us. A file that is cut short, enormous or on a stalled
+//! mount crashes or stalls one of these, and not the recording. Imports `target` and `profile`.
+
+mod socket;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::Duration;
+
+use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::profile::Overhead;
+use crate::target::procfs;
+
+const MAX_HEAP_BYTES: u64 = 1 << 30;
+
+/// Our side. The process is started when it is needed, and again after a failure.
+pub struct Worker {
+    subcommand: &'static str,
+    time_limit: Duration,
+    running: Option<(Child, UnixStream)>,
+    cost: Overhead,
+}
+
+impl Worker {
+    /// `subcommand` must call [`serve`].
+    pub fn new(subcommand: &'static str, time_limit: Duration) -> Self {
+        Self { subcommand, time_limit, running: None, cost: Overhead::default() }
+    }
+
+    /// `None` if this question crashes or stalls a worker.
+    pub fn ask<A: DeserializeOwned>(
+        &mut self,
+        question: &impl Serialize,
+        fds: &[BorrowedFd],
+    ) -> Option<A> {
+        loop {
+            let was_new = self.running.is_none();
+            let error = match self.exchange(question, fds) {
+                Ok(answer) => return Some(answer),
+                Err(error) => error,
+            };
+            log::debug!("{} failed: {error}", self.subcommand);
+            self.stop();
+            // It may also have died of what earlier files left in its memory.
+            if was_new || error.kind() == io::ErrorKind::WouldBlock {
+                return None;
+            }
+        }
+    }
+
+    fn exchange<A: DeserializeOwned>(
+        &mut self,
+        question: &impl Serialize,
+        fds: &[BorrowedFd],
+    ) -> io::Result<A> {
+        let (_, socket) = match &mut self.running {
+            Some(running) => running,
+            none => none.insert(start(self.subcommand, self.time_limit)?),
+        };
+        socket::send(socket, question, fds)?;
+        Ok(socket::receive(socket)?.0)
+    }
+
+    fn stop(&mut self) {
+        let Some((mut child, _socket)) = self.running.take() else { return };
+        self.cost.peak_rss_bytes =
+            self.cost.peak_rss_bytes.max(procfs::peak_rss(child.id()).unwrap_or(0));
+        self.cost.cpu_seconds += procfs::cpu_seconds(child.id()).unwrap_or(0.0);
+        let _ = child.kill();
+        // One that is stuck in a file system cannot die yet, and must not hold us up.
+        let (reaped, waited) = std::sync::mpsc::channel();
+        std::thread::spawn(move || reaped.send(child.wait()));
+        let _ = waited.recv_timeout(Duration::from_secs(1));
+    }
+
+    /// Returns what its processes cost.
+    pub fn finish(mut self) -> Overhead {
+        self.stop();
+        self.cost
+    }
+}
+
+fn start(subcommand: &str, time_limit: Duration) -> io::Result<(Child, UnixStream)> {
+    let (ours, theirs) = UnixStream::pair()?;
+    ours.set_read_timeout(Some(time_limit))?;
+    ours.set_write_timeout(Some(time_limit))?;
+    let mut command = Command::new("/proc/self/exe");
+    command.arg0("bpfprof").arg(subcommand).stdin(OwnedFd::from(theirs));
+    // In a group of its own, it does not get the terminal's Ctrl-C.
+    command.stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+    Ok((command.spawn()?, ours))
+}
+
+/// The worker's side: answers questions on the socket that is its standard input, until it closes.
+pub fn serve<Q: DeserializeOwned, A: Serialize>(
+    mut answer: impl FnMut(Q, Vec<OwnedFd>) -> A,
+) -> anyhow::Result<()> {
+    set_parent_process_death_signal(Some(Signal::KILL))?;
+    // Started through /proc/self/exe, it would otherwise be called `exe`.
+    rustix::thread::set_name(c"bpfprof")?;
+    for (resource, limit) in [(Resource::Data, MAX_HEAP_BYTES), (Resource::Core, 0)] {
+        // A limit that is lower already stays.
+        let _ = setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) });
+    }
+    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+    while let Ok((question, fds)) = socket::receive(&socket) {
+        socket::send(&socket, &answer(question, fds), &[])?;
+    }
+    Ok(())
+}

@@ -1,0 +1,131 @@
+use std::process::Command;
+
+use bpfprof_tests::programs::{ALPHA, FRAMES, Program};
+use bpfprof_tests::{Recorder, Running, record, scratch, sh, succeed, wait_until, within};
+
+use super::stored;
+
+#[test]
+fn processes_that_live_for_milliseconds_get_whole_stacks() {
+    let script = format!("for round in $(seq 300); do {} sort 0.004; done", FRAMES.path());
+    let folded = record(&["-U", "--", "sh", "-c", &script]).folded.only(&["frames"]);
+    assert!(folded.share_under(&["[broken stack]"]) < 0.01, "{}", folded.only(&["[broken stack]"]));
+    assert_eq!(folded.only(&["compare"]).share_under(&["main", "outer", "inner"]), 1.0);
+}
+
+#[test]
+fn go_keeps_its_callers_in_leaves_and_through_c() {
+    let recorded = record(&["-U", "--", &Program::new("go-calls", "calls.go", "").path()]);
+    let folded = &recorded.folded;
+    folded.only(&["main.leaf"]).assert_mostly(
+        1.0,
+        &["runtime.goexit", "runtime.main", "main.main", "main.brief", "main.leaf"],
+    );
+    folded.only(&["main.brief"]).assert_mostly(1.0, &["main.main", "main.brief"]);
+    // Until the kernel has the tables, it sends only C's stack and not the goroutine's.
+    assert!(
+        folded.only(&["c_leaf"]).share_under(&["main.main", "main.inC", "c_work", "c_leaf"]) > 0.9,
+        "{folded}"
+    );
+}
+
+#[test]
+fn tables_in_debug_frame_serve_too() {
+    let program = Program::new(
+        "frames-debug",
+        "frames.c",
+        "-O2 -g -fomit-frame-pointer -fno-asynchronous-unwind-tables -pthread",
+    );
+    record(&["--", &program.path(), "edges", "0.3"])
+        .folded
+        .only(&["leaf"])
+        .assert_mostly(1.0, &["main", "edges", "brief", "leaf"]);
+}
+
+#[test]
+fn code_with_frame_pointers_and_no_tables_is_whole() {
+    let program = Program::new("no-tables", "deep.c", "-fno-asynchronous-unwind-tables");
+    let folded = record(&["--", &program.path(), "0.3", "2"]).folded.only(&["bottom"]);
+    assert_eq!(
+        folded.share_under(&["_start", "main", "descend", "descend", "bottom"]),
+        1.0,
+        "{folded}"
+    );
+}
+
+#[test]
+fn damaged_tables_cost_only_that_files_stacks() {
+    let folder = scratch();
+    let script = "objcopy -O binary --only-section=.eh_frame $0 frames; tr '\\000-\\037' '\\340-\\377' < frames > damaged
+        objcopy --update-section .eh_frame=damaged $0 app";
+    sh(&folder, script, &[&FRAMES.path()]);
+    let folded =
+        record(&["--", "sh", "-c", "$0 edges 0.3; $1 0.3", &within(&folder, "app"), &ALPHA.path()])
+            .folded;
+    assert_eq!(folded.only(&["leaf"]).share_under(&["[broken stack]"]), 1.0, "{folded}");
+    assert_eq!(folded.only(&["alpha_work"]).share_under(&["_start", "main"]), 1.0, "{folded}");
+}
+
+#[test]
+fn tens_of_thousands_of_distinct_stacks_stay_distinct() {
+    let program = Program::new("branches", "branches.c", "");
+    let recorded = record(&["-e", "context-switches", "-c", "1", "-U", "--", &program.path()]);
+    let is_full =
+        |frames: &[&str]| frames.iter().filter(|it| ["left", "right"].contains(it)).count() == 16;
+    let distinct = recorded.folded.stacks().filter(|(frames, _)| is_full(frames)).count();
+    // A sleep whose time is up before it begins causes no switch.
+    assert!(
+        distinct as f64 + recorded.figure("lost_samples") > 32_000.0 && distinct <= 32_768,
+        "{distinct}"
+    );
+}
+
+/// The command prints a line and waits for one, twice.
+fn assert_walk_agrees_with_gdb(command: &mut Command) {
+    let mut process = Running::spawn(command);
+    let recorder = Recorder::start(&["-e", "context-switches", "-c", "1", "-t", &process.pid()]);
+    process.release();
+    process.read_line();
+    let is_asleep = || sh("/", "cat /proc/$0/stat", &[&process.pid()]).contains(") S ");
+    wait_until("it waits for input", is_asleep);
+    let profile = stored::read(&recorder.stop());
+
+    // A frame's address is compared within its page, which loading does not change.
+    let script = "python f = gdb.newest_frame(); first = True\npython exec(\"while f:\\n if f.type() not in (gdb.INLINE_FRAME, gdb.TAILCALL_FRAME): print('frame', (f.pc() - (not first)) % 4096); first = False\\n f = f.older()\")";
+    let mut gdb = Command::new("gdb");
+    gdb.args([
+        "-batch",
+        "-nx",
+        "-iex",
+        "set debuginfod enabled off",
+        "-ex",
+        "set backtrace past-main on",
+        "-p",
+        &process.pid(),
+    ]);
+    let output = succeed(gdb.args(script.lines().flat_map(|line| ["-ex", line])));
+    let theirs: Vec<u64> =
+        output.lines().filter_map(|line| line.strip_prefix("frame ")?.parse().ok()).collect();
+    let is_user = |location: &&stored::proto::Location| {
+        let mapping = profile.mappings.iter().find(|it| it.id == location.mapping);
+        mapping.is_none_or(|it| !profile.strings[it.file_name as usize].starts_with(b"[kernel"))
+    };
+    let stacks = profile.samples.iter().map(|sample| {
+        let locations = sample.locations.iter().map(|id| &profile.locations[*id as usize - 1]);
+        Vec::from_iter(locations.filter(is_user).map(|it| it.address % 4096))
+    });
+    let ours = Vec::from_iter(stacks);
+    println!("{} frames", theirs.len());
+    assert!(theirs.len() > 5 && ours.contains(&theirs), "gdb {theirs:?}\nours {ours:?}");
+}
+
+#[test]
+fn walks_of_real_programs_agree_with_gdb() {
+    let python = "import json, sys\ndef ask(depth):\n  if depth: return sorted([1], key=lambda _: json.loads('1', parse_int=lambda _: ask(depth - 1)))\n  print(flush=True); return sys.stdin.readline()\nask(1); ask(6)";
+    assert_walk_agrees_with_gdb(Command::new("/usr/bin/python3").args(["-c", python]));
+    let bash = "ask() { if (($1)); then for once in 1; do eval ask $(($1 - 1)); done; else echo; read line; fi; }; ask 0; ask 8";
+    assert_walk_agrees_with_gdb(Command::new("bash").args(["-c", bash]));
+    let perl =
+        r#"$| = 1; sub ask { print "\n"; scalar <STDIN> } ask(0); @all = sort { ask(0) } 1, 2"#;
+    assert_walk_agrees_with_gdb(Command::new("perl").args(["-e", perl]));
+}

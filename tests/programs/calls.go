@@ -1,0 +1,24 @@
+// Busy in very short Go functions, and then in C.
+package main
+
+/*
+__attribute__((noipa)) static void c_leaf(void) { for (volatile int round = 0; round < 1000; round++); }
+__attribute__((noipa)) void c_work(void) { for (int round = 0; round < 400000; round++) c_leaf(); }
+*/
+import "C"
+
+//go:noinline
+func leaf(value int) int { return value + 1 }
+
+//go:noinline
+func brief(value int) int { return leaf(value) * leaf(value+1) }
+
+//go:noinline
+func inC() { C.c_work() }
+
+func main() {
+	for round := 0; round < 100000000; round++ {
+		brief(round)
+	}
+	inC()
+}

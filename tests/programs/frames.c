@@ -1,0 +1,106 @@
+// frames NAME SECONDS: stacks that are hard to walk. Built without frame pointers.
+#include "work.h"
+#include <alloca.h>
+#include <pthread.h>
+#include <signal.h>
+#include <string.h>
+#include <sys/mman.h>
+
+static double seconds;
+#define BUSY while (cpu_seconds() < seconds)
+
+FRAME int compare(const void *a, const void *b) { return *(int *)a - *(int *)b; }
+
+FRAME void inner(void) {
+    int numbers[2000];
+    for (int at = 0; at < 2000; at++) numbers[at] = at * 7919 % 2003;
+    qsort(numbers, 2000, sizeof(int), compare);
+}
+
+FRAME void outer(void) { BUSY inner(); }
+
+// So short that most samples are in a prologue, an epilogue or a leaf with no frame.
+FRAME long leaf(long value) { return value + 1; }
+FRAME long brief(long a, long b, long c) { return leaf(a) * b + leaf(b) * c + a; }
+
+FRAME void edges(void) {
+    BUSY for (long round = 0; round < 100000; round++) brief(round, 2, 3);
+}
+
+FRAME void library_calls(void) {
+    struct timespec now;
+    BUSY for (int round = 0; round < 200; round++) {
+        getppid();
+        for (int again = 0; again < 10; again++) clock_gettime(CLOCK_MONOTONIC, &now), fileno_unlocked(stdin);
+    }
+}
+
+FRAME void work(void) { BUSY spin(100000); }
+FRAME void handler(int number) { work(); }
+FRAME void interrupted(void) { raise(SIGUSR1); }
+
+FRAME void with_signal(int flags) {
+    sigaltstack(&(stack_t){.ss_sp = malloc(1 << 16), .ss_size = 1 << 16}, 0);
+    sigaction(SIGUSR1, &(struct sigaction){.sa_handler = handler, .sa_flags = flags}, 0);
+    interrupted();
+}
+
+FRAME void keep(volatile char *bytes) { *bytes = 1; }
+
+// Alignment, a variable size and arguments on the stack together make the hardest frame.
+FRAME void realigned(int size, long b, long c, long d, long e, long f, long g, long h, long last) {
+    char aligned[256] __attribute__((aligned(128)));
+    keep(alloca(size));
+    aligned[0] = last;
+    keep(aligned);
+}
+
+FRAME void realigning(void) {
+    BUSY for (int round = 0; round < 100000; round++) realigned(round % 99 + 1, 2, 3, 4, 5, 6, 7, 8, 9);
+}
+
+FRAME void large(void) {
+    char bytes[20000];
+    memset(bytes, 1, sizeof bytes);
+    keep(bytes);
+    work();
+}
+
+FRAME void *thread(void *unused) {
+    work();
+    return unused;
+}
+
+// Spins in code that has no table, with a frame pointer that leads to a made-up frame.
+FRAME void decoy(void) { leaf(1); }
+
+FRAME void misled(void) {
+#if defined(__x86_64__)
+    // push %rbp; mov %rsi, %rbp; 1: dec %rdi; jnz 1b; pop %rbp; ret
+    unsigned char code[] = {0x55, 0x48, 0x89, 0xf5, 0x48, 0xff, 0xcf, 0x75, 0xfb, 0x5d, 0xc3};
+#else
+    // mov x9, x29; mov x29, x1; 1: subs x0, x0, #1; b.ne 1b; mov x29, x9; ret
+    unsigned code[] = {0xaa1d03e9, 0xaa0103fd, 0xf1000400, 0x54ffffe1, 0xaa0903fd, 0xd65f03c0};
+#endif
+    char *page = mmap(0, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    memcpy(page, code, sizeof code);
+    __builtin___clear_cache(page, page + sizeof code);
+    volatile long made_up[8] = {0, (long)decoy + 2};
+    BUSY((void (*)(long, volatile long *))page)(1000000, made_up);
+}
+
+int main(int argc, char **argv) {
+    pthread_t other;
+    seconds = atof(argv[2]);
+#define WHEN(name) if (!strcmp(argv[1], name))
+    WHEN("sort") outer();
+    WHEN("edges") edges();
+    WHEN("library") library_calls();
+    WHEN("signal") with_signal(0);
+    WHEN("alternate") with_signal(SA_ONSTACK);
+    WHEN("realigned") realigning();
+    WHEN("large") large();
+    WHEN("misled") misled();
+    WHEN("thread") pthread_create(&other, 0, thread, 0), pthread_join(other, 0);
+    return 0;
+}
