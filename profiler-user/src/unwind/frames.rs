@@ -11,6 +11,8 @@ use crate::symbols::{Image, Section};
 
 /// `.eh_frame_hdr` as linkers write it: version 1, and a table of 4-byte offsets from its start.
 const USUAL_HEADER: [u8; 4] = [1, 0x1b, 0x03, 0x3b];
+/// arm64 has an instruction of its own, for signed return addresses. x86-64 has none to clash with it.
+const VENDOR: gimli::Vendor = gimli::Vendor::AArch64;
 const MAX_DEBUG_FRAME_BYTES: u64 = 256 << 20;
 
 /// Each function's start and the offset of its entry, in order.
@@ -58,10 +60,9 @@ impl Frames<EhFrame<Section>> {
         let elf = image.elf()?;
         let address = |name| elf.section_by_name(name).map(|section| section.address());
         let entries_address = address(".eh_frame")?;
-        let (section, bases) = (
-            EhFrame::from(image.section(".eh_frame")?),
-            BaseAddresses::default().set_eh_frame(entries_address),
-        );
+        let mut section = EhFrame::from(image.section(".eh_frame")?);
+        section.set_vendor(VENDOR);
+        let bases = BaseAddresses::default().set_eh_frame(entries_address);
         let table =
             image.section(".eh_frame_hdr").filter(|it| it.bytes().starts_with(&USUAL_HEADER));
         Some(match table.zip(address(".eh_frame_hdr")) {
@@ -78,10 +79,9 @@ impl Frames<EhFrame<Section>> {
 impl Frames<DebugFrame<Section>> {
     pub fn debug_frame(image: &Image) -> Option<Self> {
         (image.unpacked_size(".debug_frame") <= MAX_DEBUG_FRAME_BYTES).then_some(())?;
-        Some(Self::scanned(
-            DebugFrame::from(image.section(".debug_frame")?),
-            BaseAddresses::default(),
-        ))
+        let mut section = DebugFrame::from(image.section(".debug_frame")?);
+        section.set_vendor(VENDOR);
+        Some(Self::scanned(section, BaseAddresses::default()))
     }
 }
 

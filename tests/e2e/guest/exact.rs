@@ -7,19 +7,21 @@ use bpfprof_tests::record;
 #[ignore = "needs a PMU that counts instructions: runs in the arm64-exact guest"]
 fn instruction_counts_agree_between_runs() {
     let count = || {
+        // QEMU reports an overflow only at the next timer tick, which is 4 million instructions.
         let recorded =
-            record(&["-e", "instructions", "-c", "1000003", "--", &FIXED.path(), "20000000"]);
-        println!("{}", recorded.messages);
-        assert_eq!(recorded.figure("event_count"), recorded.samples() as f64 * 1_000_003.0);
-        ["large", "small"].map(|function| recorded.folded.along(&["main", "both", function]) as f64)
+            record(&["-e", "instructions", "-c", "5000011", "--", &FIXED.path(), "50000000"]);
+        assert_eq!(recorded.figure("event_count"), recorded.samples() as f64 * 5_000_011.0);
+        let large = recorded.folded.share(recorded.folded.along(&["main", "both", "large"]));
+        assert!(
+            (large - 0.75).abs() < 0.03 && recorded.figure("lost_samples") == 0.0,
+            "{}",
+            recorded.messages
+        );
+        recorded.figure("event_count")
     };
     let (first, second) = (count(), count());
-    println!("samples in large and small: {first:?} and {second:?}");
-    assert!(first[1] > 80.0 && (first[0] / first[1] - 3.0).abs() < 0.1, "{first:?}");
-    assert!(
-        (0..2).all(|index| (first[index] / second[index] - 1.0).abs() <= 0.02),
-        "{first:?} {second:?}"
-    );
+    println!("instructions: {first} and {second}");
+    assert!(first > 1e9 && (first / second - 1.0).abs() <= 0.02, "{first} and {second}");
 }
 
 #[test]

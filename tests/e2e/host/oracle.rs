@@ -68,7 +68,10 @@ fn is_same_function(ours: &str, theirs: &str, aliases: &str) -> bool {
     };
     let last = bare(theirs.split('<').next().unwrap());
     let address = |name: &str| {
-        aliases.lines().find(|it| it.ends_with(&format!(" {name}"))).map(|it| it[..16].to_owned())
+        aliases
+            .lines()
+            .find(|it| it.split([' ', '@']).nth(2) == name.split('@').next())
+            .map(|it| it[..16].to_owned())
     };
     bare(ours).contains(&last)
         // DWARF numbers Rust's closures, and their symbols do not.

@@ -45,6 +45,6 @@ fi
 echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent
 
 echo "Linux $(uname -r) on $(nproc) $(uname -m) CPUs, cgroup $CGROUPS"
-/e2e --include-ignored --test-threads 1 --color never $TESTS
+/e2e --include-ignored --test-threads 1 --color never --show-output $TESTS
 echo "guest status $?"
 poweroff -f
