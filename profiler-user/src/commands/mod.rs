@@ -3,6 +3,7 @@
 mod debug_dirs;
 mod doctor;
 mod duration;
+mod narrow;
 mod output;
 mod record;
 mod report;
@@ -37,7 +38,7 @@ struct Cli {
 enum Action {
     /// Sample, then write a flame graph and a profile
     Record(Box<record::Args>),
-    /// View a stored profile; needs no root
+    /// View stored profiles, merged; needs no root
     Report(report::Args),
     /// Check what works on this host, and say how to fix the rest
     Doctor(doctor::Args),

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 
 use super::Usage;
+use super::narrow::Narrow;
 use super::output::{Destination, Outputs};
 use crate::formats::{Drawing, Format};
 use crate::profile::Profile;
@@ -44,6 +45,14 @@ pub struct Show {
     /// Leave out inlined functions
     #[arg(long)]
     no_inline: bool,
+    /// Merge stacks from the leaf
+    #[arg(long)]
+    reverse: bool,
+    /// Draw downwards
+    #[arg(long)]
+    inverted: bool,
+    #[command(flatten)]
+    narrow: Narrow,
     /// The picture's title
     #[arg(long, value_name = "TEXT")]
     title: Option<String>,
@@ -67,12 +76,17 @@ impl Show {
             group_by,
             inlined: !self.no_inline,
             lines: self.lines,
+            reverse: self.reverse,
         };
-        Drawing::new(profile, options, self.title.as_deref())
+        let mut drawing =
+            Drawing::new(self.narrow.apply(profile, &options), options, self.title.as_deref());
+        drawing.inverted = self.inverted;
+        drawing
     }
 
     /// Checks that everything can be written, and writes nothing yet.
     pub fn outputs(&self, fallback: Fallback, inputs: &[PathBuf]) -> Result<Outputs> {
+        self.narrow.check()?;
         let stdout = Path::new("-");
         let unasked = self.outputs.is_empty() && self.format.is_none();
         let keeps_previous = unasked && matches!(fallback, Fallback::GraphAndProfile);

@@ -12,7 +12,7 @@ pub fn write(view: &View) -> String {
 /// Sorted, so that equal views give equal bytes.
 pub fn with_suffixes(view: &View, suffix: impl Fn(&Frame) -> &'static str) -> String {
     let mut lines = BTreeMap::<String, u64>::new();
-    for (frames, weight) in &view.stacks {
+    for (frames, weight) in view.as_drawn() {
         let mut line = String::new();
         for frame in frames.iter().map(|id| &view.frames[*id]) {
             line.extend([&frame.name, suffix(frame), ";"]);

@@ -5,6 +5,7 @@ pub mod pprof;
 mod svg;
 mod table;
 
+use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::path::Path;
 
@@ -28,19 +29,23 @@ const ENDINGS: [(&str, Format); 4] = [
 
 /// A profile and how to show it.
 pub struct Drawing<'a> {
-    pub profile: &'a Profile,
+    pub profile: Cow<'a, Profile>,
+    /// What to store instead of `profile`: a recording is always stored whole.
+    pub stored: Option<&'a Profile>,
     pub options: view::Options,
     pub title: Option<&'a str>,
+    /// Draw downwards.
+    pub inverted: bool,
     view: OnceCell<View>,
 }
 
 impl<'a> Drawing<'a> {
-    pub fn new(profile: &'a Profile, options: view::Options, title: Option<&'a str>) -> Self {
-        Self { profile, options, title, view: OnceCell::new() }
+    pub fn new(profile: Cow<'a, Profile>, options: view::Options, title: Option<&'a str>) -> Self {
+        Self { profile, stored: None, options, title, inverted: false, view: OnceCell::new() }
     }
 
     pub fn view(&self) -> &View {
-        self.view.get_or_init(|| View::of(self.profile, &self.options))
+        self.view.get_or_init(|| View::of(&self.profile, &self.options))
     }
 }
 
@@ -58,7 +63,7 @@ impl Format {
         Ok(match self {
             Self::Svg => svg::write(drawing)?.into_bytes(),
             Self::Folded => folded::write(drawing.view()).into_bytes(),
-            Self::Pprof => pprof::write(drawing.profile)?,
+            Self::Pprof => pprof::write(drawing.stored.unwrap_or(&drawing.profile))?,
             Self::Text => table::write(drawing).into_bytes(),
         })
     }

@@ -37,6 +37,9 @@ pub fn write(drawing: &Drawing) -> Result<String> {
     let total = format!("{} {}", count(view.total()), recording.unit());
     let subtitle = [recording.host.as_str(), &recording.describe_sampling(), &total].join(" · ");
     options.subtitle = Some(printable(&subtitle));
+    if drawing.inverted {
+        options.direction = inferno::flamegraph::Direction::Inverted;
+    }
     options.font_width = 0.61;
     options.count_name = printable(recording.unit());
     options.bgcolors = Some(BackgroundColor::Flat(Color::new(252, 252, 250)));
@@ -113,7 +116,12 @@ mod tests {
     use crate::profile::{Profile, example, view};
 
     fn draw(profile: &Profile) -> String {
-        write(&Drawing::new(profile, view::Options::default(), Some("<b> & co"))).unwrap()
+        write(&Drawing::new(
+            std::borrow::Cow::Borrowed(profile),
+            view::Options::default(),
+            Some("<b> & co"),
+        ))
+        .unwrap()
     }
 
     /// Each frame's tooltip and fill, as an XML parser reads them.

@@ -4,6 +4,7 @@ mod advice;
 mod code;
 pub mod interrupts;
 mod list;
+pub mod merge;
 mod recording;
 pub mod rows;
 pub mod summary;

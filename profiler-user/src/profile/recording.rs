@@ -12,6 +12,8 @@ pub struct Recording {
     /// As `-e` would take it.
     pub event: String,
     pub rate: Rate,
+    /// Whether profiles of other rates were merged into it.
+    pub mixed_rates: bool,
     /// What was sampled, in words.
     pub target: String,
     pub start_unix_nanoseconds: i64,
@@ -107,12 +109,16 @@ impl Recording {
 
     /// Whether all samples have one period, so that counting them is weighting them.
     pub fn weighs_samples(&self) -> bool {
-        self.is_clock() || matches!(self.rate, Rate::Period(_))
+        !self.mixed_rates && (self.is_clock() || matches!(self.rate, Rate::Period(_)))
     }
 
     /// What [`super::Profile::weight`] counts.
     pub fn unit(&self) -> &str {
-        if self.weighs_samples() { "samples" } else { self.event_name() }
+        match (self.weighs_samples(), self.is_clock()) {
+            (true, _) => "samples",
+            (_, true) => "nanoseconds",
+            _ => self.event_name(),
+        }
     }
 
     pub fn seconds(&self) -> f64 {
@@ -122,6 +128,7 @@ impl Recording {
     /// The event, the rate and the duration, in words.
     pub fn describe_sampling(&self) -> String {
         let rate = match self.rate {
+            _ if self.mixed_rates => "at several rates".to_owned(),
             Rate::Frequency(hertz) => format!("at {hertz} Hz"),
             Rate::Period(events) => format!("every {}", super::text::count(events)),
         };

@@ -16,6 +16,8 @@ pub struct Options {
     pub group_by: Vec<Group>,
     pub inlined: bool,
     pub lines: bool,
+    /// Merge stacks from the leaf.
+    pub reverse: bool,
 }
 
 impl Default for Options {
@@ -28,6 +30,7 @@ impl Default for Options {
             group_by,
             inlined: true,
             lines: false,
+            reverse: false,
         }
     }
 }
@@ -123,6 +126,7 @@ pub struct View {
     pub frames: List<Frame>,
     /// Distinct stacks, each outermost first, with their weights.
     pub stacks: Vec<(Vec<Id<Frame>>, u64)>,
+    reverse: bool,
 }
 
 impl View {
@@ -133,15 +137,47 @@ impl View {
             let key = (row.stack, row.task, row.cpu.filter(|_| by_cpu));
             *rows.entry(key).or_default() += profile.weight(row);
         }
-        let mut namer =
-            Namer { profile, options, frames: Interner::default(), known: FxHashMap::default() };
+        let mut namer = Namer::new(profile, options);
         let mut stacks = IndexMap::<_, u64, FxBuildHasher>::default();
         for ((stack, task, cpu), weight) in rows.into_iter().filter(|(_, weight)| *weight > 0) {
             if let Some(frames) = namer.stack(&profile.stacks[stack], &profile.tasks[task], cpu) {
                 *stacks.entry(frames).or_default() += weight;
             }
         }
-        Self { frames: namer.frames.into_list(), stacks: stacks.into_iter().collect() }
+        Self {
+            frames: namer.frames.into_list(),
+            stacks: stacks.into_iter().collect(),
+            reverse: options.reverse,
+        }
+    }
+
+    /// For each row of the profile, whether the view shows it with a frame for which `holds`.
+    pub fn rows_with(
+        profile: &Profile,
+        options: &Options,
+        holds: impl Fn(&Frame) -> bool,
+    ) -> Vec<bool> {
+        let (mut namer, mut frames, mut rows) =
+            (Namer::new(profile, options), FxHashMap::default(), FxHashMap::default());
+        let row = |row: &super::Row| {
+            *rows.entry((row.stack, row.task, row.cpu)).or_insert_with(|| {
+                let shown = namer
+                    .stack(&profile.stacks[row.stack], &profile.tasks[row.task], row.cpu)
+                    .unwrap_or_default();
+                shown
+                    .iter()
+                    .any(|id| *frames.entry(*id).or_insert_with(|| holds(&namer.frames[*id])))
+            })
+        };
+        profile.rows.iter().map(row).collect()
+    }
+
+    /// The stacks in the order of their frames that a graph has.
+    pub fn as_drawn(&self) -> impl Iterator<Item = (Vec<Id<Frame>>, u64)> {
+        self.stacks.iter().map(|(frames, weight)| match self.reverse {
+            true => (frames.iter().rev().copied().collect(), *weight),
+            false => (frames.clone(), *weight),
+        })
     }
 
     pub fn total(&self) -> u64 {
@@ -157,7 +193,11 @@ struct Namer<'a> {
     known: FxHashMap<(Id<Location>, Kind), Vec<Id<Frame>>>,
 }
 
-impl Namer<'_> {
+impl<'a> Namer<'a> {
+    fn new(profile: &'a Profile, options: &'a Options) -> Self {
+        Self { profile, options, frames: Interner::default(), known: FxHashMap::default() }
+    }
+
     /// `None` if the options leave the sample out.
     fn stack(&mut self, stack: &Stack, task: &Task, cpu: Option<u32>) -> Option<Vec<Id<Frame>>> {
         let options = self.options;

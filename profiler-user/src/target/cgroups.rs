@@ -82,10 +82,11 @@ impl Cgroups {
         );
         if !(request.containers.is_empty() && request.pods.is_empty()) {
             let mut running = cgroups.running_containers();
-            let pods = request.pods.iter().map(|text| pick_pod(text, &running));
+            let pods = request.pods.iter().map(|text| pick_pod(text, &running, "running"));
             cgroups.filter.pods = pods.collect::<Result<_>>()?;
             running.retain(|container| cgroups.filter.allows_pod_of(container));
-            let selectors = request.containers.iter().map(|text| Selector::pick(text, &running));
+            let selectors =
+                request.containers.iter().map(|text| Selector::pick(text, &running, "running"));
             cgroups.filter.containers = selectors.collect::<Result<_>>()?;
         }
         Ok(cgroups)

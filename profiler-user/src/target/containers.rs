@@ -24,8 +24,8 @@ impl Selector {
         }
     }
 
-    /// A name wins over an id, and a whole id over a prefix.
-    pub fn pick(text: &str, running: &BTreeSet<Container>) -> Result<Self> {
+    /// A name wins over an id, and a whole id over a prefix. `among` says what the candidates are.
+    pub fn pick(text: &str, running: &BTreeSet<Container>, among: &str) -> Result<Self> {
         let all = |test: &dyn Fn(&Container) -> bool| {
             Vec::from_iter(running.iter().filter(|it| test(it)))
         };
@@ -46,7 +46,7 @@ impl Selector {
                 list(found.iter().map(|it| describe(it)))
             ),
             None => bail!(
-                "no running container matches \"{text}\"\n  running: {}\n  if the runtime keeps its state in an unusual folder, add --runtime-root DIR",
+                "no {among} container matches \"{text}\"\n  {among}: {}\n  if names are missing there, record with --runtime-root DIR",
                 list(running.iter().map(describe))
             ),
         }
@@ -60,7 +60,7 @@ pub fn is_pod(text: &str, pod: &Pod) -> bool {
     }
 }
 
-pub fn pick_pod(text: &str, running: &BTreeSet<Container>) -> Result<Pod> {
+pub fn pick_pod(text: &str, running: &BTreeSet<Container>, among: &str) -> Result<Pod> {
     let pods: BTreeSet<&Pod> = running.iter().filter_map(|it| it.pod.as_ref()).collect();
     let show = |pod: &&Pod| format!("{}/{}", pod.namespace, pod.name);
     let found: Vec<&Pod> = pods.iter().copied().filter(|pod| is_pod(text, pod)).collect();
@@ -68,7 +68,7 @@ pub fn pick_pod(text: &str, running: &BTreeSet<Container>) -> Result<Pod> {
     match found[..] {
         [pod] => Ok(pod.clone()),
         [] => {
-            bail!("no running pod matches \"{text}\"\n  running: {}", list(pods.iter().map(show)))
+            bail!("no {among} pod matches \"{text}\"\n  {among}: {}", list(pods.iter().map(show)))
         }
         _ => bail!(
             "\"{text}\" is a pod in more than one namespace; give one of them\n  candidates: {}",
@@ -116,7 +116,7 @@ mod tests {
 
     #[test]
     fn a_name_wins_over_a_prefix() {
-        let pick = |text| Selector::pick(text, &running()).unwrap();
+        let pick = |text| Selector::pick(text, &running(), "running").unwrap();
         assert_eq!(pick("db"), Selector::Name("db".into(), None));
         assert_eq!(pick("db0"), Selector::Id(format!("{:0<64}", "db01")));
         assert!(
@@ -126,12 +126,12 @@ mod tests {
 
     #[test]
     fn an_unknown_or_ambiguous_name_lists_the_candidates() {
-        let error = |text| Selector::pick(text, &running()).unwrap_err().to_string();
+        let error = |text| Selector::pick(text, &running(), "running").unwrap_err().to_string();
         assert!(error("wbe").contains("running: web (3f2a00000000), db (3f9900000000)"));
         assert!(error("3f").ends_with("candidates: web (3f2a00000000), db (3f9900000000)"));
         assert!(error("app").contains("prod/shop/app (aa0000000000), test/shop/app"));
-        let error = pick_pod("shop", &running()).unwrap_err().to_string();
+        let error = pick_pod("shop", &running(), "running").unwrap_err().to_string();
         assert!(error.ends_with("candidates: prod/shop, test/shop"), "{error}");
-        assert_eq!(pick_pod("test/shop", &running()).unwrap().namespace, "test");
+        assert_eq!(pick_pod("test/shop", &running(), "running").unwrap().namespace, "test");
     }
 }

@@ -9,6 +9,7 @@ mod containers;
 pub mod cpus;
 pub mod procfs;
 mod runtimes;
+pub mod stored;
 mod throttling;
 mod user;
 

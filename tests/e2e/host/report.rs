@@ -3,9 +3,9 @@ use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use bpfprof_tests::programs::{SHARES, UDP};
+use bpfprof_tests::programs::{ALPHA, BETA, SHARES, UDP};
 use bpfprof_tests::recording::{binary, plain};
-use bpfprof_tests::{assert_refused, bpfprof, record, scratch, succeed};
+use bpfprof_tests::{Folded, assert_refused, bpfprof, record, scratch, sh, succeed, within};
 
 #[test]
 fn report_draws_what_the_recording_drew_without_root() {
@@ -89,5 +89,56 @@ fn a_damaged_or_foreign_file_gets_a_clear_error() {
         &bpfprof(&["report", &profile, "-o", &profile]).output().unwrap(),
         2,
         &["both an input and an output"],
+    );
+}
+
+#[test]
+fn report_narrows_by_target_pattern_and_time_and_stores_what_it_keeps() {
+    let script = format!("{} 0.6; {} 0.6", ALPHA.path(), BETA.path());
+    let recorded =
+        record(&["--focus", "alpha_w", "--interrupts", "inline", "--", "sh", "-c", &script]);
+    assert_eq!(recorded.folded.share_under(&["alpha_work"]), 1.0);
+    let view = |options: &[&str]| recorded.view(&[options, &["--interrupts", "inline"]].concat());
+    let whole = view(&[]);
+    assert_eq!(view(&["--name", "beta"]).text, whole.only(&["beta"]).text);
+    assert_eq!(
+        view(&["--ignore", "^alpha_work$"]).total(),
+        whole.total() - whole.under(&["alpha_work"])
+    );
+    let (early, late) = (view(&["--to", "300ms"]), view(&["--from", "0.3"]));
+    assert!(
+        early.under(&["beta"]) == 0
+            && early.total() > 0
+            && early.total() + late.total() == whole.total()
+    );
+    assert_eq!(
+        view(&["--reverse"]).under(&["beta_work", "main", "beta"]),
+        whole.under(&["beta_work"])
+    );
+
+    let (profile, kept) = (recorded.profile(), within(&recorded.folder, "kept.pb.gz"));
+    succeed(&mut bpfprof(&["report", &profile, "--name", "beta", "-o", &kept]));
+    assert!(!sh("/", "zcat $0", &[&kept]).contains("alpha_work"));
+    let merged = Folded {
+        text: succeed(&mut bpfprof(&[
+            "report",
+            &profile,
+            &kept,
+            "--interrupts",
+            "inline",
+            "-o",
+            "-",
+        ])),
+    };
+    assert_eq!(merged.total(), whole.total() + whole.under(&["beta"]));
+    assert_refused(
+        &bpfprof(&["report", &profile, "--container", "web"]).output().unwrap(),
+        1,
+        &["no stored container"],
+    );
+    assert_refused(
+        &bpfprof(&["report", &profile, "--from", "2", "--to", "1"]).output().unwrap(),
+        2,
+        &["--from"],
     );
 }

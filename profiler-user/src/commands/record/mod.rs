@@ -106,7 +106,8 @@ async fn record(args: &Args) -> Result<u8> {
 
     let others = profile.recording.overhead.unwrap_or_default();
     profile.recording.overhead = Some(session::with_own_cost(others));
-    let drawing = args.show.drawing(&profile);
+    let mut drawing = args.show.drawing(&profile);
+    drawing.stored = Some(&profile);
     outputs.write_drawings(&drawing);
     let summary =
         Summary { overhead: Some(session::with_own_cost(others)), ..Summary::of(&profile) };

@@ -119,7 +119,7 @@ mod tests {
             }
             if let Ok(profile) = read(&bytes) {
                 prop_assert!(Summary::of(&profile).complete_stacks.is_none_or(|share| share <= 1.0));
-                prop_assert!(Format::Svg.write(&Drawing::new(&profile, Options::default(), None)).is_ok());
+                prop_assert!(Format::Svg.write(&Drawing::new(std::borrow::Cow::Owned(profile), Options::default(), None)).is_ok());
             }
         }
     }

@@ -1,0 +1,120 @@
+//! The options that keep only some stacks, or some of the time.
+
+use std::borrow::Cow;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
+use regex::Regex;
+
+use super::{Usage, duration};
+use crate::profile::view::View;
+use crate::profile::{Profile, merge, view};
+
+#[derive(Clone, clap::Args)]
+pub struct Narrow {
+    /// Keep only the stacks in which a frame matches (repeatable)
+    #[arg(long, value_name = "REGEX")]
+    focus: Vec<Regex>,
+    /// Drop the stacks in which a frame matches (repeatable)
+    #[arg(long, value_name = "REGEX")]
+    ignore: Vec<Regex>,
+    /// Keep the time from T on: an offset from the start (10s), or a date and time
+    #[arg(long, value_name = "T", value_parser = Moment::parse)]
+    from: Option<Moment>,
+    /// Keep the time up to T
+    #[arg(long, value_name = "T", value_parser = Moment::parse)]
+    to: Option<Moment>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Moment {
+    Offset(Duration),
+    At(jiff::Timestamp),
+}
+
+impl Moment {
+    fn parse(text: &str) -> Result<Self, &'static str> {
+        let local = || {
+            text.parse::<jiff::civil::DateTime>()
+                .ok()?
+                .to_zoned_datetime(jiff::tz::TimeZone::system())
+                .ok()
+        };
+        let at = || text.parse().ok().or_else(|| Some(local()?.timestamp())).map(Self::At);
+        (duration::offset(text).ok().map(Self::Offset).or_else(at))
+            .ok_or("write an offset such as 10s, or a time such as 2026-03-01T03:00 or 2026-03-01T03:00:00Z")
+    }
+
+    /// Nanoseconds from the start of the profile.
+    fn within(self, profile: &Profile) -> i128 {
+        match self {
+            Self::Offset(offset) => offset.as_nanos() as i128,
+            Self::At(time) => {
+                time.as_nanosecond() - i128::from(profile.recording.start_unix_nanoseconds)
+            }
+        }
+    }
+}
+
+impl Narrow {
+    /// Refuses what is wrong whatever the profile.
+    pub fn check(&self) -> Result<()> {
+        let is_empty = match self.from.zip(self.to) {
+            Some((Moment::Offset(from), Moment::Offset(to))) => from >= to,
+            Some((Moment::At(from), Moment::At(to))) => from >= to,
+            _ => false,
+        };
+        ensure!(!is_empty, Usage("--from is not before --to\n  swap them".into()));
+        Ok(())
+    }
+
+    /// Patterns are matched against the frames that `options` would show. A slice of time counts if
+    /// its middle is in the range.
+    pub fn apply<'a>(&self, profile: &'a Profile, options: &view::Options) -> Cow<'a, Profile> {
+        let has_patterns = !(self.focus.is_empty() && self.ignore.is_empty());
+        if !has_patterns && self.from.or(self.to).is_none() {
+            return Cow::Borrowed(profile);
+        }
+        let range = self.from.map_or(0, |it| it.within(profile))
+            ..self.to.map_or(i128::MAX, |it| it.within(profile));
+        let any_matches = |patterns: &[Regex]| {
+            View::rows_with(profile, options, |frame| {
+                patterns.iter().any(|it| {
+                    it.is_match(&frame.name) || it.is_match(&(frame.name.clone() + frame.suffix()))
+                })
+            })
+        };
+        let [focused, ignored] =
+            [&self.focus, &self.ignore].map(|it| (!it.is_empty()).then(|| any_matches(it)));
+        let mut indices = 0..;
+        let mut kept = merge::keep(profile, |row| {
+            let index = indices.next().unwrap_or_default();
+            range.contains(&(i128::from(row.slice.start) + i128::from(row.slice.length / 2)))
+                && focused.as_ref().is_none_or(|rows| rows[index])
+                && ignored.as_ref().is_none_or(|rows| !rows[index])
+        });
+        if self.from.or(self.to).is_some() {
+            let slices =
+                profile.rows.iter().map(|row| row.slice.start.saturating_add(row.slice.length));
+            let end = slices.fold(profile.recording.duration_nanoseconds, u64::max);
+            let covered = (range.end.min(end.into()) - range.start.max(0)).max(0) as u64;
+            let recording = &mut kept.recording;
+            recording.duration_nanoseconds = recording.duration_nanoseconds.min(covered);
+            (recording.handlers, recording.throttled_seconds) = (None, None);
+        }
+        Cow::Owned(kept)
+    }
+}
+
+#[test]
+fn a_moment_is_an_offset_or_a_time() {
+    assert_eq!(Moment::parse("0"), Ok(Moment::Offset(Duration::ZERO)));
+    assert_eq!(
+        Moment::parse("1970-01-01T02:00:10+02:00"),
+        Ok(Moment::At(jiff::Timestamp::from_second(10).unwrap()))
+    );
+    assert!(
+        matches!(Moment::parse("2026-03-01 03:00"), Ok(Moment::At(_)))
+            && Moment::parse("yesterday").is_err()
+    );
+}
