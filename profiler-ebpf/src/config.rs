@@ -49,6 +49,8 @@ pub struct Layout {
     pub task_exec_id: u32,
     pub mm_end_code: u32,
     pub mm_exec_vm: u32,
+    pub mm_start_stack: u32,
+    pub task_thread_pointer: u32,
     pub mm_exe_file: u32,
     pub file_dentry: u32,
     pub dentry_name: u32,

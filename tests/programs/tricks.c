@@ -27,6 +27,27 @@ INLINE void *run_library(const char *path, double seconds) {
 FRAME void with_first(const char *path) { dlclose(run_library(path, 0.2)); }
 FRAME void with_second(const char *path) { dlclose(run_library(path, 0.2)); }
 
+// Writes a library anew, so that it may get the inode number of the one before, and runs it.
+INLINE void replace_and_run(const char *library, double seconds) {
+    unlink("current.so");
+    int from = open(library, O_RDONLY), to = creat("current.so", 0755);
+    sendfile(to, from, 0, 1 << 30);
+    close(from), close(to);
+    dlclose(run_library("./current.so", seconds));
+}
+
+FRAME void replaced_first(const char *library) { replace_and_run(library, 0.0005); }
+FRAME void replaced_second(const char *library) { replace_and_run(library, 0.0005); }
+
+// Moves the second library's code over the first's, of which the kernel makes no record.
+FRAME void move_code(const char *first, const char *second) {
+    char *runs[] = {dlsym(run_library(first, 0.1), "run"), dlsym(run_library(second, 0.1), "run")};
+    long size = getpagesize();
+    mremap(runs[1] - (long)runs[1] % size, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, runs[0] - (long)runs[0] % size);
+    ((void (*)(double))runs[0])(2);
+    _exit(0);
+}
+
 FRAME void *outlive_main(void *unused) {
     usleep(100000);
     ready();
@@ -61,6 +82,10 @@ int main(int argc, char **argv) {
     if (!strcmp(trick, "reload")) {
         with_first(argv[2]);
         with_second(argv[3]);
+    } else if (!strcmp(trick, "replace") && chdir(argv[4]) == 0) {
+        while (cpu_seconds() < 1) replaced_first(argv[2]), replaced_second(argv[3]);
+    } else if (!strcmp(trick, "move")) {
+        move_code(argv[2], argv[3]);
     } else if (!strcmp(trick, "exec")) {
         own_work(0.2);
         execl(argv[2], argv[2], "0.2", NULL);

@@ -111,3 +111,15 @@ pub fn stamp(task: Typed) -> Option<u64> {
     let code_pages: u64 = task.follow(config!(layout.task_mm))?.read(config!(layout.mm_exec_vm));
     Some(born ^ (execs << 32 ^ code_pages).wrapping_mul(0x9e37_79b9_7f4a_7c15))
 }
+
+/// Where the stack that holds `sp` ends, or the top of memory if that is not known. The first
+/// thread's ends at the arguments, and libc puts another thread's own data just above its stack.
+#[inline(always)]
+pub fn stack_top(task: Typed, sp: u64) -> u64 {
+    let first: u64 = task
+        .follow(config!(layout.task_mm))
+        .map_or(0, |it| it.read(config!(layout.mm_start_stack)));
+    let own_data: u64 = task.read(config!(layout.task_thread_pointer));
+    // Whichever is next above `sp`: for one below it, the subtraction wraps.
+    sp.saturating_add(first.wrapping_sub(sp).min(own_data.wrapping_sub(sp)))
+}

@@ -95,14 +95,14 @@ pub fn user_half(task: Typed, saved: Typed, record: &mut Record) {
         record.header.view = rules::view_of(record.header.pid, state.resume.stamp);
         ByTables(Walk { state, record }).repeat(rounds);
         if record.header.walk_end == WalkEnd::Deferred as u8 {
-            defer(state, record);
+            defer(task, state, record);
         }
     }
 }
 
 /// Sends what userspace needs to finish the walk. Without room for that, the stack ends here.
 #[inline(always)]
-fn defer(state: &mut State, record: &mut Record) {
+fn defer(task: Typed, state: &mut State, record: &mut Record) {
     let (resume, saved) = (&mut state.resume, state.window.saved.0);
     resume.kind = kind::RESUME.into();
     // SAFETY: the helper checks the address, and the registers fit.
@@ -115,7 +115,7 @@ fn defer(state: &mut State, record: &mut Record) {
     };
     // Outside our pid namespace, userspace knows no more than we do.
     if record.header.pid != 0 && ring::send(resume, size_of::<Resume>(), false) {
-        state.window.send_from(resume.registers.sp);
+        state.window.send_from(resume.registers.sp, task::stack_top(task, resume.registers.sp));
     } else {
         Walk { state, record }.climb(arch::NATIVE, &Rule::plain(base::UNKNOWN));
     }

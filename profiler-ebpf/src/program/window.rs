@@ -15,6 +15,8 @@ pub struct Window {
     /// The task's `pt_regs`.
     pub saved: Untyped,
     part: StackPart,
+    /// Where sending stops.
+    top: u64,
 }
 
 impl Window {
@@ -35,9 +37,10 @@ impl Window {
         read
     }
 
-    /// Sends the stack from `sp` up to its end, or to the limit.
+    /// Sends the stack from `sp` up to `top`, its last page or the limit.
     #[inline(always)]
-    pub fn send_from(&mut self, sp: u64) {
+    pub fn send_from(&mut self, sp: u64, top: u64) {
+        self.top = top;
         // The next part starts where this one ends.
         (self.part.start, self.part.length) = (sp.wrapping_sub(LOOK_BACK_BYTES) & !7, 0);
         self.part.kind = kind::STACK.into();
@@ -57,8 +60,11 @@ impl Loop for Sending<'_> {
             (window.part.start, window.part.length) = (next | (STACK_PART_BYTES - 1), 1);
             return is_first;
         }
-        let bytes = size_of::<StackPart>() - unused + window.part.length as usize;
-        ring::has_room_for_stack() && ring::send(&window.part, bytes, false)
+        let left = window.top.saturating_sub(next).saturating_add(8) & !7;
+        let bytes = size_of::<StackPart>() - unused + window.part.length.min(left) as usize;
+        ring::has_room_for_stack()
+            && ring::send(&window.part, bytes, false)
+            && left > window.part.length
     }
 }
 

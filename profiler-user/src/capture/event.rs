@@ -75,6 +75,8 @@ pub struct Mapping {
     pub end: u64,
     pub file_offset: u64,
     pub file: FileKey,
+    /// Tells apart the files that have had one inode number; 0 if it is not known.
+    pub generation: u32,
 }
 
 /// A mapped file, as the kernel identifies it. The inode is 0 where there is no file.

@@ -9,6 +9,8 @@ use rustix::thread::{CapabilitySet, capabilities};
 use crate::profile::{Rate, Warning};
 
 pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
+/// Each `setcap` replaces the last, so advice on any of these gives them all.
+pub const FOR_ALL_NAMES: &str = ",cap_syslog,cap_sys_ptrace,cap_dac_read_search";
 const OLDEST_KERNEL: Version = Version(5, 17, 0);
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 const INITIAL_USER_NAMESPACE: u64 = 0xefff_fffd;
@@ -118,7 +120,7 @@ pub fn outside_pid_namespace() -> Option<Obstacle> {
 }
 
 pub fn without_ptrace() -> Obstacle {
-    let fix = format!("use sudo, or {}", setcap_line(",cap_sys_ptrace,cap_dac_read_search"));
+    let fix = format!("use sudo, or {}", setcap_line(FOR_ALL_NAMES));
     Obstacle::new("naming other users' processes takes CAP_SYS_PTRACE", fix)
 }
 

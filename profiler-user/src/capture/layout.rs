@@ -50,6 +50,12 @@ fn layout(btf: &Btf) -> Result<Layout> {
         task_start_time: btf.offset("task_struct.start_time")?,
         task_exec_id: btf.offset("task_struct.self_exec_id")?,
         mm_exec_vm: btf.offset("mm_struct.exec_vm")?,
+        mm_start_stack: btf.offset("mm_struct.start_stack")?,
+        task_thread_pointer: btf.offset(if cfg!(target_arch = "aarch64") {
+            "task_struct.thread.uw.tp_value"
+        } else {
+            "task_struct.thread.fsbase"
+        })?,
         mm_end_code: btf.offset("mm_struct.end_code")?,
         mm_exe_file: btf.offset("mm_struct.exe_file")?,
         file_dentry: btf.offset("file.f_path.dentry")?,

@@ -26,7 +26,11 @@ pub fn bytes_for(rate: Rate, use_tables: bool) -> u32 {
     let hertz = if let Rate::Frequency(hertz) = rate { hertz } else { 10_000 };
     let cpus = cpus::online().map_or(1, |online| online.iter().count() as u64);
     let fair_share = 1 << (ALL_CPUS_TOGETHER / cpus).ilog2();
-    let wanted = (hertz * 512).next_power_of_two().max(SMALLEST) << u32::from(use_tables);
+    let mut wanted = (hertz * 512).next_power_of_two().max(SMALLEST);
+    if use_tables {
+        // A few CPUs can afford room for the first stacks even at a low rate.
+        wanted = (2 * wanted).max((fair_share / 16).min(1 << 20));
+    }
     wanted.min(fair_share).clamp(SMALLEST, LARGEST) as u32
 }
 

@@ -119,7 +119,13 @@ fn parse(record: &[u8]) -> Option<(u64, Event)> {
             let path = body.get(72..)?.split(|byte| *byte == 0).next()?;
             let file = FileKey::new(word(40)?, word(44)?, long(48)?, path);
             let (start, file_offset) = (long(16)?, long(32)?);
-            let mapping = Mapping { start, end: start.checked_add(long(24)?)?, file_offset, file };
+            let mapping = Mapping {
+                start,
+                end: start.checked_add(long(24)?)?,
+                file_offset,
+                file,
+                generation: long(56)? as u32,
+            };
             Event::Mapped { pid: pid?, tid: word(12)?, mapping }
         }
         sys::PERF_RECORD_COMM if u32::from(half(4)?) & sys::PERF_RECORD_MISC_COMM_EXEC != 0 => {

@@ -23,8 +23,8 @@ pub type Finished = (Sample, (Begun, Option<Rc<AddressSpace>>));
 pub struct Deferred {
     unwinder: Unwinder,
     waiting: VecDeque<(Begun, Option<Rc<AddressSpace>>)>,
-    /// By pid, until the process's mappings change.
-    layouts: FxHashMap<u32, Arc<Layout>>,
+    /// By pid, until the process's mappings change; with the kernel's latest stamp for it.
+    layouts: FxHashMap<u32, (Arc<Layout>, u64)>,
 }
 
 impl Deferred {
@@ -36,13 +36,14 @@ impl Deferred {
         }
     }
 
+    /// Returns whether the process's executable memory has changed with no record of it.
     pub fn submit(
         &mut self,
         mut sample: Box<Sample>,
         begun: Begun,
         processes: &mut Processes,
         files: &Files,
-    ) {
+    ) -> bool {
         if let Some(rest) =
             sample.rest.as_mut().filter(|_| self.waiting.len() >= MAX_WAITING_WITH_STACKS)
         {
@@ -51,13 +52,15 @@ impl Deferred {
         if self.layouts.len() >= MAX_LAYOUTS {
             self.forget_all();
         }
-        let space = processes.space(sample.header.pid).cloned();
-        let layout = self.layouts.entry(sample.header.pid);
-        let layout = layout.or_insert_with(|| {
-            Arc::new(Layout::of(space.as_deref(), files, processes.next_serial()))
-        });
+        let (pid, stamp) =
+            (sample.header.pid, sample.rest.as_ref().map_or(0, |rest| rest.resume.stamp));
+        let space = processes.space(pid).cloned();
+        let new =
+            || (Arc::new(Layout::of(space.as_deref(), files, processes.next_serial())), stamp);
+        let (layout, last_stamp) = self.layouts.entry(pid).or_insert_with(new);
         self.unwinder.submit(sample, layout.clone());
         self.waiting.push_back((begun, space));
+        std::mem::replace(last_stamp, stamp) != stamp
     }
 
     /// The kernel's view of this process no longer holds.

@@ -87,8 +87,11 @@ impl Locations {
         let place = self.kernel.find(address).unwrap_or(nowhere);
         let tables = &mut self.tables;
         let module = *self.kernel_modules.entry(place.module.into()).or_insert_with(|| {
-            let unnamed =
-                if self.kernel.are_hidden() { Unnamed::KernelHidden } else { Unnamed::NoSymbols };
+            let unnamed = if self.kernel.are_hidden() {
+                Unnamed::KernelHidden
+            } else {
+                Unnamed::BetweenSymbols
+            };
             let path = place.module.into();
             tables.modules.push(Module {
                 kind: ModuleKind::Kernel,
@@ -162,6 +165,9 @@ impl Tables {
             Err(reason) => return module.unnamed = reason,
         };
         (module.build_id, module.segments) = (answer.build_id, answer.segments);
+        if module.unnamed == Unnamed::NoSymbols && !answer.is_stripped {
+            module.unnamed = Unnamed::BetweenSymbols;
+        }
         self.over_budget.extend(answer.over_budget.then(|| module.file_name().to_owned()));
         for (&file_offset, frames) in job.file_offsets.iter().zip(answer.frames) {
             let lines = frames.into_iter().map(|frame| frame.into_line(&mut self.functions));

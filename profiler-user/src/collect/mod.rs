@@ -47,7 +47,7 @@ pub struct Collector {
     only: Option<Vec<u32>>,
     /// Processes that have lost a thread, perhaps their last.
     shrunk: FxHashSet<u32>,
-    /// Processes that ran code of which we have no mapping.
+    /// Processes that ran code of which we have no mapping, or whose code changed with no record.
     puzzling: FxHashSet<u32>,
     blind: bool,
     was_blind: bool,
@@ -245,7 +245,10 @@ impl Collector {
         let Some(begun) = self.samples.begin(&sample, &mut self.locations) else { return };
         match &mut self.deferred {
             Some(deferred) if sample.rest.is_some() => {
-                deferred.submit(sample, begun, &mut self.processes, &self.files)
+                let pid = sample.header.pid;
+                if deferred.submit(sample, begun, &mut self.processes, &self.files) {
+                    self.puzzling.insert(pid);
+                }
             }
             _ => self.add(
                 &sample,

@@ -1,6 +1,7 @@
 //! `bpfprof doctor`: tries what a recording needs, and says how to mend what fails.
 
 use std::io::Write;
+use std::path::PathBuf;
 
 use anyhow::Result;
 use rustix::thread::CapabilitySet;
@@ -20,6 +21,9 @@ pub struct Args {
     /// Print the checks as JSON
     #[arg(long)]
     json: bool,
+    /// Also look for container names in this data or state folder of a runtime (repeatable)
+    #[arg(long = "runtime-root", value_name = "DIR")]
+    runtime_roots: Vec<PathBuf>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -118,7 +122,7 @@ pub fn run(args: &Args) -> Result<u8> {
     );
     checks.add("process-names", Warn, process_names());
     checks.add("cgroups", Warn, cgroup_mode());
-    checks.add("containers", Warn, containers().map_err(Obstacle::from_error));
+    checks.add("containers", Warn, containers(&args.runtime_roots).map_err(Obstacle::from_error));
 
     let text = if args.json {
         serde_json::to_string_pretty(
@@ -184,8 +188,8 @@ fn cgroup_mode() -> Finding {
     }
 }
 
-fn containers() -> Result<String> {
-    let mut cgroups = Cgroups::resolve(&Request::default(), &[])?;
+fn containers(runtime_roots: &[PathBuf]) -> Result<String> {
+    let mut cgroups = Cgroups::resolve(&Request::default(), runtime_roots)?;
     let running = cgroups.running_containers();
     let nameless = running.iter().filter(|container| container.name.is_empty()).count();
     if nameless > 0 {

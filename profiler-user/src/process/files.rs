@@ -1,7 +1,7 @@
 //! Finds the very file behind a mapping, and holds on to it.
 
 use std::io::Write;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
 
@@ -62,7 +62,7 @@ impl Files {
 
     /// `mapped_at` is the time of the mapping's record, if it had one.
     pub fn region(&mut self, tid: u32, mapping: &Mapping, mapped_at: Option<u64>) -> Region {
-        let &Mapping { start, end, file_offset, ref file } = mapping;
+        let &Mapping { start, end, file_offset, ref file, .. } = mapping;
         let file = if file.path == VDSO {
             Some(self.vdso(mapping))
         } else if file.inode == 0 || file.path == "/dev/zero" {
@@ -121,7 +121,7 @@ impl Files {
         let mut reason = Unnamed::FileGone;
         let mut check = |located: rustix::io::Result<OwnedFd>| match located {
             // The process may have mapped something else there since, or the path may be another's.
-            Ok(fd) => is_file(&fd, key).then_some(fd),
+            Ok(fd) => (is_file(&fd, key) && has_generation(&fd, mapping.generation)).then_some(fd),
             Err(Errno::ACCESS | Errno::PERM) => {
                 reason = Unnamed::Denied;
                 None
@@ -167,6 +167,31 @@ fn is_file(fd: &OwnedFd, key: &FileKey) -> bool {
         let device = makedev(status.stx_dev_major, status.stx_dev_minor);
         (device, status.stx_ino) == (key.device, key.inode) || stacked() && maps_as(fd, key)
     })
+}
+
+/// ext4 and XFS give a deleted file's inode number to the next new file, within one tick of the
+/// clock that stamps files. Their handles end with the inode's generation.
+fn has_generation(fd: &OwnedFd, generation: u32) -> bool {
+    const RECYCLING_FILE_SYSTEMS: [u32; 2] = [0xef53, 0x5846_5342];
+    if generation == 0
+        || !fstatfs(fd).is_ok_and(|it| RECYCLING_FILE_SYSTEMS.contains(&(it.f_type as u32)))
+    {
+        return true;
+    }
+    // `struct file_handle`: the room for the handle, its type, and the handle.
+    let (mut handle, mut mount) = ([32u32, 0, 0, 0, 0, 0, 0, 0, 0, 0], 0i32);
+    // SAFETY: the call writes the mount's id, and no more of the handle than it is told there is.
+    let result = unsafe {
+        libc::syscall(
+            libc::SYS_name_to_handle_at,
+            fd.as_raw_fd(),
+            c"".as_ptr(),
+            handle.as_mut_ptr(),
+            &raw mut mount,
+            libc::AT_EMPTY_PATH,
+        )
+    };
+    result != 0 || handle[2..].contains(&generation)
 }
 
 /// Whether the kernel identifies a mapping of this file as `key`. Kernels differ on whether that is

@@ -30,7 +30,7 @@ pub fn parse(line: &[u8]) -> Option<Mapping> {
     let inode = text()?.parse().ok()?;
     let path = fields.next().unwrap_or_default().trim_ascii_start();
     let file = FileKey::new(hex(major)? as u32, hex(minor)? as u32, inode, path);
-    Some(Mapping { start: hex(start)?, end: hex(end)?, file_offset, file })
+    Some(Mapping { start: hex(start)?, end: hex(end)?, file_offset, file, generation: 0 })
 }
 
 #[test]
@@ -38,7 +38,10 @@ fn paths_may_hold_anything() {
     let mapping =
         parse(b"7f00-8f00 r-xp 00002000 fe:01 42     /opt/my app\xff.so (deleted)").unwrap();
     let file = FileKey::new(0xfe, 1, 42, b"/opt/my app\xff.so");
-    assert_eq!(mapping, Mapping { start: 0x7f00, end: 0x8f00, file_offset: 0x2000, file });
+    assert_eq!(
+        mapping,
+        Mapping { start: 0x7f00, end: 0x8f00, file_offset: 0x2000, file, generation: 0 }
+    );
     assert_eq!(
         parse(b"1000-2000 rwxp 00000000 00:00 0 ").unwrap().file,
         FileKey::new(0, 0, 0, b"")

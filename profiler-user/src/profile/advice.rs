@@ -11,7 +11,7 @@ pub fn on_stacks(ends: [f64; 3]) -> impl Iterator<Item = Warning> {
         (
             StackEnd::Broken,
             "broken-stacks",
-            "could not be walked to their root; use --unwind auto, and give code that has no unwind tables frame pointers (-fno-omit-frame-pointer; JVM: -XX:+PreserveFramePointer)",
+            "could not be walked to their root; code with no unwind table, and all code under --unwind fp, needs frame pointers (-fno-omit-frame-pointer; JVM: -XX:+PreserveFramePointer)",
         ),
         (
             StackEnd::Truncated,
@@ -50,6 +50,12 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
             Unnamed::NoSymbols => (
                 "no-symbols",
                 format!("symbols are missing in {remedies}; DEBUGINFOD_URLS may also supply them"),
+            ),
+            Unnamed::BetweenSymbols => (
+                "between-symbols",
+                format!(
+                    "{files} has symbols and none covers them; in assembly, give functions a .size"
+                ),
             ),
             Unnamed::FileGone => {
                 ("file-gone", format!("{files} could not be found after its process ended"))

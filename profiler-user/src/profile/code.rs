@@ -31,9 +31,11 @@ pub enum ModuleKind {
 )]
 #[serde(rename_all = "kebab-case")]
 pub enum Unnamed {
-    /// No symbol covers the address.
+    /// The file is stripped.
     #[default]
     NoSymbols,
+    /// It has all its symbols, and none covers the address.
+    BetweenSymbols,
     /// The file could not be found again once its process had ended.
     FileGone,
     /// The file was rewritten in place after it was mapped.

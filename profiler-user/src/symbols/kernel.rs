@@ -145,7 +145,7 @@ impl Symbols {
             Some(2) => ("kernel.kptr_restrict is 2", "sudo sysctl kernel.kptr_restrict=1".into()),
             _ if !host::has(CapabilitySet::SYSLOG) => (
                 "that takes CAP_SYSLOG",
-                format!("use sudo, or {}", host::setcap_line(",cap_syslog")),
+                format!("use sudo, or {}", host::setcap_line(host::FOR_ALL_NAMES)),
             ),
             _ => (
                 "/proc/kallsyms cannot be read",

@@ -33,6 +33,8 @@ pub struct Answer {
     pub frames: Vec<Vec<Frame>>,
     /// The build ids of debug files that would help, and were not found.
     pub wanted: Vec<String>,
+    /// Whether no full symbol table was found.
+    pub is_stripped: bool,
     /// Whether debug info was left unread for lack of time or memory.
     pub over_budget: bool,
 }

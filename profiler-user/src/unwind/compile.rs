@@ -4,7 +4,7 @@ use std::cell::OnceCell;
 use std::ops::Range;
 
 use gimli::{DebugFrame, EhFrame};
-use object::{Architecture, Object, ObjectKind, ObjectSection};
+use object::{Architecture, Object, ObjectKind, ObjectSection, ObjectSymbol};
 use profiler_ebpf::tables::PAGE_BYTES;
 use profiler_ebpf::unwind::{Isa, Rule, base};
 
@@ -22,7 +22,7 @@ const SIGNAL_RETURN: &[u8] = if IS_ARM {
     &[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05]
 };
 
-/// The dynamic linker's start code has none either, and is no longer than this.
+/// The dynamic linker's start code does not say that it is a root. It is no longer than this.
 const START_CODE_BYTES: u64 = 128;
 
 /// The rule at a function's first instruction.
@@ -88,6 +88,9 @@ impl Compiler {
                     ..section.address().saturating_add(section.size()),
                 rule,
             ));
+        }
+        if IS_ARM {
+            known.extend(vdso_leaves(&elf, &image.bytes).map(|range| (range, JUST_CALLED)));
         }
         // An ordinary library's entry point is whatever comes first in it.
         let is_linker = || {
@@ -158,14 +161,12 @@ impl Compiler {
         if let Some(frames) = &self.eh_frame {
             frames.each_rule(&addresses, |range, rule| canvas.paint(range, rule));
         }
-        // Only up to the next function that is described, and only if one is: else it may be `main`.
-        if let Some(entry) = self.start_code
-            && let Some(length) = canvas
-                .part(entry..entry.saturating_add(START_CODE_BYTES))
-                .iter()
-                .position(|it| *it != 0)
+        // Up to where the rule changes. With no table at all, that could take in `main`.
+        if let Some(entry) = self.start_code.filter(|entry| addresses.contains(entry))
+            && let [first, rest @ ..] = canvas.part(entry..entry.saturating_add(START_CODE_BYTES))
+            && let Some(length) = rest.iter().position(|it| it != first)
         {
-            canvas.paint(entry..entry + length as u64, Rule::plain(base::ROOT));
+            canvas.paint(entry..entry + 1 + length as u64, Rule::plain(base::ROOT));
         }
         for at in
             memchr::memmem::find_iter(code, SIGNAL_RETURN).map(|at| addresses.start + at as u64)
@@ -177,6 +178,28 @@ impl Compiler {
             );
         }
     }
+}
+
+/// arm64's vDSO has no frame information. Its functions that never move the stack pointer have
+/// their caller in the link register throughout.
+fn vdso_leaves<'a>(elf: &'a object::File, bytes: &'a [u8]) -> impl Iterator<Item = Range<u64>> {
+    // `sub sp, sp, #n`, and `stp` and `str` to `[sp, #-n]!`, each as a mask and what it must leave.
+    const MAKES_FRAME: [(u32, u32); 3] =
+        [(0xff80_03ff, 0xd100_03ff), (0x3bc0_03e0, 0x2980_03e0), (0x3be0_0fe0, 0x3800_0fe0)];
+    let makes_frame = |word: &[u8; 4]| {
+        MAKES_FRAME.iter().any(|(mask, bits)| u32::from_le_bytes(*word) & mask == *bits)
+    };
+    let functions = elf
+        .dynamic_symbols()
+        .take(32)
+        .filter(|it| it.name().is_ok_and(|name| name.starts_with("__kernel_")));
+    // The vDSO is linked at address 0, so an address is an offset.
+    let extents = functions.map(|it| it.address()..it.address().saturating_add(it.size()));
+    extents.filter(move |it| {
+        bytes
+            .get(it.start as usize..it.end as usize)
+            .is_some_and(|code| !code.as_chunks().0.iter().any(makes_frame))
+    })
 }
 
 fn paint_go(go: &Go, canvas: &mut Canvas) {

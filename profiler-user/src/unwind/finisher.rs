@@ -50,7 +50,8 @@ fn file_number(region: &Region) -> u64 {
 
 impl Finisher {
     pub fn new(tables: Tables) -> Self {
-        let worker = Worker::new(SUBCOMMAND, TIME_FOR_ONE_PAGE);
+        let mut worker = Worker::new(SUBCOMMAND, TIME_FOR_ONE_PAGE);
+        worker.warm_up();
         Self { tables, worker, hopeless: FxHashSet::default(), told: FxHashMap::default() }
     }
 

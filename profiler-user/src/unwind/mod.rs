@@ -50,8 +50,9 @@ pub struct Unwinder {
 impl Unwinder {
     pub fn start(tables: Tables) -> Self {
         let ((orders, queue), (done, finished)) = (mpsc::channel(), mpsc::channel());
+        // Its worker starts before any command does, or it would be taken for the command.
+        let mut finisher = Finisher::new(tables);
         let thread = std::thread::spawn(move || {
-            let mut finisher = Finisher::new(tables);
             for order in queue {
                 match order {
                     Order::Retract { pid } => finisher.retract(pid),

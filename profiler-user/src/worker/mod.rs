@@ -33,6 +33,11 @@ impl Worker {
         Self { subcommand, time_limit, running: None, cost: Overhead::default() }
     }
 
+    /// Starts the process now, so that the first question need not wait for it.
+    pub fn warm_up(&mut self) {
+        self.running = start(self.subcommand, self.time_limit).ok();
+    }
+
     /// `None` if this question crashes or stalls a worker.
     pub fn ask<A: DeserializeOwned>(
         &mut self,

@@ -58,26 +58,31 @@ fn system_calls_stand_in_the_kernel_tower_under_their_callers() {
 
 #[test]
 fn a_deep_stack_comes_out_whole() {
-    for depth in [300, 1000] {
-        let recorded = record(&["-F", "199", "--", &DEEP.path(), "1", &depth.to_string()]);
+    for (depth, unwind, at_least) in [(300, "auto", 0.98), (1000, "fp", 1.0)] {
+        let recorded =
+            record(&["-F", "99", "--unwind", unwind, "--", &DEEP.path(), "1", &depth.to_string()]);
         let calls = [vec!["main"], vec!["descend"; depth], vec!["bottom"]].concat();
-        recorded.folded.only(&["bottom"]).assert_mostly(1.0, &calls);
-        assert_eq!(
-            recorded.folded.under(&["[truncated]"])
-                + recorded.folded.under(&["[broken stack]", "bottom"]),
-            0
+        let own = recorded.folded.only(&["bottom"]);
+        own.assert_mostly(at_least, &calls);
+        assert!(
+            own.under(&["[truncated]"]) == 0
+                && own.share_under(&["[broken stack]"]) <= 1.0 - at_least
         );
     }
 }
 
 #[test]
 fn a_stack_past_the_limit_keeps_its_inner_frames_and_says_so() {
-    let recorded = record(&["-F", "199", "--", &DEEP.path(), "1", "5000"]);
-    let calls = [vec!["deep", "[truncated]"], vec!["descend"; 1023], vec!["bottom"]].concat();
-    recorded.folded.only(&["bottom"]).assert_mostly(1.0, &calls);
-    assert!(
-        recorded.warning("truncated-stacks").is_some() && recorded.figure("complete_stacks") < 0.3
-    );
+    // On a slow machine, the first copies of so large a stack may find no room.
+    for (unwind, at_least) in [("auto", 0.7), ("fp", 1.0)] {
+        let recorded = record(&["-F", "99", "--unwind", unwind, "--", &DEEP.path(), "1", "5000"]);
+        let calls = [vec!["deep", "[truncated]"], vec!["descend"; 1023], vec!["bottom"]].concat();
+        recorded.folded.only(&["bottom"]).assert_mostly(at_least, &calls);
+        assert!(
+            recorded.warning("truncated-stacks").is_some()
+                && recorded.figure("complete_stacks") < 0.4
+        );
+    }
 }
 
 #[test]

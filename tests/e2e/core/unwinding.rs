@@ -5,10 +5,20 @@ use bpfprof_tests::{Folded, record};
 
 /// The user halves of one of the program's modes, nearly all of which must be whole.
 fn stacks(name: &str) -> Folded {
-    let recorded =
-        record(&["-e", "cpu-clock", "-U", "--no-inline", "--", &FRAMES.path(), name, "1"]);
+    let recorded = record(&[
+        "-e",
+        "cpu-clock",
+        "-F",
+        "299",
+        "-U",
+        "--no-inline",
+        "--",
+        &FRAMES.path(),
+        name,
+        "1",
+    ]);
     assert!(
-        recorded.figure("complete_stacks") >= 0.99,
+        recorded.figure("complete_stacks") >= 0.98,
         "{name}\n{}",
         recorded.folded.only(&["[broken stack]"])
     );

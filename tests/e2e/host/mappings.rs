@@ -200,3 +200,23 @@ fn five_thousand_files_are_named_with_a_thousand_descriptors() {
     });
     assert!(folded.share(in_plugins) < 0.01, "{folded}");
 }
+
+#[test]
+fn a_recycled_inode_number_is_not_taken_for_the_same_file() {
+    let folder = scratch();
+    let folded =
+        trick(&["replace", &FIRST_PLUGIN.path(), &OTHER_PLUGIN.path(), &within(&folder, "")]);
+    assert!(folded.under(&["replaced_first"]) > 50, "{folded}");
+    assert_eq!(
+        folded.under(&["replaced_first", "other_work"])
+            + folded.under(&["replaced_second", "first_work"]),
+        0,
+        "{folded}"
+    );
+}
+
+#[test]
+fn code_that_is_moved_without_a_record_gets_its_own_name_again() {
+    let folded = trick(&["move", &FIRST_PLUGIN.path(), &OTHER_PLUGIN.path()]);
+    assert!(folded.share_under(&["other_work"]) > 0.6, "{folded}");
+}

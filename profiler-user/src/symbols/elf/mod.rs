@@ -45,6 +45,7 @@ pub struct Binary {
     go: Option<Go>,
     dwarf: Option<Dwarf>,
     dwarf_time: Duration,
+    is_stripped: bool,
     over_budget: bool,
     wanted: Vec<String>,
 }
@@ -82,6 +83,7 @@ impl Binary {
             None => wanted.push(build_id.clone()),
         }
         let symbols = images().chain(&mini).filter_map(SymbolTable::open).collect();
+        let is_stripped = !images().any(|it| it.has(".symtab"));
         let image = own.or(separate);
         Ok(Self {
             build_id,
@@ -91,6 +93,7 @@ impl Binary {
             go,
             dwarf,
             dwarf_time: start.elapsed(),
+            is_stripped,
             over_budget,
             wanted,
         })
@@ -110,11 +113,22 @@ impl Binary {
         }
         let (build_id, segments, wanted) =
             (self.build_id.clone(), self.segments.clone(), self.wanted.clone());
-        Answer { build_id, segments, frames, wanted, over_budget: self.over_budget }
+        Answer {
+            build_id,
+            segments,
+            frames,
+            wanted,
+            is_stripped: self.is_stripped,
+            over_budget: self.over_budget,
+        }
     }
 
     fn symbol(&self, address: u64) -> Option<&str> {
-        self.symbols.iter().find_map(|table| table.find(address))
+        let mut tables = self.symbols.iter();
+        tables
+            .clone()
+            .find_map(|table| table.find(address))
+            .or_else(|| tables.find_map(|table| table.label(address)))
     }
 
     /// Innermost first.

@@ -2,7 +2,7 @@
 
 use blazesym::helper::ElfResolver;
 use blazesym::symbolize::{FindSymOpts, Symbolize};
-use object::{Object, ObjectSymbol, SymbolKind};
+use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use rustc_hash::FxHashMap;
 
 use super::image::Image;
@@ -13,6 +13,8 @@ const MAX_LABELS: usize = 64;
 
 pub struct SymbolTable {
     resolver: ElfResolver,
+    /// Where the last section ends. A symbol that reaches further is damaged.
+    end: u64,
     /// For a function with several names, by its address, the one that its callers write.
     public_names: FxHashMap<u64, String>,
 }
@@ -21,7 +23,20 @@ impl SymbolTable {
     /// blazesym is built without DWARF, so it follows no link to another file.
     pub fn open(image: &Image) -> Option<Self> {
         let resolver = ElfResolver::open(image.path()).ok()?;
-        Some(Self { resolver, public_names: public_names(&image.elf()?) })
+        let elf = image.elf()?;
+        let end = elf
+            .sections()
+            .filter(|it| it.address() != 0)
+            .map(|it| it.address().saturating_add(it.size()))
+            .max()?;
+        Some(Self { resolver, end, public_names: public_names(&elf) })
+    }
+
+    /// A symbol without a size that is exactly at `address`, as a signal handler's trampoline is.
+    pub fn label(&self, address: u64) -> Option<&str> {
+        let symbol = self.resolver.find_sym(address, &FindSymOpts::Basic).ok()?.ok()?;
+        Some(symbol.name)
+            .filter(|name| symbol.addr == address && !name.is_empty() && !name.starts_with('$'))
     }
 
     /// The symbol whose extent holds `address`. One without a size holds nothing.
@@ -30,6 +45,7 @@ impl SymbolTable {
         for _ in 0..MAX_LABELS {
             let symbol = self.resolver.find_sym(probe, &FindSymOpts::Basic).ok()?.ok()?;
             match symbol.size {
+                Some(size) if symbol.addr.saturating_add(size as u64) > self.end => return None,
                 Some(size) if address - symbol.addr >= size as u64 => return None,
                 Some(_) => {
                     return Some(self.public_names.get(&symbol.addr).map_or(symbol.name, |it| it));
