@@ -14,6 +14,7 @@ mod core {
 
 mod host {
     mod command;
+    mod comparing;
     mod debug_files;
     mod debuginfod;
     mod endings;
@@ -24,7 +25,9 @@ mod host {
     mod mappings;
     mod names;
     mod oracle;
+    mod other_tools;
     mod outputs;
+    mod page;
     mod refusals;
     mod report;
     mod servers;

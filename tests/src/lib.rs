@@ -1,6 +1,7 @@
 //! What the end-to-end tests are written with: programs whose profile is known, a way to record
 //! them with the release binary, and containers to put them in.
 
+pub mod browser;
 pub mod cgroup;
 pub mod container;
 pub mod folded;

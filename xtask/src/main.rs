@@ -47,7 +47,7 @@ fn main() -> anyhow::Result<()> {
 fn run(arguments: Vec<OsString>) -> anyhow::Result<()> {
     let binary = build::release()?;
     let unprivileged =
-        ["report", "manual", "completions", "help", "--help", "-h", "--version", "-V"];
+        ["report", "diff", "manual", "completions", "help", "--help", "-h", "--version", "-V"];
     let needs_root =
         arguments.first().is_none_or(|first| unprivileged.iter().all(|word| first != word));
     let mut command =

@@ -21,6 +21,7 @@ const HOST_NEEDS: &[Need] = &[
     ("llvm-symbolizer", "llvm"),
     ("debuginfod", "debuginfod"),
     ("dwz", "dwz"),
+    ("chromium", "chromium"),
     ("gdb", "gdb"),
     ("/usr/bin/python3", "python3"),
     ("redis-server", "redis-server"),
@@ -88,6 +89,11 @@ pub fn run(args: &Args) -> Result<()> {
     install::packages(&Vec::from_iter(
         needs.iter().filter(|it| args.wants(it.0)).flat_map(|it| it.1).copied(),
     ))?;
+    if args.wants(Part::Lints) || args.wants(Part::Host) {
+        install::packages(&[("npm", "npm")])?;
+        npm("install --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error")
+            .run()?;
+    }
     if args.wants(Part::Lints) {
         install::rustup("component", &["rustfmt", "clippy"])?;
         cargo("fmt --all --check").run()?;
@@ -120,10 +126,17 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
+fn npm(words: &str) -> Command {
+    let mut npm = command(&format!("npm {words}"));
+    npm.current_dir(workspace().join("profiler-user/src/formats/html/viewer"));
+    npm
+}
+
 fn with_the_compiler(args: &Args) -> Result<()> {
     if args.wants(Part::Lints) {
         cargo("clippy --quiet --locked --workspace --all-targets -- -D warnings").run()?;
         ebpf::clippy()?;
+        npm("run --silent check").run()?;
     }
     if args.wants(Part::Unit) {
         // Printed in one piece, so that a guest's lines do not run through it.

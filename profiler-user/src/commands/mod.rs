@@ -1,8 +1,10 @@
 //! The command line, and the wiring of each subcommand. May import every other folder.
 
 mod debug_dirs;
+mod diff;
 mod doctor;
 mod duration;
+mod input;
 mod narrow;
 mod output;
 mod record;
@@ -39,7 +41,9 @@ enum Action {
     /// Sample, then write a flame graph and a profile
     Record(Box<record::Args>),
     /// View stored profiles, merged; needs no root
-    Report(report::Args),
+    Report(Box<report::Args>),
+    /// Say what changed between profiles, and how sure that is; needs no root
+    Diff(Box<diff::Args>),
     /// Check what works on this host, and say how to fix the rest
     Doctor(doctor::Args),
     /// Print a shell's completion script
@@ -75,6 +79,7 @@ pub fn run() -> u8 {
     let result = match action {
         Action::Record(args) => record::run(&args),
         Action::Report(args) => report::run(&args).map(|()| 0),
+        Action::Diff(args) => diff::run(&args),
         Action::Doctor(args) => doctor::run(&args),
         Action::Completions { shell } => {
             let mut script = Vec::new();

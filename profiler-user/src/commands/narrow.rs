@@ -77,13 +77,20 @@ impl Narrow {
         }
         let range = self.from.map_or(0, |it| it.within(profile))
             ..self.to.map_or(i128::MAX, |it| it.within(profile));
-        let any_matches = |patterns: &[Regex]| {
-            View::rows_with(profile, options, |frame| {
-                patterns.iter().any(|it| {
-                    it.is_match(&frame.name) || it.is_match(&(frame.name.clone() + frame.suffix()))
-                })
-            })
-        };
+        let (frames, shown) =
+            if has_patterns { View::by_row(profile, options) } else { Default::default() };
+        let any_matches =
+            |patterns: &[Regex]| {
+                let matches = |name: &str| patterns.iter().any(|it| it.is_match(name));
+                let matching = Vec::from_iter(
+                    frames
+                        .iter()
+                        .map(|it| matches(&it.name) || matches(&(it.name.clone() + it.suffix()))),
+                );
+                Vec::from_iter(shown.iter().map(|row| {
+                    row.as_ref().is_some_and(|it| it.iter().any(|id| matching[id.index()]))
+                }))
+            };
         let [focused, ignored] =
             [&self.focus, &self.ignore].map(|it| (!it.is_empty()).then(|| any_matches(it)));
         let mut indices = 0..;

@@ -1,5 +1,6 @@
 //! The options that say how to show a profile, and where.
 
+use std::borrow::Cow;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
@@ -53,6 +54,9 @@ pub struct Show {
     inverted: bool,
     #[command(flatten)]
     narrow: Narrow,
+    /// Show the first .svg or .html output in a browser
+    #[arg(long)]
+    open: bool,
     /// The picture's title
     #[arg(long, value_name = "TEXT")]
     title: Option<String>,
@@ -62,24 +66,30 @@ pub struct Show {
 pub enum Fallback {
     GraphAndProfile,
     Table,
+    /// A table too, and also for `-o -`.
+    Comparison,
 }
 
 impl Show {
-    pub fn drawing<'a>(&'a self, profile: &'a Profile) -> Drawing<'a> {
-        let half =
-            self.user_only.then_some(Half::User).or(self.kernel_only.then_some(Half::Kernel));
-        let group_by = self.group_by.clone();
-        let options = view::Options {
+    pub fn options(&self) -> view::Options {
+        view::Options {
             split: self.split,
-            half,
+            half: self.user_only.then_some(Half::User).or(self.kernel_only.then_some(Half::Kernel)),
             interrupts: self.interrupts,
-            group_by,
+            group_by: self.group_by.clone(),
             inlined: !self.no_inline,
             lines: self.lines,
             reverse: self.reverse,
-        };
-        let mut drawing =
-            Drawing::new(self.narrow.apply(profile, &options), options, self.title.as_deref());
+        }
+    }
+
+    pub fn drawing<'a>(&'a self, profile: &'a Profile) -> Drawing<'a> {
+        self.unnarrowed(self.narrow.apply(profile, &self.options()))
+    }
+
+    /// Without the patterns and the range of time.
+    pub fn unnarrowed<'a>(&'a self, profile: Cow<'a, Profile>) -> Drawing<'a> {
+        let mut drawing = Drawing::new(profile, self.options(), self.title.as_deref());
         drawing.inverted = self.inverted;
         drawing
     }
@@ -100,21 +110,33 @@ impl Show {
         } else {
             self.outputs
                 .iter()
-                .map(|path| Ok((&**path, self.format_of(path)?)))
+                .map(|path| Ok((&**path, self.format_of(path, &fallback)?)))
                 .collect::<Result<_>>()?
         };
         ensure!(
-            !(wanted.contains(&(stdout, Format::Pprof)) && std::io::stdout().is_terminal()),
-            Usage("a pprof profile is not text, and standard output is a terminal\n  redirect it, or use -o FILE.pb.gz".into())
+            !([Format::Pprof, Format::Firefox].iter().any(|format| wanted.contains(&(stdout, *format))) && std::io::stdout().is_terminal()),
+            Usage("that format is not text, and standard output is a terminal\n  redirect it, or use -o FILE".into())
         );
         let drawings =
             wanted.into_iter().map(|(path, format)| Ok((Destination::check(path)?, format)));
         let summary = self.summary.as_deref().map(Destination::check).transpose()?;
-        Outputs::new(drawings.collect::<Result<_>>()?, summary, keeps_previous, inputs)
+        let mut outputs =
+            Outputs::new(drawings.collect::<Result<_>>()?, summary, keeps_previous, inputs)?;
+        ensure!(
+            !self.open || outputs.have_one_to_open(),
+            Usage("--open has nothing to open\n  add -o profile.html".into())
+        );
+        outputs.open = self.open;
+        Ok(outputs)
     }
 
-    fn format_of(&self, path: &Path) -> Result<Format, Usage> {
-        let piped = (path == Path::new("-")).then_some(Format::Folded);
+    fn format_of(&self, path: &Path, fallback: &Fallback) -> Result<Format, Usage> {
+        let piped =
+            (path == Path::new("-")).then_some(if matches!(fallback, Fallback::Comparison) {
+                Format::Text
+            } else {
+                Format::Folded
+            });
         self.format.or(piped).or_else(|| Format::of_file(path)).ok_or_else(|| {
             Usage(format!(
                 "the ending of {} names no format\n  end it in one of {}, or add --format",

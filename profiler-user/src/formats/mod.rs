@@ -1,7 +1,12 @@
 //! One file a format, each a `Profile` to or from bytes. Does no I/O and imports only `profile`.
 
+mod difference;
+mod firefox;
 mod folded;
-pub mod pprof;
+mod html;
+pub mod input;
+mod pprof;
+mod speedscope;
 mod svg;
 mod table;
 
@@ -9,18 +14,29 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::path::Path;
 
+pub use difference::{Difference, both_sides};
+use table::Table;
+
 use crate::profile::Profile;
 use crate::profile::view::{self, View};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Svg,
+    Html,
     Folded,
     Pprof,
+    Speedscope,
+    Firefox,
     Text,
+    Markdown,
 }
 
-const ENDINGS: [(&str, Format); 4] = [
+const ENDINGS: [(&str, Format); 8] = [
+    (".html", Format::Html),
+    (".speedscope.json", Format::Speedscope),
+    (".firefox.json.gz", Format::Firefox),
+    (".md", Format::Markdown),
     (".svg", Format::Svg),
     (".folded", Format::Folded),
     (".pb.gz", Format::Pprof),
@@ -44,6 +60,11 @@ impl<'a> Drawing<'a> {
         Self { profile, stored: None, options, title, inverted: false, view: OnceCell::new() }
     }
 
+    pub fn title(&self) -> String {
+        let usual = format!("Flame graph of {}", self.profile.recording.target);
+        crate::profile::text::printable(self.title.unwrap_or(&usual))
+    }
+
     pub fn view(&self) -> &View {
         self.view.get_or_init(|| View::of(&self.profile, &self.options))
     }
@@ -55,6 +76,10 @@ impl Format {
         ENDINGS.iter().find(|(ending, _)| name.ends_with(ending)).map(|(_, format)| *format)
     }
 
+    pub fn shows_comparisons(self) -> bool {
+        matches!(self, Self::Svg | Self::Html | Self::Text | Self::Markdown)
+    }
+
     pub fn endings() -> String {
         ENDINGS.map(|(ending, _)| ending).join(", ")
     }
@@ -64,7 +89,11 @@ impl Format {
             Self::Svg => svg::write(drawing)?.into_bytes(),
             Self::Folded => folded::write(drawing.view()).into_bytes(),
             Self::Pprof => pprof::write(drawing.stored.unwrap_or(&drawing.profile))?,
-            Self::Text => table::write(drawing).into_bytes(),
+            Self::Html => html::write(drawing, None)?.into_bytes(),
+            Self::Speedscope => speedscope::write(drawing)?,
+            Self::Firefox => firefox::write(drawing)?,
+            Self::Text => Table::of_costs(drawing).text().into_bytes(),
+            Self::Markdown => Table::of_costs(drawing).markdown().into_bytes(),
         })
     }
 }

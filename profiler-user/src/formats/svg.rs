@@ -6,11 +6,12 @@ use std::hash::BuildHasher;
 use anyhow::{Context, Result};
 use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
 use inferno::flamegraph::{Options, from_lines};
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::{Drawing, folded};
+use super::{Difference, Drawing, folded};
 use crate::profile::text::{count, printable};
-use crate::profile::view::{Frame, Kind};
+use crate::profile::view::{Frame, Kind, View};
+use crate::profile::{Id, List};
 
 /// Hues that stay apart under the common kinds of colour blindness.
 const LEGEND: [(Kind, &str, [u8; 3]); 6] = [
@@ -23,35 +24,117 @@ const LEGEND: [(Kind, &str, [u8; 3]); 6] = [
 ];
 const LEGEND_HEIGHT: u32 = 24;
 
+/// Narrower frames are left out, as a share of the whole.
+const MIN_WIDTH: f64 = 0.0001;
+const SLOWER: [u8; 3] = [238, 119, 92];
+const FASTER: [u8; 3] = [102, 170, 230];
+
+type Legend<'a> = &'a [(&'a str, [u8; 3])];
+
 pub fn write(drawing: &Drawing) -> Result<String> {
     let (recording, view) = (&drawing.profile.recording, drawing.view());
-    let mut palette = PaletteMap::default();
-    for frame in view.frames.iter() {
-        palette.insert(frame.name.clone() + class(frame), colour(frame));
+    let total = format!("{} {}", count(view.total()), recording.unit());
+    let parts = [
+        recording.host.clone(),
+        if recording.foreign { String::new() } else { recording.describe_sampling() },
+        total,
+    ];
+    let subtitle = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(" · ");
+    let look = |frame: &Frame| (frame.name.clone(), colour(frame));
+    draw(
+        drawing,
+        [&drawing.title(), &subtitle, recording.unit()],
+        &LEGEND.map(|(_, label, hue)| (label, hue)),
+        look,
+    )
+}
+
+pub fn write_difference(difference: &Difference) -> Result<String> {
+    let look = |frame: &Frame| match difference.significant(frame) {
+        Some(change) => (
+            format!("{} {}", frame.name, change.in_words()),
+            Color::from(if change.is_rise() { SLOWER } else { FASTER }),
+        ),
+        None => (frame.name.clone(), Color::from(hue(Kind::Group))),
+    };
+    let subtitle = format!(
+        "total {:+.1}% · widths are the mean of before and after",
+        difference.comparison.total_change * 100.0
+    );
+    let legend = [
+        ("own cost rose, or new", SLOWER),
+        ("fell, or gone", FASTER),
+        ("within noise", hue(Kind::Group)),
+    ];
+    draw(&difference.drawing, [&difference.title(), &subtitle, "parts"], &legend, look)
+}
+
+/// `look` gives a frame's text and colour.
+fn draw(
+    drawing: &Drawing,
+    [title, subtitle, unit]: [&str; 3],
+    legend: Legend,
+    look: impl Fn(&Frame) -> (String, Color),
+) -> Result<String> {
+    let (view, mut palette) = (drawing.view(), PaletteMap::default());
+    let (mut frames, mut ids, mut stacks) =
+        (List::default(), FxHashMap::default(), wide_enough(view));
+    for id in stacks.iter_mut().flat_map(|(frames, _)| frames) {
+        *id = *ids.entry(*id).or_insert_with(|| {
+            let (frame, (name, colour)) = (&view.frames[*id], look(&view.frames[*id]));
+            palette.insert(name.clone() + class(frame), colour);
+            frames.push(Frame { name, kind: frame.kind })
+        });
     }
     palette.insert("", Color::from(hue(Kind::Group)));
 
     let mut options = Options::default();
-    let title = format!("Flame graph of {}", recording.target);
-    options.title = printable(drawing.title.unwrap_or(&title));
-    let total = format!("{} {}", count(view.total()), recording.unit());
-    let subtitle = [recording.host.as_str(), &recording.describe_sampling(), &total].join(" · ");
-    options.subtitle = Some(printable(&subtitle));
+    (options.title, options.subtitle, options.count_name) =
+        (printable(title), Some(printable(subtitle)), printable(unit));
     if drawing.inverted {
         options.direction = inferno::flamegraph::Direction::Inverted;
     }
     options.font_width = 0.61;
-    options.count_name = printable(recording.unit());
+    options.min_width = MIN_WIDTH * 100.0;
     options.bgcolors = Some(BackgroundColor::Flat(Color::new(252, 252, 250)));
     options.text_truncate_direction = inferno::flamegraph::TextTruncateDirection::Right;
     options.palette_map = Some(&mut palette);
-    if view.stacks.is_empty() {
+    if stacks.is_empty() {
         return Ok(without_samples(&options));
     }
-
     let mut svg = Vec::new();
-    from_lines(&mut options, folded::with_suffixes(view, class).lines(), &mut svg)?;
-    add_legend(String::from_utf8(svg)?).context("inferno's picture has no height")
+    from_lines(
+        &mut options,
+        folded::with_suffixes(&View { frames, stacks, reverse: false }, class).lines(),
+        &mut svg,
+    )?;
+    add_legend(String::from_utf8(svg)?, legend).context("inferno's picture has no height")
+}
+
+/// The stacks, cut where they get too narrow to draw. inferno would sort and parse all of them first.
+fn wide_enough(view: &View) -> Vec<(Vec<Id<Frame>>, u64)> {
+    let least = (view.total() as f64 * MIN_WIDTH) as u64;
+    let mut stacks = Vec::from_iter(view.as_drawn());
+    let mut groups = vec![(0, &mut stacks[..])];
+    while let Some((depth, group)) = groups.pop() {
+        group.sort_unstable_by_key(|(frames, _)| frames.get(depth).map(|id| id.index()));
+        for part in group
+            .chunk_by_mut(|a, b| a.0.get(depth) == b.0.get(depth))
+            .filter(|it| it[0].0.len() > depth)
+        {
+            if part.iter().map(|(_, weight)| weight).sum::<u64>() < least {
+                // inferno reads no empty stack, and leaves a narrow root out by itself.
+                part.iter_mut().for_each(|(frames, _)| frames.truncate(depth.max(1)));
+            } else if part.len() > 1 {
+                groups.push((depth + 1, part));
+            }
+        }
+    }
+    stacks.dedup_by(|next, kept| {
+        kept.1 += if next.0 == kept.0 { next.1 } else { 0 };
+        next.0 == kept.0
+    });
+    stacks
 }
 
 /// inferno hides these four endings and colours by the whole name. Giving every frame one also
@@ -76,7 +159,7 @@ fn colour(frame: &Frame) -> Color {
 }
 
 /// Makes the picture taller, and draws the legend in the new strip.
-fn add_legend(mut svg: String) -> Option<String> {
+fn add_legend(mut svg: String, legend: Legend) -> Option<String> {
     let height: u32 = svg.split_once(" height=\"")?.1.split_once('"')?.0.parse().ok()?;
     let (old, new) = (format!("{height}\""), format!("{}\"", height + LEGEND_HEIGHT));
     // The root's height and viewBox come before any text of ours.
@@ -87,7 +170,7 @@ fn add_legend(mut svg: String) -> Option<String> {
         r#"<g id="legend"><rect y="{height}" width="100%" height="{LEGEND_HEIGHT}" fill="rgb(252,252,250)"/>"#
     );
     let mut x = 10;
-    for (_, label, [red, green, blue]) in LEGEND {
+    for (label, [red, green, blue]) in legend {
         let _ = write!(
             svg,
             r#"<rect x="{x}" y="{}" width="12" height="12" fill="rgb({red},{green},{blue})"/><text x="{}" y="{}">{label}</text>"#,

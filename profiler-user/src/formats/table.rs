@@ -1,23 +1,114 @@
-//! The functions as a table of own and total time.
-
-use std::fmt::Write;
+//! Tables for people: as plain text, and as Markdown.
 
 use super::Drawing;
+use crate::profile::compare::{Change, Comparison};
 use crate::profile::summary::{costs, ratio};
 use crate::profile::text::{count, percent, printable};
 
-pub fn write(drawing: &Drawing) -> String {
-    let (recording, view) = (&drawing.profile.recording, drawing.view());
-    let (total, unit) = (view.total(), printable(recording.unit()));
-    let mut text = drawing.title.map_or(String::new(), |title| printable(title) + "\n");
-    let about = format!("{}, {}", recording.target, recording.describe_sampling());
-    let _ = writeln!(text, "{} {unit}: {}\n", count(total), printable(&about));
-    let width = count(total).len().max(unit.len());
-    let _ = writeln!(text, "{:>7} {:>7}  {unit:>width$}  function", "own", "total");
-    let share = |weight| percent(ratio(weight, total).unwrap_or(0.0));
-    for cost in costs(view) {
-        let (own, total) = (share(cost.own), share(cost.total));
-        let _ = writeln!(text, "{own:>7} {total:>7}  {:>width$}  {}", count(cost.own), cost.name);
+/// A pull request's comment has little room.
+const MAX_MARKDOWN_ROWS: usize = 30;
+/// A comparison lists every significant change, and other functions up to this many rows.
+const COMPARISON_ROWS: usize = 20;
+
+/// The last column is a function's name.
+pub struct Table {
+    notes: Vec<String>,
+    header: Vec<String>,
+    rows: Vec<Vec<String>>,
+}
+
+impl Table {
+    /// Each function's own and total time.
+    pub fn of_costs(drawing: &Drawing) -> Self {
+        let (recording, view) = (&drawing.profile.recording, drawing.view());
+        let (total, unit) = (view.total(), printable(recording.unit()));
+        let about = format!(
+            "{} {unit}: {}, {}",
+            count(total),
+            recording.target,
+            recording.describe_sampling()
+        );
+        let share = |weight| percent(ratio(weight, total).unwrap_or(0.0));
+        Self {
+            notes: drawing.title.map(str::to_owned).into_iter().chain([about]).collect(),
+            header: ["own", "total", &unit, "function"].map(str::to_owned).into(),
+            rows: costs(view)
+                .into_iter()
+                .map(|it| vec![share(it.own), share(it.total), count(it.own), it.name])
+                .collect(),
+        }
     }
-    text
+
+    pub fn of_changes(comparison: &Comparison, notes: Vec<String>) -> Self {
+        let signed = |change: f64| {
+            if change > 99.0 { "far more".into() } else { format!("{:+.1}%", change * 100.0) }
+        };
+        let row = |it: &Change| {
+            let interval = it.low.zip(it.high).map_or(String::new(), |(low, high)| {
+                format!("{} to {}", signed(low), signed(high))
+            });
+            let verdict = [["noise"; 2], ["faster", "slower"]][usize::from(it.significant)]
+                [usize::from(it.is_rise())];
+            vec![
+                percent(it.share_before),
+                percent(it.share_after),
+                it.in_words(),
+                interval,
+                verdict.into(),
+                it.name.clone(),
+            ]
+        };
+        let listed = comparison
+            .functions
+            .iter()
+            .enumerate()
+            .filter(|(rank, it)| it.significant || *rank < COMPARISON_ROWS);
+        let header = ["before", "after", "change", "interval", "verdict", "function"]
+            .map(str::to_owned)
+            .into();
+        Self { notes, header, rows: listed.map(|(_, it)| row(it)).collect() }
+    }
+
+    pub fn text(&self) -> String {
+        let all = || [&self.header].into_iter().chain(&self.rows);
+        let width = |column: usize| all().map(|row| row[column].chars().count()).max().unwrap_or(0);
+        let widths = Vec::from_iter((0..self.header.len() - 1).map(width).chain([0]));
+        let line = |row: &Vec<String>| {
+            Vec::from_iter(row.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}")))
+                .join("  ")
+        };
+        let notes = self.notes.iter().map(|note| printable(note));
+        notes.chain([String::new()]).chain(all().map(line)).map(|line| line + "\n").collect()
+    }
+
+    pub fn markdown(&self) -> String {
+        // As entities, no character of a name can be markup, a link or a mention.
+        let inert = |text: &str| -> String {
+            let character = |c: char| {
+                if "\\`*_[]<>|&~@#$!:".contains(c) { format!("&#{};", c as u32) } else { c.into() }
+            };
+            printable(text).chars().map(character).collect()
+        };
+        let line = |row: &Vec<String>| {
+            format!("| {} |\n", Vec::from_iter(row.iter().map(|cell| inert(cell))).join(" | "))
+        };
+        let mut text: String = self.notes.iter().map(|note| inert(note) + "\n\n").collect();
+        text += &format!("{}{}|---|\n", line(&self.header), "|---:".repeat(self.header.len() - 1));
+        text.extend(self.rows.iter().take(MAX_MARKDOWN_ROWS).map(line));
+        if let more @ 1.. = self.rows.len().saturating_sub(MAX_MARKDOWN_ROWS) {
+            text += &format!("\nAnd {more} more functions.\n");
+        }
+        text
+    }
+}
+
+#[test]
+fn a_name_stays_one_cell_of_text() {
+    let profile = crate::profile::example::profile(&[("p;a|<b>`@all", 1)]);
+    let table =
+        Table::of_costs(&Drawing::new(std::borrow::Cow::Owned(profile), Default::default(), None));
+    assert!(
+        table.markdown().ends_with("| 100.0% | 100.0% | 1 | a&#124;&#60;b&#62;&#96;&#64;all |\n")
+    );
+    assert!(table.text().ends_with("100.0%  100.0%        1  a|<b>`@all\n"));
 }

@@ -103,6 +103,7 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
             all.duration_nanoseconds.saturating_add(one.duration_nanoseconds);
         all.lost_samples = all.lost_samples.saturating_add(one.lost_samples);
         all.mixed_rates |= one.mixed_rates || one.rate != all.rate;
+        all.foreign |= one.foreign;
         all.sees_hardirqs &= one.sees_hardirqs;
         all.has_target &= one.has_target;
         for (mine, theirs, several) in [

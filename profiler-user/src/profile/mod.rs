@@ -2,6 +2,7 @@
 
 mod advice;
 mod code;
+pub mod compare;
 pub mod interrupts;
 mod list;
 pub mod merge;

@@ -12,6 +12,8 @@ pub struct Recording {
     /// As `-e` would take it.
     pub event: String,
     pub rate: Rate,
+    /// Whether another tool took it, so that it has stacks and weights and nothing else.
+    pub foreign: bool,
     /// Whether profiles of other rates were merged into it.
     pub mixed_rates: bool,
     /// What was sampled, in words.
@@ -127,6 +129,9 @@ impl Recording {
 
     /// The event, the rate and the duration, in words.
     pub fn describe_sampling(&self) -> String {
+        if self.foreign {
+            return self.event.clone();
+        }
         let rate = match self.rate {
             _ if self.mixed_rates => "at several rates".to_owned(),
             Rate::Frequency(hertz) => format!("at {hertz} Hz"),

@@ -70,7 +70,9 @@ impl Summary {
             }
         }
         let total = modes.iter().sum();
-        let share = |mode: Mode| ratio(modes[mode as usize], total);
+        // Another tool does not say where the CPU was, or how a walk ended.
+        let measured = |weight| ratio(weight, total).filter(|_| !recording.foreign);
+        let share = |mode: Mode| measured(modes[mode as usize]);
         let unnamed = unnamed_shares(profile, &locations);
 
         let mut warnings = recording.warnings.clone();
@@ -88,8 +90,8 @@ impl Summary {
                 softirq: share(Mode::Softirq),
                 hardirq: share(Mode::Hardirq).filter(|_| recording.sees_hardirqs),
             },
-            complete_stacks: ratio(ends[StackEnd::Root as usize], total),
-            named_frames: (total > 0)
+            complete_stacks: measured(ends[StackEnd::Root as usize]),
+            named_frames: (total > 0 && !recording.foreign)
                 .then(|| (1.0 - unnamed.iter().map(|(_, share)| share).sum::<f64>()).max(0.0)),
             overhead: recording.overhead,
             warnings,
@@ -189,7 +191,7 @@ mod tests {
         let (user, kernel, softirq) = (Some(0.56), Some(0.24), Some(0.15));
         assert_eq!(summary.shares, Shares { user, kernel, softirq, hardirq: None });
         assert_eq!((summary.samples, summary.complete_stacks), (100, Some(0.94)));
-        assert!((summary.named_frames.unwrap() - 184.0 / 190.0).abs() < 1e-9);
+        assert!((summary.named_frames.unwrap() - 189.0 / 195.0).abs() < 1e-9);
         let codes: Vec<&str> = summary.warnings.iter().map(|it| it.code.as_str()).collect();
         assert_eq!(codes, ["broken-stacks", "no-symbols"]);
         assert!(summary.warnings[1].message.contains("libfoo.so"));

@@ -21,6 +21,7 @@ pub fn frame(name: &str) -> String {
         "" => "[unknown]".to_owned(),
         // At the start of a line this would begin a comment.
         name if name.starts_with("# ") => name.replacen(' ', "_", 1),
+        name if name == "#" || name.starts_with("##") => format!("_{name}"),
         name => name.to_owned(),
     }
 }

@@ -112,6 +112,11 @@ impl Frame {
         !matches!(self.kind, Kind::Group | Kind::Gap)
     }
 
+    /// Its function's name, which is the same whether or not a build inlines it.
+    pub fn function(&self) -> String {
+        self.name.clone() + if self.kind == Kind::Inlined { "" } else { self.suffix() }
+    }
+
     /// What follows the name in a folded stack.
     pub fn suffix(&self) -> &'static str {
         match self.kind {
@@ -122,11 +127,14 @@ impl Frame {
     }
 }
 
+/// Outermost first.
+pub type Shown = std::rc::Rc<[Id<Frame>]>;
+
 pub struct View {
     pub frames: List<Frame>,
     /// Distinct stacks, each outermost first, with their weights.
     pub stacks: Vec<(Vec<Id<Frame>>, u64)>,
-    reverse: bool,
+    pub reverse: bool,
 }
 
 impl View {
@@ -151,25 +159,23 @@ impl View {
         }
     }
 
-    /// For each row of the profile, whether the view shows it with a frame for which `holds`.
-    pub fn rows_with(
-        profile: &Profile,
-        options: &Options,
-        holds: impl Fn(&Frame) -> bool,
-    ) -> Vec<bool> {
-        let (mut namer, mut frames, mut rows) =
-            (Namer::new(profile, options), FxHashMap::default(), FxHashMap::default());
-        let row = |row: &super::Row| {
-            *rows.entry((row.stack, row.task, row.cpu)).or_insert_with(|| {
-                let shown = namer
+    /// The frames of each row of the profile, or `None` where the view leaves it out.
+    pub fn by_row(profile: &Profile, options: &Options) -> (List<Frame>, Vec<Option<Shown>>) {
+        let (mut namer, mut known) = (Namer::new(profile, options), FxHashMap::default());
+        let by_cpu = options.group_by.contains(&Group::Cpu);
+        let shown = |row: &super::Row| {
+            let frames = || {
+                namer
                     .stack(&profile.stacks[row.stack], &profile.tasks[row.task], row.cpu)
-                    .unwrap_or_default();
-                shown
-                    .iter()
-                    .any(|id| *frames.entry(*id).or_insert_with(|| holds(&namer.frames[*id])))
-            })
+                    .map(Shown::from)
+            };
+            known
+                .entry((row.stack, row.task, row.cpu.filter(|_| by_cpu)))
+                .or_insert_with(frames)
+                .clone()
         };
-        profile.rows.iter().map(row).collect()
+        let rows = profile.rows.iter().map(shown).collect();
+        (namer.frames.into_list(), rows)
     }
 
     /// The stacks in the order of their frames that a graph has.
@@ -281,7 +287,11 @@ impl<'a> Namer<'a> {
 }
 
 /// Outermost first.
-fn names<'a>(profile: &'a Profile, location: &Location, options: &Options) -> Vec<Cow<'a, str>> {
+pub fn names<'a>(
+    profile: &'a Profile,
+    location: &Location,
+    options: &Options,
+) -> Vec<Cow<'a, str>> {
     let name = |line: &Line| {
         let function = &profile.functions[line.function];
         let file = function.file.rsplit('/').next().unwrap_or_default();
@@ -308,7 +318,7 @@ fn names<'a>(profile: &'a Profile, location: &Location, options: &Options) -> Ve
 }
 
 impl Group {
-    fn name(self, task: &Task, cpu: Option<u32>) -> Option<String> {
+    pub fn name(self, task: &Task, cpu: Option<u32>) -> Option<String> {
         let container = task.container.as_ref();
         match self {
             Self::Pod => {
@@ -316,6 +326,8 @@ impl Group {
                 Some(format!("[pod {}/{}]", pod.namespace, pod.name))
             }
             Self::Container => Some(format!("[container {}]", container?.label())),
+            // Another tool's profile has no tasks.
+            _ if *task == Task::default() => None,
             Self::Process => Some(task.process.clone()),
             Self::Pid => Some(format!("[pid {}]", task.pid)),
             Self::Thread if task.tid == 0 && task.pid != 0 => Some("[ended threads]".to_owned()),

@@ -2,7 +2,9 @@
 
 mod cost;
 mod debug_build;
+mod diff_trial;
 mod pipeline;
+mod reports;
 mod spread;
 mod walker;
 
@@ -23,6 +25,10 @@ enum Part {
     Tables,
     /// A flame graph with inlined frames of a large debug build, against perf
     DebugBuild,
+    /// Large folded files against inferno, and a large page in Chromium
+    Reports,
+    /// How often `diff` finds a real change, and how often one that is not there
+    Diff,
 }
 
 #[derive(clap::Args)]
@@ -60,6 +66,12 @@ pub fn run(args: &Args) -> Result<()> {
     if args.wants(Part::Tables) {
         pipeline::compare_without_frame_pointers(args, binary)?;
     }
+    if args.wants(Part::Reports) {
+        reports::compare(args, binary)?;
+    }
+    if args.wants(Part::Diff) {
+        diff_trial::run(binary)?;
+    }
     if args.wants(Part::DebugBuild) {
         debug_build::compare(args, binary)?;
     }
@@ -67,7 +79,7 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn prepare_and_run_as_root(args: &Args) -> Result<()> {
-    install::packages(&[("perf", "linux-perf"), ("gcc", "gcc")])?;
+    install::packages(&[("perf", "linux-perf"), ("gcc", "gcc"), ("chromium", "chromium")])?;
     let tools = target_dir().join("tools");
     if !tools.join("bin/inferno-flamegraph").exists() {
         cargo("install inferno --locked --version 0.12.8 --root").arg(&tools).run()?;

@@ -1,6 +1,7 @@
 //! Writes a command's results, each whole or not at all.
 
 mod destination;
+mod open;
 
 use std::path::PathBuf;
 
@@ -10,14 +11,15 @@ pub use destination::Destination;
 use destination::{Identity, Staged};
 
 use super::Usage;
-use crate::formats::{Drawing, Format};
-use crate::profile::summary::Summary;
+use crate::formats::Format;
 
 pub struct Outputs {
     drawings: Vec<(Destination, Format)>,
     summary: Option<Destination>,
     /// Whether the files that are replaced are kept as `*.old`.
     keeps_previous: bool,
+    /// Whether to show the first picture or page in a browser.
+    pub open: bool,
     pub written: Vec<String>,
     failures: Vec<String>,
 }
@@ -29,8 +31,14 @@ impl Outputs {
         keeps_previous: bool,
         inputs: &[PathBuf],
     ) -> Result<Self> {
-        let outputs =
-            Self { drawings, summary, keeps_previous, written: Vec::new(), failures: Vec::new() };
+        let outputs = Self {
+            drawings,
+            summary,
+            keeps_previous,
+            open: false,
+            written: Vec::new(),
+            failures: Vec::new(),
+        };
         let inputs: Vec<Identity> =
             inputs.iter().filter_map(|path| Identity::of_file(path)).collect();
         let mut earlier = Vec::new();
@@ -49,32 +57,50 @@ impl Outputs {
         self.drawings.iter().map(|(destination, _)| destination).chain(&self.summary)
     }
 
+    fn can_open(destination: &Destination, format: Format) -> bool {
+        matches!(format, Format::Svg | Format::Html) && !destination.is_stdout()
+    }
+
+    pub fn have_one_to_open(&self) -> bool {
+        self.drawings.iter().any(|(destination, format)| Self::can_open(destination, *format))
+    }
+
+    pub fn formats(&self) -> impl Iterator<Item = Format> {
+        self.drawings.iter().map(|(_, format)| *format)
+    }
+
     pub fn use_stdout(&self) -> bool {
         self.destinations().any(Destination::is_stdout)
     }
 
     /// One that fails does not stop the others.
-    pub fn write_drawings(&mut self, drawing: &Drawing) {
+    pub fn write_drawings(&mut self, draw: impl Fn(Format) -> Result<Vec<u8>>) {
         let drawings = std::mem::take(&mut self.drawings);
         let staged: Vec<Result<Staged>> = drawings
             .iter()
-            .map(|(destination, format)| destination.stage(&format.write(drawing)?))
+            .map(|(destination, format)| destination.stage(&draw(*format)?))
             .collect();
         let complete = staged.iter().all(Result::is_ok);
-        for ((destination, _), staged) in drawings.iter().zip(staged) {
+        for ((destination, format), staged) in drawings.iter().zip(staged) {
             let outcome = staged.and_then(|staged| match (self.keeps_previous, complete) {
                 (false, _) => staged.replace(),
                 (true, true) => staged.replace_keeping_old(),
                 // Half of a new pair must not break up the previous pair.
                 (true, false) => staged.place_beside(),
             });
+            if let Ok(name) = &outcome
+                && Self::can_open(destination, *format)
+                && std::mem::take(&mut self.open)
+            {
+                open::in_browser(name);
+            }
             self.note(destination, outcome);
         }
     }
 
-    pub fn write_summary(&mut self, summary: &Summary) {
+    pub fn write_summary<S: serde::Serialize>(&mut self, summary: impl FnOnce() -> S) {
         if let Some(destination) = self.summary.take() {
-            let json = serde_json::to_string_pretty(summary).map_err(anyhow::Error::from);
+            let json = serde_json::to_string_pretty(&summary()).map_err(anyhow::Error::from);
             let outcome =
                 json.and_then(|json| destination.stage((json + "\n").as_bytes())?.replace());
             self.note(&destination, outcome);

@@ -108,10 +108,10 @@ async fn record(args: &Args) -> Result<u8> {
     profile.recording.overhead = Some(session::with_own_cost(others));
     let mut drawing = args.show.drawing(&profile);
     drawing.stored = Some(&profile);
-    outputs.write_drawings(&drawing);
+    outputs.write_drawings(|format| format.write(&drawing));
     let summary =
         Summary { overhead: Some(session::with_own_cost(others)), ..Summary::of(&profile) };
-    outputs.write_summary(&summary);
+    outputs.write_summary(|| &summary);
     if !args.verbosity.quiet {
         ui::say(&ui::summary::text(&profile, &summary, drawing.view(), &outputs.written, &notices));
     }

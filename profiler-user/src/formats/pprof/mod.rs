@@ -5,7 +5,7 @@ mod proto;
 mod read;
 mod write;
 
-pub use read::{MAX_BYTES, read};
+pub use read::{decode, read};
 pub use write::write;
 
 use serde::{Deserialize, Serialize};
@@ -68,6 +68,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
+    use crate::formats::input::read;
     use crate::formats::{Drawing, Format};
     use crate::profile::summary::Summary;
     use crate::profile::view::Options;

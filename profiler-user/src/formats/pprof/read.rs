@@ -1,43 +1,78 @@
 use std::borrow::Cow;
-use std::io::Read;
 
 use anyhow::{Context as _, Result, bail, ensure};
-use flate2::read::MultiGzDecoder;
 use prost::Message;
+use prost::encoding::{DecodeContext, decode_key, skip_field};
 use rustc_hash::FxHashMap;
 
 use super::{FACTS_COMMENT, Facts, GAP_NAME, VERSION, VERSION_COMMENT, label, proto};
+use crate::formats::input::MAX_DEPTH;
 use crate::profile::interrupts::{Context, Interrupt, Vector};
 use crate::profile::{
-    Container, Function, Id, Interner, Line, Location, Module, Pod, Profile, Row, Slice, Stack,
-    StackEnd, Task,
+    Container, Function, Id, Interner, Line, Location, Module, Pod, Profile, Rate, Recording, Row,
+    Slice, Stack, StackEnd, Task,
 };
 
-/// The largest profile that is read, before and after unpacking.
-pub const MAX_BYTES: u64 = 1 << 30;
+/// The most samples, locations, functions and strings together. Each takes far more memory than bytes.
+const MAX_RECORDS: usize = 16_000_000;
 
-pub fn read(bytes: &[u8]) -> Result<Profile> {
-    ensure!(!bytes.is_empty(), "it is empty");
-    let message = proto::Profile::decode(&*unpack(bytes)?).ok();
-    let message = message.context("it is not a pprof profile, or is damaged")?;
-    let strings: Vec<_> = message.strings.iter().map(|it| String::from_utf8_lossy(it)).collect();
-    let facts = facts(&message, &strings)?;
-    convert(&message, &strings, facts)
-        .context("it is damaged: a part refers to one that is missing")
-}
-
-fn unpack(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
-    if !bytes.starts_with(&[0x1f, 0x8b]) {
-        return Ok(bytes.into());
+/// `None` if the bytes are not a pprof message.
+pub fn decode(bytes: &[u8]) -> Result<Option<proto::Profile>> {
+    let (mut rest, mut records) = (bytes, 0);
+    while !rest.is_empty() {
+        let Ok((tag, kind)) = decode_key(&mut rest) else { return Ok(None) };
+        if skip_field(kind, tag, &mut rest, DecodeContext::default()).is_err() {
+            return Ok(None);
+        }
+        records += 1;
+        ensure!(records <= MAX_RECORDS, "it has more than the limit of 16 million records");
     }
-    let mut plain = Vec::new();
-    (MultiGzDecoder::new(bytes).take(MAX_BYTES + 1).read_to_end(&mut plain))
-        .context("its gzip data is damaged or cut short")?;
-    ensure!(plain.len() as u64 <= MAX_BYTES, "it unpacks to more than the limit of 1 GiB");
-    Ok(plain.into())
+    let is_profile = |it: &proto::Profile| {
+        !it.sample_types.is_empty() && it.strings.first().is_some_and(Vec::is_empty)
+    };
+    Ok(proto::Profile::decode(bytes).ok().filter(is_profile))
 }
 
-fn facts(message: &proto::Profile, strings: &[Cow<str>]) -> Result<Facts> {
+pub fn read(message: &proto::Profile) -> Result<Profile> {
+    let strings: Vec<_> = message.strings.iter().map(|it| String::from_utf8_lossy(it)).collect();
+    ensure!(
+        message.samples.iter().all(|it| it.locations.len() <= MAX_DEPTH),
+        "a stack has more than the limit of {MAX_DEPTH} frames"
+    );
+    let (facts, columns) = match facts(message, &strings)? {
+        Some(facts) => (facts, (Some(0), 1)),
+        None => foreign_facts(message, &strings),
+    };
+    convert(message, &strings, facts, columns)
+        .context("it is damaged: a part refers to one that is missing, or a count is negative")
+}
+
+/// Which of a sample's values counts samples, if one does, and which is its weight.
+type Columns = (Option<usize>, usize);
+
+/// What can be said of another tool's profile.
+fn foreign_facts(message: &proto::Profile, strings: &[Cow<str>]) -> (Facts, Columns) {
+    let text = |index: u64| strings.get(index as usize).map_or("", |text| text);
+    let column = |name: &str| message.sample_types.iter().position(|it| text(it.name) == name);
+    let weights =
+        column(text(message.default_sample_type)).unwrap_or(message.sample_types.len() - 1);
+    let (name, samples) = (text(message.sample_types[weights].name), column("samples"));
+    let is_clock = name == "cpu" && text(message.sample_types[weights].unit) == "nanoseconds";
+    let recording = Recording {
+        foreign: true,
+        event: if is_clock { "cpu-clock" } else { name }.into(),
+        rate: if is_clock { Rate::Period(message.period as u64) } else { Rate::Frequency(0) },
+        mixed_rates: samples.is_none(),
+        target: "a pprof profile".into(),
+        start_unix_nanoseconds: message.time_nanos,
+        duration_nanoseconds: message.duration_nanos.max(0) as u64,
+        ..Recording::default()
+    };
+    (Facts { recording, modules: Vec::new() }, (samples, weights))
+}
+
+/// `None` if bpfprof did not write it.
+fn facts(message: &proto::Profile, strings: &[Cow<str>]) -> Result<Option<Facts>> {
     let comment = |prefix: &str| {
         let mut comments = message.comments.iter().filter_map(|index| strings.get(*index as usize));
         comments.find_map(|comment| comment.trim_start_matches('#').strip_prefix(prefix))
@@ -45,13 +80,18 @@ fn facts(message: &proto::Profile, strings: &[Cow<str>]) -> Result<Facts> {
     match comment(VERSION_COMMENT).map(str::parse::<u32>) {
         Some(Ok(VERSION)) => {}
         Some(Ok(version)) => bail!("it is in format {version}, which needs a newer bpfprof"),
-        _ => bail!("it was not written by bpfprof"),
+        _ => return Ok(None),
     }
     let facts = comment(FACTS_COMMENT).and_then(|json| serde_json::from_str(json).ok());
-    facts.context("its description of the recording is damaged")
+    facts.context("its description of the recording is damaged").map(Some)
 }
 
-fn convert(message: &proto::Profile, strings: &[Cow<str>], facts: Facts) -> Option<Profile> {
+fn convert(
+    message: &proto::Profile,
+    strings: &[Cow<str>],
+    facts: Facts,
+    columns: Columns,
+) -> Option<Profile> {
     let text = |index: u64| Some(strings.get(index as usize)?.to_string());
     let mut profile = Profile { recording: facts.recording, ..Profile::default() };
 
@@ -101,8 +141,15 @@ fn convert(message: &proto::Profile, strings: &[Cow<str>], facts: Facts) -> Opti
     let (mut stacks, mut tasks) = (Interner::default(), Interner::default());
     let (mut all_samples, mut all_events) = (0i64, 0i64);
     for sample in &message.samples {
-        let labels = Labels { labels: &sample.labels, strings };
-        let &[samples, events] = sample.values.as_slice() else { return None };
+        // Another tool's labels may have our keys and other meanings.
+        let labels = Labels {
+            labels: if profile.recording.foreign { &[] } else { &sample.labels },
+            strings,
+        };
+        let (samples, events) = (
+            *columns.0.map_or(Some(&1), |it| sample.values.get(it))?,
+            *sample.values.get(columns.1)?,
+        );
         // Sums over the rows then cannot overflow.
         (all_samples, all_events) =
             (all_samples.checked_add(samples)?, all_events.checked_add(events)?);

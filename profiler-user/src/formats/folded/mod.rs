@@ -1,7 +1,11 @@
 //! Folded stacks: one line a stack, outermost frame first, then its weight.
 
+mod read;
+
 use std::collections::BTreeMap;
 use std::fmt::Write;
+
+pub use read::read;
 
 use crate::profile::view::{Frame, View};
 

@@ -1,0 +1,147 @@
+//! `bpfprof diff`: what changed, and how sure that is.
+
+use std::borrow::Cow;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, bail, ensure};
+
+use super::Usage;
+use super::debug_dirs::DebugDirs;
+use super::input::load_all;
+use super::show::{Fallback, Show};
+use crate::formats::{Difference, both_sides};
+use crate::profile::Profile;
+use crate::profile::compare::{Comparison, MIN_GATED_SAMPLES};
+use crate::profile::text::{count, percent, printable};
+use crate::symbols::later;
+use crate::ui::{self, Verbosity};
+
+/// The change that advice on the number of samples aims at, without `--fail-above`.
+const USUAL_AIM: f64 = 0.05;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The profile from before the change, and the one from after it
+    #[arg(num_args = 2, value_names = ["BEFORE", "AFTER"], required_unless_present = "before", conflicts_with_all = ["before", "after"])]
+    pair: Vec<PathBuf>,
+    /// Several runs from before, so that the noise between runs counts
+    #[arg(long, num_args = 1.., value_name = "PROFILE", requires = "after")]
+    before: Vec<PathBuf>,
+    /// Several runs from after
+    #[arg(long, num_args = 1.., value_name = "PROFILE", requires = "before")]
+    after: Vec<PathBuf>,
+    /// Compare raw cost, for a fixed amount of work, and not each function against the others
+    #[arg(long)]
+    absolute: bool,
+    /// Exit 3 if a function surely rose by more than this many percent
+    #[arg(long, value_name = "PCT", value_parser = fraction)]
+    fail_above: Option<f64>,
+    #[command(flatten)]
+    debug_dirs: DebugDirs,
+    #[command(flatten)]
+    show: Show,
+    #[command(flatten)]
+    verbosity: Verbosity,
+}
+
+fn fraction(text: &str) -> Result<f64, &'static str> {
+    let number = text.strip_suffix('%').unwrap_or(text).parse::<f64>().ok();
+    number
+        .filter(|it| it.is_finite() && *it >= 0.0)
+        .map(|it| it / 100.0)
+        .ok_or("write a percentage, as in 5 or 5%")
+}
+
+/// Returns the exit status.
+pub fn run(args: &Args) -> Result<u8> {
+    args.verbosity.install_logger();
+    let (before, after) = if args.pair.is_empty() {
+        (&args.before[..], &args.after[..])
+    } else {
+        args.pair.split_at(1)
+    };
+    let mut outputs = args.show.outputs(Fallback::Comparison, &[before, after].concat())?;
+    ensure!(
+        outputs.formats().all(|format| format.shows_comparisons()),
+        Usage(
+            "a comparison cannot be written in that format\n  use text, markdown, svg or html"
+                .into()
+        )
+    );
+    let sides = [side(args, before)?, side(args, after)?];
+    let event = &sides[0][0].recording.event;
+    if let Some(other) =
+        sides.iter().flatten().map(|run| &run.recording.event).find(|other| *other != event)
+    {
+        bail!(
+            "one profile sampled {event} and another {other}, which cannot be compared\n  record them with the same -e"
+        );
+    }
+    let comparison = Comparison::of(&sides[0], &sides[1], &args.show.options(), args.absolute)
+        .context("a side has no samples; record for longer, or filter less")?;
+
+    let both = both_sides(sides)?;
+    let difference = Difference::new(
+        args.show.unnarrowed(Cow::Owned(both)),
+        &comparison,
+        notes(args, &comparison),
+    );
+    outputs.write_drawings(|format| difference.write(format));
+    outputs.write_summary(|| &comparison);
+    outputs.finish()?;
+    args.fail_above.map_or(Ok(0), |limit| gate(&comparison, limit, args.absolute))
+}
+
+fn side(args: &Args, paths: &[PathBuf]) -> Result<Vec<Profile>> {
+    let (mut runs, debug_dirs) = (load_all(paths)?, args.debug_dirs.checked()?);
+    for run in &mut runs {
+        later::add_names(run, debug_dirs);
+        if let Cow::Owned(narrowed) = args.show.drawing(run).profile {
+            *run = narrowed;
+        }
+    }
+    Ok(runs)
+}
+
+fn notes(args: &Args, comparison: &Comparison) -> Vec<String> {
+    let (before, after) = (count(comparison.samples_before), count(comparison.samples_after));
+    let against =
+        if args.absolute { "as raw cost" } else { "against the typical change of the others" };
+    let mut notes = vec![
+        format!(
+            "{before} samples before and {after} after. The total changed by {:+.1}%.",
+            comparison.total_change * 100.0
+        ),
+        format!("Each function's own cost is judged {against}, with 1% false alarms in all."),
+    ];
+    notes.extend(comparison.smallest_visible_change.map(|it| {
+        format!("The smallest change that these samples could show is {}.", percent(it))
+    }));
+    let aim = args.fail_above.filter(|it| *it > 0.0).unwrap_or(USUAL_AIM);
+    notes.extend(comparison.samples_needed(aim).map(|it| {
+        format!("To show {} would take about {} samples a side.", percent(aim), count(it))
+    }));
+    if comparison.assumes_independence {
+        notes.push("The input has no slices of time, so the intervals assume independent samples and may be too narrow.".into());
+    }
+    notes
+}
+
+fn gate(comparison: &Comparison, limit: f64, absolute: bool) -> Result<u8> {
+    let fewest = comparison.samples_before.min(comparison.samples_after);
+    ensure!(
+        fewest >= MIN_GATED_SAMPLES,
+        "{fewest} samples on a side are too few to pass a gate\n  record at least {}: for longer, or with a higher -F",
+        count(comparison.samples_needed(limit).unwrap_or(MIN_GATED_SAMPLES))
+    );
+    let regressions = comparison.regressions(limit, absolute);
+    if regressions.is_empty() {
+        return Ok(0);
+    }
+    ui::say(&printable(&format!(
+        "regression of more than {}: {}",
+        percent(limit),
+        regressions.join(", ")
+    )));
+    Ok(3)
+}

@@ -1,0 +1,105 @@
+//! The interactive page: one file that holds the viewer and the whole profile. `viewer/types.d.ts`
+//! describes the data.
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde_json::{Value, json};
+
+use super::{Difference, Drawing};
+use crate::profile::interrupts::Context;
+use crate::profile::summary::Summary;
+use crate::profile::text::{frame, printable};
+use crate::profile::view::{self, Group, Mode};
+use crate::profile::{Interner, Profile, Stack};
+
+const PAGE: &str = include_str!("viewer/page.html");
+const STYLE: &str = include_str!("viewer/style.css");
+const SCRIPT: &str = concat!(
+    include_str!("viewer/stacks.js"),
+    include_str!("viewer/graph.js"),
+    include_str!("viewer/table.js"),
+    include_str!("viewer/timeline.js"),
+    include_str!("viewer/app.js"),
+);
+
+const GROUPS: [Group; 5] =
+    [Group::Pod, Group::Container, Group::Process, Group::Pid, Group::Thread];
+
+pub fn write(drawing: &Drawing, difference: Option<&Difference>) -> Result<String> {
+    // With `<` escaped, no name can end the script element or open a comment in it.
+    let data = serde_json::to_string(&data(drawing, difference))?.replace('<', "\\u003c");
+    let page = PAGE.replace("/* style */", STYLE).replace("/* script */", SCRIPT);
+    Ok(page.replacen("\"data\"></script>", &format!("\"data\">{data}</script>"), 1))
+}
+
+fn word(value: &impl ValueEnum) -> String {
+    value.to_possible_value().map(|it| it.get_name().to_owned()).unwrap_or_default()
+}
+
+fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
+    let (profile, options) = (&*drawing.profile, &drawing.options);
+    let recording = &profile.recording;
+    let mut names = Interner::default();
+    let mut name = |text: &str| names.intern(frame(text)).index();
+    let every_frame = view::Options { inlined: true, ..options.clone() };
+    let locations = profile
+        .locations
+        .iter()
+        .map(|it| Vec::from_iter(view::names(profile, it, &every_frame).iter().map(|it| name(it))));
+    let locations = Vec::from_iter(locations);
+    let tasks = Vec::from_iter(
+        profile
+            .tasks
+            .iter()
+            .map(|task| GROUPS.map(|group| group.name(task, None).map(|it| name(&it)))),
+    );
+    let mut page = json!({
+        "title": difference.map_or_else(|| drawing.title(), |it| printable(&it.title())),
+        "about": printable(format!("{} · {}", recording.host, recording.describe_sampling()).trim_start_matches(" · ")),
+        "unit": printable(recording.unit()),
+        "notes": difference.map_or_else(|| notes(profile), |it| it.notes.clone()),
+        "summary": difference.is_none().then(|| Summary::of(profile)),
+        "changes": difference.map(|it| &it.comparison.functions),
+        "start": {
+            "split": options.split,
+            "interrupts": word(&options.interrupts),
+            "inlined": options.inlined,
+            "half": options.half.map_or("", |half| ["user", "kernel"][half as usize]),
+            "group": Vec::from_iter(options.group_by.iter().map(word)).join(","),
+            "reverse": options.reverse,
+        },
+    });
+    // These are large, and `json!` would copy them.
+    let row = |row: &crate::profile::Row| {
+        let [start, length] = [row.slice.start, row.slice.length].map(|it| it.div_ceil(1_000_000));
+        json!([row.stack.index(), row.task.index(), row.cpu, start, length, profile.weight(row)])
+    };
+    page["rows"] = profile.rows.iter().map(row).collect();
+    page["stacks"] = profile.stacks.iter().map(stack).collect();
+    (page["names"], page["locations"], page["tasks"]) =
+        (names.into_list().into_iter().collect(), json!(locations), json!(tasks));
+    page
+}
+
+fn notes(profile: &Profile) -> Vec<String> {
+    Summary::of(profile).warnings.iter().map(|warning| printable(&warning.message)).collect()
+}
+
+fn stack(stack: &Stack) -> Value {
+    let vector = stack.interrupt.and_then(|interrupt| match interrupt.context {
+        Context::Softirq(vector) => vector.map(|it| it.name()),
+        Context::Hardirq => None,
+        Context::Nmi => Some("NMI"),
+    });
+    let frames = Vec::from_iter(stack.frames.iter().map(|id| id.index()));
+    let handler = stack.interrupt.map_or(0, |it| it.frames);
+    json!([
+        frames,
+        stack.kernel_frames,
+        handler,
+        Mode::of(stack) as u8,
+        vector,
+        stack.end.marker(),
+        stack.kernel_truncated
+    ])
+}

@@ -1,0 +1,55 @@
+// The heat map of time, with one lane for each place that the CPU was in.
+
+const duration = data.changes ? 0 : data.rows.reduce((end, row) => Math.max(end, row[3] + row[4]), 0);
+
+/** Each lane's slices, with their weight a millisecond. */
+const lanes = [USER, KERNEL, INTERRUPT].map((kind, lane) => {
+  /** @type {Map<number, {length: number, rate: number}>} */
+  const slices = new Map();
+  for (const [stack, , , start, length, weight] of duration ? data.rows : []) {
+    if (Math.min(data.stacks[stack][3], 2) !== lane) continue;
+    // A recording's last slice may be too short to have a rate.
+    slices.set(start, { length, rate: (slices.get(start)?.rate ?? 0) + weight / Math.max(length, 50) });
+  }
+  return { colour: KINDS[kind][1], slices };
+});
+
+/** @param {number} from @param {number} to */
+function drawTimeline(from, to) {
+  const canvas = element("timeline", HTMLCanvasElement);
+  const [context, scale] = [prepare(canvas, 44), canvas.clientWidth / duration];
+  const style = getComputedStyle(canvas);
+  const hottest = lanes.flatMap((lane) => [...lane.slices.values()]).reduce((most, slice) => Math.max(most, slice.rate), 0);
+  context.fillStyle = style.getPropertyValue("--panel");
+  context.fillRect(0, 0, canvas.clientWidth, 44);
+  lanes.forEach(({ colour, slices }, lane) => {
+    context.fillStyle = colour;
+    for (const [start, { length, rate }] of slices) {
+      context.globalAlpha = 0.12 + (0.88 * rate) / hottest;
+      context.fillRect(start * scale, lane * 15, Math.max(length * scale - 0.5, 1), 14);
+    }
+  });
+  context.globalAlpha = 1;
+  [context.strokeStyle, context.lineWidth] = [style.getPropertyValue("--accent"), 2];
+  if (to > from) context.strokeRect(from * scale, 1, (to - from) * scale, 42);
+  /** @param {number} time */
+  const seconds = (time) => (time / 1000).toFixed(1);
+  element("range", HTMLElement).textContent = to > from ? `${seconds(from)} s to ${seconds(to)} s` : `${seconds(duration)} s. Drag to select a range.`;
+  element("all-time", HTMLElement).hidden = !(to > from);
+}
+
+/** @param {(range: {from: number, to: number}) => void} select */
+function watchTimeline(select) {
+  const canvas = element("timeline", HTMLCanvasElement);
+  /** @param {PointerEvent} event */
+  const time = ({ clientX }) => Math.round(duration * Math.min(Math.max((clientX - canvas.getBoundingClientRect().left) / canvas.clientWidth, 0), 1));
+  canvas.onpointerdown = (first) => {
+    /** @param {PointerEvent} event */
+    const range = (event) => ({ from: Math.min(time(first), time(event)), to: Math.max(time(first), time(event)) });
+    window.onpointermove = (event) => drawTimeline(range(event).from, range(event).to);
+    window.onpointerup = (event) => {
+      window.onpointermove = window.onpointerup = null;
+      select(range(event));
+    };
+  };
+}

@@ -1,0 +1,78 @@
+/** What `html/mod.rs` puts in the page. */
+interface Data {
+  title: string;
+  about: string;
+  unit: string;
+  notes: string[];
+  summary: {
+    samples: number;
+    lost_samples: number;
+    shares: Record<string, number | null>;
+    complete_stacks: number | null;
+    named_frames: number | null;
+  } | null;
+  /** Only for a comparison. */
+  changes: Change[] | null;
+  start: Shape;
+  names: string[];
+  /** Each location's names, outermost first. All but the first were inlined. */
+  locations: number[][];
+  /** The names of each task's pod, container, process, pid and thread. */
+  tasks: (number | null)[][];
+  stacks: [
+    innermostFirst: number[],
+    kernelFrames: number,
+    interruptFrames: number,
+    mode: number,
+    vector: string | null,
+    gap: string | null,
+    kernelTruncated: boolean,
+  ][];
+  /** Times are in milliseconds. */
+  rows: [stack: number, task: number, cpu: number | null, start: number, length: number, weight: number][];
+}
+
+interface Change {
+  name: string;
+  change: number | null;
+  low: number | null;
+  high: number | null;
+  significant: boolean;
+  share_after: number;
+}
+
+/** The switches that decide which stacks there are. */
+interface Shape {
+  split: boolean;
+  interrupts: string;
+  inlined: boolean;
+  half: string;
+  group: string;
+  reverse: boolean;
+}
+
+/** All that the address keeps. */
+interface State extends Shape {
+  from: number;
+  to: number;
+  search: string;
+  /** Frames from the root, joined by dots. */
+  zoom: string;
+  tab: string;
+  sort: string;
+}
+
+/** A frame is its name's index times eight, plus its kind. */
+interface Stack {
+  frames: number[];
+  weight: number;
+}
+
+interface TreeNode {
+  frame: number;
+  depth: number;
+  weight: number;
+  stacks: Stack[];
+  parent: TreeNode | null;
+  children: TreeNode[] | null;
+}

@@ -1,0 +1,33 @@
+//! speedscope's file format, as one sampled profile.
+
+use serde_json::json;
+
+use super::Drawing;
+
+pub fn write(drawing: &Drawing) -> serde_json::Result<Vec<u8>> {
+    let view = drawing.view();
+    let frames = Vec::from_iter(
+        view.frames.iter().map(|frame| json!({"name": frame.name.clone() + frame.suffix()})),
+    );
+    let indices = |(frames, weight): (Vec<crate::profile::Id<_>>, u64)| {
+        (Vec::from_iter(frames.iter().map(|id| id.index())), weight)
+    };
+    let (samples, weights): (Vec<Vec<usize>>, Vec<u64>) = view.as_drawn().map(indices).unzip();
+    let unit =
+        if drawing.profile.recording.unit() == "nanoseconds" { "nanoseconds" } else { "none" };
+    serde_json::to_vec(&json!({
+        "$schema": "https://www.speedscope.app/file-format-schema.json",
+        "exporter": concat!("bpfprof@", env!("CARGO_PKG_VERSION")),
+        "name": drawing.title(),
+        "shared": {"frames": frames},
+        "profiles": [{
+            "type": "sampled",
+            "name": drawing.title(),
+            "unit": unit,
+            "startValue": 0,
+            "endValue": view.total(),
+            "samples": samples,
+            "weights": weights,
+        }],
+    }))
+}

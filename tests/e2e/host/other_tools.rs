@@ -1,0 +1,92 @@
+//! What other tools write, and what they read.
+
+use std::path::Path;
+
+use bpfprof_tests::programs::{Program, UDP};
+use bpfprof_tests::recording::binary;
+use bpfprof_tests::{Folded, assert_refused, bpfprof, record, scratch, sh, succeed, wait_until};
+use serde_json::Value;
+
+#[test]
+fn gos_own_profile_is_read_packed_or_not_from_a_file_or_a_pipe() {
+    let folder = scratch();
+    let words =
+        [binary().to_str().unwrap(), &Program::new("own-profile", "own_profile.go", "").path()];
+    let text = sh(&folder, "$1 cpu; $0 report cpu -o -", &words);
+    assert_eq!(sh(&folder, "zcat < cpu | $0 report - -o -", &words), text);
+    assert_eq!(sh(&folder, "$0 report cpu -o - | gzip | $0 report - -o -", &words), text);
+    let folded = Folded { text };
+    folded.assert_mostly(0.8, &["runtime.main", "main.main", "main.busy"]);
+    assert!(
+        sh(&folder, "go tool pprof -top -sample_index=samples cpu", &[])
+            .contains(&format!("of {} total", folded.total()))
+    );
+}
+
+#[test]
+fn input_past_the_limits_is_refused() {
+    let folder = scratch();
+    sh(
+        &folder,
+        "truncate -s 2G huge; head -c 20000000 /dev/zero | gzip > part; for n in $(seq 60); do cat part; done > bomb",
+        &["sh"],
+    );
+    for name in ["huge", "bomb"] {
+        assert_refused(
+            &bpfprof(&["report", name]).current_dir(&folder).output().unwrap(),
+            1,
+            &["limit of 1 GiB"],
+        );
+    }
+}
+
+#[test]
+fn speedscope_and_firefox_files_hold_the_whole_profile() {
+    let recorded = record(&["-e", "cpu-clock", "--", &UDP.path(), "0.3"]);
+    let folder = &recorded.folder;
+    succeed(
+        bpfprof(&["report", "out.pb.gz", "-o", "a.speedscope.json", "-o", "a.firefox.json.gz"])
+            .current_dir(folder),
+    );
+    let modules = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../profiler-user/src/formats/html/viewer/node_modules");
+    let check = r#"node -e 'const ajv = new (require(process.argv[1] + "/ajv"))({ strict: false }), file = require("./a.speedscope.json");
+        if (!ajv.validate(require(process.argv[1] + "/speedscope/dist/release/file-format-schema.json"), file)) throw ajv.errorsText();
+        console.log(file.profiles[0].weights.reduce((a, b) => a + b))' $0"#;
+    assert_eq!(
+        sh(folder, check, &[modules.to_str().unwrap()]).trim(),
+        recorded.samples().to_string()
+    );
+
+    let firefox: Value = serde_json::from_str(&sh(folder, "zcat a.firefox.json.gz", &[])).unwrap();
+    let threads = firefox["threads"].as_array().unwrap();
+    let weights = threads.iter().flat_map(|thread| thread["samples"]["weight"].as_array().unwrap());
+    assert_eq!(weights.map(|it| it.as_u64().unwrap()).sum::<u64>(), recorded.samples());
+    assert!(
+        firefox["meta"]["preprocessedProfileVersion"].is_number()
+            && firefox.to_string().contains("net_rx_action_[k]")
+    );
+}
+
+#[test]
+fn open_hands_the_page_to_the_browser() {
+    let folder = scratch();
+    sh(
+        &folder,
+        r#"echo 'main 1' > in; printf '#!/bin/sh\ncp "$1" opened\n' > browser; chmod +x browser"#,
+        &[],
+    );
+    succeed(
+        bpfprof(&["report", "in", "-o", "a.txt", "-o", "a.html", "--open"])
+            .env("BROWSER", "./browser")
+            .current_dir(&folder),
+    );
+    wait_until("the page is opened", || {
+        std::fs::read_to_string(folder.path().join("opened")).is_ok_and(|it| it.contains("<canvas"))
+    });
+    assert_refused(
+        &bpfprof(&["report", "in", "--open"]).current_dir(&folder).output().unwrap(),
+        2,
+        &["nothing to open"],
+    );
+}

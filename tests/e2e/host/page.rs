@@ -1,0 +1,126 @@
+//! The interactive page, in Chromium.
+
+use std::path::PathBuf;
+
+use bpfprof_tests::browser::evaluate;
+use bpfprof_tests::programs::{INLINED, UDP};
+use bpfprof_tests::{bpfprof, record, scratch, succeed};
+use serde_json::json;
+use tempfile::TempDir;
+
+const ACTIONS: &str = "
+    const get = (id) => document.getElementById(id);
+    const press = (key) => document.body.dispatchEvent(new KeyboardEvent('keydown', { key, bubbles: true }));
+    const crumbs = () => [...get('crumbs').children].map((crumb) => crumb.textContent).join(' ');
+    const at = (id, share, y) => { const box = get(id).getBoundingClientRect(); return { clientX: box.left + share * box.width, clientY: box.top + y, bubbles: true }; };";
+
+fn page_of(folded: &str) -> (TempDir, PathBuf) {
+    let folder = scratch();
+    std::fs::write(folder.path().join("in"), folded).unwrap();
+    succeed(bpfprof(&["report", "in", "-o", "page.html"]).current_dir(&folder));
+    let page = folder.path().join("page.html");
+    (folder, page)
+}
+
+#[test]
+fn search_finds_one_sample_in_a_million_and_the_address_keeps_the_view() {
+    let (_folder, page) = page_of(
+        "main;parse 600000\nmain;render;draw 399998\nmain;render;needle 1\nmain;parse;needle 1\n",
+    );
+    let script = "const seen = [];
+        get('search').value = 'NEEDLE|needle'; get('search').dispatchEvent(new Event('input')); seen.push(get('matched').textContent);
+        press('n'); seen.push(crumbs()); press('n'); seen.push(crumbs(), get('matched').textContent); press('ArrowUp');
+        const address = location.hash.slice(1);
+        press('Escape'); get('graph').dispatchEvent(new MouseEvent('click', at('graph', 0.9, 45))); seen.push(crumbs());
+        press('t'); seen.push(get('table').tBodies[0].textContent); press('Escape'); press('Escape');
+        get('table').tHead.querySelectorAll('button')[1].click(); seen.push(get('table').tBodies[0].rows[0].textContent);
+        return { seen, address };";
+    let result = evaluate(&page, "", &format!("{ACTIONS}{script}"));
+    let expected = [
+        "0.0002% in 2 places",
+        "all main render needle",
+        "all main parse needle",
+        "0.0002% at 2 of 2",
+        "all main render",
+        "0.0003%0.0003%needle",
+        "0.0%100.0%main",
+    ];
+    assert_eq!(result["seen"], json!(expected));
+    let restored = evaluate(
+        &page,
+        result["address"].as_str().unwrap(),
+        &format!("{ACTIONS} return [crumbs(), get('search').value]"),
+    );
+    assert_eq!(restored, json!(["all main parse", "NEEDLE|needle"]));
+}
+
+#[test]
+fn each_switch_gives_the_stacks_that_its_option_gives() {
+    let recorded = record(&[
+        "-e",
+        "cpu-clock",
+        "--",
+        "sh",
+        "-c",
+        "$0 0.5; $1 0.9",
+        &UDP.path(),
+        &INLINED.path(),
+    ]);
+    let page = recorded.folder.path().join("page.html");
+    succeed(bpfprof(&["report", &recorded.profile(), "-o"]).arg(&page));
+    let script = "const all = [];
+        const fold = () => { const lines = {}; for (const { frames, weight } of root.stacks) {
+            const line = frames.map((frame) => functionOf(frame) + ((frame & 7) === INLINED ? '_[i]' : '')).join(';');
+            lines[line] = (lines[line] ?? 0) + weight; } all.push(lines); };
+        const choose = (id, value) => { get(id).value = value; get(id).dispatchEvent(new Event('change')); fold(); };
+        fold(); get('split').click(); fold(); get('inlined').click(); fold();
+        choose('interrupts', 'inline'); choose('group', 'cpu'); choose('reverse', 'true');
+        get('timeline').dispatchEvent(new PointerEvent('pointerdown', at('timeline', 0, 5)));
+        dispatchEvent(new PointerEvent('pointerup', at('timeline', 400 / duration, 5))); fold();
+        return all;";
+    let shown = evaluate(&page, "", &format!("{ACTIONS}{script}"));
+    let mut options = Vec::new();
+    for (index, more) in [
+        "",
+        "--split",
+        "--no-inline",
+        "--interrupts=inline",
+        "--group-by=cpu",
+        "--reverse",
+        "--to=0.4",
+    ]
+    .into_iter()
+    .enumerate()
+    {
+        options.extend(more.split_whitespace());
+        let folded = recorded.view(&options);
+        let expected: serde_json::Map<_, _> =
+            folded.stacks().map(|(frames, weight)| (frames.join(";"), weight.into())).collect();
+        assert!(!expected.is_empty() && shown[index] == json!(expected), "{options:?}");
+    }
+}
+
+#[test]
+fn odd_names_stay_text_in_every_output() {
+    let names = [
+        "</script><script>document.title='x'</script>",
+        "<img src=x onerror=\"document.title='x'\">",
+        "<!--",
+        "a\x1b[2Jb",
+    ];
+    let (folder, page) = page_of(&names.map(|name| format!("main;{name} 1\n")).concat());
+    let script = "press('t'); return [document.title, document.images.length, ...[...get('table').tBodies[0].rows].slice(0, 4).map((row) => row.cells[2].textContent)]";
+    let shown = evaluate(&page, "", &format!("{ACTIONS}{script}"));
+    assert_eq!((&shown[0], &shown[1]), (&json!("Flame graph of folded stacks"), &json!(0)));
+    assert!(
+        names
+            .iter()
+            .all(|name| shown.as_array().unwrap().contains(&name.replace('\x1b', "?").into())),
+        "{shown}"
+    );
+    for format in ["svg", "markdown", "text", "folded", "speedscope"] {
+        let text = succeed(bpfprof(&["report", "in", "--format", format]).current_dir(&folder));
+        assert!(!text.contains('\x1b') && text.contains("2Jb"), "{format}");
+        assert!(!(["svg", "markdown"].contains(&format) && text.contains("<img")), "{format}");
+    }
+}
