@@ -60,7 +60,7 @@ impl Loop for Sending<'_> {
             (window.part.start, window.part.length) = (next | (STACK_PART_BYTES - 1), 1);
             return is_first;
         }
-        let left = window.top.saturating_sub(next).saturating_add(8) & !7;
+        let left = window.top.saturating_sub(window.part.start).saturating_add(8) & !7;
         let bytes = size_of::<StackPart>() - unused + window.part.length.min(left) as usize;
         ring::has_room_for_stack()
             && ring::send(&window.part, bytes, false)
