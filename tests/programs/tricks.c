@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/sendfile.h>
+#include <sys/time.h>
 #include <sys/wait.h>
 
 FRAME void own_work(double seconds) { burn(seconds); }
@@ -73,8 +74,19 @@ FRAME void read_clock(void) {
     for (int round = 0; round < 100000; round++) clock_gettime(CLOCK_MONOTONIC, &now);
 }
 
+static void leave(int signal) { _exit(0); }
+
+// Makes a PLT stub jump to itself, and stays in it. Needs a build at a fixed address.
 FRAME void call_stub(void) {
-    for (volatile int round = 0; round < 1000000; round++) fileno_unlocked(stdin);
+    extern void *_GLOBAL_OFFSET_TABLE_[];
+    int (*volatile stub)(FILE *) = fileno;
+    stub(stdin);
+    void **slot = _GLOBAL_OFFSET_TABLE_, *function = dlsym(RTLD_NEXT, "fileno");
+    while (*slot != function) slot++;
+    *slot = stub;
+    signal(SIGVTALRM, leave);
+    setitimer(ITIMER_VIRTUAL, &(struct itimerval){.it_value = {0, 300000}}, 0);
+    stub(stdin);
 }
 
 int main(int argc, char **argv) {
@@ -112,6 +124,6 @@ int main(int argc, char **argv) {
     } else if (!strcmp(trick, "clock")) {
         while (cpu_seconds() < 0.3) read_clock();
     } else if (!strcmp(trick, "stub")) {
-        while (cpu_seconds() < 0.5) call_stub();
+        call_stub();
     }
 }

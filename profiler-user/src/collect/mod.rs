@@ -26,8 +26,17 @@ const CHORE_INTERVAL: Duration = Duration::from_millis(500);
 enum Step {
     Sample(Box<Sample>),
     Process(Change),
-    KernelCode { start: u64, length: u64, name: Option<String> },
+    KernelCode {
+        start: u64,
+        length: u64,
+        name: Option<String>,
+    },
     KernelSymbols(kernel::Symbols),
+    /// A second look at a process began, and ended. It counts only if nothing changed meanwhile.
+    Looking {
+        pid: u32,
+    },
+    Looked(Change),
 }
 
 pub struct Collector {
@@ -49,6 +58,8 @@ pub struct Collector {
     shrunk: FxHashSet<u32>,
     /// Processes that ran code of which we have no mapping, or whose code changed with no record.
     puzzling: FxHashSet<u32>,
+    /// Processes that have not changed since a second look at them began.
+    unchanged: FxHashSet<u32>,
     blind: bool,
     was_blind: bool,
     /// Whether user code was sampled in a process whose mappings we lack, and outside our pid namespace.
@@ -82,6 +93,7 @@ impl Collector {
             only: target.selects_ids().then(|| target.processes.clone()),
             shrunk: FxHashSet::default(),
             puzzling: FxHashSet::default(),
+            unchanged: FxHashSet::default(),
             blind: false,
             was_blind: false,
             saw_unread: false,
@@ -224,14 +236,14 @@ impl Collector {
     fn advance(&mut self, until: u64) {
         for (_, step) in self.timeline.take_until(until) {
             match step {
-                Step::Process(change) => {
-                    match (&mut self.deferred, change.pid()) {
-                        (Some(deferred), Some(pid)) => deferred.forget(pid),
-                        (Some(deferred), None) => deferred.forget_all(),
-                        (None, _) => {}
-                    }
-                    self.processes.apply(change);
+                Step::Process(change) => self.apply(change),
+                Step::Looking { pid } => drop(self.unchanged.insert(pid)),
+                Step::Looked(change)
+                    if change.pid().is_some_and(|pid| self.unchanged.contains(&pid)) =>
+                {
+                    self.apply(change)
                 }
+                Step::Looked(_) => {}
                 Step::KernelCode { start, length, name } => {
                     self.locations.update_kernel(start, length, name)
                 }
@@ -239,6 +251,18 @@ impl Collector {
                 Step::Sample(sample) => self.take_sample(sample),
             }
         }
+    }
+
+    fn apply(&mut self, change: Change) {
+        match (&mut self.deferred, change.pid()) {
+            (Some(deferred), Some(pid)) => deferred.forget(pid),
+            (Some(deferred), None) => deferred.forget_all(),
+            (None, _) => {}
+        }
+        if let Some(pid) = change.pid() {
+            self.unchanged.remove(&pid);
+        }
+        self.processes.apply(change);
     }
 
     fn take_sample(&mut self, sample: Box<Sample>) {
@@ -286,7 +310,13 @@ impl Collector {
             self.scan(capture);
         } else {
             // Moving a mapping with `mremap` leaves no record.
-            puzzling.into_iter().for_each(|pid| self.snapshot(pid));
+            for pid in puzzling {
+                let before = capture::now();
+                if let Some(change) = Change::snapshot(pid, &mut self.files) {
+                    self.timeline.push(before, Step::Looking { pid });
+                    self.timeline.push(capture::now(), Step::Looked(change));
+                }
+            }
         }
         for pid in std::mem::take(&mut self.shrunk) {
             let before = capture::now();

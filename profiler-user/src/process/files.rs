@@ -25,6 +25,8 @@ pub struct Files {
     all: Vec<Arc<File>>,
     /// The latest version of each file that was found. Holding it keeps its inode from reuse.
     found: FxHashMap<FileKey, Id<File>>,
+    /// The inode generation of each found file, where a record gave it.
+    generations: FxHashMap<Id<File>, u32>,
     missing: FxHashMap<(FileKey, Unnamed), Id<File>>,
     roots: Roots,
     /// How many more files may each keep a descriptor.
@@ -41,6 +43,7 @@ impl Files {
         Self {
             all: Vec::new(),
             found: <_>::default(),
+            generations: <_>::default(),
             missing: <_>::default(),
             roots,
             spare_descriptors,
@@ -75,11 +78,22 @@ impl Files {
 
     fn hold(&mut self, tid: u32, mapping: &Mapping, mapped_at: Option<u64>) -> Id<File> {
         let key = &mapping.file;
-        if let Some(&id) = self.found.get(key).filter(|id| self.get(**id).is_unchanged()) {
+        // A record may be about the file that had the inode before the one that is held.
+        let is_same = |id: &&Id<File>| match (mapping.generation, self.generations.get(*id)) {
+            (0, _) => true,
+            (wanted, Some(known)) => wanted == *known,
+            (wanted, None) => self.get(**id).locate().is_ok_and(|fd| has_generation(&fd, wanted)),
+        };
+        if let Some(&id) =
+            self.found.get(key).filter(is_same).filter(|id| self.get(**id).is_unchanged())
+        {
             return id;
         }
         let found = self.find(tid, mapping, mapped_at);
-        self.add(key, found)
+        let is_known = found.is_ok() && mapping.generation != 0;
+        let id = self.add(key, found);
+        self.generations.extend(is_known.then_some((id, mapping.generation)));
+        id
     }
 
     fn add(

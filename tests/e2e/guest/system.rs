@@ -29,7 +29,7 @@ fn with_two_capabilities(folder: &TempDir) -> Command {
 }
 
 #[test]
-#[ignore = "changes sysctls: runs in the x86-64 guests"]
+#[ignore = "changes sysctls: runs in the 6.1 guest"]
 fn two_capabilities_are_enough_for_ones_own_program() {
     let (_allowed, folder) = (Setting::sysctl("perf_event_paranoid", "2"), scratch());
     let recorded =
@@ -54,7 +54,7 @@ fn two_capabilities_are_enough_for_ones_own_program() {
 }
 
 #[test]
-#[ignore = "changes sysctls: runs in the x86-64 guests"]
+#[ignore = "changes sysctls: runs in the 6.1 guest"]
 fn debians_paranoia_is_named_with_its_fix() {
     let (_forbidden, folder) = (Setting::sysctl("perf_event_paranoid", "3"), scratch());
     let fix = "sudo sysctl kernel.perf_event_paranoid=2";
@@ -68,7 +68,7 @@ fn debians_paranoia_is_named_with_its_fix() {
 }
 
 #[test]
-#[ignore = "changes sysctls: runs in the x86-64 guests"]
+#[ignore = "changes sysctls: runs in the 6.1 guest"]
 fn hidden_kernel_addresses_cost_only_kernel_names() {
     let _hidden = Setting::sysctl("kptr_restrict", "2");
     let recorded = record(&["--", &SYSCALLS.path(), "1"]);
@@ -87,7 +87,7 @@ fn hidden_kernel_addresses_cost_only_kernel_names() {
 }
 
 #[test]
-#[ignore = "changes sysctls: runs in the x86-64 guests"]
+#[ignore = "changes sysctls: runs in the 6.1 guest"]
 fn softirqs_stand_apart_even_without_kernel_names() {
     let share = || record(&["--", &UDP.path(), "3"]).folded.share_under(&["[softirq]", "NET_RX"]);
     let with_names = share();
@@ -97,7 +97,7 @@ fn softirqs_stand_apart_even_without_kernel_names() {
 }
 
 #[test]
-#[ignore = "changes sysctls: runs in the x86-64 guests"]
+#[ignore = "changes sysctls: runs in the 6.1 guest"]
 fn a_rate_above_the_limit_is_refused_and_a_default_gives_way() {
     // The kernel refuses a new limit while its throttle is off.
     let _throttle = Setting::sysctl("perf_cpu_time_max_percent", "99");
@@ -112,7 +112,7 @@ fn a_rate_above_the_limit_is_refused_and_a_default_gives_way() {
 }
 
 #[test]
-#[ignore = "takes CPUs offline: runs in the x86-64 guests"]
+#[ignore = "takes CPUs offline: runs in the 6.1 guest"]
 fn a_cpu_that_comes_online_joins_each_time() {
     let offline = Setting::offline(1);
     let recorder = Recorder::start(&["--name", "alpha", "--name", "beta"]);
@@ -133,7 +133,7 @@ fn a_cpu_that_comes_online_joins_each_time() {
 }
 
 #[test]
-#[ignore = "needs a machine that is otherwise idle: runs in the x86-64 guests"]
+#[ignore = "needs a machine that is otherwise idle: runs in the 6.1 guest"]
 fn a_softirq_on_an_idle_cpu_counts_though_the_idle_loop_does_not() {
     // Packet steering has the idle CPU 1 receive what CPU 0 sends.
     let _steering = Setting::new("/sys/class/net/lo/queues/rx-0/rps_cpus", "2");
@@ -153,7 +153,7 @@ fn a_softirq_on_an_idle_cpu_counts_though_the_idle_loop_does_not() {
 }
 
 #[test]
-#[ignore = "loads a kernel module: runs in the x86-64 guests"]
+#[ignore = "loads a kernel module: runs in the 6.1 guest"]
 fn a_module_that_is_loaded_mid_run_is_named() {
     super::assert_in_guest();
     let folder = scratch();

@@ -25,7 +25,7 @@ fn a_library_that_is_cut_short_again_and_again_costs_only_its_names() {
     ])
     .folded;
     folded.only(&["alpha"]).assert_mostly(0.9, &["main", "alpha_work"]);
-    assert!(folded.under(&["[lib.so]"]) > 0, "{folded}");
+    assert!(folded.under(&["tricks", "with_first"]) > 100, "{folded}");
 }
 
 #[test]

@@ -165,11 +165,16 @@ fn time_in_the_vdso_has_a_name_or_says_vdso() {
 #[test]
 fn a_plt_stub_is_named_after_its_callee() {
     for program in [
-        TRICKS,
-        Program::new("tricks-guarded", "tricks.c", "-pthread -fcf-protection -Wl,-z,now,-z,ibtplt"),
+        Program::new("stub-lazy", "tricks.c", "-pthread -fno-pie -no-pie -Wl,-z,norelro"),
+        Program::new(
+            "stub-guarded",
+            "tricks.c",
+            "-pthread -fno-pie -no-pie -fcf-protection -Wl,-z,norelro,-z,ibtplt",
+        ),
     ] {
-        let folded = record(&["-F", "5000", "--", &program.path(), "stub"]).folded;
-        assert!(folded.under(&["fileno_unlocked@plt"]) > 0, "{folded}");
+        record(&["--", &program.path(), "stub"])
+            .folded
+            .assert_mostly(0.9, &["main", "call_stub", "fileno@plt"]);
     }
 }
 

@@ -43,7 +43,7 @@ pub const GUESTS: &[Guest] = &[
         machine: "-smp 2",
         cgroups: "v2",
         packages: RUNC,
-        tests: &["core::", "guest::system::"],
+        tests: &["core::"],
     },
     Guest {
         name: "arm64",
