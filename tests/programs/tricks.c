@@ -78,10 +78,11 @@ static void leave(int signal) { _exit(0); }
 
 // Makes a PLT stub jump to itself, and stays in it. Needs a build at a fixed address.
 FRAME void call_stub(void) {
-    extern void *_GLOBAL_OFFSET_TABLE_[];
+    extern void *_DYNAMIC[];
     int (*volatile stub)(FILE *) = fileno;
     stub(stdin);
-    void **slot = _GLOBAL_OFFSET_TABLE_, *function = dlsym(RTLD_NEXT, "fileno");
+    // The slots follow the dynamic section.
+    void **slot = _DYNAMIC, *function = dlsym(RTLD_NEXT, "fileno");
     while (*slot != function) slot++;
     *slot = stub;
     signal(SIGVTALRM, leave);

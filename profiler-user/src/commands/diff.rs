@@ -13,7 +13,7 @@ use crate::formats::{Difference, both_sides};
 use crate::profile::Profile;
 use crate::profile::compare::{Comparison, MIN_GATED_SAMPLES};
 use crate::profile::text::{count, percent, printable};
-use crate::symbols::later;
+use crate::symbols::{later, stable_name};
 use crate::ui::{self, Verbosity};
 
 /// The change that advice on the number of samples aims at, without `--fail-above`.
@@ -96,6 +96,7 @@ fn side(args: &Args, paths: &[PathBuf]) -> Result<Vec<Profile>> {
     let (mut runs, debug_dirs) = (load_all(paths)?, args.debug_dirs.checked()?);
     for run in &mut runs {
         later::add_names(run, debug_dirs);
+        run.functions.iter_mut().for_each(|it| it.name = stable_name(&it.name).to_owned());
         if let Cow::Owned(narrowed) = args.show.drawing(run).profile {
             *run = narrowed;
         }
@@ -121,27 +122,39 @@ fn notes(args: &Args, comparison: &Comparison) -> Vec<String> {
     notes.extend(comparison.samples_needed(aim).map(|it| {
         format!("To show {} would take about {} samples a side.", percent(aim), count(it))
     }));
+    if let Some(limit) = args.fail_above
+        && let regressions @ [_, ..] = &comparison.regressions(limit, args.absolute)[..]
+    {
+        notes.insert(
+            0,
+            format!("The gate failed, with a regression {}.", verdict(limit, regressions)),
+        );
+    }
     if comparison.assumes_independence {
         notes.push("The input has no slices of time, so the intervals assume independent samples and may be too narrow.".into());
     }
     notes
 }
 
+fn verdict(limit: f64, regressions: &[&str]) -> String {
+    format!("of more than {}: {}", percent(limit), regressions.join(", "))
+}
+
 fn gate(comparison: &Comparison, limit: f64, absolute: bool) -> Result<u8> {
     let fewest = comparison.samples_before.min(comparison.samples_after);
     ensure!(
         fewest >= MIN_GATED_SAMPLES,
-        "{fewest} samples on a side are too few to pass a gate\n  record at least {}: for longer, or with a higher -F",
+        "{fewest} samples on a side are too few to pass a gate\n  record at least 1,000, and about {} to show a change of that size: for longer, or with a higher -F",
         count(comparison.samples_needed(limit).unwrap_or(MIN_GATED_SAMPLES))
     );
     let regressions = comparison.regressions(limit, absolute);
     if regressions.is_empty() {
+        ensure!(
+            comparison.smallest_visible_change.is_some(),
+            "no function has another to be judged against\n  add --absolute, or filter less"
+        );
         return Ok(0);
     }
-    ui::say(&printable(&format!(
-        "regression of more than {}: {}",
-        percent(limit),
-        regressions.join(", ")
-    )));
+    ui::say(&printable(&format!("regression {}", verdict(limit, &regressions))));
     Ok(3)
 }

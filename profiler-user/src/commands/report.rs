@@ -37,6 +37,14 @@ pub fn run(args: &Args) -> Result<()> {
     }
     later::add_names(&mut profile, args.debug_dirs.checked()?);
     let drawing = args.show.drawing(&profile);
+    if drawing.profile.rows.is_empty() {
+        let why = if profile.recording.foreign {
+            "; another tool's profile has no times, processes or containers"
+        } else {
+            ""
+        };
+        log::info!("no samples are left to show{why}");
+    }
     outputs.write_drawings(|format| format.write(&drawing));
     outputs.write_summary(|| Summary::of(&drawing.profile));
     outputs.finish()

@@ -105,6 +105,8 @@ impl Show {
                 (Path::new("flamegraph.svg"), Format::Svg),
                 (Path::new("profile.pb.gz"), Format::Pprof),
             ]
+        } else if unasked && self.summary.as_deref() == Some(stdout) {
+            Vec::new()
         } else if self.outputs.is_empty() {
             vec![(stdout, self.format.unwrap_or(Format::Text))]
         } else {

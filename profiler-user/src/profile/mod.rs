@@ -17,7 +17,7 @@ pub mod example;
 
 pub use code::{Function, Line, Location, Module, ModuleKind, Segment, Unnamed};
 pub use list::{Id, Interner, List};
-pub use recording::{Handler, HandlerKind, Overhead, Rate, Recording, Warning};
+pub use recording::{FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate, Recording, Warning};
 
 use interrupts::Interrupt;
 

@@ -2,6 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
+/// Stands for the event of folded stacks, which name none. Their events are thousandths of a count.
+pub const FOLDED_EVENT: &str = "folded counts";
+
 /// Stored as JSON in the profile, so a field may be added with a default but never renamed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -119,6 +122,7 @@ impl Recording {
         match (self.weighs_samples(), self.is_clock()) {
             (true, _) => "samples",
             (_, true) => "nanoseconds",
+            _ if self.event == FOLDED_EVENT => "thousandths",
             _ => self.event_name(),
         }
     }

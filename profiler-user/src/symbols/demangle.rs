@@ -20,6 +20,14 @@ pub fn demangle(symbol: &str) -> (String, String) {
     (short, full[..full.floor_char_boundary(MAX_NAME_BYTES)].to_owned())
 }
 
+/// A name that another tool demangled, without what differs from build to build.
+pub fn stable_name(name: &str) -> &str {
+    let name = without_suffixes(name);
+    let is_hash =
+        |hash: &str| hash.len() == 16 && hash.bytes().all(|byte| byte.is_ascii_hexdigit());
+    name.rsplit_once("::h").filter(|(_, hash)| is_hash(hash)).map_or(name, |(path, _)| path)
+}
+
 pub fn is_mangled(symbol: &str) -> bool {
     symbol.starts_with("_Z") || symbol.starts_with("_R")
 }

@@ -10,6 +10,7 @@ mod namer;
 mod protocol;
 pub mod worker;
 
+pub use demangle::stable_name;
 pub use elf::{Go, Image, Section};
 pub use namer::{Job, Namer, Subject};
 pub use protocol::Reply;

@@ -20,10 +20,8 @@ fn of_two_containers_and_the_host_only_the_one_asked_for_shows() {
             "{folded}"
         );
         folded.assert_mostly(0.98, &["main", function]);
-        assert!(
-            recorded.total("sent") < recorded.total("runs") * 3 / 4,
-            "the kernel does the filtering"
-        );
+        let unwanted = |total| recorded.total(total) - recorded.samples();
+        assert!(unwanted("sent") < unwanted("runs") / 2, "the kernel does the filtering");
     }
 }
 

@@ -88,3 +88,25 @@ fn the_pictures_show_code_that_vanished_and_few_samples_never_pass() {
         &["same -e"],
     );
 }
+
+#[test]
+fn names_match_across_builds_and_a_gate_that_can_judge_nothing_fails() {
+    let folder = scratch();
+    for (name, hash, clone) in [("a", "0123456789abcdef", 1), ("b", "fedcba9876543210", 2)] {
+        std::fs::write(
+            folder.path().join(name),
+            format!("m;f::h{hash} 5000\nm;g.llvm.{clone} 5000\n"),
+        )
+        .unwrap();
+    }
+    let gate = |options: &[&str]| {
+        bpfprof(&["diff", "a", "b", "--fail-above", "5"])
+            .args(options)
+            .current_dir(&folder)
+            .output()
+            .unwrap()
+    };
+    let passed = gate(&["--summary", "-"]);
+    assert!(passed.status.success() && text(&passed.stdout).contains(r#""name": "g""#));
+    assert_refused(&gate(&["--focus", "^f$", "-o", "out.txt"]), 1, &["--absolute"]);
+}

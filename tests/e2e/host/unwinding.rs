@@ -17,11 +17,12 @@ fn processes_that_live_for_milliseconds_get_whole_stacks() {
 fn go_keeps_its_callers_in_leaves_and_through_c() {
     let recorded = record(&["-U", "--", &Program::new("go-calls", "calls.go", "").path()]);
     let folded = &recorded.folded;
+    // A sample in the runtime's signal handler is on another stack, and may be broken.
     folded.only(&["main.leaf"]).assert_mostly(
-        1.0,
+        0.9,
         &["runtime.goexit", "runtime.main", "main.main", "main.brief", "main.leaf"],
     );
-    folded.only(&["main.brief"]).assert_mostly(1.0, &["main.main", "main.brief"]);
+    folded.only(&["main.brief"]).assert_mostly(0.98, &["main.main", "main.brief"]);
     // Until the kernel has the tables, it sends only C's stack and not the goroutine's.
     assert!(
         folded.only(&["c_leaf"]).share_under(&["main.main", "main.inC", "c_work", "c_leaf"]) > 0.9,

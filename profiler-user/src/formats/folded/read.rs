@@ -6,7 +6,8 @@ use rustc_hash::FxHashMap;
 use crate::formats::input::MAX_DEPTH;
 use crate::profile::text::printable;
 use crate::profile::{
-    Function, Id, Interner, Line, Location, Profile, Recording, Row, Slice, Stack, Task,
+    FOLDED_EVENT, Function, Id, Interner, Line, Location, Profile, Recording, Row, Slice, Stack,
+    Task,
 };
 
 /// Sums of weights must stay exact in a float.
@@ -95,23 +96,19 @@ impl<'a> Reader<'a> {
         ensure!(total < MAX_TOTAL, "its counts add up to more than 2^53");
         // Counts that are mostly fractions would be rounded away.
         let distortion: f64 = self.weights.iter().map(|it| (it - it.round()).abs()).sum();
-        let (scale, event) =
-            if distortion > total / 4.0 { (1000.0, "thousandths") } else { (1.0, "samples") };
-        let recording = Recording {
-            foreign: true,
-            event: event.into(),
-            target: "folded stacks".into(),
-            ..Recording::default()
-        };
+        let mixed_rates = distortion > total / 10.0;
+        let (event, target) = (FOLDED_EVENT.into(), "folded stacks".into());
+        let recording =
+            Recording { foreign: true, mixed_rates, event, target, ..Recording::default() };
         let row = |(index, weight): (usize, &f64)| {
-            let samples = (weight * scale).round() as u64;
+            let [samples, events] = [1.0, 1000.0].map(|scale| (weight * scale).round() as u64);
             Row {
                 stack: Id::at(index),
                 task: Id::at(0),
                 cpu: None,
                 slice: Slice::default(),
                 samples,
-                events: samples,
+                events,
             }
         };
         Ok(Profile {

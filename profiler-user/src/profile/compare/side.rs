@@ -19,7 +19,8 @@ pub struct Costs {
 
 impl Costs {
     pub fn total(&self) -> f64 {
-        self.by_block.iter().sum()
+        // The sum of no floats is minus zero, which would be printed so.
+        self.by_block.iter().sum::<f64>() + 0.0
     }
 
     pub fn minus(&self, part: &Self) -> Self {

@@ -118,7 +118,7 @@ function showFacts() {
   document.title = element("title", HTMLElement).textContent = data.title;
   element("about", HTMLElement).textContent = data.changes ? "Widths are the mean of before and after" : data.about;
   const summary = data.summary;
-  const shares = summary ? Object.entries({ ...summary.shares, "whole stacks": summary.complete_stacks, "named frames": summary.named_frames }) : [];
+  const shares = summary ? Object.entries({ user: null, kernel: null, softirq: null, ...summary.shares, "whole stacks": summary.complete_stacks, "named frames": summary.named_frames }) : [];
   const counts = summary ? Object.entries({ samples: summary.samples, lost: summary.lost_samples }) : [];
   const figures = [...counts.map(([name, count]) => [name, count.toLocaleString("en")]), ...shares.map(([name, share]) => [name, share === null ? "unseen" : percent(share)])];
   for (const [name, value] of figures) element("figures", HTMLElement).appendChild(document.createElement("div")).append(withText("dt", name), withText("dd", value));
