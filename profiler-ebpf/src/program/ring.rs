@@ -22,10 +22,12 @@ fn own() -> Option<(*mut c_void, u64)> {
     Some((ring, unsafe { generated::bpf_ringbuf_query(ring, BPF_RB_AVAIL_DATA.into()) }))
 }
 
-/// Stacks may fill three quarters of the ring. The rest is kept for samples.
+/// Stacks may fill three quarters of the ring, and the ends of stacks a little more, so that large
+/// ones do not crowd out small ones. The rest is kept for samples.
 #[inline(always)]
-pub fn has_room_for_stack() -> bool {
-    own().is_some_and(|(_, unread)| unread < 3 * u64::from(config!(wake_bytes)))
+pub fn has_room_for_stack(is_small: bool) -> bool {
+    let sixteenths = if is_small { 15 } else { 12 };
+    own().is_some_and(|(_, unread)| 4 * unread < sixteenths * u64::from(config!(wake_bytes)))
 }
 
 /// Sends the first `bytes` of `record`, and returns whether there was room. Unless it is

@@ -98,7 +98,7 @@ impl Processes {
             Change::Sighted => self.blind = false,
             _ if self.blind => {}
             Change::Snapshot { pid, mut space } => {
-                space.renumber(self.serial);
+                space.renumber(self.serial, self.spaces.get(&pid).map(|before| &**before));
                 self.spaces.insert(pid, Rc::new(space));
             }
             Change::Mapped { pid, region, name } => {

@@ -56,9 +56,15 @@ impl AddressSpace {
         self.regions.values()
     }
 
-    /// Gives every region this serial.
-    pub(super) fn renumber(&mut self, serial: u32) {
-        self.regions.values_mut().for_each(|region| region.serial = serial);
+    /// Gives this serial to every region but those that were the same `before`.
+    pub(super) fn renumber(&mut self, serial: u32, before: Option<&Self>) {
+        for region in self.regions.values_mut() {
+            let old = before.and_then(|space| space.region_at(region.start));
+            let same = old.filter(|old| {
+                old.end >= region.end && old.code_at(region.start) == region.code_at(region.start)
+            });
+            region.serial = same.map_or(serial, |old| old.serial);
+        }
     }
 
     pub fn region_at(&self, address: u64) -> Option<&Region> {

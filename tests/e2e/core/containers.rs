@@ -19,7 +19,7 @@ fn of_two_containers_and_the_host_only_the_one_asked_for_shows() {
             1.0,
             "{folded}"
         );
-        folded.assert_mostly(0.98, &["main", function]);
+        folded.assert_mostly(0.98, &[function]);
         let unwanted = |total| recorded.total(total) - recorded.samples();
         assert!(unwanted("sent") < unwanted("runs") / 2, "the kernel does the filtering");
     }

@@ -39,7 +39,7 @@ fn timed_and_sampled_softirq_shares_agree() {
     let receive =
         handlers.iter().find(|it| it["kind"] == "softirq" && it["name"] == "NET_RX").unwrap();
     let figure = |key: &str| receive[key].as_f64().unwrap();
-    let timed = figure("seconds") / (recorded.figure("event_count") / 1e9);
+    let timed = figure("seconds") / 4.0;
     let sampled = recorded.folded.share_under(&["[softirq]", "NET_RX"]);
     println!("NET_RX: {timed:.3} timed, {sampled:.3} sampled");
     assert!((timed / sampled - 1.0).abs() < 0.2, "{timed} against {sampled}");

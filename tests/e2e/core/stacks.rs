@@ -43,12 +43,9 @@ fn system_calls_stand_in_the_kernel_tower_under_their_callers() {
         0.5,
         samples,
     );
-    assert_share(
-        "user",
-        split.share_under(&["[user]", "syscalls", "main", "compute"]),
-        0.5,
-        samples,
-    );
+    assert_share("compute", split.share_under(&["syscalls", "main", "compute"]), 0.5, samples);
+    // It reads its clock by a system call, which is slow in an emulator.
+    assert!(split.only(&["compute"]).share_under(&["[user]"]) > 0.7, "{split}");
     assert_eq!(split.only(&["[user]"]).text.matches("_[k]").count(), 0);
     assert!(split.only(&["[kernel]"]).share_under(&["get_random_bytes_user_[k]"]) > 0.7, "{split}");
 

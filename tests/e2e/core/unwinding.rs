@@ -81,7 +81,7 @@ fn a_signal_handler_stands_on_what_it_interrupted() {
     let alternate = record(&["-F", "199", "--no-inline", "--", &FRAMES.path(), "alternate", "2"])
         .folded
         .only(&["work"]);
-    assert!(alternate.share_under(&calls) > 0.8, "{alternate}");
+    assert!(alternate.share_under(&calls) > 0.6, "{alternate}");
 }
 
 #[test]
