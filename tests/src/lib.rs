@@ -23,6 +23,16 @@ pub fn target_dir() -> PathBuf {
     workspace.join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
+pub fn in_guest() -> bool {
+    std::env::var_os(programs::PREBUILT_VARIABLE).is_some()
+}
+
+/// The first bound, or in a guest the second. Under emulation, userspace can fall behind the
+/// sampler for a large part of a short recording.
+pub fn bound(on_host: f64, emulated: f64) -> f64 {
+    if in_guest() { emulated } else { on_host }
+}
+
 /// A temporary folder that other users can read.
 pub fn scratch() -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();

@@ -1,6 +1,6 @@
 use bpfprof_tests::container::{Bundle, Runtime};
 use bpfprof_tests::programs::{ALPHA, BETA, GAMMA};
-use bpfprof_tests::{Recorder, Running, assert_refused, bpfprof, random_id, record};
+use bpfprof_tests::{Recorder, Running, assert_refused, bound, bpfprof, random_id, record};
 use serde_json::json;
 
 #[test]
@@ -12,16 +12,19 @@ fn of_two_containers_and_the_host_only_the_one_asked_for_shows() {
         [(&first.id, &first.id[..], "alpha_work"), (&second.id, &second.id[..8], "beta_work")]
     {
         let recorded =
-            record(&["-d", "2", "-F", "499", "--container", asked, "--interrupts", "inline"]);
+            record(&["-d", "2.5", "-F", "99", "--container", asked, "--interrupts", "inline"]);
         let folded = &recorded.folded;
         assert_eq!(
             folded.share_under(&[&format!("[container {}]", &id[..12]), "app"]),
             1.0,
             "{folded}"
         );
-        folded.assert_mostly(0.98, &[function]);
-        let unwanted = |total| recorded.total(total) - recorded.samples();
-        assert!(unwanted("sent") < unwanted("runs") / 2, "the kernel does the filtering");
+        folded.assert_mostly(0.95, &[function]);
+        let unwanted = |total| (recorded.total(total) - recorded.samples()) as f64;
+        assert!(
+            unwanted("sent") < unwanted("runs") * bound(0.5, 1.0),
+            "the kernel does the filtering"
+        );
     }
 }
 

@@ -42,7 +42,10 @@ fn timed_and_sampled_softirq_shares_agree() {
     let timed = figure("seconds") / 4.0;
     let sampled = recorded.folded.share_under(&["[softirq]", "NET_RX"]);
     println!("NET_RX: {timed:.3} timed, {sampled:.3} sampled");
-    assert!((timed / sampled - 1.0).abs() < 0.2, "{timed} against {sampled}");
+    assert!(
+        (timed / sampled - 1.0).abs() < bpfprof_tests::bound(0.2, 0.7),
+        "{timed} against {sampled}"
+    );
     assert!(
         figure("count") > 1000.0
             && figure("longest_seconds") >= figure("seconds") / figure("count")

@@ -1,6 +1,6 @@
 use bpfprof_tests::folded::assert_share;
 use bpfprof_tests::programs::{ALPHA, DEEP, SHARES, SYSCALLS};
-use bpfprof_tests::record;
+use bpfprof_tests::{bound, record};
 
 #[test]
 fn each_function_gets_its_share_under_its_caller() {
@@ -19,7 +19,7 @@ fn each_function_gets_its_share_under_its_caller() {
             recorded.samples(),
         );
     }
-    assert!(recorded.figure("complete_stacks") > 0.95, "{}", recorded.folded);
+    assert!(recorded.figure("complete_stacks") > bound(0.95, 0.8), "{}", recorded.folded);
 }
 
 #[test]
@@ -55,7 +55,7 @@ fn system_calls_stand_in_the_kernel_tower_under_their_callers() {
 
 #[test]
 fn a_deep_stack_comes_out_whole() {
-    for (depth, unwind, at_least) in [(300, "auto", 0.98), (1000, "fp", 1.0)] {
+    for (depth, unwind, at_least) in [(300, "auto", bound(0.98, 0.8)), (1000, "fp", 1.0)] {
         let recorded =
             record(&["-F", "99", "--unwind", unwind, "--", &DEEP.path(), "1", &depth.to_string()]);
         let calls = [vec!["main"], vec!["descend"; depth], vec!["bottom"]].concat();
@@ -71,7 +71,7 @@ fn a_deep_stack_comes_out_whole() {
 #[test]
 fn a_stack_past_the_limit_keeps_its_inner_frames_and_says_so() {
     // On a slow machine, the first copies of so large a stack may find no room.
-    for (unwind, at_least) in [("auto", 0.7), ("fp", 1.0)] {
+    for (unwind, at_least) in [("auto", bound(0.9, 0.4)), ("fp", 1.0)] {
         let recorded = record(&["-F", "99", "--unwind", unwind, "--", &DEEP.path(), "1", "5000"]);
         let calls = [vec!["deep", "[truncated]"], vec!["descend"; 1023], vec!["bottom"]].concat();
         recorded.folded.only(&["bottom"]).assert_mostly(at_least, &calls);

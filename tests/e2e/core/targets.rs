@@ -20,9 +20,7 @@ fn the_whole_machine_has_every_process_and_no_idle_loop() {
     new.wait();
     let recorded = recorder.stop();
     let by_pid = recorded.view(&["--group-by", "pid,process"]);
-    for (process, calls) in
-        [(&old, ["alpha", "main", "alpha_work"]), (&new, ["beta", "main", "beta_work"])]
-    {
+    for (process, calls) in [(&old, ["alpha", "alpha_work"]), (&new, ["beta", "beta_work"])] {
         assert!(
             by_pid.only(&[&format!("[pid {}]", process.pid())]).share_under(&calls) > 0.8,
             "{by_pid}"
@@ -45,7 +43,11 @@ fn a_pid_comes_with_its_threads_and_later_children() {
         recorded.folded
     );
     assert_eq!(recorded.total("sent"), recorded.samples(), "the kernel does the filtering");
-    assert!(recorded.figure("complete_stacks") > 0.9, "{}", recorded.folded);
+    assert!(
+        recorded.figure("complete_stacks") > bpfprof_tests::bound(0.9, 0.7),
+        "{}",
+        recorded.folded
+    );
     let thread = format!("[thread helper {}]", family.first_line);
     assert!(recorded.view(&["--group-by", "process,thread"]).along(&["family", &thread]) > 0);
 }

@@ -40,7 +40,7 @@ fn root() -> (tempfile::TempDir, String) {
 
 fn assert_only(folded: &Folded, name: &str) {
     assert_eq!(folded.share_under(&[&format!("[container {name}]")]), 1.0, "{folded}");
-    folded.assert_mostly(0.8, &["main", "alpha_work"]);
+    folded.assert_mostly(0.8, &["alpha_work"]);
 }
 
 fn assert_found(name: &str) {

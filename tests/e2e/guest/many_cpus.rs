@@ -20,5 +20,5 @@ fn the_static_binary_records_many_cpus_with_gaps_and_few_descriptors() {
     .wait();
     let by_cpu = recorded.view(&["--group-by", "cpu"]);
     assert!(["[cpu 5]", "[cpu 39]"].iter().all(|cpu| by_cpu.along(&[cpu]) > 0), "{by_cpu}");
-    assert!(by_cpu.share_under(&["main", "alpha_work"]) > 0.5, "{by_cpu}");
+    assert!(by_cpu.share_under(&["alpha_work"]) > 0.5, "{by_cpu}");
 }

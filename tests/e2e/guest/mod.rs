@@ -8,8 +8,10 @@ mod pmu;
 mod system;
 
 fn assert_in_guest() {
-    let in_guest = std::env::var_os(bpfprof_tests::programs::PREBUILT_VARIABLE).is_some();
-    assert!(in_guest, "CANNOT RUN HERE: this changes the machine, so it runs only in a guest");
+    assert!(
+        bpfprof_tests::in_guest(),
+        "CANNOT RUN HERE: this changes the machine, so it runs only in a guest"
+    );
 }
 
 /// Sets a file under `/proc/sys` or `/sys` until it is dropped.
