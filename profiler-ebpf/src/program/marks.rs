@@ -57,6 +57,7 @@ fn mark_if_named(pid: u32, name: Untyped) {
     // SAFETY: the same bytes; words are only quicker to clear.
     let key = unsafe { &mut *(&raw mut key).cast::<[u8; NAME_BYTES]>() };
     name.read_string(key);
+    #[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would overflow the stack")]
     if NAMES.get_ptr(&*key).is_some() {
         set(pid, get(pid) | mark::NAMED);
     }
