@@ -56,7 +56,7 @@ fn a_name_follows_its_container_through_an_exec_and_a_restart() {
     ]);
     Running::spawn(&mut runtime.command(&["exec", "web", "/later", "0.5"])).wait();
     drop(first);
-    runtime.run("web", bundle(GAMMA, "1")).process.wait();
+    runtime.run("web", bundle(GAMMA, &bound(1.0, 3.0).to_string())).process.wait();
     let recorded = recorder.stop();
     let folded = recorded.view(&["--interrupts", "inline"]);
     assert_eq!(folded.share_under(&["[container web]"]), 1.0, "{folded}");
@@ -104,8 +104,8 @@ fn the_whole_machine_ranks_containers_that_came_and_went() {
     let recorder = Recorder::start(&["-e", "cpu-clock", "--runtime-root", runtime.root()]);
     let (short, long) =
         (format!("short-{}", &random_id()[..6]), format!("long-{}", &random_id()[..6]));
-    runtime.run(&short, bundle(ALPHA, "0.5")).process.wait();
-    runtime.run(&long, bundle(BETA, "2")).process.wait();
+    runtime.run(&short, bundle(ALPHA, &bound(0.5, 2.5).to_string())).process.wait();
+    runtime.run(&long, bundle(BETA, &bound(2.0, 4.0).to_string())).process.wait();
     let recorded = recorder.stop();
     assert!(
         recorded.folded.under(&[&format!("[container {short}]"), "app", "alpha_work"]) > 25,
