@@ -10,10 +10,23 @@ use super::Guest;
 use crate::build::Architecture;
 use crate::shell::command;
 
+const MAX_BOOTS: u32 = 3;
 const TIME_LIMIT_SECONDS: u32 = 600;
 
 /// Shows the console, and returns whether tests ran and all of them passed.
 pub fn boot(guest: &Guest, kernel: &Path, image: &Path) -> Result<bool> {
+    for _ in 0..MAX_BOOTS {
+        match boot_once(guest, kernel, image)? {
+            Some(passed) => return Ok(passed),
+            None => println!("BOOTING AGAIN: the guest's kernel died of a stray int3"),
+        }
+    }
+    Ok(false)
+}
+
+/// `None` if the kernel died of an `int3`. It patches its own code through one, and an emulated CPU
+/// can still run that after it has been removed.
+fn boot_once(guest: &Guest, kernel: &Path, image: &Path) -> Result<Option<bool>> {
     let console = match guest.architecture {
         Architecture::X86_64 => "ttyS0",
         Architecture::Arm64 => "ttyAMA0",
@@ -26,12 +39,14 @@ pub fn boot(guest: &Guest, kernel: &Path, image: &Path) -> Result<bool> {
     qemu.arg("-kernel").arg(kernel).arg("-initrd").arg(image);
     qemu.args(["-append", &format!("console={console} quiet loglevel=3 panic=-1 mitigations=off")]);
     let mut child = qemu.stdin(Stdio::null()).stdout(Stdio::piped()).spawn()?;
-    let (mut ran, mut passed) = (false, false);
+    let (mut ran, mut passed, mut stray_trap) = (false, false, false);
     for line in BufReader::new(child.stdout.take().context("QEMU has no console")?).split(b'\n') {
         let line = String::from_utf8_lossy(&line?).trim_end().to_owned();
         ran |= line.starts_with("test result: ok") && !line.contains(" 0 passed");
         passed |= line == "guest status 0";
+        stray_trap |= line.contains("int3: 0000");
         println!("{line}");
     }
-    Ok(child.wait()?.success() && ran && passed)
+    let passed = child.wait()?.success() && ran && passed;
+    Ok((passed || !stray_trap).then_some(passed))
 }
