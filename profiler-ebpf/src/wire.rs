@@ -134,3 +134,6 @@ pub struct HandlerTimes {
     pub nanoseconds: u64,
     pub longest: u64,
 }
+
+/// Room for the longest symbol, its offset and size, and its module.
+pub const DESCRIPTION_BYTES: usize = 640;

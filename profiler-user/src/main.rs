@@ -12,6 +12,11 @@ mod ui;
 mod unwind;
 mod worker;
 
+/// musl's own allocator spends most of its time giving memory back to the kernel.
+#[cfg(target_env = "musl")]
+#[global_allocator]
+static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
+
 fn main() -> std::process::ExitCode {
     commands::run().into()
 }

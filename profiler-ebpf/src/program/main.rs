@@ -13,6 +13,7 @@ macro_rules! config {
 
 mod arch;
 mod cgroup;
+mod describe;
 mod interrupts;
 mod kernel;
 mod marks;

@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
-use profiler_ebpf::tables::{MAX_REGIONS, PAGE_BYTES, Page, View, page_key};
+use profiler_ebpf::tables::{MAX_REGIONS, PAGE_BYTES, Page, Row, View, page_key};
 use profiler_ebpf::unwind::{Rule, SKIPPED_FRAME, base};
 
 use crate::kernel::opaque;
@@ -88,12 +88,16 @@ fn look_up(pid: u32, serial: u32, address: u64, rule: &mut Rule) -> bool {
 #[inline(always)]
 fn in_page(file: u64, offset: u64) -> Option<Rule> {
     // SAFETY: userspace leaves a page's rules alone for long after it has removed the page.
-    let [mut first, mut count] = *unsafe { PAGES.get(page_key(file, offset)) }?;
+    let [first, mut count] = *unsafe { PAGES.get(page_key(file, offset)) }?;
+    let row = |index: u32| {
+        let rows: &[Row; 4] = bytemuck::cast_ref(RULES.get(first + index / 4)?);
+        Some(rows[opaque(index as usize) % 4])
+    };
+    let mut index = 0;
     for _ in 0..PAGE_BYTES.ilog2() {
         let half = count / 2;
-        let start = RULES.get(first + half)?.start;
-        first += half & mask_if_at_most(start.into(), offset % PAGE_BYTES) as u32;
+        index += half & mask_if_at_most(row(index + half)?[0].into(), offset % PAGE_BYTES) as u32;
         count -= half;
     }
-    RULES.get(first).copied()
+    RULES.get(first.wrapping_sub(row(index)?[1].into())).copied()
 }

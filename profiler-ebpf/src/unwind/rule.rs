@@ -2,7 +2,7 @@ use bytemuck::{Pod, Zeroable};
 
 /// How to find the caller from one instruction on. The CFA is the caller's stack pointer.
 #[repr(C)]
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Rule {
     /// In a table, the offset within its page at which the rule begins.
     pub start: u16,

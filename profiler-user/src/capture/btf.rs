@@ -11,9 +11,11 @@ const ENUM: u32 = 6;
 const ALIASES: [u32; 3] = [8, 9, 10];
 
 pub struct Btf<'a> {
-    /// Each type's words, by its id less one: name, info, size or type, and then its members.
-    types: Vec<&'a [u32]>,
-    /// The indices of the structs and enums.
+    /// Each type is its name, info, size or type, and then its members.
+    words: &'a [u32],
+    /// Where each type starts, by its id less one, and where the last ends.
+    starts: Vec<u32>,
+    /// The ids of the structs and enums.
     named: Vec<u32>,
     strings: &'a [u8],
 }
@@ -29,8 +31,8 @@ impl<'a> Btf<'a> {
         (magic as u16 == MAGIC).then_some(())?;
         let body = bytemuck::cast_slice::<u32, u8>(file).get(header as usize..)?;
         let section = |start: u32, length: u32| body.get(start as usize..)?.get(..length as usize);
-        let mut rest: &[u32] = bytemuck::try_cast_slice(section(type_start, type_length)?).ok()?;
-        let (mut types, mut named) = (Vec::new(), Vec::new());
+        let words: &[u32] = bytemuck::try_cast_slice(section(type_start, type_length)?).ok()?;
+        let (mut rest, mut starts, mut named) = (words, vec![0], Vec::new());
         while rest.len() >= 3 {
             let members = rest[1] as usize & 0xffff;
             let extra = match kind(rest) {
@@ -41,13 +43,17 @@ impl<'a> Btf<'a> {
                 _ => 0,
             };
             if matches!(kind(rest), STRUCT | ENUM) {
-                named.push(types.len() as u32);
+                named.push(starts.len() as u32);
             }
-            let (words, after) = rest.split_at_checked(3 + extra)?;
-            types.push(words);
-            rest = after;
+            rest = rest.get(3 + extra..)?;
+            starts.push((words.len() - rest.len()) as u32);
         }
-        Some(Self { types, named, strings: section(string_start, string_length)? })
+        Some(Self { words, starts, named, strings: section(string_start, string_length)? })
+    }
+
+    fn by_id(&self, id: u32) -> Option<&'a [u32]> {
+        let &[start, end] = self.starts.get(id.checked_sub(1)? as usize..)?.first_chunk()?;
+        Some(&self.words[start as usize..end as usize])
     }
 
     fn is_named(&self, offset: u32, name: &str) -> bool {
@@ -57,7 +63,7 @@ impl<'a> Btf<'a> {
     }
 
     fn find(&self, wanted: u32, name: &str) -> Option<&'a [u32]> {
-        let mut types = self.named.iter().map(|index| self.types[*index as usize]);
+        let mut types = self.named.iter().filter_map(|id| self.by_id(*id));
         types.find(|words| kind(words) == wanted && self.is_named(words[0], name))
     }
 
@@ -78,9 +84,9 @@ impl<'a> Btf<'a> {
         matches!(kind(outer), STRUCT | UNION).then_some(())?;
         outer[3..].chunks_exact(3).find_map(|member| {
             let bits = member[2] & 0xff_ffff;
-            let mut inner = *self.types.get(member[1].checked_sub(1)? as usize)?;
+            let mut inner = self.by_id(member[1])?;
             while ALIASES.contains(&kind(inner)) {
-                inner = self.types.get(inner[2].checked_sub(1)? as usize)?;
+                inner = self.by_id(inner[2])?;
             }
             match member[0] {
                 0 => self.member(inner, name).map(|(more, inner)| (bits + more, inner)),

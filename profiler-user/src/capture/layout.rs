@@ -4,6 +4,7 @@ use std::io::Read;
 
 use anyhow::{Context, Result};
 use bytemuck::Zeroable;
+use memmap2::MmapOptions;
 use profiler_ebpf::config::{self, Config, Layout};
 
 use super::btf::Btf;
@@ -15,10 +16,16 @@ pub fn read(hierarchies: &[Hierarchy]) -> Result<Config> {
     let mut file =
         std::fs::File::open(BTF_PATH).with_context(|| format!("cannot read {BTF_PATH}"))?;
     let length = file.metadata()?.len() as usize;
-    let mut words = vec![0u32; length.div_ceil(4)];
-    file.read_exact(&mut bytemuck::cast_slice_mut(&mut words)[..length])?;
-    let btf = Btf::parse(&words).with_context(|| format!("{BTF_PATH} is not BTF"))?;
-
+    // SAFETY: the kernel's BTF never changes. It can be mapped from Linux 6.16 on.
+    let mapped =
+        unsafe { MmapOptions::new().len(length.next_multiple_of(4)).map_copy_read_only(&file) };
+    let mut copy = Vec::new();
+    if mapped.is_err() {
+        copy.resize(length.div_ceil(4), 0u32);
+        file.read_exact(&mut bytemuck::cast_slice_mut(&mut copy)[..length])?;
+    }
+    let words = mapped.as_ref().map_or(&copy[..], |bytes| bytemuck::cast_slice(bytes));
+    let btf = Btf::parse(words).with_context(|| format!("{BTF_PATH} is not BTF"))?;
     let mut config = Config { layout: layout(&btf)?, ..Config::zeroed() };
     for (slot, hierarchy) in config.hierarchies.iter_mut().zip(hierarchies) {
         *slot = match *hierarchy {

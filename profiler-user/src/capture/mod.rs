@@ -4,6 +4,7 @@
 mod btf;
 mod counter;
 mod cpu;
+mod describer;
 mod event;
 pub mod host;
 mod interrupts;
@@ -14,6 +15,7 @@ mod pmu;
 mod program;
 mod rings;
 mod sideband;
+mod syscall;
 mod tables;
 mod timeline;
 
@@ -24,6 +26,7 @@ use anyhow::Result;
 use tokio::sync::Notify;
 
 pub use counter::Counter;
+pub use describer::Describer;
 pub use event::{Event, FileKey, Mapping, Sample, Unwalked};
 pub use interrupts::Tracing;
 pub use marks::Marks;

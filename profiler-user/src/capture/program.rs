@@ -8,13 +8,14 @@ use aya::programs::{PerfEvent, ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
 use aya_log::EbpfLogger;
 use profiler_ebpf::config::{CgroupIds, NAME_BYTES, verdict};
-use profiler_ebpf::tables::{MAX_PAGES, MAX_RULES, MAX_VIEWS};
+use profiler_ebpf::tables::{MAX_PAGES, MAX_SLOTS, MAX_VIEWS};
 use profiler_ebpf::wire::Counters;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::host::{self, Obstacle, Version};
 use super::interrupts::{MAX_HANDLERS, Timer, Tracing};
 use super::rings::{self, Ring};
-use super::{Counter, Marks, Settings, Tables, layout};
+use super::{Counter, Describer, Marks, Settings, Tables, layout};
 use crate::profile::Warning;
 use crate::target::{Verdict, cpus};
 
@@ -56,8 +57,7 @@ impl Program {
 
         let log_level = if settings.verbose { u8::MAX } else { 0 };
         let with_tables = |entries| if use_tables { entries } else { 1 };
-        let mut ebpf = EbpfLoader::new()
-            .btf(None)
+        let mut ebpf = loader()
             .verifier_log_level(if settings.verbose {
                 VerifierLogLevel::default()
             } else {
@@ -72,7 +72,7 @@ impl Program {
                 "HANDLERS",
                 if settings.tracing == Tracing::Time { MAX_HANDLERS } else { 1 },
             )
-            .map_max_entries("RULES", with_tables(MAX_RULES))
+            .map_max_entries("RULES", with_tables(MAX_SLOTS))
             .map_max_entries("PAGES", with_tables(MAX_PAGES))
             .map_max_entries("VIEWS", with_tables(MAX_VIEWS))
             .load(OBJECT)
@@ -123,6 +123,10 @@ impl Program {
         })
     }
 
+    pub fn describer(&mut self) -> Result<Describer> {
+        Describer::take(&mut self.ebpf)
+    }
+
     pub(super) fn sampler(&self) -> Result<BorrowedFd<'_>> {
         Ok(self.ebpf.program("sample").context("no sampler")?.fd()?.as_fd())
     }
@@ -160,13 +164,17 @@ impl Program {
     }
 }
 
-pub(super) fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
+pub(super) fn load<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut RawTracePoint> {
     let program: &mut RawTracePoint =
         ebpf.program_mut(name).context("no such program")?.try_into()?;
     if program.fd().is_err() {
         program.load().map_err(refused)?;
     }
-    program
+    Ok(program)
+}
+
+pub(super) fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
+    load(ebpf, name)?
         .attach(tracepoint)
         .with_context(|| format!("cannot attach to the {tracepoint} tracepoint"))?;
     Ok(())
@@ -178,4 +186,14 @@ fn refused(error: ProgramError) -> anyhow::Error {
     verifier_log.to_string().lines().for_each(|line| log::debug!("{line}"));
     let cause = format!("Linux {} refused the BPF program: {io_error}", host::release());
     Obstacle::new(cause, "`sudo bpfprof -v -d 1` shows the verifier's log").into()
+}
+
+/// A new loader parses all of the kernel's BTF, for relocations that we have none of. That takes
+/// more memory than the rest of a recording, and the one way to stop it is to let no file open.
+fn loader() -> EbpfLoader<'static> {
+    let limit = getrlimit(Resource::Nofile);
+    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..limit });
+    let loader = EbpfLoader::new();
+    let _ = setrlimit(Resource::Nofile, limit);
+    loader
 }

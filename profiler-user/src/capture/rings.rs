@@ -1,19 +1,15 @@
 //! The ring buffer maps that carry samples, one for each CPU.
 
-use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
 
+use super::syscall;
 use crate::profile::Rate;
 use crate::target::cpus;
 
 pub type Ring = RingBuf<MapData>;
-
-const BPF_MAP_CREATE: i32 = 0;
-const BPF_MAP_UPDATE_ELEM: i32 = 2;
-const BPF_MAP_TYPE_RINGBUF: u32 = 27;
 
 const SMALLEST: u64 = 128 << 10;
 const LARGEST: u64 = 8 << 20;
@@ -37,9 +33,7 @@ pub fn bytes_for(rate: Rate, use_tables: bool) -> u32 {
 /// Makes a ring for each of `cpus` and enters it in the map of rings.
 pub fn create(rings: &MapData, cpus: &[u32], bytes: u32) -> Result<Vec<Ring>> {
     let new_ring = |_| {
-        let fd = bpf(BPF_MAP_CREATE, &[BPF_MAP_TYPE_RINGBUF, 0, 0, bytes])?;
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        let data = MapData::from_fd(unsafe { OwnedFd::from_raw_fd(fd) })?;
+        let data = MapData::from_fd(syscall::new_ring(bytes)?)?;
         anyhow::Ok(RingBuf::try_from(Map::RingBuf(data))?)
     };
     let new: Vec<Ring> = cpus
@@ -53,24 +47,14 @@ pub fn create(rings: &MapData, cpus: &[u32], bytes: u32) -> Result<Vec<Ring>> {
     std::thread::scope(|scope| {
         let parts = entries.chunks(entries.len().div_ceil(MAX_THREADS).max(1));
         let threads: Vec<_> = parts
-            .map(|part| scope.spawn(move || part.iter().try_for_each(|entry| enter(rings, *entry))))
+            .map(|part| {
+                scope
+                    .spawn(move || part.iter().try_for_each(|it| syscall::enter(rings, it.0, it.1)))
+            })
             .collect();
         threads
             .into_iter()
             .try_for_each(|thread| thread.join().expect("entering a ring does not panic"))
     })?;
     Ok(new)
-}
-
-fn enter(rings: BorrowedFd, (cpu, ring): (u32, BorrowedFd)) -> io::Result<()> {
-    let ring = ring.as_raw_fd();
-    let request = [rings.as_raw_fd() as u64, &raw const cpu as u64, &raw const ring as u64, 0];
-    bpf(BPF_MAP_UPDATE_ELEM, &request).map(drop)
-}
-
-/// aya can neither make a ring on its own nor share a map between threads that update it.
-fn bpf<T>(command: i32, request: &T) -> io::Result<i32> {
-    // SAFETY: the kernel only reads the request, and takes the rest of `bpf_attr` to be zero.
-    let result = unsafe { libc::syscall(libc::SYS_bpf, command, request, size_of::<T>()) };
-    if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }

@@ -1,10 +1,10 @@
 //! Gives each distinct instruction one `Location`, and gets it named.
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
 
 use rustc_hash::FxHashMap;
 
+use crate::capture;
 use crate::process::{Code, File, Files};
 use crate::profile::interrupts::{self, Role};
 use crate::profile::{
@@ -26,6 +26,8 @@ pub struct Locations {
     kernel_frames: FxHashMap<u64, KernelFrame>,
     kernel_locations: FxHashMap<Location, Id<Location>>,
     kernel_modules: FxHashMap<String, Id<Module>>,
+    /// Addresses in BPF programs of which there is no record, and when the kernel named them.
+    presumed: Vec<(u64, u64, Id<Location>)>,
     /// File offsets that have not been sent for naming.
     unsent: FxHashMap<Id<File>, Vec<u64>>,
     namer: Namer,
@@ -43,15 +45,16 @@ struct Tables {
 }
 
 impl Locations {
-    pub fn new(kernel: kernel::Symbols, debug_dirs: &[PathBuf]) -> Self {
+    pub fn new(kernel: kernel::Symbols, namer: Namer) -> Self {
         Self {
             tables: Tables::default(),
             kernel,
             kernel_frames: <_>::default(),
             kernel_locations: <_>::default(),
             kernel_modules: <_>::default(),
+            presumed: Vec::new(),
             unsent: <_>::default(),
-            namer: Namer::start(debug_dirs),
+            namer,
         }
     }
 
@@ -74,8 +77,8 @@ impl Locations {
         &self.kernel
     }
 
-    pub fn replace_kernel(&mut self, newer: kernel::Symbols) {
-        self.kernel.replace_with(newer);
+    pub fn set_kernel_modules(&mut self, loaded: Vec<kernel::Loaded>) {
+        self.kernel.loaded = loaded;
         self.kernel_frames.clear();
     }
 
@@ -83,16 +86,21 @@ impl Locations {
         if let Some(known) = self.kernel_frames.get(&address) {
             return *known;
         }
-        let nowhere = kernel::Place { module: kernel::CORE, offset: 0, name: None };
+        let nowhere = kernel::Place {
+            module: kernel::CORE.into(),
+            offset: 0,
+            name: None,
+            is_presumed: false,
+        };
         let place = self.kernel.find(address).unwrap_or(nowhere);
-        let tables = &mut self.tables;
-        let module = *self.kernel_modules.entry(place.module.into()).or_insert_with(|| {
+        let (tables, name) = (&mut self.tables, place.name.as_deref());
+        let module = *self.kernel_modules.entry(place.module.clone()).or_insert_with(|| {
             let unnamed = if self.kernel.are_hidden() {
                 Unnamed::KernelHidden
             } else {
                 Unnamed::BetweenSymbols
             };
-            let path = place.module.into();
+            let path = place.module;
             tables.modules.push(Module {
                 kind: ModuleKind::Kernel,
                 path,
@@ -102,21 +110,30 @@ impl Locations {
         });
         let line =
             |name| Line { function: tables.functions.intern(Function::named(name)), number: 0 };
-        let lines = Vec::from_iter(place.name.map(line));
+        let lines = Vec::from_iter(name.map(line));
         let location = Location { module: Some(module), offset: place.offset, lines };
         let frame = KernelFrame {
             location: *self
                 .kernel_locations
                 .entry(location)
                 .or_insert_with_key(|it| tables.locations.push(it.clone())),
-            role: place.name.map_or(Role::Ordinary, Role::of),
-            saves_registers: place.name.is_some_and(interrupts::saves_registers),
+            role: name.map_or(Role::Ordinary, Role::of),
+            saves_registers: name.is_some_and(interrupts::saves_registers),
         };
+        self.presumed.extend(place.is_presumed.then(|| (address, capture::now(), frame.location)));
         self.kernel_frames.insert(address, frame);
         frame
     }
 
-    pub fn update_kernel(&mut self, start: u64, length: u64, name: Option<String>) {
+    pub fn update_kernel(&mut self, time: u64, start: u64, length: u64, name: Option<String>) {
+        let within = |it: &mut (u64, _, _)| it.0.wrapping_sub(start) < length;
+        for (_, asked, id) in self.presumed.extract_if(.., within) {
+            // The kernel was asked about an earlier program's sample, and named this one.
+            if name.is_some() && time < asked {
+                self.kernel_locations.remove(&self.tables.locations[id]);
+                self.tables.locations[id].lines.clear();
+            }
+        }
         self.kernel.update(start, length, name);
         self.kernel_frames.retain(|address, _| address.wrapping_sub(start) >= length);
     }

@@ -5,7 +5,6 @@ mod locations;
 mod samples;
 mod start_code;
 
-use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use profiler_ebpf::config::CgroupIds;
@@ -15,7 +14,7 @@ use rustix::thread::CapabilitySet;
 use crate::capture::{self, Capture, Event, Sample, Timeline, host};
 use crate::process::{AddressSpace, Change, Files, Processes};
 use crate::profile::{Profile, Recording, Warning};
-use crate::symbols::kernel;
+use crate::symbols::{Namer, kernel};
 use crate::target::{Cgroups, Target, Throttling, Verdict, procfs};
 use deferred::{Deferred, Finished};
 use locations::Locations;
@@ -31,7 +30,7 @@ enum Step {
         length: u64,
         name: Option<String>,
     },
-    KernelSymbols(kernel::Symbols),
+    KernelModules(Vec<kernel::Loaded>),
     /// A second look at a process began, and ended. It counts only if nothing changed meanwhile.
     Looking {
         pid: u32,
@@ -75,7 +74,7 @@ impl Collector {
         cgroups: Cgroups,
         kernel: kernel::Symbols,
         keep_idle: bool,
-        debug_dirs: &[PathBuf],
+        namer: Namer,
         capture: &mut Capture,
     ) -> Self {
         let mut collector = Self {
@@ -87,7 +86,7 @@ impl Collector {
             files: Files::new(),
             processes: Processes::default(),
             modules: kernel.loaded.clone(),
-            locations: Locations::new(kernel, debug_dirs),
+            locations: Locations::new(kernel, namer),
             samples: Samples::new(keep_idle),
             deferred: capture.program.tables.take().map(Deferred::new),
             only: target.selects_ids().then(|| target.processes.clone()),
@@ -190,9 +189,9 @@ impl Collector {
         if loaded != self.modules {
             // We do not know since when a new module has had its place.
             for (_, start, end) in loaded.iter().filter(|module| !self.modules.contains(module)) {
-                self.locations.update_kernel(*start, end - start, None);
+                self.locations.update_kernel(now, *start, end - start, None);
             }
-            self.timeline.push(now, Step::KernelSymbols(kernel::Symbols::read()));
+            self.timeline.push(now, Step::KernelModules(loaded.clone()));
             self.modules = loaded;
         }
     }
@@ -234,7 +233,7 @@ impl Collector {
     }
 
     fn advance(&mut self, until: u64) {
-        for (_, step) in self.timeline.take_until(until) {
+        for (time, step) in self.timeline.take_until(until) {
             match step {
                 Step::Process(change) => self.apply(change),
                 Step::Looking { pid } => drop(self.unchanged.insert(pid)),
@@ -245,9 +244,9 @@ impl Collector {
                 }
                 Step::Looked(_) => {}
                 Step::KernelCode { start, length, name } => {
-                    self.locations.update_kernel(start, length, name)
+                    self.locations.update_kernel(time, start, length, name)
                 }
-                Step::KernelSymbols(newer) => self.locations.replace_kernel(newer),
+                Step::KernelModules(loaded) => self.locations.set_kernel_modules(loaded),
                 Step::Sample(sample) => self.take_sample(sample),
             }
         }

@@ -9,7 +9,7 @@ use super::Usage;
 use super::debug_dirs::DebugDirs;
 use super::input::load_all;
 use super::show::{Fallback, Show};
-use crate::formats::{Difference, both_sides};
+use crate::formats::{Difference, Format, both_sides};
 use crate::profile::Profile;
 use crate::profile::compare::{Comparison, MIN_GATED_SAMPLES};
 use crate::profile::text::{count, percent, printable};
@@ -80,16 +80,32 @@ pub fn run(args: &Args) -> Result<u8> {
     let comparison = Comparison::of(&sides[0], &sides[1], &args.show.options(), args.absolute)
         .context("a side has no samples; record for longer, or filter less")?;
 
-    let both = both_sides(sides)?;
+    let regressions = args.fail_above.map(|limit| comparison.regressions(limit, args.absolute));
+    let failure =
+        args.fail_above.zip(regressions.filter(|it| !it.is_empty())).map(|(limit, names)| {
+            format!("regression of more than {}: {}", percent(limit), names.join(", "))
+        });
+    let draws = outputs.formats().any(|format| matches!(format, Format::Svg | Format::Html));
+    let both = if draws { both_sides(sides)? } else { Profile::default() };
     let difference = Difference::new(
         args.show.unnarrowed(Cow::Owned(both)),
         &comparison,
-        notes(args, &comparison),
+        format!("From {} to {} · widths are the mean of both", names(before), names(after)),
+        notes(args, &comparison, failure.as_deref()),
     );
     outputs.write_drawings(|format| difference.write(format));
     outputs.write_summary(|| &comparison);
     outputs.finish()?;
-    args.fail_above.map_or(Ok(0), |limit| gate(&comparison, limit, args.absolute))
+    args.fail_above.map_or(Ok(0), |limit| gate(&comparison, limit, failure))
+}
+
+fn names(paths: &[PathBuf]) -> String {
+    let first = paths[0].file_name().unwrap_or_default().display();
+    if paths.len() > 1 {
+        format!("{first} and {} more", paths.len() - 1)
+    } else {
+        first.to_string()
+    }
 }
 
 fn side(args: &Args, paths: &[PathBuf]) -> Result<Vec<Profile>> {
@@ -104,7 +120,7 @@ fn side(args: &Args, paths: &[PathBuf]) -> Result<Vec<Profile>> {
     Ok(runs)
 }
 
-fn notes(args: &Args, comparison: &Comparison) -> Vec<String> {
+fn notes(args: &Args, comparison: &Comparison, failure: Option<&str>) -> Vec<String> {
     let (before, after) = (count(comparison.samples_before), count(comparison.samples_after));
     let against =
         if args.absolute { "as raw cost" } else { "against the typical change of the others" };
@@ -122,39 +138,27 @@ fn notes(args: &Args, comparison: &Comparison) -> Vec<String> {
     notes.extend(comparison.samples_needed(aim).map(|it| {
         format!("To show {} would take about {} samples a side.", percent(aim), count(it))
     }));
-    if let Some(limit) = args.fail_above
-        && let regressions @ [_, ..] = &comparison.regressions(limit, args.absolute)[..]
-    {
-        notes.insert(
-            0,
-            format!("The gate failed, with a regression {}.", verdict(limit, regressions)),
-        );
-    }
+    notes.splice(..0, failure.map(|failure| format!("The gate failed, with a {failure}.")));
     if comparison.assumes_independence {
         notes.push("The input has no slices of time, so the intervals assume independent samples and may be too narrow.".into());
     }
     notes
 }
 
-fn verdict(limit: f64, regressions: &[&str]) -> String {
-    format!("of more than {}: {}", percent(limit), regressions.join(", "))
-}
-
-fn gate(comparison: &Comparison, limit: f64, absolute: bool) -> Result<u8> {
+fn gate(comparison: &Comparison, limit: f64, failure: Option<String>) -> Result<u8> {
     let fewest = comparison.samples_before.min(comparison.samples_after);
     ensure!(
         fewest >= MIN_GATED_SAMPLES,
         "{fewest} samples on a side are too few to pass a gate\n  record at least 1,000, and about {} to show a change of that size: for longer, or with a higher -F",
         count(comparison.samples_needed(limit).unwrap_or(MIN_GATED_SAMPLES))
     );
-    let regressions = comparison.regressions(limit, absolute);
-    if regressions.is_empty() {
+    let Some(failure) = failure else {
         ensure!(
             comparison.smallest_visible_change.is_some(),
             "no function has another to be judged against\n  add --absolute, or filter less"
         );
         return Ok(0);
-    }
-    ui::say(&printable(&format!("regression {}", verdict(limit, &regressions))));
+    };
+    ui::say(&printable(&failure));
     Ok(3)
 }

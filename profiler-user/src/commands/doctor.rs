@@ -118,7 +118,7 @@ pub fn run(args: &Args) -> Result<u8> {
     checks.add(
         "kernel-names",
         Warn,
-        kernel::Symbols::read().check().map(|()| said("/proc/kallsyms shows addresses")),
+        kernel::check().map(|()| said("/proc/kallsyms shows addresses")),
     );
     checks.add("process-names", Warn, process_names());
     checks.add("cgroups", Warn, cgroup_mode());

@@ -18,6 +18,8 @@ pub struct Difference<'a> {
     /// Both sides together, so that code which vanished has a width too.
     pub drawing: Drawing<'a>,
     pub comparison: &'a Comparison,
+    /// Which profiles were compared.
+    pub about: String,
     pub notes: Vec<String>,
     changes: FxHashMap<&'a str, &'a Change>,
 }
@@ -38,10 +40,15 @@ pub fn both_sides(sides: [Vec<Profile>; 2]) -> Result<Profile> {
 }
 
 impl<'a> Difference<'a> {
-    pub fn new(drawing: Drawing<'a>, comparison: &'a Comparison, notes: Vec<String>) -> Self {
+    pub fn new(
+        drawing: Drawing<'a>,
+        comparison: &'a Comparison,
+        about: String,
+        notes: Vec<String>,
+    ) -> Self {
         let changes =
             comparison.functions.iter().map(|change| (change.name.as_str(), change)).collect();
-        Self { drawing, comparison, notes, changes }
+        Self { drawing, comparison, about, notes, changes }
     }
 
     /// The change in the frame's function, if it is beyond noise.

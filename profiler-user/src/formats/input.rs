@@ -32,15 +32,12 @@ fn unpack(bytes: &[u8]) -> Result<Cow<'_, [u8]>> {
     if !bytes.starts_with(&[0x1f, 0x8b]) {
         return Ok(bytes.into());
     }
-    // gzip's trailer has the size, so most bombs are refused unopened.
+    // gzip's trailer has the size, so most bombs are refused unopened. A file that was cut short has
+    // any number there, so it is believed only if it means packing as tight as a bomb's.
     let stated = bytes.last_chunk().map_or(0, |size| u64::from(u32::from_le_bytes(*size)));
+    let is_believed = (500..=1100).contains(&(stated / bytes.len() as u64));
     let too_large = "it unpacks to more than the limit of 1 GiB";
-    ensure!(
-        stated <= MAX_BYTES
-            || stated / 1100 > bytes.len() as u64
-            || stated / 500 < bytes.len() as u64,
-        too_large
-    );
+    ensure!(!(is_believed && stated > MAX_BYTES), too_large);
     let mut plain = Vec::new();
     (MultiGzDecoder::new(bytes).take(MAX_BYTES + 1).read_to_end(&mut plain))
         .context("its gzip data is damaged or cut short")?;

@@ -23,7 +23,7 @@ pub fn add_names(profile: &mut Profile, debug_dirs: &[PathBuf]) {
             lacking.entry(module.index()).or_default().push(id);
         }
     }
-    let namer = Namer::start(debug_dirs);
+    let namer = Namer::start(debug_dirs, true);
     for (&key, locations) in &lacking {
         let file_offsets = locations.iter().map(|id| profile.locations[*id].offset).collect();
         namer.submit(Job {

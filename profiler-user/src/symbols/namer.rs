@@ -41,7 +41,7 @@ pub struct Namer {
 }
 
 impl Namer {
-    pub fn start(debug_dirs: &[PathBuf]) -> Self {
+    pub fn start(debug_dirs: &[PathBuf], wants_lines: bool) -> Self {
         let ((jobs, queue), (replies, done)) = (mpsc::channel::<Job>(), mpsc::channel());
         let deadline = Arc::<OnceLock<Instant>>::default();
         let debuginfod = Debuginfod::from_environment();
@@ -54,6 +54,7 @@ impl Namer {
             deadline: deadline.clone(),
             debug_dirs,
             debuginfod,
+            wants_lines,
             worker: Worker::new(SUBCOMMAND, TIME_FOR_ONE_FILE),
             history: FxHashMap::default(),
         };
@@ -87,6 +88,7 @@ struct Supervisor {
     worker: Worker,
     debug_dirs: Vec<Vec<u8>>,
     debuginfod: Option<Debuginfod>,
+    wants_lines: bool,
     /// By key: how often a file has crashed or stalled a new worker, and its build id.
     history: FxHashMap<usize, (u32, String)>,
     deadline: Arc<OnceLock<Instant>>,
@@ -99,6 +101,7 @@ impl Supervisor {
             build_id: self.history.entry(job.key).or_default().1.clone(),
             debug_dirs: self.debug_dirs.clone(),
             file_offsets: job.file_offsets.clone(),
+            symbols_suffice: !self.wants_lines,
             ..Question::default()
         };
         let located;

@@ -20,6 +20,8 @@ pub struct Question {
     pub debug_dirs: Vec<Vec<u8>>,
     /// Leave DWARF alone.
     pub names_only: bool,
+    /// Nothing will show lines or inlined frames, so a symbol table is enough.
+    pub symbols_suffice: bool,
     pub file_offsets: Vec<u64>,
 }
 

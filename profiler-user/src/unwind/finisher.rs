@@ -101,13 +101,11 @@ impl Finisher {
         let (Some(id), Some(file)) = (region.file, file) else { return Rule::plain(base::GUESS) };
         let offset = region.code_at(address).file_offset;
         let key = page_key(file_number(region), offset);
-        if self.tables.page(key).is_none() {
+        self.tables.rule(key, offset % PAGE_BYTES).unwrap_or_else(|| {
             let rules = self.compile(id, file, offset / PAGE_BYTES);
             self.tables.add_page(key, &rules.unwrap_or(vec![Rule::plain(base::GUESS)]));
-        }
-        let rules = self.tables.page(key).unwrap_or_default();
-        let begun = rules.partition_point(|rule| u64::from(rule.start) <= offset % PAGE_BYTES);
-        rules[..begun].last().copied().unwrap_or_default()
+            self.tables.rule(key, offset % PAGE_BYTES).unwrap_or_default()
+        })
     }
 
     fn compile(&mut self, id: Id<File>, file: &File, page: u64) -> Option<Vec<Rule>> {
@@ -117,9 +115,8 @@ impl Finisher {
             self.hopeless.insert(id);
             return None;
         };
-        (1..=PAGE_BYTES as usize)
-            .contains(&words.len())
-            .then(|| bytemuck::cast_slice(&words).to_vec())
+        let rules: &[Rule] = bytemuck::cast_slice(&words);
+        (rules.len() <= PAGE_BYTES as usize && rules.first()?.start == 0).then(|| rules.to_vec())
     }
 
     /// A process with more regions than a view holds gets those that its walks meet.

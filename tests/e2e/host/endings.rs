@@ -20,7 +20,7 @@ fn a_signal_ends_the_recording_and_everything_is_written() {
 
 #[test]
 fn every_sample_that_finds_no_room_is_counted() {
-    let mut target = Running::start(&DEEP.path(), &["1.5", "1000"]);
+    let mut target = Running::start(&DEEP.path(), &["2.5", "1000"]);
     let recorder = Recorder::start(&["-e", "cpu-clock", "-F", "999", "-p", &target.pid()]);
     recorder.signal(Signal::STOP);
     target.wait();

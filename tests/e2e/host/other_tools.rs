@@ -58,14 +58,21 @@ fn speedscope_and_firefox_files_hold_the_whole_profile() {
         recorded.samples().to_string()
     );
 
-    let firefox: Value = serde_json::from_str(&sh(folder, "zcat a.firefox.json.gz", &[])).unwrap();
-    let threads = firefox["threads"].as_array().unwrap();
-    let weights = threads.iter().flat_map(|thread| thread["samples"]["weight"].as_array().unwrap());
-    assert_eq!(weights.map(|it| it.as_u64().unwrap()).sum::<u64>(), recorded.samples());
-    assert!(
-        firefox["meta"]["preprocessedProfileVersion"].is_number()
-            && firefox.to_string().contains("net_rx_action_[k]")
-    );
+    let open = "export PATH=$0/.bin:$PATH PROFILER_CLI_SESSION_DIR=$PWD/state PROFILER_CLI_NO_SYMBOLICATE=1
+        trap 'profiler-cli stop >&2' EXIT; profiler-cli load a.firefox.json.gz >&2
+        profiler-cli thread functions --json --limit 9999";
+    let shown: Value =
+        serde_json::from_str(&sh(folder, open, &[modules.to_str().unwrap()])).unwrap();
+    let functions = shown["functions"].as_array().unwrap();
+    let softirq = functions.iter().find(|it| it["name"] == "net_rx_action_[k]").unwrap();
+    // It opens on the busiest thread.
+    let by_thread = recorded.view(&["--group-by", "thread", "--interrupts", "inline"]);
+    let own: u64 = functions.iter().map(|it| it["selfSamples"].as_u64().unwrap()).sum();
+    let is_that_thread = |thread: &str| {
+        by_thread.under(&[thread]) == own
+            && softirq["totalSamples"] == by_thread.under(&[thread, "net_rx_action_[k]"])
+    };
+    assert!(by_thread.stacks().any(|(frames, _)| is_that_thread(frames[0])), "{shown}");
 }
 
 #[test]

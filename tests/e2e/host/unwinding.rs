@@ -81,6 +81,16 @@ fn tens_of_thousands_of_distinct_stacks_stay_distinct() {
     );
 }
 
+#[test]
+fn stacks_stay_whole_while_tables_are_evicted() {
+    let program = Program::new("wide", "wide.c", "").path();
+    let recorded = record(&["-e", "context-switches", "-c", "1", "-U", "--", &program]);
+    assert!(recorded.messages.contains("the oldest are evicted"), "{}", recorded.messages);
+    let naps = recorded.folded.only(&["nap"]);
+    assert!(naps.total() > 10_000, "{naps}");
+    naps.assert_mostly(0.99, &["main", "pages", "nap"]);
+}
+
 /// The command prints a line and waits for one, twice.
 fn assert_walk_agrees_with_gdb(command: &mut Command) {
     let mut process = Running::spawn(command);

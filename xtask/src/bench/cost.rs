@@ -9,6 +9,7 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Result, ensure};
 
 const BPF_ENABLE_STATS: i32 = 32;
+const PERF_EVENT_PROGRAM: u64 = 7;
 const WATCH_INTERVAL: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Default)]
@@ -17,7 +18,7 @@ pub struct Cost {
     pub cpu_seconds: f64,
     pub bpf_seconds: f64,
     pub bpf_runs: u64,
-    /// The largest sum, at one moment, of the processes' resident memory and their BPF maps.
+    /// The largest sum, at one moment, of the processes' memory, perf buffers and BPF maps.
     pub peak_bytes: u64,
 }
 
@@ -83,6 +84,24 @@ fn read_each(folder: String, name: &str) -> impl Iterator<Item = String> {
     })
 }
 
+/// A page that processes share is split among them. BPF maps are counted by their descriptors,
+/// but for the arrays that are written through a mapping, which keep none.
+fn own_memory(smaps: &str) -> u64 {
+    let (mut counted, mut kilobytes) = ("Pss", 0);
+    for line in smaps.lines() {
+        if !line.starts_with(|first: char| first.is_ascii_uppercase()) {
+            counted = match line.rsplit(':').next() {
+                Some("bpf-map") if line.contains(" rw-s ") => "Size",
+                Some("bpf-map") => "nothing",
+                Some("[perf_event]") => "Size",
+                _ => "Pss",
+            };
+        }
+        kilobytes += field(line, counted).unwrap_or(0);
+    }
+    kilobytes * 1024
+}
+
 fn watch(root: u32, cost: &mut Cost) {
     let (mut pids, mut bytes, mut nanoseconds, mut runs) = (vec![root], 0, 0, 0);
     let mut maps = std::collections::BTreeMap::new();
@@ -90,12 +109,13 @@ fn watch(root: u32, cost: &mut Cost) {
         for children in read_each(format!("/proc/{pid}/task"), "/children") {
             pids.extend(children.split_whitespace().filter_map(|pid| pid.parse::<u32>().ok()));
         }
-        let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
-        bytes += field(&status, "VmRSS").unwrap_or(0) * 1024;
+        bytes +=
+            own_memory(&std::fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap_or_default());
         for info in read_each(format!("/proc/{pid}/fdinfo"), "") {
             maps.extend(field(&info, "map_id").zip(field(&info, "memlock")));
             nanoseconds += field(&info, "run_time_ns").unwrap_or(0);
-            runs += field(&info, "run_cnt").unwrap_or(0);
+            let is_sampler = field(&info, "prog_type") == Some(PERF_EVENT_PROGRAM);
+            runs += field(&info, "run_cnt").filter(|_| is_sampler).unwrap_or(0);
         }
     }
     cost.peak_bytes = cost.peak_bytes.max(bytes + maps.values().sum::<u64>());

@@ -12,6 +12,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
+use crate::build::Architecture;
 use crate::shell::{Run, as_root, cargo, is_root, target_dir};
 use crate::{build, install};
 
@@ -89,5 +90,9 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
     }
     let path = format!("PATH={}:{}", tools.join("bin").display(), std::env::var("PATH")?);
     let mut again = as_root(&[path], std::env::current_exe()?);
-    again.args(std::env::args_os().skip(1)).arg("--binary").arg(build::release()?).run()
+    again
+        .args(std::env::args_os().skip(1))
+        .arg("--binary")
+        .arg(build::statically(Architecture::NATIVE)?.binary)
+        .run()
 }

@@ -91,7 +91,10 @@ pub fn compare_without_frame_pointers(args: &Args, binary: &Path) -> Result<()> 
         let title = format!(
             "{cpus} CPUs busy without frame pointers at {hertz} Hz, against --call-graph dwarf"
         );
-        let (ours, perf) = (&format!("-F {hertz}"), &format!("--call-graph dwarf -F {hertz}"));
+        let (ours, perf) = (
+            &format!("-F {hertz} --no-inline -o flamegraph.svg"),
+            &format!("--call-graph dwarf -F {hertz}"),
+        );
         compare_once(
             args,
             binary,

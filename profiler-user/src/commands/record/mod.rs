@@ -12,6 +12,7 @@ use anyhow::Result;
 use super::show::{Fallback, Show};
 use super::{Usage, duration};
 use crate::capture::host;
+use crate::formats::Format;
 use crate::profile::summary::Summary;
 use crate::target::{self, User};
 use crate::ui::progress::Progress;
@@ -71,7 +72,11 @@ async fn record(args: &Args) -> Result<u8> {
     let mut ending = Ending::new(&target.request)?;
     let open_files = host::raise_open_file_limit();
     let hertz = if target.command.is_some() { COMMAND_HERTZ } else { DEFAULT_HERTZ };
-    let mut session = Session::open(&args.sampling, &target, hertz, args.verbosity.verbose)?;
+    let view = args.show.options();
+    let keeps_lines = outputs.formats().any(|it| matches!(it, Format::Pprof | Format::Html));
+    let wants_lines = view.lines || view.inlined || keeps_lines;
+    let mut session =
+        Session::open(&args.sampling, &target, hertz, wants_lines, args.verbosity.verbose)?;
     let notices = session.notices().to_vec();
 
     session.start();

@@ -10,7 +10,7 @@ use crate::capture::{Capture, Marks, Settings, Totals, Tracing, host};
 use crate::collect::Collector;
 use crate::profile::text::count;
 use crate::profile::{Overhead, Profile, Recording, Warning};
-use crate::symbols::kernel;
+use crate::symbols::{Namer, kernel};
 use crate::target::{Cgroups, Target, procfs};
 
 /// The buffers are drained at least this often,
@@ -30,18 +30,20 @@ impl Session {
         sampling: &Sampling,
         target: &Target,
         default_hertz: u64,
+        wants_lines: bool,
         verbose: bool,
     ) -> Result<Self> {
         let rate = sampling.rate(default_hertz);
         host::check(rate)?;
         let debug_dirs = sampling.debug_dirs.checked()?;
         let cgroups = Cgroups::resolve(&target.request, &sampling.runtime_roots)?;
+        let text_start = kernel::text_start();
         let mut capture = Capture::open(&Settings {
             target,
             hierarchies: cgroups.hierarchies(),
             counter: sampling.event,
             rate,
-            tracing: match (sampling.irq_times, kernel::names_are_hidden()) {
+            tracing: match (sampling.irq_times, text_start.is_none()) {
                 (true, _) => Tracing::Time,
                 (_, true) => Tracing::Follow,
                 _ => Tracing::Off,
@@ -50,8 +52,9 @@ impl Session {
             kernel_walker: sampling.kernel_walker,
             verbose,
         })?;
-        // Read after the capture has opened, so that no BPF program comes or goes unseen.
-        let kernel = kernel::Symbols::read();
+        let describer = capture.program.describer()?;
+        let describe = Box::new(move |address| describer.describe(address));
+        let kernel = kernel::Symbols::new(describe, text_start, kernel::loaded_modules());
         let uname = rustix::system::uname();
         let recording = Recording {
             host: uname.nodename().to_string_lossy().into_owned(),
@@ -64,12 +67,12 @@ impl Session {
             handlers: sampling.irq_times.then(Vec::new),
             sees_hardirqs: capture.counter.sees_hardirqs(),
             warnings: Vec::from_iter(
-                kernel.check().err().map(|it| it.as_warning("kernel-names-hidden")),
+                kernel::check().err().map(|it| it.as_warning("kernel-names-hidden")),
             ),
             ..Recording::default()
         };
-        let collector =
-            Collector::new(target, cgroups, kernel, sampling.idle, debug_dirs, &mut capture);
+        let namer = Namer::start(debug_dirs, wants_lines);
+        let collector = Collector::new(target, cgroups, kernel, sampling.idle, namer, &mut capture);
         Ok(Self { capture, collector, recording, last_drained: Instant::now() })
     }
 

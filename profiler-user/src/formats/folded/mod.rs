@@ -7,19 +7,15 @@ use std::fmt::Write;
 
 pub use read::read;
 
-use crate::profile::view::{Frame, View};
-
-pub fn write(view: &View) -> String {
-    with_suffixes(view, Frame::suffix)
-}
+use crate::profile::view::View;
 
 /// Sorted, so that equal views give equal bytes.
-pub fn with_suffixes(view: &View, suffix: impl Fn(&Frame) -> &'static str) -> String {
+pub fn write(view: &View) -> String {
     let mut lines = BTreeMap::<String, u64>::new();
     for (frames, weight) in view.as_drawn() {
         let mut line = String::new();
         for frame in frames.iter().map(|id| &view.frames[*id]) {
-            line.extend([&frame.name, suffix(frame), ";"]);
+            line.extend([&frame.name, frame.suffix(), ";"]);
         }
         line.pop();
         *lines.entry(line).or_default() += weight;

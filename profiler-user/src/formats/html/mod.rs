@@ -10,7 +10,7 @@ use crate::profile::interrupts::Context;
 use crate::profile::summary::Summary;
 use crate::profile::text::{frame, printable};
 use crate::profile::view::{self, Group, Mode};
-use crate::profile::{Interner, Profile, Stack};
+use crate::profile::{Interner, Stack};
 
 const PAGE: &str = include_str!("viewer/page.html");
 const STYLE: &str = include_str!("viewer/style.css");
@@ -53,12 +53,15 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
             .iter()
             .map(|task| GROUPS.map(|group| group.name(task, None).map(|it| name(&it)))),
     );
+    let summary = difference.is_none().then(|| Summary::of(profile));
+    let warnings = summary.iter().flat_map(|it| &it.warnings).map(|it| printable(&it.message));
+    let about = format!("{} · {}", recording.host, recording.describe_sampling());
     let mut page = json!({
         "title": difference.map_or_else(|| drawing.title(), |it| printable(&it.title())),
-        "about": printable(format!("{} · {}", recording.host, recording.describe_sampling()).trim_start_matches(" · ")),
+        "about": printable(difference.map_or(about.trim_start_matches(" · "), |it| &it.about)),
         "unit": printable(recording.unit()),
-        "notes": difference.map_or_else(|| notes(profile), |it| it.notes.clone()),
-        "summary": difference.is_none().then(|| Summary::of(profile)),
+        "notes": difference.map_or_else(|| warnings.collect(), |it| it.notes.clone()),
+        "summary": summary,
         "changes": difference.map(|it| &it.comparison.functions),
         "start": {
             "split": options.split,
@@ -79,10 +82,6 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
     (page["names"], page["locations"], page["tasks"]) =
         (names.into_list().into_iter().collect(), json!(locations), json!(tasks));
     page
-}
-
-fn notes(profile: &Profile) -> Vec<String> {
-    Summary::of(profile).warnings.iter().map(|warning| printable(&warning.message)).collect()
 }
 
 fn stack(stack: &Stack) -> Value {

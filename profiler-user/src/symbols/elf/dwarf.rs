@@ -6,13 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use addr2line::{Context, LookupContinuation, LookupResult, SplitDwarfLoad};
+use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
 use gimli::{DwarfPackage, SectionId};
 use object::Object;
 
 use super::Source;
 use super::image::{Image, Section, empty_section, hex};
 use super::search::Search;
+use super::units::Units;
 
 /// The most that one file's DWARF may unpack to.
 pub const MAX_BYTES: u64 = 768 << 20;
@@ -50,7 +51,7 @@ fn loader(image: &Image, split: bool) -> impl Fn(SectionId) -> gimli::Result<Sec
 }
 
 pub struct Dwarf {
-    context: Context<Section>,
+    units: Units,
     package: Option<DwarfPackage<Section>>,
 }
 
@@ -69,16 +70,16 @@ impl Dwarf {
                 None => wanted.push(id),
             }
         }
-        dwarf.populate_abbreviations_cache(gimli::AbbreviationsCacheStrategy::Duplicates);
         let package = search
             .dwarf_packages()
             .find_map(|it| DwarfPackage::load(loader(&it, true), empty_section()).ok());
-        Some(Self { context: Context::from_dwarf(dwarf).ok()?, package })
+        Some(Self { units: Units::new(dwarf), package })
     }
 
     /// Innermost first. A function's name is empty where DWARF has only the line.
     pub fn find(&self, address: u64, search: &Search) -> Option<Vec<Source>> {
-        let mut lookup = self.context.find_frames(address);
+        let context = self.units.holding(address)?;
+        let mut lookup = context.find_frames(address);
         let mut frames = loop {
             match lookup {
                 LookupResult::Output(frames) => break frames.ok()?,

@@ -8,6 +8,7 @@ mod plt;
 mod search;
 mod stubs;
 mod symbol_table;
+mod units;
 
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -74,6 +75,7 @@ impl Binary {
             // Go's own table says the same as its DWARF, and needs no unpacking.
             _ if go.as_ref().is_some_and(Go::has_inlined_calls)
                 && !images().any(|it| it.has(".dynamic")) => {}
+            _ if question.symbols_suffice && images().any(|it| it.has(".symtab")) => {}
             Some(image)
                 if question.names_only || dwarf::unpacked_size(image) > dwarf::MAX_BYTES =>
             {

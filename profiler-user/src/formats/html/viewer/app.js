@@ -116,7 +116,7 @@ function onKey(event) {
 
 function showFacts() {
   document.title = element("title", HTMLElement).textContent = data.title;
-  element("about", HTMLElement).textContent = data.changes ? "Widths are the mean of before and after" : data.about;
+  element("about", HTMLElement).textContent = data.about;
   const summary = data.summary;
   const shares = summary ? Object.entries({ user: null, kernel: null, softirq: null, ...summary.shares, "whole stacks": summary.complete_stacks, "named frames": summary.named_frames }) : [];
   const counts = summary ? Object.entries({ samples: summary.samples, lost: summary.lost_samples }) : [];
@@ -128,6 +128,14 @@ function showFacts() {
   notes.children[1].append(...data.notes.map((note) => withText("li", note)));
   for (const [name, colour] of data.changes ? VERDICTS : KINDS) element("legend", HTMLElement).appendChild(withText("span", name)).style.borderColor = colour;
   element("time", HTMLElement).hidden = !duration;
+  // A switch that could change nothing is left out.
+  const useful = {
+    group: data.tasks.some((task) => task.some((name) => name !== null)),
+    interrupts: data.stacks.some((stack) => stack[3] > 1),
+    split: data.stacks.some((stack) => stack[3] > 0),
+    inlined: data.locations.some((names) => names.length > 1),
+  };
+  for (const [id, shown] of Object.entries(useful)) element(id, HTMLElement).closest("label")?.toggleAttribute("hidden", !shown);
 }
 
 function connectControls() {

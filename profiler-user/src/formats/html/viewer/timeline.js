@@ -17,7 +17,7 @@ const lanes = [USER, KERNEL, INTERRUPT].map((kind, lane) => {
 /** @param {number} from @param {number} to */
 function drawTimeline(from, to) {
   const canvas = element("timeline", HTMLCanvasElement);
-  const [context, scale] = [prepare(canvas, 44), canvas.clientWidth / duration];
+  const [context, scale] = [prepare(canvas, 60), canvas.clientWidth / duration];
   const style = getComputedStyle(canvas);
   const hottest = lanes.flatMap((lane) => [...lane.slices.values()]).reduce((most, slice) => Math.max(most, slice.rate), 0);
   context.fillStyle = style.getPropertyValue("--panel");
@@ -30,6 +30,14 @@ function drawTimeline(from, to) {
     }
   });
   context.globalAlpha = 1;
+  // Ticks are 1, 2 or 5 times a power of ten, and at least 70 pixels apart.
+  const power = 10 ** Math.floor(Math.log10(70 / scale));
+  const step = power * ([1, 2, 5].find((times) => times * power * scale >= 70) ?? 10);
+  [context.fillStyle, context.font] = [style.getPropertyValue("--faint"), "11px system-ui, sans-serif"];
+  for (let time = 0; time < duration; time += step) {
+    context.fillRect(time * scale, 45, 1, 12);
+    context.fillText(`${Number((time / 1000).toPrecision(6))} s`, time * scale + 4, 57);
+  }
   [context.strokeStyle, context.lineWidth] = [style.getPropertyValue("--accent"), 2];
   if (to > from) context.strokeRect(from * scale, 1, (to - from) * scale, 42);
   /** @param {number} time */

@@ -1,17 +1,19 @@
-//! The flame graph, drawn by inferno, with our colours and a legend.
+//! The flame graph: inferno's page and script, with our boxes and a legend.
+
+mod boxes;
 
 use std::fmt::Write;
 use std::hash::BuildHasher;
 
 use anyhow::{Context, Result};
-use inferno::flamegraph::color::{BackgroundColor, Color, PaletteMap};
+use inferno::flamegraph::color::{BackgroundColor, Color};
 use inferno::flamegraph::{Options, from_lines};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxBuildHasher;
 
-use super::{Difference, Drawing, folded};
+use super::{Difference, Drawing};
 use crate::profile::text::{count, printable};
-use crate::profile::view::{Frame, Kind, View};
-use crate::profile::{Id, List};
+use crate::profile::view::{Frame, Kind};
+use boxes::{Look, escaped};
 
 /// Hues that stay apart under the common kinds of colour blindness.
 const LEGEND: [(Kind, &str, [u8; 3]); 6] = [
@@ -24,8 +26,7 @@ const LEGEND: [(Kind, &str, [u8; 3]); 6] = [
 ];
 const LEGEND_HEIGHT: u32 = 24;
 
-/// Narrower frames are left out, as a share of the whole.
-const MIN_WIDTH: f64 = 0.0001;
+const ROW_HEIGHT: u32 = 16;
 const SLOWER: [u8; 3] = [238, 119, 92];
 const FASTER: [u8; 3] = [102, 170, 230];
 
@@ -40,7 +41,7 @@ pub fn write(drawing: &Drawing) -> Result<String> {
         total,
     ];
     let subtitle = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(" · ");
-    let look = |frame: &Frame| (frame.name.clone(), colour(frame));
+    let look = |frame: &Frame| Look::new(frame.name.clone(), colour(frame));
     draw(
         drawing,
         [&drawing.title(), &subtitle, recording.unit()],
@@ -51,16 +52,14 @@ pub fn write(drawing: &Drawing) -> Result<String> {
 
 pub fn write_difference(difference: &Difference) -> Result<String> {
     let look = |frame: &Frame| match difference.significant(frame) {
-        Some(change) => (
+        Some(change) => Look::new(
             format!("{} {}", frame.name, change.in_words()),
-            Color::from(if change.is_rise() { SLOWER } else { FASTER }),
+            if change.is_rise() { SLOWER } else { FASTER },
         ),
-        None => (frame.name.clone(), Color::from(hue(Kind::Group))),
+        None => Look::new(frame.name.clone(), hue(Kind::Group)),
     };
-    let subtitle = format!(
-        "total {:+.1}% · widths are the mean of before and after",
-        difference.comparison.total_change * 100.0
-    );
+    let subtitle =
+        format!("{} · total {:+.1}%", difference.about, difference.comparison.total_change * 100.0);
     let legend = [
         ("own cost rose, or new", SLOWER),
         ("fell, or gone", FASTER),
@@ -69,83 +68,61 @@ pub fn write_difference(difference: &Difference) -> Result<String> {
     draw(&difference.drawing, [&difference.title(), &subtitle, "parts"], &legend, look)
 }
 
-/// `look` gives a frame's text and colour.
 fn draw(
     drawing: &Drawing,
     [title, subtitle, unit]: [&str; 3],
     legend: Legend,
-    look: impl Fn(&Frame) -> (String, Color),
+    look: impl Fn(&Frame) -> Look,
 ) -> Result<String> {
-    let (view, mut palette) = (drawing.view(), PaletteMap::default());
-    let (mut frames, mut ids, mut stacks) =
-        (List::default(), FxHashMap::default(), wide_enough(view));
-    for id in stacks.iter_mut().flat_map(|(frames, _)| frames) {
-        *id = *ids.entry(*id).or_insert_with(|| {
-            let (frame, (name, colour)) = (&view.frames[*id], look(&view.frames[*id]));
-            palette.insert(name.clone() + class(frame), colour);
-            frames.push(Frame { name, kind: frame.kind })
-        });
-    }
-    palette.insert("", Color::from(hue(Kind::Group)));
-
+    let (view, unit) = (drawing.view(), escaped(&printable(unit)));
     let mut options = Options::default();
-    (options.title, options.subtitle, options.count_name) =
-        (printable(title), Some(printable(subtitle)), printable(unit));
+    (options.title, options.subtitle) = (printable(title), Some(printable(subtitle)));
     if drawing.inverted {
         options.direction = inferno::flamegraph::Direction::Inverted;
     }
     options.font_width = 0.61;
-    options.min_width = MIN_WIDTH * 100.0;
     options.bgcolors = Some(BackgroundColor::Flat(Color::new(252, 252, 250)));
     options.text_truncate_direction = inferno::flamegraph::TextTruncateDirection::Right;
-    options.palette_map = Some(&mut palette);
-    if stacks.is_empty() {
+    let total = view.total();
+    if total == 0 {
         return Ok(without_samples(&options));
     }
-    let mut svg = Vec::new();
+    let placed = boxes::place(view);
+    let depth = placed.iter().map(|it| it.depth).max().unwrap_or(0).max(1);
+    let mut page = Vec::new();
     from_lines(
         &mut options,
-        folded::with_suffixes(&View { frames, stacks, reverse: false }, class).lines(),
-        &mut svg,
+        [&*format!("{}f {total}", "f;".repeat(depth as usize - 1))],
+        &mut page,
     )?;
-    add_legend(String::from_utf8(svg)?, legend).context("inferno's picture has no height")
+    let page = String::from_utf8(page)?;
+    let (before, root_y, after) = around_boxes(&page).context("inferno's picture has no boxes")?;
+
+    let mut svg = make_taller(before).context("inferno's picture has no height")?;
+    let mut looks = Vec::from_iter(std::iter::repeat_with(|| None).take(view.frames.len()));
+    let root = Look::new("all".into(), hue(Kind::Group));
+    for it in &placed {
+        let look = it
+            .frame
+            .map_or(&root, |id| looks[id.index()].get_or_insert_with(|| look(&view.frames[id])));
+        let rise = it.depth * ROW_HEIGHT;
+        let y = if drawing.inverted { root_y + rise } else { root_y - rise };
+        boxes::write(&mut svg, it, look, y, total, &unit);
+    }
+    svg.push_str(after);
+    add_legend(&mut svg, height(before).unwrap_or(0), legend);
+    Ok(svg + "</svg>\n")
 }
 
-/// The stacks, cut where they get too narrow to draw. inferno would sort and parse all of them first.
-fn wide_enough(view: &View) -> Vec<(Vec<Id<Frame>>, u64)> {
-    let least = (view.total() as f64 * MIN_WIDTH) as u64;
-    let mut stacks = Vec::from_iter(view.as_drawn());
-    let mut groups = vec![(0, &mut stacks[..])];
-    while let Some((depth, group)) = groups.pop() {
-        group.sort_unstable_by_key(|(frames, _)| frames.get(depth).map(|id| id.index()));
-        for part in group
-            .chunk_by_mut(|a, b| a.0.get(depth) == b.0.get(depth))
-            .filter(|it| it[0].0.len() > depth)
-        {
-            if part.iter().map(|(_, weight)| weight).sum::<u64>() < least {
-                // inferno reads no empty stack, and leaves a narrow root out by itself.
-                part.iter_mut().for_each(|(frames, _)| frames.truncate(depth.max(1)));
-            } else if part.len() > 1 {
-                groups.push((depth + 1, part));
-            }
-        }
-    }
-    stacks.dedup_by(|next, kept| {
-        kept.1 += if next.0 == kept.0 { next.1 } else { 0 };
-        next.0 == kept.0
-    });
-    stacks
-}
-
-/// inferno hides these four endings and colours by the whole name. Giving every frame one also
-/// keeps it from reading a name that ends in a number as a second count.
-fn class(frame: &Frame) -> &'static str {
-    match frame.kind {
-        Kind::User => "_[j]",
-        Kind::Kernel => "_[k]",
-        Kind::Interrupt => "_[w]",
-        Kind::Inlined | Kind::Group | Kind::Gap => "_[i]",
-    }
+/// What comes before the boxes, the top of the root's, and what follows them within the picture.
+fn around_boxes(page: &str) -> Option<(&str, u32, &str)> {
+    let (start, end) = (page.find("<g><title>")?, page.rfind("</g>")? + "</g>".len());
+    let root = page[start..].split_once("<title>all (")?.1.split_once(" y=\"")?.1;
+    Some((
+        &page[..start],
+        root.split('"').next()?.parse().ok()?,
+        page[end..].rsplit_once("</svg>")?.0,
+    ))
 }
 
 fn hue(kind: Kind) -> [u8; 3] {
@@ -153,18 +130,22 @@ fn hue(kind: Kind) -> [u8; 3] {
 }
 
 /// The kind's hue, lightened by an amount that the name fixes, so that neighbours differ.
-fn colour(frame: &Frame) -> Color {
+fn colour(frame: &Frame) -> [u8; 3] {
     let percent = (FxBuildHasher.hash_one(&frame.name) % 36) as u16;
-    Color::from(hue(frame.kind).map(|level| level + (u16::from(255 - level) * percent / 100) as u8))
+    hue(frame.kind).map(|level| level + (u16::from(255 - level) * percent / 100) as u8)
 }
 
-/// Makes the picture taller, and draws the legend in the new strip.
-fn add_legend(mut svg: String, legend: Legend) -> Option<String> {
-    let height: u32 = svg.split_once(" height=\"")?.1.split_once('"')?.0.parse().ok()?;
-    let (old, new) = (format!("{height}\""), format!("{}\"", height + LEGEND_HEIGHT));
-    // The root's height and viewBox come before any text of ours.
-    svg = svg.replacen(&old, &new, 2);
-    svg.truncate(svg.rfind("</svg>")?);
+fn height(svg: &str) -> Option<u32> {
+    svg.split_once(" height=\"")?.1.split_once('"')?.0.parse().ok()
+}
+
+/// By a strip for the legend. The root's height and viewBox come before any text of ours.
+fn make_taller(svg: &str) -> Option<String> {
+    let height = height(svg)?;
+    Some(svg.replacen(&format!("{height}\""), &format!("{}\"", height + LEGEND_HEIGHT), 2))
+}
+
+fn add_legend(svg: &mut String, height: u32, legend: Legend) {
     let _ = write!(
         svg,
         r#"<g id="legend"><rect y="{height}" width="100%" height="{LEGEND_HEIGHT}" fill="rgb(252,252,250)"/>"#
@@ -180,14 +161,14 @@ fn add_legend(mut svg: String, legend: Legend) -> Option<String> {
         );
         x += 40 + label.len() * 7;
     }
-    Some(svg + "</g></svg>\n")
+    svg.push_str("</g>");
 }
 
 fn without_samples(options: &Options) -> String {
     let lines = [&options.title, options.subtitle.as_deref().unwrap_or_default(), "No samples"];
     let mut svg = r#"<svg xmlns="http://www.w3.org/2000/svg" width="1200" height="120" font-family="monospace" text-anchor="middle">"#.to_owned();
     for (index, line) in lines.iter().enumerate() {
-        let line = line.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;");
+        let line = escaped(line);
         let _ = write!(svg, r#"<text x="50%" y="{}">{line}</text>"#, 30 + 30 * index);
     }
     svg + "</svg>\n"
