@@ -195,13 +195,18 @@ struct Namer<'a> {
     profile: &'a Profile,
     options: &'a Options,
     frames: Interner<Frame>,
-    /// The frames of each location, outermost first.
-    known: FxHashMap<(Id<Location>, Kind), Vec<Id<Frame>>>,
+    /// The frames of each location, outermost first: outside an interrupt, and within one.
+    known: Vec<[Option<(Kind, Shown)>; 2]>,
 }
 
 impl<'a> Namer<'a> {
     fn new(profile: &'a Profile, options: &'a Options) -> Self {
-        Self { profile, options, frames: Interner::default(), known: FxHashMap::default() }
+        Self {
+            profile,
+            options,
+            frames: Interner::default(),
+            known: vec![[None, None]; profile.locations.len()],
+        }
     }
 
     /// `None` if the options leave the sample out.
@@ -273,13 +278,15 @@ impl<'a> Namer<'a> {
 
     fn code(&mut self, out: &mut Vec<Id<Frame>>, locations: &[Id<Location>], kind: Kind) {
         for &id in locations.iter().rev() {
-            let known = self.known.entry((id, kind)).or_insert_with(|| {
+            let known = &mut self.known[id.index()][usize::from(kind == Kind::Interrupt)];
+            known.take_if(|(other, _)| *other != kind);
+            let (_, known) = known.get_or_insert_with(|| {
                 let names = names(self.profile, &self.profile.locations[id], self.options);
                 let frame = |(depth, name): (usize, &Cow<str>)| {
                     let kind = if depth > 0 && kind == Kind::User { Kind::Inlined } else { kind };
                     self.frames.intern(Frame { name: text::frame(name), kind })
                 };
-                names.iter().enumerate().map(frame).collect()
+                (kind, names.iter().enumerate().map(frame).collect())
             });
             out.extend_from_slice(known);
         }

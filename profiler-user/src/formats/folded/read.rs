@@ -56,12 +56,13 @@ impl<'a> Reader<'a> {
         }
         let weight = weight.context("it must end in a space and a count that is not negative")?;
         let frames = frames.trim_ascii();
-        let (mut stack, mut start, mut end) = (Stack::default(), frames.len(), frames.len());
-        for (depth, frame) in frames.rsplit(|byte| *byte == b';').enumerate() {
-            ensure!(depth < MAX_DEPTH, "it has more than the limit of {MAX_DEPTH} frames");
-            start -= frame.len();
+        let separators = memchr::memchr_iter(b';', frames).count();
+        ensure!(separators < MAX_DEPTH, "it has more than the limit of {MAX_DEPTH} frames");
+        let mut stack = Stack { frames: Vec::with_capacity(separators + 1), ..Stack::default() };
+        let (mut end, mut frame_end) = (frames.len(), frames.len());
+        for start in memchr::memrchr_iter(b';', frames).map(|at| at + 1).chain([0]) {
             // An inlined frame is part of its caller's location.
-            if !frame.ends_with(b"_[i]") || start == 0 {
+            if !frames[start..frame_end].ends_with(b"_[i]") || start == 0 {
                 let text = &frames[start..end];
                 let in_kernel = text
                     .strip_suffix(b"_[k]")
@@ -70,7 +71,7 @@ impl<'a> Reader<'a> {
                 stack.frames.push(self.location(in_kernel.unwrap_or(text)));
                 end = start.saturating_sub(1);
             }
-            start = start.saturating_sub(1);
+            frame_end = start.saturating_sub(1);
         }
         let index = self.stacks.intern(stack).index();
         self.weights.resize(self.weights.len().max(index + 1), 0.0);

@@ -41,7 +41,7 @@ pub fn write(drawing: &Drawing) -> Result<String> {
         total,
     ];
     let subtitle = Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(" · ");
-    let look = |frame: &Frame| Look::new(frame.name.clone(), colour(frame));
+    let look = |frame: &Frame| Look::new(frame.name.clone(), colour(frame, frame.kind));
     draw(
         drawing,
         [&drawing.title(), &subtitle, recording.unit()],
@@ -56,7 +56,7 @@ pub fn write_difference(difference: &Difference) -> Result<String> {
             format!("{} {}", frame.name, change.in_words()),
             if change.is_rise() { SLOWER } else { FASTER },
         ),
-        None => Look::new(frame.name.clone(), hue(Kind::Group)),
+        None => Look::new(frame.name.clone(), colour(frame, Kind::Group)),
     };
     let subtitle =
         format!("{} · total {:+.1}%", difference.about, difference.comparison.total_change * 100.0);
@@ -130,9 +130,9 @@ fn hue(kind: Kind) -> [u8; 3] {
 }
 
 /// The kind's hue, lightened by an amount that the name fixes, so that neighbours differ.
-fn colour(frame: &Frame) -> [u8; 3] {
+fn colour(frame: &Frame, kind: Kind) -> [u8; 3] {
     let percent = (FxBuildHasher.hash_one(&frame.name) % 36) as u16;
-    hue(frame.kind).map(|level| level + (u16::from(255 - level) * percent / 100) as u8)
+    hue(kind).map(|level| level + (u16::from(255 - level) * percent / 100) as u8)
 }
 
 fn height(svg: &str) -> Option<u32> {

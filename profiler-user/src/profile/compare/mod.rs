@@ -68,7 +68,10 @@ fn estimate(sides: &[Side; 2], own: [&Costs; 2], against: Option<&Yardsticks>) -
         let per = yardstick.map_or(side.runs() as f64, Costs::total);
         ((own[index].total() / per).ln(), Noise::of(side, own[index], yardstick, several_runs))
     });
-    Estimate { log: after.0 - before.0, noise: before.1 + after.1 }
+    let share = (0..2).map(|index| own[index].total() / sides[index].all.total() / 2.0).sum();
+    let noise = before.1 + after.1;
+    let noise = if several_runs { noise } else { noise + Noise::of_drift(share) };
+    Estimate { log: after.0 - before.0, noise }
 }
 
 struct Test<'a> {
@@ -150,6 +153,8 @@ impl Test<'_> {
             change.high =
                 change.low.map(|_| -(self.level / 2.0).ln() / (samples * there / here) - 1.0);
             change.significant &= change.high.is_none_or(|high| high < 0.0);
+            change.significant &=
+                Noise::of_drift(share_before + share_after).margin(self.level) < 1.0;
             return (change, None);
         }
         let Estimate { log, noise } = estimate(self.sides, own, others.as_ref());

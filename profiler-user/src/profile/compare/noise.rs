@@ -9,6 +9,10 @@ use super::side::{Costs, Side};
 /// From here on, Student's distribution is the normal one for our purposes.
 const MANY_DEGREES: f64 = 2000.0;
 
+/// How much of the total moves from function to function between runs, unseen by any one run's
+/// slices. Sixteen runs of one program on a quiet VM showed up to 0.0003.
+const DRIFT: f64 = 0.0005;
+
 #[derive(Clone, Copy)]
 pub struct Noise {
     pub variance: f64,
@@ -26,6 +30,11 @@ impl std::ops::Add for Noise {
 impl Noise {
     pub fn independent(samples: f64) -> Self {
         Self { variance: 1.0 / samples, doubt: 0.0 }
+    }
+
+    /// Of a change in a function that has this share, with one run on a side.
+    pub fn of_drift(share: f64) -> Self {
+        Self { variance: 2.0 * (DRIFT / share).powi(2), doubt: 0.0 }
     }
 
     fn estimated(variance: f64, groups: usize) -> Self {

@@ -120,3 +120,11 @@ fn with_few_samples_it_says_how_many_it_would_take() {
         needed > 10_000 && compare(&enough, &enough, false).smallest_visible_change < Some(0.0501)
     );
 }
+
+#[test]
+fn a_sliver_that_drifts_is_noise_and_one_that_explodes_is_not() {
+    let with = |sliver| [example::profile(&[("p;a", 30_000), ("p;b", 30_000), ("p;c", sliver)])];
+    assert!(flagged(&compare(&with(20), &with(110), false)).is_empty());
+    assert!(flagged(&compare(&with(0), &with(40), false)).is_empty());
+    assert_eq!(flagged(&compare(&with(5), &with(600), false)), ["c"]);
+}
