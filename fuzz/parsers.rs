@@ -1,12 +1,22 @@
 //! The parsers of binary input that are ours and not a library's.
 #![no_main]
 
+#[path = "../profiler-user/src/jit/dump.rs"]
+mod dump;
+#[path = "../profiler-user/src/jit/entry.rs"]
+mod entry;
 #[path = "../profiler-user/src/symbols/elf/pclntab.rs"]
 mod pclntab;
+#[path = "../profiler-user/src/jit/perf_map.rs"]
+mod perf_map;
 #[path = "../profiler-user/src/symbols/elf/plt.rs"]
 mod plt;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    perf_map::parse(bytes);
+    if let Some(header) = dump::Header::parse(bytes) {
+        header.entries(&bytes[dump::HEADER_BYTES..], header.first_record + header.id.len() as u64);
+    }
     plt::x86_64(bytes, u64::MAX - 64, 16);
     plt::arm64(bytes, u64::MAX - 64);
     if let Some(table) = pclntab::Table::parse(bytes) {

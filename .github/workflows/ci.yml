@@ -19,6 +19,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory '*'
+      - uses: mamba-org/setup-micromamba@v2
       - run: cargo xtask test
       - run: cargo xtask dist
       - uses: actions/upload-artifact@v4

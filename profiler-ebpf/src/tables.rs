@@ -30,8 +30,35 @@ pub struct Region {
     pub start: u64,
     pub end: u64,
     pub file_offset: u64,
-    /// 0 for anonymous memory.
+    /// The number of its tables, or one of [`generated`].
     pub file: u64,
+}
+
+/// Stand for the file of code that a JIT compiler made, which is walked by frame pointers.
+pub mod generated {
+    pub const PLAIN: u64 = 0;
+    /// It calls native code on another stack than its own, as Erlang's does.
+    pub const ON_OWN_STACK: u64 = 0xffff_ffff;
+}
+
+/// The interpreters whose frames the program can walk.
+pub mod language {
+    pub const NONE: u32 = 0;
+    pub const PHP: u32 = 1;
+}
+
+/// An interpreter in a process.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+pub struct Interpreter {
+    /// One of [`language`].
+    pub language: u32,
+    /// The offsets that differ between its versions. Each language says which they are.
+    pub offsets: [u32; 3],
+    /// Where its walk starts.
+    pub state: u64,
+    /// The start and end of the native function that runs interpreted code.
+    pub evaluator: [u64; 2],
 }
 
 /// What userspace knew of a process's executable memory.
@@ -46,6 +73,7 @@ pub struct View {
     pub serial: u32,
     /// Nonzero if the process has no other regions.
     pub is_whole: u32,
+    pub interpreter: Interpreter,
     /// In order, and then filled with ones that start at the top of memory.
     pub regions: [Region; MAX_REGIONS],
 }

@@ -16,6 +16,7 @@ pub mod kind {
     pub const CGROUP: u8 = 2;
     pub const RESUME: u8 = 3;
     pub const STACK: u8 = 4;
+    pub const INTERPRETED: u8 = 5;
 }
 
 /// Bits of [`SampleHeader::flags`].
@@ -85,6 +86,31 @@ pub struct StackPart {
     pub words: [u64; STACK_PART_BYTES as usize / 8],
 }
 
+/// An interpreter's frames stop being added once they take this many bytes.
+pub const MAX_INTERPRETED_BYTES: usize = 16 << 10;
+
+/// Comes before its sample, and is followed by the frames, innermost first. Each is a byte of
+/// [`frame`] bits, then a class and a name, which both end in a NUL. Names are copied at once since
+/// an interpreter may free them at any time.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct InterpretedHeader {
+    pub kind: u32,
+    /// Nonzero if the walk reached the outermost frame.
+    pub is_whole: u32,
+    /// The sample's.
+    pub time: u64,
+    /// See [`crate::tables::Interpreter::evaluator`].
+    pub evaluator: [u64; 2],
+}
+
+pub mod frame {
+    /// The outermost frame of one native call to the evaluator.
+    pub const ENTRY: u8 = 1;
+    /// Code outside any function, whose name is its file's path.
+    pub const FILE: u8 = 2;
+}
+
 /// One level of the path of a cgroup that userspace has not yet judged.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -111,6 +137,7 @@ pub struct Counters {
     pub sent: u64,
     /// Samples that passed the filter and found no room.
     pub dropped: u64,
+    pub logged_drops: u64,
     /// Samples whose walk was left to userspace.
     pub deferred: u64,
     /// Time spent on the samples that passed the filter.

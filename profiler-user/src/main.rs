@@ -1,9 +1,11 @@
 //! bpfprof, a whole-system CPU profiler for Linux. ARCHITECTURE.md is the map of these folders.
 
+mod annotate;
 mod capture;
 mod collect;
 mod commands;
 mod formats;
+mod jit;
 mod process;
 mod profile;
 mod symbols;

@@ -13,6 +13,7 @@ mod core {
 }
 
 mod host {
+    mod annotate;
     mod command;
     mod comparing;
     mod debug_files;
@@ -22,6 +23,7 @@ mod host {
     mod hostile_files;
     mod inside_container;
     mod interrupts;
+    mod jit;
     mod mappings;
     mod names;
     mod oracle;
@@ -30,6 +32,7 @@ mod host {
     mod page;
     mod refusals;
     mod report;
+    mod runtimes;
     mod servers;
     mod stored;
     mod unwinding;

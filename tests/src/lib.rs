@@ -5,6 +5,7 @@ pub mod browser;
 pub mod cgroup;
 pub mod container;
 pub mod folded;
+pub mod managed;
 pub mod programs;
 pub mod recording;
 pub mod running;

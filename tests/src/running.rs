@@ -43,6 +43,13 @@ impl Running {
         self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
     }
 
+    /// Returns what else it had printed. It must still be running.
+    pub fn kill_and_read(&mut self) -> String {
+        assert_eq!(self.child.try_wait().unwrap(), None, "it has ended");
+        self.child.kill().unwrap();
+        std::io::read_to_string(&mut self.output).unwrap()
+    }
+
     pub fn wait(&mut self) {
         assert!(self.child.wait().unwrap().success());
     }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, as_root, command, on_path};
+use crate::shell::{Run, as_root, command, on_path, target_dir};
 
 /// Something that a task needs: a program on `PATH` or an absolute path, and its Debian package.
 pub type Need<'a> = (&'a str, &'a str);
@@ -27,6 +27,22 @@ pub fn packages(needs: &[Need]) -> Result<()> {
     );
     install.args(["install", "-qq", "--yes", "--no-install-recommends"]).args(missing).read()?;
     Ok(())
+}
+
+/// Runtimes that Debian 12 lacks, in `target/runtimes`.
+pub fn from_conda_forge(packages: &[&str]) -> Result<()> {
+    let (folder, wanted) = (target_dir().join("runtimes"), packages.join(" "));
+    let receipt = folder.join("installed");
+    if std::fs::read_to_string(&receipt).is_ok_and(|installed| installed == wanted) {
+        return Ok(());
+    }
+    ensure!(on_path("micromamba"), "install micromamba, which the tests take these from: {wanted}");
+    eprintln!("installing {wanted}");
+    command("micromamba create --quiet --yes --channel conda-forge --prefix")
+        .arg(&folder)
+        .args(packages)
+        .read()?;
+    Ok(std::fs::write(receipt, wanted)?)
 }
 
 /// `kind` is `component` or `target`.

@@ -28,6 +28,11 @@ const HOST_NEEDS: &[Need] = &[
     ("nginx", "nginx-light"),
     ("wrk", "wrk"),
     ("pgbench", "postgresql"),
+    ("javac", "default-jdk-headless"),
+    ("erlc", "erlang-base"),
+    ("php", "php-cli"),
+    ("php-fpm8.2", "php-fpm"),
+    ("cgi-fcgi", "libfcgi-bin"),
     ("xz", "xz-utils"),
     ("/usr/share/doc/libc6-dbg/copyright", "libc6-dbg"),
 ];
@@ -93,6 +98,9 @@ pub fn run(args: &Args) -> Result<()> {
         install::packages(&[("npm", "npm")])?;
         npm("install --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error")
             .run()?;
+    }
+    if args.wants(Part::Host) {
+        install::from_conda_forge(&["dotnet-sdk=10", "dotnet-runtime=10", "python=3.12"])?;
     }
     if args.wants(Part::Lints) {
         install::rustup("component", &["rustfmt", "clippy"])?;

@@ -2,7 +2,7 @@
 
 use core::ffi::c_void;
 
-use aya_ebpf::helpers::{bpf_loop, bpf_probe_read_kernel, generated};
+use aya_ebpf::helpers::{bpf_loop, bpf_probe_read_kernel, bpf_probe_read_user, generated};
 use aya_ebpf::maps::PerCpuArray;
 
 /// Reads memory now, whatever the compiler thinks is in it.
@@ -105,4 +105,10 @@ pub trait Loop {
 pub fn now() -> u64 {
     // SAFETY: the helper takes no arguments.
     unsafe { generated::bpf_ktime_get_ns() }
+}
+
+#[inline(always)]
+pub fn read_user<T>(address: u64) -> Option<T> {
+    // SAFETY: the helper checks the address, and `T` is only ever integers.
+    unsafe { bpf_probe_read_user(address as *const T) }.ok()
 }

@@ -14,6 +14,7 @@ macro_rules! config {
 mod arch;
 mod cgroup;
 mod describe;
+mod interpreters;
 mod interrupts;
 mod kernel;
 mod marks;

@@ -3,7 +3,7 @@
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
-use profiler_ebpf::tables::{MAX_REGIONS, PAGE_BYTES, Page, Row, View, page_key};
+use profiler_ebpf::tables::{MAX_REGIONS, PAGE_BYTES, Page, Row, View, generated, page_key};
 use profiler_ebpf::unwind::{Rule, SKIPPED_FRAME, base};
 
 use crate::kernel::opaque;
@@ -30,11 +30,11 @@ struct Cached {
     rule: Rule,
 }
 
-/// The serial of the process's view, or 0 if it has none that holds.
+/// The process's view, if it has one that holds.
 #[inline(always)]
-pub fn view_of(pid: u32, stamp: u64) -> u32 {
+pub fn view_of(pid: u32, stamp: u64) -> Option<&'static View> {
     // SAFETY: a view that is replaced meanwhile has another serial, which `look_up` checks.
-    unsafe { VIEWS.get(pid) }.filter(|view| view.stamp == stamp).map_or(0, |view| view.serial)
+    unsafe { VIEWS.get(pid) }.filter(|view| view.stamp == stamp)
 }
 
 /// `None` if only userspace can tell.
@@ -79,7 +79,7 @@ fn look_up(pid: u32, serial: u32, address: u64, rule: &mut Rule) -> bool {
     let found = match (is_mapped, file) {
         _ if address == SKIPPED_FRAME => Some(Rule::plain(base::GUESS)),
         (false, _) => (view.is_whole != 0).then_some(Rule::plain(base::UNKNOWN)),
-        (true, 0) => Some(Rule::plain(base::GUESS)),
+        (true, generated::PLAIN | generated::ON_OWN_STACK) => Some(Rule::of_generated(file)),
         (true, _) => in_page(file, offset),
     };
     found.map(|found| *rule = found).is_some()

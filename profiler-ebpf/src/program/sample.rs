@@ -74,6 +74,7 @@ fn take(context: &PerfEventContext) -> Option<()> {
         return None;
     }
 
+    log(context, counters, ids.pid);
     let record = on_this_cpu(&RECORD)?;
     let header = &mut record.header;
     header.kind = kind::SAMPLE;
@@ -90,17 +91,22 @@ fn take(context: &PerfEventContext) -> Option<()> {
     counters.deferred += u64::from(deferred);
     if ring::send(record, size_of::<SampleHeader>() + record.frame_count() * 8, deferred) {
         counters.sent += 1;
-        if counters.sent == 1 {
-            debug!(context, "first sample on this CPU: pid {}", record.header.pid);
-        }
     } else {
         counters.dropped += 1;
-        if counters.dropped.is_power_of_two() {
-            warn!(context, "this CPU's ring is full: {} samples dropped", counters.dropped);
-        }
     }
     counters.nanoseconds += now() - record.header.time;
     Some(())
+}
+
+/// Before the walk, the verifier checks this once. After it, once for each way that it can end.
+#[inline(never)]
+fn log(context: &PerfEventContext, counters: &mut Counters, pid: u32) {
+    if counters.sent == 0 {
+        debug!(context, "first sample on this CPU: pid {}", pid);
+    } else if counters.dropped > 2 * counters.logged_drops {
+        counters.logged_drops = counters.dropped;
+        warn!(context, "this CPU's ring is full: {} samples dropped", counters.dropped);
+    }
 }
 
 #[inline(always)]

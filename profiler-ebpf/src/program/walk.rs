@@ -6,10 +6,10 @@ use aya_ebpf::maps::PerCpuArray;
 use profiler_ebpf::unwind::{Isa, Rule, WalkEnd, base, step};
 use profiler_ebpf::wire::{MAX_USER_FRAMES, Resume, kind};
 
-use crate::kernel::{Loop, Typed, Untyped, on_this_cpu, opaque};
+use crate::kernel::{Loop, Typed, Untyped, fresh, on_this_cpu, opaque, read_user};
 use crate::sample::Record;
 use crate::window::Window;
-use crate::{arch, ring, rules, task};
+use crate::{arch, interpreters, ring, rules, task};
 
 /// The walk's state is in a map and not on the stack so that the verifier, which tracks the stack
 /// alone, sees each round as the same.
@@ -20,6 +20,7 @@ struct State {
     /// Holds the registers of the frame that the walk is at.
     resume: Resume,
     window: Window,
+    rule: Rule,
 }
 
 struct Walk<'a> {
@@ -31,7 +32,7 @@ impl Walk<'_> {
     /// Adds the present frame and moves to its caller. Returns whether there is one.
     #[inline(always)]
     fn climb(&mut self, isa: Isa, rule: &Rule) -> bool {
-        let (State { resume, window }, record) = (&mut *self.state, &mut *self.record);
+        let (State { resume, window, .. }, record) = (&mut *self.state, &mut *self.record);
         let index = opaque(record.frame_count());
         let Some(frame) = record.frames.get_mut(index) else { return false };
         *frame = resume.registers.shown(rule);
@@ -70,6 +71,16 @@ impl Loop for ByTables<'_> {
             header.walk_end = WalkEnd::Deferred as u8;
             return false;
         };
+        let State { resume: Resume { registers, .. }, rule: chosen, .. } = self.0.state;
+        *chosen = *rule;
+        if arch::NATIVE == Isa::X86_64
+            && header.user_frames == 0
+            && rule.base == base::GUESS
+            && let Some(code) = read_user(registers.pc.wrapping_sub(1))
+        {
+            *chosen = rule.with_frame_edges(code);
+        }
+        let rule = &fresh(chosen);
         if rule.base == base::GUESS && header.sure_frames == 0 {
             header.sure_frames = u32::from(header.user_frames) + 1;
         }
@@ -92,7 +103,11 @@ pub fn user_half(task: Typed, saved: Typed, record: &mut Record) {
         ByFramePointers::<false>(Walk { state, record }).repeat(rounds);
     } else {
         state.resume.stamp = task::stamp(task).unwrap_or(0);
-        record.header.view = rules::view_of(record.header.pid, state.resume.stamp);
+        record.header.view =
+            rules::view_of(record.header.pid, state.resume.stamp).map_or(0, |view| {
+                interpreters::send_frames(&view.interpreter, record.header.time);
+                view.serial
+            });
         ByTables(Walk { state, record }).repeat(rounds);
         if record.header.walk_end == WalkEnd::Deferred as u8 {
             defer(task, state, record);

@@ -18,6 +18,32 @@ pub struct Rule {
 }
 
 impl Rule {
+    /// For code that has no table, by one of [`crate::tables::generated`].
+    pub const fn of_generated(kind: u64) -> Self {
+        Self { operand: kind as u8, ..Self::plain(base::GUESS) }
+    }
+
+    /// On x86-64, a guess for a sampled instruction is wrong while the frame is being made or has
+    /// been left. `code` is the byte before the instruction and its first three.
+    #[inline(always)]
+    pub fn with_frame_edges(self, code: [u8; 4]) -> Self {
+        let just_called = Self { cfa: 8, ..Self::plain(base::SP) };
+        match code {
+            // Before `push %rbp; mov %rsp, %rbp`, between the two, and at `ret`.
+            [_, 0x55, 0x48, 0x89 | 0x8b] | [_, 0xc3, ..] => just_called,
+            [0x55, 0x48, 0x89, 0xe5] | [0x55, 0x48, 0x8b, 0xec] => {
+                Self { cfa: 16, fp: -16, ..just_called }
+            }
+            // Erlang loops by tail calls: a jump or a count after `leave`, and a function's first jump.
+            [0xc9, 0xe9 | 0xeb, ..] | [0xc9, 0x41, 0xff, 0xce] | [_, 0xeb, 0x06, 0x90]
+                if self.operand != 0 =>
+            {
+                just_called
+            }
+            _ => self,
+        }
+    }
+
     pub const fn plain(base: u8) -> Self {
         Self { start: 0, base, operand: 0, cfa: 0, fp: 0, extra: 0 }
     }
@@ -25,7 +51,8 @@ impl Rule {
 
 /// What a [`Rule`] counts from.
 pub mod base {
-    /// No table covers the instruction, so hope that the frame pointer is one.
+    /// No table covers the instruction, so hope that the frame pointer is one. With an
+    /// `operand`, it may lead to another stack.
     pub const GUESS: u8 = 0;
     pub const SP: u8 = 1;
     pub const FP: u8 = 2;

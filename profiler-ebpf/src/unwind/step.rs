@@ -34,7 +34,7 @@ pub fn step(
             });
         }
         base::GUESS | base::GO_SWITCH => {
-            by_frame_pointer(isa, rule.base == base::GO_SWITCH, callee)?
+            by_frame_pointer(isa, rule.base == base::GO_SWITCH || rule.operand != 0, callee)?
         }
         base::SIGNAL => under_signal(isa, callee, thread)?,
         _ => by_table(isa, rule, callee, thread).ok_or(WalkEnd::Lost)?,

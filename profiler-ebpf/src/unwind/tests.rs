@@ -127,3 +127,13 @@ proptest! {
         prop_assert!(found.is_err() || found.is_ok_and(|[_, sp, _]| sp >= BASE));
     }
 }
+
+#[test]
+fn generated_code_has_no_frame_at_its_edges() {
+    use crate::tables::generated::{ON_OWN_STACK, PLAIN};
+    let cfa = |kind, code| Rule::of_generated(kind).with_frame_edges(code).cfa;
+    let (push, between, body) =
+        ([0, 0x55, 0x48, 0x89], [0x55, 0x48, 0x89, 0xe5], [0xe5, 0x48, 0x89, 0xc3]);
+    assert_eq!([push, between, body].map(|code| cfa(PLAIN, code)), [8, 16, 0]);
+    assert_eq!([PLAIN, ON_OWN_STACK].map(|kind| cfa(kind, [0xc9, 0xe9, 0, 0])), [0, 8]);
+}

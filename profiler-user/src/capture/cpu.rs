@@ -9,7 +9,7 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
-use super::event::{self, Event, Unwalked};
+use super::event::{self, Event, Preamble};
 use super::perf::PerfEvent;
 use super::rings::Ring;
 use super::sideband::Sideband;
@@ -22,7 +22,7 @@ pub struct Cpu {
     ring: Option<(Ring, Waker)>,
     sideband: Option<(Sideband, Waker)>,
     sampler: Option<PerfEvent>,
-    unwalked: Option<Box<Unwalked>>,
+    preamble: Preamble,
     /// What the events of this CPU's earlier times online counted.
     earlier_count: u64,
     nanoseconds_enabled: u64,
@@ -38,7 +38,7 @@ impl Cpu {
             ring,
             sideband: None,
             sampler: None,
-            unwalked: None,
+            preamble: Preamble::default(),
             earlier_count: 0,
             nanoseconds_enabled: 0,
         })
@@ -89,7 +89,7 @@ impl Cpu {
             sideband.drain(take);
         }
         while let Some(record) = self.ring.as_mut().and_then(|(ring, _)| ring.next()) {
-            if let Some((time, event)) = event::from_ring(self.number, &record, &mut self.unwalked)
+            if let Some((time, event)) = event::from_ring(self.number, &record, &mut self.preamble)
             {
                 take(time, event);
             }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 
 use profiler_ebpf::unwind::WalkEnd;
-use profiler_ebpf::wire::{CgroupRecord, Resume, SampleHeader, kind};
+use profiler_ebpf::wire::{CgroupRecord, InterpretedHeader, Resume, SampleHeader, kind};
 
 #[derive(Debug)]
 pub enum Event {
@@ -52,6 +52,21 @@ pub struct Sample {
     pub walked_in_kernel: usize,
     /// For a walk that the kernel could not finish.
     pub rest: Option<Box<Unwalked>>,
+    pub interpreted: Option<Box<Interpreted>>,
+}
+
+/// An interpreter's frames, as the BPF program wrote them.
+#[derive(Debug)]
+pub struct Interpreted {
+    pub header: InterpretedHeader,
+    pub frames: Vec<u8>,
+}
+
+/// The records that come before a sample.
+#[derive(Default)]
+pub struct Preamble {
+    unwalked: Option<Box<Unwalked>>,
+    interpreted: Option<Box<Interpreted>>,
 }
 
 /// Where a walk stopped, and the stack from there up. It never leaves memory.
@@ -95,13 +110,9 @@ impl FileKey {
     }
 }
 
-/// One record of the BPF program, with its time. Those without one have time 0. The records that
-/// come before a deferred sample are gathered in `unwalked`.
-pub fn from_ring(
-    cpu: u32,
-    bytes: &[u8],
-    unwalked: &mut Option<Box<Unwalked>>,
-) -> Option<(u64, Event)> {
+/// One record of the BPF program, with its time. Those without one have time 0.
+pub fn from_ring(cpu: u32, bytes: &[u8], preamble: &mut Preamble) -> Option<(u64, Event)> {
+    let Preamble { unwalked, interpreted } = preamble;
     match *bytes.first()? {
         kind::SAMPLE => {
             let (header, frames) = bytes.split_at_checked(size_of::<SampleHeader>())?;
@@ -116,6 +127,7 @@ pub fn from_ring(
                     frames,
                     walked_in_kernel: header.user_frames.into(),
                     rest,
+                    interpreted: interpreted.take().filter(|it| it.header.time == header.time),
                 })),
             ))
         }
@@ -134,6 +146,12 @@ pub fn from_ring(
                 stack.start = *start;
             }
             stack.words.extend_from_slice(words);
+            None
+        }
+        kind::INTERPRETED => {
+            let (header, frames) = bytes.split_at_checked(size_of::<InterpretedHeader>())?;
+            let header = bytemuck::pod_read_unaligned(header);
+            *interpreted = Some(Box::new(Interpreted { header, frames: frames.to_vec() }));
             None
         }
         kind::CGROUP => {

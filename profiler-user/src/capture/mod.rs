@@ -27,7 +27,7 @@ use tokio::sync::Notify;
 
 pub use counter::Counter;
 pub use describer::Describer;
-pub use event::{Event, FileKey, Mapping, Sample, Unwalked};
+pub use event::{Event, FileKey, Interpreted, Mapping, Sample, Unwalked};
 pub use interrupts::Tracing;
 pub use marks::Marks;
 pub use program::Program;

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use profiler_ebpf::wire::frame;
 use rustc_hash::FxHashMap;
 
+use super::interpreted;
 use crate::capture;
+use crate::jit::{self, Jit};
 use crate::process::{Code, File, Files};
 use crate::profile::interrupts::{self, Role};
 use crate::profile::{
@@ -31,6 +34,7 @@ pub struct Locations {
     /// File offsets that have not been sent for naming.
     unsent: FxHashMap<Id<File>, Vec<u64>>,
     namer: Namer,
+    pub jit: Jit,
 }
 
 #[derive(Default)]
@@ -40,12 +44,14 @@ struct Tables {
     locations: List<Location>,
     by_code: FxHashMap<Code, Id<Location>>,
     by_file: FxHashMap<Id<File>, Id<Module>>,
+    interpreted: FxHashMap<Vec<u8>, Id<Location>>,
+    interpreters: Option<Id<Module>>,
     /// The names of files whose debug info was past the budget.
     over_budget: BTreeSet<String>,
 }
 
 impl Locations {
-    pub fn new(kernel: kernel::Symbols, namer: Namer) -> Self {
+    pub fn new(kernel: kernel::Symbols, namer: Namer, jit: Jit) -> Self {
         Self {
             tables: Tables::default(),
             kernel,
@@ -55,6 +61,7 @@ impl Locations {
             presumed: Vec::new(),
             unsent: <_>::default(),
             namer,
+            jit,
         }
     }
 
@@ -71,6 +78,44 @@ impl Locations {
             });
             locations.push(Location { module, offset: code.file_offset, lines: Vec::new() })
         })
+    }
+
+    pub fn generated(&mut self, process: jit::Number, address: u64, time: u64) -> Id<Location> {
+        let new =
+            || self.tables.locations.push(Location { offset: address, ..Location::default() });
+        self.jit.location(process, address, time, new).unwrap_or_else(|| self.user(None))
+    }
+
+    pub fn interpreted(&mut self, (bits, class, name): interpreted::Frame) -> Id<Location> {
+        let Tables { modules, functions, locations, interpreted, interpreters, .. } =
+            &mut self.tables;
+        let key = if class.is_empty() { name.to_vec() } else { [class, b"::", name].concat() };
+        *interpreted.entry(key).or_insert_with_key(|name| {
+            let mut function = Function::named(&String::from_utf8_lossy(name));
+            if bits & frame::FILE != 0 {
+                function.name = function.full_name.rsplit('/').next().unwrap_or_default().into();
+            }
+            let module = || Module {
+                kind: ModuleKind::Interpreted,
+                path: "[interpreted]".into(),
+                ..Module::default()
+            };
+            let module = Some(*interpreters.get_or_insert_with(|| modules.push(module())));
+            let lines = vec![Line { function: functions.intern(function), number: 0 }];
+            locations.push(Location { module, offset: locations.len() as u64, lines })
+        })
+    }
+
+    /// Names the generated code of the processes that have ended, or of `all`.
+    pub fn name_generated(&mut self, all: bool) {
+        let Tables { modules, functions, locations, .. } = &mut self.tables;
+        for named in self.jit.take_named(all) {
+            let module = modules.push(named.module);
+            for (id, function) in named.locations {
+                let line = function.map(|it| Line { function: functions.intern(it), number: 0 });
+                (locations[id].module, locations[id].lines) = (Some(module), Vec::from_iter(line));
+            }
+        }
     }
 
     pub fn kernel_symbols(&self) -> &kernel::Symbols {
@@ -156,7 +201,10 @@ impl Locations {
     /// Waits for the last names, and fills in the profile's code and the cost of naming it.
     pub fn finish(mut self, files: &Files, profile: &mut Profile) {
         self.exchange_names(files);
+        self.name_generated(true);
+        profile.recording.attached = self.jit.take_attached();
         let (replies, cost) = self.namer.finish();
+        let cost = cost + self.jit.finish();
         replies.into_iter().for_each(|(job, reply)| self.tables.take_in(&job, reply, files));
         profile.recording.overhead = Some(profile.recording.overhead.unwrap_or_default() + cost);
         if !self.tables.over_budget.is_empty() {

@@ -1,10 +1,14 @@
 //! Puts events in order and adds them up into a `Profile`. Imports every folder above it.
 
 mod deferred;
+mod interpreted;
 mod locations;
 mod samples;
 mod start_code;
 
+use std::collections::VecDeque;
+use std::rc::Rc;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use profiler_ebpf::config::CgroupIds;
@@ -12,7 +16,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::thread::CapabilitySet;
 
 use crate::capture::{self, Capture, Event, Sample, Timeline, host};
-use crate::process::{AddressSpace, Change, Files, Processes};
+use crate::jit::{Home, Jit};
+use crate::process::{AddressSpace, Change, Files, Processes, Region};
 use crate::profile::{Profile, Recording, Warning};
 use crate::symbols::{Namer, kernel};
 use crate::target::{Cgroups, Target, Throttling, Verdict, procfs};
@@ -21,10 +26,16 @@ use locations::Locations;
 use samples::{Begun, Samples};
 
 const CHORE_INTERVAL: Duration = Duration::from_millis(500);
+/// A sample in generated code waits this long at most for its process's names to be read,
+const WAIT_FOR_NAMES_NANOSECONDS: u64 = 1_000_000_000;
+/// and the end of a recording this long.
+const LAST_WAIT_FOR_NAMES: Duration = Duration::from_secs(20);
 
 enum Step {
     Sample(Box<Sample>),
     Process(Change),
+    /// A process has mapped memory for generated code.
+    Generating(Arc<Home>),
     KernelCode {
         start: u64,
         length: u64,
@@ -49,6 +60,10 @@ pub struct Collector {
     samples: Samples,
     /// `None` if walks go by frame pointers alone.
     deferred: Option<Deferred>,
+    /// Samples in generated code, whose processes' files have not been read up to their time.
+    unread: VecDeque<Finished>,
+    /// The processes of which there has been a [`Step::Generating`].
+    generating: FxHashSet<u32>,
     /// The kernel modules that were loaded at the last look.
     modules: Vec<kernel::Loaded>,
     /// With a filter by id, the processes that it names. Otherwise any process may be sampled.
@@ -75,6 +90,7 @@ impl Collector {
         kernel: kernel::Symbols,
         keep_idle: bool,
         namer: Namer,
+        jit: Jit,
         capture: &mut Capture,
     ) -> Self {
         let mut collector = Self {
@@ -86,10 +102,12 @@ impl Collector {
             files: Files::new(),
             processes: Processes::default(),
             modules: kernel.loaded.clone(),
-            locations: Locations::new(kernel, namer),
+            locations: Locations::new(kernel, namer, jit),
             samples: Samples::new(keep_idle),
             deferred: capture.program.tables.take().map(Deferred::new),
             only: target.selects_ids().then(|| target.processes.clone()),
+            unread: VecDeque::new(),
+            generating: FxHashSet::default(),
             shrunk: FxHashSet::default(),
             puzzling: FxHashSet::default(),
             unchanged: FxHashSet::default(),
@@ -134,7 +152,20 @@ impl Collector {
         // Changes during the reading are applied over it again, which does no harm.
         let before = capture::now();
         if let Some(change) = Change::snapshot(pid, &mut self.files) {
+            if matches!(&change, Change::Snapshot { space, .. } if space.regions().any(Region::is_generated))
+            {
+                self.generating.remove(&pid);
+                self.find_home(before, pid);
+            }
             self.timeline.push(before, Step::Process(change));
+        }
+    }
+
+    fn find_home(&mut self, time: u64, pid: u32) {
+        if self.generating.insert(pid)
+            && let Some(home) = Home::open(pid, &mut self.files)
+        {
+            self.timeline.push(time, Step::Generating(Arc::new(home)));
         }
     }
 
@@ -147,6 +178,8 @@ impl Collector {
         self.advance(settled);
         let finished = self.deferred.as_mut().map(Deferred::ready);
         self.add_finished(finished.unwrap_or_default());
+        self.locations.jit.work(&self.files, None);
+        self.add_read(settled.saturating_sub(WAIT_FOR_NAMES_NANOSECONDS));
         for (cgroups, verdict) in self.cgroups.decide(false) {
             capture.program.judge(&cgroups, verdict);
         }
@@ -176,6 +209,7 @@ impl Collector {
         if !kernel.are_hidden() && events.iter().any(outside_core) {
             self.follow_modules();
         }
+        events.sort_by_key(|(time, _)| *time);
         for (time, event) in events {
             if let Some(step) = self.step_for(time, event, capture) {
                 self.timeline.push(time, step);
@@ -198,6 +232,9 @@ impl Collector {
 
     /// Does what cannot wait for an event's turn.
     fn step_for(&mut self, time: u64, event: Event, capture: &mut Capture) -> Option<Step> {
+        if let Event::Exec { pid } | Event::Fork { pid, .. } = &event {
+            self.generating.remove(pid);
+        }
         Some(Step::Process(match event {
             Event::Sample(sample) => {
                 let verdict = self.cgroups.verdict(&sample.header.cgroups);
@@ -221,7 +258,11 @@ impl Collector {
             Event::Mapped { pid, tid, mapping } => {
                 let path = mapping.file.path.to_string_lossy();
                 let name = path.rsplit('/').next().unwrap_or_default().into();
-                Change::Mapped { pid, region: self.files.region(tid, &mapping, Some(time)), name }
+                let region = self.files.region(tid, &mapping, Some(time));
+                if region.is_generated() {
+                    self.find_home(time, pid);
+                }
+                Change::Mapped { pid, region, name }
             }
             Event::Exec { pid } => Change::Exec { pid },
             Event::Fork { pid, parent } => Change::Fork { pid, parent },
@@ -235,12 +276,13 @@ impl Collector {
     fn advance(&mut self, until: u64) {
         for (time, step) in self.timeline.take_until(until) {
             match step {
-                Step::Process(change) => self.apply(change),
+                Step::Process(change) => self.apply(time, change),
+                Step::Generating(home) => self.locations.jit.enter(time, home),
                 Step::Looking { pid } => drop(self.unchanged.insert(pid)),
                 Step::Looked(change)
                     if change.pid().is_some_and(|pid| self.unchanged.contains(&pid)) =>
                 {
-                    self.apply(change)
+                    self.apply(time, change)
                 }
                 Step::Looked(_) => {}
                 Step::KernelCode { start, length, name } => {
@@ -252,7 +294,8 @@ impl Collector {
         }
     }
 
-    fn apply(&mut self, change: Change) {
+    fn apply(&mut self, time: u64, change: Change) {
+        self.locations.jit.apply(time, &change);
         match (&mut self.deferred, change.pid()) {
             (Some(deferred), Some(pid)) => deferred.forget(pid),
             (Some(deferred), None) => deferred.forget_all(),
@@ -273,18 +316,59 @@ impl Collector {
                     self.puzzling.insert(pid);
                 }
             }
-            _ => self.add(
-                &sample,
-                begun,
-                self.processes.space(sample.header.pid).cloned().as_deref(),
-            ),
+            _ => {
+                let space = self.processes.space(sample.header.pid).cloned();
+                self.add_walked(*sample, begun, space);
+            }
         }
     }
 
     fn add_finished(&mut self, finished: Vec<Finished>) {
         finished
             .into_iter()
-            .for_each(|(sample, (begun, space))| self.add(&sample, begun, space.as_deref()));
+            .for_each(|(sample, (begun, space))| self.add_walked(sample, begun, space));
+    }
+
+    fn add_walked(&mut self, sample: Sample, begun: Begun, space: Option<Rc<AddressSpace>>) {
+        if let (Some(process), Some(known)) = (begun.generator, &space)
+            && sample
+                .halves()
+                .1
+                .iter()
+                .any(|at| known.region_at(*at).is_some_and(Region::is_generated))
+        {
+            self.locations.jit.expect(process, sample.header.time, known, &mut self.files);
+            self.unread.push_back((sample, (begun, space)));
+        } else {
+            self.add(&sample, begun, space.as_deref());
+        }
+    }
+
+    /// Adds the samples whose names have been read, and all from before `overdue`.
+    fn add_read(&mut self, overdue: u64) {
+        for (sample, (begun, space)) in std::mem::take(&mut self.unread) {
+            let time = sample.header.time;
+            if time < overdue
+                || begun.generator.is_none_or(|it| self.locations.jit.has_read(it, time))
+            {
+                self.add(&sample, begun, space.as_deref());
+            } else {
+                self.unread.push_back((sample, (begun, space)));
+            }
+        }
+    }
+
+    fn wait_for_generated_names(&mut self) {
+        let (until, deadline) = (capture::now(), Instant::now() + LAST_WAIT_FOR_NAMES);
+        let wait = |it: &mut Self| {
+            while !it.locations.jit.work(&it.files, Some(until)) && Instant::now() < deadline {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        };
+        wait(self);
+        self.add_read(u64::MAX);
+        self.locations.jit.fetch_code();
+        wait(self);
     }
 
     fn add(&mut self, sample: &Sample, begun: Begun, space: Option<&AddressSpace>) {
@@ -320,12 +404,15 @@ impl Collector {
         for pid in std::mem::take(&mut self.shrunk) {
             let before = capture::now();
             if procfs::Process::open(pid).is_none_or(|process| !process.is_running()) {
+                self.generating.remove(&pid);
                 self.timeline.push(before, Step::Process(Change::Gone { pid }));
             }
         }
         self.throttling.iter_mut().for_each(|(throttling, _)| throttling.update());
         self.files.sweep();
         self.locations.exchange_names(&self.files);
+        self.locations.jit.fetch_code();
+        self.locations.name_generated(false);
         self.samples.shed();
     }
 
@@ -337,6 +424,7 @@ impl Collector {
         self.advance(u64::MAX);
         let (finished, cost) = self.deferred.take().map(Deferred::finish).unwrap_or_default();
         self.add_finished(finished);
+        self.wait_for_generated_names();
         recording.overhead = Some(cost);
         self.cgroups.decide(true);
         if let Some((throttling, _)) = &mut self.throttling {

@@ -8,13 +8,14 @@ use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, SampleHeader, flag};
 use rustc_hash::FxHashMap;
 
 use super::locations::Locations;
-use super::start_code;
+use super::{interpreted, start_code};
 use crate::capture::{Sample, host};
-use crate::process::AddressSpace;
+use crate::jit;
+use crate::process::{AddressSpace, Region};
 use crate::profile::interrupts::{Context, Interrupt, Role, Vector, classify};
 use crate::profile::rows::{Key, MAX_ROWS, Rows};
 use crate::profile::text::until_nul;
-use crate::profile::{Id, Interner, Profile, Stack, StackEnd, Task};
+use crate::profile::{Id, Interner, Location, Profile, Stack, StackEnd, Task};
 use crate::target::{Cgroups, procfs};
 
 /// A task as the kernel described it. Its container may not be known yet.
@@ -36,7 +37,8 @@ enum Doubt {
     FramePointers {
         ended_in_zero: bool,
     },
-    /// A walk by tables had to trust a frame pointer after this many frames, and met a zero one.
+    /// A walk by tables had to trust a frame pointer after this many frames, and met a zero
+    /// one or stopped in generated code, as Erlang's stacks do.
     Guessed {
         sure_frames: usize,
     },
@@ -46,6 +48,8 @@ enum Doubt {
 pub struct Begun {
     stack: Stack,
     in_exec: bool,
+    /// Its process, if that has generated code.
+    pub generator: Option<jit::Number>,
 }
 
 pub struct Samples {
@@ -110,7 +114,8 @@ impl Samples {
             ..Stack::default()
         };
         let wanted = sample.header.flags & flag::IDLE == 0 || self.keep_idle || interrupt.is_some();
-        wanted.then(|| Begun { stack, in_exec: roles.contains(&Role::Loader) })
+        let generator = locations.jit.number_of(sample.header.pid);
+        wanted.then(|| Begun { stack, in_exec: roles.contains(&Role::Loader), generator })
     }
 
     pub fn add(
@@ -122,16 +127,34 @@ impl Samples {
     ) {
         let (header, mut stack) = (&sample.header, begun.stack);
         let idle = header.flags & flag::IDLE != 0;
-        let doubt = if begun.in_exec {
+        let mut locate =
+            |address| match (space.and_then(|it| it.region_at(address)), begun.generator) {
+                (Some(region), Some(process)) if region.is_generated() => {
+                    locations.generated(process, address, header.time)
+                }
+                (region, _) => locations.user(region.map(|region| region.code_at(address))),
+            };
+        let mut doubt = if begun.in_exec {
             Doubt::None
         } else {
-            self.add_user_half(sample, space, locations, &mut stack)
+            self.add_user_half(sample, space, &mut locate, &mut stack)
         };
         stack.exact = match header.exact_address {
             0 => None,
-            address if (address as i64) < 0 => Some(locations.kernel(address).location),
-            address => Some(locations.user(space.and_then(|space| space.code_at(address)))),
+            address if (address as i64) >= 0 => Some(locate(address)),
+            address => Some(locations.kernel(address).location),
         };
+        if let Some(frames) = sample.interpreted.as_ref().filter(|_| !begun.in_exec) {
+            if let Doubt::Guessed { sure_frames } = std::mem::replace(&mut doubt, Doubt::None) {
+                stack.frames.truncate(sure_frames);
+            }
+            let native = stack.frames.split_off(stack.kernel_frames);
+            let native = sample.halves().1.iter().copied().zip(native);
+            let is_whole = stack.end == StackEnd::Root;
+            stack.frames.extend(interpreted::merge(native, is_whole, frames, |it| {
+                locations.interpreted(it)
+            }));
+        }
         let task = self.tasks.intern(SeenTask {
             pid: header.pid,
             tid: header.tid,
@@ -152,7 +175,7 @@ impl Samples {
         &self,
         sample: &Sample,
         space: Option<&AddressSpace>,
-        locations: &mut Locations,
+        mut locate: impl FnMut(u64) -> Id<Location>,
         stack: &mut Stack,
     ) -> Doubt {
         let (header, addresses) = (&sample.header, sample.halves().1);
@@ -161,6 +184,7 @@ impl Samples {
         let mut end =
             if at_kernel_limit { WalkEnd::TooDeep } else { WalkEnd::from_wire(header.walk_end) };
         let mut by_tables = header.view != 0 || header.sure_frames != 0;
+        let mut ends_in_generated = false;
         for (depth, &address) in addresses.iter().enumerate() {
             let address = address.wrapping_sub((kernel_walked && depth > 0).into());
             let region = space.and_then(|space| space.region_at(address));
@@ -169,7 +193,8 @@ impl Samples {
                 end = WalkEnd::Lost;
                 break;
             }
-            stack.frames.push(locations.user(region.map(|region| region.code_at(address))));
+            stack.frames.push(locate(address));
+            ends_in_generated = region.is_some_and(Region::is_generated);
             // The kernel went on by the rules of a file that had been there before.
             if header.view != 0
                 && region.is_some_and(|it| it.file.is_some() && it.serial > header.view)
@@ -188,7 +213,9 @@ impl Samples {
             (end == WalkEnd::ZeroFramePointer, stack.kernel_frames + header.sure_frames as usize);
         match (stack.end, by_tables, header.sure_frames) {
             (StackEnd::Broken, false, _) => Doubt::FramePointers { ended_in_zero },
-            (StackEnd::Broken, true, 1..) if ended_in_zero => Doubt::Guessed { sure_frames },
+            (StackEnd::Broken, true, 1..) if ended_in_zero || ends_in_generated => {
+                Doubt::Guessed { sure_frames }
+            }
             // A guess that led nowhere was no frame pointer, so what it found are no callers.
             (StackEnd::Broken, true, 1..) => {
                 stack.frames.truncate(sure_frames);

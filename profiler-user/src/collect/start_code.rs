@@ -3,7 +3,7 @@
 
 use crate::profile::{Id, Location, Profile, Stack};
 
-const START_FUNCTIONS: [&str; 12] = [
+const START_FUNCTIONS: [&str; 13] = [
     "_start",
     "__libc_start_main",
     "__libc_start_main_impl",
@@ -16,6 +16,7 @@ const START_FUNCTIONS: [&str; 12] = [
     "thread_start",
     "runtime.goexit",
     "runtime.goexit.abi0",
+    "erts_beamasm:normal_exit/0",
 ];
 
 fn name<'a>(profile: &'a Profile, id: &Id<Location>) -> Option<&'a str> {

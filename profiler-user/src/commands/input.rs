@@ -12,7 +12,7 @@ pub fn load_all(paths: &[PathBuf]) -> Result<Vec<Profile>> {
     paths.iter().map(|path| load(path)).collect()
 }
 
-fn load(path: &Path) -> Result<Profile> {
+pub fn load(path: &Path) -> Result<Profile> {
     read(path).and_then(|bytes| input::read(&bytes)).map_err(|error| {
         let fix = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
             Some(ErrorKind::PermissionDenied) => {

@@ -1,5 +1,6 @@
 //! The command line, and the wiring of each subcommand. May import every other folder.
 
+mod annotate;
 mod debug_dirs;
 mod diff;
 mod doctor;
@@ -17,7 +18,7 @@ use std::fmt;
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::target::LaunchError;
-use crate::{symbols, ui, unwind};
+use crate::{jit, symbols, ui, unwind};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -44,6 +45,8 @@ enum Action {
     Report(Box<report::Args>),
     /// Say what changed between profiles, and how sure that is; needs no root
     Diff(Box<diff::Args>),
+    /// Show one function's samples by source line and instruction; needs no root
+    Annotate(annotate::Args),
     /// Check what works on this host, and say how to fix the rest
     Doctor(doctor::Args),
     /// Print a shell's completion script
@@ -55,6 +58,8 @@ enum Action {
     SymbolWorker,
     #[command(name = unwind::worker::SUBCOMMAND, hide = true)]
     UnwindWorker,
+    #[command(name = jit::worker::SUBCOMMAND, hide = true)]
+    JitWorker,
 }
 
 /// Wrong usage that clap cannot see.
@@ -80,6 +85,7 @@ pub fn run() -> u8 {
         Action::Record(args) => record::run(&args),
         Action::Report(args) => report::run(&args).map(|()| 0),
         Action::Diff(args) => diff::run(&args),
+        Action::Annotate(args) => annotate::run(&args).map(|()| 0),
         Action::Doctor(args) => doctor::run(&args),
         Action::Completions { shell } => {
             let mut script = Vec::new();
@@ -92,6 +98,7 @@ pub fn run() -> u8 {
             clap_mangen::generate_to(Cli::command(), folder).map(|()| 0).map_err(Into::into)
         }
         Action::SymbolWorker => symbols::worker::serve().map(|()| 0),
+        Action::JitWorker => jit::worker::serve().map(|()| 0),
         Action::UnwindWorker => unwind::worker::serve().map(|()| 0),
     };
     result.unwrap_or_else(|error| {

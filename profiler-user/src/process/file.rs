@@ -1,7 +1,7 @@
 //! One version of one mapped file.
 
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -49,6 +49,12 @@ impl Stamp {
     }
 }
 
+/// Opens the file that `located` points at, unless it is a special one.
+pub fn open_regular(located: BorrowedFd) -> io::Result<std::fs::File> {
+    status(located).ok_or(io::ErrorKind::InvalidInput)?;
+    std::fs::File::open(format!("/proc/self/fd/{}", located.as_raw_fd()))
+}
+
 /// What keeps a file from vanishing.
 #[derive(Debug)]
 pub enum Handle {
@@ -59,8 +65,7 @@ pub enum Handle {
 
 /// Maps the first page of the file that `fd` points at.
 pub fn park(fd: &OwnedFd) -> io::Result<MmapRaw> {
-    let file = std::fs::File::open(format!("/proc/self/fd/{}", fd.as_raw_fd()))?;
-    MmapOptions::new().len(1).map_raw_read_only(&file)
+    MmapOptions::new().len(1).map_raw_read_only(&open_regular(fd.as_fd())?)
 }
 
 /// Points at the file that a process has mapped at exactly this range, whatever its path now holds.

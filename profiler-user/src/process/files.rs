@@ -18,6 +18,8 @@ use crate::capture::{self, FileKey, Mapping};
 use crate::profile::{Id, Unnamed};
 
 const VDSO: &str = "[vdso]";
+/// Shared memory, and the files through which .NET and Erlang map their JIT code twice.
+const ANONYMOUS: [&str; 3] = ["/dev/zero", "/memfd:doublemapper", "/memfd:vmem"];
 /// On overlayfs and btrfs, `stat` and a mapping name different devices.
 const STACKED_FILE_SYSTEMS: [u32; 2] = [0x794c_7630, 0x9123_683e];
 
@@ -55,8 +57,8 @@ impl Files {
     }
 
     /// Remembers where a process's paths start, for the sake of short-lived ones that share it.
-    pub fn enter_root_of(&mut self, tid: u32) {
-        self.roots.of(tid);
+    pub fn enter_root_of(&mut self, tid: u32) -> Option<Arc<Root>> {
+        self.roots.of(tid)
     }
 
     pub fn sweep(&mut self) {
@@ -68,7 +70,7 @@ impl Files {
         let &Mapping { start, end, file_offset, ref file, .. } = mapping;
         let file = if file.path == VDSO {
             Some(self.vdso(mapping))
-        } else if file.inode == 0 || file.path == "/dev/zero" {
+        } else if file.inode == 0 || ANONYMOUS.iter().any(|path| file.path == *path) {
             None
         } else {
             Some(self.hold(tid, mapping, mapped_at))

@@ -5,15 +5,17 @@ mod file;
 mod files;
 mod maps;
 mod roots;
+mod runtime;
 mod space;
 
 use std::rc::Rc;
 
 use rustc_hash::FxHashMap;
 
-pub use file::{File, Stamp};
+pub use file::{File, Stamp, open_regular};
 pub use files::Files;
 pub use roots::Root;
+pub use runtime::Runtime;
 pub use space::{AddressSpace, Code, Region};
 
 use crate::target::procfs;

@@ -75,12 +75,18 @@ impl AddressSpace {
             .filter(|it| address < it.end)
     }
 
+    #[cfg(test)]
     pub fn code_at(&self, address: u64) -> Option<Code> {
         self.region_at(address).map(|region| region.code_at(address))
     }
 }
 
 impl Region {
+    /// Whether it may hold a JIT compiler's code. The vsyscall page is the kernel's.
+    pub fn is_generated(&self) -> bool {
+        self.file.is_none() && (self.start as i64) >= 0
+    }
+
     pub fn code_at(&self, address: u64) -> Code {
         Code { file: self.file, file_offset: self.file_offset.wrapping_add(address - self.start) }
     }

@@ -1,6 +1,8 @@
 //! Turns what a profile lacks into one line of advice each.
 
-use super::{Id, Module, Profile, StackEnd, Unnamed, Warning, text};
+use rustc_hash::FxHashSet;
+
+use super::{Id, Location, Module, Profile, Stack, StackEnd, Unnamed, Warning, text};
 
 /// A fault that touches less of the profile than this is not worth a line of advice.
 const WORTH_ADVICE: f64 = 0.01;
@@ -35,11 +37,17 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
         let (total, files) = by_reason.entry(reason).or_default();
         *total += share;
         let is_new = |module: &&Module| {
-            files.len() < 3 && files.iter().all(|it| it.file_name() != module.file_name())
+            let is_like = |it: &&Module| match reason {
+                Unnamed::NoCodeMap => it.remedy == module.remedy,
+                _ => it.file_name() == module.file_name(),
+            };
+            files.len() < 3 && !files.iter().any(is_like)
         };
         files.extend(module.filter(is_new));
     }
     let advise = |(reason, (share, files)): (Unnamed, (f64, Vec<&Module>))| {
+        let flags = Vec::from_iter(files.iter().map(|module| module.remedy.as_str())).join("; ");
+        let is_precompiled = files.iter().all(|module| module.path.ends_with(".dll"));
         let remedies =
             files.iter().map(|module| format!("{} ({})", module.file_name(), remedy(module)));
         let remedies = text::printable(&Vec::from_iter(remedies).join(", "));
@@ -64,6 +72,11 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
                 "file-changed",
                 format!("{files} was rewritten in place; replace files by renaming"),
             ),
+            Unnamed::NoCodeMap => ("runtime-names", text::printable(&flags)),
+            Unnamed::FileUnreadable if is_precompiled => (
+                "runtime-names",
+                format!("{files} is precompiled .NET code; start it with DOTNET_ReadyToRun=0"),
+            ),
             Unnamed::FileUnreadable => {
                 ("file-unreadable", format!("{files} is damaged, too large or not an ELF file"))
             }
@@ -75,7 +88,7 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
             ),
             Unnamed::OutsideAnyFile => (
                 "outside-any-file",
-                "they are in no file that we know of, as code from a JIT compiler is".to_owned(),
+                "they are in no file that we know of, as code from a JIT compiler is; have it write /tmp/perf-PID.map or a jitdump file".to_owned(),
             ),
             // The recording has its own warning, which knows the fix.
             Unnamed::KernelHidden => return None,
@@ -84,6 +97,54 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
         (share >= WORTH_ADVICE).then(|| Warning::new(code, message))
     };
     by_reason.into_iter().filter_map(advise).collect()
+}
+
+/// For the interpreters that ran and showed none of their own functions.
+pub fn on_interpreters(profile: &Profile) -> Vec<Warning> {
+    const EVALUATORS: [(&str, &str); 2] = [
+        (
+            "_PyEval_EvalFrameDefault",
+            "Python 3.12 and later name their functions when started with -X perf or PYTHONPERFSUPPORT=1",
+        ),
+        (
+            "execute_ex",
+            "PHP's functions are named under --unwind auto, in versions 8.0 to 8.5 without thread safety",
+        ),
+    ];
+    let evaluator_in = |location: &Location| {
+        let name = &profile.functions[location.lines.last()?.function].name;
+        EVALUATORS.iter().position(|(evaluator, _)| evaluator == name)
+    };
+    let evaluators = Vec::from_iter(profile.locations.iter().map(evaluator_in));
+    if profile.recording.foreign || evaluators.iter().all(Option::is_none) {
+        return Vec::new();
+    }
+    let survey = |stack: &Stack| {
+        let has_names = stack.frames.iter().any(|id| profile.is_managed(&profile.locations[*id]));
+        (stack.frames.iter().find_map(|id| evaluators[id.index()]), has_names)
+    };
+    let stacks = Vec::from_iter(profile.stacks.iter().map(survey));
+    // A process that has any names lacks them only while it starts.
+    let named_rows = profile.rows.iter().filter(|row| stacks[row.stack.index()].1);
+    let named = FxHashSet::from_iter(named_rows.map(|row| profile.tasks[row.task].pid));
+    let (mut total, mut bare) = (0, [0; EVALUATORS.len()]);
+    for row in &profile.rows {
+        total += profile.weight(row);
+        if let Some(index) =
+            stacks[row.stack.index()].0.filter(|_| !named.contains(&profile.tasks[row.task].pid))
+        {
+            bare[index] += profile.weight(row);
+        }
+    }
+    let advise = |(index, (_, advice)): (usize, &(&str, &str))| {
+        let share = bare[index] as f64 / total as f64;
+        let message = format!(
+            "{} of stacks show an interpreter and none of its functions: {advice}",
+            text::percent(share)
+        );
+        (share >= WORTH_ADVICE).then(|| Warning::new("runtime-names", message))
+    };
+    EVALUATORS.iter().enumerate().filter_map(advise).collect()
 }
 
 /// What to install for a file that lacks symbols.

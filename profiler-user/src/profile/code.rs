@@ -4,7 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::Id;
 
-/// Something that holds code: a file, the kernel, a kernel module or a BPF program.
+/// Something that holds code: a file, the kernel, a kernel module, a BPF program, or what a
+/// process generated or interpreted.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Module {
     pub kind: ModuleKind,
@@ -16,6 +17,19 @@ pub struct Module {
     pub segments: Vec<Segment>,
     /// Why those of its addresses that have no name have none.
     pub unnamed: Unnamed,
+    /// For JIT code, what would give it names.
+    pub remedy: String,
+    /// For JIT code under `--keep-code`.
+    pub listings: Vec<Listing>,
+}
+
+/// One compilation of a JIT function.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Listing {
+    pub address: u64,
+    pub full_name: String,
+    #[serde(with = "hex")]
+    pub code: Vec<u8>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -24,6 +38,9 @@ pub enum ModuleKind {
     #[default]
     File,
     Kernel,
+    /// One process's. Its path is its jitdump file's if it has one, and its offsets are addresses.
+    Jit,
+    Interpreted,
 }
 
 #[derive(
@@ -46,6 +63,8 @@ pub enum Unnamed {
     Denied,
     KernelHidden,
     OutsideAnyFile,
+    /// A runtime that we know made the code, and gave no name for it.
+    NoCodeMap,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -56,6 +75,13 @@ pub struct Segment {
 }
 
 impl Segment {
+    pub fn file_offset(segments: &[Self], linked_address: u64) -> Option<u64> {
+        segments.iter().find_map(|it| {
+            let within = linked_address.checked_sub(it.linked_address).filter(|at| *at < it.size);
+            it.file_offset.checked_add(within?)
+        })
+    }
+
     pub fn linked_address(segments: &[Self], file_offset: u64) -> Option<u64> {
         segments.iter().find_map(|it| {
             it.linked_address.checked_add(

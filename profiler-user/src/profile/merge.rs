@@ -1,7 +1,7 @@
 //! Builds one profile from the rows of others, with only what those rows use.
 
 use anyhow::{Result, ensure};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Function, Id, Interner, Line, Location, Module, Profile, Recording, Row, Slice, Stack, Task,
@@ -15,6 +15,8 @@ struct Builder {
     stacks: Interner<Stack>,
     tasks: Interner<Task>,
     rows: Vec<Row>,
+    /// The modules of the profile that is being added.
+    copied: FxHashMap<Id<Module>, Id<Module>>,
 }
 
 impl Builder {
@@ -22,6 +24,7 @@ impl Builder {
     fn add<'a>(&mut self, from: &Profile, rows: impl Iterator<Item = &'a Row>, delay: u64) {
         let (mut locations, mut stacks, mut tasks) =
             (FxHashMap::default(), FxHashMap::default(), FxHashMap::default());
+        self.copied.clear();
         for row in rows {
             let stack = *stacks.entry(row.stack).or_insert_with(|| {
                 let mut copy = |id: &Id<Location>| {
@@ -51,15 +54,22 @@ impl Builder {
             ..*line
         };
         let lines = old.lines.iter().map(line).collect();
-        let module = old.module.map(|id| self.modules.intern(from.modules[id].clone()));
+        let module = old.module.map(|id| {
+            *self.copied.entry(id).or_insert_with(|| self.modules.intern(from.modules[id].clone()))
+        });
         self.locations.intern(Location { module, offset: old.offset, lines })
     }
 
     fn finish(self, recording: Recording) -> Profile {
+        let (mut modules, functions) = (self.modules.into_list(), self.functions.into_list());
+        let names = FxHashSet::from_iter(functions.iter().map(|it| &it.full_name));
+        modules
+            .iter_mut()
+            .for_each(|module| module.listings.retain(|it| names.contains(&it.full_name)));
         Profile {
             recording,
-            modules: self.modules.into_list(),
-            functions: self.functions.into_list(),
+            modules,
+            functions,
             locations: self.locations.into_list(),
             stacks: self.stacks.into_list(),
             tasks: self.tasks.into_list(),

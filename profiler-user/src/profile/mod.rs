@@ -15,9 +15,11 @@ pub mod view;
 #[cfg(test)]
 pub mod example;
 
-pub use code::{Function, Line, Location, Module, ModuleKind, Segment, Unnamed};
+pub use code::{Function, Line, Listing, Location, Module, ModuleKind, Segment, Unnamed};
 pub use list::{Id, Interner, List};
-pub use recording::{FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate, Recording, Warning};
+pub use recording::{
+    Attached, FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate, Recording, Warning,
+};
 
 use interrupts::Interrupt;
 
@@ -138,6 +140,13 @@ impl Container {
 }
 
 impl Profile {
+    /// Whether it is a named function of a managed runtime.
+    pub fn is_managed(&self, location: &Location) -> bool {
+        let kind = location.module.map(|id| self.modules[id].kind);
+        matches!(kind, Some(ModuleKind::Jit | ModuleKind::Interpreted))
+            && !location.lines.is_empty()
+    }
+
     /// The number that a row stands for in a graph or a folded file.
     pub fn weight(&self, row: &Row) -> u64 {
         if self.recording.weighs_samples() { row.samples } else { row.events }

@@ -34,6 +34,9 @@ pub struct Recording {
     pub throttled_seconds: Option<f64>,
     /// The detail that was given up to bound the number of rows.
     pub merged: Vec<String>,
+    pub attached: Vec<Attached>,
+    /// The names of the variables that were set for the command's runtime.
+    pub runtime_env: Vec<String>,
     pub overhead: Option<Overhead>,
     pub warnings: Vec<Warning>,
 }
@@ -68,6 +71,13 @@ pub struct Handler {
 pub enum HandlerKind {
     Softirq,
     Hardirq,
+}
+
+/// A process that was asked for its names.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Attached {
+    pub pid: u32,
+    pub runtime: String,
 }
 
 /// What the profiler itself cost.

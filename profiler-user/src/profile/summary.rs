@@ -5,7 +5,8 @@ use serde::Serialize;
 
 use super::view::{Mode, View};
 use super::{
-    Container, Handler, Id, Location, Module, Overhead, Profile, StackEnd, Warning, advice,
+    Attached, Container, Handler, Id, Location, Module, Overhead, Profile, StackEnd, Warning,
+    advice,
 };
 
 /// Serializes as `--summary` promises. Shares are `None` where they could not be measured.
@@ -26,6 +27,8 @@ pub struct Summary {
     /// With a target, the sampled share of its time on the CPU that went to interrupts.
     pub target_interrupt_share: Option<f64>,
     pub throttled_seconds: Option<f64>,
+    pub attached: Vec<Attached>,
+    pub runtime_env: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interrupts: Option<Vec<Handler>>,
 }
@@ -78,6 +81,7 @@ impl Summary {
         let mut warnings = recording.warnings.clone();
         warnings.extend(advice::on_stacks(ends.map(|weight| ratio(weight, total).unwrap_or(0.0))));
         warnings.extend(advice::on_names(profile, &unnamed));
+        warnings.extend(advice::on_interpreters(profile));
         Self {
             event: recording.event.clone(),
             duration_seconds: recording.seconds(),
@@ -102,6 +106,8 @@ impl Summary {
             )
             .filter(|_| recording.has_target),
             throttled_seconds: recording.throttled_seconds,
+            attached: recording.attached.clone(),
+            runtime_env: recording.runtime_env.clone(),
             interrupts: recording.handlers.clone(),
         }
     }

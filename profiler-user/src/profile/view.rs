@@ -98,6 +98,8 @@ pub enum Kind {
     Kernel,
     /// Kernel code in a softirq or hardirq.
     Interrupt,
+    /// A function that a JIT compiler made or an interpreter ran.
+    Managed,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -122,6 +124,7 @@ impl Frame {
         match self.kind {
             Kind::Kernel | Kind::Interrupt => "_[k]",
             Kind::Inlined => "_[i]",
+            Kind::Managed => "_[j]",
             _ => "",
         }
     }
@@ -281,9 +284,14 @@ impl<'a> Namer<'a> {
             let known = &mut self.known[id.index()][usize::from(kind == Kind::Interrupt)];
             known.take_if(|(other, _)| *other != kind);
             let (_, known) = known.get_or_insert_with(|| {
-                let names = names(self.profile, &self.profile.locations[id], self.options);
+                let location = &self.profile.locations[id];
+                let names = names(self.profile, location, self.options);
                 let frame = |(depth, name): (usize, &Cow<str>)| {
-                    let kind = if depth > 0 && kind == Kind::User { Kind::Inlined } else { kind };
+                    let kind = match kind {
+                        Kind::User if depth > 0 => Kind::Inlined,
+                        Kind::User if self.profile.is_managed(location) => Kind::Managed,
+                        _ => kind,
+                    };
                     self.frames.intern(Frame { name: text::frame(name), kind })
                 };
                 (kind, names.iter().enumerate().map(frame).collect())

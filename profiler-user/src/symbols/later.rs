@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use super::debuginfod::Debuginfod;
 use super::{Job, Namer, Subject};
-use crate::profile::{Id, Interner, Location, Profile};
+use crate::profile::{Id, Interner, Location, Module, ModuleKind, Profile};
 
 /// Does nothing unless there is a place to look that the user chose, so that a profile reads the
 /// same on every machine.
@@ -13,13 +13,13 @@ pub fn add_names(profile: &mut Profile, debug_dirs: &[PathBuf]) {
     if debug_dirs.is_empty() && Debuginfod::from_environment().is_none() {
         return;
     }
+    let can_be_found = |it: &Module| it.kind == ModuleKind::File && !it.build_id.is_empty();
     // A name without a line may gain its line and its inlined frames.
     let mut lacking = BTreeMap::<usize, Vec<Id<Location>>>::new();
     for (id, location) in
         profile.locations.with_ids().filter(|(_, it)| it.lines.iter().all(|line| line.number == 0))
     {
-        if let Some(module) = location.module.filter(|it| !profile.modules[*it].build_id.is_empty())
-        {
+        if let Some(module) = location.module.filter(|id| can_be_found(&profile.modules[*id])) {
             lacking.entry(module.index()).or_default().push(id);
         }
     }

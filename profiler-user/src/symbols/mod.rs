@@ -11,6 +11,6 @@ mod protocol;
 pub mod worker;
 
 pub use demangle::stable_name;
-pub use elf::{Go, Image, Section};
+pub use elf::{Code, Go, Image, Section};
 pub use namer::{Job, Namer, Subject};
-pub use protocol::Reply;
+pub use protocol::{Frame, Reply};

@@ -49,12 +49,13 @@ impl fmt::Display for LaunchError {
 /// Starts `words` as `user`, with the limit on open files that we ourselves were started with.
 pub fn launch(
     words: &[OsString],
+    variables: &[(&str, OsString)],
     user: Option<&User>,
     open_files: Rlimit,
     output_to_stderr: bool,
 ) -> Result<Child, LaunchError> {
     let mut command = Command::new(&words[0]);
-    command.args(&words[1..]);
+    command.args(&words[1..]).envs(variables.iter().cloned());
     if output_to_stderr {
         command.stdout(io::stderr());
     }

@@ -4,7 +4,7 @@ use std::fs;
 use std::os::fd::OwnedFd;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::process::{Pid, PidfdFlags, pidfd_open};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 pub fn pids() -> Vec<u32> {
     numbered_entries("/proc")
@@ -84,6 +84,10 @@ pub struct Process(OwnedFd);
 impl Process {
     pub fn open(pid: u32) -> Option<Self> {
         pidfd_open(Pid::from_raw(pid as i32)?, PidfdFlags::empty()).ok().map(Self)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        let _ = pidfd_send_signal(&self.0, signal);
     }
 
     pub fn is_running(&self) -> bool {

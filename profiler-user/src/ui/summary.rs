@@ -65,6 +65,13 @@ pub fn text(
         );
         row(if rank == 0 { "interrupts" } else { "" }, text);
     }
+    if !summary.attached.is_empty() {
+        let each = summary.attached.iter().map(|it| format!("{} {}", it.runtime, it.pid));
+        row("attached", Vec::from_iter(each).join(", "));
+    }
+    if !summary.runtime_env.is_empty() {
+        row("set", summary.runtime_env.join(", "));
+    }
     if let Some(cost) = summary.overhead {
         row(
             "cost",

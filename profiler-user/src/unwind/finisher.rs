@@ -1,21 +1,17 @@
 //! Walks the rest of a deferred sample, and gives the kernel what it lacked.
 
-use std::os::fd::AsFd;
-use std::time::Duration;
-
-use profiler_ebpf::tables::{self, MAX_REGIONS, PAGE_BYTES, View, page_key};
+use profiler_ebpf::tables::{
+    self, Interpreter, MAX_REGIONS, PAGE_BYTES, View, generated, page_key,
+};
 use profiler_ebpf::unwind::{Rule, SKIPPED_FRAME, Thread, WalkEnd, base, step};
 use profiler_ebpf::wire::MAX_USER_FRAMES;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
-use super::worker::{Question, SUBCOMMAND};
+use super::sources::Sources;
 use super::{Layout, NATIVE};
 use crate::capture::{Sample, Tables, Unwalked};
-use crate::process::{File, Region};
-use crate::profile::{Id, Overhead};
-use crate::worker::Worker;
-
-const TIME_FOR_ONE_PAGE: Duration = Duration::from_secs(5);
+use crate::process::Region;
+use crate::profile::Overhead;
 
 impl Thread for Unwalked {
     fn word(&mut self, address: u64) -> Option<u64> {
@@ -34,29 +30,22 @@ struct Told {
     serial: u32,
     /// Indices of the regions that walks have met, the latest last.
     regions: Vec<usize>,
+    interpreter: Option<Interpreter>,
 }
 
 pub struct Finisher {
     tables: Tables,
-    worker: Worker,
-    /// Files that crashed or stalled the worker.
-    hopeless: FxHashSet<Id<File>>,
+    sources: Sources,
     told: FxHashMap<u32, Told>,
-}
-
-fn file_number(region: &Region) -> u64 {
-    region.file.map_or(0, |id| id.index() as u64 + 1)
 }
 
 impl Finisher {
     pub fn new(tables: Tables) -> Self {
-        let mut worker = Worker::new(SUBCOMMAND, TIME_FOR_ONE_PAGE);
-        worker.warm_up();
-        Self { tables, worker, hopeless: FxHashSet::default(), told: FxHashMap::default() }
+        Self { tables, sources: Sources::new(), told: FxHashMap::default() }
     }
 
     pub fn cost(self) -> Overhead {
-        self.worker.finish()
+        self.sources.cost()
     }
 
     pub fn retract(&mut self, pid: u32) {
@@ -72,7 +61,7 @@ impl Finisher {
             if usize::from(header.user_frames) >= MAX_USER_FRAMES {
                 break WalkEnd::TooDeep;
             }
-            let rule = self.rule(layout, registers.instruction(), &mut met);
+            let rule = self.rule(header.pid, layout, registers.instruction(), &mut met);
             sample.frames.push(registers.shown(&rule));
             header.user_frames += 1;
             if rule.base == base::GUESS && header.sure_frames == 0 {
@@ -90,7 +79,7 @@ impl Finisher {
         }
     }
 
-    fn rule(&mut self, layout: &Layout, address: u64, met: &mut Vec<usize>) -> Rule {
+    fn rule(&mut self, pid: u32, layout: &Layout, address: u64, met: &mut Vec<usize>) -> Rule {
         let index = layout.regions.partition_point(|(region, _)| region.end <= address);
         let Some((region, file)) =
             layout.regions.get(index).filter(|(region, _)| region.start <= address)
@@ -98,25 +87,17 @@ impl Finisher {
             return Rule::plain(if address == SKIPPED_FRAME { base::GUESS } else { base::UNKNOWN });
         };
         met.push(index);
-        let (Some(id), Some(file)) = (region.file, file) else { return Rule::plain(base::GUESS) };
-        let offset = region.code_at(address).file_offset;
-        let key = page_key(file_number(region), offset);
+        let (number, first) = self.sources.tables_of(pid, layout, region);
+        if [generated::PLAIN, generated::ON_OWN_STACK].contains(&number) {
+            return Rule::of_generated(number);
+        }
+        let offset = first.wrapping_add(address - region.start);
+        let key = page_key(number, offset);
         self.tables.rule(key, offset % PAGE_BYTES).unwrap_or_else(|| {
-            let rules = self.compile(id, file, offset / PAGE_BYTES);
-            self.tables.add_page(key, &rules.unwrap_or(vec![Rule::plain(base::GUESS)]));
+            let file = region.file.zip(file.as_deref());
+            self.tables.add_page(key, &self.sources.page(number, file, offset / PAGE_BYTES));
             self.tables.rule(key, offset % PAGE_BYTES).unwrap_or_default()
         })
-    }
-
-    fn compile(&mut self, id: Id<File>, file: &File, page: u64) -> Option<Vec<Rule>> {
-        let located = file.locate().ok().filter(|_| !self.hopeless.contains(&id))?;
-        let question = Question { key: id.index(), stamp: file.stamp, page };
-        let Some(words) = self.worker.ask::<Vec<[u32; 4]>>(&question, &[located.as_fd()]) else {
-            self.hopeless.insert(id);
-            return None;
-        };
-        let rules: &[Rule] = bytemuck::cast_slice(&words);
-        (rules.len() <= PAGE_BYTES as usize && rules.first()?.start == 0).then(|| rules.to_vec())
     }
 
     /// A process with more regions than a view holds gets those that its walks meet.
@@ -134,7 +115,13 @@ impl Finisher {
         let told = self.told.entry(pid).or_default();
         let mut is_news = !kernel_has_view || (told.stamp, told.serial) != (stamp, layout.serial);
         if told.serial != layout.serial {
-            told.regions.clear();
+            *told = Told::default();
+        }
+        if told.interpreter.is_none() {
+            let mut regions = met.iter().map(|index| &layout.regions[*index]);
+            told.interpreter =
+                regions.find_map(|(region, file)| self.sources.interpreter(region, file.as_ref()?));
+            is_news |= told.interpreter.is_some();
         }
         (told.stamp, told.serial) = (stamp, layout.serial);
         let is_whole = layout.regions.len() <= MAX_REGIONS;
@@ -155,15 +142,21 @@ impl Finisher {
             regions.iter_mut().zip(told.regions.iter().map(|index| &layout.regions[*index]))
         {
             // The kernel's search compares with sign, which leaves out only the vsyscall page.
-            if let &Region { start, end: end @ ..=0x7fff_ffff_ffff_ffff, file_offset, .. } = region
-            {
-                *slot = tables::Region { start, end, file_offset, file: file_number(region) };
+            if let &Region { start, end: end @ ..=0x7fff_ffff_ffff_ffff, .. } = region {
+                let (file, file_offset) = self.sources.tables_of(pid, layout, region);
+                *slot = tables::Region { start, end, file_offset, file };
             }
         }
         regions.sort_by_key(|region| region.start);
         self.tables.publish(
             pid,
-            &View { stamp, serial: layout.serial, is_whole: is_whole.into(), regions },
+            &View {
+                stamp,
+                serial: layout.serial,
+                is_whole: is_whole.into(),
+                interpreter: told.interpreter.unwrap_or_default(),
+                regions,
+            },
         );
     }
 }

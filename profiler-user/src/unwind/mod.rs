@@ -5,6 +5,9 @@ mod cfi;
 mod compile;
 mod finisher;
 mod frames;
+mod interpreters;
+mod sources;
+mod trampolines;
 pub mod worker;
 
 use std::sync::{Arc, mpsc};
@@ -13,7 +16,7 @@ use std::thread::JoinHandle;
 use profiler_ebpf::unwind::Isa;
 
 use crate::capture::{Sample, Tables};
-use crate::process::{AddressSpace, File, Files, Region};
+use crate::process::{AddressSpace, File, Files, Region, Runtime};
 use crate::profile::Overhead;
 use finisher::Finisher;
 
@@ -22,6 +25,7 @@ const NATIVE: Isa = if cfg!(target_arch = "aarch64") { Isa::Arm64 } else { Isa::
 /// An address space, in a form that another thread can have.
 pub struct Layout {
     serial: u32,
+    runtime: Option<Runtime>,
     /// In order.
     regions: Vec<(Region, Option<Arc<File>>)>,
 }
@@ -31,6 +35,7 @@ impl Layout {
         let with_file = |region: &Region| (*region, region.file.map(|id| files.get(id).clone()));
         Self {
             serial,
+            runtime: space.and_then(|space| Runtime::of(space, files)).map(|(runtime, _)| runtime),
             regions: space.into_iter().flat_map(AddressSpace::regions).map(with_file).collect(),
         }
     }

@@ -3,45 +3,78 @@
 use std::os::fd::OwnedFd;
 
 use indexmap::IndexMap;
+use profiler_ebpf::tables::PAGE_BYTES;
+use profiler_ebpf::unwind::Rule;
 use serde::{Deserialize, Serialize};
 
 use super::compile::Compiler;
+use super::{interpreters, trampolines};
 use crate::process::Stamp;
 use crate::symbols::Image;
 
 pub const SUBCOMMAND: &str = "unwind-worker";
-
 const MAX_OPEN_FILES: usize = 64;
 
-/// Comes with a descriptor that points at the file. The answer is the page's rules, as words.
+/// The first two come with a descriptor that points at the file.
 #[derive(Serialize, Deserialize)]
-pub struct Question {
-    pub key: usize,
-    pub stamp: Stamp,
-    pub page: u64,
+pub enum Question {
+    Page { key: usize, stamp: Stamp, page: u64 },
+    Interpreter,
+    Trampolines { pid: u32, start: u64 },
+}
+
+#[derive(Default, Serialize, Deserialize)]
+pub struct Answer {
+    /// Each page's rules, as words.
+    pages: Vec<Vec<[u32; 4]>>,
+    pub interpreter: Option<interpreters::Found>,
+}
+
+impl Answer {
+    fn of(pages: Vec<Vec<Rule>>) -> Self {
+        let pages = pages.iter().map(|rules| bytemuck::cast_slice(rules).to_vec()).collect();
+        Self { pages, interpreter: None }
+    }
+
+    /// Up to the first that is not a page's.
+    pub fn pages(&self) -> impl Iterator<Item = &[Rule]> {
+        let pages = self.pages.iter().map(|words| bytemuck::cast_slice::<_, Rule>(words));
+        pages.take_while(|it| {
+            it.len() <= PAGE_BYTES as usize && it.first().is_some_and(|it| it.start == 0)
+        })
+    }
 }
 
 pub fn serve() -> anyhow::Result<()> {
     // The least recently used first.
     let mut open = IndexMap::new();
     crate::worker::serve(|question, fds| {
-        answer(&question, fds.first(), &mut open).unwrap_or_default()
+        answer(question, fds.first(), &mut open).unwrap_or_default()
     })
 }
 
 fn answer(
-    question: &Question,
+    question: Question,
     file: Option<&OwnedFd>,
     open: &mut IndexMap<usize, Compiler>,
-) -> Option<Vec<[u32; 4]>> {
-    let file =
-        file.filter(|file| Stamp::of(file).is_some_and(|now| now.is_same_size(question.stamp)))?;
-    let compiler =
-        open.shift_remove(&question.key).or_else(|| Compiler::new(Image::open(file).ok()?))?;
-    let rules = compiler.page(question.page);
-    if open.len() >= MAX_OPEN_FILES {
-        open.shift_remove_index(0);
+) -> Option<Answer> {
+    match question {
+        Question::Trampolines { pid, start } => trampolines::compile(pid, start).map(Answer::of),
+        Question::Interpreter => Some(Answer {
+            interpreter: interpreters::find(&Image::open(file?).ok()?),
+            pages: Vec::new(),
+        }),
+        Question::Page { key, stamp, page } => {
+            let file =
+                file.filter(|file| Stamp::of(file).is_some_and(|now| now.is_same_size(stamp)))?;
+            let compiler =
+                open.shift_remove(&key).or_else(|| Compiler::new(Image::open(file).ok()?))?;
+            let rules = compiler.page(page);
+            if open.len() >= MAX_OPEN_FILES {
+                open.shift_remove_index(0);
+            }
+            open.insert(key, compiler);
+            Some(Answer::of(vec![rules]))
+        }
     }
-    open.insert(question.key, compiler);
-    Some(rules.into_iter().map(bytemuck::cast).collect())
 }

@@ -1,6 +1,7 @@
 //! Processes that parse strangers' files for us. A file that is cut short, enormous or on a stalled
 //! mount crashes or stalls one of these, and not the recording. Imports `target` and `profile`.
 
+mod background;
 mod socket;
 
 use std::io;
@@ -13,6 +14,8 @@ use std::time::Duration;
 use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+
+pub use background::Background;
 
 use crate::profile::Overhead;
 use crate::target::procfs;

@@ -13,6 +13,7 @@ use super::show::{Fallback, Show};
 use super::{Usage, duration};
 use crate::capture::host;
 use crate::formats::Format;
+use crate::jit;
 use crate::profile::summary::Summary;
 use crate::target::{self, User};
 use crate::ui::progress::Progress;
@@ -36,6 +37,9 @@ pub struct Args {
     /// Under sudo, run COMMAND as root and not as the user who ran sudo
     #[arg(long, requires = "command")]
     as_root: bool,
+    /// Do not set the variables that make COMMAND's runtime write its names
+    #[arg(long)]
+    no_runtime_env: bool,
     /// Start this and sample it and its children; beside another target, it only sets how long
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
@@ -81,10 +85,24 @@ async fn record(args: &Args) -> Result<u8> {
 
     session.start();
     ending.start(args.duration);
+    // Beside another target, the command is only a timer.
+    let is_sampled = args.runs_command() && !target.request.selects_tasks();
+    let variables = if is_sampled && !args.no_runtime_env {
+        jit::environment(|name| std::env::var_os(name))
+    } else {
+        Vec::new()
+    };
     if args.runs_command() {
         let user = User::behind_sudo().filter(|_| !args.as_root);
-        let launch =
-            || target::launch(&args.command, user.as_ref(), open_files, outputs.use_stdout());
+        let launch = || {
+            target::launch(
+                &args.command,
+                &variables,
+                user.as_ref(),
+                open_files,
+                outputs.use_stdout(),
+            )
+        };
         ending.wait_for(if target.command.is_some() {
             session.marks().sample_child(launch)
         } else {
@@ -109,6 +127,7 @@ async fn record(args: &Args) -> Result<u8> {
     let mut profile = session.finish();
     drop(progress);
 
+    profile.recording.runtime_env = variables.iter().map(|(name, _)| (*name).into()).collect();
     let others = profile.recording.overhead.unwrap_or_default();
     profile.recording.overhead = Some(session::with_own_cost(others));
     let mut drawing = args.show.drawing(&profile);

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use crate::capture::{Counter, host};
 use crate::commands::debug_dirs::DebugDirs;
+use crate::jit::{self, Attach};
 use crate::profile::Rate;
 use crate::target::{Request, Target};
 
@@ -39,6 +40,12 @@ pub struct Sampling {
     /// Also time each interrupt handler exactly, with tracepoints
     #[arg(long)]
     pub irq_times: bool,
+    /// Which running JVM and .NET processes to ask for their functions' names
+    #[arg(long, value_name = "WHICH", default_value = "targets")]
+    attach: Attach,
+    /// Store the machine code of sampled JIT functions, for annotate
+    #[arg(long)]
+    keep_code: bool,
     /// Also look for container names in this data or state folder of a runtime (repeatable)
     #[arg(long = "runtime-root", value_name = "DIR")]
     pub runtime_roots: Vec<PathBuf>,
@@ -61,6 +68,12 @@ impl Sampling {
     pub fn target(&self, command: Option<&OsString>) -> Result<Target> {
         let command_is_target = !self.all && self.request.describe().is_none();
         Target::resolve(self.request.clone(), command.filter(|_| command_is_target))
+    }
+
+    pub fn for_jit(&self, target: &Target) -> jit::Settings {
+        let may_ask =
+            self.attach == Attach::All || self.attach == Attach::Targets && target.selects_tasks();
+        jit::Settings { may_ask, keep_code: self.keep_code }
     }
 
     /// A default gives way to the kernel's limit. A rate that was asked for does not.

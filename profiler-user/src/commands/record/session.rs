@@ -8,6 +8,7 @@ use tokio::time::{Instant, sleep_until};
 use super::sampling::{Sampling, Unwind};
 use crate::capture::{Capture, Marks, Settings, Totals, Tracing, host};
 use crate::collect::Collector;
+use crate::jit::Jit;
 use crate::profile::text::count;
 use crate::profile::{Overhead, Profile, Recording, Warning};
 use crate::symbols::{Namer, kernel};
@@ -72,7 +73,9 @@ impl Session {
             ..Recording::default()
         };
         let namer = Namer::start(debug_dirs, wants_lines);
-        let collector = Collector::new(target, cgroups, kernel, sampling.idle, namer, &mut capture);
+        let jit = Jit::new(sampling.for_jit(target));
+        let collector =
+            Collector::new(target, cgroups, kernel, sampling.idle, namer, jit, &mut capture);
         Ok(Self { capture, collector, recording, last_drained: Instant::now() })
     }
 

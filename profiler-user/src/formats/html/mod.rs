@@ -62,6 +62,7 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
         "unit": printable(recording.unit()),
         "notes": difference.map_or_else(|| warnings.collect(), |it| it.notes.clone()),
         "summary": summary,
+        "managed": Vec::from_iter(profile.locations.with_ids().filter(|it| profile.is_managed(it.1)).map(|it| it.0.index())),
         "changes": difference.map(|it| &it.comparison.functions),
         "start": {
             "split": options.split,

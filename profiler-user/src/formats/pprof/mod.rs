@@ -10,7 +10,7 @@ pub use write::write;
 
 use serde::{Deserialize, Serialize};
 
-use crate::profile::{ModuleKind, Recording, Segment, Unnamed};
+use crate::profile::{Listing, Module, ModuleKind, Recording, Segment, Unnamed};
 
 const VERSION: u32 = 1;
 const VERSION_COMMENT: &str = "bpfprof format ";
@@ -28,13 +28,29 @@ struct Facts {
 }
 
 /// Found by path and build id, since a tool that rewrites a profile renumbers its mappings.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct ModuleFacts {
     path: String,
     build_id: String,
     kind: ModuleKind,
     segments: Vec<Segment>,
     unnamed: Unnamed,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    remedy: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    listings: Vec<Listing>,
+}
+
+impl ModuleFacts {
+    fn of(module: &Module) -> Self {
+        let Module { kind, path, build_id, segments, unnamed, remedy, listings } = module.clone();
+        Self { path, build_id, kind, segments, unnamed, remedy, listings }
+    }
+
+    fn module(&self) -> Module {
+        let Self { path, build_id, kind, segments, unnamed, remedy, listings } = self.clone();
+        Module { kind, path, build_id, segments, unnamed, remedy, listings }
+    }
 }
 
 mod label {

@@ -100,14 +100,9 @@ fn convert(
     let mut modules = FxHashMap::default();
     for mapping in &message.mappings {
         let (path, build_id) = (text(mapping.file_name)?, text(mapping.build_id)?);
-        let (kind, segments, unnamed) = described
-            .get(&(&path, &build_id))
-            .map(|it| (it.kind, it.segments.clone(), it.unnamed))
-            .unwrap_or_default();
-        modules.insert(
-            mapping.id,
-            profile.modules.push(Module { kind, path, build_id, segments, unnamed }),
-        );
+        let module = described.get(&(&path, &build_id)).map(|facts| facts.module());
+        let module = module.unwrap_or(Module { path, build_id, ..Module::default() });
+        modules.insert(mapping.id, profile.modules.push(module));
     }
     let (mut functions, mut gaps) = (FxHashMap::default(), Vec::new());
     for function in &message.functions {

@@ -9,7 +9,7 @@ use rustc_hash::FxBuildHasher;
 
 use super::{FACTS_COMMENT, Facts, GAP_NAME, ModuleFacts, VERSION, VERSION_COMMENT, label, proto};
 use crate::profile::interrupts::Context;
-use crate::profile::{Id, Module, Profile, Rate, Row, Stack, StackEnd, Task};
+use crate::profile::{Id, Profile, Rate, Row, Stack, StackEnd, Task};
 
 /// Samples are encoded this many bytes at a time, so that they are never all in memory.
 const BATCH_BYTES: usize = 64 << 10;
@@ -114,16 +114,7 @@ fn all_but_samples(profile: &Profile, mut strings: Strings) -> Result<proto::Pro
     };
     out.time_nanos = recording.start_unix_nanoseconds;
     out.duration_nanos = recording.duration_nanoseconds as i64;
-    let modules = profile.modules.iter().cloned();
-    let modules = modules
-        .map(|Module { kind, path, build_id, segments, unnamed }| ModuleFacts {
-            path,
-            build_id,
-            kind,
-            segments,
-            unnamed,
-        })
-        .collect();
+    let modules = profile.modules.iter().map(ModuleFacts::of).collect();
     let facts = serde_json::to_string(&Facts { recording: recording.clone(), modules })?;
     // pprof prints each comment above its reports, unless it starts with `#`.
     let comments = [format!("{VERSION_COMMENT}{VERSION}"), format!("#{FACTS_COMMENT}{facts}")];

@@ -16,9 +16,10 @@ use crate::profile::view::{Frame, Kind};
 use boxes::{Look, escaped};
 
 /// Hues that stay apart under the common kinds of colour blindness.
-const LEGEND: [(Kind, &str, [u8; 3]); 6] = [
+const LEGEND: [(Kind, &str, [u8; 3]); 7] = [
     (Kind::User, "user", [245, 176, 65]),
     (Kind::Inlined, "inlined", [240, 222, 110]),
+    (Kind::Managed, "JIT or interpreted", [92, 196, 160]),
     (Kind::Kernel, "kernel", [110, 180, 235]),
     (Kind::Interrupt, "interrupt", [214, 130, 180]),
     (Kind::Group, "process or group", [205, 208, 212]),

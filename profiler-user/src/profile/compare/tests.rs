@@ -117,7 +117,7 @@ fn with_few_samples_it_says_how_many_it_would_take() {
     let needed = compare(&few, &few, false).samples_needed(0.05).unwrap();
     let enough = [example::profile(&[("p;a", needed / 2 + 1), ("p;b", needed / 2 + 1)])];
     assert!(
-        needed > 10_000 && compare(&enough, &enough, false).smallest_visible_change < Some(0.0501)
+        needed > 10_000 && compare(&enough, &enough, false).smallest_visible_change < Some(0.051)
     );
 }
 

@@ -3,13 +3,13 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::ops::Deref;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::rc::Rc;
 
 use gimli::{EndianReader, LittleEndian};
 use object::{Object, ObjectSection, ObjectSegment, SegmentFlags};
 
-use crate::process::Stamp;
+use crate::process::open_regular;
 use crate::profile::{Segment, Unnamed};
 
 const MAX_MINI_DEBUG_INFO_BYTES: u64 = 128 << 20;
@@ -45,7 +45,7 @@ pub fn empty_section() -> Section {
 }
 
 pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().take(64).map(|byte| format!("{byte:02x}")).collect()
+    hex::encode(&bytes[..bytes.len().min(64)])
 }
 
 pub struct Image {
@@ -57,8 +57,7 @@ pub struct Image {
 impl Image {
     /// `located` only points at the file, which is opened only if it is a regular one.
     pub fn open(located: &OwnedFd) -> Result<Self, Unnamed> {
-        Stamp::of(located).ok_or(Unnamed::FileUnreadable)?;
-        match File::open(format!("/proc/self/fd/{}", located.as_raw_fd())) {
+        match open_regular(located.as_fd()) {
             Ok(file) => Self::of(file).ok_or(Unnamed::FileUnreadable),
             Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
                 Err(Unnamed::Denied)

@@ -1,5 +1,7 @@
-//! Names from one ELF file and the debug files that belong to it. Runs only in the worker.
+//! Names from one ELF file and the debug files that belong to it. A recording runs this only in the
+//! worker.
 
+mod code;
 mod dwarf;
 mod go;
 mod image;
@@ -13,6 +15,7 @@ mod units;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
+pub use code::Code;
 pub use go::Go;
 pub use image::{Image, Section};
 pub use search::Search;
@@ -57,8 +60,11 @@ impl Binary {
         question: &Question,
         search: &Search,
     ) -> Result<Self, Unnamed> {
+        Ok(Self::of(file.map(Image::open).transpose()?, question, search))
+    }
+
+    fn of(own: Option<Image>, question: &Question, search: &Search) -> Self {
         let start = Instant::now();
-        let own = file.map(Image::open).transpose()?;
         let build_id = own.as_ref().map_or(&question.build_id, |it| &it.build_id).clone();
         let segments = own.as_ref().map_or_else(|| question.segments.clone(), Image::segments);
         let has_dwarf = |image: &&Image| image.has(".debug_info");
@@ -87,7 +93,7 @@ impl Binary {
         let symbols = images().chain(&mini).filter_map(SymbolTable::open).collect();
         let is_stripped = !images().any(|it| it.has(".symtab"));
         let image = own.or(separate);
-        Ok(Self {
+        Self {
             build_id,
             segments,
             image,
@@ -98,7 +104,7 @@ impl Binary {
             is_stripped,
             over_budget,
             wanted,
-        })
+        }
     }
 
     pub fn answer(&mut self, file_offsets: &[u64], search: &Search) -> Answer {
@@ -174,10 +180,13 @@ impl Binary {
     }
 
     fn stub(&self, address: u64) -> Option<String> {
-        let callee = match stubs::find(self.image.as_ref()?, address)? {
-            Callee::Named(name) => name,
-            Callee::Resolver(address) => self.symbol(address)?.to_owned(),
-        };
-        Some(format!("{}@plt", demangle(&callee).0))
+        Some(format!("{}@plt", self.callee(stubs::find(self.image.as_ref()?, address)?)?))
+    }
+
+    fn callee(&self, callee: Callee) -> Option<String> {
+        Some(match callee {
+            Callee::Named(name) => demangle(&name).0,
+            Callee::Resolver(address) => demangle(self.symbol(address)?).0,
+        })
     }
 }

@@ -46,7 +46,7 @@ impl Search {
         Self { root, path: path(&question.path).to_owned(), folders }
     }
 
-    fn in_root(&self, path: &Path) -> Option<Image> {
+    pub fn in_root(&self, path: &Path) -> Option<Image> {
         Image::open(&self.root.as_ref()?.locate(path).ok()?).ok()
     }
 

@@ -34,6 +34,11 @@ pub fn find(image: &Image, address: u64) -> Option<Callee> {
     };
     let (_, slot): (Range<u64>, u64) =
         stubs.into_iter().find(|(stub, _)| stub.contains(&address))?;
+    in_slot(&elf, slot)
+}
+
+/// What the dynamic linker puts into a slot of the global offset table.
+pub fn in_slot(elf: &object::File, slot: u64) -> Option<Callee> {
     let (_, relocation) = elf.dynamic_relocations()?.find(|(at, _)| *at == slot)?;
     Some(match relocation.target() {
         RelocationTarget::Symbol(index) => Callee::Named(

@@ -41,15 +41,18 @@ impl SymbolTable {
 
     /// The symbol whose extent holds `address`. One without a size holds nothing.
     pub fn find(&self, address: u64) -> Option<&str> {
+        let (name, extent) = self.with_extent(address)?;
+        Some(self.public_names.get(&extent.start).map_or(name, |it| it))
+    }
+
+    pub fn with_extent(&self, address: u64) -> Option<(&str, std::ops::Range<u64>)> {
         let mut probe = address;
         for _ in 0..MAX_LABELS {
             let symbol = self.resolver.find_sym(probe, &FindSymOpts::Basic).ok()?.ok()?;
             match symbol.size {
                 Some(size) if symbol.addr.saturating_add(size as u64) > self.end => return None,
                 Some(size) if address - symbol.addr >= size as u64 => return None,
-                Some(_) => {
-                    return Some(self.public_names.get(&symbol.addr).map_or(symbol.name, |it| it));
-                }
+                Some(size) => return Some((symbol.name, symbol.addr..symbol.addr + size as u64)),
                 None => probe = symbol.addr.checked_sub(1)?,
             }
         }

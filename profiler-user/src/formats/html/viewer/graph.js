@@ -12,6 +12,7 @@ const KINDS = [
   ["inlined", "#f0de6e"],
   ["kernel", "#7dbcee"],
   ["interrupt", "#db90bd"],
+  ["JIT or interpreted", "#6ccaa9"],
 ];
 const VERDICTS = [
   ["within noise", "#d5d8db"],

@@ -19,7 +19,8 @@ function withText(tag, text) {
 
 /** @type {Data} */
 const data = JSON.parse(element("data", HTMLScriptElement).text);
-const [GROUP, GAP, USER, INLINED, KERNEL, INTERRUPT] = [0, 1, 2, 3, 4, 5];
+const [GROUP, GAP, USER, INLINED, KERNEL, INTERRUPT, MANAGED] = [0, 1, 2, 3, 4, 5, 6];
+const managed = new Set(data.managed);
 const MODES = ["[user]", "[kernel]", "[softirq]", "[hardirq]"];
 const GROUPS = ["pod", "container", "process", "pid", "thread"];
 
@@ -42,7 +43,7 @@ for (const cpu of new Set(data.rows.map((row) => row[2]))) cpuLabel(cpu);
 /** @param {number} frame */
 const nameOf = (frame) => data.names[frame >> 3];
 /** As in a comparison's list. @param {number} frame */
-const functionOf = (frame) => nameOf(frame) + ((frame & 7) >= KERNEL ? "_[k]" : "");
+const functionOf = (frame) => nameOf(frame) + ((frame & 7) === MANAGED ? "_[j]" : (frame & 7) >= KERNEL ? "_[k]" : "");
 const changes = new Map(data.changes?.map((change) => [change.name, change]));
 
 /** @param {number} share */
@@ -73,7 +74,7 @@ function framesOf([stack, task, cpu], shape, groups) {
   const add = (from, to, kind) => {
     for (let at = to - 1; at >= from; at--) {
       const names = data.locations[locations[at]];
-      frames.push(names[0] * 8 + kind);
+      frames.push(names[0] * 8 + (managed.has(locations[at]) ? MANAGED : kind));
       for (let depth = 1; shape.inlined && depth < names.length; depth++) frames.push(names[depth] * 8 + (kind === USER ? INLINED : kind));
     }
   };

@@ -17,6 +17,8 @@ interface Data {
   names: string[];
   /** Each location's names, outermost first. All but the first were inlined. */
   locations: number[][];
+  /** The locations that are JIT or interpreted functions. */
+  managed: number[];
   /** The names of each task's pod, container, process, pid and thread. */
   tasks: (number | null)[][];
   stacks: [

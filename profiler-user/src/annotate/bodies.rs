@@ -1,0 +1,223 @@
+//! Finds the code that sampled locations are in.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use object::Architecture;
+
+use super::disassemble::{self, Flow, Instruction, Isa, Target};
+use super::tally::Tally;
+use super::{Part, Row};
+use crate::jit::stored::Dump;
+use crate::profile::text::count;
+use crate::profile::{Id, Location, Module, ModuleKind, Profile};
+use crate::symbols::Code;
+
+const MAX_FUNCTION_BYTES: usize = 1 << 20;
+
+type Sampled<'a> = Vec<(&'a Location, Tally)>;
+
+/// Fails only if the function's code is in none of its modules.
+pub fn parts(
+    profile: &Profile,
+    tallies: Vec<(Id<Location>, Tally)>,
+    debug_dirs: &[PathBuf],
+    notes: &mut Vec<String>,
+) -> Result<Vec<Part>> {
+    let mut by_module = BTreeMap::<_, Sampled>::new();
+    for (id, tally) in tallies {
+        let location = &profile.locations[id];
+        by_module.entry(location.module.map(Id::index)).or_default().push((location, tally));
+    }
+    let (mut parts, mut errors) = (Vec::new(), Vec::new());
+    for (index, sampled) in by_module {
+        let module = index
+            .map(|index| &profile.modules[Id::at(index)])
+            .filter(|_| !profile.recording.foreign);
+        let found = match module.map(|module| (module, module.kind)) {
+            Some((module, ModuleKind::File)) => {
+                in_file(profile, module, sampled, debug_dirs, notes)
+            }
+            Some((module, ModuleKind::Jit)) => generated(profile, module, sampled, debug_dirs),
+            Some((_, ModuleKind::Kernel)) => Err(anyhow!(
+                "it is a kernel function, whose code a profile does not hold\n  annotate a function of a program"
+            )),
+            Some((_, ModuleKind::Interpreted)) => Err(anyhow!(
+                "it is interpreted, so it has no machine code\n  annotate the interpreter's own functions"
+            )),
+            None => Err(anyhow!(
+                "this profile does not say where its code is\n  annotate one that bpfprof recorded"
+            )),
+        };
+        match found {
+            Ok(found) => parts.extend(found),
+            Err(error) => errors.push(error),
+        }
+    }
+    if parts.is_empty() {
+        return Err(errors.pop().unwrap_or(anyhow!(
+            "its extent is not known\n  give --debug-dir a build that is not stripped"
+        )));
+    }
+    notes.extend(errors.iter().map(|error| {
+        format!("Some of it is not shown: {}", error.to_string().replace("\n ", ";"))
+    }));
+    Ok(parts)
+}
+
+fn rows(
+    isa: Isa,
+    code: &[u8],
+    start: u64,
+    mut row: impl FnMut(Row, Option<Target>) -> Row,
+) -> Result<Vec<Row>> {
+    ensure!(
+        code.len() <= MAX_FUNCTION_BYTES,
+        "it has {} bytes of code, and the limit is 1 MiB",
+        count(code.len() as u64)
+    );
+    let bare = |instruction: Instruction| {
+        let is_inside =
+            instruction.target().is_some_and(|to| to.wrapping_sub(start) < code.len() as u64);
+        let target = match instruction.flow {
+            Flow::Call(target) => Some(target),
+            _ if is_inside => None,
+            Flow::Jump(target) => Some(target),
+            _ => instruction.target().map(Target::Direct),
+        };
+        row(
+            Row {
+                instruction,
+                frames: Vec::new(),
+                target: None,
+                tally: Tally::default(),
+                only_follows: false,
+            },
+            target,
+        )
+    };
+    Some(Vec::from_iter(disassemble::all(isa, code, start).into_iter().map(bare)))
+        .filter(|rows| !rows.is_empty())
+        .context("it has no code")
+}
+
+fn full_name<'a>(profile: &'a Profile, location: &Location) -> &'a str {
+    location.lines.last().map_or("", |line| &profile.functions[line.function].full_name)
+}
+
+fn in_file(
+    profile: &Profile,
+    module: &Module,
+    sampled: Sampled,
+    debug_dirs: &[PathBuf],
+    notes: &mut Vec<String>,
+) -> Result<Vec<Part>> {
+    let mut code = Code::open(module, debug_dirs)?;
+    let isa = match code.architecture() {
+        Some(Architecture::X86_64) => Isa::X86 { bits: 64 },
+        Some(Architecture::I386) => Isa::X86 { bits: 32 },
+        Some(Architecture::Aarch64) => Isa::Arm64,
+        _ => bail!("{} is not x86 or arm64 code", module.path),
+    };
+    if module.build_id.is_empty() {
+        let own = profile
+            .locations
+            .iter()
+            .filter(|it| it.module.is_some_and(|id| profile.modules[id] == *module));
+        for location in own.filter(|it| !it.lines.is_empty()) {
+            let frames =
+                code.address_of(location.offset).map(|at| code.frames(at)).unwrap_or_default();
+            ensure!(
+                frames.last().is_some_and(|it| it.full_name == full_name(profile, location))
+                    && frames[0].line == location.lines[0].number,
+                "{} has no build id, and its functions are not where the sampled ones were\n  give --debug-dir a folder that holds the build that ran",
+                module.path
+            );
+        }
+        notes.push(format!(
+            "{} has no build id. Its names and lines agree with all that were sampled.",
+            module.path
+        ));
+    }
+    let mut parts = BTreeMap::new();
+    for (location, tally) in sampled {
+        let Some(address) = code.address_of(location.offset) else { continue };
+        let Some((start, bytes)) = code.body(address) else { continue };
+        if let std::collections::btree_map::Entry::Vacant(part) = parts.entry(start) {
+            let rows = rows(isa, &Vec::from(bytes), start, |row, target| {
+                let target = match target {
+                    Some(Target::Direct(to)) => code.frames(to).pop().map(|frame| frame.name),
+                    Some(Target::Slot(slot)) => code.name_in_slot(slot),
+                    _ => None,
+                };
+                Row { frames: code.frames(row.instruction.address), target, ..row }
+            })?;
+            part.insert(Part { title: module.path.clone(), rows });
+        }
+        parts.entry(start).and_modify(|part| part.add(address, tally));
+    }
+    Ok(parts.into_values().collect())
+}
+
+fn generated(
+    profile: &Profile,
+    module: &Module,
+    sampled: Sampled,
+    debug_dirs: &[PathBuf],
+) -> Result<Vec<Part>> {
+    let isa = if profile.recording.architecture == "aarch64" {
+        Isa::Arm64
+    } else {
+        Isa::X86 { bits: 64 }
+    };
+    let dump = Dump::open(module, debug_dirs);
+    let name_at = |address: u64| {
+        let kept = || {
+            module
+                .listings
+                .iter()
+                .find(|it| address.wrapping_sub(it.address) < it.code.len() as u64)
+        };
+        let function = || {
+            profile
+                .functions
+                .iter()
+                .find(|it| kept().is_some_and(|kept| kept.full_name == it.full_name))
+        };
+        dump.as_ref()
+            .and_then(|dump| dump.name_at(address))
+            .or_else(|| Some(kept().and(function())?.name.clone()))
+    };
+    let mut parts = BTreeMap::new();
+    for (location, tally) in sampled {
+        let name = full_name(profile, location);
+        let kept = module.listings.iter().filter(|it| it.full_name == name).cloned();
+        let mut listings = kept.chain(dump.iter().flat_map(|dump| dump.listings(name)));
+        let Some(listing) =
+            listings.find(|it| location.offset.wrapping_sub(it.address) < it.code.len() as u64)
+        else {
+            continue;
+        };
+        if let std::collections::btree_map::Entry::Vacant(part) =
+            parts.entry((listing.address, name))
+        {
+            let rows = rows(isa, &listing.code, listing.address, |row, target| match target {
+                Some(Target::Direct(to)) => Row { target: name_at(to), ..row },
+                _ => row,
+            })?;
+            part.insert(Part { title: name.into(), rows });
+        }
+        parts.entry((listing.address, name)).and_modify(|part| part.add(location.offset, tally));
+    }
+    let or_dump = if module.path.starts_with('[') {
+        String::new()
+    } else {
+        format!(", or give --debug-dir the folder that holds {}", module.file_name())
+    };
+    ensure!(
+        !parts.is_empty(),
+        "it is JIT code whose bytes were not kept\n  record with --keep-code{or_dump}"
+    );
+    Ok(parts.into_values().collect())
+}

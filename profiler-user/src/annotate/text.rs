@@ -1,0 +1,274 @@
+//! Listings for people: one, or two side by side.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use similar::{Algorithm, capture_diff_slices_deadline};
+
+use super::disassemble::{Flow, Target};
+use super::{Annotation, Part, Row, Sources};
+use crate::profile::summary::ratio;
+use crate::profile::text::{count, percent, printable};
+
+/// A longer listing shows only this much around each sampled instruction.
+const WHOLE_UP_TO_ROWS: usize = 200;
+const CONTEXT_ROWS: usize = 8;
+const HOTTEST_LINES: usize = 5;
+/// From this share on, an instruction's samples are traced to the one before it.
+const WORTH_BLAME: f64 = 0.05;
+const MAX_COLUMN: usize = 64;
+
+/// Numbers are aligned right.
+fn table(rows: Vec<Vec<String>>, is_number: impl Fn(usize) -> bool) -> Vec<String> {
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|it| it.chars().count()).max()
+    };
+    let widths = Vec::from_iter((0..).map_while(width).map(|width| width.min(MAX_COLUMN)));
+    let cell = |(column, (text, width)): (usize, (&String, &usize))| match is_number(column) {
+        true => format!("{text:>width$}"),
+        false => format!("{text:width$}"),
+    };
+    let line = |row: &Vec<String>| {
+        Vec::from_iter(row.iter().zip(&widths).enumerate().map(cell)).join("  ")
+    };
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
+}
+
+fn words(text: &str) -> Vec<String> {
+    text.split(',').map(str::to_owned).collect()
+}
+
+fn finish(lines: Vec<String>) -> String {
+    lines.iter().map(|line| printable(line) + "\n").collect()
+}
+
+/// Keeps the lines near those that matter, and marks each gap.
+fn shortened(lines: Vec<(bool, Vec<String>)>, full: bool, gap_column: usize) -> Vec<Vec<String>> {
+    let is_near = |at: usize| {
+        lines[at.saturating_sub(CONTEXT_ROWS)..lines.len().min(at + CONTEXT_ROWS + 1)]
+            .iter()
+            .any(|it| it.0)
+    };
+    let kept = Vec::from_iter(
+        (0..lines.len()).map(|at| (at, full || lines.len() <= WHOLE_UP_TO_ROWS || is_near(at))),
+    );
+    let run = |run: &[(usize, bool)]| match run[0].1 {
+        true => Vec::from_iter(run.iter().map(|(at, _)| lines[*at].1.clone())),
+        false => vec![
+            [
+                vec![String::new(); gap_column],
+                vec![format!("... {} more; --full shows them", run.len())],
+            ]
+            .concat(),
+        ],
+    };
+    kept.chunk_by(|a, b| a.1 == b.1).flat_map(run).collect()
+}
+
+impl Annotation {
+    fn share(&self, weight: u64) -> String {
+        ratio(weight, self.weight).filter(|_| weight > 0).map(percent).unwrap_or_default()
+    }
+
+    fn heading(&self) -> String {
+        let own = self.parts.iter().flat_map(|part| &part.rows).map(|row| row.tally.own).sum();
+        let of_all = percent(ratio(self.weight, self.whole).unwrap_or(0.0));
+        format!(
+            "{}: {} {} ({of_all} of the profile), {} in its own code",
+            self.name,
+            count(self.weight),
+            self.unit,
+            count(own)
+        )
+    }
+
+    fn remarks(&self) -> Vec<String> {
+        let skid = match self.has_skid {
+            true => format!(
+                "{} has skid: a sample lands after the instruction that took the time, which is marked.",
+                self.event
+            ),
+            false => format!(
+                "{} has no skid here: each sample is on the instruction that caused it.",
+                self.event
+            ),
+        };
+        let shown: u64 = self.parts.iter().map(Part::weight).sum();
+        let lacking = (shown < self.weight)
+            .then(|| format!("{} is in code that was not found.", self.share(self.weight - shown)));
+        [skid].into_iter().chain(lacking).chain(self.notes.iter().cloned()).collect()
+    }
+
+    /// The instruction, where it leads, and whether it is to blame for the next one's samples.
+    fn describe(&self, part: &Part, index: usize) -> String {
+        let Row { instruction, target, tally, .. } = &part.rows[index];
+        let mut text = instruction.text.clone();
+        text.extend(target.as_ref().map(|name| format!(" <{name}>")));
+        if let Flow::Call(target) = instruction.flow {
+            text += if matches!(target, Target::Direct(_)) { " (direct)" } else { " (indirect)" };
+        }
+        let mut seen =
+            Vec::from_iter(tally.callees.iter().filter(|(name, _)| Some(*name) != target.as_ref()));
+        seen.sort_by_key(|(_, weight)| std::cmp::Reverse(**weight));
+        if !seen.is_empty() {
+            text += &format!(
+                " -> {}",
+                Vec::from_iter(seen.iter().take(3).map(|(name, _)| name.as_str())).join(", ")
+            );
+        }
+        let next = part
+            .rows
+            .get(index + 1)
+            .filter(|it| self.has_skid && ratio(it.tally.own, self.weight) >= Some(WORTH_BLAME));
+        if let Some(next) =
+            next.filter(|_| matches!(instruction.flow, Flow::Next | Flow::Branch(_)))
+        {
+            let how = if next.only_follows { "likely" } else { "this or a jump is the" };
+            text += &format!("  <- {how} cost of the {} below", self.share(next.tally.own));
+        }
+        text
+    }
+
+    /// Each line's share as it was sampled, and with skid taken back by one instruction.
+    fn hottest_lines(&self, sources: &mut Sources) -> Vec<Vec<String>> {
+        let mut by_line = BTreeMap::<_, [u64; 2]>::new();
+        for part in &self.parts {
+            for (index, row) in part.rows.iter().enumerate() {
+                let (all, own) = (row.tally.weight(), row.tally.own);
+                let [sampled, likely] = by_line.entry(source(row, sources)).or_default();
+                (*sampled, *likely) = (*sampled + all, *likely + all - own);
+                let cause = &part.rows[index - usize::from(self.has_skid && row.only_follows)];
+                by_line.entry(source(cause, sources)).or_default()[1] += own;
+            }
+        }
+        let mut by_line =
+            Vec::from_iter(by_line.into_iter().filter(|it| !it.0.is_empty() && it.1 != [0; 2]));
+        by_line.sort_by_key(|(_, [sampled, likely])| {
+            std::cmp::Reverse((*sampled.max(likely), *likely))
+        });
+        let row = |(line, [sampled, likely]): (String, [u64; 2])| {
+            vec![self.share(sampled), self.share(likely), line]
+        };
+        [words("sampled,less skid,line")]
+            .into_iter()
+            .chain(by_line.into_iter().take(HOTTEST_LINES).map(row))
+            .collect()
+    }
+
+    pub fn text(&self, sources: &mut Sources, full: bool) -> String {
+        let mut lines = [vec![self.heading()], self.remarks()].concat();
+        let hottest = self.hottest_lines(sources);
+        lines.extend(
+            sources
+                .missing()
+                .map(|file| format!("{file} was not found; --source-dir says where sources are.")),
+        );
+        if hottest.len() > 1 {
+            lines.push(String::new());
+            lines.extend(table(hottest, |column| column < 2));
+        }
+        for part in &self.parts {
+            let mut last_source = String::new();
+            let row = |(index, row): (usize, &Row)| {
+                let (here, calls) = (source(row, sources), row.tally.weight() - row.tally.own);
+                let is_new = std::mem::replace(&mut last_source, here.clone()) != here
+                    || row.tally.weight() > 0;
+                let address = format!("{:x}", row.instruction.address);
+                let cells = vec![
+                    self.share(row.tally.own),
+                    self.share(calls),
+                    address,
+                    self.describe(part, index),
+                    if is_new { here } else { String::new() },
+                ];
+                (row.tally.weight() > 0, cells)
+            };
+            let rows = shortened(part.rows.iter().enumerate().map(row).collect(), full, 3);
+            lines.extend([
+                String::new(),
+                format!(
+                    "{} in {}",
+                    percent(ratio(part.weight(), self.weight).unwrap_or(0.0)),
+                    part.title
+                ),
+            ]);
+            lines.extend(table(
+                [vec![words("own,calls,address,instruction,source")], rows].concat(),
+                |column| column < 3,
+            ));
+        }
+        finish(lines)
+    }
+
+    /// The hottest part of each, aligned by their instructions.
+    pub fn text_beside(&self, after: &Self, full: bool) -> String {
+        let mut lines =
+            vec![format!("before  {}", self.heading()), format!("after   {}", after.heading())];
+        let mut remarks = indexmap::IndexSet::<String>::from_iter(
+            self.remarks().into_iter().chain(after.remarks()),
+        );
+        remarks.extend(
+            (self.parts.len() + after.parts.len() > 2)
+                .then(|| "Only the hottest part or compilation of each side is shown.".into()),
+        );
+        lines.extend(remarks.into_iter().chain([String::new()]));
+        let keys =
+            [self, after].map(|side| Vec::from_iter(side.parts[0].rows.iter().map(likeness)));
+        let deadline = Some(Instant::now() + Duration::from_secs(5));
+        let mut rows = Vec::new();
+        for step in capture_diff_slices_deadline(Algorithm::Patience, &keys[0], &keys[1], deadline)
+        {
+            let (tag, mut old, mut new) = step.as_tag_tuple();
+            while let pair @ ([Some(_), _] | [_, Some(_)]) = [old.next(), new.next()] {
+                let mark = match pair {
+                    _ if tag == similar::DiffTag::Equal => "",
+                    [_, None] => "-",
+                    [None, _] => "+",
+                    _ => "~",
+                };
+                let cells = |side: &Self, index: Option<usize>| {
+                    let part = &side.parts[0];
+                    index.map_or_else(Default::default, |at| {
+                        [side.share(part.rows[at].tally.weight()), side.describe(part, at)]
+                    })
+                };
+                let ([a, b], [c, d]) = (cells(self, pair[0]), cells(after, pair[1]));
+                rows.push((
+                    !(mark.is_empty() && a.is_empty() && c.is_empty()),
+                    vec![mark.into(), a, b, c, d],
+                ));
+            }
+        }
+        let header = vec![words(",before,instruction,after,instruction")];
+        lines.extend(table([header, shortened(rows, full, 2)].concat(), |column| column % 2 == 1));
+        finish(lines)
+    }
+}
+
+/// The instruction without its addresses, which differ between any two builds or runs.
+fn likeness(row: &Row) -> String {
+    let without_address = |word: &str| {
+        let digits = word.strip_prefix("0x").map_or(0, str::len);
+        if digits > 0 && row.instruction.target().is_some() || digits > 3 {
+            "address".into()
+        } else {
+            word.to_owned()
+        }
+    };
+    let words =
+        row.instruction.text.split(|it: char| !it.is_ascii_alphanumeric()).map(without_address);
+    Vec::from_iter(words.chain(row.target.clone())).join(" ")
+}
+
+fn source(row: &Row, sources: &mut Sources) -> String {
+    let place = |frame: &crate::symbols::Frame| {
+        format!("{}:{}", frame.file.rsplit('/').next().unwrap_or_default(), frame.line)
+    };
+    let Some(innermost) = row.frames.first().filter(|it| it.line > 0) else { return String::new() };
+    let text: String = sources.line(&innermost.file, innermost.line).chars().take(120).collect();
+    let inlined = row
+        .frames
+        .windows(2)
+        .map(|pair| format!("  [{} inlined at {}]", pair[0].name, place(&pair[1])));
+    format!("{}  {text}{}", place(innermost), String::from_iter(inlined)).trim_end().into()
+}

@@ -1,0 +1,51 @@
+//! Perf maps and jitdump files, from a JIT compiler that is ours.
+
+use bpfprof_tests::programs::Program;
+use bpfprof_tests::{Recorded, record};
+
+/// `script` runs as pid 1 of a namespace with an empty `/tmp`, in which the program is.
+fn record_script(script: &str) -> Recorded {
+    let (program, script) = (
+        Program::new("jit", "jit.c", "").path(),
+        format!(
+            "exec 3< $0; mount -t tmpfs none /tmp; cat <&3 > /tmp/jit; chmod +x /tmp/jit; {script}"
+        ),
+    );
+    record(&["-U", "--", "unshare", "--mount", "--pid", "--fork", "sh", "-ec", &script, &program])
+}
+
+#[test]
+fn a_reused_address_has_the_name_of_its_time_though_the_process_and_its_tmp_are_gone() {
+    for mode in ["dump", "map"] {
+        let folded = record_script(&format!("exec /tmp/jit {mode} 0.4")).folded;
+        for (caller, own, other) in
+            [("early", "first_[j]", "second_[j]"), ("late", "second_[j]", "first_[j]")]
+        {
+            folded.only(&[caller]).assert_mostly(0.9, &["main", caller, "run", own]);
+            assert_eq!(folded.under(&[caller, other]), 0, "{mode}\n{folded}");
+        }
+    }
+}
+
+#[test]
+fn a_map_that_is_stale_or_a_strangers_or_no_file_names_nothing() {
+    // Without randomization, the first run's map has the right addresses for the second.
+    let map = "setarch -R /tmp/jit map 0.01; mv /tmp/perf-*.map /tmp/perf-1.map";
+    let recorded =
+        |harm: &str| record_script(&format!("{map}; {harm}; exec setarch -R /tmp/jit silent 0.15"));
+    assert!(recorded("true").folded.share_under(&["second_[j]"]) > 0.7);
+    for harm in [
+        "touch -d '1 minute ago' /tmp/perf-1.map",
+        "chown 65534 /tmp/perf-1.map",
+        "mv /tmp/perf-1.map /tmp/real; ln -s real /tmp/perf-1.map",
+        "rm /tmp/perf-1.map; mkfifo /tmp/perf-1.map",
+    ] {
+        let recorded = recorded(harm);
+        assert!(
+            recorded.folded.share_under(&["run", "[unknown]"]) > 0.7,
+            "{harm}\n{}",
+            recorded.folded
+        );
+        assert!(recorded.warning("outside-any-file").is_some_and(|it| it.contains("perf-PID.map")));
+    }
+}

@@ -1,0 +1,267 @@
+//! Real runtimes, on the host and in containers.
+
+use bpfprof_tests::container::Runtime;
+use bpfprof_tests::managed::Managed;
+use bpfprof_tests::programs::Program;
+use bpfprof_tests::{Folded, Recorded, bpfprof, random_id, record, scratch, sh, succeed};
+use serde_json::Value;
+
+const JAVA: [&str; 2] = ["Busy.caller_[j]", "Busy.hot_[j]"];
+const DOTNET: [&str; 2] = ["Busy::Caller_[j]", "Busy::Hot_[j]"];
+const FRAME_POINTERS: &str = "-XX:+PreserveFramePointer";
+
+/// The samples of the thread that has the most.
+fn busy_thread(recorded: &Recorded) -> Folded {
+    let folded = recorded.view(&["--group-by", "thread", "--interrupts", "hide"]);
+    let threads =
+        std::collections::BTreeSet::from_iter(folded.stacks().map(|(frames, _)| frames[0]));
+    folded.only(&[threads.into_iter().max_by_key(|it| folded.under(&[it])).unwrap()])
+}
+
+#[track_caller]
+fn assert_named(recorded: &Recorded, path: &[&str]) {
+    let busy = busy_thread(recorded);
+    println!("{path:?}: {:.3} of {}", busy.share_under(path), busy.total());
+    assert!(
+        busy.total() > 100 && busy.share_under(path) >= 0.9,
+        "{path:?}\n{busy}\n{}",
+        recorded.messages
+    );
+}
+
+pub fn record_running(program: &Managed, options: &[&str]) -> Recorded {
+    let running = program.start();
+    record(&[&["-d", "1.5", "-F", "499", "-p", &running.pid()], options].concat())
+}
+
+pub fn record_command(program: &Managed, options: &[&str]) -> Recorded {
+    record(&[options, &["--"], &program.words().each_ref().map(String::as_str)].concat())
+}
+
+fn record_container(program: &Managed) -> Recorded {
+    let runtime = Runtime::default();
+    let id = random_id();
+    let container = runtime.run(&id, program.bundle(&id));
+    record(&[
+        "-d",
+        "1.5",
+        "-F",
+        "499",
+        "--runtime-root",
+        runtime.root(),
+        "--container",
+        &container.id,
+    ])
+}
+
+#[track_caller]
+fn assert_named_everywhere(program: &Managed, path: &[&str]) -> [Recorded; 2] {
+    [record_running(program, &[]), record_container(program)].map(|recorded| {
+        assert_named(&recorded, path);
+        recorded
+    })
+}
+
+#[track_caller]
+fn assert_advised(recorded: &Recorded, flag: &str) {
+    assert!(
+        recorded.warning("runtime-names").is_some_and(|it| it.contains(flag)),
+        "{}",
+        recorded.messages
+    );
+    assert_eq!(recorded.summary["attached"], Value::Array(Vec::new()));
+}
+
+#[test]
+fn a_running_jvm_is_asked_for_its_methods_and_its_interrupts_stand_apart() {
+    for recorded in assert_named_everywhere(&Managed::java(FRAME_POINTERS, 600), &JAVA) {
+        assert_eq!(recorded.summary["attached"][0]["runtime"], "JVM");
+        let folded = &recorded.folded;
+        assert!(
+            folded.under(&["[softirq]", "NET_RX"]) > 0
+                && folded.under(&["java", "net_rx_action_[k]"]) == 0,
+            "{folded}"
+        );
+        assert!(recorded.figure("complete_stacks") > 0.9);
+    }
+}
+
+#[test]
+fn a_jvm_that_is_not_to_be_asked_is_left_alone() {
+    // A signal would end the first, and make the second print its threads.
+    for (flags, options, advice) in [
+        ("-Xrs -XX:+DisableAttachMechanism", &[][..], "DisableAttachMechanism"),
+        ("-XX:+DisableAttachMechanism -XX:-UsePerfData", &[], "DisableAttachMechanism"),
+        ("", &["--attach", "none"], "--attach all"),
+    ] {
+        let mut running = Managed::java(&format!("{FRAME_POINTERS} {flags}"), 600).start();
+        assert_advised(&record(&[&["-d", "0.5", "-p", &running.pid()], options].concat()), advice);
+        assert!(!sh("/", "ls -A /proc/$0/root/tmp", &[&running.pid()]).contains("_pid"));
+        assert_eq!(running.kill_and_read(), "");
+    }
+}
+
+#[test]
+fn a_program_that_only_looks_like_a_jvm_gets_no_signal() {
+    let (folder, program) = (scratch(), Program::new("jit", "jit.c", "").path());
+    sh(&folder, "cp $0 libjvm.so", &[&program]);
+    let recorded = record(&["--", &bpfprof_tests::within(&folder, "libjvm.so"), "silent", "0.3"]);
+    assert_advised(&recorded, "HotSpot");
+}
+
+#[test]
+fn dotnet_is_told_to_write_its_methods_and_then_to_stop() {
+    for recorded in assert_named_everywhere(&Managed::dotnet("", 600), &DOTNET) {
+        assert_eq!(recorded.summary["attached"][0]["runtime"], ".NET");
+    }
+    let running = Managed::dotnet("", 600).start();
+    assert_named(&record(&["-d", "0.5", "-F", "999", "-p", &running.pid()]), &DOTNET);
+    assert!(!sh("/", "ls -l /proc/$0/fd", &[&running.pid()]).contains("perf-"));
+    let closed = Managed::dotnet("DOTNET_EnableDiagnostics=0", 600);
+    assert_advised(&record_running(&closed, &[]), "DOTNET_PerfMapEnabled=1");
+}
+
+#[test]
+fn node_is_named_by_its_map_or_its_dump() {
+    let path = ["caller_[j]", "hot_[j]"];
+    // Optimized code may have inlined the pair, and a runtime's map does not say so.
+    assert_named_everywhere(
+        &Managed::node(
+            "--perf-basic-prof --interpreted-frames-native-stack --no-turbo-inlining",
+            600,
+        ),
+        &path,
+    );
+    // The dump is complete only at Node's end.
+    let dumping =
+        Managed::node("--perf-prof --interpreted-frames-native-stack --no-turbo-inlining", 2);
+    let busy = busy_thread(&record_command(&dumping, &["--no-runtime-env"]));
+    assert!(
+        busy.share_under(&["hot_[j]"]) > 0.6 && busy.only(&["hot_[j]"]).share_under(&path) >= 0.9,
+        "{busy}"
+    );
+    assert_advised(&record_running(&Managed::node("", 600), &[]), "--perf-basic-prof");
+}
+
+#[test]
+fn erlang_functions_stand_under_their_callers() {
+    let path = ["busy:caller/1_[j]", "busy:hot/2_[j]"];
+    for recorded in assert_named_everywhere(&Managed::erlang("+JPperf true", "main 600"), &path) {
+        assert!(recorded.figure("complete_stacks") > 0.9, "{}", recorded.folded);
+    }
+    assert_advised(&record_running(&Managed::erlang("", "main 600"), &[]), "+JPperf true");
+}
+
+#[test]
+fn diff_names_the_erlang_function_that_was_slowed() {
+    let [before, after] = ["5000", "9000"].map(|rounds| {
+        let running = Managed::erlang("+JPperf true", &format!("mix 600 {rounds}")).start();
+        record(&["-d", "2", "-F", "4999", "-p", &running.pid()])
+    });
+    let summary =
+        succeed(&mut bpfprof(&["diff", &before.profile(), &after.profile(), "--summary", "-"]));
+    let first = &serde_json::from_str::<Value>(&summary).unwrap()["functions"][0];
+    assert!(first["name"] == "busy:parse/2_[j]" && first["significant"] == true, "{first}");
+}
+
+#[test]
+fn python_is_walked_through_trampolines_that_keep_no_frame_pointer() {
+    let path = ["Py_RunMain", "<module> busy.py_[j]", "caller_[j]", "hot_[j]"];
+    assert_named_everywhere(&Managed::python("-X perf", 600), &path);
+    assert_advised(&record_running(&Managed::python("", 600), &[]), "-X perf");
+}
+
+const PHP: [&str; 8] = [
+    "execute_ex",
+    "busy.php_[j]",
+    "serve_[j]",
+    "array_map_[j]",
+    "zend_call_function",
+    "execute_ex",
+    "caller_[j]",
+    "Worker::hot_[j]",
+];
+
+#[test]
+fn php_functions_stand_among_the_native_ones() {
+    assert_named_everywhere(&Managed::php(600), &PHP);
+}
+
+#[test]
+fn php_fpm_is_named_though_each_request_frees_its_functions() {
+    let script = r#"printf '[global]\nerror_log=/tmp/log\n[www]\nlisten=/tmp/socket\npm=static\npm.max_children=1\n' > conf
+        php-fpm8.2 -n -R -y conf -p /tmp -F & until test -S socket; do sleep 0.05; done; echo
+        for n in $(seq 50); do SECONDS=0.05 SCRIPT_FILENAME=$BUILT/busy.php REQUEST_METHOD=GET cgi-fcgi -bind -connect socket > page; done
+        kill $!; wait"#;
+    assert_named(&record_command(&Managed(script.into()), &[]), &PHP);
+    assert_named(&record_container(&Managed(script.into())), &PHP);
+}
+
+#[test]
+fn an_unknown_php_keeps_its_native_frames() {
+    let script = r"sed 's|By: PHP/8\.|By: PHP/9.|g' $(command -v php) > php; chmod +x php; exec ./php -n $BUILT/busy.php 0.5";
+    let recorded = record_command(&Managed(script.into()), &[]);
+    assert!(
+        !recorded.folded.text.contains("_[j]")
+            && recorded.folded.only(&["php"]).share_under(&["_start", "execute_ex"]) > 0.7,
+        "{}",
+        recorded.folded
+    );
+    assert_advised(&recorded, "8.0 to 8.5");
+}
+
+#[test]
+fn stripped_go_has_its_inlined_frames_in_a_container() {
+    let id = random_id();
+    let bundle = Managed("echo; while /app 2> /dev/null; do :; done".into()).bundle(&id);
+    let program = Program::new("go-inlined-stripped", "inlined.go", "-ldflags=-s").path();
+    std::fs::copy(program, bundle.root().join("app")).unwrap();
+    let runtime = Runtime::default();
+    let container = runtime.run(&id, bundle);
+    let recorded = record(&[
+        "-d",
+        "1",
+        "-F",
+        "499",
+        "--runtime-root",
+        runtime.root(),
+        "--container",
+        &container.id,
+    ]);
+    let app = recorded.view(&["-U"]).only(&["app"]);
+    assert!(app.share_under(&["main.main", "main.digest", "main.mix_[i]"]) >= 0.9, "{app}");
+}
+
+#[test]
+fn a_command_gets_the_variables_that_its_runtime_needs() {
+    for (program, hot) in [
+        (Managed::java("", 1), "Busy.hot_[j]"),
+        (Managed::dotnet("", 1), "Busy::Hot_[j]"),
+        (Managed::node("--no-turbo-inlining", 1), "hot_[j]"),
+        (Managed::erlang("", "main 1"), "busy:hot/2_[j]"),
+        (Managed::python("", 1), "hot_[j]"),
+    ] {
+        let recorded = record_command(&program, &["--attach", "none"]);
+        assert!(busy_thread(&recorded).share_under(&[hot]) > 0.5, "{hot}\n{}", recorded.folded);
+        assert_eq!(recorded.summary["runtime_env"].as_array().unwrap().len(), 6);
+    }
+    let seen = |option| {
+        succeed(
+            bpfprof(&[
+                "-q",
+                "-o",
+                "/dev/null",
+                "--format",
+                "text",
+                option,
+                "--",
+                "sh",
+                "-c",
+                "echo $PYTHONPERFSUPPORT $ERL_FLAGS",
+            ])
+            .env("PYTHONPERFSUPPORT", "0")
+            .env("ERL_FLAGS", "+S 1"),
+        )
+    };
+    assert_eq!([seen("-g"), seen("--no-runtime-env")], ["0 +JPperf true +S 1\n", "0 +S 1\n"]);
+}
