@@ -77,6 +77,13 @@ fn rows(
         "it has {} bytes of code, and the limit is 1 MiB",
         count(code.len() as u64)
     );
+    // Go counts its padding as part of a function.
+    let padding = if isa == Isa::Arm64 {
+        0
+    } else {
+        code.iter().rev().take_while(|it| **it == 0xcc).count().saturating_sub(1)
+    };
+    let code = &code[..code.len() - padding];
     let bare = |instruction: Instruction| {
         let is_inside =
             instruction.target().is_some_and(|to| to.wrapping_sub(start) < code.len() as u64);
@@ -166,6 +173,10 @@ fn generated(
     sampled: Sampled,
     debug_dirs: &[PathBuf],
 ) -> Result<Vec<Part>> {
+    ensure!(
+        !sampled.iter().all(|it| full_name(profile, it.0).starts_with("py::")),
+        "it is interpreted, so it has no machine code\n  annotate the interpreter's own functions"
+    );
     let isa = if profile.recording.architecture == "aarch64" {
         Isa::Arm64
     } else {
@@ -213,11 +224,14 @@ fn generated(
     let or_dump = if module.path.starts_with('[') {
         String::new()
     } else {
-        format!(", or give --debug-dir the folder that holds {}", module.file_name())
+        format!(
+            ", or give --debug-dir a folder with {} as it was then; asking .NET again rewrites it",
+            module.file_name()
+        )
     };
     ensure!(
         !parts.is_empty(),
-        "it is JIT code whose bytes were not kept\n  record with --keep-code{or_dump}"
+        "it is JIT code whose bytes were not kept\n  record with --keep-code while the process runs on for a second{or_dump}"
     );
     Ok(parts.into_values().collect())
 }

@@ -61,7 +61,7 @@ pub fn function(
         matches.into_iter().enumerate().find(|(_, found)| !found.is_empty())
     else {
         bail!(
-            "no sampled function has \"{}\" in its name\n  `bpfprof report PROFILE` lists them",
+            "no sampled function has \"{}\" in its name\n  `bpfprof report PROFILE` lists them; for one that is inlined, give its caller",
             printable(wanted)
         );
     };

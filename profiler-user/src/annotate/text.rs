@@ -265,10 +265,11 @@ fn source(row: &Row, sources: &mut Sources) -> String {
         format!("{}:{}", frame.file.rsplit('/').next().unwrap_or_default(), frame.line)
     };
     let Some(innermost) = row.frames.first().filter(|it| it.line > 0) else { return String::new() };
-    let text: String = sources.line(&innermost.file, innermost.line).chars().take(120).collect();
+    let text: String = sources.line(&innermost.file, innermost.line).chars().take(80).collect();
     let inlined = row
         .frames
         .windows(2)
+        .take(2)
         .map(|pair| format!("  [{} inlined at {}]", pair[0].name, place(&pair[1])));
     format!("{}  {text}{}", place(innermost), String::from_iter(inlined)).trim_end().into()
 }

@@ -3,6 +3,7 @@
 mod deferred;
 mod interpreted;
 mod locations;
+mod replaced;
 mod samples;
 mod start_code;
 

@@ -8,7 +8,7 @@ use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, SampleHeader, flag};
 use rustc_hash::FxHashMap;
 
 use super::locations::Locations;
-use super::{interpreted, start_code};
+use super::{interpreted, replaced, start_code};
 use crate::capture::{Sample, host};
 use crate::jit;
 use crate::process::{AddressSpace, Region};
@@ -150,8 +150,10 @@ impl Samples {
             }
             let native = stack.frames.split_off(stack.kernel_frames);
             let native = sample.halves().1.iter().copied().zip(native);
+            let is_generated =
+                |at| space.and_then(|it| it.region_at(at)).is_some_and(Region::is_generated);
             let is_whole = stack.end == StackEnd::Root;
-            stack.frames.extend(interpreted::merge(native, is_whole, frames, |it| {
+            stack.frames.extend(interpreted::merge(native, is_whole, is_generated, frames, |it| {
                 locations.interpreted(it)
             }));
         }
@@ -275,6 +277,7 @@ impl Samples {
         };
         let stacks = self.stacks.into_list().into_iter().map(settle).collect();
         profile.stacks = stacks;
+        replaced::mark_lost_callers(profile);
     }
 }
 

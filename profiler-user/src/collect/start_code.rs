@@ -24,8 +24,10 @@ fn name<'a>(profile: &'a Profile, id: &Id<Location>) -> Option<&'a str> {
 }
 
 pub fn is_named_as_start(profile: &Profile, stack: &Stack) -> bool {
-    let outermost = stack.frames[stack.kernel_frames..].last().and_then(|id| name(profile, id));
-    outermost.is_some_and(|name| START_FUNCTIONS.contains(&name))
+    let mut names = stack.frames[stack.kernel_frames..].iter().rev().map(|id| name(profile, id));
+    // Only a program's `_start` calls libc's, whether or not it has a name.
+    names.next().flatten().is_some_and(|name| START_FUNCTIONS.contains(&name))
+        || names.next().flatten() == Some("__libc_start_main")
 }
 
 pub fn ends(profile: &Profile, stack: &Stack, ended_in_zero: bool) -> bool {

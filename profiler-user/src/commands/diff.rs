@@ -11,7 +11,7 @@ use super::input::load_all;
 use super::show::{Fallback, Show};
 use crate::formats::{Difference, Format, both_sides};
 use crate::profile::Profile;
-use crate::profile::compare::{Comparison, MIN_GATED_SAMPLES};
+use crate::profile::compare::{Change, Comparison, MIN_GATED_SAMPLES};
 use crate::profile::text::{count, percent, printable};
 use crate::symbols::{later, stable_name};
 use crate::ui::{self, Verbosity};
@@ -139,6 +139,17 @@ fn notes(args: &Args, comparison: &Comparison, failure: Option<&str>) -> Vec<Str
         format!("To show {} would take about {} samples a side.", percent(aim), count(it))
     }));
     notes.splice(..0, failure.map(|failure| format!("The gate failed, with a {failure}.")));
+    let is_unsteady = |it: &&Change| {
+        !it.significant
+            && it.share_after.max(it.share_before) > 0.05
+            && it.change.is_some_and(|it| it.ln_1p().abs() > 0.4)
+    };
+    notes.extend(comparison.functions.iter().find(is_unsteady).map(|it| {
+        format!(
+            "{} varies too much to judge. Leave a start-up out with --from, or give several runs.",
+            printable(&it.name)
+        )
+    }));
     if comparison.assumes_independence {
         notes.push("The input has no slices of time, so the intervals assume independent samples and may be too narrow.".into());
     }

@@ -18,13 +18,18 @@ const VARIABLES: [(&str, &str, bool); 6] = [
     ("PYTHONPERFSUPPORT", "1", false),
 ];
 
-/// The user's own value stays. In a list it comes last, and so wins.
-pub fn environment(own: impl Fn(&str) -> Option<OsString>) -> Vec<(&'static str, OsString)> {
+/// The user's own value stays. In a list it comes last, and so wins. Node is left alone unless the
+/// command `can_write` where V8 does, or V8 would abort, or put its log on standard output.
+pub fn environment(
+    own: impl Fn(&str) -> Option<OsString>,
+    can_write: impl Fn(&str) -> bool,
+) -> Vec<(&'static str, OsString)> {
     let variable = |(name, ours, is_list): (&'static str, &str, bool)| match own(name) {
         None => Some((name, ours.into())),
         Some(theirs) => {
             is_list.then(|| (name, [ours.into(), theirs].join(" ".as_ref() as &std::ffi::OsStr)))
         }
     };
-    VARIABLES.into_iter().filter_map(variable).collect()
+    let is_safe = |it: &(&str, _, _)| it.0 != "NODE_OPTIONS" || can_write(".") && can_write("/tmp");
+    VARIABLES.into_iter().filter(is_safe).filter_map(variable).collect()
 }

@@ -15,7 +15,8 @@ use crate::worker::Background;
 
 const MILLISECOND: u64 = 1_000_000;
 const READ_AT_MOST_EVERY: u64 = 50 * MILLISECOND;
-/// The wait before a JVM is asked again doubles, from this up to 32 times as long.
+/// The wait before a JVM is asked again doubles, from this up to 32 times as long. Not so if its
+/// code is wanted, which can be read only once it is listed and while the JVM runs.
 const FIRST_ASKING_GAP: u64 = 500 * MILLISECOND;
 /// .NET's channel opens as it starts, or never.
 const MAX_DOTNET_TRIES: u32 = 3;
@@ -37,7 +38,8 @@ pub struct Errands {
     reader: Runner,
     asker: Runner,
     pub attached: Vec<Attached>,
-    pub kept_bytes: u64,
+    kept_bytes: u64,
+    doublings: u32,
 }
 
 fn copies<'a>(fds: impl IntoIterator<Item = &'a OwnedFd>) -> Vec<OwnedFd> {
@@ -45,9 +47,15 @@ fn copies<'a>(fds: impl IntoIterator<Item = &'a OwnedFd>) -> Vec<OwnedFd> {
 }
 
 impl Errands {
-    pub fn new() -> Self {
+    pub fn new(keep_code: bool) -> Self {
         let runner = |seconds| Background::new(SUBCOMMAND, Duration::from_secs(seconds));
-        Self { reader: runner(5), asker: runner(15), attached: Vec::new(), kept_bytes: 0 }
+        Self {
+            reader: runner(5),
+            asker: runner(15),
+            attached: Vec::new(),
+            kept_bytes: 0,
+            doublings: if keep_code { 0 } else { 5 },
+        }
     }
 
     pub fn are_done(&self) -> bool {
@@ -82,8 +90,8 @@ impl Errands {
             return;
         };
         let (asking, owner) = (&mut process.asking, home.identity);
-        let is_due =
-            is_urgent || now() > asking.times[0] + (FIRST_ASKING_GAP << asking.count.min(5));
+        let is_due = is_urgent
+            || now() > asking.times[0] + (FIRST_ASKING_GAP << asking.count.min(self.doublings));
         if asking.is_under_way || !is_due || process.last_sample <= asking.times[0] {
             return;
         }

@@ -61,7 +61,13 @@ pub struct Jit {
 impl Jit {
     pub fn new(settings: Settings) -> Self {
         let (processes, current, last_number) = Default::default();
-        Self { settings, processes, current, last_number, errands: Errands::new() }
+        Self {
+            settings,
+            processes,
+            current,
+            last_number,
+            errands: Errands::new(settings.keep_code),
+        }
     }
 
     /// `None` for a process that has no generated code.

@@ -9,7 +9,7 @@ pub fn function(full_name: &str, runtime: Option<Runtime>) -> Function {
         Runtime::Erlang => {
             Some(full_name.trim_start_matches('$').trim_end_matches("-CodeInfoPrologue").into())
         }
-        Runtime::Node | Runtime::Python => None,
+        Runtime::Node | Runtime::Php | Runtime::Python => None,
     };
     let (name, file) = (python(full_name).or_else(|| javascript(full_name)))
         .or_else(|| Some((by_runtime()?, "")))

@@ -146,15 +146,16 @@ impl Process {
         Some(match (runtime, &self.asking.outcome) {
             (_, Some(Outcome::Refused(why))) => why.clone(),
             (Runtime::Jvm | Runtime::DotNet, _) if !may_ask => format!(
-                "{} processes were not asked for their names; select them as a target, or add --attach all",
+                "{} processes were not asked for their names; --attach all asks them",
                 runtime.name()
             ),
             (Runtime::Jvm, _) => "the JVM ended or was busy before it had listed this code; start it with -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit".into(),
             _ if has_names => format!("{} has not written names for this code, or not yet", runtime.name()),
             (Runtime::DotNet, _) => dotnet::REMEDY.into(),
             (Runtime::Node, _) => "start Node with --perf-basic-prof --interpreted-frames-native-stack".into(),
-            (Runtime::Erlang, _) => "start Erlang with +JPperf true".into(),
-            (Runtime::Python, _) => return None,
+            (Runtime::Erlang, _) => "start Erlang with +JPperf true, and a /tmp that it can write to".into(),
+            (Runtime::Php, _) => "PHP names its JIT's code with -d opcache.jit_debug=16, and that of regular expressions never".into(),
+(Runtime::Python, _) => "Python names its functions in a /tmp that it can write to, and not those from before a fork".into(),
         })
     }
 }

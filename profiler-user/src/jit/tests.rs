@@ -80,9 +80,11 @@ fn names_are_short_and_the_same_in_every_tier() {
 
 #[test]
 fn the_users_own_variables_win() {
-    let set = environment(|name| {
-        ["NODE_OPTIONS", "PYTHONPERFSUPPORT"].contains(&name).then(|| "0".into())
-    });
+    let set = environment(
+        |name| ["NODE_OPTIONS", "PYTHONPERFSUPPORT"].contains(&name).then(|| "0".into()),
+        |_| true,
+    );
+    assert!(environment(|_| None, |folder| folder != ".").iter().all(|it| it.0 != "NODE_OPTIONS"));
     let value = |name| set.iter().find(|it| it.0 == name).map(|it| it.1.to_str().unwrap());
     assert!(value("NODE_OPTIONS").is_some_and(|it| it.starts_with("--perf") && it.ends_with(" 0")));
     assert_eq!([value("PYTHONPERFSUPPORT"), value("DOTNET_PerfMapEnabled")], [None, Some("1")]);

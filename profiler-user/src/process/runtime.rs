@@ -8,6 +8,7 @@ pub enum Runtime {
     DotNet,
     Node,
     Erlang,
+    Php,
     Python,
 }
 
@@ -21,6 +22,7 @@ impl Runtime {
             _ if name.starts_with("libnode.so") => Self::Node,
             _ if name.starts_with("beam.") => Self::Erlang,
             _ if name.trim_start_matches("lib").starts_with("python3") => Self::Python,
+            _ if name.trim_start_matches("lib").starts_with("php") => Self::Php,
             _ => return None,
         })
     }
@@ -34,6 +36,6 @@ impl Runtime {
     }
 
     pub fn name(self) -> &'static str {
-        ["JVM", ".NET", "Node", "Erlang", "Python"][self as usize]
+        ["JVM", ".NET", "Node", "Erlang", "PHP", "Python"][self as usize]
     }
 }

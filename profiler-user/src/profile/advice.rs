@@ -62,7 +62,7 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
             Unnamed::BetweenSymbols => (
                 "between-symbols",
                 format!(
-                    "{files} has symbols and none covers them; in assembly, give functions a .size"
+                    "no symbol of {files} covers them; in assembly, give functions a .size"
                 ),
             ),
             Unnamed::FileGone => {
@@ -104,7 +104,7 @@ pub fn on_interpreters(profile: &Profile) -> Vec<Warning> {
     const EVALUATORS: [(&str, &str); 2] = [
         (
             "_PyEval_EvalFrameDefault",
-            "Python 3.12 and later name their functions when started with -X perf or PYTHONPERFSUPPORT=1",
+            "Python 3.12 and later name their functions when started with -X perf or PYTHONPERFSUPPORT=1, and a /tmp that they can write to",
         ),
         (
             "execute_ex",

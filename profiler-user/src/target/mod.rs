@@ -22,7 +22,7 @@ pub use cgroupfs::{Hierarchy, mounts as cgroup_mounts};
 pub use cgroups::{Cgroups, Verdict};
 pub use command::{LaunchError, launch};
 pub use throttling::Throttling;
-pub use user::User;
+pub use user::{User, can_write};
 
 use crate::profile::text::printable;
 use cpus::CpuList;

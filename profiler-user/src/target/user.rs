@@ -1,6 +1,7 @@
 //! The person behind sudo.
 
 use std::ffi::OsString;
+use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use uzers::os::unix::UserExt;
@@ -37,4 +38,19 @@ impl User {
 
 pub fn home_of(uid: u32) -> Option<PathBuf> {
     Some(uzers::get_user_by_uid(uid)?.home_dir().to_owned())
+}
+
+/// Whether `user`, or else we, can make files in a folder, going by its mode.
+pub fn can_write(user: Option<&User>, folder: &str) -> bool {
+    let allows = |user: &User| {
+        let status = std::fs::metadata(folder).ok()?;
+        let shift = match () {
+            () if status.uid() == user.uid => 6,
+            () if user.groups().contains(&status.gid()) => 3,
+            () => 0,
+        };
+        Some(status.mode() >> shift & 3 == 3)
+    };
+    rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok()
+        && user.is_none_or(|user| allows(user) == Some(true))
 }

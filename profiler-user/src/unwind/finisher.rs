@@ -118,7 +118,9 @@ impl Finisher {
             *told = Told::default();
         }
         if told.interpreter.is_none() {
-            let mut regions = met.iter().map(|index| &layout.regions[*index]);
+            // A walk that ends in a JIT's code never meets the interpreter.
+            let mut regions =
+                met.iter().chain(&layout.runtime_region).map(|index| &layout.regions[*index]);
             told.interpreter =
                 regions.find_map(|(region, file)| self.sources.interpreter(region, file.as_ref()?));
             is_news |= told.interpreter.is_some();

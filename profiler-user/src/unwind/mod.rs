@@ -26,16 +26,21 @@ const NATIVE: Isa = if cfg!(target_arch = "aarch64") { Isa::Arm64 } else { Isa::
 pub struct Layout {
     serial: u32,
     runtime: Option<Runtime>,
+    runtime_region: Option<usize>,
     /// In order.
     regions: Vec<(Region, Option<Arc<File>>)>,
 }
 
 impl Layout {
     pub fn of(space: Option<&AddressSpace>, files: &Files, serial: u32) -> Self {
+        let runtime = space.and_then(|space| Runtime::of(space, files));
         let with_file = |region: &Region| (*region, region.file.map(|id| files.get(id).clone()));
         Self {
             serial,
-            runtime: space.and_then(|space| Runtime::of(space, files)).map(|(runtime, _)| runtime),
+            runtime: runtime.map(|(runtime, _)| runtime),
+            runtime_region: space
+                .zip(runtime)
+                .and_then(|(space, (_, own))| space.regions().position(|it| *it == own)),
             regions: space.into_iter().flat_map(AddressSpace::regions).map(with_file).collect(),
         }
     }

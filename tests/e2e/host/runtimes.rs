@@ -122,6 +122,21 @@ fn dotnet_is_told_to_write_its_methods_and_then_to_stop() {
 }
 
 #[test]
+fn a_dotnet_method_that_is_replaced_mid_loop_gets_no_false_caller() {
+    let endless = record_command(&Managed::dotnet("", 0), &[]).folded.only(&["Busy::Endless_[j]"]);
+    endless.assert_mostly(0.9, &["[unknown]", "Busy::Endless_[j]"]);
+}
+
+#[test]
+fn php_keeps_its_functions_under_its_jit() {
+    let flags = "-d opcache.enable_cli=1 -d opcache.jit_buffer_size=32M -d opcache.jit=function -d opcache.file_update_protection=0";
+    let running = Managed(format!("exec php {flags} $BUILT/busy.php 600"));
+    let recorded = record_running(&running, &[]);
+    assert_named(&recorded, &["serve_[j]", "caller_[j]", "Worker::hot_[j]", "[unknown]"]);
+    assert_advised(&recorded, "opcache.jit_debug=16");
+}
+
+#[test]
 fn node_is_named_by_its_map_or_its_dump() {
     let path = ["caller_[j]", "hot_[j]"];
     // Optimized code may have inlined the pair, and a runtime's map does not say so.

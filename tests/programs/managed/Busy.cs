@@ -1,4 +1,5 @@
 // Busy SECONDS: Busy::Caller spends its time in Busy::Hot, whose loop has a rare call of each kind.
+// With 0 seconds, it runs Busy::Endless for a moment instead.
 using System;
 using System.Runtime.CompilerServices;
 
@@ -24,8 +25,21 @@ static class Busy
     [MethodImpl(Kept)]
     static void Caller() => sink += Hot(sink, x => x + 1);
 
+    // One long call, which the runtime replaces while it runs.
+    static void Endless(long end)
+    {
+        for (long round = 0; round % 100000 != 0 || Environment.TickCount64 < end; round++)
+        {
+            sink = sink * 31 + round;
+        }
+    }
+
     static void Main(string[] arguments)
     {
+        if (arguments[0] == "0")
+        {
+            Endless(Environment.TickCount64 + 500);
+        }
         Caller();
         Console.WriteLine("ready");
         for (long end = Environment.TickCount64 + int.Parse(arguments[0]) * 1000; Environment.TickCount64 < end;)

@@ -85,15 +85,18 @@ async fn record(args: &Args) -> Result<u8> {
 
     session.start();
     ending.start(args.duration);
+    let user = User::behind_sudo().filter(|_| !args.as_root);
     // Beside another target, the command is only a timer.
     let is_sampled = args.runs_command() && !target.request.selects_tasks();
     let variables = if is_sampled && !args.no_runtime_env {
-        jit::environment(|name| std::env::var_os(name))
+        jit::environment(
+            |name| std::env::var_os(name),
+            |folder| target::can_write(user.as_ref(), folder),
+        )
     } else {
         Vec::new()
     };
     if args.runs_command() {
-        let user = User::behind_sudo().filter(|_| !args.as_root);
         let launch = || {
             target::launch(
                 &args.command,
