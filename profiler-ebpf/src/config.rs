@@ -38,6 +38,7 @@ pub struct Config {
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Layout {
     pub task_flags: u32,
+    pub task_state: u32,
     pub task_mm: u32,
     pub task_pid: u32,
     pub task_tgid: u32,

@@ -17,6 +17,7 @@ pub mod kind {
     pub const RESUME: u8 = 3;
     pub const STACK: u8 = 4;
     pub const INTERPRETED: u8 = 5;
+    pub const BLOCKED: u8 = 6;
 }
 
 /// Bits of [`SampleHeader::flags`].
@@ -27,6 +28,8 @@ pub mod flag {
     pub const KERNEL_WALKED: u8 = 2;
     /// The tracepoints saw the CPU enter a hard interrupt handler, and not leave it.
     pub const IN_HARDIRQ: u8 = 4;
+    /// The thread is leaving its CPU, and a [`super::Blocked`] will say for how long.
+    pub const OFF_CPU: u8 = 8;
 }
 
 /// Followed by the kernel half's addresses and then the user half's, each innermost first. Our
@@ -111,6 +114,59 @@ pub mod frame {
     pub const FILE: u8 = 2;
 }
 
+/// The most threads whose time off the CPU is followed at once.
+pub const MAX_BLOCKED_THREADS: u32 = 32_768;
+
+/// One thread's time off the CPU. It is sent when the thread comes back from a switch whose stack
+/// was walked, and when it ends.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+pub struct Blocked {
+    pub kind: u32,
+    pub tid: u32,
+    /// Differs between threads that have had one id.
+    pub serial: u64,
+    /// When it last left the CPU, could run again, and came back. The last two are 0 until then.
+    pub times: [u64; 3],
+    /// For how many switches that one's stack stands, or 0 if it was not walked.
+    pub weight: u64,
+    /// All its nanoseconds asleep, and waiting for a CPU, in the switches that it has come back from.
+    pub totals: [u64; 2],
+}
+
+impl Blocked {
+    /// Ends its time off the CPU, and returns whether it was off.
+    #[inline(always)]
+    pub fn come_back(&mut self, now: u64) -> bool {
+        let [left, woken, back] = self.times;
+        if left == 0 || back != 0 {
+            return false;
+        }
+        let woken = if woken == 0 { now } else { woken };
+        self.times = [left, woken, now];
+        self.totals[0] += woken.saturating_sub(left);
+        self.totals[1] += now.saturating_sub(woken);
+        true
+    }
+}
+
+/// A count of recent switches, from which the odds of a walk follow.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Pace {
+    pub since: u32,
+    pub count: u32,
+}
+
+/// A value of the `THREADS` map.
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Followed {
+    pub blocked: Blocked,
+    /// The first is for preemption, and the others for the places where it sleeps, by their hash.
+    pub paces: [Pace; 8],
+}
+
 /// One level of the path of a cgroup that userspace has not yet judged.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
@@ -138,6 +194,10 @@ pub struct Counters {
     /// Samples that passed the filter and found no room.
     pub dropped: u64,
     pub logged_drops: u64,
+    /// Switches of threads for which `THREADS` had no room.
+    pub unfollowed: u64,
+    /// Nonzero while a switch is using the scratch memory that samples use.
+    pub is_busy: u64,
     /// Samples whose walk was left to userspace.
     pub deferred: u64,
     /// Time spent on the samples that passed the filter.

@@ -7,12 +7,14 @@ mod core {
     mod containers;
     mod interrupts;
     mod kernel;
+    mod off_cpu;
     mod stacks;
     mod targets;
     mod unwinding;
 }
 
 mod host {
+    mod agent;
     mod annotate;
     mod command;
     mod comparing;
@@ -26,6 +28,7 @@ mod host {
     mod jit;
     mod mappings;
     mod names;
+    mod off_cpu;
     mod oracle;
     mod other_tools;
     mod outputs;
@@ -35,5 +38,6 @@ mod host {
     mod runtimes;
     mod servers;
     mod stored;
+    mod top;
     mod unwinding;
 }

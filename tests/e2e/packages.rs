@@ -32,6 +32,7 @@ fn the_deb_installs_and_records() {
     for (file, word) in [
         ("share/man/man1/bpfprof.1.gz", "duration"),
         ("share/bash-completion/completions/bpfprof", "--container"),
+        ("lib/systemd/system/bpfprof.service", "ExecStart=/usr/bin/bpfprof agent"),
         ("share/zsh/vendor-completions/_bpfprof", "--container"),
         ("share/doc/bpfprof/THIRD-PARTY-LICENSES", "COMMON DEVELOPMENT AND DISTRIBUTION LICENSE"),
     ] {

@@ -1,14 +1,17 @@
 //! What the end-to-end tests are written with: programs whose profile is known, a way to record
 //! them with the release binary, and containers to put them in.
 
+pub mod agent;
 pub mod browser;
 pub mod cgroup;
 pub mod container;
 pub mod folded;
 pub mod managed;
 pub mod programs;
+pub mod pyroscope;
 pub mod recording;
 pub mod running;
+pub mod terminal;
 
 pub use folded::Folded;
 pub use recording::{Recorded, Recorder, bpfprof, record};

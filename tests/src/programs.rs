@@ -35,6 +35,7 @@ pub const FRAMES: Program = Program::new(
     "-O2 -fomit-frame-pointer -momit-leaf-frame-pointer -pthread",
 );
 pub const NAPS: Program = Program::new("naps", "naps.c", "");
+pub const BLOCKS: Program = Program::new("blocks", "blocks.c", "-pthread");
 pub const BPF_CHURN: Program = Program::new("bpf_churn", "bpf_churn.c", "");
 pub const FIXED: Program = Program::new("fixed", "fixed.c", "-static");
 /// These three are static, so that they run in a container that holds nothing else.
@@ -51,8 +52,9 @@ pub const OTHER_PLUGIN: Program =
     Program::new("other.so", "plugin.c", "-shared -fPIC -DHOT=other_work");
 
 /// Every program that a test in a guest uses.
-pub const FOR_GUESTS: &[Program] =
-    &[SHARES, SYSCALLS, DEEP, UDP, FAMILY, FRAMES, NAPS, BPF_CHURN, FIXED, ALPHA, BETA, GAMMA];
+pub const FOR_GUESTS: &[Program] = &[
+    SHARES, SYSCALLS, DEEP, UDP, FAMILY, FRAMES, NAPS, BLOCKS, BPF_CHURN, FIXED, ALPHA, BETA, GAMMA,
+];
 
 impl Program {
     pub fn path(self) -> String {

@@ -30,8 +30,9 @@ pub fn packages(needs: &[Need]) -> Result<()> {
 }
 
 /// Runtimes that Debian 12 lacks, in `target/runtimes`.
-pub fn from_conda_forge(packages: &[&str]) -> Result<()> {
-    let (folder, wanted) = (target_dir().join("runtimes"), packages.join(" "));
+pub fn from_conda_forge(packages: &[&str], from_pypi: &[&str]) -> Result<()> {
+    let (folder, wanted) =
+        (target_dir().join("runtimes"), [packages, from_pypi].concat().join(" "));
     let receipt = folder.join("installed");
     if std::fs::read_to_string(&receipt).is_ok_and(|installed| installed == wanted) {
         return Ok(());
@@ -41,6 +42,10 @@ pub fn from_conda_forge(packages: &[&str]) -> Result<()> {
     command("micromamba create --quiet --yes --channel conda-forge --prefix")
         .arg(&folder)
         .args(packages)
+        .read()?;
+    std::process::Command::new(folder.join("bin/python3"))
+        .args(["-m", "pip", "install", "--quiet", "--root-user-action=ignore"])
+        .args(from_pypi)
         .read()?;
     Ok(std::fs::write(receipt, wanted)?)
 }

@@ -32,6 +32,7 @@ const HOST_NEEDS: &[Need] = &[
     ("erlc", "erlang-base"),
     ("php", "php-cli"),
     ("php-fpm8.2", "php-fpm"),
+    ("openssl", "openssl"),
     ("cgi-fcgi", "libfcgi-bin"),
     ("xz", "xz-utils"),
     ("/usr/share/doc/libc6-dbg/copyright", "libc6-dbg"),
@@ -100,7 +101,10 @@ pub fn run(args: &Args) -> Result<()> {
             .run()?;
     }
     if args.wants(Part::Host) {
-        install::from_conda_forge(&["dotnet-sdk=10", "dotnet-runtime=10", "python=3.12"])?;
+        install::from_conda_forge(
+            &["dotnet-sdk=10", "dotnet-runtime=10", "python=3.12", "pip"],
+            &["pyroscope-io==1.4.0"],
+        )?;
     }
     if args.wants(Part::Lints) {
         install::rustup("component", &["rustfmt", "clippy"])?;

@@ -9,7 +9,7 @@ use aya_ebpf::maps::{HashMap, PerCpuArray};
 use profiler_ebpf::config::{CgroupIds, Hierarchy, MAX_VERDICTS, verdict};
 use profiler_ebpf::wire::{CgroupRecord, kind};
 
-use crate::kernel::{Loop, Typed, Untyped, on_this_cpu};
+use crate::kernel::{Loop, Typed, Untyped, now, on_this_cpu};
 use crate::{ring, task};
 
 const MAX_DEPTH: u32 = 64;
@@ -21,8 +21,10 @@ static CGROUPS: HashMap<CgroupIds, u8> = HashMap::with_max_entries(MAX_VERDICTS,
 static ANNOUNCEMENT: PerCpuArray<Announcement> = PerCpuArray::with_max_entries(1, 0);
 
 struct Announcement {
-    /// What this CPU last announced in full.
+    /// What this CPU last announced in full, and in which second. Userspace forgets cgroups that
+    /// it has not seen for long.
     last: CgroupIds,
+    second: u64,
     next_level: Untyped,
     record: CgroupRecord,
 }
@@ -68,7 +70,14 @@ pub fn allow(ids: &CgroupIds) -> bool {
 #[inline(always)]
 fn announce(ids: &CgroupIds) {
     let Some(announcement) = on_this_cpu(&ANNOUNCEMENT) else { return };
-    if announcement.last.iter().zip(ids).fold(0, |differ, (a, b)| differ | a ^ b) == 0 {
+    let second = now() >> 30;
+    if announcement
+        .last
+        .iter()
+        .zip(ids)
+        .fold(second ^ announcement.second, |differ, (a, b)| differ | a ^ b)
+        == 0
+    {
         return;
     }
     if announce_path(announcement, 0, config!(hierarchies[0]))
@@ -76,7 +85,7 @@ fn announce(ids: &CgroupIds) {
         && announce_path(announcement, 2, config!(hierarchies[2]))
         && announce_path(announcement, 3, config!(hierarchies[3]))
     {
-        announcement.last = *ids;
+        (announcement.last, announcement.second) = (*ids, second);
     }
 }
 

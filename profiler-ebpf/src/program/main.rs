@@ -21,6 +21,7 @@ mod marks;
 mod ring;
 mod rules;
 mod sample;
+mod switches;
 mod task;
 mod walk;
 mod window;

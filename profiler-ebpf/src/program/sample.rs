@@ -7,6 +7,7 @@ use aya_ebpf::macros::{map, perf_event};
 use aya_ebpf::maps::PerCpuArray;
 use aya_ebpf::programs::PerfEventContext;
 use aya_log_ebpf::{debug, warn};
+use profiler_ebpf::config::CgroupIds;
 use profiler_ebpf::unwind::WalkEnd;
 use profiler_ebpf::wire::{Counters, MAX_KERNEL_FRAMES, MAX_USER_FRAMES, SampleHeader, flag, kind};
 
@@ -59,13 +60,14 @@ fn sample(context: PerfEventContext) -> u32 {
 fn take(context: &PerfEventContext) -> Option<()> {
     let event = Typed(context.as_ptr().cast());
     let period: u64 = event.read(arch::PERIOD);
-    let counters = on_this_cpu(&COUNTERS)?;
+    let counters = counters()?;
     counters.runs += 1;
     counters.periods += period;
     interrupts::disown_sampler();
 
     let ids = Ids::current();
-    if !marks::allow(ids) {
+    // A sample within the walk of a switch would be of our own work.
+    if counters.is_busy != 0 || !marks::allow(ids) {
         return None;
     }
     let task = task::current();
@@ -75,18 +77,41 @@ fn take(context: &PerfEventContext) -> Option<()> {
     }
 
     log(context, counters, ids.pid);
-    let record = on_this_cpu(&RECORD)?;
+    let record = begin(task, ids, &cgroups, now())?;
     let header = &mut record.header;
-    header.kind = kind::SAMPLE;
-    header.time = now();
     header.period = period;
     header.flags = if task::is_idle() { flag::IDLE } else { 0 };
     interrupts::note_in(header);
-    (header.pid, header.tid, header.cgroups) = (ids.pid, ids.tid, cgroups);
+    // A precise event's registers are those of the exact instruction, and the interrupt, which the
+    // stack belongs to, may have come in the other mode.
+    let precise = config!(precise) != 0;
+    if precise {
+        header.exact_address = event.read(arch::PC);
+    }
+    add_stack(event, precise || !arch::in_user_mode(event), task, record);
+    send(record, counters);
+    Some(())
+}
+
+#[inline(always)]
+pub fn counters() -> Option<&'static mut Counters> {
+    on_this_cpu(&COUNTERS)
+}
+
+/// This CPU's record, with who the task is.
+#[inline(always)]
+pub fn begin(task: Typed, ids: Ids, cgroups: &CgroupIds, time: u64) -> Option<&'static mut Record> {
+    let record = on_this_cpu(&RECORD)?;
+    let header = &mut record.header;
+    (header.kind, header.time) = (kind::SAMPLE, time);
+    (header.pid, header.tid, header.cgroups) = (ids.pid, ids.tid, *cgroups);
     task::copy_name(task, &mut header.thread_name);
     task::copy_name(task.follow(config!(layout.task_group_leader))?, &mut header.process_name);
-    add_stack(event, task, record);
+    Some(record)
+}
 
+#[inline(always)]
+pub fn send(record: &Record, counters: &mut Counters) {
     let deferred = record.header.walk_end == WalkEnd::Deferred as u8;
     counters.deferred += u64::from(deferred);
     if ring::send(record, size_of::<SampleHeader>() + record.frame_count() * 8, deferred) {
@@ -95,7 +120,6 @@ fn take(context: &PerfEventContext) -> Option<()> {
         counters.dropped += 1;
     }
     counters.nanoseconds += now() - record.header.time;
-    Some(())
 }
 
 /// Before the walk, the verifier checks this once. After it, once for each way that it can end.
@@ -110,14 +134,7 @@ fn log(context: &PerfEventContext, counters: &mut Counters, pid: u32) {
 }
 
 #[inline(always)]
-fn add_stack(event: Typed, task: Typed, record: &mut Record) {
-    // A precise event's registers are those of the exact instruction, and the interrupt, which the
-    // stack belongs to, may have come in the other mode.
-    let precise = config!(precise) != 0;
-    if precise {
-        record.header.exact_address = event.read(arch::PC);
-    }
-    let in_kernel = precise || !arch::in_user_mode(event);
+pub fn add_stack(event: Typed, in_kernel: bool, task: Typed, record: &mut Record) {
     record.header.kernel_frames = if in_kernel { record.walk_in_kernel(event, 0, 0) } else { 0 };
     (record.header.user_frames, record.header.view, record.header.sure_frames) = (0, 0, 0);
     record.header.walk_end = WalkEnd::Root as u8;

@@ -47,7 +47,7 @@ impl Cpu {
     /// Events die with their CPU, so one that comes back needs new ones.
     pub fn open_events(
         &mut self,
-        counter: Counter,
+        counter: Option<Counter>,
         rate: Rate,
         program: &Program,
         wake: &Arc<Notify>,
@@ -57,7 +57,7 @@ impl Cpu {
         let sideband =
             Sideband::open(self.number).map_err(|error| Counter::CLOCK.explain(error))?;
         let waker = Waker::new(sideband.event.as_fd(), wake)?;
-        if self.ring.is_some() {
+        if let Some(counter) = counter {
             let (sampler, _) =
                 counter.open(rate, self.number).map_err(|error| counter.explain(error))?;
             sampler

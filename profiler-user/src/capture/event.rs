@@ -3,11 +3,12 @@
 use std::ffi::OsString;
 
 use profiler_ebpf::unwind::WalkEnd;
-use profiler_ebpf::wire::{CgroupRecord, InterpretedHeader, Resume, SampleHeader, kind};
+use profiler_ebpf::wire::{Blocked, CgroupRecord, InterpretedHeader, Resume, SampleHeader, kind};
 
 #[derive(Debug)]
 pub enum Event {
     Sample(Box<Sample>),
+    Blocked(Blocked),
     /// Executable memory was mapped, by the given thread.
     Mapped {
         pid: u32,
@@ -148,6 +149,7 @@ pub fn from_ring(cpu: u32, bytes: &[u8], preamble: &mut Preamble) -> Option<(u64
             stack.words.extend_from_slice(words);
             None
         }
+        kind::BLOCKED => Some((0, Event::Blocked(bytemuck::try_pod_read_unaligned(bytes).ok()?))),
         kind::INTERPRETED => {
             let (header, frames) = bytes.split_at_checked(size_of::<InterpretedHeader>())?;
             let header = bytemuck::pod_read_unaligned(header);

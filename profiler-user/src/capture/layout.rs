@@ -47,6 +47,7 @@ pub fn read(hierarchies: &[Hierarchy]) -> Result<Config> {
 fn layout(btf: &Btf) -> Result<Layout> {
     Ok(Layout {
         task_flags: btf.offset("task_struct.flags")?,
+        task_state: btf.offset("task_struct.__state")?,
         task_mm: btf.offset("task_struct.mm")?,
         task_pid: btf.offset("task_struct.pid")?,
         task_tgid: btf.offset("task_struct.tgid")?,

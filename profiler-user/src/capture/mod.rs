@@ -15,6 +15,7 @@ mod pmu;
 mod program;
 mod rings;
 mod sideband;
+mod switches;
 mod syscall;
 mod tables;
 mod timeline;
@@ -23,6 +24,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use anyhow::Result;
+use profiler_ebpf::wire::Blocked;
 use tokio::sync::Notify;
 
 pub use counter::Counter;
@@ -46,6 +48,7 @@ pub struct Settings<'a> {
     pub rate: Rate,
     pub tracing: Tracing,
     pub use_tables: bool,
+    pub off_cpu: bool,
     /// Leave user stacks to the kernel's walker, even where ours is safe.
     pub kernel_walker: bool,
     pub verbose: bool,
@@ -61,6 +64,7 @@ impl<'a> Settings<'a> {
             rate,
             tracing: Tracing::Off,
             use_tables: true,
+            off_cpu: false,
             kernel_walker: false,
             verbose: false,
         }
@@ -68,7 +72,7 @@ impl<'a> Settings<'a> {
 }
 
 /// What the kernel counted.
-#[derive(Debug, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
     pub runs: u64,
     /// Samples that passed the filter and reached us.
@@ -79,6 +83,8 @@ pub struct Totals {
     pub skipped: u64,
     /// Samples whose walk the kernel left to us.
     pub deferred: u64,
+    /// Switches of threads that there was no room to follow.
+    pub unfollowed: u64,
     pub bpf_nanoseconds: u64,
 }
 
@@ -109,7 +115,7 @@ impl Capture {
             rate: settings.rate,
             sampled: settings.target.request.clone(),
             cpus: BTreeMap::new(),
-            ring_bytes: rings::bytes_for(settings.rate, settings.use_tables),
+            ring_bytes: rings::bytes_for(settings),
             sampling: false,
         };
         capture.add_cpus(&online)?;
@@ -118,15 +124,17 @@ impl Capture {
 
     fn add_cpus(&mut self, numbers: &[u32]) -> Result<()> {
         let new = numbers.iter().copied().filter(|cpu| !self.cpus.contains_key(cpu));
+        // A thread that left a sampled CPU may come back on any.
         let (sampled, others): (Vec<u32>, Vec<u32>) =
-            new.partition(|cpu| self.sampled.allows_cpu(*cpu));
+            new.partition(|cpu| self.sampled.allows_cpu(*cpu) || self.program.switches.is_some());
         let rings = self.program.add_rings(&sampled, self.ring_bytes)?;
         let rings = rings.into_iter().map(Some).chain(std::iter::repeat_with(|| None));
         for (number, ring) in sampled.into_iter().chain(others).zip(rings) {
             self.cpus.insert(number, Cpu::new(number, ring, &self.wake)?);
         }
-        for (_, cpu) in self.cpus.iter_mut().filter(|(number, _)| numbers.contains(number)) {
-            cpu.open_events(self.counter, self.rate, &self.program, &self.wake)?;
+        for (number, cpu) in self.cpus.iter_mut().filter(|(number, _)| numbers.contains(number)) {
+            let counter = self.sampled.allows_cpu(*number).then_some(self.counter);
+            cpu.open_events(counter, self.rate, &self.program, &self.wake)?;
             cpu.set_sampling(self.sampling);
         }
         Ok(())
@@ -143,6 +151,10 @@ impl Capture {
     fn set_sampling(&mut self, on: bool) {
         self.sampling = on;
         self.program.timer.set_timing(on);
+        self.program
+            .switches
+            .iter_mut()
+            .for_each(|it| it.follow(|cpu| on && self.sampled.allows_cpu(cpu)));
         self.cpus.values().for_each(|cpu| cpu.set_sampling(on));
     }
 
@@ -166,6 +178,11 @@ impl Capture {
         !joining.is_empty()
     }
 
+    /// Empty unless time off the CPU is recorded.
+    pub fn followed_threads(&self, end: u64) -> Vec<Blocked> {
+        self.program.switches.iter().flat_map(|switches| switches.threads(end)).collect()
+    }
+
     /// Empty unless interrupts were timed.
     pub fn handlers(&self) -> Vec<Handler> {
         self.program.timer.handlers(|cpu| self.sampled.allows_cpu(cpu))
@@ -176,6 +193,7 @@ impl Capture {
         for (number, counters) in self.program.counters() {
             totals.runs += counters.runs;
             totals.deferred += counters.deferred;
+            totals.unfollowed += counters.unfollowed;
             totals.sent += counters.sent;
             totals.dropped += counters.dropped;
             totals.bpf_nanoseconds += counters.nanoseconds;

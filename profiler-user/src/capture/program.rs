@@ -9,12 +9,13 @@ use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
 use aya_log::EbpfLogger;
 use profiler_ebpf::config::{CgroupIds, NAME_BYTES, verdict};
 use profiler_ebpf::tables::{MAX_PAGES, MAX_SLOTS, MAX_VIEWS};
-use profiler_ebpf::wire::Counters;
+use profiler_ebpf::wire::{Counters, MAX_BLOCKED_THREADS};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::host::{self, Obstacle, Version};
 use super::interrupts::{MAX_HANDLERS, Timer, Tracing};
 use super::rings::{self, Ring};
+use super::switches::Switches;
 use super::{Counter, Describer, Marks, Settings, Tables, layout};
 use crate::profile::Warning;
 use crate::target::{Verdict, cpus};
@@ -29,6 +30,7 @@ pub struct Program {
     /// For whoever keeps them filled to take. `None` if the program uses none.
     pub tables: Option<Tables>,
     pub(super) timer: Timer,
+    pub(super) switches: Option<Switches>,
     ebpf: Ebpf,
     rings: MapData,
     verdicts: HashMap<MapData, CgroupIds, u8>,
@@ -53,10 +55,11 @@ impl Program {
         config.follow_interrupts = (settings.tracing != Tracing::Off).into();
         config.time_interrupts = (settings.tracing == Tracing::Time).into();
         config.samples_by_nmi = counter.sees_hardirqs().into();
-        config.wake_bytes = rings::bytes_for(settings.rate, settings.use_tables) / 4;
+        config.wake_bytes = rings::bytes_for(settings) / 4;
 
         let log_level = if settings.verbose { u8::MAX } else { 0 };
         let with_tables = |entries| if use_tables { entries } else { 1 };
+        let cpu_count = cpus::possible()?.iter().max().unwrap_or(0) + 1;
         let mut ebpf = loader()
             .verifier_log_level(if settings.verbose {
                 VerifierLogLevel::default()
@@ -65,7 +68,9 @@ impl Program {
             })
             .override_global("CONFIG", bytemuck::bytes_of(&config), true)
             .override_global(aya_log::LEVEL, &log_level, true)
-            .map_max_entries("RINGS", cpus::possible()?.iter().max().unwrap_or(0) + 1)
+            .map_max_entries("RINGS", cpu_count)
+            .map_max_entries("FOLLOWING", cpu_count)
+            .map_max_entries("THREADS", if settings.off_cpu { MAX_BLOCKED_THREADS } else { 1 })
             .map_max_entries("MARKS", Marks::entries(target))
             .map_max_entries("NAMES", names.len().max(1) as u32)
             .map_max_entries(
@@ -105,6 +110,7 @@ impl Program {
 
         let timer = Timer::attach(&mut ebpf, settings.tracing, counter.sees_hardirqs())?;
 
+        let switches = settings.off_cpu.then(|| Switches::attach(&mut ebpf)).transpose()?;
         let tables = use_tables.then(|| Tables::take(&mut ebpf)).transpose()?;
         let mut take = |name| ebpf.take_map(name).with_context(|| format!("no map {name}"));
         let (Map::Array(marks), Map::ArrayOfMaps(rings)) = (take("MARKS")?, take("RINGS")?) else {
@@ -114,6 +120,7 @@ impl Program {
         Ok(Self {
             marks: Marks::new(&marks, target)?,
             timer,
+            switches,
             tables,
             ebpf,
             rings,
@@ -146,6 +153,10 @@ impl Program {
             }
             let _ = self.verdicts.insert(cgroups, value, 0);
         }
+    }
+
+    pub fn forget_verdict(&mut self, cgroups: &CgroupIds) {
+        let _ = self.verdicts.remove(cgroups);
     }
 
     /// With the number of each CPU.

@@ -5,7 +5,7 @@ use std::os::fd::AsFd;
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
 
-use super::syscall;
+use super::{Settings, syscall};
 use crate::profile::Rate;
 use crate::target::cpus;
 
@@ -17,9 +17,10 @@ const ALL_CPUS_TOGETHER: u64 = 256 << 20;
 const MAX_THREADS: usize = 64;
 
 /// Room for half a second of 110-frame samples, and as much again for the stacks of deferred ones.
-pub fn bytes_for(rate: Rate, use_tables: bool) -> u32 {
+pub fn bytes_for(&Settings { rate, use_tables, off_cpu, .. }: &Settings) -> u32 {
     // Nobody knows how fast the events of a fixed period will come.
     let hertz = if let Rate::Frequency(hertz) = rate { hertz } else { 10_000 };
+    let hertz = hertz + if off_cpu { 2000 } else { 0 };
     let cpus = cpus::online().map_or(1, |online| online.iter().count() as u64);
     let fair_share = 1 << (ALL_CPUS_TOGETHER / cpus).ilog2();
     let mut wanted = (hertz * 512).next_power_of_two().max(SMALLEST);

@@ -74,6 +74,10 @@ impl Deferred {
         self.layouts.drain().for_each(|(pid, _)| self.unwinder.retract(pid));
     }
 
+    pub fn is_idle(&self) -> bool {
+        self.waiting.is_empty()
+    }
+
     pub fn ready(&mut self) -> Vec<Finished> {
         let samples = self.unwinder.ready();
         let count = samples.len();

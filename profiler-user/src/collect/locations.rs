@@ -6,6 +6,7 @@ use profiler_ebpf::wire::frame;
 use rustc_hash::FxHashMap;
 
 use super::interpreted;
+use super::names::Names;
 use crate::capture;
 use crate::jit::{self, Jit};
 use crate::process::{Code, File, Files};
@@ -13,7 +14,7 @@ use crate::profile::interrupts::{self, Role};
 use crate::profile::{
     Function, Id, Interner, Line, List, Location, Module, ModuleKind, Profile, Unnamed, Warning,
 };
-use crate::symbols::{Job, Namer, Reply, Subject, kernel};
+use crate::symbols::{Namer, kernel};
 
 #[derive(Clone, Copy)]
 pub struct KernelFrame {
@@ -21,24 +22,20 @@ pub struct KernelFrame {
     pub role: Role,
     /// Whether the next frame out is an interrupted instruction, and not a return address.
     pub saves_registers: bool,
+    /// Whether it is the function that switches tasks.
+    pub is_scheduler: bool,
 }
 
 pub struct Locations {
     tables: Tables,
     kernel: kernel::Symbols,
-    kernel_frames: FxHashMap<u64, KernelFrame>,
-    kernel_locations: FxHashMap<Location, Id<Location>>,
-    kernel_modules: FxHashMap<String, Id<Module>>,
-    /// Addresses in BPF programs of which there is no record, and when the kernel named them.
-    presumed: Vec<(u64, u64, Id<Location>)>,
-    /// File offsets that have not been sent for naming.
-    unsent: FxHashMap<Id<File>, Vec<u64>>,
-    namer: Namer,
+    pub names: Names,
     pub jit: Jit,
 }
 
+/// The code of one interval.
 #[derive(Default)]
-struct Tables {
+pub struct Tables {
     modules: List<Module>,
     functions: Interner<Function>,
     locations: List<Location>,
@@ -46,23 +43,16 @@ struct Tables {
     by_file: FxHashMap<Id<File>, Id<Module>>,
     interpreted: FxHashMap<Vec<u8>, Id<Location>>,
     interpreters: Option<Id<Module>>,
-    /// The names of files whose debug info was past the budget.
-    over_budget: BTreeSet<String>,
+    kernel_frames: FxHashMap<u64, KernelFrame>,
+    kernel_locations: FxHashMap<Location, Id<Location>>,
+    kernel_modules: FxHashMap<String, Id<Module>>,
+    /// Addresses in BPF programs of which there is no record, and when the kernel named them.
+    presumed: Vec<(u64, u64, Id<Location>)>,
 }
 
 impl Locations {
     pub fn new(kernel: kernel::Symbols, namer: Namer, jit: Jit) -> Self {
-        Self {
-            tables: Tables::default(),
-            kernel,
-            kernel_frames: <_>::default(),
-            kernel_locations: <_>::default(),
-            kernel_modules: <_>::default(),
-            presumed: Vec::new(),
-            unsent: <_>::default(),
-            namer,
-            jit,
-        }
+        Self { tables: Tables::default(), kernel, names: Names::new(namer), jit }
     }
 
     /// `None` stands for an address in no known mapping.
@@ -73,7 +63,7 @@ impl Locations {
         let Tables { modules, locations, by_code, by_file, .. } = &mut self.tables;
         *by_code.entry(code).or_insert_with(|| {
             let module = code.file.map(|file| {
-                self.unsent.entry(file).or_default().push(code.file_offset);
+                self.names.want(file, code.file_offset);
                 *by_file.entry(file).or_insert_with(|| modules.push(Module::default()))
             });
             locations.push(Location { module, offset: code.file_offset, lines: Vec::new() })
@@ -124,11 +114,11 @@ impl Locations {
 
     pub fn set_kernel_modules(&mut self, loaded: Vec<kernel::Loaded>) {
         self.kernel.loaded = loaded;
-        self.kernel_frames.clear();
+        self.tables.kernel_frames.clear();
     }
 
     pub fn kernel(&mut self, address: u64) -> KernelFrame {
-        if let Some(known) = self.kernel_frames.get(&address) {
+        if let Some(known) = self.tables.kernel_frames.get(&address) {
             return *known;
         }
         let nowhere = kernel::Place {
@@ -139,7 +129,7 @@ impl Locations {
         };
         let place = self.kernel.find(address).unwrap_or(nowhere);
         let (tables, name) = (&mut self.tables, place.name.as_deref());
-        let module = *self.kernel_modules.entry(place.module.clone()).or_insert_with(|| {
+        let module = *tables.kernel_modules.entry(place.module.clone()).or_insert_with(|| {
             let unnamed = if self.kernel.are_hidden() {
                 Unnamed::KernelHidden
             } else {
@@ -158,86 +148,78 @@ impl Locations {
         let lines = Vec::from_iter(name.map(line));
         let location = Location { module: Some(module), offset: place.offset, lines };
         let frame = KernelFrame {
-            location: *self
+            location: *tables
                 .kernel_locations
                 .entry(location)
                 .or_insert_with_key(|it| tables.locations.push(it.clone())),
             role: name.map_or(Role::Ordinary, Role::of),
+            is_scheduler: name == Some("__schedule"),
             saves_registers: name.is_some_and(interrupts::saves_registers),
         };
-        self.presumed.extend(place.is_presumed.then(|| (address, capture::now(), frame.location)));
-        self.kernel_frames.insert(address, frame);
+        self.tables
+            .presumed
+            .extend(place.is_presumed.then(|| (address, capture::now(), frame.location)));
+        self.tables.kernel_frames.insert(address, frame);
         frame
     }
 
     pub fn update_kernel(&mut self, time: u64, start: u64, length: u64, name: Option<String>) {
         let within = |it: &mut (u64, _, _)| it.0.wrapping_sub(start) < length;
-        for (_, asked, id) in self.presumed.extract_if(.., within) {
+        for (_, asked, id) in self.tables.presumed.extract_if(.., within) {
             // The kernel was asked about an earlier program's sample, and named this one.
             if name.is_some() && time < asked {
-                self.kernel_locations.remove(&self.tables.locations[id]);
+                self.tables.kernel_locations.remove(&self.tables.locations[id]);
                 self.tables.locations[id].lines.clear();
             }
         }
         self.kernel.update(start, length, name);
-        self.kernel_frames.retain(|address, _| address.wrapping_sub(start) >= length);
+        self.tables.kernel_frames.retain(|address, _| address.wrapping_sub(start) >= length);
     }
 
-    /// Naming as we go leaves little for the end, and reads a file before it can be rewritten.
-    pub fn exchange_names(&mut self, files: &Files) {
-        for (id, file_offsets) in self.unsent.drain() {
-            self.namer.submit(Job {
-                key: id.index(),
-                subject: Subject::Mapped(files.get(id).clone()),
-                file_offsets,
-            });
-        }
-        self.namer
-            .ready()
-            .into_iter()
-            .for_each(|(job, reply)| self.tables.take_in(&job, reply, files));
+    pub fn files(&self) -> impl Iterator<Item = Id<File>> {
+        self.tables.by_file.keys().copied()
     }
 
-    /// Waits for the last names, and fills in the profile's code and the cost of naming it.
-    pub fn finish(mut self, files: &Files, profile: &mut Profile) {
-        self.exchange_names(files);
+    /// Ends an interval. Its files' names are complete once all that has been sent is answered.
+    pub fn take(&mut self, files: &Files) -> Tables {
+        self.names.send(files);
         self.name_generated(true);
-        profile.recording.attached = self.jit.take_attached();
-        let (replies, cost) = self.namer.finish();
-        let cost = cost + self.jit.finish();
-        replies.into_iter().for_each(|(job, reply)| self.tables.take_in(&job, reply, files));
-        profile.recording.overhead = Some(profile.recording.overhead.unwrap_or_default() + cost);
-        if !self.tables.over_budget.is_empty() {
-            let files = Vec::from_iter(self.tables.over_budget.into_iter().take(3)).join(", ");
+        std::mem::take(&mut self.tables)
+    }
+}
+
+impl Tables {
+    /// Fills in the profile's code.
+    pub fn finish(mut self, names: &Names, profile: &mut Profile) {
+        let mut over_budget = BTreeSet::new();
+        for (known, id) in
+            self.by_file.iter().filter_map(|(file, id)| Some((names.files.get(file)?, id)))
+        {
+            self.modules[*id] = known.module.clone();
+            over_budget.extend(known.over_budget.then(|| known.module.file_name()));
+        }
+        let mut copied = FxHashMap::default();
+        for (Code { file, file_offset }, id) in self.by_code {
+            let Some(known) = file.and_then(|file| names.files.get(&file)) else { continue };
+            let line = |line: &Line| {
+                let copy = || self.functions.intern(known.functions[line.function].clone());
+                Line {
+                    function: *copied.entry((file, line.function)).or_insert_with(copy),
+                    ..*line
+                }
+            };
+            self.locations[id].lines =
+                known.lines.get(&file_offset).into_iter().flatten().map(line).collect();
+        }
+        if !over_budget.is_empty() {
+            let files = Vec::from_iter(over_budget.into_iter().take(3)).join(", ");
             let message = format!(
                 "the debug info of {files} is past the budget of time or memory, so functions keep their names and lose lines and inlined frames; build with -g1 for less of it"
             );
             profile.recording.warnings.push(Warning::new("debug-info-budget", message));
         }
-        profile.modules = self.tables.modules;
-        profile.functions = self.tables.functions.into_list();
-        profile.locations = self.tables.locations;
-    }
-}
-
-impl Tables {
-    fn take_in(&mut self, job: &Job, reply: Reply, files: &Files) {
-        let file = Id::at(job.key);
-        let module = &mut self.modules[self.by_file[&file]];
-        module.path = files.get(file).path.to_string_lossy().into_owned();
-        let answer = match reply {
-            Ok(answer) => answer,
-            Err(reason) => return module.unnamed = reason,
-        };
-        (module.build_id, module.segments) = (answer.build_id, answer.segments);
-        if module.unnamed == Unnamed::NoSymbols && !answer.is_stripped {
-            module.unnamed = Unnamed::BetweenSymbols;
-        }
-        self.over_budget.extend(answer.over_budget.then(|| module.file_name().to_owned()));
-        for (&file_offset, frames) in job.file_offsets.iter().zip(answer.frames) {
-            let lines = frames.into_iter().map(|frame| frame.into_line(&mut self.functions));
-            self.locations[self.by_code[&Code { file: Some(file), file_offset }]].lines =
-                lines.collect();
-        }
+        profile.modules = self.modules;
+        profile.functions = self.functions.into_list();
+        profile.locations = self.locations;
     }
 }

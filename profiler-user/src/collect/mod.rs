@@ -2,7 +2,10 @@
 
 mod deferred;
 mod interpreted;
+mod intervals;
 mod locations;
+mod names;
+mod off_cpu;
 mod replaced;
 mod samples;
 mod start_code;
@@ -14,23 +17,20 @@ use std::time::{Duration, Instant};
 
 use profiler_ebpf::config::CgroupIds;
 use rustc_hash::{FxHashMap, FxHashSet};
-use rustix::thread::CapabilitySet;
 
-use crate::capture::{self, Capture, Event, Sample, Timeline, host};
+use crate::capture::{self, Capture, Event, Sample, Timeline};
 use crate::jit::{Home, Jit};
 use crate::process::{AddressSpace, Change, Files, Processes, Region};
-use crate::profile::{Profile, Recording, Warning};
 use crate::symbols::{Namer, kernel};
 use crate::target::{Cgroups, Target, Throttling, Verdict, procfs};
 use deferred::{Deferred, Finished};
+use intervals::Intervals;
 use locations::Locations;
 use samples::{Begun, Samples};
 
 const CHORE_INTERVAL: Duration = Duration::from_millis(500);
-/// A sample in generated code waits this long at most for its process's names to be read,
+/// A sample in generated code waits this long at most for its process's names to be read.
 const WAIT_FOR_NAMES_NANOSECONDS: u64 = 1_000_000_000;
-/// and the end of a recording this long.
-const LAST_WAIT_FOR_NAMES: Duration = Duration::from_secs(20);
 
 enum Step {
     Sample(Box<Sample>),
@@ -81,6 +81,7 @@ pub struct Collector {
     saw_unread: bool,
     saw_outsider: bool,
     next_chores: Instant,
+    intervals: Intervals,
 }
 
 impl Collector {
@@ -117,6 +118,7 @@ impl Collector {
             saw_unread: false,
             saw_outsider: false,
             next_chores: Instant::now() + CHORE_INTERVAL,
+            intervals: Intervals::default(),
         };
         collector.scan(capture);
         collector
@@ -176,7 +178,7 @@ impl Collector {
         // this moment, the drain that follows has every record that it depends on.
         let settled = capture::now();
         self.receive(capture);
-        self.advance(settled);
+        self.advance(self.intervals.cut.map_or(settled, |cut| cut.time));
         let finished = self.deferred.as_mut().map(Deferred::ready);
         self.add_finished(finished.unwrap_or_default());
         self.locations.jit.work(&self.files, None);
@@ -185,6 +187,7 @@ impl Collector {
             capture.program.judge(&cgroups, verdict);
         }
         self.watch_limits();
+        self.close_interval();
         if Instant::now() >= self.next_chores {
             self.do_chores(capture);
             self.next_chores = Instant::now() + CHORE_INTERVAL;
@@ -243,6 +246,10 @@ impl Collector {
                     seen.entry(sample.header.cgroups).or_default();
                 }
                 return (verdict != Verdict::Reject).then_some(Step::Sample(sample));
+            }
+            Event::Blocked(blocked) => {
+                self.samples.off_cpu.add_times(blocked, self.samples.start);
+                return None;
             }
             Event::KernelCode { start, length, name } => {
                 return Some(Step::KernelCode { start, length, name });
@@ -359,19 +366,6 @@ impl Collector {
         }
     }
 
-    fn wait_for_generated_names(&mut self) {
-        let (until, deadline) = (capture::now(), Instant::now() + LAST_WAIT_FOR_NAMES);
-        let wait = |it: &mut Self| {
-            while !it.locations.jit.work(&it.files, Some(until)) && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_millis(1));
-            }
-        };
-        wait(self);
-        self.add_read(u64::MAX);
-        self.locations.jit.fetch_code();
-        wait(self);
-    }
-
     fn add(&mut self, sample: &Sample, begun: Begun, space: Option<&AddressSpace>) {
         let pid = sample.header.pid;
         if let Some(&innermost) = sample.halves().1.first() {
@@ -411,41 +405,10 @@ impl Collector {
         }
         self.throttling.iter_mut().for_each(|(throttling, _)| throttling.update());
         self.files.sweep();
-        self.locations.exchange_names(&self.files);
+        self.locations.names.send(&self.files);
+        self.locations.names.receive();
         self.locations.jit.fetch_code();
         self.locations.name_generated(false);
         self.samples.shed();
-    }
-
-    /// Stops sampling, and completes `recording` with what was seen.
-    pub fn finish(mut self, capture: &mut Capture, mut recording: Recording) -> Profile {
-        capture.stop();
-        recording.duration_nanoseconds = capture::now() - self.samples.start;
-        self.receive(capture);
-        self.advance(u64::MAX);
-        let (finished, cost) = self.deferred.take().map(Deferred::finish).unwrap_or_default();
-        self.add_finished(finished);
-        self.wait_for_generated_names();
-        recording.overhead = Some(cost);
-        self.cgroups.decide(true);
-        if let Some((throttling, _)) = &mut self.throttling {
-            throttling.update();
-            recording.throttled_seconds = throttling.seconds();
-        }
-        if self.was_blind {
-            recording.warnings.push(Warning::new(
-                "lost-mappings",
-                "records of mappings came faster than they were read, so some user stacks are [unknown]; give bpfprof more CPU, as with nice -n -10",
-            ));
-        }
-        if self.saw_unread && !host::has(CapabilitySet::SYS_PTRACE) {
-            recording.warnings.push(host::without_ptrace().as_warning("no-ptrace"));
-        }
-        let outside = host::outside_pid_namespace().filter(|_| self.saw_outsider);
-        recording.warnings.extend(outside.map(|it| it.as_warning("own-pid-namespace")));
-        let mut profile = Profile { recording, ..Profile::default() };
-        self.locations.finish(&self.files, &mut profile);
-        self.samples.finish(&self.cgroups, &mut profile);
-        profile
     }
 }

@@ -8,6 +8,7 @@ use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, SampleHeader, flag};
 use rustc_hash::FxHashMap;
 
 use super::locations::Locations;
+use super::off_cpu::OffCpu;
 use super::{interpreted, replaced, start_code};
 use crate::capture::{Sample, host};
 use crate::jit;
@@ -15,7 +16,7 @@ use crate::process::{AddressSpace, Region};
 use crate::profile::interrupts::{Context, Interrupt, Role, Vector, classify};
 use crate::profile::rows::{Key, MAX_ROWS, Rows};
 use crate::profile::text::until_nul;
-use crate::profile::{Id, Interner, Location, Profile, Stack, StackEnd, Task};
+use crate::profile::{Blocked, Id, Interner, Location, Profile, Stack, StackEnd, Task};
 use crate::target::{Cgroups, procfs};
 
 /// A task as the kernel described it. Its container may not be known yet.
@@ -62,6 +63,7 @@ pub struct Samples {
     stacks: Interner<(Stack, Doubt)>,
     tasks: Interner<SeenTask>,
     rows: Rows,
+    pub off_cpu: OffCpu,
 }
 
 impl Samples {
@@ -75,7 +77,13 @@ impl Samples {
             stacks: Interner::default(),
             tasks: Interner::default(),
             rows: Rows::new(MAX_ROWS),
+            off_cpu: OffCpu::new(),
         }
+    }
+
+    /// Returns the samples so far, and goes on from `time` with none.
+    pub fn take(&mut self, time: u64) -> Self {
+        std::mem::replace(self, Self { start: time, ..Self::new(self.keep_idle) })
     }
 
     /// `None` for a sample of the idle loop that is not wanted.
@@ -87,16 +95,21 @@ impl Samples {
         }
         let (mut frames, mut roles) =
             (Vec::with_capacity(sample.frames.len()), Vec::with_capacity(addresses.len()));
-        let mut interrupted = true;
+        let (mut interrupted, is_switch) = (true, sample.header.flags & flag::OFF_CPU != 0);
         for address in addresses {
             // A return address points past its call, which may be the next function's first byte.
             let frame = locations.kernel(address.wrapping_sub((!interrupted).into()));
+            // What is above the scheduler is the tracepoint, and our own program.
+            if is_switch && frame.is_scheduler {
+                frames.clear();
+            }
             frames.push(frame.location);
             roles.push(frame.role);
             interrupted = frame.saves_registers;
         }
         let traced = traced_interrupt(&sample.header, addresses.len());
         let interrupt = match (classify(&roles), traced.map(|it| it.context)) {
+            _ if is_switch => None,
             _ if hidden => traced,
             // Between the tracepoints, a vector's time includes the code that calls its handler.
             (
@@ -107,8 +120,8 @@ impl Samples {
         };
         let kernel_truncated = !hidden && addresses.len() >= self.kernel_limit;
         let stack = Stack {
+            kernel_frames: frames.len(),
             frames,
-            kernel_frames: addresses.len(),
             kernel_truncated,
             interrupt,
             ..Stack::default()
@@ -166,6 +179,20 @@ impl Samples {
             executable: space.and_then(|space| space.executable.clone()),
             cgroups: header.cgroups,
         });
+        if header.flags & flag::OFF_CPU != 0 {
+            let unknown = Stack { frames: vec![locations.user(None)], ..Stack::default() };
+            let [keys, unknown] = [(stack, doubt), (unknown, Doubt::None)].map(|(stack, doubt)| {
+                let stack = |why| {
+                    self.stacks.intern((Stack { blocked: Some(why), ..stack.clone() }, doubt))
+                };
+                Blocked::ALL.map(stack).map(|id| Key {
+                    stack: Id::at(id.index()),
+                    task: Id::at(task.index()),
+                    cpu: Some(sample.cpu),
+                })
+            });
+            return self.off_cpu.add_stack(header.tid, header.time, keys, unknown, self.start);
+        }
         let stack = self.stacks.intern((stack, doubt));
         let key =
             Key { stack: Id::at(stack.index()), task: Id::at(task.index()), cpu: Some(sample.cpu) };
@@ -258,6 +285,11 @@ impl Samples {
             .collect();
         profile.recording.merged = self.rows.merged();
         profile.rows = self.rows.finish(profile.recording.duration_nanoseconds);
+        let describe = |stack: Id<Stack>, task: Id<Task>| {
+            let why = self.stacks[Id::at(stack.index())].0.blocked;
+            (seen[Id::at(task.index())].tid, why.map_or(0, |why| why as usize))
+        };
+        profile.rows.extend(self.off_cpu.finish(profile.recording.duration_nanoseconds, describe));
         // Samples were kept while their cgroup was too new to judge.
         profile.rows.retain(|row| place(&seen[Id::at(row.task.index())]).is_some());
         let settle = |(mut stack, doubt): (Stack, Doubt)| {

@@ -10,9 +10,9 @@ use super::debug_dirs::DebugDirs;
 use super::input::load_all;
 use super::show::{Fallback, Show};
 use crate::formats::{Difference, Format, both_sides};
-use crate::profile::Profile;
 use crate::profile::compare::{Change, Comparison, MIN_GATED_SAMPLES};
 use crate::profile::text::{count, percent, printable};
+use crate::profile::{Profile, Value};
 use crate::symbols::{later, stable_name};
 use crate::ui::{self, Verbosity};
 
@@ -87,8 +87,10 @@ pub fn run(args: &Args) -> Result<u8> {
         });
     let draws = outputs.formats().any(|format| matches!(format, Format::Svg | Format::Html));
     let both = if draws { both_sides(sides)? } else { Profile::default() };
+    let mut drawing = args.show.unnarrowed(Cow::Owned(both));
+    drawing.options.value = Value::Cpu;
     let difference = Difference::new(
-        args.show.unnarrowed(Cow::Owned(both)),
+        drawing,
         &comparison,
         format!("From {} to {} · widths are the mean of both", names(before), names(after)),
         notes(args, &comparison, failure.as_deref()),
@@ -97,6 +99,19 @@ pub fn run(args: &Args) -> Result<u8> {
     outputs.write_summary(|| &comparison);
     outputs.finish()?;
     args.fail_above.map_or(Ok(0), |limit| gate(&comparison, limit, failure))
+}
+
+/// Makes time off the CPU comparable as if a clock had sampled it at the profile's rate.
+fn count_as_events(run: &mut Profile, value: Value) {
+    if value != Value::Cpu {
+        let period = if run.recording.is_clock() { run.recording.period() as f64 } else { 1e7 };
+        for row in &mut run.rows {
+            let nanoseconds = std::mem::take(&mut row.off_cpu)
+                + if value == Value::Wall { row.events } else { 0 };
+            (row.events, row.samples) = (nanoseconds, (nanoseconds as f64 / period).round() as u64);
+        }
+        run.recording.off_cpu = false;
+    }
 }
 
 fn names(paths: &[PathBuf]) -> String {
@@ -109,13 +124,15 @@ fn names(paths: &[PathBuf]) -> String {
 }
 
 fn side(args: &Args, paths: &[PathBuf]) -> Result<Vec<Profile>> {
-    let (mut runs, debug_dirs) = (load_all(paths)?, args.debug_dirs.checked()?);
+    let (mut runs, debug_dirs) = (load_all(paths, &args.show.narrow)?, args.debug_dirs.checked()?);
     for run in &mut runs {
+        args.show.check_value(&run.recording)?;
         later::add_names(run, debug_dirs);
         run.functions.iter_mut().for_each(|it| it.name = stable_name(&it.name).to_owned());
         if let Cow::Owned(narrowed) = args.show.drawing(run).profile {
             *run = narrowed;
         }
+        count_as_events(run, args.show.options().value);
     }
     Ok(runs)
 }

@@ -3,16 +3,72 @@
 use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
+use super::agent::shelf;
+use super::narrow::Narrow;
 use crate::formats::input;
-use crate::profile::Profile;
+use crate::profile::{Profile, merge};
 
-pub fn load_all(paths: &[PathBuf]) -> Result<Vec<Profile>> {
-    paths.iter().map(|path| load(path)).collect()
+/// How many of a folder's profiles are in memory at once, before they are merged.
+const MERGED_AT_ONCE: usize = 128;
+
+/// An agent's folder is one profile, of which only the files in `narrow`'s range of time are read.
+pub fn load_all(paths: &[PathBuf], narrow: &Narrow) -> Result<Vec<Profile>> {
+    paths
+        .iter()
+        .map(|path| if path.is_dir() { load_folder(path, narrow) } else { load_file(path) })
+        .collect()
 }
 
 pub fn load(path: &Path) -> Result<Profile> {
+    merge::merge(load_all(&[path.into()], &Narrow::default())?)
+}
+
+fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
+    let files = shelf::list(folder, shelf::PROFILE)
+        .with_context(|| format!("cannot read {}", folder.display()))?;
+    let (Some(first), Some(last)) = (files.first(), files.last()) else {
+        bail!(
+            "{} is a folder with none of an agent's profiles\n  give a profile, or the agent's --output-dir",
+            folder.display()
+        );
+    };
+    let origin = first.start.as_nanosecond();
+    let range = narrow.range(origin as i64);
+    let begun =
+        |time: i128| files.partition_point(|file| file.start.as_nanosecond() - origin <= time);
+    let mut parts = Vec::new();
+    for some in
+        files[begun(range.start).saturating_sub(1)..begun(range.end).max(1)].chunks(MERGED_AT_ONCE)
+    {
+        // The agent removes old files as we read.
+        let skip = |error: &anyhow::Error| {
+            log::info!("{}", error.to_string().lines().next().unwrap_or_default())
+        };
+        let profiles = Vec::from_iter(
+            some.iter().filter_map(|file| load_file(&file.path).inspect_err(skip).ok()),
+        );
+        parts.extend((!profiles.is_empty()).then(|| merge::merge(profiles)).transpose()?);
+    }
+    ensure!(
+        !parts.is_empty(),
+        "no profile in {} can be read for that time\n  it has from {} to {}",
+        folder.display(),
+        first.start,
+        last.start
+    );
+    let mut profile = merge::merge(parts)?;
+    if narrow.has_offsets() {
+        // Offsets count from the oldest file, which may not have been read.
+        let delay = (profile.recording.start_unix_nanoseconds - origin as i64).max(0);
+        profile.rows.iter_mut().for_each(|row| row.slice.start += delay as u64);
+        profile.recording.start_unix_nanoseconds -= delay;
+    }
+    Ok(profile)
+}
+
+fn load_file(path: &Path) -> Result<Profile> {
     read(path).and_then(|bytes| input::read(&bytes)).map_err(|error| {
         let fix = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
             Some(ErrorKind::PermissionDenied) => {

@@ -1,16 +1,19 @@
 //! The command line, and the wiring of each subcommand. May import every other folder.
 
+mod agent;
 mod annotate;
 mod debug_dirs;
 mod diff;
 mod doctor;
 mod duration;
 mod input;
+mod live;
 mod narrow;
 mod output;
 mod record;
 mod report;
 mod show;
+mod top;
 
 use std::ffi::OsString;
 use std::fmt;
@@ -47,6 +50,10 @@ enum Action {
     Diff(Box<diff::Args>),
     /// Show one function's samples by source line and instruction; needs no root
     Annotate(annotate::Args),
+    /// Watch what is hot right now, or browse a stored profile, in the terminal
+    Top(Box<top::Args>),
+    /// Profile continuously, to a Pyroscope server, a folder or both
+    Agent(Box<agent::Args>),
     /// Check what works on this host, and say how to fix the rest
     Doctor(doctor::Args),
     /// Print a shell's completion script
@@ -86,6 +93,8 @@ pub fn run() -> u8 {
         Action::Report(args) => report::run(&args).map(|()| 0),
         Action::Diff(args) => diff::run(&args),
         Action::Annotate(args) => annotate::run(&args).map(|()| 0),
+        Action::Top(args) => top::run(&args).map(|()| 0),
+        Action::Agent(args) => agent::run(&args).map(|()| 0),
         Action::Doctor(args) => doctor::run(&args),
         Action::Completions { shell } => {
             let mut script = Vec::new();

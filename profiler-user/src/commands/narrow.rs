@@ -8,9 +8,9 @@ use regex::Regex;
 
 use super::{Usage, duration};
 use crate::profile::view::View;
-use crate::profile::{Profile, merge, view};
+use crate::profile::{Profile, Value, merge, view};
 
-#[derive(Clone, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub struct Narrow {
     /// Keep only the stacks in which a frame matches (repeatable)
     #[arg(long, value_name = "REGEX")]
@@ -45,13 +45,11 @@ impl Moment {
             .ok_or("write an offset such as 10s, or a time such as 2026-03-01T03:00 or 2026-03-01T03:00:00Z")
     }
 
-    /// Nanoseconds from the start of the profile.
-    fn within(self, profile: &Profile) -> i128 {
+    /// Nanoseconds from `start`, which is a Unix time.
+    fn after(self, start: i64) -> i128 {
         match self {
             Self::Offset(offset) => offset.as_nanos() as i128,
-            Self::At(time) => {
-                time.as_nanosecond() - i128::from(profile.recording.start_unix_nanoseconds)
-            }
+            Self::At(time) => time.as_nanosecond() - i128::from(start),
         }
     }
 }
@@ -68,6 +66,16 @@ impl Narrow {
         Ok(())
     }
 
+    pub fn has_offsets(&self) -> bool {
+        [self.from, self.to].iter().any(|it| matches!(it, Some(Moment::Offset(_))))
+    }
+
+    /// In nanoseconds from `start`.
+    pub fn range(&self, start: i64) -> std::ops::Range<i128> {
+        let from = self.from.map_or(0, |it| it.after(start));
+        from..self.to.map_or(i128::MAX, |it| it.after(start)).max(from)
+    }
+
     /// Patterns are matched against the frames that `options` would show. A slice of time counts if
     /// its middle is in the range.
     pub fn apply<'a>(&self, profile: &'a Profile, options: &view::Options) -> Cow<'a, Profile> {
@@ -75,10 +83,12 @@ impl Narrow {
         if !has_patterns && self.from.or(self.to).is_none() {
             return Cow::Borrowed(profile);
         }
-        let range = self.from.map_or(0, |it| it.within(profile))
-            ..self.to.map_or(i128::MAX, |it| it.within(profile));
-        let (frames, shown) =
-            if has_patterns { View::by_row(profile, options) } else { Default::default() };
+        let range = self.range(profile.recording.start_unix_nanoseconds);
+        let (frames, shown) = if has_patterns {
+            View::by_row(profile, &view::Options { value: Value::Wall, ..options.clone() })
+        } else {
+            Default::default()
+        };
         let any_matches =
             |patterns: &[Regex]| {
                 let matches = |name: &str| patterns.iter().any(|it| it.is_match(name));

@@ -15,7 +15,7 @@ use crate::ui::Verbosity;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Stored profiles, any pprof profile, or folded stacks; - is standard input
+    /// Stored profiles, an agent's folder, any pprof profile, or folded stacks; - is standard input
     #[arg(required = true, value_name = "PROFILE")]
     profiles: Vec<PathBuf>,
     #[command(flatten)]
@@ -31,7 +31,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     args.verbosity.install_logger();
     let mut outputs = args.show.outputs(Fallback::Table, &args.profiles)?;
-    let mut profile = merge::merge(load_all(&args.profiles)?)?;
+    let mut profile = merge::merge(load_all(&args.profiles, &args.show.narrow)?)?;
+    args.show.check_value(&profile.recording)?;
     if args.request.describe().is_some() {
         profile = stored::select(&profile, &args.request)?;
     }

@@ -10,8 +10,8 @@ use super::Usage;
 use super::narrow::Narrow;
 use super::output::{Destination, Outputs};
 use crate::formats::{Drawing, Format};
-use crate::profile::Profile;
 use crate::profile::view::{self, Group, Half, Interrupts};
+use crate::profile::{Profile, Recording, Value};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "How to show it")]
@@ -46,6 +46,9 @@ pub struct Show {
     /// Leave out inlined functions
     #[arg(long)]
     no_inline: bool,
+    /// Which time to show, of a profile taken with --off-cpu
+    #[arg(long, value_name = "WHICH", default_value = "cpu")]
+    value: Value,
     /// Merge stacks from the leaf
     #[arg(long)]
     reverse: bool,
@@ -53,7 +56,7 @@ pub struct Show {
     #[arg(long)]
     inverted: bool,
     #[command(flatten)]
-    narrow: Narrow,
+    pub narrow: Narrow,
     /// Show the first .svg or .html output in a browser
     #[arg(long)]
     open: bool,
@@ -80,7 +83,19 @@ impl Show {
             inlined: !self.no_inline,
             lines: self.lines,
             reverse: self.reverse,
+            value: self.value,
         }
+    }
+
+    pub fn check_value(&self, recording: &Recording) -> Result<()> {
+        let why = match recording.off_cpu {
+            true => {
+                "--value wall adds up time, and this event is not time\n  record with -e cpu-clock"
+            }
+            false => "--value needs time off the CPU\n  record with --off-cpu",
+        };
+        ensure!(recording.has(self.value), Usage(why.into()));
+        Ok(())
     }
 
     pub fn drawing<'a>(&'a self, profile: &'a Profile) -> Drawing<'a> {

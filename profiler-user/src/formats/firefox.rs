@@ -9,6 +9,7 @@ use fxprof_processed_profile::{
 use rustc_hash::FxHashMap;
 
 use super::Drawing;
+use crate::profile::Value;
 use crate::profile::text::printable;
 use crate::profile::view::{Kind, View};
 
@@ -16,11 +17,13 @@ pub fn write(drawing: &Drawing) -> Result<Vec<u8>> {
     let (profile, recording) = (&*drawing.profile, &drawing.profile.recording);
     let sum = |of: fn(&crate::profile::Row) -> u64| profile.rows.iter().map(of).sum::<u64>().max(1);
     let mean_period = sum(|row| row.events) as f64 / sum(|row| row.samples) as f64;
-    let interval = fx::SamplingInterval::from_nanos(if recording.is_clock() {
-        mean_period as u64
-    } else {
-        1_000_000
-    });
+    let interval = fx::SamplingInterval::from_nanos(
+        if recording.is_clock() && drawing.options.value == Value::Cpu {
+            mean_period as u64
+        } else {
+            1_000_000
+        },
+    );
     let start = fx::ReferenceTimestamp::from_millis_since_unix_epoch(
         recording.start_unix_nanoseconds as f64 / 1e6,
     );
@@ -67,7 +70,11 @@ pub fn write(drawing: &Drawing) -> Result<Vec<u8>> {
                 .slice
                 .start
                 .saturating_add(row.slice.length / in_slice.len() as u64 * index as u64);
-            let weight = if recording.weighs_samples() {
+            let weight = if drawing.options.value != Value::Cpu {
+                (profile.weight_as(drawing.options.value, row) as f64 * 1000.0
+                    / interval.nanos().max(1) as f64)
+                    .round()
+            } else if recording.weighs_samples() {
                 row.samples as f64
             } else {
                 (row.events as f64 / mean_period).round()

@@ -6,6 +6,7 @@ mod folded;
 mod html;
 pub mod input;
 mod pprof;
+pub mod pyroscope;
 mod speedscope;
 mod svg;
 mod table;
@@ -15,6 +16,7 @@ use std::cell::OnceCell;
 use std::path::Path;
 
 pub use difference::{Difference, both_sides};
+pub use pprof::write as stored;
 use table::Table;
 
 use crate::profile::Profile;
@@ -63,6 +65,10 @@ impl<'a> Drawing<'a> {
     pub fn title(&self) -> String {
         let usual = format!("Flame graph of {}", self.profile.recording.target);
         crate::profile::text::printable(self.title.unwrap_or(&usual))
+    }
+
+    pub fn unit(&self) -> &str {
+        self.profile.recording.unit_of(self.options.value)
     }
 
     pub fn view(&self) -> &View {

@@ -13,8 +13,7 @@ pub fn write(drawing: &Drawing) -> serde_json::Result<Vec<u8>> {
         (Vec::from_iter(frames.iter().map(|id| id.index())), weight)
     };
     let (samples, weights): (Vec<Vec<usize>>, Vec<u64>) = view.as_drawn().map(indices).unzip();
-    let unit =
-        if drawing.profile.recording.unit() == "nanoseconds" { "nanoseconds" } else { "none" };
+    let unit = if drawing.unit().ends_with("seconds") { drawing.unit() } else { "none" };
     serde_json::to_vec(&json!({
         "$schema": "https://www.speedscope.app/file-format-schema.json",
         "exporter": concat!("bpfprof@", env!("CARGO_PKG_VERSION")),

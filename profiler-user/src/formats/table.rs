@@ -21,7 +21,7 @@ impl Table {
     /// Each function's own and total time.
     pub fn of_costs(drawing: &Drawing) -> Self {
         let (recording, view) = (&drawing.profile.recording, drawing.view());
-        let (total, unit) = (view.total(), printable(recording.unit()));
+        let (total, unit) = (view.total(), printable(drawing.unit()));
         let about = format!(
             "{} {unit}: {}, {}",
             count(total),

@@ -4,6 +4,7 @@ use std::io::Write;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use rustix::fs::{MemfdFlags, fstatfs, makedev, memfd_create};
@@ -17,6 +18,8 @@ use super::{Region, maps};
 use crate::capture::{self, FileKey, Mapping};
 use crate::profile::{Id, Unnamed};
 
+/// A program that is run again and again is then read once.
+const KEPT_UNUSED: Duration = Duration::from_secs(20);
 const VDSO: &str = "[vdso]";
 /// Shared memory, and the files through which .NET and Erlang map their JIT code twice.
 const ANONYMOUS: [&str; 3] = ["/dev/zero", "/memfd:doublemapper", "/memfd:vmem"];
@@ -24,7 +27,11 @@ const ANONYMOUS: [&str; 3] = ["/dev/zero", "/memfd:doublemapper", "/memfd:vmem"]
 const STACKED_FILE_SYSTEMS: [u32; 2] = [0x794c_7630, 0x9123_683e];
 
 pub struct Files {
-    all: Vec<Arc<File>>,
+    /// Each with when it was last known to be mapped.
+    all: FxHashMap<Id<File>, (Arc<File>, Instant)>,
+    count: usize,
+    /// Stands for any that has been let go.
+    gone: Arc<File>,
     /// The latest version of each file that was found. Holding it keeps its inode from reuse.
     found: FxHashMap<FileKey, Id<File>>,
     /// The inode generation of each found file, where a record gave it.
@@ -43,7 +50,14 @@ impl Files {
         roots.of(std::process::id());
         let spare_descriptors = limit.saturating_sub(in_use) / 3;
         Self {
-            all: Vec::new(),
+            all: <_>::default(),
+            count: 0,
+            gone: Arc::new(File {
+                path: "[unknown]".into(),
+                root: None,
+                stamp: Stamp::default(),
+                handle: Err(Unnamed::FileGone),
+            }),
             found: <_>::default(),
             generations: <_>::default(),
             missing: <_>::default(),
@@ -53,7 +67,25 @@ impl Files {
     }
 
     pub fn get(&self, id: Id<File>) -> &Arc<File> {
-        &self.all[id.index()]
+        self.all.get(&id).map_or(&self.gone, |(file, _)| file)
+    }
+
+    /// Lets go of the files that have not been `in_use` for a while, and returns which they were.
+    pub fn release(&mut self, in_use: impl Iterator<Item = Id<File>>) -> Vec<Id<File>> {
+        in_use.for_each(|id| self.touch(id));
+        let unused =
+            Vec::from_iter(self.all.extract_if(|_, (_, used)| used.elapsed() > KEPT_UNUSED));
+        let descriptors =
+            unused.iter().filter(|(_, (file, _))| matches!(file.handle, Ok(Handle::Descriptor(_))));
+        self.spare_descriptors += descriptors.count() as u64;
+        self.found.retain(|_, id| self.all.contains_key(id));
+        self.missing.retain(|_, id| self.all.contains_key(id));
+        self.generations.retain(|id, _| self.all.contains_key(id));
+        unused.into_iter().map(|(id, _)| id).collect()
+    }
+
+    fn touch(&mut self, id: Id<File>) {
+        self.all.entry(id).and_modify(|(_, used)| *used = Instant::now());
     }
 
     /// Remembers where a process's paths start, for the sake of short-lived ones that share it.
@@ -75,6 +107,7 @@ impl Files {
         } else {
             Some(self.hold(tid, mapping, mapped_at))
         };
+        file.into_iter().for_each(|id| self.touch(id));
         Region { start, end, file_offset, file, serial: 0 }
     }
 
@@ -103,7 +136,7 @@ impl Files {
         key: &FileKey,
         found: Result<(OwnedFd, Option<Arc<Root>>), Unnamed>,
     ) -> Id<File> {
-        let id = Id::at(self.all.len());
+        let id = Id::at(self.count);
         let (handle, root, stamp) = match found {
             Ok((fd, root)) => {
                 self.found.insert(key.clone(), id);
@@ -115,7 +148,11 @@ impl Files {
                 _ => (Err(reason), None, Stamp::default()),
             },
         };
-        self.all.push(Arc::new(File { path: key.path.clone().into(), root, stamp, handle }));
+        self.all.insert(
+            id,
+            (Arc::new(File { path: key.path.clone().into(), root, stamp, handle }), Instant::now()),
+        );
+        self.count += 1;
         id
     }
 

@@ -18,6 +18,7 @@ pub use roots::Root;
 pub use runtime::Runtime;
 pub use space::{AddressSpace, Code, Region};
 
+use crate::profile::Id;
 use crate::target::procfs;
 
 /// Something that happened to address spaces. These must be applied in the order of their times.
@@ -85,6 +86,11 @@ pub struct Processes {
 impl Processes {
     pub fn space(&self, pid: u32) -> Option<&Rc<AddressSpace>> {
         self.spaces.get(&pid)
+    }
+
+    /// May repeat.
+    pub fn files(&self) -> impl Iterator<Item = Id<File>> {
+        self.spaces.values().flat_map(|space| space.regions().filter_map(|region| region.file))
     }
 
     /// A number that is later than every region's serial so far, and than its own last value.

@@ -61,6 +61,7 @@ pub fn profile(stacks: &[(&str, u64)]) -> Profile {
             slice: Slice { start: 0, length: 2_000_000_000 },
             samples: *samples,
             events: samples * 10_000_000,
+            off_cpu: 0,
         });
     }
     Profile {

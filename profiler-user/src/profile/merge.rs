@@ -115,6 +115,7 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
         all.mixed_rates |= one.mixed_rates || one.rate != all.rate;
         all.foreign |= one.foreign;
         all.sees_hardirqs &= one.sees_hardirqs;
+        all.off_cpu &= one.off_cpu;
         all.has_target &= one.has_target;
         for (mine, theirs, several) in [
             (&mut all.host, &one.host, "several hosts"),
@@ -136,7 +137,10 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
         builder.rows.iter().try_fold(0i64, |sum, row| sum.checked_add_unsigned(of(row)))
     };
     ensure!(
-        total(|row| row.events).and(total(|row| row.samples)).is_some(),
+        total(|row| row.events)
+            .and(total(|row| row.samples))
+            .and(total(|row| row.off_cpu))
+            .is_some(),
         "the profiles' counts are too large to add up"
     );
     Ok(builder.finish(all))

@@ -3,6 +3,7 @@
 mod advice;
 mod code;
 pub mod compare;
+pub mod flame;
 pub mod interrupts;
 mod list;
 pub mod merge;
@@ -46,6 +47,8 @@ pub struct Row {
     pub samples: u64,
     /// The sum of the samples' periods, in the event's unit.
     pub events: u64,
+    /// Nanoseconds, for a stack that is blocked. Such a row has no samples and no events.
+    pub off_cpu: u64,
 }
 
 /// Nanoseconds from the start of the recording.
@@ -69,6 +72,35 @@ pub struct Stack {
     /// The instruction that a precise event blames. The stack was taken a moment later, perhaps in
     /// another function, so joining the two could invent a call.
     pub exact: Option<Id<Location>>,
+    pub blocked: Option<Blocked>,
+}
+
+/// Why a thread was off the CPU.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Blocked {
+    Sleeping,
+    Waiting,
+}
+
+impl Blocked {
+    pub const ALL: [Self; 2] = [Self::Sleeping, Self::Waiting];
+
+    /// The frame on top of its stack.
+    pub fn marker(self) -> &'static str {
+        ["[sleeping]", "[waiting for CPU]"][self as usize]
+    }
+}
+
+/// Which time a graph shows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Value {
+    /// On the CPU
+    #[default]
+    Cpu,
+    /// Asleep, or waiting for a CPU
+    OffCpu,
+    /// Both
+    Wall,
 }
 
 /// What lies beyond a stack's outermost frame.
@@ -150,6 +182,15 @@ impl Profile {
     /// The number that a row stands for in a graph or a folded file.
     pub fn weight(&self, row: &Row) -> u64 {
         if self.recording.weighs_samples() { row.samples } else { row.events }
+    }
+
+    /// The same for any value. The other two are in microseconds.
+    pub fn weight_as(&self, value: Value, row: &Row) -> u64 {
+        match value {
+            Value::Cpu => self.weight(row),
+            Value::OffCpu => (row.off_cpu + 500) / 1000,
+            Value::Wall => row.off_cpu.saturating_add(row.events).saturating_add(500) / 1000,
+        }
     }
 
     /// The summed weight of each stack.

@@ -2,6 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
+use super::Value;
+
 /// Stands for the event of folded stacks, which name none. Their events are thousandths of a count.
 pub const FOLDED_EVENT: &str = "folded counts";
 
@@ -26,6 +28,8 @@ pub struct Recording {
     pub lost_samples: u64,
     /// Whether only some tasks were sampled.
     pub has_target: bool,
+    /// Whether time off the CPU was recorded too.
+    pub off_cpu: bool,
     /// Whether the event can land inside a hard interrupt handler.
     pub sees_hardirqs: bool,
     /// With `--irq-times`, each interrupt handler that ran.
@@ -134,6 +138,24 @@ impl Recording {
             (_, true) => "nanoseconds",
             _ if self.event == FOLDED_EVENT => "thousandths",
             _ => self.event_name(),
+        }
+    }
+
+    pub fn unit_of(&self, value: Value) -> &str {
+        if value == Value::Cpu { self.unit() } else { "microseconds" }
+    }
+
+    /// Only the clock's samples can be added to time off the CPU.
+    pub fn has(&self, value: Value) -> bool {
+        value == Value::Cpu || self.off_cpu && (value == Value::OffCpu || self.is_clock())
+    }
+
+    /// The events that a sample stands for, or 1 where that varies.
+    pub fn period(&self) -> u64 {
+        match self.rate {
+            Rate::Period(events) => events,
+            Rate::Frequency(hertz) if self.is_clock() => 1_000_000_000 / hertz.max(1),
+            Rate::Frequency(_) => 1,
         }
     }
 

@@ -49,6 +49,15 @@ impl Rows {
         *events += period;
     }
 
+    /// Adds each nanosecond of a stretch of time, `weight` times, to its own slice.
+    pub fn add_stretch(&mut self, key: Key, mut stretch: std::ops::Range<u64>, weight: u64) {
+        while !stretch.is_empty() {
+            let end = (stretch.start + 1).next_multiple_of(self.slice_length).min(stretch.end);
+            self.add(key, stretch.start, (end - stretch.start).saturating_mul(weight));
+            stretch.start = end;
+        }
+    }
+
     /// Keeps the rows within their limit by merging slices, then CPUs, then threads.
     /// `merged_task` gives the task that a thread which has ended may be folded into.
     pub fn shed(&mut self, merged_task: impl FnMut(Id<Task>) -> Id<Task>) {
@@ -97,7 +106,7 @@ impl Rows {
             let start = slice * self.slice_length;
             let length = self.slice_length.min(duration.saturating_sub(start).max(1));
             let Key { stack, task, cpu } = key;
-            Row { stack, task, cpu, slice: Slice { start, length }, samples, events }
+            Row { stack, task, cpu, slice: Slice { start, length }, samples, events, off_cpu: 0 }
         };
         self.totals.iter().map(|(key, total)| row((*key, *total))).collect()
     }

@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use super::view::{Mode, View};
 use super::{
-    Attached, Container, Handler, Id, Location, Module, Overhead, Profile, StackEnd, Warning,
-    advice,
+    Attached, Blocked, Container, Handler, Id, Location, Module, Overhead, Profile, StackEnd,
+    Warning, advice,
 };
 
 /// Serializes as `--summary` promises. Shares are `None` where they could not be measured.
@@ -27,10 +27,19 @@ pub struct Summary {
     /// With a target, the sampled share of its time on the CPU that went to interrupts.
     pub target_interrupt_share: Option<f64>,
     pub throttled_seconds: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub off_cpu: Option<OffCpu>,
     pub attached: Vec<Attached>,
     pub runtime_env: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interrupts: Option<Vec<Handler>>,
+}
+
+/// Summed over threads.
+#[derive(Debug, Serialize)]
+pub struct OffCpu {
+    pub sleeping_seconds: f64,
+    pub waiting_seconds: f64,
 }
 
 /// A container's own work: the interrupts that landed on it are not.
@@ -106,6 +115,16 @@ impl Summary {
             )
             .filter(|_| recording.has_target),
             throttled_seconds: recording.throttled_seconds,
+            off_cpu: recording.off_cpu.then(|| {
+                let [sleeping_seconds, waiting_seconds] = Blocked::ALL.map(|why| {
+                    let rows = profile
+                        .rows
+                        .iter()
+                        .filter(|row| profile.stacks[row.stack].blocked == Some(why));
+                    rows.map(|row| row.off_cpu).sum::<u64>() as f64 / 1e9
+                });
+                OffCpu { sleeping_seconds, waiting_seconds }
+            }),
             attached: recording.attached.clone(),
             runtime_env: recording.runtime_env.clone(),
             interrupts: recording.handlers.clone(),

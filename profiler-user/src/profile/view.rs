@@ -6,7 +6,9 @@ use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::interrupts::Context;
-use super::{Id, Interner, Line, List, Location, ModuleKind, Profile, Stack, StackEnd, Task, text};
+use super::{
+    Id, Interner, Line, List, Location, ModuleKind, Profile, Stack, StackEnd, Task, Value, text,
+};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -18,6 +20,7 @@ pub struct Options {
     pub lines: bool,
     /// Merge stacks from the leaf.
     pub reverse: bool,
+    pub value: Value,
 }
 
 impl Default for Options {
@@ -31,6 +34,7 @@ impl Default for Options {
             inlined: true,
             lines: false,
             reverse: false,
+            value: Value::Cpu,
         }
     }
 }
@@ -146,7 +150,7 @@ impl View {
         let mut rows = IndexMap::<_, u64, FxBuildHasher>::default();
         for row in &profile.rows {
             let key = (row.stack, row.task, row.cpu.filter(|_| by_cpu));
-            *rows.entry(key).or_default() += profile.weight(row);
+            *rows.entry(key).or_default() += profile.weight_as(options.value, row);
         }
         let mut namer = Namer::new(profile, options);
         let mut stacks = IndexMap::<_, u64, FxBuildHasher>::default();
@@ -167,6 +171,7 @@ impl View {
         let (mut namer, mut known) = (Namer::new(profile, options), FxHashMap::default());
         let by_cpu = options.group_by.contains(&Group::Cpu);
         let shown = |row: &super::Row| {
+            (options.value != Value::Cpu || row.off_cpu == 0).then_some(())?;
             let frames = || {
                 namer
                     .stack(&profile.stacks[row.stack], &profile.tasks[row.task], row.cpu)
@@ -229,7 +234,11 @@ impl<'a> Namer<'a> {
         let mut out = Vec::with_capacity(stack.frames.len() + 4);
         let mode = Mode::of(stack);
         if options.split {
-            self.label(&mut out, mode.root(), Kind::Group);
+            self.label(
+                &mut out,
+                if stack.blocked.is_some() { "[off-cpu]" } else { mode.root() },
+                Kind::Group,
+            );
         }
         let apart = stack.interrupt.filter(|_| options.interrupts == Interrupts::Split);
         for group in &options.group_by {
@@ -254,13 +263,15 @@ impl<'a> Namer<'a> {
                 self.gap(&mut out, stack.end);
                 self.code(&mut out, user, Kind::User);
             }
-            if options.half == Some(Half::User) {
-                return Some(out);
+            if options.half != Some(Half::User) {
+                if stack.kernel_truncated {
+                    self.gap(&mut out, StackEnd::Truncated);
+                }
+                self.code(&mut out, kernel, Kind::Kernel);
             }
-            if stack.kernel_truncated {
-                self.gap(&mut out, StackEnd::Truncated);
+            if let Some(blocked) = stack.blocked {
+                self.label(&mut out, blocked.marker(), Kind::Group);
             }
-            self.code(&mut out, kernel, Kind::Kernel);
         }
         self.code(&mut out, handler, Kind::Interrupt);
         if out.is_empty() {

@@ -20,6 +20,9 @@ const TIME_FOR_ONE_FILE: Duration = Duration::from_secs(20);
 /// After the end of sampling, for all files together. In the second half, debug info is left unread.
 const TIME_TO_FINISH: Duration = Duration::from_secs(180);
 
+/// Past this many files, what is known of the oldest is forgotten.
+const MAX_HISTORY: usize = 8192;
+
 pub struct Job {
     /// The same for each job about one subject.
     pub key: usize,
@@ -96,6 +99,9 @@ struct Supervisor {
 
 impl Supervisor {
     fn ask(&mut self, job: &Job) -> Reply {
+        if self.history.len() >= MAX_HISTORY {
+            self.history.retain(|key, _| key + MAX_HISTORY / 2 > job.key);
+        }
         let mut question = Question {
             key: job.key,
             build_id: self.history.entry(job.key).or_default().1.clone(),

@@ -34,6 +34,8 @@ pub struct Place {
     /// Outermost first: containers may nest.
     pub containers: Vec<Container>,
     pub wanted: bool,
+    /// Whether it has had a sample since the last sweep.
+    is_in_use: bool,
 }
 
 #[derive(Default)]
@@ -125,6 +127,7 @@ impl Cgroups {
     }
 
     pub fn verdict(&mut self, ids: &CgroupIds) -> Verdict {
+        self.places.entry(*ids).and_modify(|place| place.is_in_use = true);
         match self.places.get(ids) {
             Some(_) if self.undecided.contains_key(ids) => Verdict::Undecided,
             Some(place) => place.verdict(),
@@ -139,6 +142,22 @@ impl Cgroups {
 
     pub fn place(&self, ids: &CgroupIds) -> Option<&Place> {
         self.places.get(ids)
+    }
+
+    /// Forgets the cgroups that have had no sample since the last call, and returns them.
+    pub fn sweep(&mut self) -> Vec<CgroupIds> {
+        let is_unused = |ids: &CgroupIds, it: &mut Place| {
+            !std::mem::take(&mut it.is_in_use) && !self.undecided.contains_key(ids)
+        };
+        let unused = Vec::from_iter(self.places.extract_if(is_unused).map(|(ids, _)| ids));
+        let paths = self.places.keys().flat_map(|ids| ids.iter().enumerate());
+        let levels = |(slot, id): (usize, &u64)| {
+            self.ancestry(slot, *id).into_iter().flatten().map(move |it| (slot, it.0))
+        };
+        let kept = FxHashSet::from_iter(paths.flat_map(levels));
+        self.catalog.sweep();
+        self.levels.retain(|level, _| kept.contains(level));
+        unused
     }
 
     /// Looks again at the undecided cgroups, and returns those that are now decided.
@@ -157,7 +176,7 @@ impl Cgroups {
             } else {
                 self.undecided.insert(ids, since);
             }
-            self.places.insert(ids, place);
+            self.places.insert(ids, Place { is_in_use: true, ..place });
         }
         decided
     }

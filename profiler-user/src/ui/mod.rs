@@ -1,7 +1,8 @@
-//! What a person sees on standard error. Imports only `profile`.
+//! What a person sees in the terminal. Imports only `profile`.
 
 pub mod progress;
 pub mod summary;
+pub mod top;
 
 use std::io::{IsTerminal, Write};
 

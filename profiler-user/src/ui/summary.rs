@@ -65,6 +65,19 @@ pub fn text(
         );
         row(if rank == 0 { "interrupts" } else { "" }, text);
     }
+    if let Some(off) = &summary.off_cpu {
+        row(
+            "off-cpu",
+            format!(
+                "{:.2} s asleep, {:.2} s waiting for a CPU; --value off-cpu or wall shows where",
+                off.sleeping_seconds, off.waiting_seconds
+            ),
+        );
+        row(
+            "",
+            "a thread counts once it leaves a CPU, so one that slept throughout does not".into(),
+        );
+    }
     if !summary.attached.is_empty() {
         let each = summary.attached.iter().map(|it| format!("{} {}", it.runtime, it.pid));
         row("attached", Vec::from_iter(each).join(", "));

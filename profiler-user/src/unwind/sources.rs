@@ -20,7 +20,7 @@ const TIME_FOR_ONE_PAGE: Duration = Duration::from_secs(5);
 /// Kinds of arena are numbered from here, far above any file.
 const FIRST_ARENA: u64 = 1 << 31;
 const MAX_ARENA_KINDS: usize = 16;
-const MAX_KNOWN_REGIONS: usize = 4096;
+const MAX_KNOWN: usize = 4096;
 
 pub struct Sources {
     worker: Worker,
@@ -56,7 +56,7 @@ impl Sources {
     }
 
     fn arena(&mut self, pid: u32, region: &Region) -> u64 {
-        if self.generated.len() >= MAX_KNOWN_REGIONS {
+        if self.generated.len() >= MAX_KNOWN {
             self.generated.clear();
         }
         *self.generated.entry((region.start, region.serial)).or_insert_with(|| {
@@ -84,6 +84,9 @@ impl Sources {
 
     pub fn interpreter(&mut self, region: &Region, file: &File) -> Option<Interpreter> {
         let id = region.file?;
+        if self.interpreters.len() >= MAX_KNOWN {
+            self.interpreters.clear();
+        }
         if !self.interpreters.contains_key(&id) {
             let found = self.ask(id, file, &Question::Interpreter).interpreter;
             self.interpreters.insert(id, found);

@@ -1,10 +1,8 @@
 //! A stored profile as any pprof reader sees it.
 
-#[path = "../../../profiler-user/src/formats/pprof/proto.rs"]
-pub mod proto;
-
 use std::io::Read;
 
+pub use bpfprof_tests::pyroscope::proto;
 use prost::Message;
 
 pub fn read(recorded: &bpfprof_tests::Recorded) -> proto::Profile {

@@ -23,7 +23,7 @@ pub struct Cost {
 }
 
 /// Has the kernel time BPF programs for as long as the descriptor is open.
-fn enable_bpf_statistics() -> Result<OwnedFd> {
+pub fn enable_bpf_statistics() -> Result<OwnedFd> {
     // SAFETY: the request is one integer, which the kernel only reads.
     let fd = unsafe { libc::syscall(libc::SYS_bpf, BPF_ENABLE_STATS, &0u32, size_of::<u32>()) };
     ensure!(fd >= 0, "cannot turn on BPF statistics: {}", std::io::Error::last_os_error());
@@ -102,10 +102,26 @@ fn own_memory(smaps: &str) -> u64 {
     kilobytes * 1024
 }
 
-fn watch(root: u32, cost: &mut Cost) {
+/// Of a tool that is still running: its CPU time until now, and its memory now.
+pub fn so_far(root: u32) -> Cost {
+    let mut cost = Cost::default();
+    for pid in watch(root, &mut cost) {
+        let nanoseconds = |text: String| text.split(' ').next()?.parse::<f64>().ok();
+        cost.cpu_seconds += read_each(format!("/proc/{pid}/task"), "/schedstat")
+            .filter_map(nanoseconds)
+            .sum::<f64>()
+            / 1e9;
+    }
+    cost
+}
+
+/// Returns the processes that it found.
+fn watch(root: u32, cost: &mut Cost) -> Vec<u32> {
+    let mut found = Vec::new();
     let (mut pids, mut bytes, mut nanoseconds, mut runs) = (vec![root], 0, 0, 0);
     let mut maps = std::collections::BTreeMap::new();
     while let Some(pid) = pids.pop() {
+        found.push(pid);
         for children in read_each(format!("/proc/{pid}/task"), "/children") {
             pids.extend(children.split_whitespace().filter_map(|pid| pid.parse::<u32>().ok()));
         }
@@ -121,4 +137,5 @@ fn watch(root: u32, cost: &mut Cost) {
     cost.peak_bytes = cost.peak_bytes.max(bytes + maps.values().sum::<u64>());
     cost.bpf_seconds = cost.bpf_seconds.max(nanoseconds as f64 / 1e9);
     cost.bpf_runs = cost.bpf_runs.max(runs);
+    found
 }

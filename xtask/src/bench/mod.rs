@@ -1,5 +1,6 @@
 //! Measures bpfprof beside a peer, on the same load in the same run, and prints ratios.
 
+mod always_on;
 mod cost;
 mod debug_build;
 mod diff_trial;
@@ -30,6 +31,10 @@ enum Part {
     Reports,
     /// How often `diff` finds a real change, and how often one that is not there
     Diff,
+    /// How soon `top` shows a hot function, and what it costs
+    Top,
+    /// The agent through an outage and twenty minutes of churn; only when asked for
+    Soak,
 }
 
 #[derive(clap::Args)]
@@ -50,7 +55,7 @@ pub struct Args {
 
 impl Args {
     fn wants(&self, part: Part) -> bool {
-        self.only.is_empty() || self.only.contains(&part)
+        self.only.is_empty() && part != Part::Soak || self.only.contains(&part)
     }
 }
 
@@ -73,6 +78,12 @@ pub fn run(args: &Args) -> Result<()> {
     if args.wants(Part::Diff) {
         diff_trial::run(binary)?;
     }
+    if args.wants(Part::Top) {
+        always_on::top(binary)?;
+    }
+    if args.wants(Part::Soak) {
+        always_on::soak(binary)?;
+    }
     if args.wants(Part::DebugBuild) {
         debug_build::compare(args, binary)?;
     }
@@ -80,7 +91,12 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 fn prepare_and_run_as_root(args: &Args) -> Result<()> {
-    install::packages(&[("perf", "linux-perf"), ("gcc", "gcc"), ("chromium", "chromium")])?;
+    install::packages(&[
+        ("perf", "linux-perf"),
+        ("gcc", "gcc"),
+        ("runc", "runc"),
+        ("chromium", "chromium"),
+    ])?;
     let tools = target_dir().join("tools");
     if !tools.join("bin/inferno-flamegraph").exists() {
         cargo("install inferno --locked --version 0.12.8 --root").arg(&tools).run()?;

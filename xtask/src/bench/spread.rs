@@ -24,11 +24,13 @@ pub fn row(measure: &str, pairs: &[(f64, f64)], target: Option<f64>) {
     let peer = Spread::of(pairs.iter().map(|pair| pair.1)).median();
     let ratios = Spread::of(pairs.iter().map(|(ours, peer)| ours / peer));
     let (ratio, least, most) = (ratios.median(), ratios.0[0], ratios.0[pairs.len() - 1]);
-    let verdict = target.map_or(String::new(), |target| {
-        format!("  target {target}: {}", if ratio <= target { "met" } else { "MISSED" })
-    });
+    let verdict = target.map_or(String::new(), |target| verdict(target, ratio <= target));
     let digits = if peer >= 50.0 { 0 } else { 3 };
     println!(
         "  {measure:<38}{ours:>10.digits$}{peer:>10.digits$}   {ratio:.2} ({least:.2} to {most:.2}){verdict}"
     );
+}
+
+pub fn verdict(target: f64, is_met: bool) -> String {
+    format!("  target {target}: {}", if is_met { "met" } else { "MISSED" })
 }

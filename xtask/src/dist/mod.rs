@@ -65,6 +65,10 @@ fn lay_out(prefix: &Path, binary: &Path, native: &Path) -> Result<()> {
     Command::new(native).arg("manual").arg(&manual).run()?;
     command("gzip --recursive --no-name").arg(&manual).run()?;
 
+    write(
+        &prefix.join("lib/systemd/system/bpfprof.service"),
+        fs::read(workspace().join("deploy/bpfprof.service"))?,
+    )?;
     let documents = prefix.join("share/doc/bpfprof");
     fs::create_dir_all(&documents)?;
     let mut copy = command(

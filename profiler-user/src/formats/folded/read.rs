@@ -110,6 +110,7 @@ impl<'a> Reader<'a> {
                 slice: Slice::default(),
                 samples,
                 events,
+                off_cpu: 0,
             }
         };
         Ok(Profile {

@@ -10,7 +10,7 @@ use crate::profile::interrupts::Context;
 use crate::profile::summary::Summary;
 use crate::profile::text::{frame, printable};
 use crate::profile::view::{self, Group, Mode};
-use crate::profile::{Interner, Stack};
+use crate::profile::{Interner, Stack, Value as Time};
 
 const PAGE: &str = include_str!("viewer/page.html");
 const STYLE: &str = include_str!("viewer/style.css");
@@ -59,12 +59,14 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
     let mut page = json!({
         "title": difference.map_or_else(|| drawing.title(), |it| printable(&it.title())),
         "about": printable(difference.map_or(about.trim_start_matches(" · "), |it| &it.about)),
+        "values": Vec::from_iter(Time::value_variants().iter().filter(|it| recording.has(**it)).map(word)),
         "unit": printable(recording.unit()),
         "notes": difference.map_or_else(|| warnings.collect(), |it| it.notes.clone()),
         "summary": summary,
         "managed": Vec::from_iter(profile.locations.with_ids().filter(|it| profile.is_managed(it.1)).map(|it| it.0.index())),
         "changes": difference.map(|it| &it.comparison.functions),
         "start": {
+            "value": word(&options.value),
             "split": options.split,
             "interrupts": word(&options.interrupts),
             "inlined": options.inlined,
@@ -74,9 +76,20 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
         },
     });
     // These are large, and `json!` would copy them.
+    let wall = |row: &crate::profile::Row| {
+        if recording.off_cpu { profile.weight_as(Time::Wall, row) } else { 0 }
+    };
     let row = |row: &crate::profile::Row| {
         let [start, length] = [row.slice.start, row.slice.length].map(|it| it.div_ceil(1_000_000));
-        json!([row.stack.index(), row.task.index(), row.cpu, start, length, profile.weight(row)])
+        json!([
+            row.stack.index(),
+            row.task.index(),
+            row.cpu,
+            start,
+            length,
+            profile.weight(row),
+            wall(row)
+        ])
     };
     page["rows"] = profile.rows.iter().map(row).collect();
     page["stacks"] = profile.stacks.iter().map(stack).collect();
@@ -100,6 +113,7 @@ fn stack(stack: &Stack) -> Value {
         Mode::of(stack) as u8,
         vector,
         stack.end.marker(),
-        stack.kernel_truncated
+        stack.kernel_truncated,
+        stack.blocked.map(|why| why.marker())
     ])
 }

@@ -1,12 +1,12 @@
 //! The stored profile: gzipped pprof, with our own facts in labels and comments.
 //! `docs/profile-format.md` describes it. Whatever a release wrote must stay readable.
 
-mod proto;
+pub(super) mod proto;
 mod read;
 mod write;
 
 pub use read::{decode, read};
-pub use write::write;
+pub use write::{Strings, write};
 
 use serde::{Deserialize, Serialize};
 
@@ -18,6 +18,9 @@ const FACTS_COMMENT: &str = "bpfprof recording ";
 
 /// The system name of `[truncated]` and `[broken stack]`. No symbol can have it.
 const GAP_NAME: &str = "\0gap";
+
+/// The values of the `blocked` label, in the order of `Blocked`.
+const BLOCKED: [&str; 2] = ["sleeping", "waiting"];
 
 /// What pprof has no field for.
 #[derive(Serialize, Deserialize)]
@@ -67,6 +70,7 @@ mod label {
     pub const CPU: &str = "cpu";
     pub const SLICE_START: &str = "slice_start";
     pub const SLICE_LENGTH: &str = "slice_length";
+    pub const BLOCKED: &str = "blocked";
     pub const CONTEXT: &str = "context";
     pub const VECTOR: &str = "softirq";
     pub const INTERRUPT_FRAMES: &str = "interrupt_frames";

@@ -5,12 +5,12 @@ use prost::Message;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
 use rustc_hash::FxHashMap;
 
-use super::{FACTS_COMMENT, Facts, GAP_NAME, VERSION, VERSION_COMMENT, label, proto};
+use super::{BLOCKED, FACTS_COMMENT, Facts, GAP_NAME, VERSION, VERSION_COMMENT, label, proto};
 use crate::formats::input::MAX_DEPTH;
 use crate::profile::interrupts::{Context, Interrupt, Vector};
 use crate::profile::{
-    Container, Function, Id, Interner, Line, Location, Module, Pod, Profile, Rate, Recording, Row,
-    Slice, Stack, StackEnd, Task,
+    Blocked, Container, Function, Id, Interner, Line, Location, Module, Pod, Profile, Rate,
+    Recording, Row, Slice, Stack, StackEnd, Task,
 };
 
 /// The most samples, locations, functions and strings together. Each takes far more memory than bytes.
@@ -145,9 +145,12 @@ fn convert(
             *columns.0.map_or(Some(&1), |it| sample.values.get(it))?,
             *sample.values.get(columns.1)?,
         );
+        let off_cpu = if profile.recording.off_cpu { *sample.values.get(2)? } else { 0 };
         // Sums over the rows then cannot overflow.
-        (all_samples, all_events) =
-            (all_samples.checked_add(samples)?, all_events.checked_add(events)?);
+        (all_samples, all_events) = (
+            all_samples.checked_add(samples)?,
+            all_events.checked_add(events)?.checked_add(off_cpu)?,
+        );
         let time = |key| labels.number(key).unwrap_or(0).min(i64::MAX as u64);
         let exact = labels
             .number(label::EXACT_ADDRESS)
@@ -159,6 +162,7 @@ fn convert(
             slice: Slice { start: time(label::SLICE_START), length: time(label::SLICE_LENGTH) },
             samples: samples.try_into().ok()?,
             events: events.try_into().ok()?,
+            off_cpu: off_cpu.try_into().ok()?,
         });
     }
     Some(Profile { stacks: stacks.into_list(), tasks: tasks.into_list(), ..profile })
@@ -228,6 +232,9 @@ impl Labels<'_> {
             end,
             interrupt: context.map(|context| Interrupt { context, frames }),
             exact: None,
+            blocked: Blocked::ALL
+                .into_iter()
+                .find(|why| BLOCKED[*why as usize] == self.text(label::BLOCKED)),
         })
     }
 }

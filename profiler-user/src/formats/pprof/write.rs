@@ -7,9 +7,11 @@ use indexmap::IndexSet;
 use prost::Message;
 use rustc_hash::FxBuildHasher;
 
-use super::{FACTS_COMMENT, Facts, GAP_NAME, ModuleFacts, VERSION, VERSION_COMMENT, label, proto};
+use super::{
+    BLOCKED, FACTS_COMMENT, Facts, GAP_NAME, ModuleFacts, VERSION, VERSION_COMMENT, label, proto,
+};
 use crate::profile::interrupts::Context;
-use crate::profile::{Id, Profile, Rate, Row, Stack, StackEnd, Task};
+use crate::profile::{Id, Profile, Row, Stack, StackEnd, Task};
 
 /// Samples are encoded this many bytes at a time, so that they are never all in memory.
 const BATCH_BYTES: usize = 64 << 10;
@@ -17,8 +19,7 @@ const SAMPLES_FIELD: u32 = 2;
 const MARKED_ENDS: [StackEnd; 2] = [StackEnd::Truncated, StackEnd::Broken];
 
 pub fn write(profile: &Profile) -> Result<Vec<u8>> {
-    let mut strings = Strings(IndexSet::default());
-    strings.index("");
+    let mut strings = Strings::new();
     let mut gzip = GzEncoder::new(Vec::new(), Compression::new(2));
 
     let tasks: Vec<_> = profile.tasks.iter().map(|task| strings.task_labels(task)).collect();
@@ -33,6 +34,7 @@ pub fn write(profile: &Profile) -> Result<Vec<u8>> {
         let marker = MARKED_ENDS.iter().position(|end| *end == stack.end);
         sample.locations.extend(marker.map(|index| (profile.locations.len() + 1 + index) as u64));
         sample.values.extend([row.samples as i64, row.events as i64]);
+        sample.values.extend(profile.recording.off_cpu.then_some(row.off_cpu as i64));
         sample.labels.extend_from_slice(&tasks[row.task.index()]);
         sample.labels.extend_from_slice(&stacks[row.stack.index()]);
         strings.add_row_labels(row, &mut sample.labels);
@@ -106,12 +108,10 @@ fn all_but_samples(profile: &Profile, mut strings: Strings) -> Result<proto::Pro
     };
     out.default_sample_type = events.name;
     out.sample_types = vec![strings.value_type("samples", "count"), events.clone()];
+    out.sample_types
+        .extend(recording.off_cpu.then(|| strings.value_type("off_cpu", "nanoseconds")));
     out.period_type = Some(events);
-    out.period = match recording.rate {
-        Rate::Period(events) => events as i64,
-        Rate::Frequency(hertz) if recording.is_clock() => (1_000_000_000 / hertz.max(1)) as i64,
-        Rate::Frequency(_) => 1,
-    };
+    out.period = recording.period() as i64;
     out.time_nanos = recording.start_unix_nanoseconds;
     out.duration_nanos = recording.duration_nanoseconds as i64;
     let modules = profile.modules.iter().map(ModuleFacts::of).collect();
@@ -119,18 +119,26 @@ fn all_but_samples(profile: &Profile, mut strings: Strings) -> Result<proto::Pro
     // pprof prints each comment above its reports, unless it starts with `#`.
     let comments = [format!("{VERSION_COMMENT}{VERSION}"), format!("#{FACTS_COMMENT}{facts}")];
     out.comments = comments.iter().map(|comment| strings.index(comment)).collect();
-    out.strings = strings.0.into_iter().map(String::into_bytes).collect();
+    out.strings = strings.into_table();
     Ok(out)
 }
 
-struct Strings(IndexSet<String, FxBuildHasher>);
+pub struct Strings(IndexSet<String, FxBuildHasher>);
 
 impl Strings {
-    fn index(&mut self, text: &str) -> u64 {
+    pub fn new() -> Self {
+        Self(IndexSet::from_iter([String::new()]))
+    }
+
+    pub fn into_table(self) -> Vec<Vec<u8>> {
+        self.0.into_iter().map(String::into_bytes).collect()
+    }
+
+    pub fn index(&mut self, text: &str) -> u64 {
         self.0.get_index_of(text).unwrap_or_else(|| self.0.insert_full(text.to_owned()).0) as u64
     }
 
-    fn value_type(&mut self, name: &str, unit: &str) -> proto::ValueType {
+    pub fn value_type(&mut self, name: &str, unit: &str) -> proto::ValueType {
         proto::ValueType { name: self.index(name), unit: self.index(unit) }
     }
 
@@ -182,6 +190,7 @@ impl Strings {
         let mut labels = self.texts(&[
             (label::CONTEXT, context),
             (label::VECTOR, vector.map_or("", |vector| vector.name())),
+            (label::BLOCKED, stack.blocked.map_or("", |why| BLOCKED[why as usize])),
             (label::STACK_END, end),
             (label::KERNEL_END, if stack.kernel_truncated { "truncated" } else { "" }),
         ]);

@@ -11,6 +11,7 @@ use inferno::flamegraph::{Options, from_lines};
 use rustc_hash::FxBuildHasher;
 
 use super::{Difference, Drawing};
+use crate::profile::flame;
 use crate::profile::text::{count, printable};
 use crate::profile::view::{Frame, Kind};
 use boxes::{Look, escaped};
@@ -35,7 +36,7 @@ type Legend<'a> = &'a [(&'a str, [u8; 3])];
 
 pub fn write(drawing: &Drawing) -> Result<String> {
     let (recording, view) = (&drawing.profile.recording, drawing.view());
-    let total = format!("{} {}", count(view.total()), recording.unit());
+    let total = format!("{} {}", count(view.total()), drawing.unit());
     let parts = [
         recording.host.clone(),
         if recording.foreign { String::new() } else { recording.describe_sampling() },
@@ -45,7 +46,7 @@ pub fn write(drawing: &Drawing) -> Result<String> {
     let look = |frame: &Frame| Look::new(frame.name.clone(), colour(frame, frame.kind));
     draw(
         drawing,
-        [&drawing.title(), &subtitle, recording.unit()],
+        [&drawing.title(), &subtitle, drawing.unit()],
         &LEGEND.map(|(_, label, hue)| (label, hue)),
         look,
     )
@@ -88,7 +89,7 @@ fn draw(
     if total == 0 {
         return Ok(without_samples(&options));
     }
-    let placed = boxes::place(view);
+    let placed = flame::place(view);
     let depth = placed.iter().map(|it| it.depth).max().unwrap_or(0).max(1);
     let mut page = Vec::new();
     from_lines(

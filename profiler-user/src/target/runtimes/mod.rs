@@ -47,6 +47,13 @@ impl Catalog {
         self.roots.iter().filter(|root| self.files.keys().any(|file| file.starts_with(root)))
     }
 
+    /// Forgets the names of the containers that had gone at the last refresh.
+    pub fn sweep(&mut self) {
+        let entries = self.files.values().flat_map(|(_, entries)| entries);
+        let present = rustc_hash::FxHashSet::from_iter(entries.map(|it| &it.container.id));
+        self.by_id.retain(|id, _| present.contains(id));
+    }
+
     /// Reads the state files that are new or have changed.
     pub fn refresh(&mut self) {
         let mut before = std::mem::take(&mut self.files);

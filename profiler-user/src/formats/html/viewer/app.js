@@ -24,7 +24,7 @@ let zoomed = root;
 /** @param {Partial<State>} change */
 function update(change) {
   /** @param {State} of */
-  const shape = (of) => JSON.stringify([of.split, of.interrupts, of.inlined, of.half, of.group, of.reverse, of.from, of.to]);
+  const shape = (of) => JSON.stringify([of.value, of.split, of.interrupts, of.inlined, of.half, of.group, of.reverse, of.from, of.to]);
   const before = state;
   state = { ...state, ...change };
   const reshaped = shape(state) !== shape(before);
@@ -49,7 +49,7 @@ function goToMatch(step) {
 
 /** @param {TreeNode} node */
 function describe(node) {
-  const weight = data.changes ? "" : `${node.weight.toLocaleString("en")} ${data.unit}, `;
+  const weight = data.changes ? "" : `${node.weight.toLocaleString("en")} ${state.value === "cpu" ? data.unit : "microseconds"}, `;
   const change = (node.frame & 7) >= USER ? changes.get(functionOf(node.frame)) : undefined;
   return `${weight}${percent(node.weight / root.weight || 0)} of all${change ? `; own cost ${inWords(change)}` : ""}`;
 }
@@ -57,7 +57,7 @@ function describe(node) {
 function draw() {
   zoomed = follow(root, state.zoom.split(".").filter(Boolean).map(Number));
   for (const id of /** @type {const} */ (["split", "inlined"])) element(id, HTMLInputElement).checked = state[id];
-  for (const id of /** @type {const} */ (["reverse", "group", "interrupts"])) {
+  for (const id of /** @type {const} */ (["value", "reverse", "group", "interrupts"])) {
     const [select, value] = [element(id, HTMLSelectElement), String(state[id])];
     if (![...select.options].some((option) => option.value === value)) select.add(new Option(value));
     select.value = value;
@@ -128,8 +128,10 @@ function showFacts() {
   notes.children[1].append(...data.notes.map((note) => withText("li", note)));
   for (const [name, colour] of data.changes ? VERDICTS : KINDS) element("legend", HTMLElement).appendChild(withText("span", name)).style.borderColor = colour;
   element("time", HTMLElement).hidden = !duration;
+  element("value", HTMLSelectElement).append(...data.values.map((value) => new Option(value)));
   // A switch that could change nothing is left out.
   const useful = {
+    value: data.values.length > 1,
     group: data.tasks.some((task) => task.some((name) => name !== null)),
     interrupts: data.stacks.some((stack) => stack[3] > 1),
     split: data.stacks.some((stack) => stack[3] > 0),
@@ -140,7 +142,7 @@ function showFacts() {
 
 function connectControls() {
   for (const id of ["split", "inlined"]) element(id, HTMLElement).onchange = () => update({ [id]: element(id, HTMLInputElement).checked, zoom: "" });
-  for (const id of ["group", "interrupts"]) element(id, HTMLElement).onchange = () => update({ [id]: element(id, HTMLSelectElement).value, zoom: "" });
+  for (const id of ["value", "group", "interrupts"]) element(id, HTMLElement).onchange = () => update({ [id]: element(id, HTMLSelectElement).value, zoom: "" });
   element("reverse", HTMLElement).onchange = () => update({ reverse: !state.reverse, zoom: "" });
   for (const tab of ["graph", "table"]) element(`tab-${tab}`, HTMLElement).onclick = () => update({ tab });
   element("next", HTMLElement).onclick = () => goToMatch(1);

@@ -34,7 +34,7 @@ function label(text, kind) {
 }
 
 // The address keeps frames by number, so these get theirs in a fixed order.
-for (const text of ["all", ...MODES, "[truncated]", "[broken stack]"]) label(text, GROUP);
+for (const text of ["all", ...MODES, "[truncated]", "[broken stack]", "[off-cpu]", "[sleeping]", "[waiting for CPU]"]) label(text, GROUP);
 for (const stack of data.stacks) if (stack[4]) label(stack[4], GROUP);
 /** @param {number | null} cpu */
 const cpuLabel = (cpu) => label(cpu === null ? "[all cpus]" : `[cpu ${cpu}]`, GROUP);
@@ -64,12 +64,12 @@ function inWords(change) {
 
 /** @param {Data["rows"][0]} row @param {Shape} shape @param {string[]} groups */
 function framesOf([stack, task, cpu], shape, groups) {
-  const [locations, kernel, handler, mode, vector, gap, kernelTruncated] = data.stacks[stack];
+  const [locations, kernel, handler, mode, vector, gap, kernelTruncated, blocked] = data.stacks[stack];
   const isInterrupt = mode > 1;
   if (isInterrupt && (shape.interrupts === "hide" || shape.half === "user")) return null;
   if (shape.half === "user" ? kernel === locations.length : shape.half === "kernel" && kernel === 0) return null;
   const apart = isInterrupt && shape.interrupts === "split";
-  const frames = shape.split ? [label(MODES[mode], GROUP)] : [];
+  const frames = shape.split ? [label(blocked ? "[off-cpu]" : MODES[mode], GROUP)] : [];
   /** @param {number} from @param {number} to @param {number} kind */
   const add = (from, to, kind) => {
     for (let at = to - 1; at >= from; at--) {
@@ -89,9 +89,9 @@ function framesOf([stack, task, cpu], shape, groups) {
   } else {
     if (shape.half !== "kernel" && gap) frames.push(label(gap, GAP));
     if (shape.half !== "kernel") add(kernel, locations.length, USER);
-    if (shape.half === "user") return frames;
-    if (kernelTruncated) frames.push(label("[truncated]", GAP));
-    add(handler, kernel, KERNEL);
+    if (shape.half !== "user" && kernelTruncated) frames.push(label("[truncated]", GAP));
+    if (shape.half !== "user") add(handler, kernel, KERNEL);
+    if (blocked) frames.push(label(blocked, GROUP));
   }
   add(0, handler, INTERRUPT);
   return frames;
@@ -109,6 +109,8 @@ function treeOf(state) {
   for (const row of data.rows) {
     const middle = row[3] + row[4] / 2;
     if (state.to > state.from && (middle < state.from || middle >= state.to)) continue;
+    const amount = state.value === "cpu" ? row[5] : state.value === "wall" || data.stacks[row[0]][7] ? row[6] : 0;
+    if (amount === 0) continue;
     const key = `${row[0]} ${row[1]} ${byCpu ? row[2] : ""}`;
     let stack = known.get(key);
     if (stack === undefined) {
@@ -117,8 +119,8 @@ function treeOf(state) {
       known.set(key, stack);
       if (stack) stacks.push(stack);
     }
-    if (stack) stack.weight += row[5];
-    if (stack) weight += row[5];
+    if (stack) stack.weight += amount;
+    if (stack) weight += amount;
   }
   return { frame: label("all", GROUP), depth: 0, weight, stacks, parent: null, children: null };
 }

@@ -7,7 +7,7 @@ const lanes = [USER, KERNEL, INTERRUPT].map((kind, lane) => {
   /** @type {Map<number, {length: number, rate: number}>} */
   const slices = new Map();
   for (const [stack, , , start, length, weight] of duration ? data.rows : []) {
-    if (Math.min(data.stacks[stack][3], 2) !== lane) continue;
+    if (Math.min(data.stacks[stack][3], 2) !== lane || weight === 0) continue;
     // A recording's last slice may be too short to have a rate.
     slices.set(start, { length, rate: (slices.get(start)?.rate ?? 0) + weight / Math.max(length, 50) });
   }

@@ -2,7 +2,10 @@
 interface Data {
   title: string;
   about: string;
+  /** Of time on the CPU. */
   unit: string;
+  /** What `--value` could be. */
+  values: string[];
   notes: string[];
   summary: {
     samples: number;
@@ -29,9 +32,10 @@ interface Data {
     vector: string | null,
     gap: string | null,
     kernelTruncated: boolean,
+    blocked: string | null,
   ][];
   /** Times are in milliseconds. */
-  rows: [stack: number, task: number, cpu: number | null, start: number, length: number, weight: number][];
+  rows: [stack: number, task: number, cpu: number | null, start: number, length: number, weight: number, microseconds: number][];
 }
 
 interface Change {
@@ -45,6 +49,7 @@ interface Change {
 
 /** The switches that decide which stacks there are. */
 interface Shape {
+  value: string;
   split: boolean;
   interrupts: string;
   inlined: boolean;

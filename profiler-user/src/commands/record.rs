@@ -1,28 +1,22 @@
 //! `bpfprof record`: samples, then shows the profile as `report` would.
 
-mod ending;
-mod sampling;
-mod session;
-
 use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::Result;
 
+use super::live::{self, DEFAULT_HERTZ, Ending, Plan, Sampling, Session};
 use super::show::{Fallback, Show};
 use super::{Usage, duration};
-use crate::capture::host;
+use crate::capture::{Counter, host};
 use crate::formats::Format;
 use crate::jit;
+use crate::profile::Recording;
 use crate::profile::summary::Summary;
 use crate::target::{self, User};
 use crate::ui::progress::Progress;
 use crate::ui::{self, Verbosity};
-use ending::Ending;
-use sampling::Sampling;
-use session::Session;
 
-const DEFAULT_HERTZ: u64 = 99;
 /// A command may be short, and then only it pays for the samples.
 const COMMAND_HERTZ: u64 = 997;
 
@@ -34,6 +28,15 @@ pub struct Args {
     duration: Option<Duration>,
     #[command(flatten)]
     sampling: Sampling,
+    /// Also record time spent asleep or waiting for a CPU; --value shows it
+    #[arg(long)]
+    off_cpu: bool,
+    /// Also time each interrupt handler exactly, with tracepoints
+    #[arg(long)]
+    irq_times: bool,
+    /// Store the machine code of sampled JIT functions, for annotate
+    #[arg(long)]
+    keep_code: bool,
     /// Under sudo, run COMMAND as root and not as the user who ran sudo
     #[arg(long, requires = "command")]
     as_root: bool,
@@ -58,7 +61,7 @@ impl Args {
 /// Returns the exit status.
 pub fn run(args: &Args) -> Result<u8> {
     args.verbosity.install_logger();
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(record(args))
+    live::block_on(record(args))
 }
 
 async fn record(args: &Args) -> Result<u8> {
@@ -72,15 +75,24 @@ async fn record(args: &Args) -> Result<u8> {
             Err(error)
         }
     })?;
+    let event = args.sampling.event.unwrap_or(Counter::CLOCK).to_string();
+    args.show.check_value(&Recording { event, off_cpu: args.off_cpu, ..Recording::default() })?;
     let target = args.sampling.target(args.command.first())?;
     let mut ending = Ending::new(&target.request)?;
     let open_files = host::raise_open_file_limit();
     let hertz = if target.command.is_some() { COMMAND_HERTZ } else { DEFAULT_HERTZ };
     let view = args.show.options();
     let keeps_lines = outputs.formats().any(|it| matches!(it, Format::Pprof | Format::Html));
-    let wants_lines = view.lines || view.inlined || keeps_lines;
-    let mut session =
-        Session::open(&args.sampling, &target, hertz, wants_lines, args.verbosity.verbose)?;
+    let plan = Plan {
+        default_hertz: hertz,
+        wants_time: args.off_cpu,
+        wants_lines: view.lines || view.inlined || keeps_lines,
+        irq_times: args.irq_times,
+        keep_code: args.keep_code,
+        off_cpu: args.off_cpu,
+        verbose: args.verbosity.verbose,
+    };
+    let mut session = Session::open(&args.sampling, &target, &plan)?;
     let notices = session.notices().to_vec();
 
     session.start();
@@ -127,17 +139,16 @@ async fn record(args: &Args) -> Result<u8> {
         }
     }
     progress.finishing();
-    let mut profile = session.finish();
+    let mut profile = session.finish().pop().unwrap_or_default();
     drop(progress);
 
     profile.recording.runtime_env = variables.iter().map(|(name, _)| (*name).into()).collect();
     let others = profile.recording.overhead.unwrap_or_default();
-    profile.recording.overhead = Some(session::with_own_cost(others));
+    profile.recording.overhead = Some(live::with_own_cost(others));
     let mut drawing = args.show.drawing(&profile);
     drawing.stored = Some(&profile);
     outputs.write_drawings(|format| format.write(&drawing));
-    let summary =
-        Summary { overhead: Some(session::with_own_cost(others)), ..Summary::of(&profile) };
+    let summary = Summary { overhead: Some(live::with_own_cost(others)), ..Summary::of(&profile) };
     outputs.write_summary(|| &summary);
     if !args.verbosity.quiet {
         ui::say(&ui::summary::text(&profile, &summary, drawing.view(), &outputs.written, &notices));

@@ -7,14 +7,14 @@ use anyhow::Result;
 
 use crate::capture::{Counter, host};
 use crate::commands::debug_dirs::DebugDirs;
-use crate::jit::{self, Attach};
+use crate::jit::Attach;
 use crate::profile::Rate;
 use crate::target::{Request, Target};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to sample")]
 pub struct Sampling {
-    /// Samples a second on each CPU [default: 99; 997 for a command]
+    /// Samples a second on each CPU [default: 99; 997 for a command; 19 for agent]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
     frequency: Option<u64>,
     /// One sample every N events, instead of a frequency
@@ -24,7 +24,7 @@ pub struct Sampling {
     #[arg(short, long, value_name = "E")]
     pub event: Option<Counter>,
     #[command(flatten)]
-    request: Request,
+    pub request: Request,
     /// The whole machine, even with a COMMAND
     #[arg(short, long)]
     all: bool,
@@ -37,15 +37,9 @@ pub struct Sampling {
     /// Keep the idle loop's samples
     #[arg(long)]
     pub idle: bool,
-    /// Also time each interrupt handler exactly, with tracepoints
-    #[arg(long)]
-    pub irq_times: bool,
     /// Which running JVM and .NET processes to ask for their functions' names
     #[arg(long, value_name = "WHICH", default_value = "targets")]
     attach: Attach,
-    /// Store the machine code of sampled JIT functions, for annotate
-    #[arg(long)]
-    keep_code: bool,
     /// Also look for container names in this data or state folder of a runtime (repeatable)
     #[arg(long = "runtime-root", value_name = "DIR")]
     pub runtime_roots: Vec<PathBuf>,
@@ -70,10 +64,8 @@ impl Sampling {
         Target::resolve(self.request.clone(), command.filter(|_| command_is_target))
     }
 
-    pub fn for_jit(&self, target: &Target) -> jit::Settings {
-        let may_ask =
-            self.attach == Attach::All || self.attach == Attach::Targets && target.selects_tasks();
-        jit::Settings { may_ask, keep_code: self.keep_code }
+    pub fn may_attach(&self, target: &Target) -> bool {
+        self.attach == Attach::All || self.attach == Attach::Targets && target.selects_tasks()
     }
 
     /// A default gives way to the kernel's limit. A rate that was asked for does not.

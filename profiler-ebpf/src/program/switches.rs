@@ -1,0 +1,131 @@
+//! Time off the CPU. Every switch is timed, so each thread's total is exact. A stack can be read
+//! only as its thread leaves, before anyone knows for how long, so only some are walked: fewer as
+//! switches come faster, each standing for as many as were passed over.
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::bindings::BPF_NOEXIST;
+use aya_ebpf::helpers::generated;
+use aya_ebpf::macros::{map, raw_tracepoint};
+use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
+use aya_ebpf::programs::RawTracePointContext;
+use profiler_ebpf::wire::{Blocked, Followed, Pace, flag, kind};
+
+use crate::kernel::{Typed, now, on_this_cpu, opaque};
+use crate::task::{self, Ids};
+use crate::{arch, cgroup, marks, ring, sample};
+
+const TASK_DEAD: u32 = 0x80;
+/// Switches are counted in windows of 2^27 ns, about an eighth of a second.
+const WINDOW_BITS: u32 = 27;
+/// In each window, this many are always walked: for each place in a thread, and on each CPU.
+const FREE_FOR_A_PLACE: u32 = 8;
+const FREE_FOR_A_CPU: u32 = 64;
+
+/// By the address of the task.
+#[map]
+static THREADS: HashMap<u64, Followed> = HashMap::with_max_entries(1, 0);
+/// By CPU: nonzero while the threads that leave it are followed.
+#[map]
+static FOLLOWING: Array<u32> = Array::with_max_entries(1, 0);
+#[map]
+static CPU_PACE: PerCpuArray<Pace> = PerCpuArray::with_max_entries(1, 0);
+
+#[inline(always)]
+fn followed(task: u64) -> Option<&'static mut Followed> {
+    // SAFETY: a task's switches and wake-ups are ordered by the scheduler's locks.
+    THREADS.get_ptr_mut(task).map(|thread| unsafe { &mut *thread })
+}
+
+#[raw_tracepoint(tracepoint = "sched_wakeup")]
+fn on_wakeup(context: RawTracePointContext) -> u32 {
+    if let Some(thread) = followed(context.arg(0)).filter(|it| it.blocked.times[1] == 0) {
+        thread.blocked.times[1] = now();
+    }
+    0
+}
+
+#[raw_tracepoint(tracepoint = "sched_switch")]
+fn on_switch(context: RawTracePointContext) -> u32 {
+    if let Some(Followed { blocked, .. }) = followed(context.arg(2))
+        && blocked.come_back(now())
+        && blocked.weight != 0
+    {
+        ring::send(blocked, size_of::<Blocked>(), false);
+    }
+    leave(&context);
+    0
+}
+
+#[inline(always)]
+fn leave(context: &RawTracePointContext) -> Option<()> {
+    let (key, task): (u64, _) = (context.arg(1), task::current());
+    let state: u32 = task.read(config!(layout.task_state));
+    if state & TASK_DEAD != 0 {
+        ring::send(&followed(key)?.blocked, size_of::<Blocked>(), false);
+        return THREADS.remove(key).ok();
+    }
+    // SAFETY: the helper takes no arguments.
+    let cpu = unsafe { generated::bpf_get_smp_processor_id() };
+    let ids = Ids::current();
+    (*FOLLOWING.get(cpu)? != 0 && ids.tid != 0 && marks::allow(ids)).then_some(())?;
+    (config!(filter_by_cgroup) == 0 || cgroup::is_wanted(&cgroup::ids(task)) != Some(false))
+        .then_some(())?;
+
+    let (time, counters) = (now(), sample::counters()?);
+    let Some(thread) = followed(key).or_else(|| follow(key, time)) else {
+        counters.unfollowed += 1;
+        return None;
+    };
+    let is_preempted = state == 0 || context.arg::<u64>(0) as u8 != 0;
+    let pace = &mut thread.paces[opaque(if is_preempted { 0 } else { place(task) }) % 8];
+    let mut weight = draw(pace, time, FREE_FOR_A_PLACE);
+    // A thread's first stack is also how userspace learns who it is.
+    if weight != 0 && thread.blocked.times[0] != 0 {
+        weight *= draw(on_this_cpu(&CPU_PACE)?, time, FREE_FOR_A_CPU);
+    }
+    let blocked = &mut thread.blocked;
+    (blocked.tid, blocked.weight) = (ids.tid, weight);
+    blocked.times = [time, if is_preempted { time } else { 0 }, 0];
+    (weight != 0).then_some(())?;
+
+    // SAFETY: a reference is valid to write. An NMI must see this before the scratch memory changes.
+    unsafe { core::ptr::write_volatile(&mut counters.is_busy, 1) };
+    let cgroups = cgroup::ids(task);
+    if cgroup::allow(&cgroups)
+        && let Some(record) = sample::begin(task, ids, &cgroups, time)
+    {
+        (record.header.flags, record.header.period, record.header.exact_address) =
+            (flag::OFF_CPU, 0, 0);
+        sample::add_stack(Typed(context.as_ptr().cast()), true, task, record);
+        sample::send(record, counters);
+    }
+    // SAFETY: as above.
+    unsafe { core::ptr::write_volatile(&mut counters.is_busy, 0) };
+    Some(())
+}
+
+#[inline(always)]
+fn follow(key: u64, time: u64) -> Option<&'static mut Followed> {
+    let blocked = Blocked { kind: kind::BLOCKED.into(), serial: time, ..Blocked::default() };
+    let _ = THREADS.insert(key, Followed { blocked, ..Followed::default() }, BPF_NOEXIST.into());
+    followed(key)
+}
+
+/// From 1 to 7. A long sleep is then still walked in a thread that switches fast elsewhere.
+#[inline(always)]
+fn place(task: Typed) -> usize {
+    let registers = task::user_registers(task).map(arch::registers).unwrap_or_default();
+    ((registers.pc ^ registers.sp).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % 7 + 1
+}
+
+/// Counts a switch, and returns the inverse of its chance if it is drawn, or else 0.
+#[inline(always)]
+fn draw(pace: &mut Pace, time: u64, free: u32) -> u64 {
+    let window = (time >> WINDOW_BITS) as u32;
+    let count = if pace.since == window { pace.count } else { 0 };
+    *pace = Pace { since: window, count: count + 1 };
+    let odds = count / free + 1;
+    // SAFETY: the helper takes no arguments.
+    let is_drawn = unsafe { generated::bpf_get_prandom_u32() }.checked_rem(odds) == Some(0);
+    if is_drawn { odds.into() } else { 0 }
+}

@@ -1,0 +1,27 @@
+//! What `record`, `top` and `agent` share: what to sample, the sampling, and what ends it.
+
+mod ending;
+mod sampling;
+mod session;
+
+use std::time::Duration;
+
+use tokio::time::{Instant, Interval, MissedTickBehavior};
+
+pub use ending::Ending;
+pub use sampling::Sampling;
+pub use session::{Plan, Session, with_own_cost};
+
+pub const DEFAULT_HERTZ: u64 = 99;
+
+/// tokio runs only the edges, so one thread is enough.
+pub fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)
+}
+
+/// Ticks after `first`, and then each `period`. One that is missed is not made up for.
+pub fn every(first: Duration, period: Duration) -> Interval {
+    let mut ticks = tokio::time::interval_at(Instant::now() + first, period);
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Skip);
+    ticks
+}

@@ -1,0 +1,242 @@
+//! A capture and its collector, from loading the program to the finished profile.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use tokio::time::{Instant, sleep_until};
+
+use super::sampling::{Sampling, Unwind};
+use crate::capture::{Capture, Counter, Marks, Settings, Totals, Tracing, host};
+use crate::collect::Collector;
+use crate::jit::{self, Jit};
+use crate::profile::text::count;
+use crate::profile::{Overhead, Profile, Recording, Warning};
+use crate::symbols::{Namer, kernel};
+use crate::target::{Cgroups, Target, procfs};
+
+/// The buffers are drained at least this often,
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
+/// and at most this often, however many processes start.
+const SHORTEST_WAIT: Duration = Duration::from_millis(4);
+
+/// While an interval is being ended.
+const CUTTING_WAIT: Duration = Duration::from_millis(15);
+
+/// What the subcommand decides.
+#[derive(Default)]
+pub struct Plan {
+    pub default_hertz: u64,
+    /// Without `-e`, sample the clock even where there are cycles, since time is what is needed.
+    pub wants_time: bool,
+    pub wants_lines: bool,
+    pub irq_times: bool,
+    pub keep_code: bool,
+    pub off_cpu: bool,
+    pub verbose: bool,
+}
+
+pub struct Session {
+    capture: Capture,
+    collector: Collector,
+    /// What is true of every interval.
+    recording: Recording,
+    /// As of the last profile.
+    reported: Totals,
+    last_drained: Instant,
+}
+
+impl Session {
+    pub fn open(sampling: &Sampling, target: &Target, plan: &Plan) -> Result<Self> {
+        let rate = sampling.rate(plan.default_hertz);
+        host::check(rate)?;
+        let debug_dirs = sampling.debug_dirs.checked()?;
+        let cgroups = Cgroups::resolve(&target.request, &sampling.runtime_roots)?;
+        let text_start = kernel::text_start();
+        let mut capture = Capture::open(&Settings {
+            target,
+            hierarchies: cgroups.hierarchies(),
+            counter: sampling.event.or(plan.wants_time.then_some(Counter::CLOCK)),
+            off_cpu: plan.off_cpu,
+            rate,
+            tracing: match (plan.irq_times, text_start.is_none()) {
+                (true, _) => Tracing::Time,
+                (_, true) => Tracing::Follow,
+                _ => Tracing::Off,
+            },
+            use_tables: sampling.unwind == Unwind::Auto,
+            kernel_walker: sampling.kernel_walker,
+            verbose: plan.verbose,
+        })?;
+        let describer = capture.program.describer()?;
+        let describe = Box::new(move |address| describer.describe(address));
+        let kernel = kernel::Symbols::new(describe, text_start, kernel::loaded_modules());
+        let uname = rustix::system::uname();
+        let recording = Recording {
+            host: uname.nodename().to_string_lossy().into_owned(),
+            kernel: host::release(),
+            architecture: std::env::consts::ARCH.into(),
+            event: capture.counter.to_string(),
+            rate,
+            target: target.describe(),
+            off_cpu: plan.off_cpu,
+            has_target: target.selects_tasks(),
+            handlers: plan.irq_times.then(Vec::new),
+            sees_hardirqs: capture.counter.sees_hardirqs(),
+            warnings: Vec::from_iter(
+                kernel::check().err().map(|it| it.as_warning("kernel-names-hidden")),
+            ),
+            ..Recording::default()
+        };
+        let namer = Namer::start(debug_dirs, plan.wants_lines);
+        let jit = Jit::new(jit::Settings {
+            may_ask: sampling.may_attach(target),
+            keep_code: plan.keep_code,
+        });
+        let collector =
+            Collector::new(target, cgroups, kernel, sampling.idle, namer, jit, &mut capture);
+        Ok(Self {
+            capture,
+            collector,
+            recording,
+            reported: Totals::default(),
+            last_drained: Instant::now(),
+        })
+    }
+
+    /// What the user should know before the recording runs.
+    pub fn notices(&self) -> &[Warning] {
+        &self.capture.notices
+    }
+
+    pub fn marks(&self) -> &Marks {
+        &self.capture.program.marks
+    }
+
+    pub fn samples(&self) -> u64 {
+        self.collector.count()
+    }
+
+    pub fn start(&mut self) {
+        self.collector.start(&mut self.capture);
+        log::debug!("sampling has started");
+    }
+
+    pub async fn wants_draining(&self) {
+        let longest = if self.collector.is_cutting() { CUTTING_WAIT } else { LONGEST_WAIT };
+        let _ = tokio::time::timeout_at(self.last_drained + longest, self.capture.wake.notified())
+            .await;
+        sleep_until(self.last_drained + SHORTEST_WAIT).await;
+    }
+
+    pub fn pump(&mut self) {
+        self.last_drained = Instant::now();
+        self.collector.pump(&mut self.capture);
+    }
+
+    pub fn cut(&mut self, asks_runtimes: bool) {
+        self.collector.cut(asks_runtimes);
+    }
+
+    /// The intervals that have ended and have their names.
+    pub fn take_profiles(&mut self) -> Vec<Profile> {
+        let mut profiles = self.collector.take_profiles(&mut self.capture);
+        profiles
+            .iter_mut()
+            .for_each(|it| describe(it, &self.recording, &self.capture, &mut self.reported));
+        profiles
+    }
+
+    /// The intervals that are left, of which there is at least one. The last has the overhead of the
+    /// BPF program and the workers.
+    pub fn finish(mut self) -> Vec<Profile> {
+        let mut profiles = self.collector.finish(&mut self.capture);
+        profiles
+            .iter_mut()
+            .for_each(|it| describe(it, &self.recording, &self.capture, &mut self.reported));
+        log::debug!("{:?}", self.reported);
+        profiles
+    }
+}
+
+/// Adds what the collector does not know: the settings, and the losses since those `reported`.
+fn describe(profile: &mut Profile, common: &Recording, capture: &Capture, reported: &mut Totals) {
+    let (seen, all) = (std::mem::take(&mut profile.recording), capture.totals());
+    let [runs, dropped, skipped, unfollowed] = [
+        (all.runs, reported.runs),
+        (all.dropped, reported.dropped),
+        (all.skipped, reported.skipped),
+        (all.unfollowed, reported.unfollowed),
+    ]
+    .map(|(now, before)| now.saturating_sub(before));
+    *reported = Totals { skipped: all.skipped.max(reported.skipped), ..all };
+    let in_bpf = Overhead { cpu_seconds: all.bpf_nanoseconds as f64 / 1e9, peak_rss_bytes: 0 };
+    let recording = &mut profile.recording;
+    *recording = Recording {
+        start_unix_nanoseconds: seen.start_unix_nanoseconds,
+        duration_nanoseconds: seen.duration_nanoseconds,
+        lost_samples: dropped + skipped,
+        handlers: common.handlers.as_ref().map(|_| capture.handlers()),
+        throttled_seconds: seen.throttled_seconds,
+        merged: seen.merged,
+        attached: seen.attached,
+        overhead: seen.overhead.map(|workers| workers + in_bpf),
+        warnings: [&capture.notices[..], &common.warnings, &seen.warnings].concat(),
+        ..common.clone()
+    };
+    recording.warnings.extend(loss_warnings(&Totals { runs, dropped, skipped, unfollowed, ..all }));
+    let measures_time = ["cpu-clock", "cycles"].contains(&recording.event_name());
+    if recording.handlers.is_none() && !recording.sees_hardirqs && measures_time {
+        let message = "hardirq time is not visible to this event, and falls on the code that runs next; --irq-times measures it";
+        recording.warnings.push(Warning::new("hardirq-not-visible", message));
+    }
+    if let Some(seconds) = recording.throttled_seconds.filter(|seconds| *seconds > 0.0) {
+        let message = format!(
+            "the target was throttled by its CPU limit for {seconds:.2} s, which no sample shows; raise the limit, or run fewer threads"
+        );
+        recording.warnings.push(Warning::new("throttled", message));
+    }
+    if !recording.merged.is_empty() {
+        let merged = recording.merged.join(" and ");
+        let message = format!(
+            "{merged} were merged to bound memory; totals are exact, and a shorter recording keeps the detail"
+        );
+        recording.warnings.push(Warning::new("detail-merged", message));
+    }
+    if profile.rows.is_empty() {
+        recording.warnings.push(Warning::new("no-samples", match recording.has_target {
+                true => "no samples: the target was asleep, ended too soon, or matched nothing; record longer, or raise -F",
+                false => "no samples: the CPUs were idle, or the event never happened; --idle keeps the idle loop",
+            }));
+    }
+}
+
+fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
+    let dropped = format!(
+        "{} samples found their buffer full; lower -F, or give bpfprof more CPU",
+        count(totals.dropped)
+    );
+    let skipped = format!(
+        "the kernel skipped {} of {} samples, of any task: it throttled, BPF maps were being updated, or the hypervisor paused a CPU; a lower -F may help",
+        count(totals.skipped),
+        count(totals.skipped + totals.runs)
+    );
+    let unfollowed = format!(
+        "{} switches were of threads past the limit of 32,768, whose time off the CPU is missing; select fewer",
+        count(totals.unfollowed)
+    );
+    [
+        (totals.unfollowed, "too-many-threads", unfollowed),
+        (totals.dropped, "lost-samples", dropped),
+        (totals.skipped, "skipped-samples", skipped),
+    ]
+    .into_iter()
+    .filter(|(samples, ..)| *samples > 0)
+    .map(|(_, code, message)| Warning::new(code, message))
+}
+
+/// Adds what this process has cost so far.
+pub fn with_own_cost(others: Overhead) -> Overhead {
+    let (cpu_seconds, peak_rss_bytes) =
+        (procfs::cpu_seconds(0).unwrap_or(0.0), procfs::peak_rss("self").unwrap_or(0));
+    others + Overhead { cpu_seconds, peak_rss_bytes }
+}

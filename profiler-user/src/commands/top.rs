@@ -1,0 +1,163 @@
+//! `bpfprof top`: the last few seconds, or a stored profile, in the terminal.
+
+use std::collections::VecDeque;
+use std::io::{IsTerminal, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use ratatui::crossterm::event::Event;
+use rustix::process::{Signal, getpid, kill_process};
+
+use super::live::{self, DEFAULT_HERTZ, Ending, Plan, Sampling, Session};
+use super::output::Destination;
+use super::{duration, input};
+use crate::capture::host;
+use crate::formats;
+use crate::profile::{Profile, merge};
+use crate::symbols::later;
+use crate::target::{Request, stored};
+use crate::ui::top::terminal::{self, Terminal};
+use crate::ui::top::{Screen, Wish, plain_tables};
+
+const REFRESH: Duration = Duration::from_secs(1);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Browse this stored profile, or an agent's folder, instead of sampling
+    profile: Option<PathBuf>,
+    /// How many of the last seconds to show
+    #[arg(long, value_name = "N", default_value_t = 5, value_parser = clap::value_parser!(u16).range(1..=600))]
+    window: u16,
+    /// Stop after this long
+    #[arg(short, long, value_name = "T", value_parser = duration::positive)]
+    duration: Option<Duration>,
+    #[command(flatten)]
+    sampling: Sampling,
+}
+
+/// The running session, and its last intervals.
+struct Live {
+    session: Session,
+    cuts: tokio::time::Interval,
+    window: VecDeque<Profile>,
+    length: usize,
+}
+
+impl Live {
+    /// Samples until there is a new profile to show. `None` once the targets have ended.
+    async fn next(&mut self, ending: &mut Ending) -> Result<Option<Profile>> {
+        while !ending.targets_are_gone(self.session.marks()) {
+            tokio::select! {
+                biased;
+                () = ending.arrived() => break,
+                _ = self.cuts.tick() => self.session.cut(false),
+                () = self.session.wants_draining() => {}
+            }
+            self.session.pump();
+            let newest = self.session.take_profiles();
+            if !newest.is_empty() {
+                self.window.extend(newest);
+                self.window.drain(..self.window.len().saturating_sub(self.length));
+                return merge::merge(self.window.iter().cloned().collect()).map(Some);
+            }
+        }
+        Ok(None)
+    }
+}
+
+async fn next(live: &mut Option<Live>, ending: &mut Ending) -> Result<Option<Profile>> {
+    if let Some(live) = live {
+        return live.next(ending).await;
+    }
+    ending.arrived().await;
+    Ok(None)
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    live::block_on(watch(args))
+}
+
+async fn watch(args: &Args) -> Result<()> {
+    let (mut profile, mut live, request) = (Profile::default(), None, &args.sampling.request);
+    let mut ending;
+    if let Some(path) = &args.profile {
+        profile = input::load(path)?;
+        if request.describe().is_some() {
+            profile = stored::select(&profile, request)?;
+        }
+        later::add_names(&mut profile, args.sampling.debug_dirs.checked()?);
+        ending = Ending::new(&Request::default())?;
+    } else {
+        let target = args.sampling.target(None)?;
+        ending = Ending::new(request)?;
+        host::raise_open_file_limit();
+        let plan = Plan { default_hertz: DEFAULT_HERTZ, wants_lines: true, ..Plan::default() };
+        let mut session = Session::open(&args.sampling, &target, &plan)?;
+        session.start();
+        live = Some(Live {
+            session,
+            cuts: live::every(REFRESH / 2, REFRESH),
+            window: VecDeque::new(),
+            length: args.window.into(),
+        });
+    }
+    ending.start(args.duration);
+    let is_terminal = std::io::stdout().is_terminal()
+        && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+    // A reader that stops early is not a failure.
+    let print =
+        |profile: &Profile| std::io::stdout().write_all(plain_tables(profile).as_bytes()).is_ok();
+    let result = match (is_terminal, &live) {
+        (true, _) => interact(Screen::new(profile), &mut live, &mut ending).await,
+        (false, None) => {
+            print(&profile);
+            Ok(())
+        }
+        (false, Some(_)) => {
+            while next(&mut live, &mut ending).await?.is_some_and(|profile| print(&profile)) {}
+            Ok(())
+        }
+    };
+    // This also leaves the runtimes that were asked as they were found.
+    drop(live.map(|live| live.session.finish()));
+    result
+}
+
+async fn interact(mut screen: Screen, live: &mut Option<Live>, ending: &mut Ending) -> Result<()> {
+    let take =
+        || Terminal::take().context("cannot use this terminal; for plain tables, add `| cat`");
+    let (mut terminal, mut events) = (take()?, terminal::events());
+    while terminal.draw(&mut screen).is_ok() {
+        let wish = tokio::select! {
+            profile = next(live, ending) => profile?.map_or(Some(Wish::Quit), |it| { screen.show(it); None }),
+            event = events.recv() => match event {
+                Some(Event::Key(key)) => screen.press(key),
+                Some(_) => None,
+                None => Some(Wish::Quit),
+            },
+        };
+        match wish {
+            None => {}
+            Some(Wish::Quit) => break,
+            Some(Wish::Save) => {
+                screen.message =
+                    save(&screen.shown).unwrap_or_else(|error| format!("cannot save: {error:#}"))
+            }
+            Some(Wish::Suspend) => {
+                drop(terminal);
+                let _ = kill_process(getpid(), Signal::TSTP);
+                terminal = take()?;
+            }
+        }
+    }
+    Ok(())
+}
+
+fn save(profile: &Profile) -> Result<String> {
+    let name = format!("top-{}.pb.gz", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"));
+    Ok(format!(
+        "saved {}",
+        Destination::check(name.as_ref())?.stage(&formats::stored(profile)?)?.replace()?
+    ))
+}

@@ -1,0 +1,153 @@
+//! Lays the screen out, at any size.
+
+use ratatui::Frame;
+use ratatui::layout::Constraint::{Fill, Length};
+use ratatui::layout::{Layout, Rect};
+use ratatui::style::{Color, Style, Stylize};
+use ratatui::text::{Line, Span};
+use ratatui::widgets::{Paragraph, Row, Table, Tabs};
+
+use super::{Screen, TABS, Tab, lists};
+use crate::profile::summary::{Summary, ratio};
+use crate::profile::text::{percent, printable};
+
+const HELP: &str = "\
+1 2 3 4, Tab   the tabs
+arrows, j k    move; PgUp, PgDn, Home and End too
+Enter          a function's callers and callees; only this container or process; zoom
+Esc            back
+/              search
+o              order by own or by total time
+p, space       pause
+s              save what is shown as a profile
+?              these keys
+q, Ctrl-C      quit";
+/// A lower window gives all its lines to the table.
+const LINES_FOR_BARS: u16 = 14;
+
+fn bar(share: f64, width: u16) -> String {
+    let eighths = (share * f64::from(width) * 8.0).round() as usize;
+    "█".repeat(eighths / 8) + ["", "▏", "▎", "▍", "▌", "▋", "▊", "▉"][eighths % 8]
+}
+
+impl Screen {
+    pub fn draw(&mut self, frame: &mut Frame) {
+        let height = frame.area().height;
+        let lines = [
+            u16::from(height > 5),
+            if height < LINES_FOR_BARS { 0 } else { 4 },
+            u16::from(height > 3),
+        ];
+        let [top, bars, tabs, body, bottom] = Layout::vertical([
+            Length(lines[0]),
+            Length(lines[1]),
+            Length(lines[2]),
+            Fill(1),
+            Length(lines[2]),
+        ])
+        .areas(frame.area());
+        let summary = Summary::of(&self.shown);
+        let is_waiting = self.whole.recording.event.is_empty();
+        let heading =
+            if is_waiting { "sampling...".into() } else { lists::heading(&self.shown, &summary) };
+        let paused = Span::from(if self.is_paused { " paused " } else { "" }).reversed();
+        frame.render_widget(Line::from(vec!["bpfprof ".bold(), paused, heading.into()]), top);
+
+        let mode = |((name, share), colour): ((&str, Option<f64>), u8)| {
+            let figure = format!("{name:<8}{:>6} ", share.map_or("unseen".into(), percent));
+            Line::from(vec![
+                figure.into(),
+                bar(share.unwrap_or(0.0), bars.width.saturating_sub(15)).fg(Color::Indexed(colour)),
+            ])
+        };
+        frame.render_widget(
+            Paragraph::new(Vec::from_iter(
+                lists::modes(&summary).into_iter().zip([215, 75, 175, 168]).map(mode),
+            )),
+            bars,
+        );
+        let titles = TABS.iter().map(|(tab, title)| format!("{} {title}", *tab as u8 + 1));
+        frame.render_widget(
+            Tabs::new(titles).select(self.tab as usize).highlight_style(Style::new().reversed()),
+            tabs,
+        );
+
+        let mut status =
+            Vec::from_iter(self.entered.iter().map(|(_, name)| format!("only {name}")));
+        match self.tab {
+            _ if self.shows_help => frame.render_widget(Paragraph::new(HELP), body),
+            Tab::Flame => {
+                status.push(self.flame.draw(&self.view, &self.search, body, frame.buffer_mut()))
+            }
+            _ => self.draw_table(frame, body),
+        }
+        status.extend(
+            (self.is_typing || !self.search.is_empty()).then(|| format!("/{}", self.search)),
+        );
+        status.push(if self.message.is_empty() {
+            "? for keys".into()
+        } else {
+            self.message.clone()
+        });
+        frame.render_widget(Paragraph::new(printable(&status.join("  |  "))), bottom);
+    }
+
+    fn draw_table(&mut self, frame: &mut Frame, area: Rect) {
+        let (total, bar_width) = (self.view.total(), if area.width < 70 { 0 } else { 10 });
+        let (first, name, barred) = match (self.tab, self.trail.last()) {
+            (Tab::Functions, None) => ("own", "function".into(), usize::from(self.by_total)),
+            (Tab::Functions, Some(function)) => ("own", format!("around {function}"), 1),
+            (Tab::Containers, _) => ("kernel", "container".into(), 1),
+            _ => ("kernel", "process".into(), 1),
+        };
+        let row = |item: &lists::Item| {
+            let shares = item.weights.map(|weight| ratio(weight, total).unwrap_or(0.0));
+            let [first, all] = shares.map(|share| Line::from(percent(share)).right_aligned());
+            let name = [item.role, &item.name].join(" ").trim_start().to_owned();
+            Row::new([
+                first,
+                all,
+                bar(shares[barred], bar_width).fg(Color::Indexed(244)).into(),
+                name.into(),
+            ])
+        };
+        let header = Row::new([
+            Line::from(first).right_aligned(),
+            Line::from("total").right_aligned(),
+            Line::default(),
+            Line::from(name),
+        ]);
+        let table = Table::new(
+            self.items.iter().map(row),
+            [Length(6), Length(6), Length(bar_width), Fill(1)],
+        );
+        if self.table.selected().is_none() {
+            self.table.select_first();
+        }
+        frame.render_stateful_widget(
+            table.header(header.bold()).row_highlight_style(Style::new().reversed()),
+            area,
+            &mut self.table,
+        );
+    }
+}
+
+#[cfg(test)]
+proptest::proptest! {
+    #![proptest_config(crate::profile::example::seeded())]
+
+    #[test]
+    fn any_keys_at_any_size_leave_a_screen_that_shows_only_the_profiles_text(width in 0..90u16, height in 0..20u16, keys in "[1234jkhl/op?aEX]{0,30}") {
+        use ratatui::crossterm::event::KeyCode;
+        let mut terminal = ratatui::Terminal::new(ratatui::backend::TestBackend::new(width, height)).unwrap();
+        let mut screen = Screen::new(crate::profile::example::mixed());
+        for (index, key) in keys.chars().enumerate() {
+            screen.press(match key { 'E' => KeyCode::Enter, 'X' => KeyCode::Esc, letter => KeyCode::Char(letter) }.into());
+            if index % 7 == 6 {
+                screen.show(crate::profile::example::profile(&[("p\x1b;a\x1b[2J;名前", 1)][..index % 2]));
+            }
+            let drawn = terminal.draw(|frame| screen.draw(frame)).unwrap();
+            proptest::prop_assert!(drawn.buffer.content.iter().all(|cell| !cell.symbol().contains('\x1b')));
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! Takes over the terminal, and gives it back however we end.
+
+use std::io::{self, Write};
+
+use ratatui::DefaultTerminal;
+use ratatui::crossterm::event::{self, Event};
+use ratatui::crossterm::{cursor, execute, terminal};
+use tokio::sync::mpsc;
+
+use super::Screen;
+
+pub struct Terminal(std::mem::ManuallyDrop<DefaultTerminal>);
+
+/// After a hang-up there is nothing to restore, and nowhere to say so.
+fn restore() {
+    let _ = terminal::disable_raw_mode();
+    let _ = execute!(io::stdout(), terminal::LeaveAlternateScreen, cursor::Show);
+}
+
+impl Terminal {
+    pub fn take() -> io::Result<Self> {
+        // A panic's message would vanish with the screen that it was printed on.
+        static HOOK: std::sync::Once = std::sync::Once::new();
+        HOOK.call_once(|| {
+            let usual = std::panic::take_hook();
+            std::panic::set_hook(Box::new(move |panic| {
+                restore();
+                usual(panic);
+            }));
+        });
+        let taken = Self(std::mem::ManuallyDrop::new(ratatui::Terminal::new(
+            ratatui::backend::CrosstermBackend::new(io::stdout()),
+        )?));
+        terminal::enable_raw_mode()?;
+        execute!(
+            io::stdout(),
+            terminal::EnterAlternateScreen,
+            terminal::Clear(terminal::ClearType::All)
+        )?;
+        Ok(taken)
+    }
+
+    pub fn draw(&mut self, screen: &mut Screen) -> io::Result<()> {
+        self.0.draw(|frame| screen.draw(frame))?;
+        io::stdout().flush()
+    }
+}
+
+/// ratatui's own would panic if it could not print.
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        restore();
+    }
+}
+
+/// Keys and changes of size. It ends if the terminal does.
+pub fn events() -> mpsc::Receiver<Event> {
+    let (sender, events) = mpsc::channel(64);
+    std::thread::spawn(move || {
+        while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {}
+    });
+    events
+}

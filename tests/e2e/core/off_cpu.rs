@@ -1,0 +1,20 @@
+use std::time::Duration;
+
+use bpfprof_tests::programs::BLOCKS;
+use bpfprof_tests::{Recorder, Running};
+
+#[test]
+fn a_thread_that_is_blocked_at_the_end_counts_and_one_that_always_was_does_not() {
+    let mut running = Running::start(&BLOCKS.path(), &["stuck", "0"]);
+    std::thread::sleep(Duration::from_millis(200));
+    let recorder = Recorder::start(&["--off-cpu", "-p", &running.pid()]);
+    running.release();
+    std::thread::sleep(Duration::from_secs(1));
+    let recorded = recorder.stop();
+    let folded = recorded.view(&["--value", "off-cpu"]);
+    let asleep = folded.under(&["main", "doze", "__schedule_[k]", "[sleeping]"]) as f64 / 1e6;
+    assert!((0.7..=recorded.figure("duration_seconds")).contains(&asleep), "{folded}");
+    assert!((recorded.figure("off_cpu/sleeping_seconds") - asleep).abs() < 0.1);
+    assert!(folded.under(&["hold"]) == 0 && !folded.text.contains("bpf_"), "{folded}");
+    assert!(recorded.messages.contains("slept throughout"));
+}

@@ -1,0 +1,122 @@
+//! A running agent, and the outage that both the tests and the benchmark put one through.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::path::Path;
+use std::process::{Child, ChildStderr, Command, Stdio};
+use std::time::Duration;
+
+use prost::Message;
+use rustix::process::Signal;
+
+use crate::programs::ALPHA;
+use crate::pyroscope::{DOWN, Server, proto};
+use crate::{Running, running, scratch, wait_until};
+
+pub struct Agent {
+    pub child: Child,
+    messages: BufReader<ChildStderr>,
+    address: String,
+}
+
+impl Agent {
+    /// `command` is bpfprof. Returns once it is sampling.
+    pub fn start(mut command: Command, arguments: &[&str]) -> Self {
+        command.args(["agent", "--metrics", "127.0.0.1:0"]).args(arguments);
+        for proxy in ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"] {
+            command.env_remove(proxy).env_remove(proxy.to_lowercase());
+        }
+        let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
+        let (mut messages, mut text) =
+            (BufReader::new(child.stderr.take().unwrap()), String::new());
+        while !text.contains("note: profiling ") {
+            assert!(messages.read_line(&mut text).unwrap() > 0, "{text}");
+        }
+        let address = text.split_once("http://").unwrap().1.split('/').next().unwrap().into();
+        Self { child, messages, address }
+    }
+
+    pub fn metric(&self, series: &str) -> f64 {
+        let mut socket = std::net::TcpStream::connect(&self.address).unwrap();
+        socket.write_all(b"GET /metrics HTTP/1.1\r\n\r\n").unwrap();
+        let page = std::io::read_to_string(socket).unwrap();
+        page.lines()
+            .find_map(|line| line.strip_prefix(series)?.strip_prefix(' ')?.parse().ok())
+            .unwrap_or_else(|| panic!("no {series} in {page}"))
+    }
+
+    /// Returns its messages since it started.
+    pub fn stop(mut self) -> String {
+        running::signal(&self.child, Signal::TERM);
+        let mut text = String::new();
+        self.messages.read_to_string(&mut text).unwrap();
+        assert!(self.child.wait().unwrap().success(), "{text}");
+        text
+    }
+}
+
+impl Drop for Agent {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+/// The profiles in an agent's folder, the oldest first.
+pub fn kept(folder: &Path) -> Vec<proto::Profile> {
+    let read = |path: std::path::PathBuf| {
+        let mut bytes = Vec::new();
+        flate2::read::GzDecoder::new(std::fs::File::open(path).ok()?)
+            .read_to_end(&mut bytes)
+            .unwrap();
+        proto::Profile::decode(&*bytes).ok()
+    };
+    let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
+    let mut profiles = Vec::from_iter(
+        paths.filter(|it| it.to_str().unwrap().ends_with("Z.pb.gz")).filter_map(read),
+    );
+    profiles.sort_by_key(|profile| profile.time_nanos);
+    profiles
+}
+
+/// Stops the server, and meanwhile kills the agent and starts another. Asserts that every finished
+/// interval then arrives, once and in order, and returns how many there were.
+pub fn survive_outage(binary: &Path, interval: &str, outage: Duration) -> usize {
+    let (server, folder, target) =
+        (Server::start(), scratch(), Running::start(&ALPHA.path(), &["600"]));
+    let options = [
+        "--interval",
+        interval,
+        "-F",
+        "99",
+        "-p",
+        &target.pid(),
+        "--push",
+        &server.url,
+        "--output-dir",
+        folder.path().to_str().unwrap(),
+    ];
+    let start = || Agent::start(crate::recording::plain(binary), &options);
+    let first = start();
+    wait_until("an interval arrives", || first.metric("bpfprof_pushed_intervals_total") > 0.0);
+    server.answer_with(DOWN);
+    std::thread::sleep(outage / 2);
+    drop(first);
+    let second = start();
+    std::thread::sleep(outage / 2);
+    assert!(
+        second.metric("bpfprof_spooled_intervals") >= 3.0
+            && second.metric("bpfprof_push_retries_total") >= 1.0
+    );
+    server.answer_with(200);
+    wait_until("the spool is empty", || second.metric("bpfprof_spooled_intervals") == 0.0);
+    let messages = second.stop();
+    assert!(messages.contains("0 left in the spool, 0 dropped"), "{messages}");
+
+    let (taken, finished) = (server.taken(), kept(folder.path()));
+    assert!(taken.is_sorted_by(|a, b| a < b), "{taken:?}");
+    assert!(
+        finished.iter().all(|it| it.samples.is_empty() || taken.contains(&it.time_nanos)),
+        "{taken:?}"
+    );
+    finished.len()
+}

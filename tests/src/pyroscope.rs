@@ -1,0 +1,147 @@
+//! A stand-in for a Pyroscope server, on loopback.
+
+use std::collections::BTreeMap;
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::{TcpListener, TcpStream};
+use std::sync::atomic::{AtomicU16, Ordering};
+use std::sync::{Arc, Mutex};
+
+use prost::Message;
+
+#[path = "../../profiler-user/src/formats/pprof/proto.rs"]
+pub mod proto;
+
+/// Stand for statuses: it hangs up at once, or never answers.
+pub const DOWN: u16 = 0;
+pub const STALLED: u16 = 1;
+
+/// `PushRequest`, `RawProfileSeries`, `LabelPair` and `RawSample` all have this shape.
+#[derive(Message)]
+struct Fields {
+    #[prost(bytes = "vec", repeated, tag = "1")]
+    first: Vec<Vec<u8>>,
+    #[prost(bytes = "vec", repeated, tag = "2")]
+    second: Vec<Vec<u8>>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Series {
+    pub labels: BTreeMap<String, String>,
+    pub id: String,
+    pub pprof: proto::Profile,
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub line: String,
+    /// With names in lower case.
+    pub headers: BTreeMap<String, String>,
+    pub series: Vec<Series>,
+    pub status: u16,
+}
+
+pub struct Server {
+    pub url: String,
+    status: Arc<AtomicU16>,
+    requests: Arc<Mutex<Vec<Request>>>,
+}
+
+fn read(client: &TcpStream, status: u16) -> Option<Request> {
+    let mut reader = BufReader::new(client);
+    let mut lines = (&mut reader).lines().map_while(Result::ok).take_while(|it| !it.is_empty());
+    let line = lines.next()?;
+    let header = |line: String| {
+        line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.to_owned()))
+    };
+    let headers: BTreeMap<_, _> = lines.filter_map(header).collect();
+    let mut body = Vec::new();
+    flate2::read::GzDecoder::new(reader.take(headers.get("content-length")?.parse().ok()?))
+        .read_to_end(&mut body)
+        .ok()?;
+    let fields = |bytes: &Vec<u8>| Fields::decode(&bytes[..]).unwrap();
+    let text = |bytes: &[Vec<u8>]| String::from_utf8(bytes[0].clone()).unwrap();
+    let series = |series: Fields| {
+        let labels =
+            series.first.iter().map(fields).map(|it| (text(&it.first), text(&it.second))).collect();
+        let raw = fields(&series.second[0]);
+        Series {
+            labels,
+            id: text(&raw.second),
+            pprof: proto::Profile::decode(&raw.first[0][..]).unwrap(),
+        }
+    };
+    Some(Request {
+        line,
+        headers,
+        series: fields(&body).first.iter().map(fields).map(series).collect(),
+        status,
+    })
+}
+
+impl Server {
+    pub fn start() -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}", listener.local_addr().unwrap());
+        let server = Self { url, status: Arc::new(200.into()), requests: Arc::default() };
+        let (status, requests) = (server.status.clone(), server.requests.clone());
+        std::thread::spawn(move || {
+            let mut stalled = Vec::new();
+            for mut client in listener.incoming().flatten() {
+                let status = status.load(Ordering::SeqCst);
+                if status == STALLED {
+                    stalled.push(client);
+                } else if let Some(request) = read(&client, status).filter(|_| status != DOWN) {
+                    // Some servers quote what they refuse.
+                    let body = request.headers.get("authorization").cloned().unwrap_or_default();
+                    requests.lock().unwrap().push(request);
+                    let _ = write!(
+                        client,
+                        "HTTP/1.1 {status} X\r\nConnection: close\r\nContent-Length: {}\r\n\r\n{body}",
+                        body.len()
+                    );
+                }
+            }
+        });
+        server
+    }
+
+    pub fn answer_with(&self, status: u16) {
+        self.status.store(status, Ordering::SeqCst);
+    }
+
+    pub fn requests(&self) -> Vec<Request> {
+        self.requests.lock().unwrap().clone()
+    }
+
+    /// The start of each interval that it took, in the order of their coming.
+    pub fn taken(&self) -> Vec<i64> {
+        self.requests()
+            .iter()
+            .filter(|it| it.status == 200)
+            .map(|it| it.series[0].pprof.time_nanos)
+            .collect()
+    }
+}
+
+impl Series {
+    pub fn text(&self, index: u64) -> &str {
+        str::from_utf8(&self.pprof.strings[index as usize]).unwrap()
+    }
+
+    /// Its stacks in folded form.
+    pub fn folded(&self) -> crate::Folded {
+        let name = |id: &u64| {
+            let function =
+                self.pprof.locations.iter().find(|it| it.id == *id).unwrap().lines[0].function;
+            self.text(self.pprof.functions.iter().find(|it| it.id == function).unwrap().name)
+        };
+        let line = |it: &proto::Sample| {
+            format!(
+                "{} {}\n",
+                Vec::from_iter(it.locations.iter().rev().map(name)).join(";"),
+                it.values[0]
+            )
+        };
+        crate::Folded { text: self.pprof.samples.iter().map(line).collect() }
+    }
+}
