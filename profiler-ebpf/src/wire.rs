@@ -117,6 +117,14 @@ pub mod frame {
 /// The most threads whose time off the CPU is followed at once.
 pub const MAX_BLOCKED_THREADS: u32 = 32_768;
 
+/// A thread's switches are told apart by their place: its instruction and stack pointer.
+pub mod place {
+    pub const COUNT: usize = 8;
+    pub const PREEMPTED: usize = 0;
+    /// For all that come after those in between are taken.
+    pub const OTHERS: usize = COUNT - 1;
+}
+
 /// One thread's time off the CPU. It is sent when the thread comes back from a switch whose stack
 /// was walked, and when it ends.
 #[repr(C)]
@@ -129,9 +137,11 @@ pub struct Blocked {
     /// When it last left the CPU, could run again, and came back. The last two are 0 until then.
     pub times: [u64; 3],
     /// For how many switches that one's stack stands, or 0 if it was not walked.
-    pub weight: u64,
-    /// All its nanoseconds asleep, and waiting for a CPU, in the switches that it has come back from.
-    pub totals: [u64; 2],
+    pub weight: u32,
+    pub place: u32,
+    /// At each place, all its nanoseconds asleep and waiting for a CPU, in the switches that it has
+    /// come back from.
+    pub totals: [[u64; 2]; place::COUNT],
 }
 
 impl Blocked {
@@ -144,8 +154,9 @@ impl Blocked {
         }
         let woken = if woken == 0 { now } else { woken };
         self.times = [left, woken, now];
-        self.totals[0] += woken.saturating_sub(left);
-        self.totals[1] += now.saturating_sub(woken);
+        let totals = &mut self.totals[self.place as usize % place::COUNT];
+        totals[0] += woken.saturating_sub(left);
+        totals[1] += now.saturating_sub(woken);
         true
     }
 }
@@ -163,8 +174,9 @@ pub struct Pace {
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Followed {
     pub blocked: Blocked,
-    /// The first is for preemption, and the others for the places where it sleeps, by their hash.
-    pub paces: [Pace; 8],
+    pub paces: [Pace; place::COUNT],
+    /// The hash of each place, or 0 while it is free.
+    pub hashes: [u32; place::COUNT],
 }
 
 /// One level of the path of a cgroup that userspace has not yet judged.

@@ -43,6 +43,7 @@ pub const ALPHA: Program = Program::new("alpha", "hot.c", "-static -DHOT=alpha_w
 pub const BETA: Program = Program::new("beta", "hot.c", "-static -DHOT=beta_work");
 pub const GAMMA: Program = Program::new("gamma", "hot.c", "-static -DHOT=gamma_work");
 
+pub const CROWD: Program = Program::new("crowd", "crowd.c", "-pthread");
 pub const MIX: Program = Program::new("mix", "mix.c", "");
 pub const INLINED: Program = Program::new("inlined", "inlined.c", "-g");
 pub const TRICKS: Program = Program::new("tricks", "tricks.c", "-pthread");

@@ -77,6 +77,10 @@ fn for_musl(words: &str, architecture: Architecture) -> Result<Command> {
     Ok(command)
 }
 
+pub fn optimized_unit_tests() -> Result<PathBuf> {
+    executable(&mut for_musl("test --release --no-run --package bpfprof", Architecture::NATIVE)?)
+}
+
 pub fn release() -> Result<PathBuf> {
     executable(&mut cargo("build --release --package bpfprof"))
 }

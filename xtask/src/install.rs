@@ -29,24 +29,25 @@ pub fn packages(needs: &[Need]) -> Result<()> {
     Ok(())
 }
 
-/// Runtimes that Debian 12 lacks, in `target/runtimes`.
-pub fn from_conda_forge(packages: &[&str], from_pypi: &[&str]) -> Result<()> {
-    let (folder, wanted) =
-        (target_dir().join("runtimes"), [packages, from_pypi].concat().join(" "));
+/// Programs that Debian 12 lacks, in a folder of `target`.
+pub fn from_conda_forge(name: &str, packages: &[&str], from_pypi: &[&str]) -> Result<()> {
+    let (folder, wanted) = (target_dir().join(name), [packages, from_pypi].concat().join(" "));
     let receipt = folder.join("installed");
     if std::fs::read_to_string(&receipt).is_ok_and(|installed| installed == wanted) {
         return Ok(());
     }
-    ensure!(on_path("micromamba"), "install micromamba, which the tests take these from: {wanted}");
+    ensure!(on_path("micromamba"), "install micromamba, which these come from: {wanted}");
     eprintln!("installing {wanted}");
     command("micromamba create --quiet --yes --channel conda-forge --prefix")
         .arg(&folder)
         .args(packages)
         .read()?;
-    std::process::Command::new(folder.join("bin/python3"))
-        .args(["-m", "pip", "install", "--quiet", "--root-user-action=ignore"])
-        .args(from_pypi)
-        .read()?;
+    if !from_pypi.is_empty() {
+        std::process::Command::new(folder.join("bin/python3"))
+            .args(["-m", "pip", "install", "--quiet", "--root-user-action=ignore"])
+            .args(from_pypi)
+            .read()?;
+    }
     Ok(std::fs::write(receipt, wanted)?)
 }
 

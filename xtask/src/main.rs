@@ -7,6 +7,7 @@ mod ebpf;
 mod guest;
 mod install;
 mod shell;
+mod stress;
 mod test;
 
 use std::ffi::OsString;
@@ -25,8 +26,10 @@ enum Task {
     },
     /// Install what the tests need, and run the lints and every test
     Test(test::Args),
-    /// Measure bpfprof against perf on the same load
+    /// Measure bpfprof against its peers on the same load
     Bench(bench::Args),
+    /// Check that bpfprof stays right on a host at its worst
+    Stress(stress::Args),
     /// Rebuild the committed BPF objects from their source
     BuildEbpf,
     /// Make a tarball and a .deb of the static binary for each architecture, in target/dist
@@ -39,6 +42,7 @@ fn main() -> anyhow::Result<()> {
         Task::Run { .. } => run(std::env::args_os().skip(2).collect()),
         Task::Test(args) => test::run(&args),
         Task::Bench(args) => bench::run(&args),
+        Task::Stress(args) => stress::run(&args),
         Task::BuildEbpf => ebpf::build(),
         Task::Dist => dist::build().map(|folder| println!("{}", folder.display())),
     }
@@ -46,8 +50,18 @@ fn main() -> anyhow::Result<()> {
 
 fn run(arguments: Vec<OsString>) -> anyhow::Result<()> {
     let binary = build::release()?;
-    let unprivileged =
-        ["report", "diff", "manual", "completions", "help", "--help", "-h", "--version", "-V"];
+    let unprivileged = [
+        "report",
+        "diff",
+        "annotate",
+        "manual",
+        "completions",
+        "help",
+        "--help",
+        "-h",
+        "--version",
+        "-V",
+    ];
     let needs_root =
         arguments.first().is_none_or(|first| unprivileged.iter().all(|word| first != word));
     let mut command =

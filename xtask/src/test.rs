@@ -102,6 +102,7 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if args.wants(Part::Host) {
         install::from_conda_forge(
+            "runtimes",
             &["dotnet-sdk=10", "dotnet-runtime=10", "python=3.12", "pip"],
             &["pyroscope-io==1.4.0"],
         )?;

@@ -8,7 +8,7 @@ use aya_ebpf::helpers::generated;
 use aya_ebpf::macros::{map, raw_tracepoint};
 use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
 use aya_ebpf::programs::RawTracePointContext;
-use profiler_ebpf::wire::{Blocked, Followed, Pace, flag, kind};
+use profiler_ebpf::wire::{Blocked, Followed, Pace, flag, kind, place};
 
 use crate::kernel::{Typed, now, on_this_cpu, opaque};
 use crate::task::{self, Ids};
@@ -27,6 +27,8 @@ static THREADS: HashMap<u64, Followed> = HashMap::with_max_entries(1, 0);
 /// By CPU: nonzero while the threads that leave it are followed.
 #[map]
 static FOLLOWING: Array<u32> = Array::with_max_entries(1, 0);
+#[map]
+static EMPTY: Array<Followed> = Array::with_max_entries(1, 0);
 #[map]
 static CPU_PACE: PerCpuArray<Pace> = PerCpuArray::with_max_entries(1, 0);
 
@@ -77,14 +79,17 @@ fn leave(context: &RawTracePointContext) -> Option<()> {
         return None;
     };
     let is_preempted = state == 0 || context.arg::<u64>(0) as u8 != 0;
-    let pace = &mut thread.paces[opaque(if is_preempted { 0 } else { place(task) }) % 8];
+    let index = opaque(if is_preempted { place::PREEMPTED } else { find_place(thread, task) })
+        % place::COUNT;
+    let pace = &mut thread.paces[index];
+    // The first at a place is always walked, so that the place's time has a stack to go to.
+    let is_first = pace.count == 0;
     let mut weight = draw(pace, time, FREE_FOR_A_PLACE);
-    // A thread's first stack is also how userspace learns who it is.
-    if weight != 0 && thread.blocked.times[0] != 0 {
-        weight *= draw(on_this_cpu(&CPU_PACE)?, time, FREE_FOR_A_CPU);
+    if weight != 0 && !is_first {
+        weight = weight.wrapping_mul(draw(on_this_cpu(&CPU_PACE)?, time, FREE_FOR_A_CPU));
     }
     let blocked = &mut thread.blocked;
-    (blocked.tid, blocked.weight) = (ids.tid, weight);
+    (blocked.tid, blocked.weight, blocked.place) = (ids.tid, weight, index as u32);
     blocked.times = [time, if is_preempted { time } else { 0 }, 0];
     (weight != 0).then_some(())?;
 
@@ -106,26 +111,38 @@ fn leave(context: &RawTracePointContext) -> Option<()> {
 
 #[inline(always)]
 fn follow(key: u64, time: u64) -> Option<&'static mut Followed> {
-    let blocked = Blocked { kind: kind::BLOCKED.into(), serial: time, ..Blocked::default() };
-    let _ = THREADS.insert(key, Followed { blocked, ..Followed::default() }, BPF_NOEXIST.into());
-    followed(key)
+    // The stack has no room for a value.
+    let _ = THREADS.insert(key, EMPTY.get(0)?, BPF_NOEXIST.into());
+    let thread = followed(key)?;
+    (thread.blocked.kind, thread.blocked.serial) = (kind::BLOCKED.into(), time);
+    Some(thread)
 }
 
-/// From 1 to 7. A long sleep is then still walked in a thread that switches fast elsewhere.
 #[inline(always)]
-fn place(task: Typed) -> usize {
+fn find_place(thread: &mut Followed, task: Typed) -> usize {
     let registers = task::user_registers(task).map(arch::registers).unwrap_or_default();
-    ((registers.pc ^ registers.sp).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as usize % 7 + 1
+    let hash = ((registers.pc ^ registers.sp.rotate_left(17)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+        >> 32) as u32
+        | 1;
+    // Without branches, since the verifier would check the whole walk after each.
+    let is_zero = |number: u32| opaque((number as usize).wrapping_sub(1)) >> 63;
+    let (mut index, mut is_further) = (1, 1);
+    for other in &thread.hashes[1..place::OTHERS] {
+        is_further &= !(is_zero(*other) | is_zero(*other ^ hash));
+        index += is_further;
+    }
+    thread.hashes[opaque(index) % place::COUNT] = hash;
+    index
 }
 
 /// Counts a switch, and returns the inverse of its chance if it is drawn, or else 0.
 #[inline(always)]
-fn draw(pace: &mut Pace, time: u64, free: u32) -> u64 {
+fn draw(pace: &mut Pace, time: u64, free: u32) -> u32 {
     let window = (time >> WINDOW_BITS) as u32;
     let count = if pace.since == window { pace.count } else { 0 };
     *pace = Pace { since: window, count: count + 1 };
     let odds = count / free + 1;
     // SAFETY: the helper takes no arguments.
     let is_drawn = unsafe { generated::bpf_get_prandom_u32() }.checked_rem(odds) == Some(0);
-    if is_drawn { odds.into() } else { 0 }
+    if is_drawn { odds } else { 0 }
 }

@@ -11,6 +11,9 @@ use crate::{arch, ring};
 /// them is still said to have them below the stack pointer.
 const LOOK_BACK_BYTES: u64 = 128;
 
+/// A top that is further away than this is not that of the stack that we are on.
+const MAX_STACK_BYTES: u64 = 8 << 20;
+
 pub struct Window {
     /// The task's `pt_regs`.
     pub saved: Untyped,
@@ -56,9 +59,9 @@ impl Loop for Sending<'_> {
         let (window, unused) = (&mut *self.0, STACK_PART_BYTES as usize);
         let (next, is_first) = (window.part.start + window.part.length, window.part.length == 0);
         if !window.fill(next) {
-            // Just below the stack pointer there may be no page yet.
+            // There may be no page yet just below the stack pointer, or within a large frame.
             (window.part.start, window.part.length) = (next | (STACK_PART_BYTES - 1), 1);
-            return is_first;
+            return is_first || window.top.wrapping_sub(next) < MAX_STACK_BYTES;
         }
         let left = window.top.saturating_sub(window.part.start).saturating_add(8) & !7;
         let bytes = size_of::<StackPart>() - unused + window.part.length.min(left) as usize;

@@ -146,6 +146,9 @@ pub fn from_ring(cpu: u32, bytes: &[u8], preamble: &mut Preamble) -> Option<(u64
             if stack.words.is_empty() {
                 stack.start = *start;
             }
+            // A page that was never touched is left out.
+            let before = start.checked_sub(stack.start).filter(|it| *it < 1 << 20)?;
+            stack.words.resize(before as usize / 8, 0);
             stack.words.extend_from_slice(words);
             None
         }

@@ -99,6 +99,9 @@ pub struct Capture {
     cpus: BTreeMap<u32, Cpu>,
     ring_bytes: u32,
     sampling: bool,
+    /// Records to deliver as if these CPUs had written them.
+    #[cfg(test)]
+    pub replayed: Vec<(u32, Vec<u8>)>,
 }
 
 impl Capture {
@@ -117,6 +120,8 @@ impl Capture {
             cpus: BTreeMap::new(),
             ring_bytes: rings::bytes_for(settings),
             sampling: false,
+            #[cfg(test)]
+            replayed: Vec::new(),
         };
         capture.add_cpus(&online)?;
         Ok(capture)
@@ -161,6 +166,12 @@ impl Capture {
     /// Passes on all that has arrived, in order for each buffer but not across them.
     pub fn drain(&mut self, mut take: impl FnMut(u64, Event)) {
         self.cpus.values_mut().for_each(|cpu| cpu.drain(&mut take));
+        #[cfg(test)]
+        for (cpu, record) in &self.replayed {
+            event::from_ring(*cpu, record, &mut <_>::default())
+                .into_iter()
+                .for_each(|it| take(it.0, it.1));
+        }
         self.program.flush_log();
     }
 

@@ -1,14 +1,17 @@
 //! Joins the stacks of threads that left the CPU to how long they stayed off it.
 
-use profiler_ebpf::wire;
+use profiler_ebpf::wire::{self, place};
 use rustc_hash::FxHashMap;
 
 use crate::profile::rows::{Key, MAX_ROWS, Rows};
-use crate::profile::{Id, Row, Slice, Task};
+use crate::profile::{Id, Row, Slice, Stack, Task};
 
-/// Estimates from walked stacks are stretched by at most this much to reach a thread's exact total.
-/// A larger gap is some long switch that was not walked, and belongs to none of them.
+/// Where a thread's other places share one total, their estimates are stretched by at most this much
+/// to reach it. A larger gap is some long switch that was not walked, and may belong to none of them.
 const MAX_STRETCH: f64 = 1.25;
+
+/// A thread, a place, and 0 for sleeping or 1 for waiting.
+type Origin = (u32, usize, usize);
 
 enum Half {
     /// For sleeping, and for waiting.
@@ -20,7 +23,8 @@ pub struct OffCpu {
     /// By thread and the time that it left. Either half may come first.
     unmatched: FxHashMap<(u32, u64), Half>,
     /// By thread and serial.
-    totals: FxHashMap<(u32, u64), [u64; 2]>,
+    totals: FxHashMap<(u32, u64), [[u64; 2]; place::COUNT]>,
+    origins: FxHashMap<(Id<Stack>, Id<Task>), Origin>,
     /// Each thread's keys for time that no stack accounts for.
     unknown: FxHashMap<u32, [Key; 2]>,
     rows: Rows,
@@ -28,8 +32,8 @@ pub struct OffCpu {
 
 impl OffCpu {
     pub fn new() -> Self {
-        let (unmatched, totals, unknown) = Default::default();
-        Self { unmatched, totals, unknown, rows: Rows::new(MAX_ROWS) }
+        let (unmatched, totals, origins, unknown) = Default::default();
+        Self { unmatched, totals, origins, unknown, rows: Rows::new(MAX_ROWS) }
     }
 
     /// `start` is the recording's.
@@ -61,33 +65,32 @@ impl OffCpu {
 
     fn add(&mut self, [sleeping, waiting]: [Key; 2], blocked: &wire::Blocked, start: u64) {
         let [left, woken, back] = blocked.times.map(|time| time.saturating_sub(start));
-        self.rows.add_stretch(sleeping, left..woken, blocked.weight);
-        self.rows.add_stretch(waiting, woken..back, blocked.weight);
+        for (why, key) in [sleeping, waiting].iter().enumerate() {
+            self.origins.insert((key.stack, key.task), (blocked.tid, blocked.place as usize, why));
+        }
+        self.rows.add_stretch(sleeping, left..woken, blocked.weight.into());
+        self.rows.add_stretch(waiting, woken..back, blocked.weight.into());
         self.rows.shed(|task| task);
     }
 
-    /// `describe` gives a row's thread, and 0 if it slept or 1 if it waited.
-    pub fn finish(
-        self,
-        duration: u64,
-        describe: impl Fn(Id<crate::profile::Stack>, Id<Task>) -> (u32, usize),
-    ) -> Vec<Row> {
+    pub fn finish(self, duration: u64) -> Vec<Row> {
+        let origin = |row: &Row| self.origins[&(row.stack, row.task)];
         let mut rows = self.rows.finish(duration);
-        // For each thread and reason: the estimate, the exact total, and what its rows come to.
+        // For each origin: the estimate, the exact total, and what its rows come to.
         let mut sums = FxHashMap::<_, [u64; 3]>::default();
-        rows.iter().for_each(|row| {
-            sums.entry(describe(row.stack, row.task)).or_default()[0] += row.events
-        });
+        rows.iter().for_each(|row| sums.entry(origin(row)).or_default()[0] += row.events);
         for ((tid, _), totals) in self.totals {
-            (0..2).for_each(|why| sums.entry((tid, why)).or_default()[1] += totals[why]);
+            for (index, total) in totals.as_flattened().iter().enumerate().filter(|it| *it.1 > 0) {
+                sums.entry((tid, index / 2, index % 2)).or_default()[1] += total;
+            }
         }
         for row in &mut rows {
-            let [estimate, exact, given] = sums.entry(describe(row.stack, row.task)).or_default();
-            let off_cpu =
-                (row.events as f64 * (*exact as f64 / *estimate as f64).min(MAX_STRETCH)) as u64;
+            let [estimate, exact, given] = sums.entry(origin(row)).or_default();
+            let most = if origin(row).1 == place::OTHERS { MAX_STRETCH } else { f64::MAX };
+            let off_cpu = (row.events as f64 * (*exact as f64 / *estimate as f64).min(most)) as u64;
             (*given, *row) = (*given + off_cpu, Row { samples: 0, events: 0, off_cpu, ..*row });
         }
-        for ((tid, why), [_, exact, given]) in sums {
+        for ((tid, _, why), [_, exact, given]) in sums {
             // Less than this is rounding.
             if let (Some(keys), off_cpu @ 1000..) =
                 (self.unknown.get(&tid), exact.saturating_sub(given))
@@ -103,25 +106,27 @@ impl OffCpu {
 }
 
 #[test]
-fn a_threads_total_is_exact_and_what_no_stack_explains_is_unknown() {
+fn a_places_total_is_exact_and_what_no_stack_explains_is_unknown() {
     let keys = |first: usize| {
         [0, 1].map(|why| Key { stack: Id::at(first + why), task: Id::at(0), cpu: None })
     };
-    let by_stack = |exact: u64| {
-        let mut off_cpu = OffCpu::new();
+    let by_stack = |place: usize, exact: u64| {
+        let (mut off_cpu, mut totals) = (OffCpu::new(), [[0; 2]; place::COUNT]);
+        totals[place][0] = exact;
         let blocked = |left, weight| wire::Blocked {
             times: [left, left + 1000, left + 1000],
             weight,
-            totals: [exact, 0],
+            place: place as u32,
+            totals,
             ..Default::default()
         };
         off_cpu.add_stack(0, 5, keys(0), keys(4), 0);
         off_cpu.add_times(blocked(5, 30), 0);
         off_cpu.add_times(blocked(9000, 10), 0);
         off_cpu.add_stack(0, 9000, keys(2), keys(4), 0);
-        let rows = off_cpu.finish(1 << 20, |stack, _| (0, stack.index() % 2));
-        Vec::from_iter(rows.iter().map(|row| (row.stack.index(), row.off_cpu)))
+        Vec::from_iter(off_cpu.finish(1 << 20).iter().map(|row| (row.stack.index(), row.off_cpu)))
     };
-    assert_eq!(by_stack(20_000), [(0, 15_000), (2, 5000)]);
-    assert_eq!(by_stack(90_000), [(0, 37_500), (2, 12_500), (4, 40_000)]);
+    assert_eq!(by_stack(1, 20_000), [(0, 15_000), (2, 5000)]);
+    assert_eq!(by_stack(1, 80_000), [(0, 60_000), (2, 20_000)]);
+    assert_eq!(by_stack(place::OTHERS, 90_000), [(0, 37_500), (2, 12_500), (4, 40_000)]);
 }

@@ -7,9 +7,10 @@ use profiler_ebpf::unwind::{SKIPPED_FRAME, WalkEnd};
 use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, SampleHeader, flag};
 use rustc_hash::FxHashMap;
 
+use super::interpreted;
 use super::locations::Locations;
 use super::off_cpu::OffCpu;
-use super::{interpreted, replaced, start_code};
+use super::stacks::{Doubt, Stacks};
 use crate::capture::{Sample, host};
 use crate::jit;
 use crate::process::{AddressSpace, Region};
@@ -30,19 +31,19 @@ struct SeenTask {
     cgroups: CgroupIds,
 }
 
-/// What only names can settle about how a stack ends.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Doubt {
-    None,
-    /// A walk by frame pointers may have ended in start code, which keeps none.
-    FramePointers {
-        ended_in_zero: bool,
-    },
-    /// A walk by tables had to trust a frame pointer after this many frames, and met a zero
-    /// one or stopped in generated code, as Erlang's stacks do.
-    Guessed {
-        sure_frames: usize,
-    },
+/// What to keep of the samples.
+#[derive(Clone, Copy)]
+pub struct Keep {
+    pub idle: bool,
+    /// For stacks and rows together.
+    pub bytes: usize,
+}
+
+impl Keep {
+    /// They get up to a quarter.
+    fn rows(self) -> usize {
+        MAX_ROWS.min(self.bytes / 4 / 160)
+    }
 }
 
 /// A sample's kernel half, which is named at its own time.
@@ -57,33 +58,33 @@ pub struct Samples {
     /// When sampling began.
     pub start: u64,
     pub count: u64,
-    keep_idle: bool,
+    keep: Keep,
     /// The most frames that the kernel's walkers return.
     kernel_limit: usize,
-    stacks: Interner<(Stack, Doubt)>,
+    stacks: Stacks,
     tasks: Interner<SeenTask>,
     rows: Rows,
     pub off_cpu: OffCpu,
 }
 
 impl Samples {
-    pub fn new(keep_idle: bool) -> Self {
+    pub fn new(keep: Keep) -> Self {
         let limit = host::sysctl("kernel.perf_event_max_stack").unwrap_or(i64::MAX);
         Self {
             start: 0,
             count: 0,
-            keep_idle,
+            keep,
             kernel_limit: MAX_KERNEL_FRAMES.min(limit as usize).max(1),
-            stacks: Interner::default(),
+            stacks: Stacks::new(keep.bytes / 4 * 3),
             tasks: Interner::default(),
-            rows: Rows::new(MAX_ROWS),
+            rows: Rows::new(keep.rows()),
             off_cpu: OffCpu::new(),
         }
     }
 
     /// Returns the samples so far, and goes on from `time` with none.
     pub fn take(&mut self, time: u64) -> Self {
-        std::mem::replace(self, Self { start: time, ..Self::new(self.keep_idle) })
+        std::mem::replace(self, Self { start: time, ..Self::new(self.keep) })
     }
 
     /// `None` for a sample of the idle loop that is not wanted.
@@ -126,7 +127,7 @@ impl Samples {
             interrupt,
             ..Stack::default()
         };
-        let wanted = sample.header.flags & flag::IDLE == 0 || self.keep_idle || interrupt.is_some();
+        let wanted = sample.header.flags & flag::IDLE == 0 || self.keep.idle || interrupt.is_some();
         let generator = locations.jit.number_of(sample.header.pid);
         wanted.then(|| Begun { stack, in_exec: roles.contains(&Role::Loader), generator })
     }
@@ -182,20 +183,18 @@ impl Samples {
         if header.flags & flag::OFF_CPU != 0 {
             let unknown = Stack { frames: vec![locations.user(None)], ..Stack::default() };
             let [keys, unknown] = [(stack, doubt), (unknown, Doubt::None)].map(|(stack, doubt)| {
-                let stack = |why| {
-                    self.stacks.intern((Stack { blocked: Some(why), ..stack.clone() }, doubt))
-                };
+                let stack =
+                    |why| self.stacks.intern(Stack { blocked: Some(why), ..stack.clone() }, doubt);
                 Blocked::ALL.map(stack).map(|id| Key {
-                    stack: Id::at(id.index()),
+                    stack: id,
                     task: Id::at(task.index()),
                     cpu: Some(sample.cpu),
                 })
             });
             return self.off_cpu.add_stack(header.tid, header.time, keys, unknown, self.start);
         }
-        let stack = self.stacks.intern((stack, doubt));
-        let key =
-            Key { stack: Id::at(stack.index()), task: Id::at(task.index()), cpu: Some(sample.cpu) };
+        let stack = self.stacks.intern(stack, doubt);
+        let key = Key { stack, task: Id::at(task.index()), cpu: Some(sample.cpu) };
         self.rows.add(key, header.time.saturating_sub(self.start), header.period);
         self.count += 1;
     }
@@ -284,32 +283,15 @@ impl Samples {
             })
             .collect();
         profile.recording.merged = self.rows.merged();
+        profile
+            .recording
+            .merged
+            .extend(self.stacks.were_cut.then(|| "the outer frames of new stacks".into()));
         profile.rows = self.rows.finish(profile.recording.duration_nanoseconds);
-        let describe = |stack: Id<Stack>, task: Id<Task>| {
-            let why = self.stacks[Id::at(stack.index())].0.blocked;
-            (seen[Id::at(task.index())].tid, why.map_or(0, |why| why as usize))
-        };
-        profile.rows.extend(self.off_cpu.finish(profile.recording.duration_nanoseconds, describe));
+        profile.rows.extend(self.off_cpu.finish(profile.recording.duration_nanoseconds));
         // Samples were kept while their cgroup was too new to judge.
         profile.rows.retain(|row| place(&seen[Id::at(row.task.index())]).is_some());
-        let settle = |(mut stack, doubt): (Stack, Doubt)| {
-            match doubt {
-                Doubt::FramePointers { ended_in_zero }
-                    if start_code::ends(profile, &stack, ended_in_zero) =>
-                {
-                    stack.end = StackEnd::Root
-                }
-                Doubt::Guessed { .. } if start_code::is_named_as_start(profile, &stack) => {
-                    stack.end = StackEnd::Root
-                }
-                Doubt::Guessed { sure_frames } => stack.frames.truncate(sure_frames),
-                _ => {}
-            }
-            stack
-        };
-        let stacks = self.stacks.into_list().into_iter().map(settle).collect();
-        profile.stacks = stacks;
-        replaced::mark_lost_callers(profile);
+        self.stacks.finish(profile);
     }
 }
 

@@ -59,6 +59,13 @@ fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
         last.start
     );
     let mut profile = merge::merge(parts)?;
+    if range.end < 0
+        || range.start
+            > last.start.as_nanosecond() - origin
+                + i128::from(profile.recording.duration_nanoseconds)
+    {
+        log::info!("{} has profiles from {} to {}", folder.display(), first.start, last.start);
+    }
     if narrow.has_offsets() {
         // Offsets count from the oldest file, which may not have been read.
         let delay = (profile.recording.start_unix_nanoseconds - origin as i64).max(0);

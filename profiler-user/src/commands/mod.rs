@@ -13,6 +13,7 @@ mod output;
 mod record;
 mod report;
 mod show;
+mod size;
 mod top;
 
 use std::ffi::OsString;

@@ -11,8 +11,9 @@ use super::{Usage, duration};
 use crate::capture::{Counter, host};
 use crate::formats::Format;
 use crate::jit;
-use crate::profile::Recording;
 use crate::profile::summary::Summary;
+use crate::profile::view::{Options, View};
+use crate::profile::{Recording, Value};
 use crate::target::{self, User};
 use crate::ui::progress::Progress;
 use crate::ui::{self, Verbosity};
@@ -151,7 +152,16 @@ async fn record(args: &Args) -> Result<u8> {
     let summary = Summary { overhead: Some(live::with_own_cost(others)), ..Summary::of(&profile) };
     outputs.write_summary(|| &summary);
     if !args.verbosity.quiet {
-        ui::say(&ui::summary::text(&profile, &summary, drawing.view(), &outputs.written, &notices));
+        // The rest of the summary is about time on the CPU.
+        let on_cpu = (view.value != Value::Cpu)
+            .then(|| View::of(&drawing.profile, &Options { value: Value::Cpu, ..view }));
+        ui::say(&ui::summary::text(
+            &profile,
+            &summary,
+            on_cpu.as_ref().unwrap_or_else(|| drawing.view()),
+            &outputs.written,
+            &notices,
+        ));
     }
     let status = ending.command_status().await;
     outputs.finish().map(|()| status)

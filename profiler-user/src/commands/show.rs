@@ -92,7 +92,7 @@ impl Show {
             true => {
                 "--value wall adds up time, and this event is not time\n  record with -e cpu-clock"
             }
-            false => "--value needs time off the CPU\n  record with --off-cpu",
+            false => "--value needs time off the CPU in every profile\n  record with --off-cpu",
         };
         ensure!(recording.has(self.value), Usage(why.into()));
         Ok(())

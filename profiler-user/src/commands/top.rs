@@ -8,6 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use ratatui::crossterm::event::Event;
 use rustix::process::{Signal, getpid, kill_process};
+use tokio::signal::unix::SignalKind;
 
 use super::live::{self, DEFAULT_HERTZ, Ending, Plan, Sampling, Session};
 use super::output::Destination;
@@ -128,9 +129,13 @@ async fn interact(mut screen: Screen, live: &mut Option<Live>, ending: &mut Endi
     let take =
         || Terminal::take().context("cannot use this terminal; for plain tables, add `| cat`");
     let (mut terminal, mut events) = (take()?, terminal::events());
+    let mut quit = tokio::signal::unix::signal(SignalKind::quit())?;
     while terminal.draw(&mut screen).is_ok() {
         let wish = tokio::select! {
             profile = next(live, ending) => profile?.map_or(Some(Wish::Quit), |it| { screen.show(it); None }),
+            _ = quit.recv() => Some(Wish::Quit),
+            // A terminal can go without a signal, and then only drawing tells.
+            () = tokio::time::sleep(2 * REFRESH) => None,
             event = events.recv() => match event {
                 Some(Event::Key(key)) => screen.press(key),
                 Some(_) => None,

@@ -13,12 +13,12 @@ pub fn on_stacks(ends: [f64; 3]) -> impl Iterator<Item = Warning> {
         (
             StackEnd::Broken,
             "broken-stacks",
-            "could not be walked to their root; code with no unwind table, and all code under --unwind fp, needs frame pointers (-fno-omit-frame-pointer; JVM: -XX:+PreserveFramePointer)",
+            "could not be walked to their root; code with no unwind table, and all code under --unwind fp, needs frame pointers (-fno-omit-frame-pointer; JVM: -XX:+PreserveFramePointer), and a new process's first stacks must be under 64 KiB",
         ),
         (
             StackEnd::Truncated,
             "truncated-stacks",
-            "were too deep; their inner frames stand under [truncated]",
+            "were too deep or past --memory-limit; their inner frames stand under [truncated]",
         ),
     ];
     advice.into_iter().filter_map(move |(end, code, advice)| {

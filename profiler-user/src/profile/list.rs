@@ -113,6 +113,14 @@ impl<T: Hash + Eq> Interner<T> {
         Id::at(self.0.insert_full(item).0)
     }
 
+    pub fn contains(&self, item: &T) -> bool {
+        self.0.contains(item)
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn into_list(self) -> List<T> {
         self.0.into_iter().collect()
     }

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use bpfprof_tests::programs::{ALPHA, DEEP};
+use bpfprof_tests::programs::{ALPHA, CROWD, DEEP};
 use bpfprof_tests::recording::{binary, plain};
 use bpfprof_tests::{Recorder, Running, record, scratch, succeed};
 use rustix::process::Signal;
@@ -76,4 +76,32 @@ fn progress_and_colour_show_only_on_a_terminal() {
     assert!(!in_terminal("1").contains("\x1b[1m"));
     let piped = record(&["-d", "300ms", "-p", &target.pid()]).messages;
     assert!(!piped.contains(['\x1b', '\r']) && piped.contains("alpha_work"), "{piped}");
+}
+
+#[test]
+fn at_the_memory_limit_stacks_lose_outer_frames_and_totals_stay() {
+    let target = Running::start(&CROWD.path(), &["stacks", "20"]);
+    let recorded = bpfprof_tests::record(&[
+        "-d",
+        "1",
+        "-F",
+        "4999",
+        "--memory-limit",
+        "200K",
+        "-p",
+        &target.pid(),
+    ]);
+    assert!(
+        recorded.warning("detail-merged").is_some_and(|it| it.contains("outer frames")),
+        "{}",
+        recorded.messages
+    );
+    assert_eq!(recorded.folded.total(), recorded.total("sent"));
+    let folded = &recorded.folded;
+    assert!(
+        folded.share_under(&["work"]) > 0.9
+            && folded.share_under(&["[truncated]", "work"]) > 0.3
+            && folded.under(&["main", "work"]) > 100,
+        "{folded}"
+    );
 }

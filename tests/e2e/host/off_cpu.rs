@@ -29,6 +29,10 @@ fn in_a_storm_of_switches_few_are_walked_and_the_total_stays_exact() {
         recorded.view(&["--value", "wall", "--interrupts", "inline", "--group-by", "thread"]);
     let first =
         by_thread.weight_where(|frames| frames[0].starts_with("[thread blocks")) as f64 / 1e6;
+    assert!(
+        (wall(&recorded).under(&["doze", "[sleeping]"]) as f64 / 1e6 - 1.0).abs() < 0.01,
+        "{by_thread}"
+    );
     assert!((first - 2.0).abs() < 0.12, "{first}\n{by_thread}");
     assert!(
         wall(&recorded).under(&["trade"]) > 750_000 && recorded.total("sent") < 8000,

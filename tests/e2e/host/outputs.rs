@@ -51,7 +51,7 @@ fn the_picture_says_what_it_shows() {
     };
     let host = fs::read_to_string("/proc/sys/kernel/hostname").unwrap();
     assert!(words("subtitle").starts_with(&format!("{} · cpu-clock at 997 Hz for ", host.trim())));
-    assert!(words("legend").starts_with("userinlinedkernelinterrupt"));
+    assert!(words("legend").starts_with("userinlinedJIT or interpretedkernelinterrupt"));
     assert!(words("frames").contains("alpha_work"));
 }
 

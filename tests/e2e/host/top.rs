@@ -70,7 +70,9 @@ fn the_hot_function_comes_first_and_each_key_does_its_part() {
 #[test]
 fn a_stored_profile_opens_and_every_ending_restores_the_terminal() {
     let recorded = record(&["--", &ALPHA.path(), "0.2"]);
-    for signal in [None, Some(Signal::TERM), Some(Signal::HUP), Some(Signal::INT)] {
+    for signal in
+        [None, Some(Signal::TERM), Some(Signal::HUP), Some(Signal::INT), Some(Signal::QUIT)]
+    {
         let mut top = Terminal::start(&mut bpfprof(&["top", &recorded.profile()]));
         top.expect(&["command alpha", "alpha_work"]);
         match signal {

@@ -14,6 +14,14 @@ fn processes_that_live_for_milliseconds_get_whole_stacks() {
 }
 
 #[test]
+fn a_first_stack_is_whole_across_pages_that_were_never_touched() {
+    let program = Program::new("untouched", "untouched.c", "").path();
+    let folded =
+        record(&["--", "sh", "-c", "for round in $(seq 50); do $0; done", &program]).folded;
+    assert!(folded.only(&["brief"]).share_under(&["_start", "main"]) > 0.97, "{folded}");
+}
+
+#[test]
 fn go_keeps_its_callers_in_leaves_and_through_c() {
     let recorded = record(&["-U", "--", &Program::new("go-calls", "calls.go", "").path()]);
     let folded = &recorded.folded;

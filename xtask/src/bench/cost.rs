@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 
 const BPF_ENABLE_STATS: i32 = 32;
 const PERF_EVENT_PROGRAM: u64 = 7;
-const WATCH_INTERVAL: Duration = Duration::from_millis(10);
+const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Default)]
 pub struct Cost {
@@ -18,6 +18,8 @@ pub struct Cost {
     pub cpu_seconds: f64,
     pub bpf_seconds: f64,
     pub bpf_runs: u64,
+    /// When its sampler was last seen to run.
+    pub last_run: Option<SystemTime>,
     /// The largest sum, at one moment, of the processes' memory, perf buffers and BPF maps.
     pub peak_bytes: u64,
 }
@@ -136,6 +138,9 @@ fn watch(root: u32, cost: &mut Cost) -> Vec<u32> {
     }
     cost.peak_bytes = cost.peak_bytes.max(bytes + maps.values().sum::<u64>());
     cost.bpf_seconds = cost.bpf_seconds.max(nanoseconds as f64 / 1e9);
+    if runs > cost.bpf_runs {
+        cost.last_run = Some(SystemTime::now());
+    }
     cost.bpf_runs = cost.bpf_runs.max(runs);
     found
 }

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bpfprof_tests::Running;
 
-use super::Args;
-use super::pipeline::{self, Contest};
+use super::loads::{Kind, Load, SERVICE};
+use super::{Args, spread, tools};
 use crate::shell::{Run, cargo, command, target_dir};
 
 fn folder() -> PathBuf {
@@ -26,7 +26,7 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     let (program, work) = (folder().join("release/bpfprof"), tempfile::tempdir()?);
     let mut record = std::process::Command::new(binary);
     record
-        .args(["-q", "-o", "input.pb.gz", "--", &pipeline::SERVICE.path(), "2"])
+        .args(["-q", "-o", "input.pb.gz", "--", &SERVICE.path(), "2"])
         .current_dir(&work)
         .read()?;
     let mut load = command("sh -c");
@@ -34,14 +34,18 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
         .arg(&program);
     let load = Running::spawn(load.current_dir(&work));
     let title = format!("A {} MB debug build at 999 Hz", program.metadata()?.len() / 1_000_000);
-    let contest = Contest {
-        title,
-        ours: "-F 999",
-        perf: "-g -F 999",
-        script: "--inline",
-        targets: [None, Some(0.25), None],
-    };
-    pipeline::compare_once(args, binary, &contest)?;
+    let scripts = [
+        format!("{} -a -F 999 -- ./timer", binary.display()),
+        tools::perf_script("-g -F 999", "--inline"),
+    ];
+    let nothing_else = Load::start(Kind::Idle)?;
+    let seconds =
+        |script| anyhow::Ok(tools::run(script, args.seconds, &nothing_else)?.seconds_after);
+    let pairs: Vec<_> = (0..args.rounds)
+        .map(|_| Ok((seconds(&scripts[0])?, seconds(&scripts[1])?)))
+        .collect::<Result<_>>()?;
+    spread::heading(&title, "bpfprof", "perf");
+    spread::row("end of sampling to graph, s", &pairs, Some(0.25));
     drop(load);
     Ok(())
 }

@@ -4,9 +4,11 @@ mod always_on;
 mod cost;
 mod debug_build;
 mod diff_trial;
-mod pipeline;
+mod loads;
+mod peers;
 mod reports;
 mod spread;
+mod tools;
 mod walker;
 
 use std::path::PathBuf;
@@ -19,12 +21,12 @@ use crate::{build, install};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
-    /// From the start to a flame graph, against perf
-    Pipeline,
+    /// From the start to a flame graph, against every peer on every load
+    Peers,
+    /// The whole cost of a recording with the defaults, and what its summary says of that
+    Defaults,
     /// The BPF program's time for a sample, against the kernel's walker
     Walker,
-    /// Whole stacks of code without frame pointers, against perf's DWARF mode
-    Tables,
     /// A flame graph with inlined frames of a large debug build, against perf
     DebugBuild,
     /// Large folded files against inferno, and a large page in Chromium
@@ -42,8 +44,11 @@ pub struct Args {
     /// Run only these parts
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
+    /// Compare the peers only on these loads
+    #[arg(long, value_delimiter = ',')]
+    loads: Vec<loads::Kind>,
     /// How often each tool runs; they alternate
-    #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
+    #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
     /// How long each run samples
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
@@ -63,14 +68,14 @@ pub fn run(args: &Args) -> Result<()> {
     let Some(binary) = &args.binary else { return prepare_and_run_as_root(args) };
     ensure!(is_root(), "the benchmark needs root");
 
-    if args.wants(Part::Pipeline) {
-        pipeline::compare(args, binary)?;
+    if args.wants(Part::Peers) {
+        peers::compare(args, binary)?;
     }
     if args.wants(Part::Walker) {
         walker::compare(args, binary)?;
     }
-    if args.wants(Part::Tables) {
-        pipeline::compare_without_frame_pointers(args, binary)?;
+    if args.wants(Part::Defaults) {
+        peers::whole_cost(binary)?;
     }
     if args.wants(Part::Reports) {
         reports::compare(args, binary)?;
@@ -101,10 +106,22 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
     if !tools.join("bin/inferno-flamegraph").exists() {
         cargo("install inferno --locked --version 0.12.8 --root").arg(&tools).run()?;
     }
+    if args.wants(Part::Peers) {
+        install::packages(&[("bpftrace", "bpftrace"), ("redis-server", "redis-server")])?;
+        install::from_conda_forge("peers", &["samply=0.13"], &[])?;
+        if !tools.join("bin/probee").exists() {
+            cargo("install profile-bee --locked --version 0.3.13 --no-default-features --features tui --root").arg(&tools).run()?;
+        }
+    }
     if args.wants(Part::DebugBuild) {
         debug_build::build()?;
     }
-    let path = format!("PATH={}:{}", tools.join("bin").display(), std::env::var("PATH")?);
+    let path = format!(
+        "PATH={}:{}:{}",
+        tools.join("bin").display(),
+        std::env::var("PATH")?,
+        target_dir().join("peers/bin").display()
+    );
     let mut again = as_root(&[path], std::env::current_exe()?);
     again
         .args(std::env::args_os().skip(1))

@@ -17,16 +17,17 @@ fn nanoseconds(binary: &Path, options: &str) -> Result<f64> {
 }
 
 pub fn compare(args: &Args, binary: &Path) -> Result<()> {
-    for (ours, peer, names, target) in [
-        ("--unwind fp", "--kernel-walker", ["fp", "kernel's"], None),
-        ("--unwind auto", "--unwind fp", ["auto", "fp"], Some(2.0)),
+    for (ours, peer, names, targets) in [
+        ("--unwind fp", "--kernel-walker", ["fp", "kernel's"], [Some(1.0), Some(0.6), None]),
+        ("--unwind auto", "--unwind fp", ["auto", "fp"], [Some(2.0); 3]),
+        ("--name no-such-name", "", ["rejected", "kept"], [Some(0.1); 3]),
     ] {
         spread::heading(
             "BPF time a sample, ns (the kernel's walker stops at 127 frames)",
             names[0],
             names[1],
         );
-        for depth in [32, 100, 300] {
+        for (depth, target) in [32, 100, 300].into_iter().zip(targets) {
             // `main`, its caller and `bottom` are frames too.
             let _load = Running::start(
                 "taskset",

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use super::duration;
 use super::live::{self, Ending, Plan, Sampling, Session};
+use super::{duration, size};
 use crate::capture::host;
 use crate::formats::pyroscope::MAX_LABEL_BYTES;
 use crate::profile::text::count;
@@ -45,10 +45,10 @@ pub struct Args {
     #[arg(long, value_name = "DIR")]
     output_dir: Option<PathBuf>,
     /// The most that they may take: 500M, 2G
-    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = size)]
+    #[arg(long, value_name = "SIZE", default_value = "1G", requires = "output_dir", value_parser = size::bytes)]
     max_size: u64,
     /// How long they are kept
-    #[arg(long, value_name = "T", default_value = "7d", value_parser = duration::positive)]
+    #[arg(long, value_name = "T", default_value = "7d", requires = "output_dir", value_parser = duration::positive)]
     max_age: Duration,
     #[command(flatten)]
     server: server::Options,
@@ -59,7 +59,7 @@ pub struct Args {
     #[arg(long, value_name = "DIR", requires = "push")]
     spool_dir: Option<PathBuf>,
     /// The most that they may take there
-    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = size)]
+    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = size::bytes)]
     spool_size: u64,
     #[command(flatten)]
     sampling: Sampling,
@@ -71,20 +71,6 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
     Some(duration::offset(text)?)
         .filter(|it| it.as_millis() >= 100)
         .ok_or("it must be at least 100ms")
-}
-
-fn size(text: &str) -> Result<u64, &'static str> {
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let unit = unit.to_uppercase();
-    let power = ["", "K", "M", "G", "T"]
-        .iter()
-        .position(|it| *it == unit.trim_end_matches('B').trim_end_matches('I'));
-    let bytes = number
-        .parse::<f64>()
-        .ok()
-        .zip(power)
-        .map(|(number, power)| number * 1024f64.powi(power as i32));
-    bytes.filter(|it| *it >= 1.0).map(|it| it as u64).ok_or("write a size such as 500M or 2G")
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {
@@ -207,12 +193,7 @@ async fn record(args: &Args) -> Result<()> {
 }
 
 #[test]
-fn sizes_and_labels_are_checked() {
-    assert_eq!(
-        ["512", "1.5k", "2MiB", "1GB"].map(|it| size(it).unwrap()),
-        [512, 1536, 2 << 20, 1 << 30]
-    );
-    assert!(["", "0", "-1M", "M", "1X", "inf"].iter().all(|it| size(it).is_err()));
+fn labels_are_checked() {
     assert_eq!(label("env=a=b"), Ok(("env".into(), "a=b".into())));
     assert!(["env", "=a", "1a=b", "__name__=x", "a-b=c", "a="].iter().all(|it| label(it).is_err()));
 }

@@ -78,7 +78,9 @@ impl Pusher {
                 Ok(Err(Failure::Passing(why, asked))) => {
                     self.metrics.add(Metric::Retries, 1);
                     if wait == FIRST_WAIT {
-                        log::info!("cannot push: {why}; profiles are kept and sent later");
+                        log::info!(
+                            "cannot push: {why}; profiles are kept and sent later; if this lasts, check --push and its http or https"
+                        );
                     }
                     // So that a fleet does not come back all at once.
                     let spread = 0.75

@@ -7,6 +7,7 @@ use anyhow::Result;
 
 use crate::capture::{Counter, host};
 use crate::commands::debug_dirs::DebugDirs;
+use crate::commands::size;
 use crate::jit::Attach;
 use crate::profile::Rate;
 use crate::target::{Request, Target};
@@ -20,7 +21,7 @@ pub struct Sampling {
     /// One sample every N events, instead of a frequency
     #[arg(short = 'c', long, value_name = "N", conflicts_with = "frequency", value_parser = clap::value_parser!(u64).range(1..1 << 62))]
     period: Option<u64>,
-    /// cycles, cpu-clock, instructions, cache-misses, branch-misses, page-faults or context-switches, perhaps with :u (user only), :k (kernel only) or :p (least skid) [default: cycles, or else cpu-clock]
+    /// cycles, cpu-clock, instructions, cache-misses, branch-misses, page-faults or context-switches, perhaps with :u (user only), :k (kernel only) or :p (least skid) [default: cycles, or else cpu-clock; cpu-clock for agent and --off-cpu]
     #[arg(short, long, value_name = "E")]
     pub event: Option<Counter>,
     #[command(flatten)]
@@ -37,6 +38,9 @@ pub struct Sampling {
     /// Keep the idle loop's samples
     #[arg(long)]
     pub idle: bool,
+    /// The memory for a profile's stacks and rows; past it, detail is given up and totals stay
+    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = size::bytes)]
+    pub memory_limit: u64,
     /// Which running JVM and .NET processes to ask for their functions' names
     #[arg(long, value_name = "WHICH", default_value = "targets")]
     attach: Attach,

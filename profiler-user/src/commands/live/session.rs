@@ -7,7 +7,7 @@ use tokio::time::{Instant, sleep_until};
 
 use super::sampling::{Sampling, Unwind};
 use crate::capture::{Capture, Counter, Marks, Settings, Totals, Tracing, host};
-use crate::collect::Collector;
+use crate::collect::{Collector, Keep};
 use crate::jit::{self, Jit};
 use crate::profile::text::count;
 use crate::profile::{Overhead, Profile, Recording, Warning};
@@ -92,8 +92,8 @@ impl Session {
             may_ask: sampling.may_attach(target),
             keep_code: plan.keep_code,
         });
-        let collector =
-            Collector::new(target, cgroups, kernel, sampling.idle, namer, jit, &mut capture);
+        let keep = Keep { idle: sampling.idle, bytes: sampling.memory_limit as usize };
+        let collector = Collector::new(target, cgroups, kernel, keep, namer, jit, &mut capture);
         Ok(Self {
             capture,
             collector,
@@ -198,7 +198,7 @@ fn describe(profile: &mut Profile, common: &Recording, capture: &Capture, report
     if !recording.merged.is_empty() {
         let merged = recording.merged.join(" and ");
         let message = format!(
-            "{merged} were merged to bound memory; totals are exact, and a shorter recording keeps the detail"
+            "{merged} were merged to bound memory; totals are exact, and a shorter recording or a higher --memory-limit keeps more detail"
         );
         recording.warnings.push(Warning::new("detail-merged", message));
     }

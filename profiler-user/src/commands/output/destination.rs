@@ -10,9 +10,10 @@ use std::{fmt, io};
 
 use anyhow::{Result, anyhow, ensure};
 use rustix::fs::{
-    AtFlags, FileType, Mode, OFlags, Stat, fstat, openat, readlinkat, renameat, statat, unlinkat,
+    AtFlags, FileType, Mode, OFlags, Stat, fstat, openat, readlinkat, renameat, statat,
 };
 
+use super::draft::Draft;
 use crate::target::User;
 
 const MAX_LINKS: usize = 16;
@@ -94,14 +95,14 @@ impl Destination {
             Kind::File(entry) => {
                 // Gzip here means a stored profile, which tells much about the host.
                 let is_profile = bytes.starts_with(&[0x1f, 0x8b]);
-                let (mut file, draft) =
-                    entry.create_draft(if is_profile { 0o600 } else { 0o666 })?;
-                file.write_all(bytes)?;
+                let mut draft =
+                    Draft::create(&entry.folder, if is_profile { 0o600 } else { 0o666 })?;
+                draft.file.write_all(bytes)?;
                 if let Some(user) = User::behind_sudo() {
                     // Some file systems have no owners.
-                    let _ = std::os::unix::fs::fchown(&file, Some(user.uid), Some(user.gid));
+                    let _ = std::os::unix::fs::fchown(&draft.file, Some(user.uid), Some(user.gid));
                 }
-                return Ok(Staged { path: &self.path, draft: Some(draft) });
+                return Ok(Staged { path: &self.path, draft: Some((entry, draft)) });
             }
         };
         match streamed {
@@ -184,50 +185,27 @@ impl Entry {
 
     /// Proves by trying that a file can be made here.
     fn into_file(self) -> Result<Kind> {
-        self.create_draft(0o600)?.0.write_all(b"\n")?;
+        Draft::create(&self.folder, 0o600)?.file.write_all(b"\n")?;
         Ok(Kind::File(self))
-    }
-
-    fn create_draft(&self, mode: u32) -> Result<(File, Draft<'_>)> {
-        let mut random = [0; 8];
-        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::INSECURE)?;
-        let name = format!(".bpfprof-{:016x}", u64::from_ne_bytes(random));
-        let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
-        let file = openat(&self.folder, &name, flags, Mode::from_raw_mode(mode))?;
-        Ok((file.into(), Draft { entry: self, name }))
-    }
-}
-
-/// A file under a random name, which is removed unless it has been renamed.
-struct Draft<'a> {
-    entry: &'a Entry,
-    name: String,
-}
-
-impl Drop for Draft<'_> {
-    fn drop(&mut self) {
-        let _ = unlinkat(&self.entry.folder, &self.name, AtFlags::empty());
     }
 }
 
 /// Output that has been written in full. Each way to finish it returns the name that it got.
 pub struct Staged<'a> {
     path: &'a Path,
-    draft: Option<Draft<'a>>,
+    draft: Option<(&'a Entry, Draft<'a>)>,
 }
 
 impl Staged<'_> {
     pub fn replace(self) -> Result<String> {
-        if let Some(Draft { entry, name }) = &self.draft {
-            renameat(&entry.folder, name, &entry.folder, &entry.name)?;
+        if let Some((entry, draft)) = self.draft {
+            draft.publish(&entry.name)?;
         }
         Ok(self.path.display().to_string())
     }
 
     pub fn replace_keeping_old(self) -> Result<String> {
-        if let Some(Draft { entry, .. }) =
-            self.draft.as_ref().filter(|it| it.entry.status().is_some())
-        {
+        if let Some((entry, _)) = self.draft.as_ref().filter(|it| it.0.status().is_some()) {
             let mut old = entry.name.clone();
             old.push(".old");
             renameat(&entry.folder, &entry.name, &entry.folder, old)?;
@@ -236,14 +214,12 @@ impl Staged<'_> {
     }
 
     /// Leaves a file that has the name already, and takes `new-NAME` instead.
-    pub fn place_beside(self) -> Result<String> {
-        let Some(Draft { entry, name }) =
-            self.draft.as_ref().filter(|it| it.entry.status().is_some())
-        else {
+    pub fn place_beside(mut self) -> Result<String> {
+        let Some((entry, draft)) = self.draft.take_if(|it| it.0.status().is_some()) else {
             return self.replace();
         };
         let beside = format!("new-{}", entry.name.display());
-        renameat(&entry.folder, name, &entry.folder, &beside)?;
+        draft.publish(beside.as_ref())?;
         Ok(beside)
     }
 }

@@ -1,6 +1,7 @@
 //! Writes a command's results, each whole or not at all.
 
 mod destination;
+mod draft;
 mod open;
 
 use std::path::PathBuf;

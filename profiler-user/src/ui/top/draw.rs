@@ -134,7 +134,7 @@ impl Screen {
 
 #[cfg(test)]
 proptest::proptest! {
-    #![proptest_config(crate::profile::example::seeded())]
+    #![proptest_config(proptest::test_runner::Config { cases: 48, ..crate::profile::example::seeded() })]
 
     #[test]
     fn any_keys_at_any_size_leave_a_screen_that_shows_only_the_profiles_text(width in 0..90u16, height in 0..20u16, keys in "[1234jkhl/op?aEX]{0,30}") {

@@ -1,0 +1,53 @@
+//! What no event reports, and so is looked at now and then.
+
+use super::{Collector, Step};
+use crate::capture::{self, Capture};
+use crate::process::Change;
+use crate::target::procfs;
+
+impl Collector {
+    pub(super) fn watch_limits(&mut self) {
+        let Some((throttling, seen)) = &mut self.throttling else { return };
+        for (ids, watched) in seen.iter_mut().filter(|(_, watched)| !**watched) {
+            if self.cgroups.place(ids).is_some_and(|place| place.wanted) {
+                throttling
+                    .watch(&self.cgroups.levels_in(throttling.hierarchy, ids).unwrap_or_default());
+                *watched = true;
+            }
+        }
+    }
+
+    pub(super) fn do_chores(&mut self, capture: &mut Capture) {
+        if capture.follow_hotplug() {
+            self.timeline.push(capture::now(), Step::Process(Change::Blind));
+            self.blind = true;
+        }
+        let puzzling = std::mem::take(&mut self.puzzling);
+        if std::mem::take(&mut self.blind) {
+            self.scan(capture);
+        } else {
+            // Moving a mapping with `mremap` leaves no record.
+            for pid in puzzling {
+                let before = capture::now();
+                if let Some(change) = Change::snapshot(pid, &mut self.files) {
+                    self.timeline.push(before, Step::Looking { pid });
+                    self.timeline.push(capture::now(), Step::Looked(change));
+                }
+            }
+        }
+        for pid in std::mem::take(&mut self.shrunk) {
+            let before = capture::now();
+            if procfs::Process::open(pid).is_none_or(|process| !process.is_running()) {
+                self.generating.remove(&pid);
+                self.timeline.push(before, Step::Process(Change::Gone { pid }));
+            }
+        }
+        self.throttling.iter_mut().for_each(|(throttling, _)| throttling.update());
+        self.files.sweep();
+        self.locations.names.send(&self.files);
+        self.locations.names.receive();
+        self.locations.jit.fetch_code();
+        self.locations.name_generated(false);
+        self.samples.shed();
+    }
+}

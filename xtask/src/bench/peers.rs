@@ -1,0 +1,148 @@
+//! Every tool on every load, and the targets that follow from that.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use clap::ValueEnum;
+use serde_json::Value;
+
+use super::loads::{Kind, Load};
+use super::spread::{Spread, verdict};
+use super::tools::{self, ALL, Outcome, Tool};
+use super::{Args, cost};
+
+const MEBIBYTE: f64 = (1 << 20) as f64;
+/// A peer's stacks count as equally whole if they are within this share of ours.
+const AS_WHOLE: f64 = 0.05;
+
+type Measure = fn(&Outcome) -> f64;
+const CPU: Measure = |it| it.cost.cpu_seconds;
+const IN_BPF: Measure = |it| it.cost.bpf_seconds;
+const ALL_CPU: Measure = |it| it.cost.cpu_seconds + it.cost.bpf_seconds;
+const BEFORE: Measure = |it| it.seconds_before;
+const AFTER: Measure = |it| it.seconds_after;
+const MEMORY: Measure = |it| it.cost.peak_bytes as f64 / MEBIBYTE;
+const WHOLE: Measure = |it| it.whole;
+
+/// Each tool's rounds, in the order of [`Tool`].
+struct Results(Vec<Vec<Outcome>>);
+
+impl Results {
+    /// Not a number for a tool that did not run.
+    fn median(&self, tool: Tool, measure: Measure) -> f64 {
+        let rounds = &self.0[tool as usize];
+        if rounds.is_empty() { f64::NAN } else { Spread::of(rounds.iter().map(measure)).median() }
+    }
+
+    fn judge(&self, what: &str, measure: Measure, ours: Tool, peers: &[Tool], target: f64) {
+        let best = peers.iter().map(|peer| (self.median(*peer, measure), ALL[*peer as usize].1));
+        match best.filter(|it| it.0.is_finite()).min_by(|a, b| a.0.total_cmp(&b.0)) {
+            Some((theirs, name)) => {
+                let ratio = self.median(ours, measure) / theirs;
+                println!("  {what}: {ratio:.2} of {name}'s{}", verdict(target, ratio <= target));
+            }
+            None => println!("  {what}: no peer to hold it against"),
+        }
+    }
+}
+
+pub fn compare(args: &Args, binary: &Path) -> Result<()> {
+    for &kind in if args.loads.is_empty() { Kind::value_variants() } else { &args.loads } {
+        let load = Load::start(kind)?;
+        for hertz in [99, 999] {
+            let (mut results, mut paces) = (Results(vec![Vec::new(); ALL.len()]), Vec::new());
+            for _ in 0..args.rounds {
+                let (progress, start) = (load.progress()?, Instant::now());
+                std::thread::sleep(Duration::from_secs(args.seconds.into()));
+                paces.push((load.progress()? - progress) / start.elapsed().as_secs_f64());
+                for (tool, _) in ALL {
+                    let script = tool.script(binary, hertz, args.seconds, &load);
+                    results.0[tool as usize]
+                        .extend(script.map(|it| tools::run(&it, args.seconds, &load)).transpose()?);
+                }
+            }
+            let name =
+                kind.to_possible_value().map(|it| it.get_name().to_owned()).unwrap_or_default();
+            println!("\n{name} at {hertz} Hz, for {} s", args.seconds);
+            print(&results, Spread::of(paces).median());
+            judge(&results, kind);
+        }
+    }
+    Ok(())
+}
+
+fn print(results: &Results, usual_pace: f64) {
+    println!(
+        "  {:<20}{:>8}{:>8}{:>8}{:>8}{:>8}{:>8}{:>8}",
+        "", "CPU s", "BPF s", "start s", "end s", "MiB", "slowed", "whole"
+    );
+    for (tool, name) in ALL.into_iter().filter(|(tool, _)| !results.0[*tool as usize].is_empty()) {
+        let [cpu, bpf, before, after, memory, pace, whole] =
+            [CPU, IN_BPF, BEFORE, AFTER, MEMORY, |it| it.pace, WHOLE]
+                .map(|it| results.median(tool, it));
+        let [slowed, whole] = [1.0 - pace / usual_pace, whole].map(|it| it * 100.0);
+        println!("{}", format!("  {name:<20}{cpu:>8.3}{bpf:>8.3}{before:>8.2}{after:>8.2}{memory:>8.0}{slowed:>7.0}%{whole:>7.0}%").replace("NaN", "  -"));
+    }
+}
+
+fn judge(results: &Results, kind: Kind) {
+    let peers = Vec::from_iter(ALL[2..].iter().map(|(tool, _)| *tool));
+    let is_as_whole = |peer: &Tool| {
+        results.median(*peer, WHOLE) >= results.median(Tool::Ours, WHOLE) - AS_WHOLE
+            || kind == Kind::Idle
+    };
+    let perfs = [Tool::Perf, Tool::PerfDwarf];
+    results.judge(
+        "CPU, against the cheapest as whole",
+        CPU,
+        Tool::Ours,
+        &Vec::from_iter(peers.iter().copied().filter(is_as_whole)),
+        0.5,
+    );
+    results.judge("end to graph, against perf", AFTER, Tool::Ours, &perfs, 0.25);
+    results.judge("end to graph, against all", AFTER, Tool::Ours, &peers, 1.0);
+    results.judge("start", BEFORE, Tool::Ours, &perfs, 1.0);
+    results.judge("memory with fp", MEMORY, Tool::OursByPointers, &[Tool::Perf], 1.0);
+    results.judge("memory with auto", MEMORY, Tool::Ours, &[Tool::BeeDwarf], 0.5);
+    if kind == Kind::BareService {
+        results.judge(
+            "all CPU without frame pointers",
+            ALL_CPU,
+            Tool::Ours,
+            &[Tool::PerfDwarf],
+            0.33,
+        );
+        results.judge("memory without frame pointers", MEMORY, Tool::Ours, &[Tool::PerfDwarf], 0.5);
+    }
+}
+
+/// `bpfprof --duration 30`, with every default.
+pub fn whole_cost(binary: &Path) -> Result<()> {
+    let (_load, folder) = (Load::start(Kind::Service)?, tempfile::tempdir()?);
+    let (cost, _) = cost::measure(
+        &format!("{} -d 30 --summary summary.json", binary.display()),
+        folder.path(),
+    )?;
+    let seconds = cost.cpu_seconds + cost.bpf_seconds;
+    let percent = seconds / 30.0 / std::thread::available_parallelism()?.get() as f64 * 100.0;
+    println!(
+        "\nWith the defaults, 30 s of a busy machine cost {percent:.2}% of its CPU{}",
+        verdict(0.3, percent <= 0.3)
+    );
+    let summary: Value =
+        serde_json::from_slice(&std::fs::read(folder.path().join("summary.json"))?)?;
+    let [cpu, memory] = ["cpu_seconds", "peak_rss_bytes"]
+        .map(|key| summary["overhead"][key].as_f64().unwrap_or(f64::NAN));
+    for (what, said, measured) in [
+        ("CPU, s", cpu, seconds),
+        ("memory, MiB", memory / MEBIBYTE, cost.peak_bytes as f64 / MEBIBYTE),
+    ] {
+        let error = said / measured - 1.0;
+        println!(
+            "  {what}: the summary says {said:.2} and {measured:.2} was measured, off by {error:+.2}{}",
+            verdict(0.2, error.abs() <= 0.2)
+        );
+    }
+    Ok(())
+}

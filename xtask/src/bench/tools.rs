@@ -1,0 +1,190 @@
+//! Each tool, with its best settings for one job: sample the machine, and make a flame graph and
+//! folded stacks. None of the peers shows inlined frames at these settings, so bpfprof does not either.
+
+use std::path::Path;
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+
+use anyhow::{Context, Result};
+use bpfprof_tests::Folded;
+use serde_json::Value;
+
+use super::cost::{self, Cost};
+use super::loads::Load;
+
+/// A stack is whole if it has one of these, since the tools differ in how much start code they show.
+const ROOTS: [&str; 8] = [
+    "main",
+    "__libc_start_main",
+    "__libc_start_call_main",
+    "_dl_start",
+    "start_thread",
+    "kthread",
+    "do_idle",
+    "_start",
+];
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tool {
+    Ours,
+    OursByPointers,
+    Perf,
+    PerfDwarf,
+    Bpftrace,
+    Samply,
+    Bee,
+    BeeDwarf,
+}
+
+#[derive(Clone, Copy)]
+pub struct Outcome {
+    pub cost: Cost,
+    /// From its start until it samples, if it can tell.
+    pub seconds_before: f64,
+    /// From the end of sampling to the flame graph.
+    pub seconds_after: f64,
+    pub whole: f64,
+    /// The load's progress a second, while the tool ran.
+    pub pace: f64,
+}
+
+pub const ALL: [(Tool, &str); 8] = [
+    (Tool::Ours, "bpfprof"),
+    (Tool::OursByPointers, "bpfprof --unwind fp"),
+    (Tool::Perf, "perf -g"),
+    (Tool::PerfDwarf, "perf dwarf"),
+    (Tool::Bpftrace, "bpftrace"),
+    (Tool::Samply, "samply"),
+    (Tool::Bee, "profile-bee"),
+    (Tool::BeeDwarf, "profile-bee dwarf"),
+];
+
+const TO_GRAPH: &str = "tee out.folded | inferno-flamegraph > out.svg || true";
+/// bpftrace prints `@[kernel stack, user stack, name]: count`, with a line for each frame.
+const FOLD_BPFTRACE: &str = r#"awk '/^@/ {s = ""} /^    / {sub(/\+[0-9]+$/, "", $1); s = $1 ";" s} /\]: [0-9]+$/ {print s "x", $NF}'"#;
+
+pub fn perf_script(record: &str, script: &str) -> String {
+    format!(
+        "perf record -o perf.data -a {record} -- ./timer; perf script -i perf.data {script} | inferno-collapse-perf | {TO_GRAPH}"
+    )
+}
+
+impl Tool {
+    /// `None` if it cannot do the job: samply follows one process, not a machine.
+    pub fn script(self, binary: &Path, hertz: u32, seconds: u32, load: &Load) -> Option<String> {
+        let ours = |more| {
+            format!(
+                "{} -a -F {hertz} {more} --no-inline --interrupts inline -o out.svg -o out.folded -- ./timer",
+                binary.display()
+            )
+        };
+        // It needs tracefs, which is mounted for it alone.
+        let bee = |dwarf| {
+            format!(
+                "unshare --mount sh -c 'mount -t tracefs none /sys/kernel/tracing; exec probee -f {hertz} -t {seconds}000 --skip-idle --dwarf {dwarf} -o out.svg -o out.folded'"
+            )
+        };
+        Some(match self {
+            Self::Ours => ours(""),
+            Self::OursByPointers => ours("--unwind fp"),
+            Self::Perf => perf_script(&format!("-g -F {hertz} -e cpu-clock:I"), "--no-inline"),
+            Self::PerfDwarf => {
+                perf_script(&format!("--call-graph dwarf -F {hertz} -e cpu-clock:I"), "--no-inline")
+            }
+            Self::Bpftrace => format!(
+                "BPFTRACE_CACHE_USER_SYMBOLS=1 BPFTRACE_MAP_KEYS_MAX=65536 bpftrace -c '/bin/sh timer' -e 'profile:hz:{hertz} /pid/ {{ @[kstack, ustack, comm] = count() }}' | {FOLD_BPFTRACE} | {TO_GRAPH}"
+            ),
+            Self::Samply => format!(
+                "set -m; samply record --save-only --unstable-presymbolicate -r {hertz} -o out.json -p {} & ./timer; kill -INT $!; wait; rm began",
+                load.pid.as_ref()?
+            ),
+            Self::Bee => bee(false),
+            Self::BeeDwarf => bee(true),
+        })
+    }
+}
+
+/// A tool that can run a command samples for as long as `timer` does, which notes its own times.
+pub fn run(script: &str, seconds: u32, load: &Load) -> Result<Outcome> {
+    let folder = tempfile::tempdir()?;
+    let timer = format!("#!/bin/sh\ndate +%s%N > began; sleep {seconds}; date +%s%N > ended\n");
+    std::fs::write(folder.path().join("timer"), timer)?;
+    std::fs::set_permissions(
+        folder.path().join("timer"),
+        std::os::unix::fs::PermissionsExt::from_mode(0o755),
+    )?;
+    let (progress, start, clock) = (load.progress()?, SystemTime::now(), Instant::now());
+    let (cost, done) = cost::measure(script, folder.path())?;
+    let pace = (load.progress()? - progress) / clock.elapsed().as_secs_f64();
+    let read = |name: &str| std::fs::read_to_string(folder.path().join(name)).ok();
+    let time = |name| Some(UNIX_EPOCH + Duration::from_nanos(read(name)?.trim().parse().ok()?));
+    let ended = time("ended").or(cost.last_run).context("the tool took no sample")?;
+    let json = |name| serde_json::from_str::<Value>(&read(name)?).ok();
+    let text =
+        read("out.folded").or_else(|| fold_samply(&json("out.json")?, &json("out.syms.json")?));
+    let folded = Folded {
+        text: text
+            .unwrap_or_default()
+            .lines()
+            .filter(|line| line.contains(' '))
+            .map(|line| format!("{line}\n"))
+            .collect(),
+    };
+    let is_root = |frame: &&str| {
+        ROOTS.contains(
+            &frame
+                .trim_end_matches("_[k]")
+                .trim_end_matches("_k")
+                .split('@')
+                .next()
+                .unwrap_or_default(),
+        )
+    };
+    Ok(Outcome {
+        cost,
+        seconds_before: time("began")
+            .and_then(|it| it.duration_since(start).ok())
+            .map_or(f64::NAN, |it| it.as_secs_f64()),
+        seconds_after: done.duration_since(ended).unwrap_or_default().as_secs_f64(),
+        whole: folded.weight_where(|frames| frames.iter().any(is_root)) as f64
+            / folded.total() as f64,
+        pace,
+    })
+}
+
+/// samply writes a Firefox profile of addresses, and their names in a second file.
+fn fold_samply(profile: &Value, symbols: &Value) -> Option<String> {
+    let index = |value: &Value| value.as_u64().map(|it| it as usize);
+    let mut text = String::new();
+    for thread in profile["threads"].as_array()? {
+        let name = |stack: usize| {
+            let frame = index(&thread["stackTable"]["frame"][stack])?;
+            let resource = index(
+                &thread["funcTable"]["resource"][index(&thread["frameTable"]["func"][frame])?],
+            )?;
+            let library =
+                &profile["libs"][index(&thread["resourceTable"]["lib"][resource])?]["debugName"];
+            let table = &symbols["data"]
+                .as_array()?
+                .iter()
+                .find(|it| it["debug_name"] == *library)?["symbol_table"];
+            let address = index(&thread["frameTable"]["address"][frame])?;
+            let holds = |it: &&Value| {
+                index(&it["rva"])
+                    .zip(index(&it["size"]))
+                    .is_some_and(|(start, size)| (start..start + size).contains(&address))
+            };
+            symbols["string_table"][index(&table.as_array()?.iter().find(holds)?["symbol"])?]
+                .as_str()
+        };
+        for leaf in thread["samples"]["stack"].as_array()?.iter().filter_map(index) {
+            let stacks = std::iter::successors(Some(leaf), |stack| {
+                index(&thread["stackTable"]["prefix"][*stack])
+            });
+            text += &format!(
+                "{} 1\n",
+                Vec::from_iter(stacks.map(|it| name(it).unwrap_or("?"))).join(";")
+            );
+        }
+    }
+    Some(text)
+}

@@ -1,0 +1,76 @@
+//! How cost grows with what is on the host, and with the recording.
+
+use std::time::Instant;
+
+use bpfprof_tests::programs::CROWD;
+use bpfprof_tests::{Recorded, Recorder, Running, record};
+
+use super::Outcome;
+
+pub fn crowds() -> Outcome {
+    let (mut holds, mut figures) = (true, Vec::new());
+    for (what, count) in [("threads", 5000), ("processes", 2000), ("mappings", 50_000)] {
+        let [none, tenth, all] = [0, count / 10, count].map(|count| {
+            let crowd = Running::start(&CROWD.path(), &[what, &count.to_string()]);
+            let start = Instant::now();
+            let recorder = Recorder::start(&["-d", "1", "-F", "999"]);
+            let seconds = start.elapsed().as_secs_f64();
+            let own = recorder
+                .wait()
+                .view(&["--group-by", "pid"])
+                .only(&[&format!("[pid {}]", crowd.pid())]);
+            holds &= own.total() > 500 && own.share_under(&["_start", "main", "work"]) > 0.95;
+            seconds
+        });
+        // A tenth of the crowd may cost less than the noise in starting at all.
+        holds &= all - none <= 12.0 * (tenth - none).max(0.02);
+        figures.push(format!(
+            "{what}: starts in {none:.2}, {tenth:.2} and {all:.2} s with none, a tenth and all"
+        ));
+    }
+    (holds, figures.join("\n  "))
+}
+
+/// `bits` gives the number of distinct stacks, as a power of two.
+fn of_stacks(bits: &str, options: &[&str]) -> Recorded {
+    let target = Running::start(&CROWD.path(), &["stacks", bits]);
+    record(&[&["-e", "cpu-clock", "-p", &target.pid()], options].concat())
+}
+
+fn mebibytes(recorded: &Recorded) -> f64 {
+    recorded.figure("overhead/peak_rss_bytes") / f64::from(1 << 20)
+}
+
+pub fn memory() -> Outcome {
+    let [short, long] =
+        ["6", "60"].map(|seconds| mebibytes(&of_stacks("8", &["-F", "999", "-d", seconds])));
+    let [few, some, many] = ["4", "12", "16"].map(|bits| {
+        let recorded = of_stacks(bits, &["-F", "20000", "-d", "3"]);
+        (mebibytes(&recorded), recorded.folded.stacks().count() as f64)
+    });
+    let [each_of_some, each_of_many] =
+        [some, many].map(|(memory, stacks)| (memory - few.0) * 1024.0 / (stacks - few.1));
+    let figures = format!(
+        "{short:.0} MiB for 6 s and {long:.0} MiB for 60 s; {each_of_some:.1} KiB a stack for {} stacks and {each_of_many:.1} KiB for {}",
+        some.1, many.1
+    );
+    (long <= 1.2 * short && each_of_many <= 1.2 * each_of_some, figures)
+}
+
+pub fn limit() -> Outcome {
+    let [free, limited] = ["256M", "4M"]
+        .map(|limit| of_stacks("22", &["-F", "20000", "-d", "8", "--memory-limit", limit]));
+    let (is_said, share) =
+        (limited.warning("detail-merged").is_some(), limited.folded.share_under(&["work"]));
+    let holds = is_said
+        && limited.folded.total() == limited.total("sent")
+        && (share - free.folded.share_under(&["work"])).abs() < 0.01;
+    let figures = format!(
+        "{:.0} MiB in all with a limit of 4M, and {:.0} MiB without; {} of {} samples kept",
+        mebibytes(&limited),
+        mebibytes(&free),
+        limited.folded.total(),
+        limited.total("sent")
+    );
+    (holds && mebibytes(&limited) < mebibytes(&free) / 2.0, figures)
+}

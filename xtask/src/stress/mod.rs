@@ -1,0 +1,90 @@
+//! Trials of bpfprof on a host at its worst. Each prints what it measured, and whether that holds.
+
+mod growth;
+mod load;
+mod upsets;
+
+use anyhow::{Result, ensure};
+use bpfprof_tests::recording::BINARY_VARIABLE;
+use clap::ValueEnum;
+
+use crate::build::{self, Architecture};
+use crate::shell::{Run, as_root};
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Trial {
+    /// 10,000 Hz on every CPU, with stacks of 100 frames
+    Fast,
+    /// bpfprof is stopped for 5 s
+    Stopped,
+    /// 1,000 short processes a second, for a minute
+    Churn,
+    /// 5,000 threads, 2,000 processes and 50,000 mappings
+    Crowds,
+    /// Ten times the duration, and ten times the stacks
+    Memory,
+    /// The memory limit is reached
+    Limit,
+    /// kill -9 at any moment
+    Killed,
+    /// Four recordings at once
+    Together,
+    /// A stream of 256 CPUs at 999 Hz, through userspace
+    Replay,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only these trials
+    #[arg(long, value_delimiter = ',')]
+    only: Vec<Trial>,
+}
+
+/// Whether it held, and the figures.
+type Outcome = (bool, String);
+const UNIT_TESTS_VARIABLE: &str = "BPFPROF_UNIT_TESTS";
+
+pub fn run(args: &Args) -> Result<()> {
+    let trials = if args.only.is_empty() { Trial::value_variants() } else { &args.only };
+    if std::env::var_os(BINARY_VARIABLE).is_none() {
+        let mut variables = vec![
+            format!("PATH={}", std::env::var("PATH")?),
+            format!(
+                "{BINARY_VARIABLE}={}",
+                build::statically(Architecture::NATIVE)?.binary.display()
+            ),
+        ];
+        if trials.contains(&Trial::Replay) {
+            variables.push(format!(
+                "{UNIT_TESTS_VARIABLE}={}",
+                build::optimized_unit_tests()?.display()
+            ));
+        }
+        return as_root(&variables, std::env::current_exe()?)
+            .args(std::env::args_os().skip(1))
+            .run();
+    }
+    let mut failures = 0;
+    for trial in trials {
+        let (holds, figures) = match trial {
+            Trial::Fast => load::fast(),
+            Trial::Stopped => upsets::stopped(),
+            Trial::Churn => load::churn(),
+            Trial::Crowds => growth::crowds(),
+            Trial::Memory => growth::memory(),
+            Trial::Limit => growth::limit(),
+            Trial::Killed => upsets::killed()?,
+            Trial::Together => load::together(),
+            Trial::Replay => load::replay()?,
+        };
+        let about = trial.to_possible_value().and_then(|it| Some(it.get_help()?.to_string()));
+        println!(
+            "{}: {}\n  {figures}",
+            about.unwrap_or_default(),
+            if holds { "holds" } else { "FAILS" }
+        );
+        failures += usize::from(!holds);
+    }
+    ensure!(failures == 0, "{failures} of the trials failed");
+    Ok(())
+}
