@@ -21,7 +21,7 @@ impl Collector {
         if !kernel.are_hidden() && events.iter().any(outside_core) {
             self.follow_modules();
         }
-        events.sort_by_key(|(time, _)| *time);
+        events.sort_by_cached_key(|(time, _)| *time);
         for (time, event) in events {
             if let Some(step) = self.step_for(time, event, capture) {
                 self.timeline.push(time, step);

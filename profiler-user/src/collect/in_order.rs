@@ -54,7 +54,7 @@ impl Collector {
             }
             _ => {
                 let space = self.processes.space(sample.header.pid).cloned();
-                self.add_walked(*sample, begun, space);
+                self.add_walked(sample, begun, space);
             }
         }
     }
@@ -62,10 +62,10 @@ impl Collector {
     pub(super) fn add_finished(&mut self, finished: Vec<Finished>) {
         finished
             .into_iter()
-            .for_each(|(sample, (begun, space))| self.add_walked(sample, begun, space));
+            .for_each(|(sample, (begun, space))| self.add_walked(sample.into(), begun, space));
     }
 
-    fn add_walked(&mut self, sample: Sample, begun: Begun, space: Option<Rc<AddressSpace>>) {
+    fn add_walked(&mut self, sample: Box<Sample>, begun: Begun, space: Option<Rc<AddressSpace>>) {
         if let (Some(process), Some(known)) = (begun.generator, &space)
             && sample
                 .halves()
@@ -74,7 +74,7 @@ impl Collector {
                 .any(|at| known.region_at(*at).is_some_and(Region::is_generated))
         {
             self.locations.jit.expect(process, sample.header.time, known, &mut self.files);
-            self.unread.push_back((sample, (begun, space)));
+            self.unread.push_back((*sample, (begun, space)));
         } else {
             self.add(&sample, begun, space.as_deref());
         }

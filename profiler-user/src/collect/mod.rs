@@ -9,12 +9,14 @@ mod intervals;
 mod locations;
 mod names;
 mod off_cpu;
+mod repeats;
 mod replaced;
 #[cfg(test)]
 mod replay;
 mod samples;
 mod stacks;
 mod start_code;
+mod user_half;
 
 use std::collections::VecDeque;
 use std::sync::Arc;

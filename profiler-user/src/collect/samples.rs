@@ -3,21 +3,21 @@
 use std::rc::Rc;
 
 use profiler_ebpf::config::CgroupIds;
-use profiler_ebpf::unwind::{SKIPPED_FRAME, WalkEnd};
 use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, SampleHeader, flag};
 use rustc_hash::FxHashMap;
 
-use super::interpreted;
 use super::locations::Locations;
 use super::off_cpu::OffCpu;
+use super::repeats::{self, Repeats};
 use super::stacks::{Doubt, Stacks};
+use super::user_half;
 use crate::capture::{Sample, host};
 use crate::jit;
-use crate::process::{AddressSpace, Region};
+use crate::process::AddressSpace;
 use crate::profile::interrupts::{Context, Interrupt, Role, Vector, classify};
 use crate::profile::rows::{Key, MAX_ROWS, Rows};
 use crate::profile::text::until_nul;
-use crate::profile::{Blocked, Id, Interner, Location, Profile, Stack, StackEnd, Task};
+use crate::profile::{Blocked, Id, Interner, Profile, Stack, Task};
 use crate::target::{Cgroups, procfs};
 
 /// A task as the kernel described it. Its container may not be known yet.
@@ -48,8 +48,8 @@ impl Keep {
 
 /// A sample's kernel half, which is named at its own time.
 pub struct Begun {
-    stack: Stack,
-    in_exec: bool,
+    pub stack: Stack,
+    pub in_exec: bool,
     /// Its process, if that has generated code.
     pub generator: Option<jit::Number>,
 }
@@ -62,6 +62,7 @@ pub struct Samples {
     /// The most frames that the kernel's walkers return.
     kernel_limit: usize,
     stacks: Stacks,
+    repeats: Repeats,
     tasks: Interner<SeenTask>,
     rows: Rows,
     pub off_cpu: OffCpu,
@@ -76,6 +77,7 @@ impl Samples {
             keep,
             kernel_limit: MAX_KERNEL_FRAMES.min(limit as usize).max(1),
             stacks: Stacks::new(keep.bytes / 4 * 3),
+            repeats: Repeats::default(),
             tasks: Interner::default(),
             rows: Rows::new(keep.rows()),
             off_cpu: OffCpu::new(),
@@ -139,38 +141,8 @@ impl Samples {
         space: Option<&AddressSpace>,
         locations: &mut Locations,
     ) {
-        let (header, mut stack) = (&sample.header, begun.stack);
+        let header = &sample.header;
         let idle = header.flags & flag::IDLE != 0;
-        let mut locate =
-            |address| match (space.and_then(|it| it.region_at(address)), begun.generator) {
-                (Some(region), Some(process)) if region.is_generated() => {
-                    locations.generated(process, address, header.time)
-                }
-                (region, _) => locations.user(region.map(|region| region.code_at(address))),
-            };
-        let mut doubt = if begun.in_exec {
-            Doubt::None
-        } else {
-            self.add_user_half(sample, space, &mut locate, &mut stack)
-        };
-        stack.exact = match header.exact_address {
-            0 => None,
-            address if (address as i64) >= 0 => Some(locate(address)),
-            address => Some(locations.kernel(address).location),
-        };
-        if let Some(frames) = sample.interpreted.as_ref().filter(|_| !begun.in_exec) {
-            if let Doubt::Guessed { sure_frames } = std::mem::replace(&mut doubt, Doubt::None) {
-                stack.frames.truncate(sure_frames);
-            }
-            let native = stack.frames.split_off(stack.kernel_frames);
-            let native = sample.halves().1.iter().copied().zip(native);
-            let is_generated =
-                |at| space.and_then(|it| it.region_at(at)).is_some_and(Region::is_generated);
-            let is_whole = stack.end == StackEnd::Root;
-            stack.frames.extend(interpreted::merge(native, is_whole, is_generated, frames, |it| {
-                locations.interpreted(it)
-            }));
-        }
         let task = self.tasks.intern(SeenTask {
             pid: header.pid,
             tid: header.tid,
@@ -181,6 +153,8 @@ impl Samples {
             cgroups: header.cgroups,
         });
         if header.flags & flag::OFF_CPU != 0 {
+            let (stack, doubt) =
+                user_half::resolve(sample, begun, space, locations, self.kernel_limit);
             let unknown = Stack { frames: vec![locations.user(None)], ..Stack::default() };
             let [keys, unknown] = [(stack, doubt), (unknown, Doubt::None)].map(|(stack, doubt)| {
                 let stack =
@@ -193,64 +167,24 @@ impl Samples {
             });
             return self.off_cpu.add_stack(header.tid, header.time, keys, unknown, self.start);
         }
-        let stack = self.stacks.intern(stack, doubt);
+        // Generated and interpreted code, and an exact address, can differ between equal stacks.
+        let may_repeat = self.count >= repeats::FROM_SAMPLES
+            && begun.generator.is_none()
+            && sample.interpreted.is_none()
+            && header.exact_address == 0;
+        let known = may_repeat.then(|| self.repeats.find(sample, &begun.stack, space)).flatten();
+        let stack = known.unwrap_or_else(|| {
+            let (stack, doubt) =
+                user_half::resolve(sample, begun, space, locations, self.kernel_limit);
+            let stack = self.stacks.intern(stack, doubt);
+            if may_repeat {
+                self.repeats.add(stack);
+            }
+            stack
+        });
         let key = Key { stack, task: Id::at(task.index()), cpu: Some(sample.cpu) };
         self.rows.add(key, header.time.saturating_sub(self.start), header.period);
         self.count += 1;
-    }
-
-    fn add_user_half(
-        &self,
-        sample: &Sample,
-        space: Option<&AddressSpace>,
-        mut locate: impl FnMut(u64) -> Id<Location>,
-        stack: &mut Stack,
-    ) -> Doubt {
-        let (header, addresses) = (&sample.header, sample.halves().1);
-        let kernel_walked = header.flags & flag::KERNEL_WALKED != 0;
-        let at_kernel_limit = kernel_walked && addresses.len() >= self.kernel_limit;
-        let mut end =
-            if at_kernel_limit { WalkEnd::TooDeep } else { WalkEnd::from_wire(header.walk_end) };
-        let mut by_tables = header.view != 0 || header.sure_frames != 0;
-        let mut ends_in_generated = false;
-        for (depth, &address) in addresses.iter().enumerate() {
-            let address = address.wrapping_sub((kernel_walked && depth > 0).into());
-            let region = space.and_then(|space| space.region_at(address));
-            // What is not in executable memory is no return address: the walk had left the stack.
-            if region.is_none() && depth > 0 && address != SKIPPED_FRAME {
-                end = WalkEnd::Lost;
-                break;
-            }
-            stack.frames.push(locate(address));
-            ends_in_generated = region.is_some_and(Region::is_generated);
-            // The kernel went on by the rules of a file that had been there before.
-            if header.view != 0
-                && region.is_some_and(|it| it.file.is_some() && it.serial > header.view)
-                && depth < sample.walked_in_kernel
-            {
-                (end, by_tables) = (WalkEnd::Lost, true);
-                break;
-            }
-        }
-        stack.end = match end {
-            WalkEnd::Root => StackEnd::Root,
-            WalkEnd::TooDeep => StackEnd::Truncated,
-            _ => StackEnd::Broken,
-        };
-        let (ended_in_zero, sure_frames) =
-            (end == WalkEnd::ZeroFramePointer, stack.kernel_frames + header.sure_frames as usize);
-        match (stack.end, by_tables, header.sure_frames) {
-            (StackEnd::Broken, false, _) => Doubt::FramePointers { ended_in_zero },
-            (StackEnd::Broken, true, 1..) if ended_in_zero || ends_in_generated => {
-                Doubt::Guessed { sure_frames }
-            }
-            // A guess that led nowhere was no frame pointer, so what it found are no callers.
-            (StackEnd::Broken, true, 1..) => {
-                stack.frames.truncate(sure_frames);
-                Doubt::None
-            }
-            _ => Doubt::None,
-        }
     }
 
     pub fn shed(&mut self) {

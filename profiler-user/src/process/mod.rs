@@ -111,6 +111,7 @@ impl Processes {
             }
             Change::Mapped { pid, region, name } => {
                 let space = Rc::make_mut(self.spaces.entry(pid).or_default());
+                space.version = self.serial;
                 space.executable.get_or_insert(name);
                 space.map(Region { serial: self.serial, ..region });
             }

@@ -28,6 +28,8 @@ pub struct Code {
 pub struct AddressSpace {
     /// The file name of the program.
     pub executable: Option<Rc<str>>,
+    /// Two that have the same one have the same regions.
+    pub version: u32,
     /// By their start. They never overlap.
     regions: BTreeMap<u64, Region>,
 }
@@ -58,6 +60,7 @@ impl AddressSpace {
 
     /// Gives this serial to every region but those that were the same `before`.
     pub(super) fn renumber(&mut self, serial: u32, before: Option<&Self>) {
+        self.version = serial;
         for region in self.regions.values_mut() {
             let old = before.and_then(|space| space.region_at(region.start));
             let same = old.filter(|old| {

@@ -127,10 +127,11 @@ impl Cgroups {
     }
 
     pub fn verdict(&mut self, ids: &CgroupIds) -> Verdict {
-        self.places.entry(*ids).and_modify(|place| place.is_in_use = true);
-        match self.places.get(ids) {
-            Some(_) if self.undecided.contains_key(ids) => Verdict::Undecided,
-            Some(place) => place.verdict(),
+        match self.places.get_mut(ids) {
+            Some(place) => {
+                place.is_in_use = true;
+                if self.undecided.contains_key(ids) { Verdict::Undecided } else { place.verdict() }
+            }
             None => {
                 self.places.insert(*ids, Place::default());
                 self.undecided.insert(*ids, Instant::now());

@@ -48,6 +48,7 @@ impl Results {
 }
 
 pub fn compare(args: &Args, binary: &Path) -> Result<()> {
+    let mut refusing = std::collections::BTreeSet::new();
     for &kind in if args.loads.is_empty() { Kind::value_variants() } else { &args.loads } {
         let load = Load::start(kind)?;
         for hertz in [99, 999] {
@@ -56,10 +57,18 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
                 let (progress, start) = (load.progress()?, Instant::now());
                 std::thread::sleep(Duration::from_secs(args.seconds.into()));
                 paces.push((load.progress()? - progress) / start.elapsed().as_secs_f64());
-                for (tool, _) in ALL {
+                for (tool, name) in ALL {
                     let script = tool.script(binary, hertz, args.seconds, &load);
-                    results.0[tool as usize]
-                        .extend(script.map(|it| tools::run(&it, args.seconds, &load)).transpose()?);
+                    match script.map(|it| tools::run(&it, args.seconds, &load)).transpose() {
+                        Ok(outcome) => results.0[tool as usize].extend(outcome),
+                        Err(error) if [Tool::Ours, Tool::OursByPointers].contains(&tool) => {
+                            return Err(error);
+                        }
+                        Err(error) if refusing.insert(name) => {
+                            println!("\nCANNOT RUN HERE: {name}: {error:#}")
+                        }
+                        Err(_) => {}
+                    }
                 }
             }
             let name =
