@@ -97,10 +97,10 @@ fn print(results: &Results, usual_pace: f64) {
 
 fn judge(results: &Results, kind: Kind) {
     let peers = Vec::from_iter(ALL[2..].iter().map(|(tool, _)| *tool));
-    let is_as_whole = |peer: &Tool| {
-        results.median(*peer, WHOLE) >= results.median(Tool::Ours, WHOLE) - AS_WHOLE
-            || kind == Kind::Idle
-    };
+    // Where no peer's stacks are as whole as ours, the one that comes nearest sets the bar.
+    let wholes = peers.iter().map(|peer| results.median(*peer, WHOLE));
+    let bar = wholes.fold(0.0, f64::max).min(results.median(Tool::Ours, WHOLE)) - AS_WHOLE;
+    let is_as_whole = |peer: &Tool| results.median(*peer, WHOLE) >= bar || kind == Kind::Idle;
     let perfs = [Tool::Perf, Tool::PerfDwarf];
     results.judge(
         "CPU, against the cheapest as whole",
