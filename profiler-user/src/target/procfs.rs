@@ -26,8 +26,11 @@ pub fn read(path: &str) -> Option<String> {
 
 /// The value of one line of a task's `status` file. `task` is an id or `self`.
 pub fn status(task: impl std::fmt::Display, field: &str) -> Option<String> {
-    let status = read(&format!("/proc/{task}/status"))?;
-    status
+    value(&read(&format!("/proc/{task}/status"))?, field)
+}
+
+fn value(lines: &str, field: &str) -> Option<String> {
+    lines
         .lines()
         .find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.trim().to_owned()))
 }
@@ -44,6 +47,12 @@ pub fn process_of(tid: u32) -> Option<u32> {
 /// The most memory that the process has had resident, in bytes.
 pub fn peak_rss(task: impl std::fmt::Display) -> Option<u64> {
     bytes(&status(task, "VmHWM")?)
+}
+
+/// The process's resident pages of files that another process maps too, in bytes.
+pub fn shared_bytes(pid: u32) -> Option<u64> {
+    let totals = read(&format!("/proc/{pid}/smaps_rollup"))?;
+    ["Shared_Clean", "Shared_Dirty"].into_iter().map(|field| bytes(&value(&totals, field)?)).sum()
 }
 
 pub fn resident_bytes() -> Option<u64> {

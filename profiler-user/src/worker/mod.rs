@@ -77,8 +77,10 @@ impl Worker {
 
     fn stop(&mut self) {
         let Some((mut child, _socket)) = self.running.take() else { return };
-        self.cost.peak_rss_bytes =
-            self.cost.peak_rss_bytes.max(procfs::peak_rss(child.id()).unwrap_or(0));
+        // The pages of our executable count once, in the first process.
+        let shared = procfs::shared_bytes(child.id()).unwrap_or(0);
+        let peak = procfs::peak_rss(child.id()).unwrap_or(0).saturating_sub(shared);
+        self.cost.peak_rss_bytes = self.cost.peak_rss_bytes.max(peak);
         self.cost.cpu_seconds += procfs::cpu_seconds(child.id()).unwrap_or(0.0);
         let _ = child.kill();
         // One that is stuck in a file system cannot die yet, and must not hold us up.
