@@ -1,4 +1,4 @@
-// Busy in very short Go functions, and then in C.
+// Busy in very short Go functions, then in the clock, and then in C.
 package main
 
 /*
@@ -6,6 +6,7 @@ __attribute__((noipa)) static void c_leaf(void) { for (volatile int round = 0; r
 __attribute__((noipa)) void c_work(void) { for (int round = 0; round < 400000; round++) c_leaf(); }
 */
 import "C"
+import "time"
 
 //go:noinline
 func leaf(value int) int { return value + 1 }
@@ -19,6 +20,8 @@ func inC() { C.c_work() }
 func main() {
 	for round := 0; round < 100000000; round++ {
 		brief(round)
+	}
+	for start := time.Now(); time.Since(start) < time.Second/2; {
 	}
 	inC()
 }

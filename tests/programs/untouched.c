@@ -4,6 +4,6 @@
 FRAME void brief(volatile char *unused) { burn(0.004); }
 
 int main(void) {
-    volatile char buffer[40 << 10];
+    volatile char buffer[100 << 10];
     brief(buffer);
 }

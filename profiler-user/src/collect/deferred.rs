@@ -13,7 +13,7 @@ use crate::profile::Overhead;
 use crate::unwind::{Layout, Unwinder};
 
 /// Past this many, a sample is given without its stack's bytes, and so ends where it is. Each may
-/// hold 64 KiB.
+/// hold 128 KiB.
 const MAX_WAITING_WITH_STACKS: usize = 2048;
 const MAX_LAYOUTS: usize = 4096;
 

@@ -100,7 +100,8 @@ fn add_frames(
         // A guess that led nowhere was no frame pointer, so what it found are no callers.
         (StackEnd::Broken, true, 1..) => {
             stack.frames.truncate(sure_frames);
-            Doubt::None
+            // The last sure caller may still be start code: musl's has no table.
+            if header.sure_frames > 1 { Doubt::Guessed { sure_frames } } else { Doubt::None }
         }
         _ => Doubt::None,
     }

@@ -13,7 +13,7 @@ pub fn on_stacks(ends: [f64; 3]) -> impl Iterator<Item = Warning> {
         (
             StackEnd::Broken,
             "broken-stacks",
-            "could not be walked to their root; code with no unwind table, and all code under --unwind fp, needs frame pointers (-fno-omit-frame-pointer; JVM: -XX:+PreserveFramePointer), and a new process's first stacks must be under 64 KiB",
+            "could not be walked to their root; code with no unwind table, and all code under --unwind fp, needs frame pointers (-fno-omit-frame-pointer; JVM: -XX:+PreserveFramePointer), and a new process's first stacks must be under 128 KiB",
         ),
         (
             StackEnd::Truncated,

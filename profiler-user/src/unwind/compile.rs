@@ -8,12 +8,12 @@ use object::{Architecture, Object, ObjectKind, ObjectSection, ObjectSymbol};
 use profiler_ebpf::tables::PAGE_BYTES;
 use profiler_ebpf::unwind::{Isa, Rule, base};
 
-use super::NATIVE;
 use super::frames::Frames;
+use super::{NATIVE, go};
 use crate::profile::Segment;
 use crate::symbols::{Go, Image, Section};
 
-const IS_ARM: bool = matches!(NATIVE, Isa::Arm64);
+pub const IS_ARM: bool = matches!(NATIVE, Isa::Arm64);
 
 /// The code that returns from a signal handler. musl's and arm64's have no frame information.
 const SIGNAL_RETURN: &[u8] = if IS_ARM {
@@ -26,7 +26,7 @@ const SIGNAL_RETURN: &[u8] = if IS_ARM {
 const START_CODE_BYTES: u64 = 128;
 
 /// The rule at a function's first instruction.
-const JUST_CALLED: Rule = Rule { cfa: if IS_ARM { 0 } else { 8 }, ..Rule::plain(base::SP) };
+pub const JUST_CALLED: Rule = Rule { cfa: if IS_ARM { 0 } else { 8 }, ..Rule::plain(base::SP) };
 
 pub struct Compiler {
     image: Image,
@@ -152,7 +152,7 @@ impl Compiler {
         let addresses = canvas.addresses.clone();
         self.known.iter().for_each(|(range, rule)| canvas.paint(range.clone(), *rule));
         if let Some(go) = &self.go {
-            paint_go(go, canvas);
+            go::each_rule(go, &addresses, |range, rule| canvas.paint(range, rule));
         } else if let Some(frames) =
             self.debug_frame.get_or_init(|| Frames::debug_frame(&self.image))
         {
@@ -200,41 +200,4 @@ fn vdso_leaves<'a>(elf: &'a object::File, bytes: &'a [u8]) -> impl Iterator<Item
             .get(it.start as usize..it.end as usize)
             .is_some_and(|code| !code.as_chunks().0.iter().any(makes_frame))
     })
-}
-
-fn paint_go(go: &Go, canvas: &mut Canvas) {
-    let Some(table) = go.table() else { return };
-    let first = table.index_at(
-        canvas.addresses.start.saturating_sub(table.text_start).try_into().unwrap_or(u32::MAX),
-    );
-    for function in (first..).map_while(|index| table.function(index)) {
-        let entry = table.text_start.saturating_add(function.entry.into());
-        if entry >= canvas.addresses.end {
-            break;
-        }
-        // These leave their goroutine for the scheduler, whose stack starts with them.
-        let leaves_goroutine =
-            matches!(function.name(), Some(b"runtime.mcall" | b"runtime.morestack"));
-        let mut start = entry;
-        for (size, end) in function.frame_sizes() {
-            let rule = match (
-                function.is_outermost() || leaves_goroutine,
-                function.switches_stacks(),
-                size,
-            ) {
-                (true, ..) => Rule::plain(base::ROOT),
-                (_, true, 0) => Rule::plain(base::GO_BARE_SWITCH),
-                (_, true, _) => Rule::plain(base::GO_SWITCH),
-                // On arm64 the link register is saved at the bottom of the frame.
-                _ => Rule {
-                    cfa: size.saturating_add(JUST_CALLED.cfa),
-                    extra: if IS_ARM { size.saturating_neg() } else { 0 },
-                    ..Rule::plain(base::GO)
-                },
-            };
-            let end = entry.saturating_add(end.into());
-            canvas.paint(start..end, rule);
-            start = end;
-        }
-    }
 }

@@ -5,6 +5,7 @@ mod cfi;
 mod compile;
 mod finisher;
 mod frames;
+mod go;
 mod interpreters;
 mod sources;
 mod trampolines;

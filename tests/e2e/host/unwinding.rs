@@ -31,6 +31,10 @@ fn go_keeps_its_callers_in_leaves_and_through_c() {
         &["runtime.goexit", "runtime.main", "main.main", "main.brief", "main.leaf"],
     );
     folded.only(&["main.brief"]).assert_mostly(0.98, &["main.main", "main.brief"]);
+    // The clock's code switches stacks.
+    let clock = folded.only(&["main.main"]).only(&["runtime.nanotime1"]);
+    assert!(clock.total() > 100, "{folded}");
+    assert_eq!(clock.share_under(&["runtime.nanotime", "runtime.nanotime1"]), 1.0, "{clock}");
     // Until the kernel has the tables, it sends only C's stack and not the goroutine's.
     assert!(
         folded.only(&["c_leaf"]).share_under(&["main.main", "main.inC", "c_work", "c_leaf"]) > 0.9,
@@ -60,6 +64,26 @@ fn code_with_frame_pointers_and_no_tables_is_whole() {
         1.0,
         "{folded}"
     );
+}
+
+#[test]
+fn musls_start_code_is_a_root() {
+    let folder = scratch();
+    sh(&folder, "seq -f 'main;step%.0f 1' 300000 > many.folded", &[]);
+    let own = bpfprof_tests::recording::binary().to_string_lossy();
+    let folded = record(&[
+        "-U",
+        "--",
+        &own,
+        "report",
+        "-q",
+        &within(&folder, "many.folded"),
+        "-o",
+        &within(&folder, "many.txt"),
+    ])
+    .folded
+    .only(&["main"]);
+    assert!(folded.total() > 20 && folded.share_under(&["[broken stack]"]) == 0.0, "{folded}");
 }
 
 #[test]

@@ -185,7 +185,7 @@ async fn record(args: &Args) -> Result<()> {
         let [intervals, pushed, spooled] =
             [Metric::Intervals, Metric::Pushed, Metric::Spooled].map(|it| count(metrics.get(it)));
         ui::say(&format!(
-            "Recorded {intervals} intervals: {pushed} pushed, {spooled} left in the spool, {} dropped",
+            "Intervals: {intervals} recorded, {pushed} pushed, {spooled} left in the spool, {} dropped",
             count(dropped.iter().sum())
         ));
     }

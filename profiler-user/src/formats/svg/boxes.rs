@@ -1,8 +1,6 @@
 //! The boxes of a flame graph, in the markup that inferno's script works on. inferno would first
 //! sort and parse every stack as text, which costs more than recording them did.
 
-use std::fmt::Write;
-
 use crate::profile::flame::Placed;
 use crate::profile::text::count;
 
@@ -35,26 +33,66 @@ impl std::fmt::Display for Percent {
     }
 }
 
-/// `y` is the top of the box's row, and `unit` is escaped already.
-pub fn write(svg: &mut String, placed: &Placed, look: &Look, y: u32, total: u64, unit: &str) {
-    let &Placed { start, weight, .. } = placed;
-    let millionths = |part: u64| (part as f64 / total as f64 * 1e6).round() as u64;
-    let (x, width) = (millionths(start), millionths(weight));
-    let label = match (width * LETTERS / 1_000_000) as usize {
-        ..3 => String::new(),
-        room if look.name.len() < room => look.title.clone(),
-        room => escaped(&String::from_iter(look.name.chars().take(room - 2))) + "..",
-    };
-    let (Look { title, fill, .. }, share) = (look, (width + 50) / 100);
-    let _ = write!(
-        svg,
-        r#"<g><title>{title} ({} {unit}, {}.{:02}%)</title><rect x="{}" y="{y}" width="{}" height="15" fill="{fill}" fg:x="{start}" fg:w="{weight}"/><text x="{}" y="{}.5">{label}</text></g>"#,
-        count(weight),
-        share / 100,
-        share % 100,
-        Percent(x),
-        Percent(width),
-        Percent(x + 2500),
-        y + 10,
-    );
+/// The markup that depends only on where a box starts and ends, which a tower's boxes share.
+struct Span {
+    start: u64,
+    weight: u64,
+    letters: usize,
+    after_title: String,
+    after_y: String,
+    after_fill: String,
+}
+
+impl Span {
+    fn new(start: u64, weight: u64, total: u64, unit: &str) -> Self {
+        let millionths = |part: u64| (part as f64 / total as f64 * 1e6).round() as u64;
+        let (x, width) = (millionths(start), millionths(weight));
+        let share = (width + 50) / 100;
+        Self {
+            start,
+            weight,
+            letters: (width * LETTERS / 1_000_000) as usize,
+            after_title: format!(
+                r#" ({} {unit}, {}.{:02}%)</title><rect x="{}" y=""#,
+                count(weight),
+                share / 100,
+                share % 100,
+                Percent(x)
+            ),
+            after_y: format!(r#"" width="{}" height="15" fill=""#, Percent(width)),
+            after_fill: format!(
+                r#"" fg:x="{start}" fg:w="{weight}"/><text x="{}" y=""#,
+                Percent(x + 2500)
+            ),
+        }
+    }
+}
+
+pub struct Pen {
+    total: u64,
+    unit: String,
+    span: Span,
+}
+
+impl Pen {
+    /// `unit` is escaped already.
+    pub fn new(total: u64, unit: String) -> Self {
+        Self { span: Span::new(0, total, total, &unit), total, unit }
+    }
+
+    /// `y` is the top of the box's row.
+    pub fn draw(&mut self, svg: &mut String, placed: &Placed, look: &Look, y: u32) {
+        if (placed.start, placed.weight) != (self.span.start, self.span.weight) {
+            self.span = Span::new(placed.start, placed.weight, self.total, &self.unit);
+        }
+        let Span { letters, after_title, after_y, after_fill, .. } = &self.span;
+        let label = match *letters {
+            ..3 => String::new(),
+            room if look.name.len() < room => look.title.clone(),
+            room => escaped(&String::from_iter(look.name.chars().take(room - 2))) + "..",
+        };
+        let [mut top, mut baseline] = [itoa::Buffer::new(); 2];
+        svg.extend(["<g><title>", &look.title, after_title, top.format(y), after_y, &look.fill]);
+        svg.extend([after_fill, baseline.format(y + 10), r#".5">"#, &label, "</text></g>"]);
+    }
 }

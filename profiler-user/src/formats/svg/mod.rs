@@ -14,7 +14,7 @@ use super::{Difference, Drawing};
 use crate::profile::flame;
 use crate::profile::text::{count, printable};
 use crate::profile::view::{Frame, Kind};
-use boxes::{Look, escaped};
+use boxes::{Look, Pen, escaped};
 
 /// Hues that stay apart under the common kinds of colour blindness.
 const LEGEND: [(Kind, &str, [u8; 3]); 7] = [
@@ -103,13 +103,14 @@ fn draw(
     let mut svg = make_taller(before).context("inferno's picture has no height")?;
     let mut looks = Vec::from_iter(std::iter::repeat_with(|| None).take(view.frames.len()));
     let root = Look::new("all".into(), hue(Kind::Group));
+    let mut pen = Pen::new(total, unit);
     for it in &placed {
         let look = it
             .frame
             .map_or(&root, |id| looks[id.index()].get_or_insert_with(|| look(&view.frames[id])));
         let rise = it.depth * ROW_HEIGHT;
         let y = if drawing.inverted { root_y + rise } else { root_y - rise };
-        boxes::write(&mut svg, it, look, y, total, &unit);
+        pen.draw(&mut svg, it, look, y);
     }
     svg.push_str(after);
     add_legend(&mut svg, height(before).unwrap_or(0), legend);
