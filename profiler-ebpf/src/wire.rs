@@ -66,8 +66,6 @@ pub struct SampleHeader {
 pub const SAVED_WORDS: usize = 32;
 /// The smallest page size. A read that stays within a page succeeds or fails as a whole.
 pub const STACK_PART_BYTES: u64 = 4096;
-/// At most 128 KiB of a stack is sent. rustc's outermost frames alone take about half.
-pub const MAX_STACK_PARTS: u32 = 33;
 
 /// Where a deferred walk stopped. [`StackPart`]s follow it, and then its sample.
 #[repr(C)]

@@ -2,7 +2,7 @@
 
 use aya_ebpf::helpers::generated;
 use profiler_ebpf::unwind::Thread;
-use profiler_ebpf::wire::{MAX_STACK_PARTS, STACK_PART_BYTES, StackPart, kind};
+use profiler_ebpf::wire::{STACK_PART_BYTES, StackPart, kind};
 
 use crate::kernel::{Loop, Untyped, opaque};
 use crate::{arch, ring};
@@ -14,12 +14,18 @@ const LOOK_BACK_BYTES: u64 = 128;
 /// A top that is further away than this is not that of the stack that we are on.
 const MAX_STACK_BYTES: u64 = 8 << 20;
 
+/// Of a larger stack, the innermost and the outermost 64 KiB are sent. What is between them is
+/// often one frame's buffer: rustc has one of 540 KB.
+const INNER_PARTS: u32 = 17;
+const OUTER_PARTS: u32 = 17;
+
 pub struct Window {
     /// The task's `pt_regs`.
     pub saved: Untyped,
     part: StackPart,
     /// Where sending stops.
     top: u64,
+    parts_tried: u32,
 }
 
 impl Window {
@@ -43,11 +49,11 @@ impl Window {
     /// Sends the stack from `sp` up to `top`, its last page or the limit.
     #[inline(always)]
     pub fn send_from(&mut self, sp: u64, top: u64) {
-        self.top = top;
+        (self.top, self.parts_tried) = (top, 0);
         // The next part starts where this one ends.
         (self.part.start, self.part.length) = (sp.wrapping_sub(LOOK_BACK_BYTES) & !7, 0);
         self.part.kind = kind::STACK.into();
-        Sending(self).repeat(MAX_STACK_PARTS);
+        Sending(self).repeat(INNER_PARTS + OUTER_PARTS);
     }
 }
 
@@ -57,7 +63,16 @@ impl Loop for Sending<'_> {
     #[inline(always)]
     fn round(&mut self) -> bool {
         let (window, unused) = (&mut *self.0, STACK_PART_BYTES as usize);
-        let (next, is_first) = (window.part.start + window.part.length, window.part.length == 0);
+        let (mut next, is_first) =
+            (window.part.start + window.part.length, window.parts_tried == 0);
+        if window.parts_tried == INNER_PARTS {
+            if window.top.wrapping_sub(next) >= MAX_STACK_BYTES {
+                return false;
+            }
+            let outer = window.top.saturating_sub(u64::from(OUTER_PARTS - 1) * STACK_PART_BYTES);
+            next = next.max(outer & !(STACK_PART_BYTES - 1));
+        }
+        window.parts_tried += 1;
         if !window.fill(next) {
             // There may be no page yet just below the stack pointer, or within a large frame.
             (window.part.start, window.part.length) = (next | (STACK_PART_BYTES - 1), 1);

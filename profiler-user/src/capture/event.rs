@@ -74,8 +74,8 @@ pub struct Preamble {
 #[derive(Debug)]
 pub struct Unwalked {
     pub resume: Resume,
-    pub start: u64,
-    pub words: Vec<u64>,
+    /// Each stretch that was sent: its address, and its words.
+    pub stretches: Vec<(u64, Vec<u64>)>,
 }
 
 impl Sample {
@@ -134,8 +134,7 @@ pub fn from_ring(cpu: u32, bytes: &[u8], preamble: &mut Preamble) -> Option<(u64
         }
         kind::RESUME => {
             let resume = bytemuck::try_pod_read_unaligned(bytes).ok();
-            *unwalked =
-                resume.map(|resume| Box::new(Unwalked { resume, start: 0, words: Vec::new() }));
+            *unwalked = resume.map(|resume| Box::new(Unwalked { resume, stretches: Vec::new() }));
             None
         }
         kind::STACK => {
@@ -143,13 +142,12 @@ pub fn from_ring(cpu: u32, bytes: &[u8], preamble: &mut Preamble) -> Option<(u64
                 bytemuck::try_cast_slice(bytes).ok()?.split_first_chunk::<3>()?,
                 unwalked.as_mut()?,
             );
-            if stack.words.is_empty() {
-                stack.start = *start;
+            match stack.stretches.last_mut() {
+                Some((first, all)) if first.wrapping_add(8 * all.len() as u64) == *start => {
+                    all.extend_from_slice(words)
+                }
+                _ => stack.stretches.push((*start, words.to_vec())),
             }
-            // A page that was never touched is left out.
-            let before = start.checked_sub(stack.start).filter(|it| *it < 1 << 20)?;
-            stack.words.resize(before as usize / 8, 0);
-            stack.words.extend_from_slice(words);
             None
         }
         kind::BLOCKED => Some((0, Event::Blocked(bytemuck::try_pod_read_unaligned(bytes).ok()?))),

@@ -47,7 +47,7 @@ impl Deferred {
         if let Some(rest) =
             sample.rest.as_mut().filter(|_| self.waiting.len() >= MAX_WAITING_WITH_STACKS)
         {
-            rest.words = Vec::new();
+            rest.stretches = Vec::new();
         }
         if self.layouts.len() >= MAX_LAYOUTS {
             self.forget_all();

@@ -15,7 +15,10 @@ use crate::profile::Overhead;
 
 impl Thread for Unwalked {
     fn word(&mut self, address: u64) -> Option<u64> {
-        self.words.get((address.checked_sub(self.start)? / 8) as usize).copied()
+        let mut stretches = self.stretches.iter();
+        stretches
+            .find_map(|(start, words)| words.get((address.checked_sub(*start)? / 8) as usize))
+            .copied()
     }
 
     fn register(&mut self, index: u8) -> Option<u64> {

@@ -14,7 +14,7 @@ fn processes_that_live_for_milliseconds_get_whole_stacks() {
 }
 
 #[test]
-fn a_first_stack_is_whole_across_pages_that_were_never_touched() {
+fn a_first_stack_is_whole_across_large_frames() {
     let program = Program::new("untouched", "untouched.c", "").path();
     let folded =
         record(&["--", "sh", "-c", "for round in $(seq 50); do $0; done", &program]).folded;
