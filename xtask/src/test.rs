@@ -114,21 +114,28 @@ pub fn run(args: &Args) -> Result<()> {
             .current_dir(workspace())
             .run()?;
     }
-    if args.wants(Part::Guests) && args.guest.is_none() {
+    let boots_all = args.wants(Part::Guests) && args.guest.is_none();
+    if boots_all {
         build::statically(Architecture::X86_64)?;
     }
     // A guest leaves most of a core idle, which is enough for all that only needs the compiler.
+    let (building_for_arm, built_for_arm) = std::sync::mpsc::channel::<()>();
     std::thread::scope(|scope| {
-        let compiling = scope.spawn(|| {
-            if args.wants(Part::Guests) {
+        let compiling = scope.spawn(move || {
+            if boots_all {
                 // This thread's children inherit its priority.
                 rustix::process::nice(19)?;
+                build::statically(Architecture::Arm64)?;
             }
+            drop(building_for_arm);
             with_the_compiler(args)
         });
-        args.guests(Architecture::X86_64).and(compiling.join().expect("a failed step is an error"))
+        let booted = args.guests(Architecture::X86_64).and_then(|()| {
+            let _ = built_for_arm.recv();
+            args.guests(Architecture::Arm64)
+        });
+        booted.and(compiling.join().expect("a failed step is an error"))
     })?;
-    args.guests(Architecture::Arm64)?;
     if args.wants(Part::Host) {
         on_host()?.args(["--skip", "guest::", "--skip", "packages::"]).args(&args.filters).run()?;
     }
@@ -152,17 +159,15 @@ fn with_the_compiler(args: &Args) -> Result<()> {
         npm("run --silent check").run()?;
     }
     if args.wants(Part::Unit) {
+        // With clippy's choice of packages, it reuses the C code that was compiled for clippy.
+        let output = cargo("test --quiet --locked --workspace --lib --bins").output()?;
         // Printed in one piece, so that a guest's lines do not run through it.
-        let output = cargo("test --quiet --locked --workspace --exclude bpfprof-tests").output()?;
         print!(
             "{}{}",
             String::from_utf8_lossy(&output.stderr),
             String::from_utf8_lossy(&output.stdout)
         );
         ensure!(output.status.success(), "the unit tests failed");
-    }
-    if args.wants(Part::Guests) && args.guest.is_none() {
-        build::statically(Architecture::Arm64)?;
     }
     Ok(())
 }
