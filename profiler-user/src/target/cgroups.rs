@@ -14,8 +14,9 @@ use super::runtimes::Catalog;
 use super::{Request, procfs};
 use crate::profile::{Container, Pod};
 
-/// A runtime may write a container's name some time after it makes the cgroup.
-const WAIT_FOR_NAME: Duration = Duration::from_secs(3);
+/// A runtime writes a container's name after it makes the cgroup: on a busy host, seconds after.
+const WAIT_FOR_NAME: Duration = Duration::from_secs(20);
+/// Or after a twentieth of the time that the newest cgroup has waited, if that is longer.
 const LOOK_AGAIN_AFTER: Duration = Duration::from_millis(50);
 const MAX_DEPTH: usize = 64;
 
@@ -167,7 +168,8 @@ impl Cgroups {
         if self.undecided.is_empty() || now < self.next_look && !last_chance {
             return Vec::new();
         }
-        self.next_look = now + LOOK_AGAIN_AFTER;
+        let waited = self.undecided.values().map(|since| now - *since).min().unwrap_or_default();
+        self.next_look = now + LOOK_AGAIN_AFTER.max(waited / 20);
         self.catalog.refresh();
         let mut decided = Vec::new();
         for (ids, since) in std::mem::take(&mut self.undecided) {

@@ -25,6 +25,9 @@ pub struct Guest {
 }
 
 const RUNC: &[&str] = &["runc", "libgcc-s1"];
+/// Emulated runc is slow. These depend on no kernel or CPU, so the host and one guest run them.
+const FEWER_CONTAINERS: &str =
+    "--skip a_name_follows_its_container --skip a_pod_is_all --skip ranks_containers";
 
 pub const GUESTS: &[Guest] = &[
     Guest {
@@ -34,7 +37,7 @@ pub const GUESTS: &[Guest] = &[
         machine: "-smp 2",
         cgroups: "v1",
         packages: RUNC,
-        tests: &["core::", "guest::system::"],
+        tests: &["core::", "guest::system::", FEWER_CONTAINERS],
     },
     Guest {
         name: "6.12",
@@ -52,7 +55,7 @@ pub const GUESTS: &[Guest] = &[
         machine: "-smp 2 -M virt -cpu cortex-a72",
         cgroups: "hybrid",
         packages: RUNC,
-        tests: &["core::", "guest::pmu::"],
+        tests: &["core::", "guest::pmu::", FEWER_CONTAINERS],
     },
     // Counting instructions makes QEMU slow, and this CPU model has pointer authentication.
     Guest {
