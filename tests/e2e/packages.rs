@@ -72,6 +72,8 @@ fn each_tarball_holds_a_static_binary_with_no_local_paths() {
 #[ignore = "builds the last commit again"]
 fn cargo_installs_from_a_git_url_with_stable_rust_alone() {
     let (root, repository) = (scratch(), Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap());
+    // Without the commit in the source's name, cargo reuses what it built from an earlier one.
+    let head = succeed(plain("git").args(["rev-parse", "HEAD"]).current_dir(repository));
     // A debug build shares its dependencies with the unit tests, which saves minutes.
     let mut cargo = plain("cargo");
     cargo.args([
@@ -80,6 +82,8 @@ fn cargo_installs_from_a_git_url_with_stable_rust_alone() {
         "--debug",
         "--git",
         &format!("file://{}", repository.display()),
+        "--rev",
+        head.trim(),
         "bpfprof",
         "--root",
     ]);
