@@ -159,9 +159,8 @@ fn with_the_compiler(args: &Args) -> Result<()> {
         npm("run --silent check").run()?;
     }
     if args.wants(Part::Unit) {
-        // With clippy's choice of packages, it reuses the C code that was compiled for clippy.
-        let output = cargo("test --quiet --locked --workspace --lib --bins").output()?;
         // Printed in one piece, so that a guest's lines do not run through it.
+        let output = cargo("test --quiet --locked --workspace --exclude bpfprof-tests").output()?;
         print!(
             "{}{}",
             String::from_utf8_lossy(&output.stderr),

@@ -1,5 +1,6 @@
 //! Real runtimes, on the host and in containers.
 
+use bpfprof_tests::container::Bundle;
 use bpfprof_tests::container::Runtime;
 use bpfprof_tests::managed::Managed;
 use bpfprof_tests::programs::Program;
@@ -38,20 +39,16 @@ pub fn record_command(program: &Managed, options: &[&str]) -> Recorded {
     record(&[options, &["--"], &program.words().each_ref().map(String::as_str)].concat())
 }
 
-fn record_container(program: &Managed) -> Recorded {
+fn record_bundle(id: &str, bundle: Bundle, seconds: &str) -> Recorded {
     let runtime = Runtime::default();
+    let container = runtime.run(id, bundle);
+    let target = ["--runtime-root", runtime.root(), "--container", &container.id];
+    record(&[["-d", seconds, "-F", "499"], target].concat())
+}
+
+fn record_container(program: &Managed) -> Recorded {
     let id = random_id();
-    let container = runtime.run(&id, program.bundle(&id));
-    record(&[
-        "-d",
-        "1.5",
-        "-F",
-        "499",
-        "--runtime-root",
-        runtime.root(),
-        "--container",
-        &container.id,
-    ])
+    record_bundle(&id, program.bundle(&id), "1.5")
 }
 
 #[track_caller]
@@ -231,18 +228,7 @@ fn stripped_go_has_its_inlined_frames_in_a_container() {
     let bundle = Managed("echo; while /app 2> /dev/null; do :; done".into()).bundle(&id);
     let program = Program::new("go-inlined-stripped", "inlined.go", "-ldflags=-s").path();
     std::fs::copy(program, bundle.root().join("app")).unwrap();
-    let runtime = Runtime::default();
-    let container = runtime.run(&id, bundle);
-    let recorded = record(&[
-        "-d",
-        "1",
-        "-F",
-        "499",
-        "--runtime-root",
-        runtime.root(),
-        "--container",
-        &container.id,
-    ]);
+    let recorded = record_bundle(&id, bundle, "1");
     let app = recorded.view(&["-U"]).only(&["app"]);
     assert!(app.share_under(&["main.main", "main.digest", "main.mix_[i]"]) >= 0.9, "{app}");
 }
