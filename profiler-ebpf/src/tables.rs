@@ -5,8 +5,11 @@ use bytemuck::{Pod, Zeroable};
 
 /// A table covers this much of a file, so only the code that runs is ever compiled.
 pub const PAGE_BYTES: u64 = 16 << 10;
-/// The budget for all tables: 2 MiB, in slots that hold a rule or four [`Row`]s.
-pub const MAX_SLOTS: u32 = 128 << 10;
+/// Tables are kept in chunks of 256 KiB, which are made as they are needed. A slot holds a rule or
+/// four [`Row`]s.
+pub const CHUNK_SLOTS: u32 = 16 << 10;
+/// The budget for all tables: 8 MiB.
+pub const MAX_CHUNKS: u32 = 32;
 pub const MAX_PAGES: u32 = 8192;
 pub const MAX_VIEWS: u32 = 512;
 pub const MAX_REGIONS: usize = 64;
@@ -20,8 +23,8 @@ pub fn page_key(file: u64, file_offset: u64) -> u64 {
 /// Where in its page a rule begins to hold, and how many slots before the page's rows that rule is.
 pub type Row = [u16; 2];
 
-/// A value of the `PAGES` map: the slot of `RULES` at which its rows start, and how many there are.
-/// They are in order, and the first starts with the page.
+/// A value of the `PAGES` map: the slot at which its rows start, counted through all chunks, and how
+/// many there are. They are in order and in one chunk, and the first starts with the page.
 pub type Page = [u32; 2];
 
 #[repr(C)]

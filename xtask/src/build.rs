@@ -65,7 +65,9 @@ fn for_musl(words: &str, architecture: Architecture) -> Result<Command> {
         (&compiler, &package),
         ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
     ])?;
-    let flags = [vec!["-Clinker=rust-lld".to_owned()], ebpf::remap_flags()?].concat();
+    let linking =
+        ["-Clinker=rust-lld", "-Clink-arg=-zpack-relative-relocs", "-Clink-arg=--icf=safe"];
+    let flags = [linking.map(String::from).into(), ebpf::remap_flags()?].concat();
     let mut command = cargo(words);
     command
         .args(["--locked", "--target", &target])

@@ -1,24 +1,31 @@
 //! Finds the unwind rule for an address, in the tables that userspace keeps in the kernel.
 
 use aya_ebpf::bindings::BPF_F_MMAPABLE;
-use aya_ebpf::macros::map;
-use aya_ebpf::maps::{Array, HashMap, PerCpuArray};
-use profiler_ebpf::tables::{MAX_REGIONS, PAGE_BYTES, Page, Row, View, generated, page_key};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps};
+use aya_ebpf::macros::{btf_map, map};
+use aya_ebpf::maps::{HashMap, PerCpuArray};
+use profiler_ebpf::tables::{
+    CHUNK_SLOTS, MAX_CHUNKS, MAX_REGIONS, PAGE_BYTES, Page, Row, View, generated, page_key,
+};
 use profiler_ebpf::unwind::{Rule, SKIPPED_FRAME, base};
 
 use crate::kernel::opaque;
 
 const CACHE_BITS: u32 = 10;
 
-/// By pid. Userspace sets the sizes of these three.
+/// By pid. Userspace sets the sizes of these two.
 #[map]
 static VIEWS: HashMap<u32, View> = HashMap::with_max_entries(1, 0);
 
 #[map]
 static PAGES: HashMap<u64, Page> = HashMap::with_max_entries(1, 0);
 
-#[map]
-static RULES: Array<Rule> = Array::with_max_entries(1, BPF_F_MMAPABLE);
+const SLOTS: usize = CHUNK_SLOTS as usize;
+/// One value, so that a search within it calls nothing.
+type Chunk = Array<[u32; 4 * SLOTS], 1, { BPF_F_MMAPABLE as usize }>;
+
+#[btf_map]
+static CHUNKS: ArrayOfMaps<Chunk, { MAX_CHUNKS as usize }> = ArrayOfMaps::new();
 
 /// Most frames are return addresses that this CPU has seen before.
 #[map]
@@ -89,15 +96,15 @@ fn look_up(pid: u32, serial: u32, address: u64, rule: &mut Rule) -> bool {
 fn in_page(file: u64, offset: u64) -> Option<Rule> {
     // SAFETY: userspace leaves a page's rules alone for long after it has removed the page.
     let [first, mut count] = *unsafe { PAGES.get(page_key(file, offset)) }?;
-    let row = |index: u32| {
-        let rows: &[Row; 4] = bytemuck::cast_ref(RULES.get(first + index / 4)?);
-        Some(rows[opaque(index as usize) % 4])
-    };
+    let chunk = CHUNKS.get(first / CHUNK_SLOTS)?.get(0)?;
+    let (rows, rules): (&[Row; 4 * SLOTS], &[Rule; SLOTS]) =
+        (bytemuck::cast_ref(chunk), bytemuck::cast_ref(chunk));
+    let row = |index: u32| rows[opaque(4 * first as usize + index as usize) % rows.len()];
     let mut index = 0;
     for _ in 0..PAGE_BYTES.ilog2() {
         let half = count / 2;
-        index += half & mask_if_at_most(row(index + half)?[0].into(), offset % PAGE_BYTES) as u32;
+        index += half & mask_if_at_most(row(index + half)[0].into(), offset % PAGE_BYTES) as u32;
         count -= half;
     }
-    RULES.get(first.wrapping_sub(row(index)?[1].into())).copied()
+    Some(rules[opaque(first.wrapping_sub(row(index)[1].into()) as usize) % SLOTS])
 }

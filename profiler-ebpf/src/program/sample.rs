@@ -51,13 +51,20 @@ impl Record {
 
 #[perf_event]
 fn sample(context: PerfEventContext) -> u32 {
-    take(&context);
+    take::<false>(&context);
     // Zero tells perf not to write a sample of its own.
     0
 }
 
+/// The same for `-v`. Logging is a third of the code, which the verifier reads even if it is off.
+#[perf_event]
+fn sample_and_log(context: PerfEventContext) -> u32 {
+    take::<true>(&context);
+    0
+}
+
 #[inline(always)]
-fn take(context: &PerfEventContext) -> Option<()> {
+fn take<const LOGS: bool>(context: &PerfEventContext) -> Option<()> {
     let event = Typed(context.as_ptr().cast());
     let period: u64 = event.read(arch::PERIOD);
     let counters = counters()?;
@@ -76,7 +83,9 @@ fn take(context: &PerfEventContext) -> Option<()> {
         return None;
     }
 
-    log(context, counters, ids.pid);
+    if LOGS {
+        log(context, counters, ids.pid);
+    }
     let record = begin(task, ids, &cgroups, now())?;
     let header = &mut record.header;
     header.period = period;

@@ -76,6 +76,10 @@ impl Cpu {
         std::mem::replace(&mut self.nanoseconds_enabled, enabled) < enabled
     }
 
+    pub fn has_ring(&self) -> bool {
+        self.ring.is_some()
+    }
+
     pub fn set_sampling(&self, on: bool) {
         self.sampler.iter().for_each(|sampler| sampler.set_enabled(on));
     }

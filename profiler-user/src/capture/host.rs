@@ -53,7 +53,7 @@ fn require(holds: bool, cause: impl Into<String>, fix: impl Into<String>) -> Che
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Version(u32, u32, u32);
+pub struct Version(pub(super) u32, pub(super) u32, pub(super) u32);
 
 impl Version {
     pub fn running() -> Self {

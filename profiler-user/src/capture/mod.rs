@@ -2,6 +2,8 @@
 //! Talks to the kernel, and imports `target` and `profile`.
 
 mod btf;
+mod chunks;
+mod circle;
 mod counter;
 mod cpu;
 mod describer;
@@ -10,6 +12,7 @@ pub mod host;
 mod interrupts;
 mod layout;
 mod marks;
+mod object;
 mod perf;
 mod pmu;
 mod program;
@@ -197,6 +200,10 @@ impl Capture {
     /// Empty unless interrupts were timed.
     pub fn handlers(&self) -> Vec<Handler> {
         self.program.timer.handlers(|cpu| self.sampled.allows_cpu(cpu))
+    }
+
+    pub fn bytes_of_rings(&self) -> u64 {
+        self.cpus.values().filter(|cpu| cpu.has_ring()).count() as u64 * u64::from(self.ring_bytes)
     }
 
     pub fn totals(&self) -> Totals {

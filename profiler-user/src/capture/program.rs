@@ -5,10 +5,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use anyhow::{Context, Result, anyhow, bail};
 use aya::maps::{HashMap, Map, MapData, PerCpuArray};
 use aya::programs::{PerfEvent, ProgramError, RawTracePoint};
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel, include_bytes_aligned};
+use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
 use aya_log::EbpfLogger;
 use profiler_ebpf::config::{CgroupIds, NAME_BYTES, verdict};
-use profiler_ebpf::tables::{MAX_PAGES, MAX_SLOTS, MAX_VIEWS};
+use profiler_ebpf::tables::{MAX_PAGES, MAX_VIEWS};
 use profiler_ebpf::wire::{Counters, MAX_BLOCKED_THREADS};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
@@ -16,14 +16,9 @@ use super::host::{self, Obstacle, Version};
 use super::interrupts::{MAX_HANDLERS, Timer, Tracing};
 use super::rings::{self, Ring};
 use super::switches::Switches;
-use super::{Counter, Describer, Marks, Settings, Tables, layout};
+use super::{Counter, Describer, Marks, Settings, Tables, layout, object};
 use crate::profile::Warning;
 use crate::target::{Verdict, cpus};
-
-#[cfg(target_arch = "x86_64")]
-static OBJECT: &[u8] = include_bytes_aligned!("../../../profiler-ebpf/objects/x86_64.bpf.o");
-#[cfg(target_arch = "aarch64")]
-static OBJECT: &[u8] = include_bytes_aligned!("../../../profiler-ebpf/objects/aarch64.bpf.o");
 
 pub struct Program {
     pub marks: Marks,
@@ -32,6 +27,7 @@ pub struct Program {
     pub(super) timer: Timer,
     pub(super) switches: Option<Switches>,
     ebpf: Ebpf,
+    sampler: &'static str,
     rings: MapData,
     verdicts: HashMap<MapData, CgroupIds, u8>,
     counters: PerCpuArray<MapData, [u8; size_of::<Counters>()]>,
@@ -57,7 +53,6 @@ impl Program {
         config.samples_by_nmi = counter.sees_hardirqs().into();
         config.wake_bytes = rings::bytes_for(settings) / 4;
 
-        let log_level = if settings.verbose { u8::MAX } else { 0 };
         let with_tables = |entries| if use_tables { entries } else { 1 };
         let cpu_count = cpus::possible()?.iter().max().unwrap_or(0) + 1;
         let mut ebpf = loader()
@@ -67,7 +62,6 @@ impl Program {
                 VerifierLogLevel::DISABLE
             })
             .override_global("CONFIG", bytemuck::bytes_of(&config), true)
-            .override_global(aya_log::LEVEL, &log_level, true)
             .map_max_entries("RINGS", cpu_count)
             .map_max_entries("FOLLOWING", cpu_count)
             .map_max_entries("THREADS", if settings.off_cpu { MAX_BLOCKED_THREADS } else { 1 })
@@ -77,10 +71,9 @@ impl Program {
                 "HANDLERS",
                 if settings.tracing == Tracing::Time { MAX_HANDLERS } else { 1 },
             )
-            .map_max_entries("RULES", with_tables(MAX_SLOTS))
             .map_max_entries("PAGES", with_tables(MAX_PAGES))
             .map_max_entries("VIEWS", with_tables(MAX_VIEWS))
-            .load(OBJECT)
+            .load(&object::for_kernel(Version::running()))
             .map_err(|error| {
                 anyhow!(
                     "cannot make the BPF maps: {:#}; check `ulimit -l` and free memory",
@@ -89,9 +82,10 @@ impl Program {
             })?;
         let logger = settings.verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
 
-        let sampler: &mut PerfEvent =
-            ebpf.program_mut("sample").context("no sampler")?.try_into()?;
-        sampler.load().map_err(refused)?;
+        let sampler = if settings.verbose { "sample_and_log" } else { "sample" };
+        let program: &mut PerfEvent =
+            ebpf.program_mut(sampler).context("no sampler")?.try_into()?;
+        program.load().map_err(refused)?;
         let mut wanted = HashMap::<_, [u8; NAME_BYTES], u8>::try_from(
             ebpf.map_mut("NAMES").context("no map of names")?,
         )?;
@@ -123,6 +117,7 @@ impl Program {
             switches,
             tables,
             ebpf,
+            sampler,
             rings,
             verdicts,
             counters,
@@ -135,7 +130,7 @@ impl Program {
     }
 
     pub(super) fn sampler(&self) -> Result<BorrowedFd<'_>> {
-        Ok(self.ebpf.program("sample").context("no sampler")?.fd()?.as_fd())
+        Ok(self.ebpf.program(self.sampler).context("no sampler")?.fd()?.as_fd())
     }
 
     pub(super) fn add_rings(&self, cpus: &[u32], bytes: u32) -> Result<Vec<Ring>> {

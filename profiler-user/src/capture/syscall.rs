@@ -6,10 +6,22 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 const MAP_CREATE: i32 = 0;
 const MAP_UPDATE_ELEM: i32 = 2;
 const PROG_RUN: i32 = 10;
+const MAP_TYPE_ARRAY: u32 = 2;
 const MAP_TYPE_RINGBUF: u32 = 27;
+const MMAPABLE: u32 = 1 << 10;
 
 pub fn new_ring(bytes: u32) -> io::Result<OwnedFd> {
-    let fd = bpf(MAP_CREATE, &mut [MAP_TYPE_RINGBUF, 0, 0, bytes])?;
+    new_map([MAP_TYPE_RINGBUF, 0, 0, bytes, 0])
+}
+
+/// An array of one value, which can be mapped.
+pub fn new_block(bytes: u32) -> io::Result<OwnedFd> {
+    new_map([MAP_TYPE_ARRAY, 4, bytes, 1, MMAPABLE])
+}
+
+/// By its type, the sizes of its keys and values, its capacity and its flags.
+fn new_map(mut definition: [u32; 5]) -> io::Result<OwnedFd> {
+    let fd = bpf(MAP_CREATE, &mut definition)?;
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }

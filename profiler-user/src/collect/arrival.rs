@@ -16,6 +16,7 @@ impl Collector {
     pub(super) fn receive(&mut self, capture: &mut Capture) {
         let mut events = Vec::new();
         capture.drain(|time, event| events.push((time, event)));
+        self.saw_changes = !events.iter().all(|(_, event)| matches!(event, Event::Sample(_)));
         let kernel = self.locations.kernel_symbols();
         let outside_core = |(_, event): &(u64, Event)| matches!(event, Event::Sample(it) if !it.halves().0.iter().all(|at| kernel.is_core(*at)));
         if !kernel.are_hidden() && events.iter().any(outside_core) {

@@ -88,6 +88,8 @@ pub struct Collector {
     /// Whether user code was sampled in a process whose mappings we lack, and outside our pid namespace.
     saw_unread: bool,
     saw_outsider: bool,
+    /// Whether the last drain brought more than samples.
+    saw_changes: bool,
     next_chores: Instant,
     intervals: Intervals,
 }
@@ -125,6 +127,7 @@ impl Collector {
             was_blind: false,
             saw_unread: false,
             saw_outsider: false,
+            saw_changes: true,
             next_chores: Instant::now() + CHORE_INTERVAL,
             intervals: Intervals::default(),
         };
@@ -142,11 +145,16 @@ impl Collector {
         self.samples.count
     }
 
+    /// Whether nothing is under way that a later [`Self::pump`] would hold up.
+    pub fn is_calm(&self) -> bool {
+        !self.saw_changes && self.unread.is_empty() && self.cgroups.are_decided()
+    }
+
     /// Empties the kernel's buffers, and takes in all that nothing earlier can still arrive for.
     pub fn pump(&mut self, capture: &mut Capture) {
         // A mapping's record is in its buffer before its code can run. So for a sample from before
         // this moment, the drain that follows has every record that it depends on.
-        let settled = capture::now();
+        let (settled, start) = (capture::now(), Instant::now());
         self.receive(capture);
         self.advance(self.intervals.cut.map_or(settled, |cut| cut.time));
         let finished = self.deferred.as_mut().map(Deferred::ready);
@@ -158,9 +166,9 @@ impl Collector {
         }
         self.watch_limits();
         self.close_interval();
-        if Instant::now() >= self.next_chores {
+        if start >= self.next_chores {
             self.do_chores(capture);
-            self.next_chores = Instant::now() + CHORE_INTERVAL;
+            self.next_chores = start + CHORE_INTERVAL;
         }
     }
 }

@@ -95,7 +95,7 @@ pub fn run(args: &Args) -> Result<u8> {
         format!("From {} to {} · widths are the mean of both", names(before), names(after)),
         notes(args, &comparison, failure.as_deref()),
     );
-    outputs.write_drawings(|format| difference.write(format));
+    outputs.write_drawings(|format, out| difference.write(format, out));
     outputs.write_summary(|| &comparison);
     outputs.finish()?;
     args.fail_above.map_or(Ok(0), |limit| gate(&comparison, limit, failure))

@@ -62,12 +62,6 @@ enum Action {
     /// Write the man pages into a folder
     #[command(hide = true)]
     Manual { folder: std::path::PathBuf },
-    #[command(name = symbols::worker::SUBCOMMAND, hide = true)]
-    SymbolWorker,
-    #[command(name = unwind::worker::SUBCOMMAND, hide = true)]
-    UnwindWorker,
-    #[command(name = jit::worker::SUBCOMMAND, hide = true)]
-    JitWorker,
 }
 
 /// Wrong usage that clap cannot see.
@@ -82,9 +76,21 @@ impl fmt::Display for Usage {
     }
 }
 
+type Serve = fn() -> anyhow::Result<()>;
+const WORKERS: [(&str, Serve); 3] = [
+    (symbols::worker::SUBCOMMAND, symbols::worker::serve),
+    (unwind::worker::SUBCOMMAND, unwind::worker::serve),
+    (jit::worker::SUBCOMMAND, jit::worker::serve),
+];
+
 /// Returns the exit status.
 pub fn run() -> u8 {
-    let cli = Cli::parse_from(with_subcommand_first(std::env::args_os().collect()));
+    let words = Vec::from_iter(std::env::args_os());
+    // A worker's messages go nowhere, and it need not pay for building the whole command line.
+    if let Some((_, serve)) = WORKERS.iter().find(|it| words.len() == 2 && words[1] == it.0) {
+        return serve().is_err().into();
+    }
+    let cli = Cli::parse_from(with_subcommand_first(words));
     let action = cli.action.unwrap_or(Action::Record(cli.record.into()));
     // A command's own status is passed on, so ours must differ from its usual ones.
     let failure =
@@ -107,9 +113,6 @@ pub fn run() -> u8 {
         Action::Manual { folder } => {
             clap_mangen::generate_to(Cli::command(), folder).map(|()| 0).map_err(Into::into)
         }
-        Action::SymbolWorker => symbols::worker::serve().map(|()| 0),
-        Action::JitWorker => jit::worker::serve().map(|()| 0),
-        Action::UnwindWorker => unwind::worker::serve().map(|()| 0),
     };
     result.unwrap_or_else(|error| {
         ui::error(&error);

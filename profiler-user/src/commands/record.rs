@@ -140,16 +140,17 @@ async fn record(args: &Args) -> Result<u8> {
         }
     }
     progress.finishing();
+    let meter = session.meter();
     let mut profile = session.finish().pop().unwrap_or_default();
     drop(progress);
 
     profile.recording.runtime_env = variables.iter().map(|(name, _)| (*name).into()).collect();
     let others = profile.recording.overhead.unwrap_or_default();
-    profile.recording.overhead = Some(live::with_own_cost(others));
+    profile.recording.overhead = Some(meter.total(others));
     let mut drawing = args.show.drawing(&profile);
     drawing.stored = Some(&profile);
-    outputs.write_drawings(|format| format.write(&drawing));
-    let summary = Summary { overhead: Some(live::with_own_cost(others)), ..Summary::of(&profile) };
+    outputs.write_drawings(|format, out| format.write(&drawing, out));
+    let summary = Summary { overhead: Some(meter.total(others)), ..Summary::of(&profile) };
     outputs.write_summary(|| &summary);
     if !args.verbosity.quiet {
         // The rest of the summary is about time on the CPU.

@@ -46,7 +46,7 @@ pub fn run(args: &Args) -> Result<()> {
         };
         log::info!("no samples are left to show{why}");
     }
-    outputs.write_drawings(|format| format.write(&drawing));
+    outputs.write_drawings(|format, out| format.write(&drawing, out));
     outputs.write_summary(|| Summary::of(&drawing.profile));
     outputs.finish()
 }

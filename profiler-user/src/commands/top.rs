@@ -161,8 +161,5 @@ async fn interact(mut screen: Screen, live: &mut Option<Live>, ending: &mut Endi
 
 fn save(profile: &Profile) -> Result<String> {
     let name = format!("top-{}.pb.gz", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"));
-    Ok(format!(
-        "saved {}",
-        Destination::check(name.as_ref())?.stage(&formats::stored(profile)?)?.replace()?
-    ))
+    Ok(format!("saved {}", Destination::check(name.as_ref())?.store(&formats::stored(profile)?)?))
 }

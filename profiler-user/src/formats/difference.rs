@@ -1,6 +1,7 @@
 //! A comparison in each format.
 
 use std::borrow::Cow;
+use std::io::Write;
 
 use anyhow::{Result, bail};
 use rustc_hash::FxHashMap;
@@ -63,15 +64,15 @@ impl<'a> Difference<'a> {
         self.drawing.title.unwrap_or("What changed").into()
     }
 
-    pub fn write(&self, format: Format) -> Result<Vec<u8>> {
+    pub fn write(&self, format: Format, out: &mut dyn Write) -> Result<()> {
         let table = || Table::of_changes(self.comparison, self.notes.clone());
         let text = match format {
             Format::Text => table().text(),
             Format::Markdown => table().markdown(),
-            Format::Svg => svg::write_difference(self)?,
+            Format::Svg => return svg::write_difference(self, out),
             Format::Html => html::write(&self.drawing, Some(self))?,
             _ => bail!("a comparison has no such format"),
         };
-        Ok(text.into_bytes())
+        Ok(out.write_all(text.as_bytes())?)
     }
 }

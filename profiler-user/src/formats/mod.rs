@@ -1,10 +1,11 @@
-//! One file a format, each a `Profile` to or from bytes. Does no I/O and imports only `profile`.
+//! One file a format, each a `Profile` to or from bytes. Opens nothing, and imports only `profile`.
 
 mod difference;
 mod firefox;
 mod folded;
 mod html;
 pub mod input;
+mod pieces;
 mod pprof;
 pub mod pyroscope;
 mod speedscope;
@@ -13,6 +14,7 @@ mod table;
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
+use std::io::Write;
 use std::path::Path;
 
 pub use difference::{Difference, both_sides};
@@ -90,16 +92,22 @@ impl Format {
         ENDINGS.map(|(ending, _)| ending).join(", ")
     }
 
-    pub fn write(self, drawing: &Drawing) -> anyhow::Result<Vec<u8>> {
-        Ok(match self {
-            Self::Svg => svg::write(drawing)?.into_bytes(),
-            Self::Folded => folded::write(drawing.view()).into_bytes(),
+    /// Whether it holds a whole recording, which tells much about the host.
+    pub fn is_private(self) -> bool {
+        matches!(self, Self::Pprof | Self::Firefox)
+    }
+
+    pub fn write(self, drawing: &Drawing, out: &mut dyn Write) -> anyhow::Result<()> {
+        let bytes = match self {
+            Self::Svg => return svg::write(drawing, out),
+            Self::Folded => return Ok(folded::write(drawing.view(), out)?),
             Self::Pprof => pprof::write(drawing.stored.unwrap_or(&drawing.profile))?,
             Self::Html => html::write(drawing, None)?.into_bytes(),
             Self::Speedscope => speedscope::write(drawing)?,
             Self::Firefox => firefox::write(drawing)?,
             Self::Text => Table::of_costs(drawing).text().into_bytes(),
             Self::Markdown => Table::of_costs(drawing).markdown().into_bytes(),
-        })
+        };
+        Ok(out.write_all(&bytes)?)
     }
 }

@@ -9,10 +9,10 @@ pub fn write(drawing: &Drawing) -> serde_json::Result<Vec<u8>> {
     let frames = Vec::from_iter(
         view.frames.iter().map(|frame| json!({"name": frame.name.clone() + frame.suffix()})),
     );
-    let indices = |(frames, weight): (Vec<crate::profile::Id<_>>, u64)| {
-        (Vec::from_iter(frames.iter().map(|id| id.index())), weight)
+    let indices = |(frames, weight): &(Vec<_>, u64)| {
+        (Vec::from_iter(view.as_drawn(frames).map(|id| id.index())), *weight)
     };
-    let (samples, weights): (Vec<Vec<usize>>, Vec<u64>) = view.as_drawn().map(indices).unzip();
+    let (samples, weights): (Vec<Vec<usize>>, Vec<u64>) = view.stacks.iter().map(indices).unzip();
     let unit = if drawing.unit().ends_with("seconds") { drawing.unit() } else { "none" };
     serde_json::to_vec(&json!({
         "$schema": "https://www.speedscope.app/file-format-schema.json",

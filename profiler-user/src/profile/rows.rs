@@ -1,14 +1,14 @@
 //! Adds samples up into rows, and gives up detail when there are too many rows.
 
-use indexmap::IndexMap;
-use rustc_hash::FxBuildHasher;
-
 use super::{Id, Row, Slice, Stack, Task};
 
 const FIRST_SLICE_NANOSECONDS: u64 = 100_000_000;
 /// Comparing two profiles takes its noise from the variation between this many slices.
 const MIN_SLICES: u64 = 32;
 pub const MAX_ROWS: usize = 200_000;
+/// Samples are listed as they come, and equal ones are added up after at least this many.
+const BATCH: usize = 4096;
+const ALL_CPUS: u32 = u32::MAX;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key {
@@ -17,9 +17,27 @@ pub struct Key {
     pub cpu: Option<u32>,
 }
 
+/// Half the size of an entry in a hash map, and most of what a long recording holds.
+#[derive(Clone, Copy)]
+struct Entry {
+    slice: u32,
+    stack: Id<Stack>,
+    task: Id<Task>,
+    cpu: u32,
+    samples: u64,
+    events: u64,
+}
+
+impl Entry {
+    fn order(&self) -> (u32, usize, usize, u32) {
+        (self.slice, self.stack.index(), self.task.index(), self.cpu)
+    }
+}
+
 pub struct Rows {
-    /// By key and slice number: samples and events.
-    totals: IndexMap<(Key, u64), (u64, u64), FxBuildHasher>,
+    entries: Vec<Entry>,
+    /// This many are distinct and in order.
+    summed: usize,
     slice_length: u64,
     last_slice: u64,
     limit: usize,
@@ -30,7 +48,8 @@ pub struct Rows {
 impl Rows {
     pub fn new(limit: usize) -> Self {
         Self {
-            totals: IndexMap::default(),
+            entries: Vec::new(),
+            summed: 0,
             slice_length: FIRST_SLICE_NANOSECONDS,
             last_slice: 0,
             limit,
@@ -40,13 +59,34 @@ impl Rows {
     }
 
     /// `time` counts from the start of the recording.
-    pub fn add(&mut self, mut key: Key, time: u64, period: u64) {
-        key.cpu = key.cpu.filter(|_| !self.cpus_merged);
-        let slice = time / self.slice_length;
-        self.last_slice = self.last_slice.max(slice);
-        let (samples, events) = self.totals.entry((key, slice)).or_default();
-        *samples += 1;
-        *events += period;
+    pub fn add(&mut self, Key { stack, task, cpu }: Key, time: u64, period: u64) {
+        let cpu = cpu.filter(|_| !self.cpus_merged).unwrap_or(ALL_CPUS);
+        let slice = u32::try_from(time / self.slice_length).unwrap_or(u32::MAX);
+        self.last_slice = self.last_slice.max(slice.into());
+        self.entries.push(Entry { slice, stack, task, cpu, samples: 1, events: period });
+        if self.entries.len() - self.summed > BATCH.max(self.summed / 8).min(self.limit / 8) {
+            self.sum();
+        }
+    }
+
+    /// Only the slices that the new entries fall in are sorted again.
+    fn sum(&mut self) {
+        let (old, new) = self.entries.split_at(self.summed);
+        let Some(earliest) = new.iter().map(|entry| entry.slice).min() else { return };
+        let mut last = old.partition_point(|entry| entry.slice < earliest);
+        self.entries[last..].sort_unstable_by_key(Entry::order);
+        for index in last + 1..self.entries.len() {
+            let (entry, sum) = (self.entries[index], &mut self.entries[last]);
+            if entry.order() == sum.order() {
+                (sum.samples, sum.events) =
+                    (sum.samples + entry.samples, sum.events + entry.events);
+            } else {
+                last += 1;
+                self.entries[last] = entry;
+            }
+        }
+        self.summed = last + 1;
+        self.entries.truncate(self.summed);
     }
 
     /// Adds each nanosecond of a stretch of time, `weight` times, to its own slice.
@@ -60,34 +100,34 @@ impl Rows {
 
     /// Keeps the rows within their limit by merging slices, then CPUs, then threads.
     /// `merged_task` gives the task that a thread which has ended may be folded into.
-    pub fn shed(&mut self, merged_task: impl FnMut(Id<Task>) -> Id<Task>) {
-        if self.totals.len() <= self.limit {
+    pub fn shed(&mut self, mut merged_task: impl FnMut(Id<Task>) -> Id<Task>) {
+        if self.summed <= self.limit {
             return;
         }
         let low = self.limit * 3 / 4;
-        while self.totals.len() > low && self.last_slice >= 2 * MIN_SLICES {
+        while self.summed > low && self.last_slice >= 2 * MIN_SLICES {
             self.slice_length *= 2;
             self.last_slice /= 2;
-            self.rekey(|key, slice| (key, slice / 2));
+            self.merge(|entry| entry.slice /= 2);
         }
-        if self.totals.len() > low && !self.cpus_merged {
+        if self.summed > low && !self.cpus_merged {
             self.cpus_merged = true;
-            self.rekey(|key, slice| (Key { cpu: None, ..key }, slice));
+            self.merge(|entry| entry.cpu = ALL_CPUS);
         }
-        if self.totals.len() > low {
-            let (before, mut merged_task) = (self.totals.len(), merged_task);
-            self.rekey(|key, slice| (Key { task: merged_task(key.task), ..key }, slice));
-            self.threads_merged |= self.totals.len() < before;
+        if self.summed > low {
+            self.sum();
+            let before = self.summed;
+            self.merge(|entry| entry.task = merged_task(entry.task));
+            self.threads_merged |= self.summed < before;
         }
         // What is left are distinct stacks, which are never merged.
-        self.limit = self.limit.max(self.totals.len() * 4 / 3);
+        self.limit = self.limit.max(self.summed * 4 / 3);
     }
 
-    fn rekey(&mut self, mut change: impl FnMut(Key, u64) -> (Key, u64)) {
-        for ((key, slice), (samples, events)) in std::mem::take(&mut self.totals) {
-            let total = self.totals.entry(change(key, slice)).or_default();
-            *total = (total.0 + samples, total.1 + events);
-        }
+    fn merge(&mut self, change: impl FnMut(&mut Entry)) {
+        self.entries.iter_mut().for_each(change);
+        self.summed = 0;
+        self.sum();
     }
 
     /// The detail that was given up.
@@ -101,14 +141,15 @@ impl Rows {
     }
 
     /// `duration` ends the last slice.
-    pub fn finish(self, duration: u64) -> Vec<Row> {
-        let row = |((key, slice), (samples, events)): ((Key, u64), (u64, u64))| {
-            let start = slice * self.slice_length;
+    pub fn finish(mut self, duration: u64) -> Vec<Row> {
+        self.sum();
+        let row = |&Entry { slice, stack, task, cpu, samples, events }: &Entry| {
+            let start = u64::from(slice) * self.slice_length;
             let length = self.slice_length.min(duration.saturating_sub(start).max(1));
-            let Key { stack, task, cpu } = key;
+            let cpu = (cpu != ALL_CPUS).then_some(cpu);
             Row { stack, task, cpu, slice: Slice { start, length }, samples, events, off_cpu: 0 }
         };
-        self.totals.iter().map(|(key, total)| row((*key, *total))).collect()
+        self.entries.iter().map(row).collect()
     }
 }
 
@@ -141,6 +182,20 @@ mod tests {
 
     proptest! {
         #![proptest_config(seeded())]
+
+        #[test]
+        fn samples_that_come_late_join_their_rows(
+            samples in prop::collection::vec((0..3usize, 0..2u32, 0..5u64), 0..300),
+        ) {
+            let (mut rows, mut expected) = (Rows::new(80), std::collections::BTreeMap::new());
+            for (stack, cpu, slice) in samples {
+                let time = slice * FIRST_SLICE_NANOSECONDS;
+                rows.add(key(stack, 0, cpu), time, 7);
+                *expected.entry((time, stack, Some(cpu))).or_insert(0) += 1;
+            }
+            let said = |it: &Row| ((it.slice.start, it.stack.index(), it.cpu), it.samples);
+            prop_assert!(rows.finish(u64::MAX).iter().map(said).eq(expected));
+        }
 
         #[test]
         fn shedding_keeps_each_stacks_total(

@@ -155,7 +155,7 @@ impl View {
         let mut namer = Namer::new(profile, options);
         let mut stacks = IndexMap::<_, u64, FxBuildHasher>::default();
         for ((stack, task, cpu), weight) in rows.into_iter().filter(|(_, weight)| *weight > 0) {
-            if let Some(frames) = namer.stack(&profile.stacks[stack], &profile.tasks[task], cpu) {
+            if let Some(frames) = namer.stack(&profile.stacks[stack], task, cpu) {
                 *stacks.entry(frames).or_default() += weight;
             }
         }
@@ -172,11 +172,8 @@ impl View {
         let by_cpu = options.group_by.contains(&Group::Cpu);
         let shown = |row: &super::Row| {
             (options.value != Value::Cpu || row.off_cpu == 0).then_some(())?;
-            let frames = || {
-                namer
-                    .stack(&profile.stacks[row.stack], &profile.tasks[row.task], row.cpu)
-                    .map(Shown::from)
-            };
+            let frames =
+                || namer.stack(&profile.stacks[row.stack], row.task, row.cpu).map(Shown::from);
             known
                 .entry((row.stack, row.task, row.cpu.filter(|_| by_cpu)))
                 .or_insert_with(frames)
@@ -186,12 +183,13 @@ impl View {
         (namer.frames.into_list(), rows)
     }
 
-    /// The stacks in the order of their frames that a graph has.
-    pub fn as_drawn(&self) -> impl Iterator<Item = (Vec<Id<Frame>>, u64)> {
-        self.stacks.iter().map(|(frames, weight)| match self.reverse {
-            true => (frames.iter().rev().copied().collect(), *weight),
-            false => (frames.clone(), *weight),
-        })
+    /// A stack's frames in the order that a graph has them, from its root.
+    pub fn as_drawn(&self, frames: &[Id<Frame>]) -> impl Iterator<Item = Id<Frame>> {
+        (0..frames.len()).filter_map(|level| self.drawn_at(frames, level))
+    }
+
+    pub fn drawn_at(&self, frames: &[Id<Frame>], level: usize) -> Option<Id<Frame>> {
+        if self.reverse { frames.iter().nth_back(level) } else { frames.get(level) }.copied()
     }
 
     pub fn total(&self) -> u64 {
@@ -205,6 +203,8 @@ struct Namer<'a> {
     frames: Interner<Frame>,
     /// The frames of each location, outermost first: outside an interrupt, and within one.
     known: Vec<[Option<(Kind, Shown)>; 2]>,
+    /// The frames of the groups: by task, or `None` for an interrupt that stands apart, and by CPU.
+    groups: FxHashMap<(Option<Id<Task>>, Option<u32>), Shown>,
 }
 
 impl<'a> Namer<'a> {
@@ -214,11 +214,12 @@ impl<'a> Namer<'a> {
             options,
             frames: Interner::default(),
             known: vec![[None, None]; profile.locations.len()],
+            groups: FxHashMap::default(),
         }
     }
 
     /// `None` if the options leave the sample out.
-    fn stack(&mut self, stack: &Stack, task: &Task, cpu: Option<u32>) -> Option<Vec<Id<Frame>>> {
+    fn stack(&mut self, stack: &Stack, task: Id<Task>, cpu: Option<u32>) -> Option<Vec<Id<Frame>>> {
         let options = self.options;
         let (kernel, user) = stack.frames.split_at(stack.kernel_frames);
         let (handler, kernel) = kernel.split_at(stack.interrupt.map_or(0, |it| it.frames));
@@ -241,14 +242,16 @@ impl<'a> Namer<'a> {
             );
         }
         let apart = stack.interrupt.filter(|_| options.interrupts == Interrupts::Split);
-        for group in &options.group_by {
-            // Of all the groups, only the CPU has a part in an interrupt's work.
-            if let Some(name) =
-                group.name(task, cpu).filter(|_| apart.is_none() || *group == Group::Cpu)
-            {
-                self.label(&mut out, &name, Kind::Group);
-            }
-        }
+        let groups =
+            self.groups.entry((apart.is_none().then_some(task), cpu)).or_insert_with(|| {
+                // Of all the groups, only the CPU has a part in an interrupt's work.
+                let groups =
+                    options.group_by.iter().filter(|it| apart.is_none() || **it == Group::Cpu);
+                let names = groups.filter_map(|group| group.name(&self.profile.tasks[task], cpu));
+                let frame = |name: String| Frame { name: text::frame(&name), kind: Kind::Group };
+                names.map(|name| self.frames.intern(frame(name))).collect()
+            });
+        out.extend_from_slice(groups);
         if let Some(interrupt) = apart {
             if !options.split {
                 self.label(&mut out, mode.root(), Kind::Group);
@@ -307,7 +310,10 @@ impl<'a> Namer<'a> {
                 };
                 (kind, names.iter().enumerate().map(frame).collect())
             });
-            out.extend_from_slice(known);
+            match **known {
+                [only] => out.push(only),
+                _ => out.extend_from_slice(known),
+            }
         }
     }
 }

@@ -162,6 +162,10 @@ impl Cgroups {
         unused
     }
 
+    pub fn are_decided(&self) -> bool {
+        self.undecided.is_empty()
+    }
+
     /// Looks again at the undecided cgroups, and returns those that are now decided.
     pub fn decide(&mut self, last_chance: bool) -> Vec<(CgroupIds, Verdict)> {
         let now = Instant::now();

@@ -6,14 +6,12 @@ use std::ops::Range;
 use gimli::{DebugFrame, EhFrame};
 use object::{Architecture, Object, ObjectKind, ObjectSection, ObjectSymbol};
 use profiler_ebpf::tables::PAGE_BYTES;
-use profiler_ebpf::unwind::{Isa, Rule, base};
+use profiler_ebpf::unwind::{Rule, base};
 
 use super::frames::Frames;
-use super::{NATIVE, go};
+use super::{IS_ARM, JUST_CALLED, go};
 use crate::profile::Segment;
 use crate::symbols::{Go, Image, Section};
-
-pub const IS_ARM: bool = matches!(NATIVE, Isa::Arm64);
 
 /// The code that returns from a signal handler. musl's and arm64's have no frame information.
 const SIGNAL_RETURN: &[u8] = if IS_ARM {
@@ -24,9 +22,6 @@ const SIGNAL_RETURN: &[u8] = if IS_ARM {
 
 /// The dynamic linker's start code does not say that it is a root. It is no longer than this.
 const START_CODE_BYTES: u64 = 128;
-
-/// The rule at a function's first instruction.
-pub const JUST_CALLED: Rule = Rule { cfa: if IS_ARM { 0 } else { 8 }, ..Rule::plain(base::SP) };
 
 pub struct Compiler {
     image: Image,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use profiler_ebpf::unwind::{Rule, base};
 
-use super::compile::{IS_ARM, JUST_CALLED};
+use super::{IS_ARM, JUST_CALLED};
 use crate::symbols::Go;
 
 /// A later rule replaces an earlier one.
@@ -24,7 +24,9 @@ pub fn each_rule(go: &Go, addresses: &Range<u64>, mut paint: impl FnMut(Range<u6
         // The two named leave their goroutine for the scheduler, whose stack starts with them.
         let is_root = function.is_outermost()
             || matches!(function.name(), Some(b"runtime.mcall" | b"runtime.morestack"));
-        let edges = function.frame_sizes().next().and_then(|(_, first_end)| edges(first_end));
+        let first_size =
+            function.switches_stacks().then(|| function.frame_sizes().next()).flatten();
+        let edges = first_size.and_then(|(_, end)| edges(end));
         let (mut start, mut size_before) = (0, 0);
         for (size, end) in function.frame_sizes() {
             match (is_root, function.switches_stacks(), size, edges) {

@@ -14,14 +14,17 @@ pub mod worker;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 
-use profiler_ebpf::unwind::Isa;
+use profiler_ebpf::unwind::{Isa, Rule, base};
 
 use crate::capture::{Sample, Tables};
 use crate::process::{AddressSpace, File, Files, Region, Runtime};
 use crate::profile::Overhead;
 use finisher::Finisher;
 
-const NATIVE: Isa = if cfg!(target_arch = "aarch64") { Isa::Arm64 } else { Isa::X86_64 };
+const IS_ARM: bool = cfg!(target_arch = "aarch64");
+const NATIVE: Isa = if IS_ARM { Isa::Arm64 } else { Isa::X86_64 };
+/// The rule at a function's first instruction.
+const JUST_CALLED: Rule = Rule { cfa: if IS_ARM { 0 } else { 8 }, ..Rule::plain(base::SP) };
 
 /// An address space, in a form that another thread can have.
 pub struct Layout {

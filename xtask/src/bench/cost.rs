@@ -22,6 +22,8 @@ pub struct Cost {
     pub last_run: Option<SystemTime>,
     /// The largest sum, at one moment, of the processes' memory, perf buffers and BPF maps.
     pub peak_bytes: u64,
+    /// The CPU time that it took to watch it, which is not the tool's.
+    pub watcher_seconds: f64,
 }
 
 /// Has the kernel time BPF programs for as long as the descriptor is open.
@@ -37,7 +39,7 @@ pub fn enable_bpf_statistics() -> Result<OwnedFd> {
 pub fn measure(script: &str, folder: &Path) -> Result<(Cost, SystemTime)> {
     let _statistics = enable_bpf_statistics()?;
     let mut messages = tempfile::tempfile()?;
-    let before = children_cpu_seconds();
+    let before = WHO.map(cpu_seconds);
     let mut shell = Command::new("bash");
     shell
         .args(["-e", "-o", "pipefail", "-c", script])
@@ -55,15 +57,17 @@ pub fn measure(script: &str, folder: &Path) -> Result<(Cost, SystemTime)> {
     let mut text = String::new();
     std::io::Seek::rewind(&mut messages).and_then(|()| messages.read_to_string(&mut text))?;
     ensure!(status?.success(), "`{script}` failed:\n{text}");
-    cost.cpu_seconds += children_cpu_seconds() - before;
+    [cost.cpu_seconds, cost.watcher_seconds] = [0, 1].map(|it| cpu_seconds(WHO[it]) - before[it]);
     Ok((cost, ended))
 }
 
-fn children_cpu_seconds() -> f64 {
+const WHO: [i32; 2] = [libc::RUSAGE_CHILDREN, libc::RUSAGE_SELF];
+
+fn cpu_seconds(who: i32) -> f64 {
     // SAFETY: all zeros are a valid `rusage`, which the call then fills in.
     let usage = unsafe {
         let mut usage = std::mem::zeroed();
-        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
+        libc::getrusage(who, &mut usage);
         usage
     };
     [usage.ru_utime, usage.ru_stime]

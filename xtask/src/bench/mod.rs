@@ -122,7 +122,9 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
         std::env::var("PATH")?,
         target_dir().join("peers/bin").display()
     );
-    let mut again = as_root(&[path], std::env::current_exe()?);
+    // It is sampled too, while it watches the tools. A debug build would be their largest job.
+    let watcher = build::executable(&mut cargo("build --release --package xtask"))?;
+    let mut again = as_root(&[path], watcher);
     again
         .args(std::env::args_os().skip(1))
         .arg("--binary")

@@ -43,7 +43,7 @@ pub struct Outcome {
     /// From the end of sampling to the flame graph.
     pub seconds_after: f64,
     pub whole: f64,
-    /// The load's progress a second, while the tool ran.
+    /// The load's progress a second, while the tool ran, without the watcher's share of the CPUs.
     pub pace: f64,
 }
 
@@ -114,7 +114,8 @@ pub fn run(script: &str, seconds: u32, load: &Load) -> Result<Outcome> {
     )?;
     let (progress, start, clock) = (load.progress()?, SystemTime::now(), Instant::now());
     let (cost, done) = cost::measure(script, folder.path())?;
-    let pace = (load.progress()? - progress) / clock.elapsed().as_secs_f64();
+    let watching = cost.watcher_seconds / std::thread::available_parallelism()?.get() as f64;
+    let pace = (load.progress()? - progress) / (clock.elapsed().as_secs_f64() - watching);
     let read = |name: &str| std::fs::read_to_string(folder.path().join(name)).ok();
     let time = |name| Some(UNIX_EPOCH + Duration::from_nanos(read(name)?.trim().parse().ok()?));
     let ended = time("ended").or(cost.last_run).context("the tool took no sample")?;

@@ -81,7 +81,7 @@ impl Shelf {
     pub fn add(&mut self, start_unix_nanoseconds: i64, bytes: &[u8]) -> Result<()> {
         let start = Timestamp::from_nanosecond(start_unix_nanoseconds.into())?;
         let path = self.folder.join(format!("{}{}", start.strftime(NAME), self.ending));
-        Destination::check(&path)?.stage(bytes)?.replace()?;
+        Destination::check(&path)?.store(bytes)?;
         self.items.push_back(Item { start, path, bytes: bytes.len() as u64 });
         Ok(())
     }

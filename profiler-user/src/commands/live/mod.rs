@@ -1,5 +1,6 @@
 //! What `record`, `top` and `agent` share: what to sample, the sampling, and what ends it.
 
+mod cost;
 mod ending;
 mod sampling;
 mod session;
@@ -10,7 +11,7 @@ use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 pub use ending::Ending;
 pub use sampling::Sampling;
-pub use session::{Plan, Session, with_own_cost};
+pub use session::{Plan, Session};
 
 pub const DEFAULT_HERTZ: u64 = 99;
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use anyhow::Result;
 use tokio::time::{Instant, sleep_until};
 
+use super::cost::Meter;
 use super::sampling::{Sampling, Unwind};
 use crate::capture::{Capture, Counter, Marks, Settings, Totals, Tracing, host};
 use crate::collect::{Collector, Keep};
@@ -12,10 +13,12 @@ use crate::jit::{self, Jit};
 use crate::profile::text::count;
 use crate::profile::{Overhead, Profile, Recording, Warning};
 use crate::symbols::{Namer, kernel};
-use crate::target::{Cgroups, Target, procfs};
+use crate::target::{Cgroups, Target};
 
-/// The buffers are drained at least this often,
-const LONGEST_WAIT: Duration = Duration::from_millis(100);
+/// The buffers are drained at least this often, since waking costs more than the samples do,
+const CALM_WAIT: Duration = Duration::from_millis(250);
+/// or this often while more than samples is going on,
+const BUSY_WAIT: Duration = Duration::from_millis(100);
 /// and at most this often, however many processes start.
 const SHORTEST_WAIT: Duration = Duration::from_millis(4);
 
@@ -122,7 +125,11 @@ impl Session {
     }
 
     pub async fn wants_draining(&self) {
-        let longest = if self.collector.is_cutting() { CUTTING_WAIT } else { LONGEST_WAIT };
+        let longest = match (self.collector.is_cutting(), self.collector.is_calm()) {
+            (true, _) => CUTTING_WAIT,
+            (_, true) => CALM_WAIT,
+            _ => BUSY_WAIT,
+        };
         let _ = tokio::time::timeout_at(self.last_drained + longest, self.capture.wake.notified())
             .await;
         sleep_until(self.last_drained + SHORTEST_WAIT).await;
@@ -144,6 +151,11 @@ impl Session {
             .iter_mut()
             .for_each(|it| describe(it, &self.recording, &self.capture, &mut self.reported));
         profiles
+    }
+
+    /// To be taken just before [`Self::finish`].
+    pub fn meter(&self) -> Meter {
+        Meter::at_end_of_sampling(self.capture.bytes_of_rings())
     }
 
     /// The intervals that are left, of which there is at least one. The last has the overhead of the
@@ -232,11 +244,4 @@ fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
     .into_iter()
     .filter(|(samples, ..)| *samples > 0)
     .map(|(_, code, message)| Warning::new(code, message))
-}
-
-/// Adds what this process has cost so far.
-pub fn with_own_cost(others: Overhead) -> Overhead {
-    let (cpu_seconds, peak_rss_bytes) =
-        (procfs::cpu_seconds(0).unwrap_or(0.0), procfs::peak_rss("self").unwrap_or(0));
-    others + Overhead { cpu_seconds, peak_rss_bytes }
 }

@@ -8,7 +8,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, Stat, fstat, openat, readlinkat, renameat, statat,
 };
@@ -87,17 +87,24 @@ impl Destination {
         }
     }
 
-    /// Writes the bytes. A file gets its name only afterwards.
-    pub fn stage(&self, bytes: &[u8]) -> Result<Staged<'_>> {
+    /// Writes a stored profile, which only its owner may read.
+    pub fn store(&self, profile: &[u8]) -> Result<String> {
+        self.stage(true, |out| Ok(out.write_all(profile)?))?.replace()
+    }
+
+    /// Has `write` fill it. A file gets its name only afterwards.
+    pub fn stage(
+        &self,
+        is_private: bool,
+        write: impl FnOnce(&mut dyn Write) -> Result<()>,
+    ) -> Result<Staged<'_>> {
         let streamed = match &self.kind {
-            Kind::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
-            Kind::Stream(file) => { file }.write_all(bytes),
+            Kind::Stdout => write(&mut io::stdout()).and_then(|()| Ok(io::stdout().flush()?)),
+            Kind::Stream(file) => write(&mut { file }),
             Kind::File(entry) => {
-                // Gzip here means a stored profile, which tells much about the host.
-                let is_profile = bytes.starts_with(&[0x1f, 0x8b]);
                 let mut draft =
-                    Draft::create(&entry.folder, if is_profile { 0o600 } else { 0o666 })?;
-                draft.file.write_all(bytes)?;
+                    Draft::create(&entry.folder, if is_private { 0o600 } else { 0o666 })?;
+                write(&mut draft.file)?;
                 if let Some(user) = User::behind_sudo() {
                     // Some file systems have no owners.
                     let _ = std::os::unix::fs::fchown(&draft.file, Some(user.uid), Some(user.gid));
@@ -105,9 +112,10 @@ impl Destination {
                 return Ok(Staged { path: &self.path, draft: Some((entry, draft)) });
             }
         };
+        // A reader such as `head` has had enough.
+        let is_closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
         match streamed {
-            // A reader such as `head` has had enough.
-            Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+            Err(error) if !error.downcast_ref().is_some_and(is_closed) => Err(error),
             _ => Ok(Staged { path: &self.path, draft: None }),
         }
     }
@@ -166,7 +174,7 @@ impl Entry {
     fn open(base: impl std::os::fd::AsFd, path: &Path) -> Result<Self> {
         let name =
             path.file_name().filter(|_| !path.as_os_str().as_encoded_bytes().ends_with(b"/"));
-        let name = name.ok_or(anyhow!("it is a folder"))?.to_owned();
+        let name = name.context("it is a folder")?.to_owned();
         ensure!(name.len() <= 255, io::Error::from(rustix::io::Errno::NAMETOOLONG));
         let folder =
             path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));

@@ -4,6 +4,7 @@ mod destination;
 mod draft;
 mod open;
 
+use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
@@ -75,11 +76,13 @@ impl Outputs {
     }
 
     /// One that fails does not stop the others.
-    pub fn write_drawings(&mut self, draw: impl Fn(Format) -> Result<Vec<u8>>) {
+    pub fn write_drawings(&mut self, draw: impl Fn(Format, &mut dyn Write) -> Result<()>) {
         let drawings = std::mem::take(&mut self.drawings);
         let staged: Vec<Result<Staged>> = drawings
             .iter()
-            .map(|(destination, format)| destination.stage(&draw(*format)?))
+            .map(|(destination, format)| {
+                destination.stage(format.is_private(), |out| draw(*format, out))
+            })
             .collect();
         let complete = staged.iter().all(Result::is_ok);
         for ((destination, format), staged) in drawings.iter().zip(staged) {
@@ -101,9 +104,10 @@ impl Outputs {
 
     pub fn write_summary<S: serde::Serialize>(&mut self, summary: impl FnOnce() -> S) {
         if let Some(destination) = self.summary.take() {
-            let json = serde_json::to_string_pretty(&summary()).map_err(anyhow::Error::from);
-            let outcome =
-                json.and_then(|json| destination.stage((json + "\n").as_bytes())?.replace());
+            let write = |out: &mut dyn Write| {
+                Ok(out.write_all((serde_json::to_string_pretty(&summary())? + "\n").as_bytes())?)
+            };
+            let outcome = destination.stage(false, write).and_then(Staged::replace);
             self.note(&destination, outcome);
         }
     }

@@ -2,38 +2,65 @@
 
 mod read;
 
-use std::collections::BTreeMap;
-use std::fmt::Write;
+use std::io::{self, Write};
 
+use indexmap::IndexSet;
 pub use read::read;
 
-use crate::profile::view::View;
+use super::pieces::{Piece, Pieces};
+use crate::profile::Id;
+use crate::profile::view::{Frame, View};
 
-/// Sorted, so that equal views give equal bytes.
-pub fn write(view: &View) -> String {
-    let mut lines = BTreeMap::<String, u64>::new();
-    for (frames, weight) in view.as_drawn() {
-        let mut line = String::new();
-        for frame in frames.iter().map(|id| &view.frames[*id]) {
-            line.extend([&frame.name, frame.suffix(), ";"]);
-        }
-        line.pop();
-        *lines.entry(line).or_default() += weight;
+/// Sorted by the lines' bytes, so that equal views give equal files.
+pub fn write(view: &View, out: &mut dyn Write) -> io::Result<()> {
+    // A frame is one word before another frame, and another at the end of a line.
+    let words_of = |frame: &Frame| [";", ""].map(|end| [&frame.name, frame.suffix(), end].concat());
+    let mut words: IndexSet<String> = view.frames.iter().flat_map(words_of).collect();
+    words.sort_unstable();
+    let rank = |word: String| words.get_index_of(&word).unwrap_or_default() as u32;
+    let ranks = Vec::from_iter(view.frames.iter().map(|frame| words_of(frame).map(rank)));
+    let line = |frames: &[Id<Frame>]| {
+        let rank =
+            |(level, id): (usize, Id<_>)| ranks[id.index()][usize::from(level + 1 == frames.len())];
+        let mut line = Vec::with_capacity(frames.len());
+        line.extend(view.as_drawn(frames).enumerate().map(rank));
+        line
+    };
+    let mut lines =
+        Vec::from_iter(view.stacks.iter().map(|(frames, weight)| (line(frames), *weight)));
+    lines.sort_unstable();
+
+    let words = Vec::from_iter(words.iter().map(|word| Piece::of(&[word])));
+    let (mut out, mut end) = (Pieces::new(out), Piece::default());
+    for equal in lines.chunk_by(|a, b| a.0 == b.0) {
+        let weight: u64 = equal.iter().map(|(_, weight)| weight).sum();
+        end.set(&[" ", itoa::Buffer::new().format(weight), "\n"]);
+        out.put(equal[0].0.iter().map(|rank| &words[*rank as usize]).chain([&end]))?;
     }
-    lines.into_iter().fold(String::new(), |mut text, (line, weight)| {
-        let _ = writeln!(text, "{line} {weight}");
-        text
-    })
+    out.finish()
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::profile::view::{Group, Half, Interrupts, Options};
-    use crate::profile::{Rate, example};
+    use crate::profile::{Profile, Rate, example};
+
+    fn text(profile: &Profile, options: Options) -> String {
+        let mut bytes = Vec::new();
+        write(&View::of(profile, &options), &mut bytes).unwrap();
+        String::from_utf8(bytes).unwrap()
+    }
 
     fn lines(options: Options) -> Vec<String> {
-        write(&View::of(&example::mixed(), &options)).lines().map(str::to_owned).collect()
+        text(&example::mixed(), options).lines().map(str::to_owned).collect()
+    }
+
+    #[test]
+    fn stacks_are_in_the_order_of_their_bytes() {
+        let sorted = ["p;a", "p;a b", "p;a.b;c", "p;a;b", "p;a;b;c", "p;a<b>", "p;ab"];
+        let profile = example::profile(&Vec::from_iter(sorted.iter().rev().map(|it| (*it, 1))));
+        assert_eq!(text(&profile, Options::default()), sorted.join(" 1\n") + " 1\n");
     }
 
     #[test]
@@ -103,8 +130,8 @@ mod tests {
     fn a_counter_sampled_by_frequency_is_weighted_by_its_periods() {
         let mut profile = example::profile(&[("p;f", 3)]);
         profile.recording.event = "cycles".into();
-        assert_eq!(write(&View::of(&profile, &Options::default())), "p;f 30000000\n");
+        assert_eq!(text(&profile, Options::default()), "p;f 30000000\n");
         profile.recording.rate = Rate::Period(10_000_000);
-        assert_eq!(write(&View::of(&profile, &Options::default())), "p;f 3\n");
+        assert_eq!(text(&profile, Options::default()), "p;f 3\n");
     }
 }

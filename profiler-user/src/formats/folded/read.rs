@@ -133,7 +133,9 @@ mod tests {
     use crate::profile::view::{Options, View};
 
     fn again(text: &[u8]) -> Result<String> {
-        Ok(super::super::write(&View::of(&read(text)?, &Options::default())))
+        let mut bytes = Vec::new();
+        super::super::write(&View::of(&read(text)?, &Options::default()), &mut bytes)?;
+        Ok(String::from_utf8(bytes)?)
     }
 
     #[test]

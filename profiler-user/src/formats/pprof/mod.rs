@@ -140,7 +140,8 @@ mod tests {
             }
             if let Ok(profile) = read(&bytes) {
                 prop_assert!(Summary::of(&profile).complete_stacks.is_none_or(|share| share <= 1.0));
-                prop_assert!(Format::Svg.write(&Drawing::new(std::borrow::Cow::Owned(profile), Options::default(), None)).is_ok());
+                let drawing = Drawing::new(std::borrow::Cow::Owned(profile), Options::default(), None);
+                prop_assert!(Format::Svg.write(&drawing, &mut std::io::sink()).is_ok());
             }
         }
     }

@@ -1,6 +1,11 @@
 //! The boxes of a flame graph, in the markup that inferno's script works on. inferno would first
 //! sort and parse every stack as text, which costs more than recording them did.
 
+use std::io::{self, Write};
+
+use rustc_hash::FxHashMap;
+
+use crate::formats::pieces::{Piece, Pieces};
 use crate::profile::flame::Placed;
 use crate::profile::text::count;
 
@@ -14,85 +19,137 @@ pub fn escaped(text: &str) -> String {
 /// How one frame is drawn, wherever it is.
 pub struct Look {
     name: String,
-    title: String,
-    fill: String,
+    title: Piece,
+    fill: Piece,
 }
 
 impl Look {
     pub fn new(name: String, [red, green, blue]: [u8; 3]) -> Self {
-        Self { title: escaped(&name), name, fill: format!("rgb({red},{green},{blue})") }
+        let fill = Piece::of(&[&format!("rgb({red},{green},{blue})")]);
+        Self { title: Piece::of(&["<g><title>", &escaped(&name)]), name, fill }
+    }
+
+    fn label(&self, letters: usize) -> String {
+        match letters {
+            room if self.name.len() < room => escaped(&self.name),
+            room => escaped(&String::from_iter(self.name.chars().take(room - 2))) + "..",
+        }
     }
 }
 
-/// Millionths, as a percentage. Formatting floats would take most of the time.
-struct Percent(u64);
-
-impl std::fmt::Display for Percent {
-    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        write!(f, "{}.{:04}%", self.0 / 10_000, self.0 % 10_000)
-    }
+fn millionths(part: u64, total: u64) -> u64 {
+    (part as f64 / total as f64 * 1e6).round() as u64
 }
 
-/// The markup that depends only on where a box starts and ends, which a tower's boxes share.
-struct Span {
-    start: u64,
-    weight: u64,
+/// Millionths, as a percentage. `format!` would take most of the time.
+fn percent(millionths: u64, text: &mut String) -> &str {
+    text.clear();
+    text.push_str(itoa::Buffer::new().format(millionths / 10_000));
+    text.push('.');
+    text.extend([1000, 100, 10, 1].map(|place| char::from(b'0' + (millionths / place % 10) as u8)));
+    text.push('%');
+    text
+}
+
+/// The markup that depends only on a box's weight.
+struct Width {
     letters: usize,
-    after_title: String,
-    after_y: String,
-    after_fill: String,
+    after_title: Piece,
+    before_fill: Piece,
+}
+
+impl Width {
+    fn new(weight: u64, total: u64, unit: &str) -> Self {
+        let (width, text) = (millionths(weight, total), &mut String::new());
+        let share = (width + 50) / 100;
+        let about = format!(" ({} {unit}, {}.{:02}%)", count(weight), share / 100, share % 100);
+        Self {
+            letters: (width * LETTERS / 1_000_000) as usize,
+            after_title: Piece::of(&[&about, r#"</title><rect x=""#]),
+            before_fill: Piece::of(&[
+                r#"" width=""#,
+                percent(width, text),
+                r#"" height="15" fill=""#,
+            ]),
+        }
+    }
+}
+
+/// The markup that depends on where a box starts and ends, which a tower's boxes share.
+#[derive(Default)]
+struct Span {
+    start_and_weight: Option<(u64, u64)>,
+    x: Piece,
+    after_fill: Piece,
+    scratch: String,
 }
 
 impl Span {
-    fn new(start: u64, weight: u64, total: u64, unit: &str) -> Self {
-        let millionths = |part: u64| (part as f64 / total as f64 * 1e6).round() as u64;
-        let (x, width) = (millionths(start), millionths(weight));
-        let share = (width + 50) / 100;
-        Self {
-            start,
-            weight,
-            letters: (width * LETTERS / 1_000_000) as usize,
-            after_title: format!(
-                r#" ({} {unit}, {}.{:02}%)</title><rect x="{}" y=""#,
-                count(weight),
-                share / 100,
-                share % 100,
-                Percent(x)
-            ),
-            after_y: format!(r#"" width="{}" height="15" fill=""#, Percent(width)),
-            after_fill: format!(
-                r#"" fg:x="{start}" fg:w="{weight}"/><text x="{}" y=""#,
-                Percent(x + 2500)
-            ),
+    fn move_to(&mut self, &Placed { start, weight, .. }: &Placed, total: u64) {
+        if self.start_and_weight.replace((start, weight)) == Some((start, weight)) {
+            return;
         }
+        let (x, [mut first, mut second]) = (millionths(start, total), [itoa::Buffer::new(); 2]);
+        self.x.set(&[percent(x, &mut self.scratch)]);
+        self.after_fill.set(&[
+            r#"" fg:x=""#,
+            first.format(start),
+            r#"" fg:w=""#,
+            second.format(weight),
+            r#""/><text x=""#,
+            percent(x + 2500, &mut self.scratch),
+        ]);
     }
 }
 
-pub struct Pen {
+pub struct Pen<'a> {
+    out: Pieces<'a>,
     total: u64,
     unit: String,
+    /// For each depth, the heights of a box and of its label.
+    rows: Vec<[Piece; 2]>,
+    widths: FxHashMap<u64, Width>,
     span: Span,
+    label: Piece,
+    end: Piece,
 }
 
-impl Pen {
-    /// `unit` is escaped already.
-    pub fn new(total: u64, unit: String) -> Self {
-        Self { span: Span::new(0, total, total, &unit), total, unit }
+impl<'a> Pen<'a> {
+    /// `tops` are those of the rows, from the root's on. `unit` is escaped already.
+    pub fn new(
+        out: &'a mut dyn Write,
+        total: u64,
+        unit: String,
+        tops: impl Iterator<Item = u32>,
+    ) -> Self {
+        let row = |y| [format!(r#"" y="{y}"#), format!(r#"" y="{}.5">"#, y + 10)];
+        Self {
+            out: Pieces::new(out),
+            total,
+            unit,
+            rows: tops.map(|y| row(y).map(|text| Piece::of(&[&text]))).collect(),
+            widths: FxHashMap::default(),
+            span: Span::default(),
+            label: Piece::default(),
+            end: Piece::of(&["</text></g>"]),
+        }
     }
 
-    /// `y` is the top of the box's row.
-    pub fn draw(&mut self, svg: &mut String, placed: &Placed, look: &Look, y: u32) {
-        if (placed.start, placed.weight) != (self.span.start, self.span.weight) {
-            self.span = Span::new(placed.start, placed.weight, self.total, &self.unit);
+    pub fn draw(&mut self, placed: &Placed, look: &Look) -> io::Result<()> {
+        self.span.move_to(placed, self.total);
+        let new = || Width::new(placed.weight, self.total, &self.unit);
+        let width = self.widths.entry(placed.weight).or_insert_with(new);
+        let [top, baseline] = &self.rows[placed.depth as usize];
+        self.out.put([&look.title, &width.after_title, &self.span.x, top, &width.before_fill])?;
+        self.out.put([&look.fill, &self.span.after_fill, baseline])?;
+        if width.letters >= 3 {
+            self.label.set(&[&look.label(width.letters)]);
+            self.out.put([&self.label])?;
         }
-        let Span { letters, after_title, after_y, after_fill, .. } = &self.span;
-        let label = match *letters {
-            ..3 => String::new(),
-            room if look.name.len() < room => look.title.clone(),
-            room => escaped(&String::from_iter(look.name.chars().take(room - 2))) + "..",
-        };
-        let [mut top, mut baseline] = [itoa::Buffer::new(); 2];
-        svg.extend(["<g><title>", &look.title, after_title, top.format(y), after_y, &look.fill]);
-        svg.extend([after_fill, baseline.format(y + 10), r#".5">"#, &label, "</text></g>"]);
+        self.out.put([&self.end])
+    }
+
+    pub fn finish(self) -> io::Result<()> {
+        self.out.finish()
     }
 }

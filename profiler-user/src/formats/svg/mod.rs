@@ -2,8 +2,9 @@
 
 mod boxes;
 
-use std::fmt::Write;
+use std::fmt::Write as _;
 use std::hash::BuildHasher;
+use std::io::Write;
 
 use anyhow::{Context, Result};
 use inferno::flamegraph::color::{BackgroundColor, Color};
@@ -11,7 +12,7 @@ use inferno::flamegraph::{Options, from_lines};
 use rustc_hash::FxBuildHasher;
 
 use super::{Difference, Drawing};
-use crate::profile::flame;
+use crate::profile::flame::Layout;
 use crate::profile::text::{count, printable};
 use crate::profile::view::{Frame, Kind};
 use boxes::{Look, Pen, escaped};
@@ -34,7 +35,7 @@ const FASTER: [u8; 3] = [102, 170, 230];
 
 type Legend<'a> = &'a [(&'a str, [u8; 3])];
 
-pub fn write(drawing: &Drawing) -> Result<String> {
+pub fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
     let (recording, view) = (&drawing.profile.recording, drawing.view());
     let total = format!("{} {}", count(view.total()), drawing.unit());
     let parts = [
@@ -49,10 +50,11 @@ pub fn write(drawing: &Drawing) -> Result<String> {
         [&drawing.title(), &subtitle, drawing.unit()],
         &LEGEND.map(|(_, label, hue)| (label, hue)),
         look,
+        out,
     )
 }
 
-pub fn write_difference(difference: &Difference) -> Result<String> {
+pub fn write_difference(difference: &Difference, out: &mut dyn Write) -> Result<()> {
     let look = |frame: &Frame| match difference.significant(frame) {
         Some(change) => Look::new(
             format!("{} {}", frame.name, change.in_words()),
@@ -67,7 +69,7 @@ pub fn write_difference(difference: &Difference) -> Result<String> {
         ("fell, or gone", FASTER),
         ("within noise", hue(Kind::Group)),
     ];
-    draw(&difference.drawing, [&difference.title(), &subtitle, "parts"], &legend, look)
+    draw(&difference.drawing, [&difference.title(), &subtitle, "parts"], &legend, look, out)
 }
 
 fn draw(
@@ -75,7 +77,8 @@ fn draw(
     [title, subtitle, unit]: [&str; 3],
     legend: Legend,
     look: impl Fn(&Frame) -> Look,
-) -> Result<String> {
+    out: &mut dyn Write,
+) -> Result<()> {
     let (view, unit) = (drawing.view(), escaped(&printable(unit)));
     let mut options = Options::default();
     (options.title, options.subtitle) = (printable(title), Some(printable(subtitle)));
@@ -87,10 +90,10 @@ fn draw(
     options.text_truncate_direction = inferno::flamegraph::TextTruncateDirection::Right;
     let total = view.total();
     if total == 0 {
-        return Ok(without_samples(&options));
+        return Ok(out.write_all(without_samples(&options).as_bytes())?);
     }
-    let placed = flame::place(view);
-    let depth = placed.iter().map(|it| it.depth).max().unwrap_or(0).max(1);
+    let layout = Layout::of(view);
+    let depth = layout.depth().max(1);
     let mut page = Vec::new();
     from_lines(
         &mut options,
@@ -100,21 +103,24 @@ fn draw(
     let page = String::from_utf8(page)?;
     let (before, root_y, after) = around_boxes(&page).context("inferno's picture has no boxes")?;
 
-    let mut svg = make_taller(before).context("inferno's picture has no height")?;
+    out.write_all(make_taller(before).context("inferno's picture has no height")?.as_bytes())?;
     let mut looks = Vec::from_iter(std::iter::repeat_with(|| None).take(view.frames.len()));
     let root = Look::new("all".into(), hue(Kind::Group));
-    let mut pen = Pen::new(total, unit);
-    for it in &placed {
+    let top = |depth| match drawing.inverted {
+        true => root_y + depth * ROW_HEIGHT,
+        false => root_y - depth * ROW_HEIGHT,
+    };
+    let mut pen = Pen::new(out, total, unit, (0..=depth).map(top));
+    for it in layout.boxes() {
         let look = it
             .frame
             .map_or(&root, |id| looks[id.index()].get_or_insert_with(|| look(&view.frames[id])));
-        let rise = it.depth * ROW_HEIGHT;
-        let y = if drawing.inverted { root_y + rise } else { root_y - rise };
-        pen.draw(&mut svg, it, look, y);
+        pen.draw(&it, look)?;
     }
-    svg.push_str(after);
-    add_legend(&mut svg, height(before).unwrap_or(0), legend);
-    Ok(svg + "</svg>\n")
+    pen.finish()?;
+    let mut rest = after.to_owned();
+    add_legend(&mut rest, height(before).unwrap_or(0), legend);
+    Ok(out.write_all((rest + "</svg>\n").as_bytes())?)
 }
 
 /// What comes before the boxes, the top of the root's, and what follows them within the picture.
@@ -183,12 +189,10 @@ mod tests {
     use crate::profile::{Profile, example, view};
 
     fn draw(profile: &Profile) -> String {
-        write(&Drawing::new(
-            std::borrow::Cow::Borrowed(profile),
-            view::Options::default(),
-            Some("<b> & co"),
-        ))
-        .unwrap()
+        let (profile, mut svg) = (std::borrow::Cow::Borrowed(profile), Vec::new());
+        write(&Drawing::new(profile, view::Options::default(), Some("<b> & co")), &mut svg)
+            .unwrap();
+        String::from_utf8(svg).unwrap()
     }
 
     /// Each frame's tooltip and fill, as an XML parser reads them.

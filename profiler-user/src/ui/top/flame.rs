@@ -5,7 +5,7 @@ use ratatui::crossterm::event::KeyCode;
 use ratatui::layout::Rect;
 use ratatui::style::{Color, Style};
 
-use crate::profile::flame::{Placed, place};
+use crate::profile::flame::{Layout, Placed};
 use crate::profile::summary::ratio;
 use crate::profile::text::percent;
 use crate::profile::view::{Frame, Kind, View};
@@ -40,7 +40,7 @@ impl Place {
     }
 
     pub fn press(&mut self, key: KeyCode, view: &View) {
-        let all = place(view);
+        let all = Vec::from_iter(Layout::of(view).boxes());
         let mut boxes = self.follow(&all, view);
         let (depth, here) = (boxes.len() - 1, boxes[boxes.len() - 1]);
         let siblings = || children(&all, boxes[depth.saturating_sub(1)]).filter(|_| depth > 0);
@@ -66,7 +66,7 @@ impl Place {
 
     /// Returns a line about the selected box.
     pub fn draw(&self, view: &View, search: &str, area: Rect, buffer: &mut Buffer) -> String {
-        let (all, search) = (place(view), search.to_lowercase());
+        let (all, search) = (Vec::from_iter(Layout::of(view).boxes()), search.to_lowercase());
         let boxes = self.follow(&all, view);
         let (zoomed, selected) = (boxes[self.zoom.min(boxes.len() - 1)], boxes[boxes.len() - 1]);
         let name = |it: &Placed| {

@@ -1,0 +1,52 @@
+//! The memory of the unwind tables, which the kernel reads and we write. It grows a chunk at a time.
+
+use std::io;
+use std::os::fd::{AsFd, AsRawFd};
+
+use aya::maps::MapData;
+use memmap2::{MmapMut, MmapOptions};
+use profiler_ebpf::tables::CHUNK_SLOTS;
+use profiler_ebpf::unwind::Rule;
+
+use super::syscall;
+
+const BYTES: usize = CHUNK_SLOTS as usize * size_of::<Rule>();
+
+pub struct Chunks {
+    kernel: MapData,
+    mapped: Vec<MmapMut>,
+}
+
+impl Chunks {
+    pub fn new(kernel: MapData) -> Self {
+        Self { kernel, mapped: Vec::new() }
+    }
+
+    /// The slots of a chunk that are before `slot`, and the others.
+    pub fn around(&self, slot: u32) -> Option<(&[Rule], &[Rule])> {
+        let chunk = self.mapped.get((slot / CHUNK_SLOTS) as usize)?;
+        Some(bytemuck::cast_slice(chunk).split_at((slot % CHUNK_SLOTS) as usize))
+    }
+
+    /// Up to the end of its chunk, which is made if it is new.
+    pub fn starting_at(&mut self, slot: u32) -> &mut [Rule] {
+        let index = (slot / CHUNK_SLOTS) as usize;
+        while self.mapped.len() <= index {
+            // Without the kernel's, it goes on deferring these walks, which is slower and as right.
+            let chunk = self.share().or_else(|_| MmapMut::map_anon(BYTES));
+            self.mapped.push(chunk.expect("memory has run out"));
+        }
+        &mut bytemuck::cast_slice_mut(&mut self.mapped[index])[(slot % CHUNK_SLOTS) as usize..]
+    }
+
+    fn share(&self) -> io::Result<MmapMut> {
+        let (inner, index) = (syscall::new_block(BYTES as u32)?, self.mapped.len() as u32);
+        // SAFETY: the kernel only reads this map.
+        let mapped = unsafe { MmapOptions::new().len(BYTES).map_mut(inner.as_raw_fd()) }?;
+        let outer = self.kernel.fd().as_fd().try_clone_to_owned()?;
+        // The program sees it at once, but the call then waits for an RCU grace period.
+        let enter = move || syscall::enter(outer.as_fd(), index, inner.as_fd());
+        std::thread::Builder::new().spawn(enter)?;
+        Ok(mapped)
+    }
+}

@@ -1,0 +1,71 @@
+//! Writes large text that is made of the same few pieces, without holding all of it.
+
+use std::io::{self, Write};
+
+const BLOCK_BYTES: usize = 32;
+const BUFFER_BYTES: usize = 256 << 10;
+
+/// Text in blocks of one size, which are copied without a call. musl's `memcpy` is slow to start,
+/// and took longer than all the rest of a flame graph.
+#[derive(Default)]
+pub struct Piece {
+    blocks: Vec<[u8; BLOCK_BYTES]>,
+    length: usize,
+}
+
+impl Piece {
+    pub fn of(parts: &[&str]) -> Self {
+        let mut piece = Self::default();
+        piece.set(parts);
+        piece
+    }
+
+    pub fn set(&mut self, parts: &[&str]) {
+        self.length = parts.iter().map(|part| part.len()).sum();
+        self.blocks.resize(self.length.div_ceil(BLOCK_BYTES), [0; BLOCK_BYTES]);
+        let bytes = parts.iter().flat_map(|part| part.bytes());
+        self.blocks.as_flattened_mut().iter_mut().zip(bytes).for_each(|(to, byte)| *to = byte);
+    }
+}
+
+pub struct Pieces<'a> {
+    out: &'a mut dyn Write,
+    buffer: Vec<u8>,
+}
+
+impl<'a> Pieces<'a> {
+    pub fn new(out: &'a mut dyn Write) -> Self {
+        Self { out, buffer: Vec::with_capacity(2 * BUFFER_BYTES) }
+    }
+
+    pub fn put<'p>(&mut self, pieces: impl IntoIterator<Item = &'p Piece>) -> io::Result<()> {
+        for piece in pieces {
+            let end = self.buffer.len() + piece.length;
+            piece.blocks.iter().for_each(|block| self.buffer.extend_from_slice(block));
+            self.buffer.truncate(end);
+        }
+        if self.buffer.len() >= BUFFER_BYTES {
+            self.out.write_all(&self.buffer)?;
+            self.buffer.clear();
+        }
+        Ok(())
+    }
+
+    pub fn finish(self) -> io::Result<()> {
+        self.out.write_all(&self.buffer)
+    }
+}
+
+#[test]
+fn pieces_of_every_length_come_out_joined() {
+    let texts = Vec::from_iter((0..1000).map(|length| "é".repeat(length / 2) + &"x"[..length % 2]));
+    let (mut written, mut piece) = (Vec::new(), Piece::default());
+    let mut pieces = Pieces::new(&mut written);
+    for text in texts.iter().chain(texts.iter().rev()) {
+        piece.set(&[text, "."]);
+        pieces.put([&piece]).unwrap();
+    }
+    pieces.finish().unwrap();
+    let expected = texts.iter().chain(texts.iter().rev()).flat_map(|text| [text, "."]);
+    assert!(written == String::from_iter(expected).into_bytes());
+}
