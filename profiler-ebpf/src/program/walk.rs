@@ -116,7 +116,8 @@ pub fn user_half(task: Typed, saved: Typed, record: &mut Record) {
 }
 
 /// Sends what userspace needs to finish the walk. Without room for that, the stack ends here.
-#[inline(always)]
+/// Inlined, this or an interpreter's walk nearly doubles the verifier's time.
+#[inline(never)]
 fn defer(task: Typed, state: &mut State, record: &mut Record) {
     let (resume, saved) = (&mut state.resume, state.window.saved.0);
     resume.kind = kind::RESUME.into();

@@ -57,9 +57,9 @@ impl<'a> Btf<'a> {
     }
 
     fn is_named(&self, offset: u32, name: &str) -> bool {
-        let rest =
-            self.strings.get(offset as usize..).and_then(|it| it.strip_prefix(name.as_bytes()));
-        rest.is_some_and(|rest| rest.first() == Some(&0))
+        // Nearly all differ in their first byte, which a call to `memcmp` is slow to find.
+        let text = self.strings.get(offset as usize..).unwrap_or_default().iter().copied();
+        text.take(name.len() + 1).eq(name.bytes().chain([0]))
     }
 
     fn find(&self, wanted: u32, name: &str) -> Option<&'a [u32]> {

@@ -37,6 +37,14 @@ pub fn enable_bpf_statistics() -> Result<OwnedFd> {
 
 /// Runs a shell script in `folder`. Also returns when it ended.
 pub fn measure(script: &str, folder: &Path) -> Result<(Cost, SystemTime)> {
+    measure_every(WATCH_INTERVAL, script, folder)
+}
+
+pub fn measure_every(
+    interval: Duration,
+    script: &str,
+    folder: &Path,
+) -> Result<(Cost, SystemTime)> {
     let _statistics = enable_bpf_statistics()?;
     let mut messages = tempfile::tempfile()?;
     let before = WHO.map(cpu_seconds);
@@ -51,7 +59,7 @@ pub fn measure(script: &str, folder: &Path) -> Result<(Cost, SystemTime)> {
     let mut cost = Cost::default();
     while !waiter.is_finished() {
         watch(root, &mut cost);
-        std::thread::sleep(WATCH_INTERVAL);
+        std::thread::sleep(interval);
     }
     let (status, ended) = waiter.join().expect("waiting does not panic");
     let mut text = String::new();

@@ -129,7 +129,9 @@ fn judge(results: &Results, kind: Kind) {
 /// `bpfprof --duration 30`, with every default.
 pub fn whole_cost(binary: &Path) -> Result<()> {
     let (_load, folder) = (Load::start(Kind::Service)?, tempfile::tempdir()?);
-    let (cost, _) = cost::measure(
+    // The watcher is profiled too. At its usual pace it would be a second load, with its own costs.
+    let (cost, _) = cost::measure_every(
+        Duration::from_millis(250),
         &format!("{} -d 30 --summary summary.json", binary.display()),
         folder.path(),
     )?;

@@ -30,7 +30,7 @@ struct Record {
     frames: [u8; MAX_INTERPRETED_BYTES + 3 * NAME_BYTES],
 }
 
-#[inline(always)]
+#[inline(never)]
 pub fn send_frames(interpreter: &Interpreter, time: u64) {
     if interpreter.language == language::NONE {
         return;

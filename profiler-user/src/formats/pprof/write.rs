@@ -5,7 +5,8 @@ use flate2::Compression;
 use flate2::write::GzEncoder;
 use indexmap::IndexSet;
 use prost::Message;
-use rustc_hash::FxBuildHasher;
+use prost::encoding::{bytes, int64, message, uint64};
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{
     BLOCKED, FACTS_COMMENT, Facts, GAP_NAME, ModuleFacts, VERSION, VERSION_COMMENT, label, proto,
@@ -15,30 +16,45 @@ use crate::profile::{Id, Profile, Row, Stack, StackEnd, Task};
 
 /// Samples are encoded this many bytes at a time, so that they are never all in memory.
 const BATCH_BYTES: usize = 64 << 10;
+/// Of a profile, and then of a sample.
 const SAMPLES_FIELD: u32 = 2;
+const LOCATIONS_FIELD: u32 = 1;
+const VALUES_FIELD: u32 = 2;
+const LABELS_FIELD: u32 = 3;
 const MARKED_ENDS: [StackEnd; 2] = [StackEnd::Truncated, StackEnd::Broken];
 
 pub fn write(profile: &Profile) -> Result<Vec<u8>> {
     let mut strings = Strings::new();
     let mut gzip = GzEncoder::new(Vec::new(), Compression::new(2));
 
-    let tasks: Vec<_> = profile.tasks.iter().map(|task| strings.task_labels(task)).collect();
-    let stacks: Vec<_> =
-        profile.stacks.iter().map(|stack| strings.stack_labels(stack, profile)).collect();
-    let (mut batch, mut sample) = (Vec::new(), proto::Sample::default());
+    // A message is its fields one after another, so labels that many samples share are encoded once.
+    let tasks =
+        Vec::from_iter(profile.tasks.iter().map(|task| encoded(&strings.task_labels(task))));
+    let (mut of_stacks, mut of_slices) = (FxHashMap::default(), FxHashMap::default());
+    let (mut batch, mut sample, mut locations) = (Vec::new(), Vec::new(), Vec::new());
     for row in &profile.rows {
         let stack = &profile.stacks[row.stack];
-        sample.clear();
-        sample.locations.extend(stack.frames.iter().copied().map(number));
+        locations.clear();
+        locations.extend(stack.frames.iter().copied().map(number));
         // Other viewers know nothing of our labels, so a gap is also a frame.
         let marker = MARKED_ENDS.iter().position(|end| *end == stack.end);
-        sample.locations.extend(marker.map(|index| (profile.locations.len() + 1 + index) as u64));
-        sample.values.extend([row.samples as i64, row.events as i64]);
-        sample.values.extend(profile.recording.off_cpu.then_some(row.off_cpu as i64));
-        sample.labels.extend_from_slice(&tasks[row.task.index()]);
-        sample.labels.extend_from_slice(&stacks[row.stack.index()]);
-        strings.add_row_labels(row, &mut sample.labels);
-        prost::encoding::message::encode(SAMPLES_FIELD, &sample, &mut batch);
+        locations.extend(marker.map(|index| (profile.locations.len() + 1 + index) as u64));
+        let values = [row.samples, row.events, row.off_cpu].map(|value| value as i64);
+        sample.clear();
+        uint64::encode_packed(LOCATIONS_FIELD, &locations, &mut sample);
+        int64::encode_packed(
+            VALUES_FIELD,
+            &values[..2 + usize::from(profile.recording.off_cpu)],
+            &mut sample,
+        );
+        sample.extend_from_slice(&tasks[row.task.index()]);
+        let frameless = of_stacks.entry(Stack { frames: Vec::new(), ..*stack });
+        sample.extend_from_slice(
+            frameless.or_insert_with(|| encoded(&strings.stack_labels(stack, profile))),
+        );
+        let slice = of_slices.entry((row.cpu, row.slice));
+        sample.extend_from_slice(slice.or_insert_with(|| encoded(&strings.row_labels(row))));
+        bytes::encode(SAMPLES_FIELD, &sample, &mut batch);
         if batch.len() > BATCH_BYTES {
             gzip.write_all(&batch)?;
             batch.clear();
@@ -47,6 +63,12 @@ pub fn write(profile: &Profile) -> Result<Vec<u8>> {
     gzip.write_all(&batch)?;
     gzip.write_all(&all_but_samples(profile, strings)?.encode_to_vec())?;
     Ok(gzip.finish()?)
+}
+
+fn encoded(labels: &[proto::Label]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    message::encode_repeated(LABELS_FIELD, labels, &mut bytes);
+    bytes
 }
 
 /// pprof counts from one.
@@ -208,9 +230,11 @@ impl Strings {
         labels
     }
 
-    fn add_row_labels(&mut self, row: &Row, labels: &mut Vec<proto::Label>) {
-        labels.extend(row.cpu.map(|cpu| self.number(label::CPU, cpu.into(), "id")));
+    fn row_labels(&mut self, row: &Row) -> Vec<proto::Label> {
+        let mut labels =
+            Vec::from_iter(row.cpu.map(|cpu| self.number(label::CPU, cpu.into(), "id")));
         labels.push(self.number(label::SLICE_START, row.slice.start, "nanoseconds"));
         labels.push(self.number(label::SLICE_LENGTH, row.slice.length, "nanoseconds"));
+        labels
     }
 }
