@@ -15,8 +15,8 @@ pub struct Btf<'a> {
     words: &'a [u32],
     /// Where each type starts, by its id less one, and where the last ends.
     starts: Vec<u32>,
-    /// The ids of the structs and enums.
-    named: Vec<u32>,
+    /// The ids of the structs and enums, with the starts of their names, which are quick to search.
+    named: Vec<([u8; 2], u32)>,
     strings: &'a [u8],
 }
 
@@ -32,6 +32,7 @@ impl<'a> Btf<'a> {
         let body = bytemuck::cast_slice::<u32, u8>(file).get(header as usize..)?;
         let section = |start: u32, length: u32| body.get(start as usize..)?.get(..length as usize);
         let words: &[u32] = bytemuck::try_cast_slice(section(type_start, type_length)?).ok()?;
+        let strings = section(string_start, string_length)?;
         let (mut rest, mut starts, mut named) = (words, vec![0], Vec::new());
         while rest.len() >= 3 {
             let members = rest[1] as usize & 0xffff;
@@ -43,12 +44,13 @@ impl<'a> Btf<'a> {
                 _ => 0,
             };
             if matches!(kind(rest), STRUCT | ENUM) {
-                named.push(starts.len() as u32);
+                let start = strings.get(rest[0] as usize..).and_then(<[u8]>::first_chunk);
+                named.extend(start.map(|start| (*start, starts.len() as u32)));
             }
             rest = rest.get(3 + extra..)?;
             starts.push((words.len() - rest.len()) as u32);
         }
-        Some(Self { words, starts, named, strings: section(string_start, string_length)? })
+        Some(Self { words, starts, named, strings })
     }
 
     fn by_id(&self, id: u32) -> Option<&'a [u32]> {
@@ -57,13 +59,17 @@ impl<'a> Btf<'a> {
     }
 
     fn is_named(&self, offset: u32, name: &str) -> bool {
-        // Nearly all differ in their first byte, which a call to `memcmp` is slow to find.
-        let text = self.strings.get(offset as usize..).unwrap_or_default().iter().copied();
-        text.take(name.len() + 1).eq(name.bytes().chain([0]))
+        let rest =
+            self.strings.get(offset as usize..).and_then(|it| it.strip_prefix(name.as_bytes()));
+        rest.is_some_and(|rest| rest.first() == Some(&0))
     }
 
     fn find(&self, wanted: u32, name: &str) -> Option<&'a [u32]> {
-        let mut types = self.named.iter().filter_map(|id| self.by_id(*id));
+        let mut types = self
+            .named
+            .iter()
+            .filter(|it| Some(&it.0) == name.as_bytes().first_chunk())
+            .filter_map(|it| self.by_id(it.1));
         types.find(|words| kind(words) == wanted && self.is_named(words[0], name))
     }
 

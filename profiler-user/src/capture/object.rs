@@ -16,12 +16,14 @@ const BPF_F_NO_PREALLOC: u8 = 1;
 /// A map's definition is its type, the sizes of its keys and values, its capacity and its flags.
 const FLAGS_OFFSET: u64 = 16;
 
-/// aya can set a map's capacity but not its flags. Only the views are worth it: they are large, and
-/// one that finds no memory is offered again.
+/// Only userspace adds to these, and a missing entry costs only time.
+const GROWING: [&str; 3] = ["VIEWS", "PAGES", "CGROUPS"];
+
+/// aya can set a map's capacity, but not its flags.
 pub fn for_kernel(version: Version) -> Vec<u8> {
     let mut bytes = OBJECT.to_vec();
-    if let Some(flags) = flags_of("VIEWS").filter(|_| version >= MAPS_GROW) {
-        bytes[flags] |= BPF_F_NO_PREALLOC;
+    if version >= MAPS_GROW {
+        GROWING.into_iter().filter_map(flags_of).for_each(|at| bytes[at] |= BPF_F_NO_PREALLOC);
     }
     bytes
 }
@@ -34,12 +36,13 @@ fn flags_of(map: &str) -> Option<usize> {
 }
 
 #[test]
-fn views_are_allocated_as_they_come_only_where_the_kernel_allows_it() {
-    let view_bytes = size_of::<profiler_ebpf::tables::View>() as u32;
-    let definition = |version| {
-        let bytes = &for_kernel(version)[flags_of("VIEWS").unwrap() - FLAGS_OFFSET as usize..];
-        bytemuck::pod_read_unaligned::<[u32; 5]>(&bytes[..20])
-    };
-    assert_eq!(definition(Version(6, 0, 19)), [1, 4, view_bytes, 1, 0]);
-    assert_eq!(definition(Version(6, 1, 0)), [1, 4, view_bytes, 1, 1]);
+fn maps_grow_only_where_the_kernel_allows_it() {
+    const HASH: u32 = 1;
+    for (version, expected) in [(Version(6, 0, 19), 0), (Version(6, 1, 0), 1)] {
+        for map in GROWING {
+            let bytes = &for_kernel(version)[flags_of(map).unwrap() - FLAGS_OFFSET as usize..];
+            let [kind, .., flags] = bytemuck::pod_read_unaligned::<[u32; 5]>(&bytes[..20]);
+            assert_eq!((kind, flags), (HASH, expected), "{map}");
+        }
+    }
 }

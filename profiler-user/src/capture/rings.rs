@@ -26,7 +26,7 @@ pub fn bytes_for(&Settings { rate, use_tables, off_cpu, .. }: &Settings) -> u32 
     let mut wanted = (hertz * 512).next_power_of_two().max(SMALLEST);
     if use_tables {
         // A few CPUs can afford room for the first stacks even at a low rate.
-        wanted = (2 * wanted).max((fair_share / 16).min(1 << 20));
+        wanted = (2 * wanted).max((fair_share / 16).min(512 << 10));
     }
     wanted.min(fair_share).clamp(SMALLEST, LARGEST) as u32
 }

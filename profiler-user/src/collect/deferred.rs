@@ -9,8 +9,8 @@ use rustc_hash::FxHashMap;
 use super::samples::Begun;
 use crate::capture::{Sample, Tables};
 use crate::process::{AddressSpace, Files, Processes};
-use crate::profile::Overhead;
 use crate::unwind::{Layout, Unwinder};
+use crate::worker::Stopping;
 
 /// Past this many, a sample is given without its stack's bytes, and so ends where it is. Each may
 /// hold 128 KiB.
@@ -84,9 +84,8 @@ impl Deferred {
         samples.into_iter().zip(self.waiting.drain(..count)).collect()
     }
 
-    /// Also returns what the worker cost.
-    pub fn finish(self) -> (Vec<Finished>, Overhead) {
-        let (samples, cost) = self.unwinder.finish();
-        (samples.into_iter().zip(self.waiting).collect(), cost)
+    pub fn finish(self) -> (Vec<Finished>, Stopping) {
+        let (samples, worker) = self.unwinder.finish();
+        (samples.into_iter().zip(self.waiting).collect(), worker)
     }
 }

@@ -157,7 +157,7 @@ impl Collector {
         let naming = self.locations.names.finish();
         let mut profiles = self.complete();
         if let Some(Profile { recording, .. }) = profiles.last_mut() {
-            recording.overhead = Some(walking + naming + self.locations.jit.finish());
+            recording.overhead = Some(walking.cost() + naming.cost() + self.locations.jit.finish());
             recording.throttled_seconds = self.throttling.and_then(|(mut throttling, _)| {
                 throttling.update();
                 throttling.seconds()

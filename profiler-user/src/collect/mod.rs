@@ -145,9 +145,10 @@ impl Collector {
         self.samples.count
     }
 
-    /// Whether nothing is under way that a later [`Self::pump`] would hold up.
-    pub fn is_calm(&self) -> bool {
-        !self.saw_changes && self.unread.is_empty() && self.cgroups.are_decided()
+    /// When the next [`Self::pump`] is due, if nothing but sampling is going on.
+    pub fn calm_until(&self) -> Option<Instant> {
+        let is_calm = !self.saw_changes && self.unread.is_empty() && self.cgroups.are_decided();
+        is_calm.then_some(self.next_chores)
     }
 
     /// Empties the kernel's buffers, and takes in all that nothing earlier can still arrive for.

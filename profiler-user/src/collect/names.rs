@@ -3,8 +3,9 @@
 use rustc_hash::FxHashMap;
 
 use crate::process::{File, Files};
-use crate::profile::{Function, Id, Interner, Line, Module, Overhead, Unnamed};
+use crate::profile::{Function, Id, Interner, Line, Module, Unnamed};
 use crate::symbols::{Job, Namer, Reply, Subject};
+use crate::worker::Stopping;
 
 #[derive(Default)]
 pub struct OfFile {
@@ -59,12 +60,12 @@ impl Names {
             .for_each(|it| self.take_in(it));
     }
 
-    /// Waits for the last names, and returns what naming cost.
-    pub fn finish(&mut self) -> Overhead {
-        let (replies, cost) = self.namer.take().map(Namer::finish).unwrap_or_default();
+    /// Waits for the last names.
+    pub fn finish(&mut self) -> Stopping {
+        let (replies, worker) = self.namer.take().map(Namer::finish).unwrap_or_default();
         replies.into_iter().for_each(|reply| self.take_in(reply));
         self.answered = self.sent;
-        cost
+        worker
     }
 
     fn take_in(&mut self, (job, reply): (Job, Reply)) {

@@ -20,6 +20,7 @@ use crate::ui::{self, Verbosity};
 
 /// A command may be short, and then only it pays for the samples.
 const COMMAND_HERTZ: u64 = 997;
+const REDRAW_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to sample")]
@@ -133,6 +134,7 @@ async fn record(args: &Args) -> Result<u8> {
             biased;
             () = ending.arrived() => break,
             () = session.wants_draining() => session.pump(),
+            () = tokio::time::sleep(REDRAW_EVERY), if progress.is_shown() => {}
         }
         progress.update(session.samples());
         if ending.targets_are_gone(session.marks()) {

@@ -14,7 +14,7 @@ use super::protocol::{Question, Reply};
 use super::worker::SUBCOMMAND;
 use crate::process::File;
 use crate::profile::{Module, Overhead, Unnamed};
-use crate::worker::Worker;
+use crate::worker::{Stopping, Worker};
 
 const TIME_FOR_ONE_FILE: Duration = Duration::from_secs(20);
 /// After the end of sampling, for all files together. In the second half, debug info is left unread.
@@ -66,6 +66,7 @@ impl Namer {
                 let reply = supervisor.ask(&job);
                 let _ = replies.send((job, reply));
             }
+            drop(replies);
             supervisor.worker.finish()
         });
         Self { jobs, done, deadline, thread }
@@ -79,11 +80,11 @@ impl Namer {
         self.done.try_iter().collect()
     }
 
-    /// Waits for the remaining replies. Also returns what the workers cost.
-    pub fn finish(self) -> (Vec<(Job, Reply)>, Overhead) {
+    /// Waits for the remaining replies.
+    pub fn finish(self) -> (Vec<(Job, Reply)>, Stopping) {
         let _ = self.deadline.set(Instant::now() + TIME_TO_FINISH);
         drop(self.jobs);
-        (self.done.iter().collect(), self.thread.join().unwrap_or_default())
+        (self.done.iter().collect(), Stopping::new(self.thread))
     }
 }
 

@@ -29,8 +29,12 @@ impl Progress {
         Self { bar, start: Instant::now(), duration }
     }
 
+    pub fn is_shown(&self) -> bool {
+        !self.bar.is_hidden()
+    }
+
     pub fn update(&self, samples: u64) {
-        if self.bar.is_hidden() {
+        if !self.is_shown() {
             return;
         }
         let (elapsed, samples) = (self.start.elapsed(), count(samples));

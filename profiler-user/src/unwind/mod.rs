@@ -19,6 +19,7 @@ use profiler_ebpf::unwind::{Isa, Rule, base};
 use crate::capture::{Sample, Tables};
 use crate::process::{AddressSpace, File, Files, Region, Runtime};
 use crate::profile::Overhead;
+use crate::worker::Stopping;
 use finisher::Finisher;
 
 const IS_ARM: bool = cfg!(target_arch = "aarch64");
@@ -76,6 +77,7 @@ impl Unwinder {
                     }
                 }
             }
+            drop(done);
             finisher.cost()
         });
         Self { orders, finished, thread }
@@ -95,9 +97,9 @@ impl Unwinder {
         self.finished.try_iter().collect()
     }
 
-    /// Waits for the remaining samples. Also returns what the worker cost.
-    pub fn finish(self) -> (Vec<Sample>, Overhead) {
+    /// Waits for the remaining samples.
+    pub fn finish(self) -> (Vec<Sample>, Stopping) {
         drop(self.orders);
-        (self.finished.iter().collect(), self.thread.join().unwrap_or_default())
+        (self.finished.iter().collect(), Stopping::new(self.thread))
     }
 }

@@ -18,7 +18,7 @@ pub struct Cost {
     pub cpu_seconds: f64,
     pub bpf_seconds: f64,
     pub bpf_runs: u64,
-    /// When its sampler was last seen to run.
+    /// When its sampler last ran: halfway between the look that saw it and the one before.
     pub last_run: Option<SystemTime>,
     /// The largest sum, at one moment, of the processes' memory, perf buffers and BPF maps.
     pub peak_bytes: u64,
@@ -56,9 +56,14 @@ pub fn measure_every(
     let mut child = shell.stdout(Stdio::null()).stderr(messages.try_clone()?).spawn()?;
     let root = child.id();
     let waiter = std::thread::spawn(move || (child.wait(), SystemTime::now()));
-    let mut cost = Cost::default();
+    let (mut cost, mut looked) = (Cost::default(), SystemTime::now());
     while !waiter.is_finished() {
+        let (runs, now) = (cost.bpf_runs, SystemTime::now());
         watch(root, &mut cost);
+        if cost.bpf_runs > runs {
+            cost.last_run = Some(looked + now.duration_since(looked).unwrap_or_default() / 2);
+        }
+        looked = now;
         std::thread::sleep(interval);
     }
     let (status, ended) = waiter.join().expect("waiting does not panic");
@@ -150,9 +155,6 @@ fn watch(root: u32, cost: &mut Cost) -> Vec<u32> {
     }
     cost.peak_bytes = cost.peak_bytes.max(bytes + maps.values().sum::<u64>());
     cost.bpf_seconds = cost.bpf_seconds.max(nanoseconds as f64 / 1e9);
-    if runs > cost.bpf_runs {
-        cost.last_run = Some(SystemTime::now());
-    }
     cost.bpf_runs = cost.bpf_runs.max(runs);
     found
 }

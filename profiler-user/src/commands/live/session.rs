@@ -15,10 +15,8 @@ use crate::profile::{Overhead, Profile, Recording, Warning};
 use crate::symbols::{Namer, kernel};
 use crate::target::{Cgroups, Target};
 
-/// The buffers are drained at least this often, since waking costs more than the samples do,
-const CALM_WAIT: Duration = Duration::from_millis(250);
-/// or this often while more than samples is going on,
-const BUSY_WAIT: Duration = Duration::from_millis(100);
+/// While more than sampling is going on, the buffers are drained at least this often,
+const LONGEST_WAIT: Duration = Duration::from_millis(100);
 /// and at most this often, however many processes start.
 const SHORTEST_WAIT: Duration = Duration::from_millis(4);
 
@@ -125,13 +123,13 @@ impl Session {
     }
 
     pub async fn wants_draining(&self) {
-        let longest = match (self.collector.is_cutting(), self.collector.is_calm()) {
-            (true, _) => CUTTING_WAIT,
-            (_, true) => CALM_WAIT,
-            _ => BUSY_WAIT,
+        let latest = match self.collector.calm_until() {
+            _ if self.collector.is_cutting() => self.last_drained + CUTTING_WAIT,
+            // Waking up costs more than the samples of a low rate do.
+            Some(time) => time.into(),
+            None => self.last_drained + LONGEST_WAIT,
         };
-        let _ = tokio::time::timeout_at(self.last_drained + longest, self.capture.wake.notified())
-            .await;
+        let _ = tokio::time::timeout_at(latest, self.capture.wake.notified()).await;
         sleep_until(self.last_drained + SHORTEST_WAIT).await;
     }
 

@@ -12,6 +12,7 @@ use object::Object;
 
 use super::Source;
 use super::image::{Image, Section, empty_section, hex};
+use super::info::Info;
 use super::search::Search;
 use super::units::Units;
 
@@ -58,7 +59,10 @@ pub struct Dwarf {
 impl Dwarf {
     /// The build id of a supplement that is not found is added to `wanted`.
     pub fn open(image: &Image, search: &Search, wanted: &mut Vec<String>) -> Option<Self> {
-        let mut dwarf = gimli::Dwarf::load(loader(image, false)).ok()?;
+        let load = loader(image, false);
+        let without_info =
+            |id| if id == SectionId::DebugInfo { Ok(empty_section()) } else { load(id) };
+        let mut dwarf = gimli::Dwarf::load(without_info).ok()?;
         if let Ok(Some((path, id))) = image.elf()?.gnu_debugaltlink() {
             let (path, id) = (Path::new(OsStr::from_bytes(path)), hex(id));
             match search
@@ -73,7 +77,7 @@ impl Dwarf {
         let package = search
             .dwarf_packages()
             .find_map(|it| DwarfPackage::load(loader(&it, true), empty_section()).ok());
-        Some(Self { units: Units::new(dwarf), package })
+        Some(Self { units: Units::new(dwarf, Info::of(image)), package })
     }
 
     /// Innermost first. A function's name is empty where DWARF has only the line.

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::rc::Rc;
 
 use gimli::{EndianReader, LittleEndian};
-use object::{Object, ObjectSection, ObjectSegment, SegmentFlags};
+use object::{CompressionFormat, Object, ObjectSection, ObjectSegment, SegmentFlags};
 
 use crate::process::open_regular;
 use crate::profile::{Segment, Unnamed};
@@ -40,8 +40,12 @@ unsafe impl gimli::CloneStableDeref for Shared {}
 
 pub type Section = EndianReader<LittleEndian, Shared>;
 
+pub fn section_of(bytes: Vec<u8>) -> Section {
+    Section::new(Shared(Rc::new(Bytes::Unpacked(bytes))), LittleEndian)
+}
+
 pub fn empty_section() -> Section {
-    Section::new(Shared(Rc::new(Bytes::Unpacked(Vec::new()))), LittleEndian)
+    section_of(Vec::new())
 }
 
 pub fn hex(bytes: &[u8]) -> String {
@@ -115,14 +119,21 @@ impl Image {
         let elf = self.elf()?;
         let section = elf.section_by_name(name)?;
         Some(match section.uncompressed_data().ok()? {
-            std::borrow::Cow::Owned(bytes) => {
-                Section::new(Shared(Rc::new(Bytes::Unpacked(bytes))), LittleEndian)
-            }
+            std::borrow::Cow::Owned(bytes) => section_of(bytes),
             std::borrow::Cow::Borrowed(bytes) => {
                 let start = section.file_range()?.0 as usize;
                 Section::new(self.bytes.clone(), LittleEndian).range(start..start + bytes.len())
             }
         })
+    }
+
+    /// A section's zlib stream, if it is packed that way.
+    pub fn deflated(&self, name: &str) -> Option<Section> {
+        let range = self.elf()?.section_by_name(name)?.compressed_file_range().ok()?;
+        let stream =
+            range.data(&*self.bytes).ok().filter(|it| it.format == CompressionFormat::Zlib)?;
+        let start = range.offset as usize;
+        Some(Section::new(self.bytes.clone(), LittleEndian).range(start..start + stream.data.len()))
     }
 
     /// The small ELF file of symbols that Fedora and Android pack into a stripped one.

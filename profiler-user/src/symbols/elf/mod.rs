@@ -5,6 +5,7 @@ mod code;
 mod dwarf;
 mod go;
 mod image;
+mod info;
 mod pclntab;
 mod plt;
 mod search;

@@ -6,15 +6,18 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use addr2line::Context;
-use gimli::{AbbreviationsCacheStrategy, DebugInfoOffset, Section as _};
+use gimli::{AbbreviationsCacheStrategy, DebugInfo};
 use rustc_hash::FxHashMap;
 
 use super::image::{Section, empty_section};
+use super::info::Info;
 
 pub type Opened = Option<Rc<Context<Section>>>;
 
 pub struct Units {
+    /// All but `.debug_info`.
     dwarf: gimli::Dwarf<Section>,
+    info: Info,
     /// From `.debug_aranges`, in order: addresses, and the offset of their unit.
     ranges: Vec<(Range<u64>, usize)>,
     /// Whether every unit that has code is among those.
@@ -24,7 +27,7 @@ pub struct Units {
 }
 
 impl Units {
-    pub fn new(dwarf: gimli::Dwarf<Section>) -> Self {
+    pub fn new(dwarf: gimli::Dwarf<Section>, info: Info) -> Self {
         let (mut ranges, mut headers) = (Vec::new(), dwarf.debug_aranges.headers());
         while let Ok(Some(header)) = headers.next() {
             let mut entries = header.entries();
@@ -36,7 +39,7 @@ impl Units {
         ranges.retain(|(range, _)| range.start != 0 && !range.is_empty());
         ranges.sort_by_key(|(range, _)| range.start);
         let (are_all_listed, single, all) = Default::default();
-        Self { dwarf, ranges, are_all_listed, single, all }
+        Self { dwarf, info, ranges, are_all_listed, single, all }
     }
 
     pub fn holding(&self, address: u64) -> Opened {
@@ -61,14 +64,15 @@ impl Units {
             let says_where = [gimli::DW_AT_high_pc, gimli::DW_AT_ranges];
             Some(root.attributes().iter().any(|it| says_where.contains(&it.name())))
         };
-        let mut headers = self.dwarf.units();
+        let mut headers = DebugInfo::from(self.info.whole().clone()).units();
         std::iter::from_fn(|| headers.next().ok()?)
             .all(|it| listed.contains(&it.offset().0) || has_code(&it) == Some(false))
     }
 
     /// `None` for a unit that refers to others.
     fn open(&self, offset: usize) -> Opened {
-        let header = self.dwarf.debug_info.header_from_offset(DebugInfoOffset(offset)).ok()?;
+        let mut alone = self.with_info(self.info.unit(offset)?);
+        let header = alone.units().next().ok()??;
         let abbreviations = self.dwarf.abbreviations(&header).ok()?;
         let mut entries = header.entries_raw(&abbreviations, None).ok()?;
         while !entries.is_empty() {
@@ -77,27 +81,24 @@ impl Units {
             entry.attributes().iter().all(|it| !outward.contains(&it.form())).then_some(())?;
             entries.skip_attributes(entry.attributes()).ok()?;
         }
-        let mut alone = self.copy();
-        let bytes = offset..offset + header.length_including_self();
-        alone.debug_info = self.dwarf.debug_info.reader().range(bytes).into();
         alone.debug_aranges = empty_section().into();
         // Each context would read all of a supplement's units.
         alone.sup.is_none().then(|| Context::from_dwarf(alone).ok().map(Rc::new))?
     }
 
     fn open_all(&self) -> Opened {
-        let mut dwarf = self.copy();
+        let mut dwarf = self.with_info(self.info.whole().clone());
         dwarf.populate_abbreviations_cache(AbbreviationsCacheStrategy::Duplicates);
         Context::from_dwarf(dwarf).ok().map(Rc::new)
     }
 
-    fn copy(&self) -> gimli::Dwarf<Section> {
+    fn with_info(&self, info: Section) -> gimli::Dwarf<Section> {
         let (locations, ranges) = (self.dwarf.locations.clone(), self.dwarf.ranges.clone());
         gimli::Dwarf {
             debug_abbrev: self.dwarf.debug_abbrev.clone(),
             debug_addr: self.dwarf.debug_addr.clone(),
             debug_aranges: self.dwarf.debug_aranges.clone(),
-            debug_info: self.dwarf.debug_info.clone(),
+            debug_info: info.into(),
             debug_line: self.dwarf.debug_line.clone(),
             debug_line_str: self.dwarf.debug_line_str.clone(),
             debug_str: self.dwarf.debug_str.clone(),
