@@ -167,5 +167,8 @@ async fn record(args: &Args) -> Result<u8> {
         ));
     }
     let status = ending.command_status().await;
+    // Freeing a large profile piece by piece would only put off our exit.
+    std::mem::forget(drawing);
+    std::mem::forget(profile);
     outputs.finish().map(|()| status)
 }

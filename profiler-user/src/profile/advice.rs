@@ -88,7 +88,7 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
             ),
             Unnamed::OutsideAnyFile => (
                 "outside-any-file",
-                "they are in no file that we know of, as code from a JIT compiler is; have it write /tmp/perf-PID.map or a jitdump file".to_owned(),
+                "they are in no file that we know of, as code from a JIT compiler is; have it write /tmp/perf-PID.map or a jitdump file. Go before 1.21 also hides a frame where it calls C".to_owned(),
             ),
             // The recording has its own warning, which knows the fix.
             Unnamed::KernelHidden => return None,

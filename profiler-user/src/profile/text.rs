@@ -11,18 +11,25 @@ pub fn printable(text: &str) -> String {
             || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
     };
     let kept = &text[..text.floor_char_boundary(MAX_NAME_BYTES)];
+    if kept.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
+        return kept.to_owned();
+    }
     kept.chars().map(|c| if acts(c) { '?' } else { c }).collect()
 }
 
 /// A name as one frame of a folded stack: never empty, and without the separator.
 pub fn frame(name: &str) -> String {
-    let name = printable(name).replace(';', ":");
+    let mut name = printable(name);
+    if name.contains(';') {
+        name = name.replace(';', ":");
+    }
     match name.trim() {
         "" => "[unknown]".to_owned(),
         // At the start of a line this would begin a comment.
         name if name.starts_with("# ") => name.replacen(' ', "_", 1),
         name if name == "#" || name.starts_with("##") => format!("_{name}"),
-        name => name.to_owned(),
+        trimmed if trimmed.len() == name.len() => name,
+        trimmed => trimmed.to_owned(),
     }
 }
 

@@ -62,7 +62,8 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
         "values": Vec::from_iter(Time::value_variants().iter().filter(|it| recording.has(**it)).map(word)),
         "unit": printable(recording.unit()),
         "notes": difference.map_or_else(|| warnings.collect(), |it| it.notes.clone()),
-        "summary": summary,
+        // Another tool says nothing of losses, or of where the CPU was.
+        "summary": summary.as_ref().filter(|_| !recording.foreign),
         "managed": Vec::from_iter(profile.locations.with_ids().filter(|it| profile.is_managed(it.1)).map(|it| it.0.index())),
         "changes": difference.map(|it| &it.comparison.functions),
         "start": {

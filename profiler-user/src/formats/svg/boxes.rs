@@ -1,6 +1,7 @@
 //! The boxes of a flame graph, in the markup that inferno's script works on. inferno would first
 //! sort and parse every stack as text, which costs more than recording them did.
 
+use std::borrow::Cow;
 use std::io::{self, Write};
 
 use rustc_hash::FxHashMap;
@@ -12,8 +13,11 @@ use crate::profile::text::count;
 /// Of the whole width, until the script has measured the window.
 const LETTERS: u64 = 161;
 
-pub fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+pub fn escaped(text: &str) -> Cow<'_, str> {
+    if !text.bytes().any(|byte| matches!(byte, b'&' | b'<' | b'>')) {
+        return text.into();
+    }
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").into()
 }
 
 /// How one frame is drawn, wherever it is.
@@ -25,14 +29,18 @@ pub struct Look {
 
 impl Look {
     pub fn new(name: String, [red, green, blue]: [u8; 3]) -> Self {
-        let fill = Piece::of(&[&format!("rgb({red},{green},{blue})")]);
+        let [mut r, mut g, mut b] = [itoa::Buffer::new(); 3];
+        let fill =
+            Piece::of(&["rgb(", r.format(red), ",", g.format(green), ",", b.format(blue), ")"]);
         Self { title: Piece::of(&["<g><title>", &escaped(&name)]), name, fill }
     }
 
     fn label(&self, letters: usize) -> String {
         match letters {
-            room if self.name.len() < room => escaped(&self.name),
-            room => escaped(&String::from_iter(self.name.chars().take(room - 2))) + "..",
+            room if self.name.len() < room => escaped(&self.name).into(),
+            room => {
+                escaped(&String::from_iter(self.name.chars().take(room - 2))).into_owned() + ".."
+            }
         }
     }
 }

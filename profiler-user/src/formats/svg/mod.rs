@@ -79,7 +79,7 @@ fn draw(
     look: impl Fn(&Frame) -> Look,
     out: &mut dyn Write,
 ) -> Result<()> {
-    let (view, unit) = (drawing.view(), escaped(&printable(unit)));
+    let (view, unit) = (drawing.view(), escaped(&printable(unit)).into_owned());
     let mut options = Options::default();
     (options.title, options.subtitle) = (printable(title), Some(printable(subtitle)));
     if drawing.inverted {

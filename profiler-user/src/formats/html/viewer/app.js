@@ -74,7 +74,7 @@ function draw() {
   const buttons = pathTo(zoomed).map((node) => Object.assign(withText("button", nameOf(node.frame)), { onclick: () => zoomTo(node) }));
   crumbs.replaceChildren(...buttons, ` ${describe(zoomed)}`);
   crumbs.scrollLeft = crumbs.scrollWidth;
-  if (duration) drawTimeline(state.from, state.to);
+  if (duration) drawTimeline(state.from, state.to, state.value);
   if (state.tab === "table") return drawTable(zoomed, state, found.names, update);
 
   const [nodeAt, tip] = [drawGraph(graph, zoomed, found.names), element("tip", HTMLElement)];
@@ -153,7 +153,7 @@ function connectControls() {
     draw();
   };
   searchBox.oninput = () => update({ search: searchBox.value });
-  watchTimeline(update);
+  watchTimeline(update, () => state.value);
   addEventListener("keydown", onKey);
   addEventListener("resize", draw);
   addEventListener("hashchange", () => update(readAddress()));

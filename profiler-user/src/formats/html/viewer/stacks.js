@@ -33,6 +33,9 @@ function label(text, kind) {
   return (labels.get(text) ?? 0) * 8 + kind;
 }
 
+/** @param {Data["rows"][number]} row @param {string} value */
+const amountOf = (row, value) => (value === "cpu" ? row[5] : value === "wall" || data.stacks[row[0]][7] ? row[6] : 0);
+
 // The address keeps frames by number, so these get theirs in a fixed order.
 for (const text of ["all", ...MODES, "[truncated]", "[broken stack]", "[off-cpu]", "[sleeping]", "[waiting for CPU]"]) label(text, GROUP);
 for (const stack of data.stacks) if (stack[4]) label(stack[4], GROUP);
@@ -109,7 +112,7 @@ function treeOf(state) {
   for (const row of data.rows) {
     const middle = row[3] + row[4] / 2;
     if (state.to > state.from && (middle < state.from || middle >= state.to)) continue;
-    const amount = state.value === "cpu" ? row[5] : state.value === "wall" || data.stacks[row[0]][7] ? row[6] : 0;
+    const amount = amountOf(row, state.value);
     if (amount === 0) continue;
     const key = `${row[0]} ${row[1]} ${byCpu ? row[2] : ""}`;
     let stack = known.get(key);

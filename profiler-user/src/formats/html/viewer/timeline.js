@@ -2,20 +2,23 @@
 
 const duration = data.changes ? 0 : data.rows.reduce((end, row) => Math.max(end, row[3] + row[4]), 0);
 
-/** Each lane's slices, with their weight a millisecond. */
-const lanes = [USER, KERNEL, INTERRUPT].map((kind, lane) => {
+/** Each lane's slices, with their weight a millisecond. @param {string} value */
+const lanesOf = (value) => [USER, KERNEL, INTERRUPT].map((kind, lane) => {
   /** @type {Map<number, {length: number, rate: number}>} */
   const slices = new Map();
-  for (const [stack, , , start, length, weight] of duration ? data.rows : []) {
+  for (const row of duration ? data.rows : []) {
+    const [[stack, , , start, length], weight] = [row, amountOf(row, value)];
     if (Math.min(data.stacks[stack][3], 2) !== lane || weight === 0) continue;
     // A recording's last slice may be too short to have a rate.
     slices.set(start, { length, rate: (slices.get(start)?.rate ?? 0) + weight / Math.max(length, 50) });
   }
   return { colour: KINDS[kind][1], slices };
 });
+const lanesByValue = new Map(data.values.map((value) => [value, lanesOf(value)]));
 
-/** @param {number} from @param {number} to */
-function drawTimeline(from, to) {
+/** @param {number} from @param {number} to @param {string} value */
+function drawTimeline(from, to, value) {
+  const lanes = lanesByValue.get(value) ?? [];
   const canvas = element("timeline", HTMLCanvasElement);
   const [context, scale] = [prepare(canvas, 60), canvas.clientWidth / duration];
   const style = getComputedStyle(canvas);
@@ -36,7 +39,8 @@ function drawTimeline(from, to) {
   [context.fillStyle, context.font] = [style.getPropertyValue("--faint"), "11px system-ui, sans-serif"];
   for (let time = 0; time < duration; time += step) {
     context.fillRect(time * scale, 45, 1, 12);
-    context.fillText(`${Number((time / 1000).toPrecision(6))} s`, time * scale + 4, 57);
+    const text = `${Number((time / 1000).toPrecision(6))} s`;
+    if (time * scale + 4 + context.measureText(text).width <= canvas.clientWidth) context.fillText(text, time * scale + 4, 57);
   }
   [context.strokeStyle, context.lineWidth] = [style.getPropertyValue("--accent"), 2];
   if (to > from) context.strokeRect(from * scale, 1, (to - from) * scale, 42);
@@ -46,15 +50,15 @@ function drawTimeline(from, to) {
   element("all-time", HTMLElement).hidden = !(to > from);
 }
 
-/** @param {(range: {from: number, to: number}) => void} select */
-function watchTimeline(select) {
+/** @param {(range: {from: number, to: number}) => void} select @param {() => string} value */
+function watchTimeline(select, value) {
   const canvas = element("timeline", HTMLCanvasElement);
   /** @param {PointerEvent} event */
   const time = ({ clientX }) => Math.round(duration * Math.min(Math.max((clientX - canvas.getBoundingClientRect().left) / canvas.clientWidth, 0), 1));
   canvas.onpointerdown = (first) => {
     /** @param {PointerEvent} event */
     const range = (event) => ({ from: Math.min(time(first), time(event)), to: Math.max(time(first), time(event)) });
-    window.onpointermove = (event) => drawTimeline(range(event).from, range(event).to);
+    window.onpointermove = (event) => drawTimeline(range(event).from, range(event).to, value());
     window.onpointerup = (event) => {
       window.onpointermove = window.onpointerup = null;
       select(range(event));
