@@ -56,7 +56,7 @@ pub mod language {
 pub struct Interpreter {
     /// One of [`language`].
     pub language: u32,
-    /// The offsets that differ between its versions. Each language says which they are.
+    /// The offsets that differ between its versions. Each language says which it uses.
     pub offsets: [u32; 3],
     /// Where its walk starts.
     pub state: u64,

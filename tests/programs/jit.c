@@ -32,7 +32,8 @@ int main(int argc, char **argv) {
     memcpy(code, __start_template, size);
     __builtin___clear_cache(code, code + size);
     char path[64], mode = argv[1][0];
-    sprintf(path, mode == 'd' ? "/tmp/jit-%d.dump" : "/tmp/perf-%d.map", getpid());
+    const char *folder = access("/tmp", F_OK) == 0 ? "/tmp" : ".";
+    sprintf(path, mode == 'd' ? "%s/jit-%d.dump" : "%s/perf-%d.map", folder, getpid());
     int file = mode == 's' ? -1 : open(path, O_CREAT | O_RDWR | O_APPEND, 0644);
     if (mode == 'd') {
         write(file, (uint64_t[]){0x14a695444, 40, (uint64_t)getpid() << 32, now(), 0}, 40);

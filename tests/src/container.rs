@@ -10,7 +10,7 @@ use crate::programs::Program;
 use crate::{Running, cgroup, random_id, scratch};
 
 /// Every container has its program here, whichever it is.
-pub const PROGRAM_PATH: &str = "/app";
+const PROGRAM_PATH: &str = "/app";
 
 /// A runc with a state folder of its own.
 pub struct Runtime {

@@ -11,7 +11,7 @@ use prost::Message;
 #[path = "../../profiler-user/src/formats/pprof/proto.rs"]
 pub mod proto;
 
-/// Stand for statuses: it hangs up at once, or never answers.
+/// Stand for statuses: it hangs up without an answer, or never answers.
 pub const DOWN: u16 = 0;
 pub const STALLED: u16 = 1;
 

@@ -1,13 +1,13 @@
 //! Builds with cargo, and finds what was built.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
-use crate::shell::{Run, cargo};
-use crate::{ebpf, install};
+use crate::install;
+use crate::shell::{Run, cargo, command, workspace};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Architecture {
@@ -67,12 +67,12 @@ fn for_musl(words: &str, architecture: Architecture) -> Result<Command> {
     ])?;
     let linking =
         ["-Clinker=rust-lld", "-Clink-arg=-zpack-relative-relocs", "-Clink-arg=--icf=safe"];
-    let flags = [linking.map(String::from).into(), ebpf::remap_flags()?].concat();
+    let flags = [linking.map(String::from).into(), remap_flags()?].concat();
     let mut command = cargo(words);
     command
         .args(["--locked", "--target", &target])
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
-    let maps = ebpf::remap_flags()?.join(" ").replace("--remap-path-prefix", "-ffile-prefix-map");
+    let maps = remap_flags()?.join(" ").replace("--remap-path-prefix", "-ffile-prefix-map");
     command
         .env(format!("CC_{target}"), compiler)
         .env(format!("CFLAGS_{target}"), maps + " -U_FORTIFY_SOURCE");
@@ -94,4 +94,22 @@ pub fn executable(cargo: &mut Command) -> Result<PathBuf> {
         Some(serde_json::from_str::<serde_json::Value>(line).ok()?["executable"].as_str()?.into())
     };
     messages.lines().rev().find_map(path).context("cargo made no executable")
+}
+
+pub fn remap_flags() -> Result<Vec<String>> {
+    let flag = |(from, to)| format!("--remap-path-prefix={from}={to}");
+    Ok(local_paths()?.into_iter().map(flag).collect())
+}
+
+/// Folders of this machine, each with what stands for it. Later entries win.
+pub fn local_paths() -> Result<Vec<(String, &'static str)>> {
+    let cargo_home = std::env::var("CARGO_HOME").context("run this through `cargo xtask`")?;
+    let mut paths = vec![
+        (workspace().display().to_string(), "bpfprof"),
+        (command("rustc --print sysroot").read()?.trim().to_owned(), "rust"),
+    ];
+    for registry in std::fs::read_dir(Path::new(&cargo_home).join("registry/src"))? {
+        paths.push((registry?.path().display().to_string(), "crates"));
+    }
+    Ok(paths)
 }

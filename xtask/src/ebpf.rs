@@ -1,13 +1,13 @@
 //! Builds the BPF objects. They are committed, so that building bpfprof needs stable Rust alone.
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use sha2::{Digest, Sha256};
 
-use crate::build::Architecture;
+use crate::build::{Architecture, local_paths, remap_flags};
 use crate::install;
 use crate::shell::{Run, cargo, command, on_path, target_dir, workspace};
 
@@ -81,24 +81,6 @@ fn for_bpf(verb: &str, architecture: &str) -> Result<Command> {
 }
 
 /// Compiler flags that keep this machine's folders out of what is built.
-pub fn remap_flags() -> Result<Vec<String>> {
-    let flag = |(from, to)| format!("--remap-path-prefix={from}={to}");
-    Ok(local_paths()?.into_iter().map(flag).collect())
-}
-
-/// Folders of this machine, each with what stands for it. Later entries win.
-fn local_paths() -> Result<Vec<(String, &'static str)>> {
-    let cargo_home = std::env::var("CARGO_HOME").context("run this through `cargo xtask`")?;
-    let mut paths = vec![
-        (workspace().display().to_string(), "bpfprof"),
-        (command("rustc --print sysroot").read()?.trim().to_owned(), "rust"),
-    ];
-    for registry in fs::read_dir(Path::new(&cargo_home).join("registry/src"))? {
-        paths.push((registry?.path().display().to_string(), "crates"));
-    }
-    Ok(paths)
-}
-
 fn source_digest() -> Result<String> {
     let mut files = Vec::new();
     let mut folders = vec![workspace().join("profiler-ebpf/src")];

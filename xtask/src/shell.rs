@@ -1,17 +1,14 @@
 //! Running other programs.
 
 use std::ffi::OsStr;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+pub use bpfprof_tests::target_dir;
 
 pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace")
-}
-
-pub fn target_dir() -> PathBuf {
-    workspace().join(std::env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
 /// A program and its fixed arguments, split at spaces.
@@ -35,6 +32,10 @@ pub fn is_root() -> bool {
 /// `program`, through sudo unless we are root, with the given `NAME=value` variables.
 pub fn as_root(variables: &[String], program: impl AsRef<OsStr>) -> Command {
     let mut command = command(if is_root() { "env" } else { "sudo env" });
+    // sudo resets these, and tests and benchmarks compile programs.
+    for name in ["PATH", "CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "CARGO_TARGET_DIR"] {
+        command.args(std::env::var(name).map(|value| format!("{name}={value}")));
+    }
     command.args(variables).arg(program);
     command
 }

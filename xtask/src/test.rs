@@ -174,11 +174,9 @@ fn with_the_compiler(args: &Args) -> Result<()> {
 /// A command that runs the end-to-end tests here, on the binary that is shipped.
 fn on_host() -> Result<Command> {
     let Static { binary, tests } = build::statically(Architecture::NATIVE)?;
-    let mut variables = vec![format!("{BINARY_VARIABLE}={}", binary.display())];
-    // sudo resets these, and the tests compile programs.
-    variables.push(format!("PATH={}:/usr/sbin:/sbin", std::env::var("PATH")?));
-    for name in ["CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN", "CARGO_TARGET_DIR"] {
-        variables.extend(std::env::var(name).map(|value| format!("{name}={value}")));
-    }
+    let variables = [
+        format!("{BINARY_VARIABLE}={}", binary.display()),
+        format!("PATH={}:/usr/sbin:/sbin", std::env::var("PATH")?),
+    ];
     Ok(as_root(&variables, tests))
 }

@@ -72,8 +72,8 @@ impl Untyped {
     }
 }
 
-/// This CPU's value in a one-entry map. Each map belongs to programs that cannot interrupt each
-/// other, and the kernel never re-enters a program on one CPU.
+/// This CPU's value in a one-entry map. The kernel never re-enters a program on one CPU, and a sample
+/// keeps out of the maps that a switch of tasks shares with it while `Counters::is_busy`.
 #[inline(always)]
 pub fn on_this_cpu<T>(map: &PerCpuArray<T>) -> Option<&'static mut T> {
     // SAFETY: nothing else uses the value during this run, as said above.

@@ -18,6 +18,7 @@ mod interpreters;
 mod interrupts;
 mod kernel;
 mod marks;
+mod record;
 mod ring;
 mod rules;
 mod sample;

@@ -48,7 +48,7 @@ pub fn view_of(pid: u32, stamp: u64) -> Option<&'static View> {
 #[inline(always)]
 pub fn find(pid: u32, view: u32, address: u64) -> Option<&'static Rule> {
     let slot = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_BITS)) as u32;
-    // SAFETY: only the sampler uses this CPU's cache.
+    // SAFETY: only one walk at a time uses this CPU's cache, as `on_this_cpu` says.
     let cached = unsafe { &mut *CACHE.get_ptr_mut(slot).filter(|_| view != 0)? };
     if cached.address != address || cached.view != u64::from(view) {
         if !look_up(pid, view, address, &mut cached.rule) {

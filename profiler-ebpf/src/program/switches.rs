@@ -12,7 +12,7 @@ use profiler_ebpf::wire::{Blocked, Followed, Pace, flag, kind, place};
 
 use crate::kernel::{Typed, now, on_this_cpu, opaque};
 use crate::task::{self, Ids};
-use crate::{arch, cgroup, marks, ring, sample};
+use crate::{arch, cgroup, marks, record, ring, walk};
 
 const TASK_DEAD: u32 = 0x80;
 /// Switches are counted in windows of 2^27 ns, about an eighth of a second.
@@ -73,7 +73,7 @@ fn leave(context: &RawTracePointContext) -> Option<()> {
     (config!(filter_by_cgroup) == 0 || cgroup::is_wanted(&cgroup::ids(task)) != Some(false))
         .then_some(())?;
 
-    let (time, counters) = (now(), sample::counters()?);
+    let (time, counters) = (now(), record::counters()?);
     let Some(thread) = followed(key).or_else(|| follow(key, time)) else {
         counters.unfollowed += 1;
         return None;
@@ -97,12 +97,12 @@ fn leave(context: &RawTracePointContext) -> Option<()> {
     unsafe { core::ptr::write_volatile(&mut counters.is_busy, 1) };
     let cgroups = cgroup::ids(task);
     if cgroup::allow(&cgroups)
-        && let Some(record) = sample::begin(task, ids, &cgroups, time)
+        && let Some(record) = record::begin(task, ids, &cgroups, time)
     {
         (record.header.flags, record.header.period, record.header.exact_address) =
             (flag::OFF_CPU, 0, 0);
-        sample::add_stack(Typed(context.as_ptr().cast()), true, task, record);
-        sample::send(record, counters);
+        walk::add_stack(Typed(context.as_ptr().cast()), true, task, record);
+        record::send(record, counters);
     }
     // SAFETY: as above.
     unsafe { core::ptr::write_volatile(&mut counters.is_busy, 0) };

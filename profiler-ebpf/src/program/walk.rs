@@ -1,13 +1,14 @@
-//! The walk up the user half of a stack.
+//! The walk up a stack. The kernel does its own half.
 
+use aya_ebpf::bindings::BPF_F_USER_STACK;
 use aya_ebpf::helpers::generated;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use profiler_ebpf::unwind::{Isa, Rule, WalkEnd, base, step};
-use profiler_ebpf::wire::{MAX_USER_FRAMES, Resume, kind};
+use profiler_ebpf::wire::{MAX_USER_FRAMES, Resume, flag, kind};
 
 use crate::kernel::{Loop, Typed, Untyped, fresh, on_this_cpu, opaque, read_user};
-use crate::sample::Record;
+use crate::record::Record;
 use crate::window::Window;
 use crate::{arch, interpreters, ring, rules, task};
 
@@ -88,9 +89,26 @@ impl Loop for ByTables<'_> {
     }
 }
 
+#[inline(always)]
+pub fn add_stack(event: Typed, in_kernel: bool, task: Typed, record: &mut Record) {
+    record.header.kernel_frames = if in_kernel { record.walk_in_kernel(event, 0, 0) } else { 0 };
+    (record.header.user_frames, record.header.view, record.header.sure_frames) = (0, 0, 0);
+    record.header.walk_end = WalkEnd::Root as u8;
+
+    let Some(saved) = task::user_registers(task) else { return };
+    if config!(kernel_walker) == 0 {
+        user_half(task, saved, record);
+    } else {
+        let first = record.header.kernel_frames.into();
+        record.header.user_frames = record.walk_in_kernel(event, first, BPF_F_USER_STACK);
+        record.header.flags |= flag::KERNEL_WALKED;
+        record.header.walk_end = WalkEnd::Lost as u8;
+    }
+}
+
 /// Adds the user frames to `record`, starting from the registers in the interrupt or syscall frame.
 #[inline(always)]
-pub fn user_half(task: Typed, saved: Typed, record: &mut Record) {
+fn user_half(task: Typed, saved: Typed, record: &mut Record) {
     let Some(state) = on_this_cpu(&WALK) else { return };
     state.resume.registers = arch::registers(saved);
     state.window.open(Untyped(saved.0 as u64));

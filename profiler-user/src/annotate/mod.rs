@@ -1,6 +1,7 @@
 //! One function's samples, by instruction and source line. Reads binaries, jitdump files and
 //! source files, and imports `jit` and above.
 
+mod beside;
 mod bodies;
 mod disassemble;
 mod select;
@@ -8,7 +9,7 @@ mod sources;
 mod tally;
 #[cfg(test)]
 mod tests;
-pub mod text;
+mod text;
 
 use std::path::PathBuf;
 

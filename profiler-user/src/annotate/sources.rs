@@ -5,9 +5,8 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
-use rustix::fs::{Mode, OFlags};
 
-use crate::process::open_regular;
+use crate::process::{locate, open_regular};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
@@ -41,7 +40,7 @@ impl<'a> Sources<'a> {
 }
 
 fn read(path: &Path) -> Option<Vec<String>> {
-    let located = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+    let located = locate(path).ok()?;
     let (file, mut bytes) = (open_regular(located.as_fd()).ok()?, Vec::new());
     // The files of procfs, some of which never end, have no size.
     let size = file.metadata().ok()?.len().min(MAX_FILE_BYTES);

@@ -1,9 +1,6 @@
 //! Listings for people: one, or two side by side.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
-
-use similar::{Algorithm, capture_diff_slices_deadline};
 
 use super::disassemble::{Flow, Target};
 use super::{Annotation, Part, Row, Sources};
@@ -19,7 +16,7 @@ const WORTH_BLAME: f64 = 0.05;
 const MAX_COLUMN: usize = 64;
 
 /// Numbers are aligned right.
-fn table(rows: Vec<Vec<String>>, is_number: impl Fn(usize) -> bool) -> Vec<String> {
+pub(super) fn table(rows: Vec<Vec<String>>, is_number: impl Fn(usize) -> bool) -> Vec<String> {
     let width = |column: usize| {
         rows.iter().filter_map(|row| row.get(column)).map(|it| it.chars().count()).max()
     };
@@ -34,16 +31,20 @@ fn table(rows: Vec<Vec<String>>, is_number: impl Fn(usize) -> bool) -> Vec<Strin
     rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
 }
 
-fn words(text: &str) -> Vec<String> {
+pub(super) fn words(text: &str) -> Vec<String> {
     text.split(',').map(str::to_owned).collect()
 }
 
-fn finish(lines: Vec<String>) -> String {
+pub(super) fn finish(lines: Vec<String>) -> String {
     lines.iter().map(|line| printable(line) + "\n").collect()
 }
 
 /// Keeps the lines near those that matter, and marks each gap.
-fn shortened(lines: Vec<(bool, Vec<String>)>, full: bool, gap_column: usize) -> Vec<Vec<String>> {
+pub(super) fn shortened(
+    lines: Vec<(bool, Vec<String>)>,
+    full: bool,
+    gap_column: usize,
+) -> Vec<Vec<String>> {
     let is_near = |at: usize| {
         lines[at.saturating_sub(CONTEXT_ROWS)..lines.len().min(at + CONTEXT_ROWS + 1)]
             .iter()
@@ -66,11 +67,11 @@ fn shortened(lines: Vec<(bool, Vec<String>)>, full: bool, gap_column: usize) -> 
 }
 
 impl Annotation {
-    fn share(&self, weight: u64) -> String {
+    pub(super) fn share(&self, weight: u64) -> String {
         ratio(weight, self.weight).filter(|_| weight > 0).map(percent).unwrap_or_default()
     }
 
-    fn heading(&self) -> String {
+    pub(super) fn heading(&self) -> String {
         let own = self.parts.iter().flat_map(|part| &part.rows).map(|row| row.tally.own).sum();
         let of_all = percent(ratio(self.weight, self.whole).unwrap_or(0.0));
         format!(
@@ -82,7 +83,7 @@ impl Annotation {
         )
     }
 
-    fn remarks(&self) -> Vec<String> {
+    pub(super) fn remarks(&self) -> Vec<String> {
         let skid = match self.has_skid {
             true => format!(
                 "{} has skid: a sample lands after the instruction that took the time, which is marked.",
@@ -100,7 +101,7 @@ impl Annotation {
     }
 
     /// The instruction, where it leads, and whether it is to blame for the next one's samples.
-    fn describe(&self, part: &Part, index: usize) -> String {
+    pub(super) fn describe(&self, part: &Part, index: usize) -> String {
         let Row { instruction, target, tally, .. } = &part.rows[index];
         let mut text = instruction.text.clone();
         text.extend(target.as_ref().map(|name| format!(" <{name}>")));
@@ -199,65 +200,6 @@ impl Annotation {
         }
         finish(lines)
     }
-
-    /// The hottest part of each, aligned by their instructions.
-    pub fn text_beside(&self, after: &Self, full: bool) -> String {
-        let mut lines =
-            vec![format!("before  {}", self.heading()), format!("after   {}", after.heading())];
-        let mut remarks = indexmap::IndexSet::<String>::from_iter(
-            self.remarks().into_iter().chain(after.remarks()),
-        );
-        remarks.extend(
-            (self.parts.len() + after.parts.len() > 2)
-                .then(|| "Only the hottest part or compilation of each side is shown.".into()),
-        );
-        lines.extend(remarks.into_iter().chain([String::new()]));
-        let keys =
-            [self, after].map(|side| Vec::from_iter(side.parts[0].rows.iter().map(likeness)));
-        let deadline = Some(Instant::now() + Duration::from_secs(5));
-        let mut rows = Vec::new();
-        for step in capture_diff_slices_deadline(Algorithm::Patience, &keys[0], &keys[1], deadline)
-        {
-            let (tag, mut old, mut new) = step.as_tag_tuple();
-            while let pair @ ([Some(_), _] | [_, Some(_)]) = [old.next(), new.next()] {
-                let mark = match pair {
-                    _ if tag == similar::DiffTag::Equal => "",
-                    [_, None] => "-",
-                    [None, _] => "+",
-                    _ => "~",
-                };
-                let cells = |side: &Self, index: Option<usize>| {
-                    let part = &side.parts[0];
-                    index.map_or_else(Default::default, |at| {
-                        [side.share(part.rows[at].tally.weight()), side.describe(part, at)]
-                    })
-                };
-                let ([a, b], [c, d]) = (cells(self, pair[0]), cells(after, pair[1]));
-                rows.push((
-                    !(mark.is_empty() && a.is_empty() && c.is_empty()),
-                    vec![mark.into(), a, b, c, d],
-                ));
-            }
-        }
-        let header = vec![words(",before,instruction,after,instruction")];
-        lines.extend(table([header, shortened(rows, full, 2)].concat(), |column| column % 2 == 1));
-        finish(lines)
-    }
-}
-
-/// The instruction without its addresses, which differ between any two builds or runs.
-fn likeness(row: &Row) -> String {
-    let without_address = |word: &str| {
-        let digits = word.strip_prefix("0x").map_or(0, str::len);
-        if digits > 0 && row.instruction.target().is_some() || digits > 3 {
-            "address".into()
-        } else {
-            word.to_owned()
-        }
-    };
-    let words =
-        row.instruction.text.split(|it: char| !it.is_ascii_alphanumeric()).map(without_address);
-    Vec::from_iter(words.chain(row.target.clone())).join(" ")
 }
 
 fn source(row: &Row, sources: &mut Sources) -> String {

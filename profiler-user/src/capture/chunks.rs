@@ -44,8 +44,11 @@ impl Chunks {
         // SAFETY: the kernel only reads this map.
         let mapped = unsafe { MmapOptions::new().len(BYTES).map_mut(inner.as_raw_fd()) }?;
         let outer = self.kernel.fd().as_fd().try_clone_to_owned()?;
-        // The program sees it at once, but the call then waits for an RCU grace period.
-        let enter = move || syscall::enter(outer.as_fd(), index, inner.as_fd());
+        // Entering takes effect before its wait for an RCU grace period. Until then, walks are deferred.
+        let enter = move || {
+            syscall::enter(outer.as_fd(), index, inner.as_fd())
+                .inspect_err(|error| log::debug!("the kernel lacks some unwind tables: {error}"))
+        };
         std::thread::Builder::new().spawn(enter)?;
         Ok(mapped)
     }

@@ -8,7 +8,7 @@ use aya::maps::Map;
 use memmap2::{MmapOptions, MmapRaw};
 use profiler_ebpf::wire::DESCRIPTION_BYTES;
 
-use super::{program, syscall};
+use super::{loading, syscall};
 use crate::profile::text::until_nul;
 
 pub struct Describer {
@@ -18,7 +18,7 @@ pub struct Describer {
 
 impl Describer {
     pub(super) fn take(ebpf: &mut Ebpf) -> Result<Self> {
-        let program = program::load(ebpf, "describe")?.fd()?.as_fd().try_clone_to_owned()?;
+        let program = loading::load(ebpf, "describe")?.fd()?.as_fd().try_clone_to_owned()?;
         let Map::Array(map) = ebpf.map("DESCRIPTION").context("no map of descriptions")? else {
             bail!("the map of descriptions is of the wrong type")
         };

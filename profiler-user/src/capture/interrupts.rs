@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aya::Ebpf;
 use aya::maps::{Array, MapData, PerCpuHashMap};
 use profiler_ebpf::wire::{HandlerTimes, source};
 
-use super::program::attach;
+use super::loading::{attach, take_map};
 use crate::profile::interrupts::Vector;
 use crate::profile::{Handler, HandlerKind};
 use crate::target::cpus;
@@ -61,7 +61,7 @@ impl Timer {
                 }
             }
         }
-        let mut take = |name| ebpf.take_map(name).with_context(|| format!("no map {name}"));
+        let mut take = |name| take_map(ebpf, name);
         Ok(Self { on: take("TIMING")?.try_into()?, times: take("HANDLERS")?.try_into()? })
     }
 

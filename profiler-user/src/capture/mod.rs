@@ -11,6 +11,7 @@ mod event;
 pub mod host;
 mod interrupts;
 mod layout;
+mod loading;
 mod marks;
 mod object;
 mod perf;

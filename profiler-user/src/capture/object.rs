@@ -16,7 +16,7 @@ const BPF_F_NO_PREALLOC: u8 = 1;
 /// A map's definition is its type, the sizes of its keys and values, its capacity and its flags.
 const FLAGS_OFFSET: u64 = 16;
 
-/// Only userspace adds to these, and a missing entry costs only time.
+/// Only userspace adds to these, and it makes up for an entry that found no memory.
 const GROWING: [&str; 3] = ["VIEWS", "PAGES", "CGROUPS"];
 
 /// aya can set a map's capacity, but not its flags.

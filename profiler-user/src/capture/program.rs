@@ -4,16 +4,16 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::maps::{HashMap, Map, MapData, PerCpuArray};
-use aya::programs::{PerfEvent, ProgramError, RawTracePoint};
-use aya::{Ebpf, EbpfLoader, VerifierLogLevel};
+use aya::programs::PerfEvent;
+use aya::{Ebpf, VerifierLogLevel};
 use aya_log::EbpfLogger;
 use profiler_ebpf::config::{CgroupIds, NAME_BYTES, verdict};
 use profiler_ebpf::tables::{MAX_PAGES, MAX_VIEWS};
 use profiler_ebpf::wire::{Counters, MAX_BLOCKED_THREADS};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
-use super::host::{self, Obstacle, Version};
+use super::host::{self, Version};
 use super::interrupts::{MAX_HANDLERS, Timer, Tracing};
+use super::loading::{attach, loader, refused, take_map};
 use super::rings::{self, Ring};
 use super::switches::Switches;
 use super::{Counter, Describer, Marks, Settings, Tables, layout, object};
@@ -62,6 +62,7 @@ impl Program {
                 VerifierLogLevel::DISABLE
             })
             .override_global("CONFIG", bytemuck::bytes_of(&config), true)
+            .override_global(aya_log::LEVEL, &if settings.verbose { u8::MAX } else { 0 }, true)
             .map_max_entries("RINGS", cpu_count)
             .map_max_entries("FOLLOWING", cpu_count)
             .map_max_entries("THREADS", if settings.off_cpu { MAX_BLOCKED_THREADS } else { 1 })
@@ -106,7 +107,7 @@ impl Program {
 
         let switches = settings.off_cpu.then(|| Switches::attach(&mut ebpf)).transpose()?;
         let tables = use_tables.then(|| Tables::take(&mut ebpf)).transpose()?;
-        let mut take = |name| ebpf.take_map(name).with_context(|| format!("no map {name}"));
+        let mut take = |name| take_map(&mut ebpf, name);
         let (Map::Array(marks), Map::ArrayOfMaps(rings)) = (take("MARKS")?, take("RINGS")?) else {
             bail!("the BPF object's maps are of the wrong types");
         };
@@ -137,17 +138,17 @@ impl Program {
         rings::create(&self.rings, cpus, bytes)
     }
 
-    /// Tells the kernel's filter about a cgroup. Userspace checks every sample again, so a verdict
-    /// that is missing there costs only time.
-    pub fn judge(&mut self, cgroups: &CgroupIds, judged: Verdict) {
+    /// Tells the kernel's filter about a cgroup. Returns false if there was no room, mostly for
+    /// cgroups that are gone, and so every verdict has been removed.
+    pub fn judge(&mut self, cgroups: &CgroupIds, judged: Verdict) -> bool {
         let value = if judged == Verdict::Reject { verdict::REJECT } else { verdict::KEEP };
-        if self.verdicts.insert(cgroups, value, 0).is_err() {
-            // The map is full, mostly of cgroups that are gone. The others are announced again.
-            for key in Vec::from_iter(self.verdicts.keys().flatten()) {
-                let _ = self.verdicts.remove(&key);
-            }
-            let _ = self.verdicts.insert(cgroups, value, 0);
+        let is_told = self.verdicts.insert(cgroups, value, 0).is_ok();
+        if !is_told {
+            Vec::from_iter(self.verdicts.keys().flatten())
+                .iter()
+                .for_each(|it| self.forget_verdict(it));
         }
+        is_told
     }
 
     pub fn forget_verdict(&mut self, cgroups: &CgroupIds) {
@@ -168,38 +169,4 @@ impl Program {
     pub(super) fn flush_log(&mut self) {
         self.logger.iter_mut().for_each(EbpfLogger::flush);
     }
-}
-
-pub(super) fn load<'a>(ebpf: &'a mut Ebpf, name: &str) -> Result<&'a mut RawTracePoint> {
-    let program: &mut RawTracePoint =
-        ebpf.program_mut(name).context("no such program")?.try_into()?;
-    if program.fd().is_err() {
-        program.load().map_err(refused)?;
-    }
-    Ok(program)
-}
-
-pub(super) fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
-    load(ebpf, name)?
-        .attach(tracepoint)
-        .with_context(|| format!("cannot attach to the {tracepoint} tracepoint"))?;
-    Ok(())
-}
-
-/// The verifier's log is thousands of lines, so only `-v` shows it.
-fn refused(error: ProgramError) -> anyhow::Error {
-    let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
-    verifier_log.to_string().lines().for_each(|line| log::debug!("{line}"));
-    let cause = format!("Linux {} refused the BPF program: {io_error}", host::release());
-    Obstacle::new(cause, "`sudo bpfprof -v -d 1` shows the verifier's log").into()
-}
-
-/// A new loader parses all of the kernel's BTF, for relocations that we have none of. That takes
-/// more memory than the rest of a recording, and the one way to stop it is to let no file open.
-fn loader() -> EbpfLoader<'static> {
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..limit });
-    let loader = EbpfLoader::new();
-    let _ = setrlimit(Resource::Nofile, limit);
-    loader
 }

@@ -21,7 +21,7 @@ pub struct Sideband {
     /// A page of positions, and then the ring.
     memory: MmapRaw,
     last_time: u64,
-    /// Whether the loss that the kernel will report next has been passed on already.
+    /// Whether a loss that the next record may report has been passed on already.
     loss_foreseen: bool,
     record: Vec<u8>,
 }
@@ -89,8 +89,9 @@ impl Sideband {
             self.copy(tail, length);
             tail += length as u64;
             self.tail().store(tail, Ordering::Release);
+            let is_foreseen = std::mem::take(&mut self.loss_foreseen);
             match parse(&self.record) {
-                Some((_, Event::RecordsLost)) if self.loss_foreseen => self.loss_foreseen = false,
+                Some((_, Event::RecordsLost)) if is_foreseen => {}
                 Some((_, Event::RecordsLost)) => take(self.last_time, Event::RecordsLost),
                 Some((time, event)) => {
                     self.last_time = time;

@@ -1,11 +1,11 @@
 //! The tracepoints that follow threads off the CPU.
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, MapData};
 use profiler_ebpf::wire::{Blocked, Followed};
 
-use super::program::attach;
+use super::loading::{attach, take_map};
 
 pub struct Switches {
     following: Array<MapData, u32>,
@@ -16,7 +16,7 @@ impl Switches {
     pub fn attach(ebpf: &mut Ebpf) -> Result<Self> {
         attach(ebpf, "on_wakeup", "sched_wakeup")?;
         attach(ebpf, "on_switch", "sched_switch")?;
-        let mut take = |name| ebpf.take_map(name).with_context(|| format!("no map {name}"));
+        let mut take = |name| take_map(ebpf, name);
         Ok(Self {
             following: take("FOLLOWING")?.try_into()?,
             threads: take("THREADS")?.try_into()?,

@@ -1,6 +1,6 @@
 //! The kernel's unwind tables and views of processes. Both have a budget, and the oldest make room.
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use aya::Ebpf;
 use aya::maps::{HashMap, Map, MapData};
 use indexmap::IndexSet;
@@ -10,6 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::chunks::Chunks;
 use super::circle::Circle;
+use super::loading::take_map;
 
 /// A page of real code has about a hundred.
 const MAX_DISTINCT_RULES: usize = 2048;
@@ -26,7 +27,7 @@ pub struct Tables {
 
 impl Tables {
     pub(super) fn take(ebpf: &mut Ebpf) -> Result<Self> {
-        let mut take = |name| ebpf.take_map(name).with_context(|| format!("no map {name}"));
+        let mut take = |name| take_map(ebpf, name);
         let Map::ArrayOfMaps(chunks) = take("CHUNKS")? else {
             bail!("the map of rules is of the wrong type")
         };

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::samples::Begun;
+use super::kernel_half::Begun;
 use crate::capture::{Sample, Tables};
 use crate::process::{AddressSpace, Files, Processes};
 use crate::unwind::{Layout, Unwinder};

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use super::deferred::Finished;
-use super::samples::Begun;
+use super::kernel_half::Begun;
 use super::{Collector, Step};
 use crate::capture::Sample;
 use crate::process::{AddressSpace, Change, Region};

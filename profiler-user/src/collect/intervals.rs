@@ -16,6 +16,8 @@ use crate::profile::{Profile, Recording, Warning};
 /// How long the end of an interval waits for runtimes' names, and that of a recording.
 const WAIT_FOR_RUNTIMES_NANOSECONDS: u64 = 2_000_000_000;
 const LAST_WAIT_FOR_RUNTIMES: Duration = Duration::from_secs(20);
+/// A container that has just started again gets its name, and so its verdict, a moment later.
+const WAIT_FOR_VERDICTS: Duration = Duration::from_secs(2);
 const SWEEP_EVERY: Duration = Duration::from_secs(10);
 /// Learning a cgroup again takes reading the runtimes' state, so they are swept less often.
 const SWEEPS_FOR_CGROUPS: u32 = 6;
@@ -33,6 +35,7 @@ struct Closed {
     samples: Samples,
     /// How many jobs of naming must have been answered.
     jobs: usize,
+    at: Instant,
 }
 
 #[derive(Default)]
@@ -86,6 +89,7 @@ impl Collector {
             tables,
             samples,
             jobs: self.locations.names.sent,
+            at: Instant::now(),
         });
     }
 
@@ -108,7 +112,7 @@ impl Collector {
     /// The intervals that are complete. Their recordings say only what the collector knows.
     pub fn take_profiles(&mut self, capture: &mut Capture) -> Vec<Profile> {
         self.locations.names.receive();
-        let profiles = self.complete();
+        let profiles = self.complete(WAIT_FOR_VERDICTS);
         let is_due = self.intervals.last_sweep.is_none_or(|last| last.elapsed() >= SWEEP_EVERY);
         if is_due && !profiles.is_empty() && !self.is_cutting() {
             self.sweep(capture);
@@ -116,11 +120,14 @@ impl Collector {
         profiles
     }
 
-    fn complete(&mut self) -> Vec<Profile> {
+    fn complete(&mut self, wait_for_verdicts: Duration) -> Vec<Profile> {
         let mut profiles = Vec::new();
-        while let Some(closed) =
-            self.intervals.closed.pop_front_if(|it| it.jobs <= self.locations.names.answered)
-        {
+        let is_ready = |it: &mut Closed| {
+            it.jobs <= self.locations.names.answered
+                && (it.at.elapsed() >= wait_for_verdicts
+                    || !self.cgroups.lacks_verdicts_from(it.at))
+        };
+        while let Some(closed) = self.intervals.closed.pop_front_if(is_ready) {
             let mut profile = Profile { recording: closed.recording, ..Profile::default() };
             closed.tables.finish(&self.locations.names, &mut profile);
             closed.samples.finish(&self.cgroups, &mut profile);
@@ -155,7 +162,7 @@ impl Collector {
         self.cgroups.decide(true);
         self.close(end);
         let naming = self.locations.names.finish();
-        let mut profiles = self.complete();
+        let mut profiles = self.complete(Duration::ZERO);
         if let Some(Profile { recording, .. }) = profiles.last_mut() {
             recording.overhead = Some(walking.cost() + naming.cost() + self.locations.jit.finish());
             recording.throttled_seconds = self.throttling.and_then(|(mut throttling, _)| {

@@ -6,6 +6,7 @@ mod deferred;
 mod in_order;
 mod interpreted;
 mod intervals;
+mod kernel_half;
 mod locations;
 mod names;
 mod off_cpu;
@@ -145,10 +146,12 @@ impl Collector {
         self.samples.count
     }
 
-    /// When the next [`Self::pump`] is due, if nothing but sampling is going on.
+    /// When the next [`Self::pump`] is due, if nothing but sampling is going on. A JIT compiler's
+    /// map has no times, so it must be read soon after each sample.
     pub fn calm_until(&self) -> Option<Instant> {
-        let is_calm = !self.saw_changes && self.unread.is_empty() && self.cgroups.are_decided();
-        is_calm.then_some(self.next_chores)
+        let is_calm = !self.saw_changes && self.generating.is_empty() && self.unread.is_empty();
+        let due = self.cgroups.next_look().map_or(self.next_chores, |it| it.min(self.next_chores));
+        is_calm.then_some(due)
     }
 
     /// Empties the kernel's buffers, and takes in all that nothing earlier can still arrive for.
@@ -162,8 +165,11 @@ impl Collector {
         self.add_finished(finished.unwrap_or_default());
         self.locations.jit.work(&self.files, None);
         self.add_read(settled.saturating_sub(WAIT_FOR_NAMES_NANOSECONDS));
-        for (cgroups, verdict) in self.cgroups.decide(false) {
-            capture.program.judge(&cgroups, verdict);
+        self.cgroups.decide(false);
+        for (cgroups, verdict) in self.cgroups.take_untold() {
+            if !capture.program.judge(&cgroups, verdict) {
+                self.cgroups.forget_telling();
+            }
         }
         self.watch_limits();
         self.close_interval();

@@ -3,7 +3,7 @@
 use profiler_ebpf::wire::{self, place};
 use rustc_hash::FxHashMap;
 
-use crate::profile::rows::{Key, MAX_ROWS, Rows};
+use crate::profile::rows::{Key, Rows};
 use crate::profile::{Id, Row, Slice, Stack, Task};
 
 /// Where a thread's other places share one total, their estimates are stretched by at most this much
@@ -27,13 +27,13 @@ pub struct OffCpu {
     origins: FxHashMap<(Id<Stack>, Id<Task>), Origin>,
     /// Each thread's keys for time that no stack accounts for.
     unknown: FxHashMap<u32, [Key; 2]>,
-    rows: Rows,
+    pub rows: Rows,
 }
 
 impl OffCpu {
-    pub fn new() -> Self {
+    pub fn new(max_rows: usize) -> Self {
         let (unmatched, totals, origins, unknown) = Default::default();
-        Self { unmatched, totals, origins, unknown, rows: Rows::new(MAX_ROWS) }
+        Self { unmatched, totals, origins, unknown, rows: Rows::new(max_rows) }
     }
 
     /// `start` is the recording's.
@@ -111,7 +111,7 @@ fn a_places_total_is_exact_and_what_no_stack_explains_is_unknown() {
         [0, 1].map(|why| Key { stack: Id::at(first + why), task: Id::at(0), cpu: None })
     };
     let by_stack = |place: usize, exact: u64| {
-        let (mut off_cpu, mut totals) = (OffCpu::new(), [[0; 2]; place::COUNT]);
+        let (mut off_cpu, mut totals) = (OffCpu::new(100), [[0; 2]; place::COUNT]);
         totals[place][0] = exact;
         let blocked = |left, weight| wire::Blocked {
             times: [left, left + 1000, left + 1000],

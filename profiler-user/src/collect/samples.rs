@@ -3,18 +3,17 @@
 use std::rc::Rc;
 
 use profiler_ebpf::config::CgroupIds;
-use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, SampleHeader, flag};
+use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, flag};
 use rustc_hash::FxHashMap;
 
+use super::kernel_half::{self, Begun};
 use super::locations::Locations;
 use super::off_cpu::OffCpu;
 use super::repeats::{self, Repeats};
 use super::stacks::{Doubt, Stacks};
 use super::user_half;
 use crate::capture::{Sample, host};
-use crate::jit;
 use crate::process::AddressSpace;
-use crate::profile::interrupts::{Context, Interrupt, Role, Vector, classify};
 use crate::profile::rows::{Key, MAX_ROWS, Rows};
 use crate::profile::text::until_nul;
 use crate::profile::{Blocked, Id, Interner, Profile, Stack, Task};
@@ -35,7 +34,7 @@ struct SeenTask {
 #[derive(Clone, Copy)]
 pub struct Keep {
     pub idle: bool,
-    /// For stacks and rows together.
+    /// For stacks and rows together. Time off the CPU has as many rows again.
     pub bytes: usize,
 }
 
@@ -44,14 +43,6 @@ impl Keep {
     fn rows(self) -> usize {
         MAX_ROWS.min(self.bytes / 4 / 160)
     }
-}
-
-/// A sample's kernel half, which is named at its own time.
-pub struct Begun {
-    pub stack: Stack,
-    pub in_exec: bool,
-    /// Its process, if that has generated code.
-    pub generator: Option<jit::Number>,
 }
 
 pub struct Samples {
@@ -80,7 +71,7 @@ impl Samples {
             repeats: Repeats::default(),
             tasks: Interner::default(),
             rows: Rows::new(keep.rows()),
-            off_cpu: OffCpu::new(),
+            off_cpu: OffCpu::new(keep.rows()),
         }
     }
 
@@ -91,47 +82,7 @@ impl Samples {
 
     /// `None` for a sample of the idle loop that is not wanted.
     pub fn begin(&self, sample: &Sample, locations: &mut Locations) -> Option<Begun> {
-        let (mut addresses, hidden) = (sample.halves().0, locations.kernel_symbols().are_hidden());
-        if hidden {
-            // Without names or a known base, one frame says as much as all of them.
-            addresses = &addresses[..addresses.len().min(1)];
-        }
-        let (mut frames, mut roles) =
-            (Vec::with_capacity(sample.frames.len()), Vec::with_capacity(addresses.len()));
-        let (mut interrupted, is_switch) = (true, sample.header.flags & flag::OFF_CPU != 0);
-        for address in addresses {
-            // A return address points past its call, which may be the next function's first byte.
-            let frame = locations.kernel(address.wrapping_sub((!interrupted).into()));
-            // What is above the scheduler is the tracepoint, and our own program.
-            if is_switch && frame.is_scheduler {
-                frames.clear();
-            }
-            frames.push(frame.location);
-            roles.push(frame.role);
-            interrupted = frame.saves_registers;
-        }
-        let traced = traced_interrupt(&sample.header, addresses.len());
-        let interrupt = match (classify(&roles), traced.map(|it| it.context)) {
-            _ if is_switch => None,
-            _ if hidden => traced,
-            // Between the tracepoints, a vector's time includes the code that calls its handler.
-            (
-                Some(Interrupt { context: Context::Softirq(None), frames }),
-                Some(context @ Context::Softirq(_)),
-            ) => Some(Interrupt { context, frames }),
-            (named, _) => named,
-        };
-        let kernel_truncated = !hidden && addresses.len() >= self.kernel_limit;
-        let stack = Stack {
-            kernel_frames: frames.len(),
-            frames,
-            kernel_truncated,
-            interrupt,
-            ..Stack::default()
-        };
-        let wanted = sample.header.flags & flag::IDLE == 0 || self.keep.idle || interrupt.is_some();
-        let generator = locations.jit.number_of(sample.header.pid);
-        wanted.then(|| Begun { stack, in_exec: roles.contains(&Role::Loader), generator })
+        kernel_half::resolve(sample, locations, self.kernel_limit, self.keep.idle)
     }
 
     pub fn add(
@@ -216,7 +167,7 @@ impl Samples {
                 container: place(task).and_then(|place| place.containers.last().cloned()),
             })
             .collect();
-        profile.recording.merged = self.rows.merged();
+        profile.recording.merged = Rows::merged(&[&self.rows, &self.off_cpu.rows]);
         profile
             .recording
             .merged
@@ -227,12 +178,4 @@ impl Samples {
         profile.rows.retain(|row| place(&seen[Id::at(row.task.index())]).is_some());
         self.stacks.finish(profile);
     }
-}
-
-/// The handler that the tracepoints saw a sample in.
-fn traced_interrupt(header: &SampleHeader, frames: usize) -> Option<Interrupt> {
-    let softirq =
-        header.softirq.checked_sub(1).map(|number| Context::Softirq(Vector::numbered(number)));
-    let context = (header.flags & flag::IN_HARDIRQ != 0).then_some(Context::Hardirq).or(softirq)?;
-    (frames > 0).then_some(Interrupt { context, frames })
 }

@@ -4,8 +4,8 @@ use profiler_ebpf::unwind::{SKIPPED_FRAME, WalkEnd};
 use profiler_ebpf::wire::flag;
 
 use super::interpreted;
+use super::kernel_half::Begun;
 use super::locations::Locations;
-use super::samples::Begun;
 use super::stacks::Doubt;
 use crate::capture::Sample;
 use crate::process::{AddressSpace, Region};

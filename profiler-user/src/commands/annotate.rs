@@ -1,15 +1,15 @@
 //! `bpfprof annotate`: one function's samples, by instruction and source line.
 
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::debug_dirs::DebugDirs;
 use super::input::load;
 use crate::annotate::{Annotation, Sources};
+use crate::profile::merge;
 use crate::symbols::later;
-use crate::ui::Verbosity;
+use crate::ui::{self, Verbosity};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -46,19 +46,9 @@ pub fn run(args: &Args) -> Result<()> {
     let text = match args.diff.as_deref().map(annotation).transpose()? {
         None => after.text(&mut Sources::new(&args.source_dirs), args.full),
         Some(before) => {
-            ensure!(
-                before.event == after.event,
-                "one profile sampled {} and the other {}\n  record them with the same -e",
-                before.event,
-                after.event
-            );
+            merge::check_same_event([&*before.event, &after.event])?;
             before.text_beside(&after, args.full)
         }
     };
-    match std::io::stdout().write_all(text.as_bytes()) {
-        Err(error) if error.kind() != std::io::ErrorKind::BrokenPipe => {
-            Err(error).context("cannot write the listing")
-        }
-        _ => Ok(()),
-    }
+    ui::print(text).map(drop)
 }

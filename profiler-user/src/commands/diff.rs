@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::Usage;
 use super::debug_dirs::DebugDirs;
@@ -11,6 +11,7 @@ use super::input::load_all;
 use super::show::{Fallback, Show};
 use crate::formats::{Difference, Format, both_sides};
 use crate::profile::compare::{Change, Comparison, MIN_GATED_SAMPLES};
+use crate::profile::merge;
 use crate::profile::text::{count, percent, printable};
 use crate::profile::{Profile, Value};
 use crate::symbols::{later, stable_name};
@@ -69,14 +70,7 @@ pub fn run(args: &Args) -> Result<u8> {
         )
     );
     let sides = [side(args, before)?, side(args, after)?];
-    let event = &sides[0][0].recording.event;
-    if let Some(other) =
-        sides.iter().flatten().map(|run| &run.recording.event).find(|other| *other != event)
-    {
-        bail!(
-            "one profile sampled {event} and another {other}, which cannot be compared\n  record them with the same -e"
-        );
-    }
+    merge::check_same_event(sides.iter().flatten().map(|run| &*run.recording.event))?;
     let comparison = Comparison::of(&sides[0], &sides[1], &args.show.options(), args.absolute)
         .context("a side has no samples; record for longer, or filter less")?;
 
@@ -95,7 +89,7 @@ pub fn run(args: &Args) -> Result<u8> {
         format!("From {} to {} · widths are the mean of both", names(before), names(after)),
         notes(args, &comparison, failure.as_deref()),
     );
-    outputs.write_drawings(|format, out| difference.write(format, out));
+    outputs.write_drawings(|format, out| format.write_difference(&difference, out));
     outputs.write_summary(|| &comparison);
     outputs.finish()?;
     args.fail_above.map_or(Ok(0), |limit| gate(&comparison, limit, failure))

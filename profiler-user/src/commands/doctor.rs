@@ -1,6 +1,5 @@
 //! `bpfprof doctor`: tries what a recording needs, and says how to mend what fails.
 
-use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -131,7 +130,7 @@ pub fn run(args: &Args) -> Result<u8> {
     } else {
         checks.0.iter().map(line).collect::<Vec<_>>().join("\n")
     };
-    let _ = writeln!(std::io::stdout(), "{text}");
+    crate::ui::print(text + "\n")?;
     Ok(checks.failed().into())
 }
 

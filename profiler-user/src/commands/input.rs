@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 
-use super::agent::shelf;
 use super::narrow::Narrow;
+use super::shelf;
 use crate::formats::input;
 use crate::profile::{Profile, merge};
 
@@ -59,7 +59,7 @@ fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
         last.start
     );
     let mut profile = merge::merge(parts)?;
-    if range.end < 0
+    if range.end <= 0
         || range.start
             > last.start.as_nanosecond() - origin
                 + i128::from(profile.recording.duration_nanoseconds)

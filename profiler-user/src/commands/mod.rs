@@ -12,6 +12,7 @@ mod narrow;
 mod output;
 mod record;
 mod report;
+mod shelf;
 mod show;
 mod size;
 mod top;
@@ -106,9 +107,7 @@ pub fn run() -> u8 {
         Action::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "bpfprof", &mut script);
-            // A reader that stops early is not a failure.
-            let _ = std::io::Write::write_all(&mut std::io::stdout(), &script);
-            Ok(0)
+            ui::print(&script).map(|_| 0)
         }
         Action::Manual { folder } => {
             clap_mangen::generate_to(Cli::command(), folder).map(|()| 0).map_err(Into::into)

@@ -89,18 +89,16 @@ impl Narrow {
         } else {
             Default::default()
         };
-        let any_matches =
-            |patterns: &[Regex]| {
-                let matches = |name: &str| patterns.iter().any(|it| it.is_match(name));
-                let matching = Vec::from_iter(
-                    frames
-                        .iter()
-                        .map(|it| matches(&it.name) || matches(&(it.name.clone() + it.suffix()))),
-                );
-                Vec::from_iter(shown.iter().map(|row| {
+        let any_matches = |patterns: &[Regex]| {
+            let matches = |name: &str| patterns.iter().any(|it| it.is_match(name));
+            let matching =
+                Vec::from_iter(frames.iter().map(|it| matches(&it.name) || matches(&it.folded())));
+            Vec::from_iter(
+                shown.iter().map(|row| {
                     row.as_ref().is_some_and(|it| it.iter().any(|id| matching[id.index()]))
-                }))
-            };
+                }),
+            )
+        };
         let [focused, ignored] =
             [&self.focus, &self.ignore].map(|it| (!it.is_empty()).then(|| any_matches(it)));
         let mut indices = 0..;

@@ -142,8 +142,8 @@ async fn record(args: &Args) -> Result<u8> {
         }
     }
     progress.finishing();
-    let meter = session.meter();
-    let mut profile = session.finish().pop().unwrap_or_default();
+    let (mut profiles, meter) = session.finish();
+    let mut profile = profiles.pop().unwrap_or_default();
     drop(progress);
 
     profile.recording.runtime_env = variables.iter().map(|(name, _)| (*name).into()).collect();

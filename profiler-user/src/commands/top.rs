@@ -1,7 +1,6 @@
 //! `bpfprof top`: the last few seconds, or a stored profile, in the terminal.
 
 use std::collections::VecDeque;
-use std::io::{IsTerminal, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -12,12 +11,13 @@ use tokio::signal::unix::SignalKind;
 
 use super::live::{self, DEFAULT_HERTZ, Ending, Plan, Sampling, Session};
 use super::output::Destination;
-use super::{duration, input};
+use super::{duration, input, shelf};
 use crate::capture::host;
 use crate::formats;
 use crate::profile::{Profile, merge};
 use crate::symbols::later;
 use crate::target::{Request, stored};
+use crate::ui;
 use crate::ui::top::terminal::{self, Terminal};
 use crate::ui::top::{Screen, Wish, plain_tables};
 
@@ -104,21 +104,18 @@ async fn watch(args: &Args) -> Result<()> {
         });
     }
     ending.start(args.duration);
-    let is_terminal = std::io::stdout().is_terminal()
-        && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
-    // A reader that stops early is not a failure.
-    let print =
-        |profile: &Profile| std::io::stdout().write_all(plain_tables(profile).as_bytes()).is_ok();
+    let is_terminal = ui::can_draw_on(std::io::stdout());
+    let print = |profile: &Profile| ui::print(plain_tables(profile));
     let result = match (is_terminal, &live) {
         (true, _) => interact(Screen::new(profile), &mut live, &mut ending).await,
-        (false, None) => {
-            print(&profile);
-            Ok(())
-        }
-        (false, Some(_)) => {
-            while next(&mut live, &mut ending).await?.is_some_and(|profile| print(&profile)) {}
-            Ok(())
-        }
+        (false, None) => print(&profile).map(drop),
+        (false, Some(_)) => loop {
+            let Some(profile) = next(&mut live, &mut ending).await? else { break Ok(()) };
+            match print(&profile) {
+                Ok(true) => {}
+                ended => break ended.map(drop),
+            }
+        },
     };
     // This also leaves the runtimes that were asked as they were found.
     drop(live.map(|live| live.session.finish()));
@@ -160,6 +157,6 @@ async fn interact(mut screen: Screen, live: &mut Option<Live>, ending: &mut Endi
 }
 
 fn save(profile: &Profile) -> Result<String> {
-    let name = format!("top-{}.pb.gz", jiff::Timestamp::now().strftime("%Y%m%dT%H%M%S%.3fZ"));
+    let name = format!("top-{}.pb.gz", jiff::Timestamp::now().strftime(shelf::NAME));
     Ok(format!("saved {}", Destination::check(name.as_ref())?.store(&formats::stored(profile)?)?))
 }

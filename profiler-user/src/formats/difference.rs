@@ -1,13 +1,11 @@
-//! A comparison in each format.
+//! A comparison, ready to be shown.
 
 use std::borrow::Cow;
-use std::io::Write;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use rustc_hash::FxHashMap;
 
-use super::table::Table;
-use super::{Drawing, Format, html, svg};
+use super::Drawing;
 use crate::profile::compare::{Change, Comparison};
 use crate::profile::view::Frame;
 use crate::profile::{Profile, merge};
@@ -62,17 +60,5 @@ impl<'a> Difference<'a> {
 
     pub fn title(&self) -> Cow<'_, str> {
         self.drawing.title.unwrap_or("What changed").into()
-    }
-
-    pub fn write(&self, format: Format, out: &mut dyn Write) -> Result<()> {
-        let table = || Table::of_changes(self.comparison, self.notes.clone());
-        let text = match format {
-            Format::Text => table().text(),
-            Format::Markdown => table().markdown(),
-            Format::Svg => return svg::write_difference(self, out),
-            Format::Html => html::write(&self.drawing, Some(self))?,
-            _ => bail!("a comparison has no such format"),
-        };
-        Ok(out.write_all(text.as_bytes())?)
     }
 }

@@ -36,9 +36,7 @@ pub fn write(drawing: &Drawing) -> Result<Vec<u8>> {
     .map(|(name, colour)| out.add_category(name, colour));
 
     let (frames, shown) = View::by_row(profile, &drawing.options);
-    let names = Vec::from_iter(
-        frames.iter().map(|frame| out.intern_string(&(frame.name.clone() + frame.suffix()))),
-    );
+    let names = Vec::from_iter(frames.iter().map(|frame| out.intern_string(&frame.folded())));
     let mut rows = Vec::from_iter(profile.rows.iter().zip(shown));
     rows.sort_by_key(|(row, _)| row.slice);
     let (mut processes, mut threads) = (FxHashMap::default(), FxHashMap::default());

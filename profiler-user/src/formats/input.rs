@@ -11,8 +11,6 @@ use crate::profile::Profile;
 
 /// The largest input that is read, before and after unpacking.
 pub const MAX_BYTES: u64 = 1 << 30;
-/// The most frames in one stack.
-pub const MAX_DEPTH: usize = 65_536;
 
 pub fn read(bytes: &[u8]) -> Result<Profile> {
     let plain = unpack(bytes)?;

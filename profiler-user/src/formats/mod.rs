@@ -24,6 +24,9 @@ use table::Table;
 use crate::profile::Profile;
 use crate::profile::view::{self, View};
 
+/// The most frames in one stack that is read.
+const MAX_DEPTH: usize = 65_536;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Svg,
@@ -92,7 +95,8 @@ impl Format {
         ENDINGS.map(|(ending, _)| ending).join(", ")
     }
 
-    /// Whether it holds a whole recording, which tells much about the host.
+    /// Whether it is a profile for tools, which only its owner may read. Pictures and pages are made
+    /// to be passed on.
     pub fn is_private(self) -> bool {
         matches!(self, Self::Pprof | Self::Firefox)
     }
@@ -109,5 +113,17 @@ impl Format {
             Self::Markdown => Table::of_costs(drawing).markdown().into_bytes(),
         };
         Ok(out.write_all(&bytes)?)
+    }
+
+    pub fn write_difference(self, it: &Difference, out: &mut dyn Write) -> anyhow::Result<()> {
+        let table = || Table::of_changes(it.comparison, it.notes.clone());
+        let text = match self {
+            Self::Text => table().text(),
+            Self::Markdown => table().markdown(),
+            Self::Svg => return svg::write_difference(it, out),
+            Self::Html => html::write(&it.drawing, Some(it))?,
+            _ => anyhow::bail!("a comparison has no such format"),
+        };
+        Ok(out.write_all(text.as_bytes())?)
     }
 }

@@ -5,8 +5,7 @@ use std::io::{self, Write};
 const BLOCK_BYTES: usize = 32;
 const BUFFER_BYTES: usize = 256 << 10;
 
-/// Text in blocks of one size, which are copied without a call. musl's `memcpy` is slow to start,
-/// and took longer than all the rest of a flame graph.
+/// Text in blocks of one size, which are copied without a call. musl's `memcpy` is slow to start.
 #[derive(Default)]
 pub struct Piece {
     blocks: Vec<[u8; BLOCK_BYTES]>,

@@ -92,7 +92,7 @@ fn labels(profile: &Profile, row: &Row, own: &[(String, String)]) -> Labels {
     let (task, is_interrupt) =
         (&profile.tasks[row.task], profile.stacks[row.stack].interrupt.is_some());
     let container = task.container.as_ref().filter(|_| !is_interrupt);
-    let name = container.map_or("", |it| if it.name.is_empty() { it.short_id() } else { &it.name });
+    let name = container.map_or("", |it| it.name_or_id());
     let pod = container.and_then(|it| it.pod.clone()).unwrap_or_default();
     let service = match () {
         () if is_interrupt => "interrupts".into(),

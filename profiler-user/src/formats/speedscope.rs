@@ -6,9 +6,7 @@ use super::Drawing;
 
 pub fn write(drawing: &Drawing) -> serde_json::Result<Vec<u8>> {
     let view = drawing.view();
-    let frames = Vec::from_iter(
-        view.frames.iter().map(|frame| json!({"name": frame.name.clone() + frame.suffix()})),
-    );
+    let frames = Vec::from_iter(view.frames.iter().map(|frame| json!({"name": frame.folded()})));
     let indices = |(frames, weight): &(Vec<_>, u64)| {
         (Vec::from_iter(view.as_drawn(frames).map(|id| id.index())), *weight)
     };

@@ -2,8 +2,9 @@
 
 use super::Drawing;
 use crate::profile::compare::{Change, Comparison};
-use crate::profile::summary::{costs, ratio};
+use crate::profile::summary::ratio;
 use crate::profile::text::{count, percent, printable};
+use crate::profile::view::costs;
 
 /// A pull request's comment has little room.
 const MAX_MARKDOWN_ROWS: usize = 30;

@@ -1,7 +1,7 @@
 //! What a runtime says about one piece of its code. It stands alone, so that the fuzzer can build it.
 
 /// No function is larger. An entry that says so is damaged.
-pub const MAX_CODE_BYTES: u64 = 256 << 20;
+const MAX_CODE_BYTES: u64 = 256 << 20;
 pub const MAX_NAME_BYTES: usize = 8192;
 
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]

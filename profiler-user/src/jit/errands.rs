@@ -96,7 +96,7 @@ impl Errands {
             return;
         }
         let (question, fds) = match (runtime, &asking.outcome) {
-            (Runtime::Jvm, None | Some(Outcome::Done | Outcome::NotYet)) => {
+            (Runtime::Jvm, None | Some(Outcome::Done | Outcome::NotYet)) if home.has_tmp => {
                 let library = region.file.and_then(|id| files.get(id).locate().ok());
                 let question =
                     Question::Jvm { owner, file_offset: region.file_offset, address: region.start };

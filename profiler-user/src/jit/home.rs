@@ -14,7 +14,9 @@ use crate::target::procfs;
 pub struct Home {
     pub identity: Identity,
     pub root: Arc<Root>,
+    /// Its root, if it has no `/tmp`. It may still map a jitdump file from elsewhere.
     pub tmp: OwnedFd,
+    pub has_tmp: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -32,7 +34,9 @@ pub struct Identity {
 impl Home {
     pub fn open(pid: u32, files: &mut Files) -> Option<Self> {
         let root = files.enter_root_of(pid)?;
-        Some(Self { identity: Identity::of(pid)?, tmp: root.locate(Path::new("/tmp")).ok()?, root })
+        let own = root.locate(Path::new("/tmp"));
+        let (has_tmp, tmp) = (own.is_ok(), own.ok().or_else(|| root.0.try_clone().ok())?);
+        Some(Self { identity: Identity::of(pid)?, root, tmp, has_tmp })
     }
 }
 

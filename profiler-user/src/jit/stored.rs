@@ -4,13 +4,11 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{Mode, OFlags};
-
 use super::entry::Entry;
 use super::names;
 use super::reading::{self, Cursor};
 use super::table::Table;
-use crate::process::{Runtime, open_regular};
+use crate::process::{Runtime, locate, open_regular};
 use crate::profile::{Listing, Module};
 
 const MAX_BYTES: usize = 512 << 20;
@@ -31,7 +29,7 @@ impl Dump {
     }
 
     fn read(path: &Path, id: &str) -> Option<Self> {
-        let located = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?;
+        let located = locate(path).ok()?;
         let file = open_regular(located.as_fd()).ok()?;
         let (mut dump, mut cursor) =
             (Self { file, entries: Vec::new(), table: Table::default() }, Cursor::default());

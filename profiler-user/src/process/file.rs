@@ -6,10 +6,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use memmap2::{MmapOptions, MmapRaw};
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, Statx, StatxFlags, open, statx};
+use rustix::fs::{AtFlags, FileType, Statx, StatxFlags, statx};
 use serde::{Deserialize, Serialize};
 
-use super::roots::Root;
+use super::roots::{Root, locate};
 use crate::profile::Unnamed;
 
 #[derive(Debug)]
@@ -75,7 +75,7 @@ pub fn locate_mapped(
     end: u64,
 ) -> rustix::io::Result<OwnedFd> {
     let link = format!("/proc/{task}/map_files/{start:x}-{end:x}");
-    open(link, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+    locate(link)
 }
 
 impl File {

@@ -3,6 +3,7 @@
 
 mod file;
 mod files;
+mod identity;
 mod maps;
 mod roots;
 mod runtime;
@@ -10,11 +11,11 @@ mod space;
 
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use file::{File, Stamp, open_regular};
 pub use files::Files;
-pub use roots::Root;
+pub use roots::{Root, locate};
 pub use runtime::Runtime;
 pub use space::{AddressSpace, Code, Region};
 
@@ -79,6 +80,8 @@ impl Change {
 pub struct Processes {
     /// A child shares its parent's until one of them changes.
     spaces: FxHashMap<u32, Rc<AddressSpace>>,
+    /// The first file that these map is their executable.
+    just_executed: FxHashSet<u32>,
     blind: bool,
     serial: u32,
 }
@@ -101,6 +104,7 @@ impl Processes {
 
     pub fn apply(&mut self, change: Change) {
         self.next_serial();
+        let was_exec = change.pid().is_some_and(|pid| self.just_executed.remove(&pid));
         match change {
             Change::Blind => *self = Self { blind: true, serial: self.serial, ..Self::default() },
             Change::Sighted => self.blind = false,
@@ -112,10 +116,16 @@ impl Processes {
             Change::Mapped { pid, region, name } => {
                 let space = Rc::make_mut(self.spaces.entry(pid).or_default());
                 space.version = self.serial;
-                space.executable.get_or_insert(name);
+                if was_exec {
+                    space.executable = Some(name);
+                }
                 space.map(Region { serial: self.serial, ..region });
             }
-            Change::Exec { pid } | Change::Gone { pid } => drop(self.spaces.remove(&pid)),
+            Change::Exec { pid } => {
+                self.spaces.remove(&pid);
+                self.just_executed.insert(pid);
+            }
+            Change::Gone { pid } => drop(self.spaces.remove(&pid)),
             Change::Fork { pid, parent } => match self.spaces.get(&parent).cloned() {
                 Some(space) => drop(self.spaces.insert(pid, space)),
                 None => drop(self.spaces.remove(&pid)),
@@ -145,6 +155,18 @@ mod tests {
         let mut processes = Processes::default();
         changes.into_iter().for_each(|change| processes.apply(change));
         [1, 2].map(|pid| Some(processes.space(pid)?.code_at(0x1800)?.file?.index()))
+    }
+
+    #[test]
+    fn only_the_first_mapping_after_an_exec_is_the_executable() {
+        let mut processes = Processes::default();
+        [mapped(1, 0), Change::Exec { pid: 2 }, mapped(2, 0)]
+            .into_iter()
+            .for_each(|it| processes.apply(it));
+        assert_eq!(
+            [1, 2].map(|pid| processes.space(pid).unwrap().executable.as_deref()),
+            [None, Some("x")]
+        );
     }
 
     #[test]

@@ -11,6 +11,11 @@ use crate::target::procfs;
 
 const MAX_ROOTS: usize = 512;
 
+/// Like [`Root::locate`], from our own root or folder.
+pub fn locate(path: impl AsRef<Path>) -> rustix::io::Result<OwnedFd> {
+    open(path.as_ref(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+}
+
 #[derive(Debug)]
 pub struct Root(pub OwnedFd);
 
@@ -35,8 +40,7 @@ pub struct Roots(FxHashMap<(u64, u64), Entry>);
 
 impl Roots {
     pub fn of(&mut self, tid: u32) -> Option<Arc<Root>> {
-        let fd = open(format!("/proc/{tid}/root"), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-            .ok()?;
+        let fd = locate(format!("/proc/{tid}/root")).ok()?;
         let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
         let status = statx(&fd, "", flags, StatxFlags::INO | StatxFlags::MNT_ID).ok()?;
         let key = (status.stx_mnt_id, status.stx_ino);

@@ -61,6 +61,17 @@ pub enum Context {
     Nmi,
 }
 
+impl Context {
+    /// The frame beneath `[softirq]` or `[hardirq]`.
+    pub fn label(self) -> Option<&'static str> {
+        match self {
+            Self::Softirq(vector) => vector.map(Vector::name),
+            Self::Hardirq => None,
+            Self::Nmi => Some("NMI"),
+        }
+    }
+}
+
 /// The innermost interrupt on a stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Interrupt {

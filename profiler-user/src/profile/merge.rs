@@ -1,10 +1,11 @@
 //! Builds one profile from the rows of others, with only what those rows use.
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
     Function, Id, Interner, Line, Location, Module, Profile, Recording, Row, Slice, Stack, Task,
+    Warning,
 };
 
 #[derive(Default)]
@@ -85,22 +86,46 @@ pub fn keep(profile: &Profile, mut wanted: impl FnMut(&Row) -> bool) -> Profile 
     builder.finish(profile.recording.clone())
 }
 
+pub fn check_same_event<'a>(events: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let mut events = events.into_iter();
+    let first = events.next().unwrap_or_default();
+    match events.find(|event| *event != first) {
+        Some(other) => bail!(
+            "one profile sampled {first} and another {other}, which do not go together\n  record them with the same -e"
+        ),
+        None => Ok(()),
+    }
+}
+
+/// One of each kind. Where their words differ, as their counts do, it says that it is one of several.
+fn warnings(profiles: &[Profile]) -> Vec<Warning> {
+    const ONE_OF_SEVERAL: &str = " (in one of the merged profiles that say so)";
+    let has_samples = profiles.iter().any(|profile| !profile.rows.is_empty());
+    let all = profiles.iter().flat_map(|profile| &profile.recording.warnings);
+    let mut kept = Vec::<Warning>::new();
+    for warning in all.filter(|it| !(has_samples && it.code == "no-samples")) {
+        match kept.iter_mut().find(|it| it.code == warning.code) {
+            Some(first) if first != warning && !first.message.ends_with(ONE_OF_SEVERAL) => {
+                first.message += ONE_OF_SEVERAL
+            }
+            Some(_) => {}
+            None => kept.push(warning.clone()),
+        }
+    }
+    kept
+}
+
 /// Rates may differ, since each row knows its periods. There must be at least one profile.
 pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
     if profiles.len() == 1 {
         return Ok(profiles.swap_remove(0));
     }
     profiles.sort_by_key(|profile| profile.recording.start_unix_nanoseconds);
+    check_same_event(profiles.iter().map(|profile| &*profile.recording.event))?;
     let (mut builder, mut all) = (Builder::default(), profiles[0].recording.clone());
     (all.overhead, all.handlers, all.throttled_seconds) = (None, None, None);
     for (index, profile) in profiles.iter().enumerate() {
         let one = &profile.recording;
-        ensure!(
-            one.event == all.event,
-            "one profile sampled {} and another {}, which cannot be added up\n  record them with the same -e",
-            all.event,
-            one.event
-        );
         builder.add(
             profile,
             profile.rows.iter(),
@@ -125,14 +150,8 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
                 *mine = several.into();
             }
         }
-        let new = Vec::from_iter(
-            one.warnings
-                .iter()
-                .filter(|it| all.warnings.iter().all(|old| old.code != it.code))
-                .cloned(),
-        );
-        all.warnings.extend(new);
     }
+    all.warnings = warnings(&profiles);
     let total = |of: fn(&Row) -> u64| {
         builder.rows.iter().try_fold(0i64, |sum, row| sum.checked_add_unsigned(of(row)))
     };
@@ -150,6 +169,25 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
 mod tests {
     use super::*;
     use crate::profile::{Rate, example};
+
+    #[test]
+    fn a_parts_warning_does_not_pass_for_the_wholes() {
+        let warned = |stacks: &[(&str, u64)], code, message| {
+            let mut profile = crate::profile::example::profile(stacks);
+            profile.recording.warnings = vec![Warning::new(code, message)];
+            profile
+        };
+        let parts = vec![
+            warned(&[], "no-samples", "none"),
+            warned(&[("p;f", 1)], "lost-samples", "3 lost"),
+            warned(&[("p;f", 1)], "lost-samples", "4 lost"),
+        ];
+        let message = "3 lost (in one of the merged profiles that say so)";
+        assert_eq!(
+            merge(parts).unwrap().recording.warnings,
+            [Warning::new("lost-samples", message)]
+        );
+    }
 
     #[test]
     fn profiles_at_different_rates_are_weighted_by_their_periods() {

@@ -161,9 +161,13 @@ impl Container {
         if is_hash { &self.id[..12] } else { &self.id }
     }
 
+    pub fn name_or_id(&self) -> &str {
+        if self.name.is_empty() { self.short_id() } else { &self.name }
+    }
+
     /// What a person would call it.
     pub fn label(&self) -> String {
-        let name = if self.name.is_empty() { self.short_id() } else { &self.name };
+        let name = self.name_or_id();
         match &self.pod {
             Some(pod) => format!("{}/{}/{name}", pod.namespace, pod.name),
             None => name.to_owned(),

@@ -130,12 +130,15 @@ impl Rows {
         self.sum();
     }
 
-    /// The detail that was given up.
-    pub fn merged(&self) -> Vec<String> {
-        let slices = self.slice_length > FIRST_SLICE_NANOSECONDS;
-        [(slices, "time slices"), (self.cpus_merged, "CPUs"), (self.threads_merged, "threads")]
+    /// The detail that any of them gave up.
+    pub fn merged(all: &[&Self]) -> Vec<String> {
+        let flags = |it: &Self| {
+            [it.slice_length > FIRST_SLICE_NANOSECONDS, it.cpus_merged, it.threads_merged]
+        };
+        ["time slices", "CPUs", "threads"]
             .into_iter()
-            .filter(|(merged, _)| *merged)
+            .enumerate()
+            .filter(|(index, _)| all.iter().any(|it| flags(it)[*index]))
             .map(|(_, what)| what.to_owned())
             .collect()
     }
@@ -171,7 +174,7 @@ mod tests {
             rows.add(key(0, 0, tick as u32 % 2), tick * 10_000_000, 7);
             rows.shed(|task| task);
         }
-        assert_eq!(rows.merged(), ["time slices"]);
+        assert_eq!(Rows::merged(&[&rows]), ["time slices"]);
         let rows = rows.finish(1_000_000_000_000);
         assert!((64..=400).contains(&rows.len()), "{}", rows.len());
         assert_eq!(

@@ -3,13 +3,21 @@
 /// Longer names are cut. Real ones reach a few thousand bytes in template-heavy C++.
 pub const MAX_NAME_BYTES: usize = 8192;
 
-/// `text` without anything that a terminal, an XML parser or a line reader would act on.
+/// Whether a terminal, an XML parser or a line reader would act on it.
+fn acts(c: char) -> bool {
+    c.is_control()
+        // Line separators, overrides of the writing direction, and what XML forbids.
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
+}
+
+/// The same JSON, with escapes for what [`printable`] would leave out. JSON has them for ASCII's.
+pub fn inert_json(json: &str) -> String {
+    let inert = |c| if c > '~' && acts(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+    json.chars().map(inert).collect()
+}
+
+/// `text` without anything that [`acts`].
 pub fn printable(text: &str) -> String {
-    let acts = |c: char| {
-        c.is_control()
-            // Line separators, overrides of the writing direction, and what XML forbids.
-            || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
-    };
     let kept = &text[..text.floor_char_boundary(MAX_NAME_BYTES)];
     if kept.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
         return kept.to_owned();
@@ -66,6 +74,14 @@ mod tests {
 
     use super::*;
     use crate::profile::example::seeded;
+
+    #[test]
+    fn json_keeps_its_meaning_and_loses_its_effect_on_a_terminal() {
+        let name = "é\u{1b}\u{9b}\u{202e}";
+        let json = inert_json(&serde_json::to_string(name).unwrap());
+        assert_eq!(printable(&json), json);
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), name);
+    }
 
     #[test]
     fn numbers_read_well() {

@@ -10,7 +10,7 @@ use crate::capture::host::{self, Obstacle};
 use crate::target::procfs;
 
 pub const CORE: &str = "[kernel.kallsyms]";
-pub const BPF: &str = "[bpf]";
+const BPF: &str = "[bpf]";
 const MAX_CORE_BYTES: u64 = 512 << 20;
 
 /// Where an address is. The offset does not give away where the kernel was loaded.

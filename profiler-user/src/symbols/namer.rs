@@ -3,8 +3,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock, mpsc};
-use std::thread::JoinHandle;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -13,8 +12,8 @@ use super::debuginfod::Debuginfod;
 use super::protocol::{Question, Reply};
 use super::worker::SUBCOMMAND;
 use crate::process::File;
-use crate::profile::{Module, Overhead, Unnamed};
-use crate::worker::{Stopping, Worker};
+use crate::profile::{Module, Unnamed};
+use crate::worker::{Queue, Stopping, Worker};
 
 const TIME_FOR_ONE_FILE: Duration = Duration::from_secs(20);
 /// After the end of sampling, for all files together. In the second half, debug info is left unread.
@@ -37,15 +36,12 @@ pub enum Subject {
 }
 
 pub struct Namer {
-    jobs: mpsc::Sender<Job>,
-    done: mpsc::Receiver<(Job, Reply)>,
+    queue: Queue<Job, (Job, Reply)>,
     deadline: Arc<OnceLock<Instant>>,
-    thread: JoinHandle<Overhead>,
 }
 
 impl Namer {
     pub fn start(debug_dirs: &[PathBuf], wants_lines: bool) -> Self {
-        let ((jobs, queue), (replies, done)) = (mpsc::channel::<Job>(), mpsc::channel());
         let deadline = Arc::<OnceLock<Instant>>::default();
         let debuginfod = Debuginfod::from_environment();
         let folders = debug_dirs
@@ -53,7 +49,7 @@ impl Namer {
             .map(PathBuf::as_path)
             .chain(debuginfod.as_ref().map(Debuginfod::cache));
         let debug_dirs = folders.map(|folder| folder.as_os_str().as_bytes().to_vec()).collect();
-        let mut supervisor = Supervisor {
+        let supervisor = Supervisor {
             deadline: deadline.clone(),
             debug_dirs,
             debuginfod,
@@ -61,30 +57,25 @@ impl Namer {
             worker: Worker::new(SUBCOMMAND, TIME_FOR_ONE_FILE),
             history: FxHashMap::default(),
         };
-        let thread = std::thread::spawn(move || {
-            for job in queue {
-                let reply = supervisor.ask(&job);
-                let _ = replies.send((job, reply));
-            }
-            drop(replies);
-            supervisor.worker.finish()
-        });
-        Self { jobs, done, deadline, thread }
+        let ask = |supervisor: &mut Supervisor, job| {
+            let reply = supervisor.ask(&job);
+            Some((job, reply))
+        };
+        Self { queue: Queue::start(supervisor, ask, |it| it.worker.finish()), deadline }
     }
 
     pub fn submit(&self, job: Job) {
-        let _ = self.jobs.send(job);
+        self.queue.submit(job);
     }
 
     pub fn ready(&self) -> Vec<(Job, Reply)> {
-        self.done.try_iter().collect()
+        self.queue.ready()
     }
 
     /// Waits for the remaining replies.
     pub fn finish(self) -> (Vec<(Job, Reply)>, Stopping) {
         let _ = self.deadline.set(Instant::now() + TIME_TO_FINISH);
-        drop(self.jobs);
-        (self.done.iter().collect(), Stopping::new(self.thread))
+        self.queue.finish()
     }
 }
 

@@ -9,10 +9,10 @@ use profiler_ebpf::config::{CgroupIds, HIERARCHIES};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cgroupfs::{self, Hierarchy, Subtree};
-use super::containers::{Selector, pick_pod};
+use super::containers::Choice;
 use super::runtimes::Catalog;
 use super::{Request, procfs};
-use crate::profile::{Container, Pod};
+use crate::profile::Container;
 
 /// A runtime writes a container's name after it makes the cgroup: on a busy host, seconds after.
 const WAIT_FOR_NAME: Duration = Duration::from_secs(20);
@@ -37,18 +37,16 @@ pub struct Place {
     pub wanted: bool,
     /// Whether it has had a sample since the last sweep.
     is_in_use: bool,
-}
-
-#[derive(Default)]
-struct Filter {
-    subtrees: Vec<Subtree>,
-    containers: Vec<Selector>,
-    pods: Vec<Pod>,
+    /// Whether `wanted` is final. Without a choice of containers, it need not wait for a name.
+    is_judged: bool,
+    /// Whether the kernel has the verdict, or is about to.
+    is_told: bool,
 }
 
 pub struct Cgroups {
     hierarchies: Vec<Hierarchy>,
-    filter: Filter,
+    subtrees: Vec<Subtree>,
+    choice: Choice,
     catalog: Catalog,
     /// By hierarchy slot and id: the parent's id, and the name.
     levels: FxHashMap<(usize, u64), (u64, String)>,
@@ -58,39 +56,36 @@ pub struct Cgroups {
     /// With the time when each was first seen.
     undecided: FxHashMap<CgroupIds, Instant>,
     next_look: Instant,
+    untold: Vec<CgroupIds>,
 }
 
 impl Cgroups {
     pub fn resolve(request: &Request, runtime_roots: &[PathBuf]) -> Result<Self> {
         let mut cgroups = Self {
             hierarchies: Hierarchy::for_containers(),
-            filter: Filter::default(),
+            subtrees: Vec::new(),
+            choice: Choice::default(),
             catalog: Catalog::new(runtime_roots)?,
             levels: FxHashMap::default(),
             old_paths: FxHashSet::default(),
             places: FxHashMap::default(),
             undecided: FxHashMap::default(),
             next_look: Instant::now(),
+            untold: Vec::new(),
         };
         for path in &request.cgroups {
             let subtree = cgroupfs::find(path)?;
             if !cgroups.hierarchies.contains(&subtree.hierarchy) {
                 cgroups.hierarchies.push(subtree.hierarchy);
             }
-            cgroups.filter.subtrees.push(subtree);
+            cgroups.subtrees.push(subtree);
         }
         ensure!(
             cgroups.hierarchies.len() <= HIERARCHIES,
             "the --cgroup paths are in too many hierarchies\n  name them all in one"
         );
         if !(request.containers.is_empty() && request.pods.is_empty()) {
-            let mut running = cgroups.running_containers();
-            let pods = request.pods.iter().map(|text| pick_pod(text, &running, "running"));
-            cgroups.filter.pods = pods.collect::<Result<_>>()?;
-            running.retain(|container| cgroups.filter.allows_pod_of(container));
-            let selectors =
-                request.containers.iter().map(|text| Selector::pick(text, &running, "running"));
-            cgroups.filter.containers = selectors.collect::<Result<_>>()?;
+            cgroups.choice = Choice::pick(request, cgroups.running_containers(), "running")?;
         }
         Ok(cgroups)
     }
@@ -131,7 +126,8 @@ impl Cgroups {
         match self.places.get_mut(ids) {
             Some(place) => {
                 place.is_in_use = true;
-                if self.undecided.contains_key(ids) { Verdict::Undecided } else { place.verdict() }
+                self.untold.extend(place.wants_telling().then_some(*ids));
+                place.verdict()
             }
             None => {
                 self.places.insert(*ids, Place::default());
@@ -162,43 +158,62 @@ impl Cgroups {
         unused
     }
 
-    pub fn are_decided(&self) -> bool {
-        self.undecided.is_empty()
+    /// When [`Self::decide`] has work, if it has any.
+    pub fn next_look(&self) -> Option<Instant> {
+        (!self.undecided.is_empty()).then_some(self.next_look)
     }
 
-    /// Looks again at the undecided cgroups, and returns those that are now decided.
-    pub fn decide(&mut self, last_chance: bool) -> Vec<(CgroupIds, Verdict)> {
+    /// Whether some samples from before `time` may yet turn out to be wanted.
+    pub fn lacks_verdicts_from(&self, time: Instant) -> bool {
+        self.undecided.iter().any(|(ids, since)| *since <= time && !self.places[ids].is_judged)
+    }
+
+    /// The verdicts that the kernel should have.
+    pub fn take_untold(&mut self) -> Vec<(CgroupIds, Verdict)> {
+        self.untold
+            .drain(..)
+            .filter_map(|ids| Some((ids, self.places.get(&ids)?.verdict())))
+            .collect()
+    }
+
+    /// The kernel has lost its verdicts. It gets each again at that cgroup's next sample.
+    pub fn forget_telling(&mut self) {
+        self.places.values_mut().for_each(|place| place.is_told = false);
+    }
+
+    /// Looks again at the cgroups that lack a verdict or a name.
+    pub fn decide(&mut self, last_chance: bool) {
         let now = Instant::now();
         if self.undecided.is_empty() || now < self.next_look && !last_chance {
-            return Vec::new();
+            return;
         }
         let waited = self.undecided.values().map(|since| now - *since).min().unwrap_or_default();
         self.next_look = now + LOOK_AGAIN_AFTER.max(waited / 20);
         self.catalog.refresh();
-        let mut decided = Vec::new();
         for (ids, since) in std::mem::take(&mut self.undecided) {
-            let (place, settled) = self.examine(&ids);
+            let (mut place, settled) = self.examine(&ids);
             if settled || now - since > WAIT_FOR_NAME {
-                decided.push((ids, place.verdict()));
+                place.is_judged = true;
             } else {
                 self.undecided.insert(ids, since);
             }
-            self.places.insert(ids, Place { is_in_use: true, ..place });
+            (place.is_in_use, place.is_told) = (true, self.places[&ids].is_told);
+            self.untold.extend(place.wants_telling().then_some(ids));
+            self.places.insert(ids, place);
         }
-        decided
     }
 
     /// The place as it looks now, and whether more could be learned by waiting.
     fn examine(&self, ids: &CgroupIds) -> (Place, bool) {
         let mut place = Place::default();
-        let mut in_subtree = self.filter.subtrees.is_empty();
+        let mut in_subtree = self.subtrees.is_empty();
         let mut all_old = true;
         for (slot, hierarchy) in self.hierarchies.iter().enumerate() {
             let Some(levels) = self.ancestry(slot, ids[slot]) else {
-                place.wanted = self.filter.is_empty();
+                place.wanted = self.subtrees.is_empty() && self.choice.allows_all();
                 return (place, false);
             };
-            let mut subtrees = self.filter.subtrees.iter().filter(|it| it.hierarchy == *hierarchy);
+            let mut subtrees = self.subtrees.iter().filter(|it| it.hierarchy == *hierarchy);
             in_subtree |= subtrees.any(|subtree| holds(subtree, &levels));
             let names: Vec<&str> = levels[1..].iter().map(|(_, name)| *name).collect();
             let path = format!("/{}", names.join("/"));
@@ -210,7 +225,8 @@ impl Cgroups {
                 }
             }
         }
-        place.wanted = in_subtree && self.filter.allows(&place.containers);
+        place.wanted = in_subtree && self.choice.allows(&place.containers);
+        place.is_judged = self.choice.allows_all();
         let named = place.containers.last().is_some_and(|container| !container.name.is_empty());
         (place, all_old || named || !in_subtree)
     }
@@ -242,24 +258,36 @@ fn holds(subtree: &Subtree, levels: &[(u64, &str)]) -> bool {
 
 impl Place {
     fn verdict(&self) -> Verdict {
-        if self.wanted { Verdict::Keep } else { Verdict::Reject }
+        match (self.is_judged, self.wanted) {
+            (false, _) => Verdict::Undecided,
+            (_, true) => Verdict::Keep,
+            _ => Verdict::Reject,
+        }
+    }
+
+    /// True once for each verdict.
+    fn wants_telling(&mut self) -> bool {
+        self.is_judged && !std::mem::replace(&mut self.is_told, true)
     }
 }
 
-impl Filter {
-    fn is_empty(&self) -> bool {
-        self.subtrees.is_empty() && self.containers.is_empty() && self.pods.is_empty()
+#[test]
+fn a_cgroup_is_judged_without_a_name_and_again_once_the_kernel_has_lost_that() {
+    let mut cgroups = Cgroups::resolve(&Request::default(), &[]).unwrap();
+    for slot in 0..HIERARCHIES {
+        cgroups.learn(slot, 1, 0, String::new());
+        cgroups.learn(slot, 2, 1, "no-container.service".into());
     }
-
-    fn allows_pod_of(&self, container: &Container) -> bool {
-        self.pods.is_empty() || container.pod.as_ref().is_some_and(|pod| self.pods.contains(pod))
-    }
-
-    fn allows(&self, nested: &[Container]) -> bool {
-        let selected =
-            |container| self.containers.iter().any(|selector| selector.matches(container));
-        (self.containers.is_empty() || nested.iter().any(selected))
-            && (self.pods.is_empty()
-                || nested.iter().any(|container| self.allows_pod_of(container)))
-    }
+    let ids = [2; HIERARCHIES];
+    let sample = |cgroups: &mut Cgroups| {
+        let verdict = cgroups.verdict(&ids);
+        cgroups.decide(false);
+        (verdict, cgroups.take_untold().len())
+    };
+    assert_eq!(
+        [(); 2].map(|()| sample(&mut cgroups)),
+        [(Verdict::Undecided, 1), (Verdict::Keep, 0)]
+    );
+    cgroups.forget_telling();
+    assert_eq!([(); 2].map(|()| sample(&mut cgroups)), [(Verdict::Keep, 1), (Verdict::Keep, 0)]);
 }

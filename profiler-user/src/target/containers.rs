@@ -4,28 +4,63 @@ use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
 
+use super::Request;
 use crate::profile::text::printable;
 use crate::profile::{Container, Pod};
 
 const MAX_LISTED: usize = 20;
 
+#[derive(Default)]
+pub struct Choice {
+    containers: Vec<Selector>,
+    pods: Vec<Pod>,
+}
+
+impl Choice {
+    /// `among` says what the candidates are.
+    pub fn pick(
+        request: &Request,
+        mut candidates: BTreeSet<Container>,
+        among: &str,
+    ) -> Result<Self> {
+        let pods = request.pods.iter().map(|text| pick_pod(text, &candidates, among));
+        let mut choice = Self { pods: pods.collect::<Result<_>>()?, containers: Vec::new() };
+        candidates.retain(|it| choice.allows(std::slice::from_ref(it)));
+        let containers = request.containers.iter().map(|it| Selector::pick(it, &candidates, among));
+        choice.containers = containers.collect::<Result<_>>()?;
+        Ok(choice)
+    }
+
+    pub fn allows_all(&self) -> bool {
+        self.containers.is_empty() && self.pods.is_empty()
+    }
+
+    /// Of a task that is in each of these.
+    pub fn allows(&self, nested: &[Container]) -> bool {
+        let is_selected = |it| self.containers.iter().any(|selector| selector.matches(it));
+        let is_in_pod = |it: &Container| it.pod.as_ref().is_some_and(|pod| self.pods.contains(pod));
+        (self.containers.is_empty() || nested.iter().any(is_selected))
+            && (self.pods.is_empty() || nested.iter().any(is_in_pod))
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
-pub enum Selector {
+enum Selector {
     Id(String),
     /// Also matches a container that is started later under the same name.
     Name(String, Option<Pod>),
 }
 
 impl Selector {
-    pub fn matches(&self, container: &Container) -> bool {
+    fn matches(&self, container: &Container) -> bool {
         match self {
             Self::Id(id) => container.id == *id,
             Self::Name(name, pod) => container.name == *name && container.pod == *pod,
         }
     }
 
-    /// A name wins over an id, and a whole id over a prefix. `among` says what the candidates are.
-    pub fn pick(text: &str, running: &BTreeSet<Container>, among: &str) -> Result<Self> {
+    /// A name wins over an id, and a whole id over a prefix.
+    fn pick(text: &str, running: &BTreeSet<Container>, among: &str) -> Result<Self> {
         let all = |test: &dyn Fn(&Container) -> bool| {
             Vec::from_iter(running.iter().filter(|it| test(it)))
         };
@@ -53,14 +88,14 @@ impl Selector {
     }
 }
 
-pub fn is_pod(text: &str, pod: &Pod) -> bool {
+fn is_pod(text: &str, pod: &Pod) -> bool {
     match text.split_once('/') {
         Some((namespace, name)) => pod.namespace == namespace && pod.name == name,
         None => pod.name == text,
     }
 }
 
-pub fn pick_pod(text: &str, running: &BTreeSet<Container>, among: &str) -> Result<Pod> {
+fn pick_pod(text: &str, running: &BTreeSet<Container>, among: &str) -> Result<Pod> {
     let pods: BTreeSet<&Pod> = running.iter().filter_map(|it| it.pod.as_ref()).collect();
     let show = |pod: &&Pod| format!("{}/{}", pod.namespace, pod.name);
     let found: Vec<&Pod> = pods.iter().copied().filter(|pod| is_pod(text, pod)).collect();

@@ -6,6 +6,8 @@ pub mod top;
 
 use std::io::{IsTerminal, Write};
 
+use anyhow::Context;
+
 use crate::profile::text::printable;
 
 #[derive(Clone, Copy, Debug, Default, clap::Args)]
@@ -38,14 +40,23 @@ pub enum Style {
     Yellow = 33,
 }
 
-pub fn is_terminal() -> bool {
-    std::io::stderr().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
+pub fn can_draw_on(stream: impl IsTerminal) -> bool {
+    stream.is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
 }
 
 pub fn styled(style: Style, text: &str) -> String {
-    let coloured =
-        is_terminal() && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
+    let coloured = can_draw_on(std::io::stderr())
+        && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     if coloured { format!("\x1b[{}m{text}\x1b[0m", style as u8) } else { text.to_owned() }
+}
+
+/// To standard output. Returns whether it is still read: a reader that stops early is not a failure.
+pub fn print(text: impl AsRef<[u8]>) -> anyhow::Result<bool> {
+    let mut out = std::io::stdout();
+    match out.write_all(text.as_ref()).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => Ok(false),
+        result => result.map(|()| true).context("cannot write to standard output"),
+    }
 }
 
 /// After a hang-up the terminal is gone, and that must not stop the files from being written.
@@ -77,7 +88,7 @@ impl log::Log for Logger {
             _ => return,
         };
         // Takes the place of a progress bar, which is drawn again below it.
-        let clear = if is_terminal() { "\r\x1b[K" } else { "" };
+        let clear = if can_draw_on(std::io::stderr()) { "\r\x1b[K" } else { "" };
         say(&format!("{clear}{label} {}", printable(&record.args().to_string())));
     }
 

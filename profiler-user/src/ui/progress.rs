@@ -15,7 +15,7 @@ pub struct Progress {
 impl Progress {
     /// Shows nothing unless it is `wanted` and standard error is a terminal.
     pub fn new(duration: Option<Duration>, wanted: bool) -> Self {
-        let shown = wanted && super::is_terminal();
+        let shown = wanted && super::can_draw_on(std::io::stderr());
         let target = if shown {
             ProgressDrawTarget::stderr_with_hz(10)
         } else {

@@ -1,9 +1,9 @@
 //! The few lines that end a recording.
 
 use super::{Style, styled};
-use crate::profile::summary::{Summary, costs, ratio};
+use crate::profile::summary::{Summary, ratio};
 use crate::profile::text::{count, percent, printable};
-use crate::profile::view::View;
+use crate::profile::view::{View, costs};
 use crate::profile::{HandlerKind, Profile, Warning};
 
 const HOTTEST: usize = 5;
@@ -26,13 +26,7 @@ pub fn text(
     row("samples", format!("{}, {} lost", count(summary.samples), count(summary.lost_samples)));
     if summary.samples > 0 {
         let shares = &summary.shares;
-        let modes = [
-            ("user", shares.user),
-            ("kernel", shares.kernel),
-            ("softirq", shares.softirq),
-            ("hardirq", shares.hardirq),
-        ];
-        row("shares", modes.map(|(mode, it)| format!("{mode} {}", share(it))).join(", "));
+        row("shares", shares.named().map(|(mode, it)| format!("{mode} {}", share(it))).join(", "));
         if let Some(interrupts) = summary.target_interrupt_share {
             let kind = if shares.hardirq.is_some() { "interrupts" } else { "softirqs" };
             row("target", format!("{} of its time on the CPU went to {kind}", percent(interrupts)));

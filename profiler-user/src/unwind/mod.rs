@@ -11,15 +11,13 @@ mod sources;
 mod trampolines;
 pub mod worker;
 
-use std::sync::{Arc, mpsc};
-use std::thread::JoinHandle;
+use std::sync::Arc;
 
 use profiler_ebpf::unwind::{Isa, Rule, base};
 
 use crate::capture::{Sample, Tables};
 use crate::process::{AddressSpace, File, Files, Region, Runtime};
-use crate::profile::Overhead;
-use crate::worker::Stopping;
+use crate::worker::{Queue, Stopping};
 use finisher::Finisher;
 
 const IS_ARM: bool = cfg!(target_arch = "aarch64");
@@ -56,50 +54,40 @@ enum Order {
     Retract { pid: u32 },
 }
 
-pub struct Unwinder {
-    orders: mpsc::Sender<Order>,
-    finished: mpsc::Receiver<Sample>,
-    thread: JoinHandle<Overhead>,
-}
+pub struct Unwinder(Queue<Order, Sample>);
 
 impl Unwinder {
     pub fn start(tables: Tables) -> Self {
-        let ((orders, queue), (done, finished)) = (mpsc::channel(), mpsc::channel());
-        // Its worker starts before any command does, or it would be taken for the command.
-        let mut finisher = Finisher::new(tables);
-        let thread = std::thread::spawn(move || {
-            for order in queue {
-                match order {
-                    Order::Retract { pid } => finisher.retract(pid),
-                    Order::Finish(mut sample, layout) => {
-                        finisher.finish(&mut sample, &layout);
-                        let _ = done.send(*sample);
-                    }
-                }
+        let obey = |finisher: &mut Finisher, order| match order {
+            Order::Retract { pid } => {
+                finisher.retract(pid);
+                None
             }
-            drop(done);
-            finisher.cost()
-        });
-        Self { orders, finished, thread }
+            Order::Finish(mut sample, layout) => {
+                finisher.finish(&mut sample, &layout);
+                Some(*sample)
+            }
+        };
+        // Its worker starts before any command does, or it would be taken for the command.
+        Self(Queue::start(Finisher::new(tables), obey, Finisher::cost))
     }
 
     /// Samples come back in the order in which they were given.
     pub fn submit(&self, sample: Box<Sample>, layout: Arc<Layout>) {
-        let _ = self.orders.send(Order::Finish(sample, layout));
+        self.0.submit(Order::Finish(sample, layout));
     }
 
     /// Takes away the kernel's view of a process.
     pub fn retract(&self, pid: u32) {
-        let _ = self.orders.send(Order::Retract { pid });
+        self.0.submit(Order::Retract { pid });
     }
 
     pub fn ready(&self) -> Vec<Sample> {
-        self.finished.try_iter().collect()
+        self.0.ready()
     }
 
     /// Waits for the remaining samples.
     pub fn finish(self) -> (Vec<Sample>, Stopping) {
-        drop(self.orders);
-        (self.finished.iter().collect(), Stopping::new(self.thread))
+        self.0.finish()
     }
 }

@@ -2,6 +2,7 @@
 //! mount crashes or stalls one of these, and not the recording. Imports `target` and `profile`.
 
 mod background;
+mod queue;
 mod socket;
 
 use std::io;
@@ -9,7 +10,6 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
@@ -17,26 +17,12 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use background::Background;
+pub use queue::{Queue, Stopping};
 
 use crate::profile::Overhead;
 use crate::target::procfs;
 
 const MAX_HEAP_BYTES: u64 = 1 << 30;
-
-/// A thread that is stopping its worker, which need not hold up what comes next.
-#[derive(Default)]
-pub struct Stopping(Option<JoinHandle<Overhead>>);
-
-impl Stopping {
-    pub fn new(thread: JoinHandle<Overhead>) -> Self {
-        Self(Some(thread))
-    }
-
-    /// Waits for it.
-    pub fn cost(self) -> Overhead {
-        self.0.and_then(|thread| thread.join().ok()).unwrap_or_default()
-    }
-}
 
 /// Our side. The process is started when it is needed, and again after a failure.
 pub struct Worker {

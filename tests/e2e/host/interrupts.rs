@@ -1,8 +1,9 @@
 use std::process::Command;
 
+use bpfprof_tests::cgroup::Cgroup;
 use bpfprof_tests::folded::assert_share;
 use bpfprof_tests::programs::UDP;
-use bpfprof_tests::{Recorder, Running, scratch, succeed};
+use bpfprof_tests::{Recorder, Running, record, scratch, succeed};
 
 #[test]
 fn the_inline_view_agrees_with_perf() {
@@ -36,5 +37,16 @@ fn the_inline_view_agrees_with_perf() {
         println!("{function}: {share:.3}, and by perf {theirs:.3}");
         // Both sides have sampling error.
         assert_share(function, share, theirs, samples.len() as u64 / 2);
+    }
+}
+
+#[test]
+fn a_cgroup_that_is_no_container_has_its_interrupts_timed() {
+    for cgroup in Cgroup::in_each_version(&format!("timed-{}", std::process::id())) {
+        let _sender = Running::spawn(&mut cgroup.command(&UDP.path(), &["600"]));
+        let recorded = record(&["--cgroup", cgroup.path(), "--irq-times", "-d", "1"]);
+        let handlers = recorded.summary["interrupts"].as_array().unwrap();
+        let receive = handlers.iter().find(|it| it["name"] == "NET_RX");
+        assert!(receive.is_some_and(|it| it["count"].as_u64() > Some(1000)), "{handlers:?}");
     }
 }

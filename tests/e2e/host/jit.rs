@@ -1,7 +1,7 @@
 //! Perf maps and jitdump files, from a JIT compiler that is ours.
 
 use bpfprof_tests::programs::Program;
-use bpfprof_tests::{Recorded, record};
+use bpfprof_tests::{Recorded, record, scratch, within};
 
 /// `script` runs as pid 1 of a namespace with an empty `/tmp`, in which the program is.
 fn record_script(script: &str) -> Recorded {
@@ -25,6 +25,16 @@ fn a_reused_address_has_the_name_of_its_time_though_the_process_and_its_tmp_are_
             assert_eq!(folded.under(&[caller, other]), 0, "{mode}\n{folded}");
         }
     }
+}
+
+#[test]
+fn a_jitdump_file_serves_in_a_root_that_has_no_tmp() {
+    let root = scratch();
+    let program = Program::new("jit-static", "jit.c", "-static").path();
+    std::fs::copy(program, within(&root, "jit")).unwrap();
+    let folded =
+        record(&["-U", "--", "/usr/sbin/chroot", &within(&root, ""), "/jit", "dump", "0.3"]).folded;
+    folded.only(&["late"]).assert_mostly(0.9, &["late", "run", "second_[j]"]);
 }
 
 #[test]

@@ -65,6 +65,20 @@ fn one_output_that_fails_does_not_stop_the_others() {
 }
 
 #[test]
+fn standard_output_that_cannot_be_written_is_a_failure() {
+    let folder = scratch();
+    assert!(record_in(&folder, &["-o", "p.pb.gz"]).status.success());
+    for words in
+        [&["top", "p.pb.gz"][..], &["report", "p.pb.gz"], &["completions", "bash"], &["doctor"]]
+    {
+        let full = fs::File::create("/dev/full").unwrap();
+        let output = bpfprof(words).current_dir(&folder).stdout(full).output().unwrap();
+        assert_eq!(output.status.code(), Some(1), "{words:?}");
+        assert!(text(&output.stderr).contains("No space left"), "{words:?}");
+    }
+}
+
+#[test]
 fn a_full_disk_leaves_the_previous_files_intact() {
     let (folder, target) = (scratch(), Running::start(&ALPHA.path(), &["600"]));
     // Room for the two previous files and a profile, and not for a picture.

@@ -8,6 +8,7 @@ use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, ensure};
 
+pub const MEBIBYTE: f64 = (1 << 20) as f64;
 const BPF_ENABLE_STATS: i32 = 32;
 const PERF_EVENT_PROGRAM: u64 = 7;
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);

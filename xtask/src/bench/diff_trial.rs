@@ -39,10 +39,8 @@ pub fn run(binary: &Path) -> Result<()> {
             (0..PAIRS).map(|_| flagged(binary, factor)).collect::<Result<_>>()?;
         let wrong = Vec::from_iter(found.iter().filter(|it| *it != right));
         let count = PAIRS - wrong.len();
-        println!(
-            "  {count} {what}  target {target}: {}  others: {wrong:?}",
-            if count >= target { "met" } else { "MISSED" }
-        );
+        let verdict = super::spread::verdict(target as f64, count >= target);
+        println!("  {count} {what}{verdict}  others: {wrong:?}");
     }
     Ok(())
 }

@@ -12,8 +12,7 @@ use tempfile::TempDir;
 use crate::shell::{Run, command};
 
 pub const SERVICE: Program = Program::new("service", "service.c", "");
-pub const BARE_SERVICE: Program =
-    Program::new("service-bare", "service.c", "-O2 -fomit-frame-pointer");
+const BARE_SERVICE: Program = Program::new("service-bare", "service.c", "-O2 -fomit-frame-pointer");
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Kind {

@@ -3,6 +3,7 @@
 mod always_on;
 mod cost;
 mod debug_build;
+mod defaults;
 mod diff_trial;
 mod loads;
 mod peers;
@@ -75,7 +76,7 @@ pub fn run(args: &Args) -> Result<()> {
         walker::compare(args, binary)?;
     }
     if args.wants(Part::Defaults) {
-        peers::whole_cost(binary)?;
+        defaults::whole_cost(binary)?;
     }
     if args.wants(Part::Reports) {
         reports::compare(args, binary)?;

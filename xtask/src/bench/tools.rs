@@ -58,7 +58,8 @@ pub const ALL: [(Tool, &str); 8] = [
     (Tool::BeeDwarf, "profile-bee dwarf"),
 ];
 
-const TO_GRAPH: &str = "tee out.folded | inferno-flamegraph > out.svg || true";
+/// inferno fails where there are no samples, as on an idle machine.
+const TO_GRAPH: &str = "tee out.folded | { inferno-flamegraph > out.svg || true; }";
 /// bpftrace prints `@[kernel stack, user stack, name]: count`, with a line for each frame.
 const FOLD_BPFTRACE: &str = r#"awk '/^@/ {s = ""} /^    / {sub(/\+[0-9]+$/, "", $1); s = $1 ";" s} /\]: [0-9]+$/ {print s "x", $NF}'"#;
 

@@ -47,13 +47,10 @@ const UNIT_TESTS_VARIABLE: &str = "BPFPROF_UNIT_TESTS";
 pub fn run(args: &Args) -> Result<()> {
     let trials = if args.only.is_empty() { Trial::value_variants() } else { &args.only };
     if std::env::var_os(BINARY_VARIABLE).is_none() {
-        let mut variables = vec![
-            format!("PATH={}", std::env::var("PATH")?),
-            format!(
-                "{BINARY_VARIABLE}={}",
-                build::statically(Architecture::NATIVE)?.binary.display()
-            ),
-        ];
+        let mut variables = vec![format!(
+            "{BINARY_VARIABLE}={}",
+            build::statically(Architecture::NATIVE)?.binary.display()
+        )];
         if trials.contains(&Trial::Replay) {
             variables.push(format!(
                 "{UNIT_TESTS_VARIABLE}={}",

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::metrics::{Metric, Metrics};
 use super::pusher::Pusher;
-use super::shelf::Shelf;
+use crate::commands::shelf::Shelf;
 use crate::formats::{self, pyroscope};
 use crate::profile::Profile;
 use crate::profile::summary::Summary;

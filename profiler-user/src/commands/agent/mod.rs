@@ -4,7 +4,6 @@ mod delivery;
 mod metrics;
 mod pusher;
 mod server;
-pub mod shelf;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -14,6 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::live::{self, Ending, Plan, Sampling, Session};
+use super::shelf::{self, Shelf};
 use super::{duration, size};
 use crate::capture::host;
 use crate::formats::pyroscope::MAX_LABEL_BYTES;
@@ -23,7 +23,6 @@ use delivery::{Delivery, Places};
 use metrics::{Metric, Metrics};
 use pusher::Pusher;
 use server::Server;
-use shelf::Shelf;
 
 const DEFAULT_HERTZ: u64 = 19;
 /// From intervals this long on, a JVM lists its code for each one.
@@ -177,7 +176,7 @@ async fn record(args: &Args) -> Result<()> {
         session.pump();
         session.take_profiles().into_iter().for_each(|profile| delivery.add(profile));
     }
-    session.finish().into_iter().for_each(|profile| delivery.add(profile));
+    session.finish().0.into_iter().for_each(|profile| delivery.add(profile));
     delivery.finish();
     if !args.verbosity.quiet {
         let dropped = [Metric::DroppedFull, Metric::DroppedRefused, Metric::DroppedUnwritten]

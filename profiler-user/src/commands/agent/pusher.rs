@@ -9,7 +9,7 @@ use anyhow::Result;
 
 use super::metrics::{Metric, Metrics};
 use super::server::{Failure, Server};
-use super::shelf::Shelf;
+use crate::commands::shelf::Shelf;
 
 pub const ENDING: &str = ".push";
 const FIRST_WAIT: Duration = Duration::from_millis(500);

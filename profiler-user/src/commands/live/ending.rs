@@ -13,14 +13,14 @@ use tokio::time::{Instant, sleep_until};
 use crate::capture::Marks;
 use crate::target::{Request, procfs};
 
-pub struct Signals {
+struct Signals {
     interrupt: unix::Signal,
     terminate: unix::Signal,
     hang_up: Option<unix::Signal>,
 }
 
 impl Signals {
-    pub fn new() -> Result<Self> {
+    fn new() -> Result<Self> {
         let ignored =
             procfs::status("self", "SigIgn").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
         let under_nohup = ignored.is_some_and(|mask| mask & 1 << (libc::SIGHUP - 1) != 0);
@@ -33,7 +33,7 @@ impl Signals {
         })
     }
 
-    pub async fn next(&mut self) -> Signal {
+    async fn next(&mut self) -> Signal {
         tokio::select! {
             _ = self.interrupt.recv() => Signal::INT,
             _ = self.terminate.recv() => Signal::TERM,

@@ -1,6 +1,7 @@
 //! What `record`, `top` and `agent` share: what to sample, the sampling, and what ends it.
 
 mod cost;
+mod describe;
 mod ending;
 mod sampling;
 mod session;

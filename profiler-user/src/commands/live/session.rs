@@ -6,12 +6,12 @@ use anyhow::Result;
 use tokio::time::{Instant, sleep_until};
 
 use super::cost::Meter;
+use super::describe::describe;
 use super::sampling::{Sampling, Unwind};
 use crate::capture::{Capture, Counter, Marks, Settings, Totals, Tracing, host};
 use crate::collect::{Collector, Keep};
 use crate::jit::{self, Jit};
-use crate::profile::text::count;
-use crate::profile::{Overhead, Profile, Recording, Warning};
+use crate::profile::{Profile, Recording, Warning};
 use crate::symbols::{Namer, kernel};
 use crate::target::{Cgroups, Target};
 
@@ -151,95 +151,14 @@ impl Session {
         profiles
     }
 
-    /// To be taken just before [`Self::finish`].
-    pub fn meter(&self) -> Meter {
-        Meter::at_end_of_sampling(self.capture.bytes_of_rings())
-    }
-
     /// The intervals that are left, of which there is at least one. The last has the overhead of the
     /// BPF program and the workers.
-    pub fn finish(mut self) -> Vec<Profile> {
+    pub fn finish(mut self) -> (Vec<Profile>, Meter) {
         let mut profiles = self.collector.finish(&mut self.capture);
         profiles
             .iter_mut()
             .for_each(|it| describe(it, &self.recording, &self.capture, &mut self.reported));
         log::debug!("{:?}", self.reported);
-        profiles
+        (profiles, Meter::at_end_of_sampling(self.capture.bytes_of_rings()))
     }
-}
-
-/// Adds what the collector does not know: the settings, and the losses since those `reported`.
-fn describe(profile: &mut Profile, common: &Recording, capture: &Capture, reported: &mut Totals) {
-    let (seen, all) = (std::mem::take(&mut profile.recording), capture.totals());
-    let [runs, dropped, skipped, unfollowed] = [
-        (all.runs, reported.runs),
-        (all.dropped, reported.dropped),
-        (all.skipped, reported.skipped),
-        (all.unfollowed, reported.unfollowed),
-    ]
-    .map(|(now, before)| now.saturating_sub(before));
-    *reported = Totals { skipped: all.skipped.max(reported.skipped), ..all };
-    let in_bpf = Overhead { cpu_seconds: all.bpf_nanoseconds as f64 / 1e9, peak_rss_bytes: 0 };
-    let recording = &mut profile.recording;
-    *recording = Recording {
-        start_unix_nanoseconds: seen.start_unix_nanoseconds,
-        duration_nanoseconds: seen.duration_nanoseconds,
-        lost_samples: dropped + skipped,
-        handlers: common.handlers.as_ref().map(|_| capture.handlers()),
-        throttled_seconds: seen.throttled_seconds,
-        merged: seen.merged,
-        attached: seen.attached,
-        overhead: seen.overhead.map(|workers| workers + in_bpf),
-        warnings: [&capture.notices[..], &common.warnings, &seen.warnings].concat(),
-        ..common.clone()
-    };
-    recording.warnings.extend(loss_warnings(&Totals { runs, dropped, skipped, unfollowed, ..all }));
-    let measures_time = ["cpu-clock", "cycles"].contains(&recording.event_name());
-    if recording.handlers.is_none() && !recording.sees_hardirqs && measures_time {
-        let message = "hardirq time is not visible to this event, and falls on the code that runs next; --irq-times measures it";
-        recording.warnings.push(Warning::new("hardirq-not-visible", message));
-    }
-    if let Some(seconds) = recording.throttled_seconds.filter(|seconds| *seconds > 0.0) {
-        let message = format!(
-            "the target was throttled by its CPU limit for {seconds:.2} s, which no sample shows; raise the limit, or run fewer threads"
-        );
-        recording.warnings.push(Warning::new("throttled", message));
-    }
-    if !recording.merged.is_empty() {
-        let merged = recording.merged.join(" and ");
-        let message = format!(
-            "{merged} were merged to bound memory; totals are exact, and a shorter recording or a higher --memory-limit keeps more detail"
-        );
-        recording.warnings.push(Warning::new("detail-merged", message));
-    }
-    if profile.rows.is_empty() {
-        recording.warnings.push(Warning::new("no-samples", match recording.has_target {
-                true => "no samples: the target was asleep, ended too soon, or matched nothing; record longer, or raise -F",
-                false => "no samples: the CPUs were idle, or the event never happened; --idle keeps the idle loop",
-            }));
-    }
-}
-
-fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
-    let dropped = format!(
-        "{} samples found their buffer full; lower -F, or give bpfprof more CPU",
-        count(totals.dropped)
-    );
-    let skipped = format!(
-        "the kernel skipped {} of {} samples, of any task: it throttled, BPF maps were being updated, or the hypervisor paused a CPU; a lower -F may help",
-        count(totals.skipped),
-        count(totals.skipped + totals.runs)
-    );
-    let unfollowed = format!(
-        "{} switches were of threads past the limit of 32,768, whose time off the CPU is missing; select fewer",
-        count(totals.unfollowed)
-    );
-    [
-        (totals.unfollowed, "too-many-threads", unfollowed),
-        (totals.dropped, "lost-samples", dropped),
-        (totals.skipped, "skipped-samples", skipped),
-    ]
-    .into_iter()
-    .filter(|(samples, ..)| *samples > 0)
-    .map(|(_, code, message)| Warning::new(code, message))
 }

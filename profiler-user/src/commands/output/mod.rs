@@ -14,6 +14,7 @@ use destination::{Identity, Staged};
 
 use super::Usage;
 use crate::formats::Format;
+use crate::profile::text::inert_json;
 
 pub struct Outputs {
     drawings: Vec<(Destination, Format)>,
@@ -105,7 +106,8 @@ impl Outputs {
     pub fn write_summary<S: serde::Serialize>(&mut self, summary: impl FnOnce() -> S) {
         if let Some(destination) = self.summary.take() {
             let write = |out: &mut dyn Write| {
-                Ok(out.write_all((serde_json::to_string_pretty(&summary())? + "\n").as_bytes())?)
+                let json = inert_json(&serde_json::to_string_pretty(&summary())?);
+                Ok(out.write_all((json + "\n").as_bytes())?)
             };
             let outcome = destination.stage(false, write).and_then(Staged::replace);
             self.note(&destination, outcome);

@@ -14,7 +14,7 @@ use crate::profile::view::{Frame, View};
 /// Sorted by the lines' bytes, so that equal views give equal files.
 pub fn write(view: &View, out: &mut dyn Write) -> io::Result<()> {
     // A frame is one word before another frame, and another at the end of a line.
-    let words_of = |frame: &Frame| [";", ""].map(|end| [&frame.name, frame.suffix(), end].concat());
+    let words_of = |frame: &Frame| [";", ""].map(|end| frame.folded() + end);
     let mut words: IndexSet<String> = view.frames.iter().flat_map(words_of).collect();
     words.sort_unstable();
     let rank = |word: String| words.get_index_of(&word).unwrap_or_default() as u32;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 
-use crate::formats::input::MAX_DEPTH;
+use crate::formats::MAX_DEPTH;
 use crate::profile::text::printable;
 use crate::profile::{
     FOLDED_EVENT, Function, Id, Interner, Line, Location, Profile, Recording, Row, Slice, Stack,

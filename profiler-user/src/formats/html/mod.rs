@@ -6,7 +6,6 @@ use clap::ValueEnum;
 use serde_json::{Value, json};
 
 use super::{Difference, Drawing};
-use crate::profile::interrupts::Context;
 use crate::profile::summary::Summary;
 use crate::profile::text::{frame, printable};
 use crate::profile::view::{self, Group, Mode};
@@ -100,11 +99,7 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
 }
 
 fn stack(stack: &Stack) -> Value {
-    let vector = stack.interrupt.and_then(|interrupt| match interrupt.context {
-        Context::Softirq(vector) => vector.map(|it| it.name()),
-        Context::Hardirq => None,
-        Context::Nmi => Some("NMI"),
-    });
+    let vector = stack.interrupt.and_then(|interrupt| interrupt.context.label());
     let frames = Vec::from_iter(stack.frames.iter().map(|id| id.index()));
     let handler = stack.interrupt.map_or(0, |it| it.frames);
     json!([

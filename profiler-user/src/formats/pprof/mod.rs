@@ -122,6 +122,21 @@ mod tests {
     }
 
     #[test]
+    fn a_profile_with_another_tools_part_in_it_comes_back_whole() {
+        let mut profile = read(&write(&example::mixed()).unwrap()).unwrap();
+        profile.recording.foreign = true;
+        assert_eq!(read(&write(&profile).unwrap()).unwrap(), profile);
+    }
+
+    #[test]
+    fn inlined_frames_count_towards_the_limit_of_a_stack() {
+        let mut profile = example::profile(&[(&format!("p{}", ";f".repeat(300)), 1)]);
+        profile.locations.iter_mut().for_each(|it| it.lines = it.lines.repeat(300));
+        let error = read(&write(&profile).unwrap()).unwrap_err();
+        assert!(error.to_string().contains("limit of 65536 frames"), "{error}");
+    }
+
+    #[test]
     fn no_part_of_a_file_passes_for_the_whole() {
         let bytes = write(&example::mixed()).unwrap();
         assert!((0..bytes.len()).all(|length| read(&bytes[..length]).is_err()));

@@ -6,7 +6,7 @@ use prost::encoding::{DecodeContext, decode_key, skip_field};
 use rustc_hash::FxHashMap;
 
 use super::{BLOCKED, FACTS_COMMENT, Facts, GAP_NAME, VERSION, VERSION_COMMENT, label, proto};
-use crate::formats::input::MAX_DEPTH;
+use crate::formats::MAX_DEPTH;
 use crate::profile::interrupts::{Context, Interrupt, Vector};
 use crate::profile::{
     Blocked, Container, Function, Id, Interner, Line, Location, Module, Pod, Profile, Rate,
@@ -35,15 +35,20 @@ pub fn decode(bytes: &[u8]) -> Result<Option<proto::Profile>> {
 
 pub fn read(message: &proto::Profile) -> Result<Profile> {
     let strings: Vec<_> = message.strings.iter().map(|it| String::from_utf8_lossy(it)).collect();
+    // An inlined function is a frame too.
+    let sizes = FxHashMap::from_iter(message.locations.iter().map(|it| (it.id, it.lines.len())));
+    let frames = |id| sizes.get(id).map_or(1, |lines| (*lines).max(1));
     ensure!(
-        message.samples.iter().all(|it| it.locations.len() <= MAX_DEPTH),
+        message
+            .samples
+            .iter()
+            .all(|it| it.locations.iter().map(frames).sum::<usize>() <= MAX_DEPTH),
         "a stack has more than the limit of {MAX_DEPTH} frames"
     );
-    let (facts, columns) = match facts(message, &strings)? {
-        Some(facts) => (facts, (Some(0), 1)),
-        None => foreign_facts(message, &strings),
-    };
-    convert(message, &strings, facts, columns)
+    let (ours, foreign) = (facts(message, &strings)?, || foreign_facts(message, &strings));
+    let has_our_labels = ours.is_some();
+    let (facts, columns) = ours.map_or_else(foreign, |facts| (facts, (Some(0), 1)));
+    convert(message, &strings, facts, columns, has_our_labels)
         .context("it is damaged: a part refers to one that is missing, or a count is negative")
 }
 
@@ -91,6 +96,7 @@ fn convert(
     strings: &[Cow<str>],
     facts: Facts,
     columns: Columns,
+    has_our_labels: bool,
 ) -> Option<Profile> {
     let text = |index: u64| Some(strings.get(index as usize)?.to_string());
     let mut profile = Profile { recording: facts.recording, ..Profile::default() };
@@ -137,10 +143,7 @@ fn convert(
     let (mut all_samples, mut all_events) = (0i64, 0i64);
     for sample in &message.samples {
         // Another tool's labels may have our keys and other meanings.
-        let labels = Labels {
-            labels: if profile.recording.foreign { &[] } else { &sample.labels },
-            strings,
-        };
+        let labels = Labels { labels: if has_our_labels { &sample.labels } else { &[] }, strings };
         let (samples, events) = (
             *columns.0.map_or(Some(&1), |it| sample.values.get(it))?,
             *sample.values.get(columns.1)?,

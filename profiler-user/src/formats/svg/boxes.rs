@@ -37,7 +37,7 @@ impl Look {
 
     fn label(&self, letters: usize) -> String {
         match letters {
-            room if self.name.len() < room => escaped(&self.name).into(),
+            room if self.name.chars().nth(room - 1).is_none() => escaped(&self.name).into(),
             room => {
                 escaped(&String::from_iter(self.name.chars().take(room - 2))).into_owned() + ".."
             }

@@ -1,5 +1,6 @@
 //! Turns a profile into the stacks of named frames that a graph or a table shows.
 
+mod costs;
 mod namer;
 
 use indexmap::IndexMap;
@@ -7,6 +8,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::interrupts::Context;
 use super::{Id, List, Profile, Stack, Task, Value};
+pub use costs::costs;
 use namer::Namer;
 pub use namer::names;
 
@@ -120,11 +122,16 @@ impl Frame {
 
     /// Its function's name, which is the same whether or not a build inlines it.
     pub fn function(&self) -> String {
-        self.name.clone() + if self.kind == Kind::Inlined { "" } else { self.suffix() }
+        if self.kind == Kind::Inlined { self.name.clone() } else { self.folded() }
+    }
+
+    /// As in a folded stack.
+    pub fn folded(&self) -> String {
+        self.name.clone() + self.suffix()
     }
 
     /// What follows the name in a folded stack.
-    pub fn suffix(&self) -> &'static str {
+    fn suffix(&self) -> &'static str {
         match self.kind {
             Kind::Kernel | Kind::Interrupt => "_[k]",
             Kind::Inlined => "_[i]",

@@ -5,7 +5,6 @@ use std::borrow::Cow;
 use rustc_hash::FxHashMap;
 
 use super::{Frame, Group, Half, Interrupts, Kind, Mode, Options, Shown};
-use crate::profile::interrupts::Context;
 use crate::profile::{
     Function, Id, Interner, Line, Location, Module, ModuleKind, Profile, Stack, StackEnd, Task,
     text,
@@ -80,10 +79,8 @@ impl<'a> Namer<'a> {
             if !options.split {
                 self.label(&mut out, mode.root(), Kind::Group);
             }
-            match interrupt.context {
-                Context::Softirq(Some(vector)) => self.label(&mut out, vector.name(), Kind::Group),
-                Context::Nmi => self.label(&mut out, "NMI", Kind::Group),
-                _ => {}
+            if let Some(name) = interrupt.context.label() {
+                self.label(&mut out, name, Kind::Group);
             }
         } else {
             if options.half != Some(Half::Kernel) {

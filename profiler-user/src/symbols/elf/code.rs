@@ -5,10 +5,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use object::{Architecture, Object};
-use rustix::fs::{Mode, OFlags};
 
 use super::{Binary, Image, Search, stubs};
-use crate::process::Root;
+use crate::process::{Root, locate};
 use crate::profile::{Module, Segment};
 use crate::symbols::protocol::{Frame, Question};
 
@@ -25,7 +24,7 @@ impl Code {
             debug_dirs: debug_dirs.iter().map(|it| it.as_os_str().as_bytes().to_vec()).collect(),
             ..Question::default()
         };
-        let root = rustix::fs::open("/", OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        let root = locate("/")?;
         let (search, path) = (Search::new(&question, Some(Root(root))), Path::new(&module.path));
         // A separate debug file has the section, and none of its bytes.
         let has_code =

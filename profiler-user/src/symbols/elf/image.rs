@@ -15,7 +15,7 @@ use crate::profile::{Segment, Unnamed};
 const MAX_MINI_DEBUG_INFO_BYTES: u64 = 128 << 20;
 
 #[derive(Debug)]
-pub enum Bytes {
+enum Bytes {
     Mapped(memmap2::Mmap),
     Unpacked(Vec<u8>),
 }

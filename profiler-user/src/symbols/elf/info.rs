@@ -66,7 +66,8 @@ impl Unpacking {
         Some(Self { packed, inflater: Decompress::new(true), size, bytes })
     }
 
-    /// At least the first `end` bytes, or all that there are. `None` if they are damaged.
+    /// At least the first `end` bytes, or all that there are. `None` if they cannot be unpacked.
+    /// The checksum comes last, so a part is no more checked than DWARF that was never packed.
     fn up_to(&mut self, end: usize) -> Option<&[u8]> {
         let (done, end) = (self.inflater.total_out() as usize, end.min(self.size));
         if done < end {

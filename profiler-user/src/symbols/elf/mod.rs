@@ -148,6 +148,12 @@ impl Binary {
         {
             return in_go;
         }
+        // No unit has the linker's stubs, and it takes all of them to find that out.
+        if let (None, None) = (&in_go, self.symbol(address))
+            && let Some(function) = self.stub(address)
+        {
+            return Some(vec![Source { function, ..Source::default() }]);
+        }
         let mut sources = self.in_dwarf(address, search).unwrap_or_default();
         let mut outermost = sources.pop().unwrap_or_default();
         // DWARF gives a function with no linkage name without its namespace, and knows a C function
@@ -159,9 +165,7 @@ impl Binary {
             outermost.function = symbol.to_owned();
         }
         if outermost.function.is_empty() {
-            return in_go.or_else(|| {
-                Some(vec![Source { function: self.stub(address)?, ..Source::default() }])
-            });
+            return in_go;
         }
         if sources.iter().any(|inlined| inlined.function.is_empty()) {
             sources.clear();

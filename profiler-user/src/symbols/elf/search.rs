@@ -11,10 +11,9 @@ use std::rc::Rc;
 
 use object::Object;
 use rustc_hash::FxHashMap;
-use rustix::fs::{Mode, OFlags};
 
 use super::image::Image;
-use crate::process::Root;
+use crate::process::{Root, locate};
 use crate::symbols::protocol::Question;
 
 const SYSTEM_FOLDER: &str = "/usr/lib/debug";
@@ -33,7 +32,7 @@ pub struct Search {
 }
 
 fn on_host(path: &Path) -> Option<Image> {
-    Image::open(&rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty()).ok()?).ok()
+    Image::open(&locate(path).ok()?).ok()
 }
 
 fn path(bytes: &[u8]) -> &Path {

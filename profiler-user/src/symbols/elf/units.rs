@@ -71,6 +71,8 @@ impl Units {
 
     /// `None` for a unit that refers to others.
     fn open(&self, offset: usize) -> Opened {
+        // Each context would read all of a supplement's units.
+        self.dwarf.sup.is_none().then_some(())?;
         let mut alone = self.with_info(self.info.unit(offset)?);
         let header = alone.units().next().ok()??;
         let abbreviations = self.dwarf.abbreviations(&header).ok()?;
@@ -82,8 +84,7 @@ impl Units {
             entries.skip_attributes(entry.attributes()).ok()?;
         }
         alone.debug_aranges = empty_section().into();
-        // Each context would read all of a supplement's units.
-        alone.sup.is_none().then(|| Context::from_dwarf(alone).ok().map(Rc::new))?
+        Context::from_dwarf(alone).ok().map(Rc::new)
     }
 
     fn open_all(&self) -> Opened {

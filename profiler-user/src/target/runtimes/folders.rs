@@ -21,8 +21,24 @@ const SYSTEM_ROOTS: [&str; 9] = [
 /// Under one root, past which a folder is not a runtime's.
 const MAX_ENTRIES: usize = 10_000;
 
+pub struct Root {
+    pub folder: PathBuf,
+    /// The user whose to write it is. Its state then counts only for their own cgroups.
+    pub user: Option<u32>,
+}
+
+impl Root {
+    pub fn trusted(folder: PathBuf) -> Self {
+        Self { folder, user: None }
+    }
+
+    pub fn may_name(&self, cgroup: &str) -> bool {
+        self.user.is_none_or(|uid| cgroup.starts_with(&format!("/user.slice/user-{uid}.slice/")))
+    }
+}
+
 /// The most trusted first. From a container in the host's pid namespace, the host's own too.
-pub fn usual_roots() -> Vec<PathBuf> {
+pub fn usual_roots() -> Vec<Root> {
     let identity = |path: &str| std::fs::metadata(path).ok().map(|it| (it.dev(), it.ino()));
     let host = identity("/proc/1/root/").filter(|host| Some(*host) != identity("/"));
     let tops = ["/"].into_iter().chain(host.map(|_| "/proc/1/root")).map(Path::new);
@@ -33,15 +49,15 @@ pub fn usual_roots() -> Vec<PathBuf> {
         system.extend(SYSTEM_ROOTS.map(|root| top.join(root)));
         for session in children(&top.join("run/user")) {
             let uid = session.file_name().and_then(|name| name.to_str()?.parse().ok());
-            if let Some(share) =
-                uid.and_then(home_of).map(|home| within(&home).join(".local/share"))
-            {
-                rootless.extend([share.join("containers/storage"), share.join("docker")]);
-            }
-            rootless.extend([session.join("containers"), session.join("runc")]);
+            let Some(uid) = uid else { continue };
+            let share = home_of(uid).map(|home| within(&home).join(".local/share"));
+            let kept =
+                share.iter().flat_map(|it| [it.join("containers/storage"), it.join("docker")]);
+            let folders = kept.chain([session.join("containers"), session.join("runc")]);
+            rootless.extend(folders.map(|folder| Root { folder, user: (uid != 0).then_some(uid) }));
         }
     }
-    [system, rootless].concat()
+    system.into_iter().map(Root::trusted).chain(rootless).collect()
 }
 
 fn docker_data_root(top: &Path) -> Option<PathBuf> {

@@ -13,6 +13,7 @@ use rustc_hash::FxHashMap;
 
 use super::container_id;
 use crate::profile::Container;
+use folders::Root;
 use state::Entry;
 
 /// A rootless runtime's state is its user's to write.
@@ -20,7 +21,7 @@ const MAX_STATE_BYTES: u64 = 16 << 20;
 
 pub struct Catalog {
     /// The most trusted first.
-    roots: Vec<PathBuf>,
+    roots: Vec<Root>,
     /// What each state file said, and when it was written.
     files: FxHashMap<PathBuf, (SystemTime, Vec<Entry>)>,
     by_id: FxHashMap<String, Container>,
@@ -36,15 +37,20 @@ impl Catalog {
                 root.display()
             );
         }
-        Ok(Self::under(extra_roots.iter().cloned().chain(folders::usual_roots()).collect()))
+        Ok(Self::under(
+            extra_roots.iter().cloned().map(Root::trusted).chain(folders::usual_roots()).collect(),
+        ))
     }
 
-    fn under(roots: Vec<PathBuf>) -> Self {
+    fn under(roots: Vec<Root>) -> Self {
         Self { roots, files: <_>::default(), by_id: <_>::default(), by_cgroup: <_>::default() }
     }
 
     pub fn roots_in_use(&self) -> impl Iterator<Item = &PathBuf> {
-        self.roots.iter().filter(|root| self.files.keys().any(|file| file.starts_with(root)))
+        self.roots
+            .iter()
+            .map(|root| &root.folder)
+            .filter(|root| self.files.keys().any(|file| file.starts_with(root)))
     }
 
     /// Forgets the names of the containers that had gone at the last refresh.
@@ -59,7 +65,9 @@ impl Catalog {
         let mut before = std::mem::take(&mut self.files);
         // An id is never used again, so its name is kept after the container has gone. A path is.
         self.by_cgroup.clear();
-        for (path, layout) in self.roots.iter().rev().flat_map(|root| folders::state_files(root)) {
+        let files_of = |root: &Root| folders::state_files(&root.folder);
+        let roots = self.roots.iter().rev();
+        for (root, (path, layout)) in roots.flat_map(|it| std::iter::repeat(it).zip(files_of(it))) {
             let Ok(written) = path.metadata().and_then(|it| it.modified()) else { continue };
             let entries = match before.remove(&path) {
                 Some((then, entries)) if then == written && !entries.is_empty() => entries,
@@ -69,7 +77,8 @@ impl Catalog {
                 if !container.name.is_empty() {
                     self.by_id.insert(container.id.clone(), container.clone());
                 }
-                self.by_cgroup.extend(cgroups.iter().map(|path| (path.clone(), container.clone())));
+                let own = cgroups.iter().filter(|path| root.may_name(path));
+                self.by_cgroup.extend(own.map(|path| (path.clone(), container.clone())));
             }
             self.files.insert(path, (written, entries));
         }

@@ -8,11 +8,15 @@ fn hex(digit: char) -> String {
 
 /// The label of the container at `cgroup`, given one state file. `ID` stands for its id.
 fn label(file: &str, json: &str, cgroup: &str) -> Option<String> {
+    label_by(None, file, json, cgroup)
+}
+
+fn label_by(user: Option<u32>, file: &str, json: &str, cgroup: &str) -> Option<String> {
     let root = tempfile::tempdir().unwrap();
     let file = root.path().join(file.replace("ID", &hex('a')));
     std::fs::create_dir_all(file.parent().unwrap()).unwrap();
     std::fs::write(file, json.replace("<ID>", &hex('a'))).unwrap();
-    let mut catalog = Catalog::under(vec![root.path().into()]);
+    let mut catalog = Catalog::under(vec![Root { folder: root.path().into(), user }]);
     catalog.refresh();
     catalog.containers_along(&cgroup.replace("ID", &hex('a'))).last().map(Container::label)
 }
@@ -78,6 +82,16 @@ fn a_runc_container_is_found_by_its_cgroup() {
         assert_eq!(label("web/state.json", &json, "/jobs/one/child").unwrap(), "web");
         assert_eq!(label("web/state.json", &json, "/jobs/one-more"), None);
     }
+}
+
+#[test]
+fn a_users_state_names_only_their_own_cgroups() {
+    let claim = |cgroup: &str| {
+        let json = format!(r#"{{"id":"web","cgroup_paths":{{"":"/sys/fs/cgroup{cgroup}"}}}}"#);
+        label_by(Some(1000), "web/state.json", &json, cgroup)
+    };
+    assert_eq!(claim("/user.slice/user-1000.slice/user@1000.service/web").unwrap(), "web");
+    assert_eq!(["/system.slice", "/user.slice/user-1001.slice/web"].map(claim), [None, None]);
 }
 
 #[test]

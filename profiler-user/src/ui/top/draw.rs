@@ -62,7 +62,7 @@ impl Screen {
         };
         frame.render_widget(
             Paragraph::new(Vec::from_iter(
-                lists::modes(&summary).into_iter().zip([215, 75, 175, 168]).map(mode),
+                summary.shares.named().into_iter().zip([215, 75, 175, 168]).map(mode),
             )),
             bars,
         );

@@ -69,10 +69,7 @@ impl Place {
         let (all, search) = (Vec::from_iter(Layout::of(view).boxes()), search.to_lowercase());
         let boxes = self.follow(&all, view);
         let (zoomed, selected) = (boxes[self.zoom.min(boxes.len() - 1)], boxes[boxes.len() - 1]);
-        let name = |it: &Placed| {
-            it.frame
-                .map_or("all".into(), |id| view.frames[id].name.clone() + view.frames[id].suffix())
-        };
+        let name = |it: &Placed| it.frame.map_or("all".into(), |id| view.frames[id].folded());
         let top = (selected.depth + 1).saturating_sub(area.height.into()).max(zoomed.depth);
         let column = |at: u64| {
             (at.saturating_sub(zoomed.start).min(zoomed.weight) as f64

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use super::Tab;
-use crate::profile::summary::{Summary, costs, ratio};
+use crate::profile::summary::{Summary, ratio};
 use crate::profile::text::{count, percent, printable};
-use crate::profile::view::{self, Mode, View};
+use crate::profile::view::{self, Mode, View, costs};
 use crate::profile::{Profile, Row};
 
 const PLAIN_FUNCTIONS: usize = 20;
@@ -40,9 +40,7 @@ fn sorted(role: &'static str, weights: BTreeMap<String, [u64; 2]>) -> Vec<Item> 
 
 /// Who calls a function, and whom it calls, with the time spent through that very call.
 pub fn neighbours(view: &View, function: &str) -> Vec<Item> {
-    let names = Vec::from_iter(
-        view.frames.iter().map(|it| it.is_code().then(|| it.name.clone() + it.suffix())),
-    );
+    let names = Vec::from_iter(view.frames.iter().map(|it| it.is_code().then(|| it.folded())));
     let [mut callers, mut callees] = [BTreeMap::new(), BTreeMap::new()];
     for (frames, weight) in &view.stacks {
         let stack = Vec::from_iter(frames.iter().filter_map(|id| names[id.index()].as_deref()));
@@ -108,20 +106,12 @@ pub fn heading(profile: &Profile, summary: &Summary) -> String {
     ))
 }
 
-pub fn modes(summary: &Summary) -> [(&'static str, Option<f64>); 4] {
-    let shares = &summary.shares;
-    [
-        ("user", shares.user),
-        ("kernel", shares.kernel),
-        ("softirq", shares.softirq),
-        ("hardirq", shares.hardirq),
-    ]
-}
-
 /// What is printed where there is no terminal.
 pub fn plain_tables(profile: &Profile) -> String {
     let (summary, view) = (Summary::of(profile), View::of(profile, &view::Options::default()));
-    let modes = modes(&summary)
+    let modes = summary
+        .shares
+        .named()
         .map(|(mode, share)| format!("{mode} {}", share.map_or("unseen".into(), percent)));
     let mut text = format!("{}\n{}\n", heading(profile, &summary), modes.join(", "));
     for ([first, name], items, rows) in [

@@ -10,7 +10,7 @@ use ratatui::widgets::TableState;
 
 pub use lists::plain_tables;
 
-use crate::profile::view::{self, Group, View};
+use crate::profile::view::{self, View};
 use crate::profile::{Profile, merge};
 use lists::Item;
 
@@ -107,8 +107,7 @@ impl Screen {
                 .is_none_or(|(tab, name)| lists::owner(&self.whole, row, *tab) == *name)
         };
         self.shown = merge::keep(&self.whole, is_in);
-        let group_by = vec![Group::Container, Group::Process];
-        self.view = View::of(&self.shown, &view::Options { group_by, ..view::Options::default() });
+        self.view = View::of(&self.shown, &view::Options::default());
         self.list();
     }
 

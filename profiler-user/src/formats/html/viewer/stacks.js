@@ -1,4 +1,4 @@
-// From the stored profile to stacks of frames, as `profile/view.rs` does, and from those to a tree.
+// From the stored profile to stacks of frames, as `profile/view/namer.rs` does, and from those to a tree.
 "use strict";
 
 /**

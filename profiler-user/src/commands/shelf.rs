@@ -9,11 +9,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use jiff::Timestamp;
 
-use crate::commands::output::Destination;
+use super::output::Destination;
 use crate::target::User;
 
 pub const PROFILE: &str = ".pb.gz";
-const NAME: &str = "%Y%m%dT%H%M%S%.3fZ";
+pub const NAME: &str = "%Y%m%dT%H%M%S%.3fZ";
 
 #[derive(Clone)]
 pub struct Item {

@@ -1,0 +1,86 @@
+//! Completes what a profile says of its recording, with the warnings that follow from it.
+
+use crate::capture::{Capture, Totals};
+use crate::profile::text::count;
+use crate::profile::{Overhead, Profile, Recording, Warning};
+
+/// Adds what the collector does not know: the settings, and the losses since those `reported`.
+pub fn describe(
+    profile: &mut Profile,
+    common: &Recording,
+    capture: &Capture,
+    reported: &mut Totals,
+) {
+    let (seen, all) = (std::mem::take(&mut profile.recording), capture.totals());
+    let [runs, dropped, skipped, unfollowed] = [
+        (all.runs, reported.runs),
+        (all.dropped, reported.dropped),
+        (all.skipped, reported.skipped),
+        (all.unfollowed, reported.unfollowed),
+    ]
+    .map(|(now, before)| now.saturating_sub(before));
+    *reported = Totals { skipped: all.skipped.max(reported.skipped), ..all };
+    let in_bpf = Overhead { cpu_seconds: all.bpf_nanoseconds as f64 / 1e9, peak_rss_bytes: 0 };
+    let recording = &mut profile.recording;
+    *recording = Recording {
+        start_unix_nanoseconds: seen.start_unix_nanoseconds,
+        duration_nanoseconds: seen.duration_nanoseconds,
+        lost_samples: dropped + skipped,
+        handlers: common.handlers.as_ref().map(|_| capture.handlers()),
+        throttled_seconds: seen.throttled_seconds,
+        merged: seen.merged,
+        attached: seen.attached,
+        overhead: seen.overhead.map(|workers| workers + in_bpf),
+        warnings: [&capture.notices[..], &common.warnings, &seen.warnings].concat(),
+        ..common.clone()
+    };
+    recording.warnings.extend(loss_warnings(&Totals { runs, dropped, skipped, unfollowed, ..all }));
+    let measures_time = ["cpu-clock", "cycles"].contains(&recording.event_name());
+    if recording.handlers.is_none() && !recording.sees_hardirqs && measures_time {
+        let message = "hardirq time is not visible to this event, and falls on the code that runs next; --irq-times measures it";
+        recording.warnings.push(Warning::new("hardirq-not-visible", message));
+    }
+    if let Some(seconds) = recording.throttled_seconds.filter(|seconds| *seconds > 0.0) {
+        let message = format!(
+            "the target was throttled by its CPU limit for {seconds:.2} s, which no sample shows; raise the limit, or run fewer threads"
+        );
+        recording.warnings.push(Warning::new("throttled", message));
+    }
+    if !recording.merged.is_empty() {
+        let merged = recording.merged.join(" and ");
+        let message = format!(
+            "{merged} were merged to bound memory; totals are exact, and a shorter recording or a higher --memory-limit keeps more detail"
+        );
+        recording.warnings.push(Warning::new("detail-merged", message));
+    }
+    if profile.rows.is_empty() {
+        recording.warnings.push(Warning::new("no-samples", match recording.has_target {
+                true => "no samples: the target was asleep, ended too soon, or matched nothing; record longer, or raise -F",
+                false => "no samples: the CPUs were idle, or the event never happened; --idle keeps the idle loop",
+            }));
+    }
+}
+
+fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
+    let dropped = format!(
+        "{} samples found their buffer full; lower -F, or give bpfprof more CPU",
+        count(totals.dropped)
+    );
+    let skipped = format!(
+        "the kernel skipped {} of {} samples, of any task: it throttled, BPF maps were being updated, or the hypervisor paused a CPU; a lower -F may help",
+        count(totals.skipped),
+        count(totals.skipped + totals.runs)
+    );
+    let unfollowed = format!(
+        "{} switches were of threads past the limit of 32,768, whose time off the CPU is missing; select fewer",
+        count(totals.unfollowed)
+    );
+    [
+        (totals.unfollowed, "too-many-threads", unfollowed),
+        (totals.dropped, "lost-samples", dropped),
+        (totals.skipped, "skipped-samples", skipped),
+    ]
+    .into_iter()
+    .filter(|(samples, ..)| *samples > 0)
+    .map(|(_, code, message)| Warning::new(code, message))
+}
