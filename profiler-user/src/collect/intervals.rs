@@ -156,6 +156,8 @@ impl Collector {
         threads.into_iter().for_each(|it| self.samples.off_cpu.add_times(it, self.samples.start));
         self.receive(capture);
         self.advance(u64::MAX);
+        // These are named while the last walks are finished.
+        self.locations.names.send(&self.files);
         let (finished, walking) = self.deferred.take().map(Deferred::finish).unwrap_or_default();
         self.add_finished(finished);
         self.wait_for_runtimes(end);
@@ -170,6 +172,8 @@ impl Collector {
                 throttling.seconds()
             });
         }
+        // Freeing these piece by piece would only put off the graph, and then our exit.
+        std::mem::forget(self.locations.names);
         profiles
     }
 

@@ -171,6 +171,10 @@ impl Collector {
                 self.cgroups.forget_telling();
             }
         }
+        if self.locations.names.are_many_unsent() {
+            self.locations.names.send(&self.files);
+            self.locations.names.receive();
+        }
         self.watch_limits();
         self.close_interval();
         if start >= self.next_chores {

@@ -7,6 +7,9 @@ use crate::profile::{Function, Id, Interner, Line, Module, Unnamed};
 use crate::symbols::{Job, Namer, Reply, Subject};
 use crate::worker::Stopping;
 
+/// This many offsets are worth a question of their own.
+const MANY: usize = 200;
+
 #[derive(Default)]
 pub struct OfFile {
     pub module: Module,
@@ -36,6 +39,10 @@ impl Names {
             self.unsent.entry(file).or_default().push(offset);
             Vec::new()
         });
+    }
+
+    pub fn are_many_unsent(&self) -> bool {
+        self.unsent.values().any(|offsets| offsets.len() >= MANY)
     }
 
     /// Naming as we go leaves little for the end, and reads a file before it can be rewritten.

@@ -10,16 +10,20 @@ use crate::profile::{
     text,
 };
 
+/// A start and an end.
+type Run = (u32, u32);
 type Alike = (Option<Id<Module>>, Option<Id<Function>>, Kind);
 
 pub struct Namer<'a> {
     profile: &'a Profile,
     options: &'a Options,
     pub frames: Interner<Frame>,
-    /// The frames of each location, outermost first: outside an interrupt, and within one.
-    known: Vec<[Option<(Kind, Shown)>; 2]>,
+    /// Runs of frames, each outermost first.
+    runs: Vec<Id<Frame>>,
+    /// The run of each location, or an empty one: as user code, kernel code and in an interrupt.
+    known: [Vec<Run>; 3],
     /// The same for all locations that show only their function, or only their module.
-    alike: FxHashMap<Alike, Shown>,
+    alike: FxHashMap<Alike, Run>,
     /// The frames of the groups: by task, or `None` for an interrupt that stands apart, and by CPU.
     groups: FxHashMap<(Option<Id<Task>>, Option<u32>), Shown>,
 }
@@ -30,7 +34,8 @@ impl<'a> Namer<'a> {
             profile,
             options,
             frames: Interner::default(),
-            known: vec![[None, None]; profile.locations.len()],
+            runs: Vec::new(),
+            known: [(); 3].map(|()| vec![(0, 0); profile.locations.len()]),
             alike: FxHashMap::default(),
             groups: FxHashMap::default(),
         }
@@ -115,24 +120,21 @@ impl<'a> Namer<'a> {
     }
 
     fn code(&mut self, out: &mut Vec<Id<Frame>>, locations: &[Id<Location>], kind: Kind) {
+        let slot = usize::from(kind != Kind::User) + usize::from(kind == Kind::Interrupt);
         for &id in locations.iter().rev() {
-            let slot = usize::from(kind == Kind::Interrupt);
-            let frames = match &self.known[id.index()][slot] {
-                Some((known, frames)) if *known == kind => frames,
-                _ => {
-                    let frames = self.location(&self.profile.locations[id], kind);
-                    &self.known[id.index()][slot].insert((kind, frames)).1
-                }
-            };
-            match **frames {
+            if self.known[slot][id.index()] == (0, 0) {
+                self.known[slot][id.index()] = self.location(&self.profile.locations[id], kind);
+            }
+            let (start, end) = self.known[slot][id.index()];
+            match self.runs[start as usize..end as usize] {
                 [only] => out.push(only),
-                _ => out.extend_from_slice(frames),
+                ref run => out.extend_from_slice(run),
             }
         }
     }
 
-    fn location(&mut self, location: &'a Location, kind: Kind) -> Shown {
-        let Self { profile, options, frames, alike, .. } = self;
+    fn location(&mut self, location: &'a Location, kind: Kind) -> Run {
+        let Self { profile, options, frames, runs, alike, .. } = self;
         let mut shown = || {
             let frame = |(depth, name): (usize, &Cow<str>)| {
                 let kind = match kind {
@@ -142,13 +144,15 @@ impl<'a> Namer<'a> {
                 };
                 frames.intern(Frame { name: text::frame(name), kind })
             };
-            names(profile, location, options).iter().enumerate().map(frame).collect()
+            let start = runs.len() as u32;
+            runs.extend(names(profile, location, options).iter().enumerate().map(frame));
+            (start, runs.len() as u32)
         };
         if options.lines || options.inlined && location.lines.len() > 1 {
             return shown();
         }
         let function = location.lines.last().map(|line| line.function);
-        alike.entry((location.module, function, kind)).or_insert_with(shown).clone()
+        *alike.entry((location.module, function, kind)).or_insert_with(shown)
     }
 }
 

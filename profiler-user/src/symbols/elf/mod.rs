@@ -148,8 +148,9 @@ impl Binary {
         {
             return in_go;
         }
+        let symbol = self.symbol(address).map(str::to_owned);
         // No unit has the linker's stubs, and it takes all of them to find that out.
-        if let (None, None) = (&in_go, self.symbol(address))
+        if let (None, None) = (&in_go, &symbol)
             && let Some(function) = self.stub(address)
         {
             return Some(vec![Source { function, ..Source::default() }]);
@@ -158,11 +159,11 @@ impl Binary {
         let mut outermost = sources.pop().unwrap_or_default();
         // DWARF gives a function with no linkage name without its namespace, and knows a C function
         // by its inner alias. A symbol such as `parse.cold` is only a part of DWARF's `parse`.
-        if let Some(symbol) = self.symbol(address)
+        if let Some(symbol) = symbol
             && !is_mangled(&outermost.function)
-            && (outermost.function.is_empty() || is_mangled(symbol) || !symbol.contains('.'))
+            && (outermost.function.is_empty() || is_mangled(&symbol) || !symbol.contains('.'))
         {
-            outermost.function = symbol.to_owned();
+            outermost.function = symbol;
         }
         if outermost.function.is_empty() {
             return in_go;
