@@ -113,6 +113,7 @@ pub fn run() -> u8 {
             clap_mangen::generate_to(Cli::command(), folder).map(|()| 0).map_err(Into::into)
         }
     };
+    crate::worker::wait_for_the_dying();
     result.unwrap_or_else(|error| {
         ui::error(&error);
         match error.downcast_ref::<LaunchError>() {

@@ -10,7 +10,9 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
-use std::time::Duration;
+use std::sync::mpsc::{self, Receiver, TryRecvError};
+use std::sync::{Mutex, PoisonError};
+use std::time::{Duration, Instant};
 
 use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
 use serde::Serialize;
@@ -23,6 +25,18 @@ use crate::profile::Overhead;
 use crate::target::procfs;
 
 const MAX_HEAP_BYTES: u64 = 1 << 30;
+
+/// Each tells when a worker that was killed is gone.
+static DYING: Mutex<Vec<Receiver<bool>>> = Mutex::new(Vec::new());
+
+/// Before we exit, so that none outlives us and `time` counts them. One that is stuck in a file
+/// system cannot die yet, and must not hold us up.
+pub fn wait_for_the_dying() {
+    let deadline = Instant::now() + Duration::from_secs(1);
+    for waited in DYING.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
+        let _ = waited.recv_timeout(deadline.saturating_duration_since(Instant::now()));
+    }
+}
 
 /// Our side. The process is started when it is needed, and again after a failure.
 pub struct Worker {
@@ -85,10 +99,11 @@ impl Worker {
         self.cost.peak_rss_bytes = self.cost.peak_rss_bytes.max(peak);
         self.cost.cpu_seconds += procfs::cpu_seconds(child.id()).unwrap_or(0.0);
         let _ = child.kill();
-        // One that is stuck in a file system cannot die yet, and must not hold us up.
-        let (reaped, waited) = std::sync::mpsc::channel();
-        std::thread::spawn(move || reaped.send(child.wait()));
-        let _ = waited.recv_timeout(Duration::from_secs(1));
+        let (reaped, waited) = mpsc::channel();
+        std::thread::spawn(move || reaped.send(child.wait().is_ok()));
+        let mut dying = DYING.lock().unwrap_or_else(PoisonError::into_inner);
+        dying.retain(|it| it.try_recv() == Err(TryRecvError::Empty));
+        dying.push(waited);
     }
 
     /// Returns what its processes cost.

@@ -6,32 +6,40 @@ use std::time::Duration;
 use anyhow::Result;
 use serde_json::Value;
 
+use super::Args;
 use super::cost::{self, MEBIBYTE};
 use super::loads::{Kind, Load};
-use super::spread::verdict;
+use super::spread::{Spread, verdict};
 
-pub fn whole_cost(binary: &Path) -> Result<()> {
-    let (_load, folder) = (Load::start(Kind::Service)?, tempfile::tempdir()?);
+/// CPU seconds and MiB: as the summary says, and as measured.
+fn run_once(binary: &Path) -> Result<[[f64; 2]; 2]> {
+    let folder = tempfile::tempdir()?;
+    let script = format!("{} -d 30 --summary summary.json", binary.display());
     // The watcher is profiled too. At its usual pace it would be a second load, with its own costs.
-    let (cost, _) = cost::measure_every(
-        Duration::from_millis(250),
-        &format!("{} -d 30 --summary summary.json", binary.display()),
-        folder.path(),
-    )?;
-    let seconds = cost.cpu_seconds + cost.bpf_seconds;
-    let percent = seconds / 30.0 / std::thread::available_parallelism()?.get() as f64 * 100.0;
-    println!(
-        "\nWith the defaults, 30 s of a busy machine cost {percent:.2}% of its CPU{}",
-        verdict(0.3, percent <= 0.3)
-    );
+    let (cost, _) = cost::measure_every(Duration::from_millis(250), &script, folder.path())?;
     let summary: Value =
         serde_json::from_slice(&std::fs::read(folder.path().join("summary.json"))?)?;
-    let [cpu, memory] = ["cpu_seconds", "peak_rss_bytes"]
-        .map(|key| summary["overhead"][key].as_f64().unwrap_or(f64::NAN));
-    for (what, said, measured) in [
-        ("CPU, s", cpu, seconds),
-        ("memory, MiB", memory / MEBIBYTE, cost.peak_bytes as f64 / MEBIBYTE),
-    ] {
+    let said = |key| summary["overhead"][key].as_f64().unwrap_or(f64::NAN);
+    Ok([
+        [said("cpu_seconds"), cost.cpu_seconds + cost.bpf_seconds],
+        [said("peak_rss_bytes"), cost.peak_bytes as f64].map(|bytes| bytes / MEBIBYTE),
+    ])
+}
+
+pub fn whole_cost(args: &Args, binary: &Path) -> Result<()> {
+    let _load = Load::start(Kind::Service)?;
+    let rounds: Vec<_> = (0..args.rounds).map(|_| run_once(binary)).collect::<Result<_>>()?;
+    let cpus = std::thread::available_parallelism()?.get() as f64;
+    let percents =
+        Vec::from_iter(rounds.iter().map(|[[_, seconds], _]| seconds / 30.0 / cpus * 100.0));
+    let percent = Spread::of(percents.iter().copied()).median();
+    println!(
+        "\nWith the defaults, 30 s of a busy machine cost {percent:.2}% of its CPU {percents:.2?}{}",
+        verdict(0.3, percent <= 0.3)
+    );
+    for (index, what) in ["CPU, s", "memory, MiB"].into_iter().enumerate() {
+        let [said, measured] =
+            [0, 1].map(|by| Spread::of(rounds.iter().map(|it| it[index][by])).median());
         let error = said / measured - 1.0;
         println!(
             "  {what}: the summary says {said:.2} and {measured:.2} was measured, off by {error:+.2}{}",

@@ -76,7 +76,7 @@ pub fn run(args: &Args) -> Result<()> {
         walker::compare(args, binary)?;
     }
     if args.wants(Part::Defaults) {
-        defaults::whole_cost(binary)?;
+        defaults::whole_cost(args, binary)?;
     }
     if args.wants(Part::Reports) {
         reports::compare(args, binary)?;

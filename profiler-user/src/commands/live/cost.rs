@@ -3,10 +3,11 @@
 use crate::profile::Overhead;
 use crate::target::procfs;
 
-/// Memory has two peaks, which are not added up: with the workers while sampling, and without them
-/// while drawing.
+/// Memory has three peaks, which are not added up: while sampling, with the workers; while the
+/// profile is put together; and while drawing, without the rings.
 pub struct Meter {
-    own_while_sampling: u64,
+    /// This process's peak so far, at the end of the first two.
+    own: [u64; 2],
     counted_twice: u64,
 }
 
@@ -17,7 +18,12 @@ fn own_peak() -> u64 {
 impl Meter {
     /// Each ring is mapped twice, so that a record can wrap around its end.
     pub fn at_end_of_sampling(ring_bytes: u64) -> Self {
-        Self { own_while_sampling: own_peak(), counted_twice: ring_bytes }
+        Self { own: [own_peak(); 2], counted_twice: ring_bytes }
+    }
+
+    /// Just before the rings are closed.
+    pub fn note_closing(&mut self) {
+        self.own[1] = own_peak();
     }
 
     /// `others` is the cost of the workers and the BPF program.
@@ -29,13 +35,13 @@ impl Meter {
     }
 
     fn peak(&self, workers: u64, own: u64) -> u64 {
-        let sampling = self.own_while_sampling.saturating_sub(self.counted_twice) + workers;
-        sampling.max(if own > self.own_while_sampling { own } else { 0 })
+        let [sampling, building] = self.own.map(|it| it.saturating_sub(self.counted_twice));
+        (sampling + workers).max(building).max(if own > self.own[1] { own } else { 0 })
     }
 }
 
 #[test]
 fn the_peak_is_that_of_one_moment_and_counts_each_ring_once() {
-    let meter = Meter { own_while_sampling: 100, counted_twice: 40 };
-    assert_eq!([meter.peak(10, 100), meter.peak(10, 120), meter.peak(90, 120)], [70, 120, 150]);
+    let meter = Meter { own: [100, 115], counted_twice: 40 };
+    assert_eq!([meter.peak(20, 115), meter.peak(10, 115), meter.peak(10, 120)], [80, 75, 120]);
 }

@@ -154,11 +154,17 @@ impl Session {
     /// The intervals that are left, of which there is at least one. The last has the overhead of the
     /// BPF program and the workers.
     pub fn finish(mut self) -> (Vec<Profile>, Meter) {
-        let mut profiles = self.collector.finish(&mut self.capture);
+        let workers = self.collector.stop(&mut self.capture);
+        let mut meter = Meter::at_end_of_sampling(self.capture.bytes_of_rings());
+        let mut profiles = self.collector.finish(workers);
         profiles
             .iter_mut()
             .for_each(|it| describe(it, &self.recording, &self.capture, &mut self.reported));
         log::debug!("{:?}", self.reported);
-        (profiles, Meter::at_end_of_sampling(self.capture.bytes_of_rings()))
+        meter.note_closing();
+        let capture = self.capture;
+        // Closing events and maps waits for other CPUs, which drawing need not.
+        let _ = std::thread::Builder::new().spawn(move || drop(capture));
+        (profiles, meter)
     }
 }
