@@ -67,12 +67,13 @@ fn for_musl(words: &str, architecture: Architecture) -> Result<Command> {
     ])?;
     let linking =
         ["-Clinker=rust-lld", "-Clink-arg=-zpack-relative-relocs", "-Clink-arg=--icf=safe"];
-    let flags = [linking.map(String::from).into(), remap_flags()?].concat();
+    let remaps = remap_flags()?;
+    let flags = [&linking.map(String::from)[..], &remaps].concat();
     let mut command = cargo(words);
     command
         .args(["--locked", "--target", &target])
         .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
-    let maps = remap_flags()?.join(" ").replace("--remap-path-prefix", "-ffile-prefix-map");
+    let maps = remaps.join(" ").replace("--remap-path-prefix", "-ffile-prefix-map");
     command
         .env(format!("CC_{target}"), compiler)
         .env(format!("CFLAGS_{target}"), maps + " -U_FORTIFY_SOURCE");

@@ -16,7 +16,8 @@ const BPF_F_NO_PREALLOC: u8 = 1;
 /// A map's definition is its type, the sizes of its keys and values, its capacity and its flags.
 const FLAGS_OFFSET: u64 = 16;
 
-/// Only userspace adds to these, and it makes up for an entry that found no memory.
+/// Only userspace adds to these, and a view or verdict that found no memory is offered again.
+/// Walks through a page that found none stay deferred.
 const GROWING: [&str; 3] = ["VIEWS", "PAGES", "CGROUPS"];
 
 /// aya can set a map's capacity, but not its flags.

@@ -79,7 +79,7 @@ pub fn soak(binary: &Path) -> Result<()> {
                 .output()?;
             containers += 1;
             readings.push([
-                cost::so_far(agent.child.id()).peak_bytes as f64 / f64::from(1 << 20),
+                cost::so_far(agent.child.id()).peak_bytes as f64 / cost::MEBIBYTE,
                 agent.metric("process_open_fds"),
             ]);
             std::thread::sleep(Duration::from_millis(300));

@@ -38,7 +38,7 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
         let (cost, end) = cost::measure(&script, folder.path())?;
         anyhow::Ok((
             end.duration_since(start)?.as_secs_f64(),
-            cost.peak_bytes as f64 / f64::from(1 << 20),
+            cost.peak_bytes as f64 / cost::MEBIBYTE,
         ))
     };
     let ours = |name| measure(format!("{} report {name} -o out.svg", binary.display()));

@@ -15,10 +15,11 @@ use crate::profile::view::{Frame, View};
 pub fn write(view: &View, out: &mut dyn Write) -> io::Result<()> {
     // A frame is one word before another frame, and another at the end of a line.
     let words_of = |frame: &Frame| [";", ""].map(|end| frame.folded() + end);
-    let mut words: IndexSet<String> = view.frames.iter().flat_map(words_of).collect();
+    let of_frames = Vec::from_iter(view.frames.iter().map(words_of));
+    let mut words: IndexSet<&String> = of_frames.iter().flatten().collect();
     words.sort_unstable();
-    let rank = |word: String| words.get_index_of(&word).unwrap_or_default() as u32;
-    let ranks = Vec::from_iter(view.frames.iter().map(|frame| words_of(frame).map(rank)));
+    let rank = |word: &String| words.get_index_of(word).unwrap_or_default() as u32;
+    let ranks = Vec::from_iter(of_frames.iter().map(|both| both.each_ref().map(rank)));
     let line = |frames: &[Id<Frame>]| {
         let rank =
             |(level, id): (usize, Id<_>)| ranks[id.index()][usize::from(level + 1 == frames.len())];
