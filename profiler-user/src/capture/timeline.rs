@@ -2,7 +2,9 @@
 
 /// Nanoseconds on the clock that every record carries.
 pub fn now() -> u64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    let mut time = libc::timespec::default();
+    // SAFETY: the call only fills in `time`. In a static binary, rustix would enter the kernel.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 

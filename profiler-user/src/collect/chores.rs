@@ -44,8 +44,7 @@ impl Collector {
         }
         self.throttling.iter_mut().for_each(|(throttling, _)| throttling.update());
         self.files.sweep();
-        self.locations.names.send(&self.files);
-        self.locations.names.receive();
+        self.locations.exchange_names(&self.files);
         self.locations.jit.fetch_code();
         self.locations.name_generated(false);
         self.samples.shed();

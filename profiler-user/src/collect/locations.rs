@@ -1,6 +1,6 @@
 //! Gives each distinct instruction one `Location`, and gets it named.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 
 use profiler_ebpf::wire::frame;
 use rustc_hash::FxHashMap;
@@ -41,6 +41,10 @@ pub struct Tables {
     locations: List<Location>,
     by_code: FxHashMap<Code, Id<Location>>,
     by_file: FxHashMap<Id<File>, Id<Module>>,
+    /// Locations in files that still lack their lines, each with its number from [`Names::want`].
+    waiting: VecDeque<(Id<Location>, Id<File>, u32)>,
+    /// Which of `functions` each file's own are.
+    copied: FxHashMap<(Id<File>, Id<Function>), Id<Function>>,
     interpreted: FxHashMap<Vec<u8>, Id<Location>>,
     interpreters: Option<Id<Module>>,
     kernel_frames: FxHashMap<u64, KernelFrame>,
@@ -60,14 +64,22 @@ impl Locations {
         // An address outside any file means nothing once its process has gone.
         let code =
             code.filter(|code| code.file.is_some()).unwrap_or(Code { file: None, file_offset: 0 });
-        let Tables { modules, locations, by_code, by_file, .. } = &mut self.tables;
+        let Tables { modules, locations, by_code, by_file, waiting, .. } = &mut self.tables;
         *by_code.entry(code).or_insert_with(|| {
-            let module = code.file.map(|file| {
-                self.names.want(file, code.file_offset);
+            let id = locations.push(Location { offset: code.file_offset, ..Location::default() });
+            locations[id].module = code.file.map(|file| {
+                waiting.push_back((id, file, self.names.want(file, code.file_offset) as u32));
                 *by_file.entry(file).or_insert_with(|| modules.push(Module::default()))
             });
-            locations.push(Location { module, offset: code.file_offset, lines: Vec::new() })
+            id
         })
+    }
+
+    /// Asks for the names of new locations, and takes in those that have come.
+    pub fn exchange_names(&mut self, files: &Files) {
+        self.names.send(files);
+        self.names.receive();
+        self.tables.add_lines(&self.names);
     }
 
     pub fn generated(&mut self, process: jit::Number, address: u64, time: u64) -> Id<Location> {
@@ -189,6 +201,21 @@ impl Locations {
 }
 
 impl Tables {
+    fn add_lines(&mut self, names: &Names) {
+        while let Some(&(id, file, number)) = self.waiting.front()
+            && let Some(known) = names.files.get(&file)
+            && let Some(lines) = known.lines(number as usize)
+        {
+            let line = |line: &Line| {
+                let copy = || self.functions.intern(known.functions[line.function].clone());
+                let function = *self.copied.entry((file, line.function)).or_insert_with(copy);
+                Line { function, ..*line }
+            };
+            self.locations[id].lines = lines.iter().map(line).collect();
+            self.waiting.pop_front();
+        }
+    }
+
     /// Fills in the profile's code.
     pub fn finish(mut self, names: &Names, profile: &mut Profile) {
         let mut over_budget = BTreeSet::new();
@@ -198,19 +225,7 @@ impl Tables {
             self.modules[*id] = known.module.clone();
             over_budget.extend(known.over_budget.then(|| known.module.file_name()));
         }
-        let mut copied = FxHashMap::default();
-        for (Code { file, file_offset }, id) in self.by_code {
-            let Some(known) = file.and_then(|file| names.files.get(&file)) else { continue };
-            let line = |line: &Line| {
-                let copy = || self.functions.intern(known.functions[line.function].clone());
-                Line {
-                    function: *copied.entry((file, line.function)).or_insert_with(copy),
-                    ..*line
-                }
-            };
-            self.locations[id].lines =
-                known.lines.get(&file_offset).into_iter().flatten().map(line).collect();
-        }
+        self.add_lines(names);
         if !over_budget.is_empty() {
             let files = Vec::from_iter(over_budget.into_iter().take(3)).join(", ");
             let message = format!(

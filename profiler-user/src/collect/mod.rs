@@ -172,8 +172,7 @@ impl Collector {
             }
         }
         if self.locations.names.are_many_unsent() {
-            self.locations.names.send(&self.files);
-            self.locations.names.receive();
+            self.locations.exchange_names(&self.files);
         }
         self.watch_limits();
         self.close_interval();

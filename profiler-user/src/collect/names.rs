@@ -1,6 +1,7 @@
 //! The names of the files' sampled offsets, which are asked for once and serve every interval.
 
-use rustc_hash::FxHashMap;
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::process::{File, Files};
 use crate::profile::{Function, Id, Interner, Line, Module, Unnamed};
@@ -14,14 +15,28 @@ const MANY: usize = 200;
 pub struct OfFile {
     pub module: Module,
     pub functions: Interner<Function>,
-    pub lines: FxHashMap<u64, Vec<Line>>,
     /// Whether its debug info was past the budget.
     pub over_budget: bool,
+    /// In the order in which they are asked for, and answered.
+    offsets: IndexSet<u64, FxBuildHasher>,
+    asked: usize,
+    /// Those of all answered offsets, and where each offset's end.
+    lines: Vec<Line>,
+    ends: Vec<u32>,
+}
+
+impl OfFile {
+    /// `number` is from [`Names::want`]. `None` until the answer has come.
+    pub fn lines(&self, number: usize) -> Option<&[Line]> {
+        let end = *self.ends.get(number)?;
+        Some(&self.lines[self.ends[..number].last().map_or(0, |it| *it as usize)..end as usize])
+    }
 }
 
 pub struct Names {
     pub files: FxHashMap<Id<File>, OfFile>,
-    unsent: FxHashMap<Id<File>, Vec<u64>>,
+    /// The files that have offsets which have not been asked for.
+    unsent: Vec<Id<File>>,
     namer: Option<Namer>,
     /// Jobs are answered in their order.
     pub sent: usize,
@@ -34,21 +49,26 @@ impl Names {
         Self { files, unsent, namer: Some(namer), sent: 0, answered: 0 }
     }
 
-    pub fn want(&mut self, file: Id<File>, offset: u64) {
-        self.files.entry(file).or_default().lines.entry(offset).or_insert_with(|| {
-            self.unsent.entry(file).or_default().push(offset);
-            Vec::new()
-        });
+    /// Returns the offset's number within its file.
+    pub fn want(&mut self, id: Id<File>, offset: u64) -> usize {
+        let file = self.files.entry(id).or_default();
+        let (number, is_new) = file.offsets.insert_full(offset);
+        self.unsent.extend((is_new && number == file.asked).then_some(id));
+        number
     }
 
     pub fn are_many_unsent(&self) -> bool {
-        self.unsent.values().any(|offsets| offsets.len() >= MANY)
+        let mut files = self.unsent.iter().filter_map(|id| self.files.get(id));
+        files.any(|file| file.offsets.len() - file.asked >= MANY)
     }
 
     /// Naming as we go leaves little for the end, and reads a file before it can be rewritten.
     pub fn send(&mut self, files: &Files) {
         let Some(namer) = &self.namer else { return };
-        for (id, file_offsets) in self.unsent.drain() {
+        for id in self.unsent.drain(..) {
+            let Some(file) = self.files.get_mut(&id) else { continue };
+            let first = std::mem::replace(&mut file.asked, file.offsets.len());
+            let file_offsets = file.offsets[first..].iter().copied().collect();
             namer.submit(Job {
                 key: id.index(),
                 subject: Subject::Mapped(files.get(id).clone()),
@@ -82,20 +102,33 @@ impl Names {
         else {
             return;
         };
-        let module = &mut known.module;
-        module.path = file.path.to_string_lossy().into_owned();
-        let answer = match reply {
-            Ok(answer) => answer,
-            Err(reason) => return module.unnamed = reason,
+        known.module.path = file.path.to_string_lossy().into_owned();
+        known.take_in(job.file_offsets.len(), reply);
+    }
+}
+
+impl OfFile {
+    /// The reply about the next `count` offsets.
+    fn take_in(&mut self, count: usize, reply: Reply) {
+        let module = &mut self.module;
+        let mut frames = match reply {
+            Ok(answer) => {
+                (module.build_id, module.segments) = (answer.build_id, answer.segments);
+                if module.unnamed == Unnamed::NoSymbols && !answer.is_stripped {
+                    module.unnamed = Unnamed::BetweenSymbols;
+                }
+                self.over_budget |= answer.over_budget;
+                answer.frames.into_iter()
+            }
+            Err(reason) => {
+                module.unnamed = reason;
+                Vec::new().into_iter()
+            }
         };
-        (module.build_id, module.segments) = (answer.build_id, answer.segments);
-        if module.unnamed == Unnamed::NoSymbols && !answer.is_stripped {
-            module.unnamed = Unnamed::BetweenSymbols;
-        }
-        known.over_budget |= answer.over_budget;
-        for (offset, frames) in job.file_offsets.into_iter().zip(answer.frames) {
-            let lines = frames.into_iter().map(|frame| frame.into_line(&mut known.functions));
-            known.lines.insert(offset, lines.collect());
+        for _ in 0..count {
+            let of_one = frames.next().unwrap_or_default();
+            self.lines.extend(of_one.into_iter().map(|it| it.into_line(&mut self.functions)));
+            self.ends.push(self.lines.len() as u32);
         }
     }
 }

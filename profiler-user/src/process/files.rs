@@ -111,14 +111,9 @@ impl Files {
 
     fn hold(&mut self, tid: u32, mapping: &Mapping, mapped_at: Option<u64>) -> Id<File> {
         let key = &mapping.file;
-        // A record may be about the file that had the inode before the one that is held.
-        let is_same = |id: &&Id<File>| match (mapping.generation, self.generations.get(*id)) {
-            (0, _) => true,
-            (wanted, Some(known)) => wanted == *known,
-            (wanted, None) => self.get(**id).locate().is_ok_and(|fd| has_generation(&fd, wanted)),
-        };
-        if let Some(&id) =
-            self.found.get(key).filter(is_same).filter(|id| self.get(**id).is_unchanged())
+        if let Some(&id) = self.found.get(key)
+            && self.is_of_generation(id, mapping.generation)
+            && self.get(id).is_unchanged()
         {
             return id;
         }
@@ -127,6 +122,17 @@ impl Files {
         let id = self.add(key, found);
         self.generations.extend(is_known.then_some((id, mapping.generation)));
         id
+    }
+
+    /// A record may be about the file that had the inode before the one that is held.
+    fn is_of_generation(&mut self, id: Id<File>, wanted: u32) -> bool {
+        if wanted != 0
+            && !self.generations.contains_key(&id)
+            && self.get(id).locate().is_ok_and(|fd| has_generation(&fd, wanted))
+        {
+            self.generations.insert(id, wanted);
+        }
+        wanted == 0 || self.generations.get(&id) == Some(&wanted)
     }
 
     fn add(

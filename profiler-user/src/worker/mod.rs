@@ -2,12 +2,11 @@
 //! mount crashes or stalls one of these, and not the recording. Imports `target` and `profile`.
 
 mod background;
+mod channel;
 mod queue;
-mod socket;
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::net::UnixStream;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, TryRecvError};
@@ -23,6 +22,7 @@ pub use queue::{Queue, Stopping};
 
 use crate::profile::Overhead;
 use crate::target::procfs;
+use channel::Channel;
 
 const MAX_HEAP_BYTES: u64 = 1 << 30;
 
@@ -42,7 +42,7 @@ pub fn wait_for_the_dying() {
 pub struct Worker {
     subcommand: &'static str,
     time_limit: Duration,
-    running: Option<(Child, UnixStream)>,
+    running: Option<(Child, Channel)>,
     cost: Overhead,
 }
 
@@ -83,16 +83,16 @@ impl Worker {
         question: &impl Serialize,
         fds: &[BorrowedFd],
     ) -> io::Result<A> {
-        let (_, socket) = match &mut self.running {
+        let (_, channel) = match &mut self.running {
             Some(running) => running,
             none => none.insert(start(self.subcommand, self.time_limit)?),
         };
-        socket::send(socket, question, fds)?;
-        Ok(socket::receive(socket)?.0)
+        channel.send(question, fds)?;
+        Ok(channel.receive()?.0)
     }
 
     fn stop(&mut self) {
-        let Some((mut child, _socket)) = self.running.take() else { return };
+        let Some((mut child, _channel)) = self.running.take() else { return };
         // The pages of our executable count once, in the first process.
         let shared = procfs::shared_bytes(child.id()).unwrap_or(0);
         let peak = procfs::peak_rss(child.id()).unwrap_or(0).saturating_sub(shared);
@@ -113,18 +113,16 @@ impl Worker {
     }
 }
 
-fn start(subcommand: &str, time_limit: Duration) -> io::Result<(Child, UnixStream)> {
-    let (ours, theirs) = UnixStream::pair()?;
-    ours.set_read_timeout(Some(time_limit))?;
-    ours.set_write_timeout(Some(time_limit))?;
+fn start(subcommand: &str, time_limit: Duration) -> io::Result<(Child, Channel)> {
+    let (ours, [input, output]) = Channel::open(time_limit)?;
     let mut command = Command::new("/proc/self/exe");
-    command.arg0("bpfprof").arg(subcommand).stdin(OwnedFd::from(theirs));
+    command.arg0("bpfprof").arg(subcommand).stdin(input).stdout(output);
     // In a group of its own, it does not get the terminal's Ctrl-C.
-    command.stdout(Stdio::null()).stderr(Stdio::null()).process_group(0);
+    command.stderr(Stdio::null()).process_group(0);
     Ok((command.spawn()?, ours))
 }
 
-/// The worker's side: answers questions on the socket that is its standard input, until it closes.
+/// The worker's side: answers questions on its standard streams, until they close.
 pub fn serve<Q: DeserializeOwned, A: Serialize>(
     mut answer: impl FnMut(Q, Vec<OwnedFd>) -> A,
 ) -> anyhow::Result<()> {
@@ -135,9 +133,9 @@ pub fn serve<Q: DeserializeOwned, A: Serialize>(
         // A limit that is lower already stays.
         let _ = setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) });
     }
-    let socket = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
-    while let Ok((question, fds)) = socket::receive(&socket) {
-        socket::send(&socket, &answer(question, fds), &[])?;
+    let mut channel = Channel::on_standard_streams()?;
+    while let Ok((question, fds)) = channel.receive() {
+        channel.send(&answer(question, fds), &[])?;
     }
     Ok(())
 }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use tokio::time::{Instant, sleep_until};
+use tokio::time::Instant;
 
 use super::cost::Meter;
 use super::describe::describe;
@@ -123,14 +123,19 @@ impl Session {
     }
 
     pub async fn wants_draining(&self) {
+        // This blocks, since a thread that slept in tokio would be woken by every record.
+        let rest = || std::thread::sleep(SHORTEST_WAIT.saturating_sub(self.last_drained.elapsed()));
         let latest = match self.collector.calm_until() {
             _ if self.collector.is_cutting() => self.last_drained + CUTTING_WAIT,
             // Waking up costs more than the samples of a low rate do.
             Some(time) => time.into(),
-            None => self.last_drained + LONGEST_WAIT,
+            None => {
+                rest();
+                self.last_drained + LONGEST_WAIT
+            }
         };
         let _ = tokio::time::timeout_at(latest, self.capture.wake.notified()).await;
-        sleep_until(self.last_drained + SHORTEST_WAIT).await;
+        rest();
     }
 
     pub fn pump(&mut self) {

@@ -28,6 +28,8 @@ pub fn find(image: &Image) -> Option<Found> {
 impl Found {
     /// From the exported names of the evaluator and of the struct that has the state.
     fn by_symbols(image: &Image, evaluator: &str, state: &str) -> Option<Self> {
+        // Most files have neither, and this shows it without reading each of their symbols.
+        memchr::memmem::find(image.section(".dynstr")?.bytes(), state.as_bytes())?;
         let elf = image.elf()?;
         let symbol = |name: &str| {
             elf.dynamic_symbols()
