@@ -6,6 +6,7 @@ mod collect;
 mod commands;
 mod formats;
 mod jit;
+mod musl;
 mod process;
 mod profile;
 mod symbols;
@@ -13,11 +14,6 @@ mod target;
 mod ui;
 mod unwind;
 mod worker;
-
-/// musl's own allocator spends most of its time giving memory back to the kernel.
-#[cfg(target_env = "musl")]
-#[global_allocator]
-static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
 
 fn main() -> std::process::ExitCode {
     commands::run().into()

@@ -11,7 +11,8 @@ use super::deferred::Deferred;
 use super::locations::Tables;
 use super::samples::Samples;
 use crate::capture::{self, Capture, host};
-use crate::profile::{Overhead, Profile, Recording, Warning};
+use crate::profile::{Profile, Recording, Warning};
+use crate::worker::Stopping;
 
 /// How long the end of an interval waits for runtimes' names, and that of a recording.
 const WAIT_FOR_RUNTIMES_NANOSECONDS: u64 = 2_000_000_000;
@@ -148,8 +149,8 @@ impl Collector {
         }
     }
 
-    /// Stops sampling, and the workers once they have answered. Returns what they cost.
-    pub fn stop(&mut self, capture: &mut Capture) -> Overhead {
+    /// Stops sampling, and the workers once they have answered.
+    pub fn stop(&mut self, capture: &mut Capture) -> [Stopping; 2] {
         capture.stop();
         let end = capture::now();
         let threads = capture.followed_threads(end);
@@ -163,15 +164,14 @@ impl Collector {
         self.wait_for_runtimes(end);
         self.cgroups.decide(true);
         self.close(end);
-        let naming = self.locations.names.finish();
-        walking.cost() + naming.cost()
+        [walking, self.locations.names.finish()]
     }
 
-    /// After [`Self::stop`], the intervals that are left. The last has the cost of all `workers`.
-    pub fn finish(mut self, workers: Overhead) -> Vec<Profile> {
+    /// After [`Self::stop`], the intervals that are left. The last has the cost of all workers.
+    pub fn finish(mut self, [walking, naming]: [Stopping; 2]) -> Vec<Profile> {
         let mut profiles = self.complete(Duration::ZERO);
         if let Some(Profile { recording, .. }) = profiles.last_mut() {
-            recording.overhead = Some(workers + self.locations.jit.finish());
+            recording.overhead = Some(walking.cost() + naming.cost() + self.locations.jit.finish());
             recording.throttled_seconds = self.throttling.and_then(|(mut throttling, _)| {
                 throttling.update();
                 throttling.seconds()

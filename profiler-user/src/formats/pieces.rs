@@ -22,8 +22,12 @@ impl Piece {
     pub fn set(&mut self, parts: &[&str]) {
         self.length = parts.iter().map(|part| part.len()).sum();
         self.blocks.resize(self.length.div_ceil(BLOCK_BYTES), [0; BLOCK_BYTES]);
-        let bytes = parts.iter().flat_map(|part| part.bytes());
-        self.blocks.as_flattened_mut().iter_mut().zip(bytes).for_each(|(to, byte)| *to = byte);
+        let mut rest = self.blocks.as_flattened_mut();
+        for part in parts {
+            let place;
+            (place, rest) = rest.split_at_mut(part.len());
+            place.copy_from_slice(part.as_bytes());
+        }
     }
 }
 

@@ -35,11 +35,7 @@ pub struct Layout<'a> {
 impl<'a> Layout<'a> {
     /// Neighbours are in the order of their names. Own time comes before callees.
     pub fn of(view: &'a View) -> Self {
-        let mut by_name = Vec::from_iter(view.frames.with_ids());
-        by_name.sort_by_key(|(_, frame)| (&frame.name, frame.kind as u8));
-        let mut ranks = vec![0; by_name.len()];
-        by_name.iter().enumerate().for_each(|(rank, (id, _))| ranks[id.index()] = rank as u32);
-
+        let ranks = view.frames.ranks(|frame| (frame.name.as_str(), frame.kind as u8));
         let (least, mut towers) = ((view.total() as f64 * MIN_WIDTH) as u64, Vec::new());
         // Each stack with the rank of its frame at the level that is being sorted.
         let mut stacks = Vec::from_iter(view.stacks.iter().map(|stack| (None, stack)));

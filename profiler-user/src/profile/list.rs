@@ -57,6 +57,15 @@ impl<T> List<T> {
     pub fn with_ids(&self) -> impl Iterator<Item = (Id<T>, &T)> {
         self.0.iter().enumerate().map(|(index, item)| (Id::at(index), item))
     }
+
+    /// For each item, where it would be if they were sorted by `key`.
+    pub fn ranks<'a, K: Ord>(&'a self, key: impl Fn(&'a T) -> K) -> Vec<u32> {
+        let mut sorted = Vec::from_iter(self.0.iter().map(key).zip(0u32..));
+        sorted.sort_unstable_by(|a, b| a.0.cmp(&b.0));
+        let mut ranks = vec![0; sorted.len()];
+        sorted.iter().zip(0..).for_each(|((_, index), rank)| ranks[*index as usize] = rank);
+        ranks
+    }
 }
 
 impl<T> Default for List<T> {

@@ -123,7 +123,7 @@ impl Recording {
     }
 
     pub fn is_clock(&self) -> bool {
-        self.event_name() == "cpu-clock"
+        matches!(self.event.strip_prefix("cpu-clock").map(str::as_bytes), Some([] | [b':', ..]))
     }
 
     /// Whether all samples have one period, so that counting them is weighting them.

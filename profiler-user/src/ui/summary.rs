@@ -3,7 +3,7 @@
 use super::{Style, styled};
 use crate::profile::summary::{Summary, ratio};
 use crate::profile::text::{count, percent, printable};
-use crate::profile::view::{View, costs};
+use crate::profile::view::{View, hottest};
 use crate::profile::{HandlerKind, Profile, Warning};
 
 const HOTTEST: usize = 5;
@@ -38,12 +38,11 @@ pub fn text(
             );
         }
         let total = view.total();
-        for (rank, cost) in costs(view).iter().take(HOTTEST).filter(|cost| cost.own > 0).enumerate()
-        {
-            let name: String = cost.name.chars().take(100).collect();
+        for (rank, (name, own)) in hottest(view, HOTTEST).into_iter().enumerate() {
+            let name: String = name.chars().take(100).collect();
             row(
                 if rank == 0 { "hottest" } else { "" },
-                format!("{:>6} {name}", share(ratio(cost.own, total))),
+                format!("{:>6} {name}", share(ratio(own, total))),
             );
         }
         let (whole, named) = (share(summary.complete_stacks), share(summary.named_frames));

@@ -4,39 +4,39 @@ mod read;
 
 use std::io::{self, Write};
 
-use indexmap::IndexSet;
 pub use read::read;
 
 use super::pieces::{Piece, Pieces};
-use crate::profile::Id;
-use crate::profile::view::{Frame, View};
+use crate::profile::Interner;
+use crate::profile::view::View;
 
 /// Sorted by the lines' bytes, so that equal views give equal files.
 pub fn write(view: &View, out: &mut dyn Write) -> io::Result<()> {
-    // A frame is one word before another frame, and another at the end of a line.
-    let words_of = |frame: &Frame| [";", ""].map(|end| frame.folded() + end);
-    let of_frames = Vec::from_iter(view.frames.iter().map(words_of));
-    let mut words: IndexSet<&String> = of_frames.iter().flatten().collect();
-    words.sort_unstable();
-    let rank = |word: &String| words.get_index_of(word).unwrap_or_default() as u32;
-    let ranks = Vec::from_iter(of_frames.iter().map(|both| both.each_ref().map(rank)));
-    let line = |frames: &[Id<Frame>]| {
-        let rank =
-            |(level, id): (usize, Id<_>)| ranks[id.index()][usize::from(level + 1 == frames.len())];
-        let mut line = Vec::with_capacity(frames.len());
-        line.extend(view.as_drawn(frames).enumerate().map(rank));
-        line
-    };
-    let mut lines =
-        Vec::from_iter(view.stacks.iter().map(|(frames, weight)| (line(frames), *weight)));
+    let (mut words, mut known) = (Interner::default(), vec![[None; 2]; view.frames.len()]);
+    let mut text = Vec::with_capacity(view.stacks.iter().map(|(frames, _)| frames.len()).sum());
+    for (frames, _) in &view.stacks {
+        for (level, id) in view.as_drawn(frames).enumerate() {
+            // A frame is one word before another frame, and another at the end of a line.
+            let (frame, is_last) = (&view.frames[id], usize::from(level + 1 == frames.len()));
+            let new = || words.intern([&frame.name, frame.suffix(), [";", ""][is_last]].concat());
+            text.push(known[id.index()][is_last].get_or_insert_with(new).index() as u32);
+        }
+    }
+    let words = words.into_list();
+    let ranks = words.ranks(String::as_str);
+    text.iter_mut().for_each(|word| *word = ranks[*word as usize]);
+    let mut rest = &text[..];
+    let line = |(frames, weight): &(Vec<_>, u64)| Some((rest.split_off(..frames.len())?, *weight));
+    let mut lines = Vec::from_iter(view.stacks.iter().filter_map(line));
     lines.sort_unstable();
 
-    let words = Vec::from_iter(words.iter().map(|word| Piece::of(&[word])));
+    let mut pieces = Vec::from_iter(words.iter().map(|_| Piece::default()));
+    words.iter().zip(ranks).for_each(|(word, rank)| pieces[rank as usize].set(&[word]));
     let (mut out, mut end) = (Pieces::new(out), Piece::default());
     for equal in lines.chunk_by(|a, b| a.0 == b.0) {
         let weight: u64 = equal.iter().map(|(_, weight)| weight).sum();
         end.set(&[" ", itoa::Buffer::new().format(weight), "\n"]);
-        out.put(equal[0].0.iter().map(|rank| &words[*rank as usize]).chain([&end]))?;
+        out.put(equal[0].0.iter().map(|rank| &pieces[*rank as usize]).chain([&end]))?;
     }
     out.finish()
 }

@@ -1,5 +1,9 @@
 //! A view as a table of functions.
 
+use std::cmp::Reverse;
+
+use rustc_hash::FxHashMap;
+
 use super::View;
 use crate::profile::Interner;
 
@@ -38,6 +42,32 @@ pub fn costs(view: &View) -> Vec<Cost> {
     }
     costs.sort_by(|a, b| (b.own, b.total, &a.name).cmp(&(a.own, a.total, &b.name)));
     costs
+}
+
+/// The functions with the most weight in their own code, for much less work than [`costs`].
+pub fn hottest(view: &View, at_most: usize) -> Vec<(String, u64)> {
+    let mut own = FxHashMap::<_, u64>::default();
+    for (frames, weight) in &view.stacks {
+        let mut inward = frames.iter().rev().map(|id| &view.frames[*id]);
+        if let Some(frame) = inward.find(|frame| frame.is_code()) {
+            *own.entry([frame.name.as_str(), frame.suffix()]).or_default() += weight;
+        }
+    }
+    let mut own = Vec::from_iter(own.into_iter().map(|(name, weight)| (Reverse(weight), name)));
+    if at_most < own.len() {
+        own.select_nth_unstable(at_most);
+        own.truncate(at_most);
+    }
+    own.sort_unstable();
+    own.into_iter().map(|(Reverse(weight), name)| (name.concat(), weight)).collect()
+}
+
+#[test]
+fn the_hottest_are_those_that_head_the_table() {
+    let view = View::of(&crate::profile::example::mixed(), &Default::default());
+    let table = Vec::from_iter(costs(&view).into_iter().map(|it| (it.name, it.own)));
+    assert_eq!(hottest(&view, 3), table[..3]);
+    assert_eq!(hottest(&view, 99), table[..6]);
 }
 
 #[test]

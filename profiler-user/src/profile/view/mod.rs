@@ -8,7 +8,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::interrupts::Context;
 use super::{Id, List, Profile, Stack, Task, Value};
-pub use costs::costs;
+pub use costs::{costs, hottest};
 use namer::Namer;
 pub use namer::names;
 
@@ -131,7 +131,7 @@ impl Frame {
     }
 
     /// What follows the name in a folded stack.
-    fn suffix(&self) -> &'static str {
+    pub fn suffix(&self) -> &'static str {
         match self.kind {
             Kind::Kernel | Kind::Interrupt => "_[k]",
             Kind::Inlined => "_[i]",
@@ -154,13 +154,13 @@ pub struct View {
 impl View {
     pub fn of(profile: &Profile, options: &Options) -> Self {
         let by_cpu = options.group_by.contains(&Group::Cpu);
-        let mut rows = IndexMap::<_, u64, FxBuildHasher>::default();
+        let mut rows = IndexMap::<_, u64, _>::with_capacity_and_hasher(profile.stacks.len(), FxBuildHasher);
         for row in &profile.rows {
             let key = (row.stack, row.task, row.cpu.filter(|_| by_cpu));
             *rows.entry(key).or_default() += profile.weight_as(options.value, row);
         }
         let mut namer = Namer::new(profile, options);
-        let mut stacks = IndexMap::<_, u64, FxBuildHasher>::default();
+        let mut stacks = IndexMap::<_, u64, _>::with_capacity_and_hasher(rows.len(), FxBuildHasher);
         for ((stack, task, cpu), weight) in rows.into_iter().filter(|(_, weight)| *weight > 0) {
             if let Some(frames) = namer.stack(&profile.stacks[stack], task, cpu) {
                 *stacks.entry(frames).or_default() += weight;
