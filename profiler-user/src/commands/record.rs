@@ -10,13 +10,13 @@ use super::show::{Fallback, Show};
 use super::{Usage, duration};
 use crate::capture::{Counter, host};
 use crate::formats::Format;
-use crate::jit;
 use crate::profile::summary::Summary;
 use crate::profile::view::{Options, View};
 use crate::profile::{Recording, Value};
 use crate::target::{self, User};
 use crate::ui::progress::Progress;
 use crate::ui::{self, Verbosity};
+use crate::{jit, worker};
 
 /// A command may be short, and then only it pays for the samples.
 const COMMAND_HERTZ: u64 = 997;
@@ -126,6 +126,7 @@ async fn record(args: &Args) -> Result<u8> {
             launch()
         }?);
     }
+    worker::take_short_turns();
     notices.iter().for_each(|notice| log::info!("{}", notice.message));
     // A command has the terminal to itself.
     let progress = Progress::new(args.duration, !args.verbosity.quiet && !args.runs_command());

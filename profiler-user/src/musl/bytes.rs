@@ -44,7 +44,7 @@ unsafe fn copy(to: *mut u8, from: *const u8, count: usize) {
                 }
                 write(0, first);
             }
-            ..LONG_BYTES => {
+            33..LONG_BYTES => {
                 let (last, mut at) = (read(count - BLOCK_BYTES), 0);
                 while at < count - BLOCK_BYTES {
                     write(at, read(at));

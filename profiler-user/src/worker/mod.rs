@@ -4,6 +4,7 @@
 mod background;
 mod channel;
 mod queue;
+mod turns;
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -19,6 +20,7 @@ use serde::de::DeserializeOwned;
 
 pub use background::Background;
 pub use queue::{Queue, Stopping};
+pub use turns::take_short_turns;
 
 use crate::profile::Overhead;
 use crate::target::procfs;
@@ -127,6 +129,7 @@ pub fn serve<Q: DeserializeOwned, A: Serialize>(
     mut answer: impl FnMut(Q, Vec<OwnedFd>) -> A,
 ) -> anyhow::Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
+    take_short_turns();
     // Started through /proc/self/exe, it would otherwise be called `exe`.
     rustix::thread::set_name(c"bpfprof")?;
     for (resource, limit) in [(Resource::Data, MAX_HEAP_BYTES), (Resource::Core, 0)] {

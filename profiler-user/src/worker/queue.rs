@@ -20,6 +20,7 @@ impl<Order: Send + 'static, Answer: Send + 'static> Queue<Order, Answer> {
     ) -> Self {
         let ((orders, queue), (done, answers)) = (mpsc::channel(), mpsc::channel());
         let thread = std::thread::spawn(move || {
+            super::take_short_turns();
             let mut answers = queue.into_iter().filter_map(|order| handle(&mut state, order));
             let _ = answers.try_for_each(|answer| done.send(answer));
             drop(done);

@@ -15,6 +15,14 @@ fn a_commands_status_is_passed_on_after_the_profile_is_written() {
 }
 
 #[test]
+fn a_command_is_scheduled_as_it_would_be_without_us() {
+    let own = ["grep", "-E", "^(se.slice|prio|policy) ", "/proc/self/sched"];
+    let folder = scratch();
+    let profiled = succeed(bpfprof(&["--"]).args(own).current_dir(&folder));
+    assert_eq!(profiled, succeed(std::process::Command::new(own[0]).args(&own[1..])));
+}
+
+#[test]
 fn a_command_that_cannot_start_exits_as_a_shell_would() {
     let folder = scratch();
     let run = |arguments: &[&str]| {

@@ -154,7 +154,8 @@ pub struct View {
 impl View {
     pub fn of(profile: &Profile, options: &Options) -> Self {
         let by_cpu = options.group_by.contains(&Group::Cpu);
-        let mut rows = IndexMap::<_, u64, _>::with_capacity_and_hasher(profile.stacks.len(), FxBuildHasher);
+        let mut rows =
+            IndexMap::<_, u64, _>::with_capacity_and_hasher(profile.stacks.len(), FxBuildHasher);
         for row in &profile.rows {
             let key = (row.stack, row.task, row.cpu.filter(|_| by_cpu));
             *rows.entry(key).or_default() += profile.weight_as(options.value, row);
