@@ -9,7 +9,7 @@ use aya_ebpf::maps::{HashMap, PerCpuArray};
 use profiler_ebpf::config::{CgroupIds, Hierarchy, MAX_VERDICTS, verdict};
 use profiler_ebpf::wire::{CgroupRecord, kind};
 
-use crate::kernel::{Loop, Typed, Untyped, now, on_this_cpu};
+use crate::kernel::{Loop, Typed, Untyped, now, on_this_cpu, rolled};
 use crate::{ring, task};
 
 const MAX_DEPTH: u32 = 64;
@@ -80,10 +80,9 @@ fn announce(ids: &CgroupIds) {
     {
         return;
     }
-    if announce_path(announcement, 0, config!(hierarchies[0]))
-        && announce_path(announcement, 1, config!(hierarchies[1]))
-        && announce_path(announcement, 2, config!(hierarchies[2]))
-        && announce_path(announcement, 3, config!(hierarchies[3]))
+    let mut slots = rolled(ids.len());
+    if slots
+        .all(|slot| announce_path(announcement, slot as u8, config!(hierarchies[slot % ids.len()])))
     {
         (announcement.last, announcement.second) = (*ids, second);
     }

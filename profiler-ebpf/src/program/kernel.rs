@@ -21,6 +21,12 @@ pub fn opaque(mut value: usize) -> usize {
     value
 }
 
+/// `0..count`, for a loop that is not unrolled. The time to load a program grows with its length.
+#[inline(always)]
+pub fn rolled(count: usize) -> core::ops::Range<usize> {
+    0..opaque(count)
+}
+
 /// A kernel pointer whose type the verifier knows, so that reading a member is a plain load.
 #[derive(Clone, Copy)]
 pub struct Typed(pub *const u8);

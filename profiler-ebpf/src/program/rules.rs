@@ -9,7 +9,7 @@ use profiler_ebpf::tables::{
 };
 use profiler_ebpf::unwind::{Rule, SKIPPED_FRAME, base};
 
-use crate::kernel::opaque;
+use crate::kernel::{opaque, rolled};
 
 const CACHE_BITS: u32 = 10;
 
@@ -71,7 +71,7 @@ fn look_up(pid: u32, serial: u32, address: u64, rule: &mut Rule) -> bool {
     // SAFETY: the serial is checked again after the region has been read.
     let Some(view) = (unsafe { VIEWS.get(pid) }) else { return false };
     let mut index = 0;
-    for level in (0..MAX_REGIONS.ilog2()).rev() {
+    for level in rolled(MAX_REGIONS.ilog2() as usize).rev() {
         let half = 1 << level;
         index +=
             half & mask_if_at_most(view.regions[opaque(index + half) % MAX_REGIONS].start, address);
@@ -101,7 +101,7 @@ fn in_page(file: u64, offset: u64) -> Option<Rule> {
         (bytemuck::cast_ref(chunk), bytemuck::cast_ref(chunk));
     let row = |index: u32| rows[opaque(4 * first as usize + index as usize) % rows.len()];
     let mut index = 0;
-    for _ in 0..PAGE_BYTES.ilog2() {
+    for _ in rolled(PAGE_BYTES.ilog2() as usize) {
         let half = count / 2;
         index += half & mask_if_at_most(row(index + half)[0].into(), offset % PAGE_BYTES) as u32;
         count -= half;

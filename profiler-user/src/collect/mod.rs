@@ -38,6 +38,8 @@ pub use samples::Keep;
 use samples::Samples;
 
 const CHORE_INTERVAL: Duration = Duration::from_millis(500);
+/// While no process starts, ends or maps code.
+const CALM_CHORE_INTERVAL: Duration = Duration::from_secs(1);
 /// A sample in generated code waits this long at most for its process's names to be read.
 const WAIT_FOR_NAMES_NANOSECONDS: u64 = 1_000_000_000;
 
@@ -91,7 +93,7 @@ pub struct Collector {
     saw_outsider: bool,
     /// Whether the last drain brought more than samples.
     saw_changes: bool,
-    next_chores: Instant,
+    last_chores: Instant,
     intervals: Intervals,
 }
 
@@ -129,7 +131,7 @@ impl Collector {
             saw_unread: false,
             saw_outsider: false,
             saw_changes: true,
-            next_chores: Instant::now() + CHORE_INTERVAL,
+            last_chores: Instant::now(),
             intervals: Intervals::default(),
         };
         collector.scan(capture);
@@ -150,8 +152,9 @@ impl Collector {
     /// map has no times, so it must be read soon after each sample.
     pub fn calm_until(&self) -> Option<Instant> {
         let is_calm = !self.saw_changes && self.generating.is_empty() && self.unread.is_empty();
-        let due = self.cgroups.next_look().map_or(self.next_chores, |it| it.min(self.next_chores));
-        is_calm.then_some(due)
+        let has_chores = self.blind || !self.puzzling.is_empty() || !self.shrunk.is_empty();
+        let due = self.last_chores + if has_chores { CHORE_INTERVAL } else { CALM_CHORE_INTERVAL };
+        is_calm.then(|| self.cgroups.next_look().map_or(due, |it| it.min(due)))
     }
 
     /// Empties the kernel's buffers, and takes in all that nothing earlier can still arrive for.
@@ -176,9 +179,9 @@ impl Collector {
         }
         self.watch_limits();
         self.close_interval();
-        if start >= self.next_chores {
+        if start >= self.last_chores + CHORE_INTERVAL {
             self.do_chores(capture);
-            self.next_chores = start + CHORE_INTERVAL;
+            self.last_chores = start;
         }
     }
 }

@@ -92,7 +92,7 @@ async fn one_core_keeps_up_with_256_cpus() {
         };
         capture.replayed = samples.zip(&mut serials).map(write).collect();
         if tenth % 5 == 4 {
-            collector.next_chores = std::time::Instant::now();
+            collector.last_chores -= super::CHORE_INTERVAL;
         }
         let before = procfs::cpu_seconds(0).unwrap();
         collector.pump(&mut capture);

@@ -1,6 +1,7 @@
 //! The process that reads names from files.
 
 use std::os::fd::OwnedFd;
+use std::time::{Duration, Instant};
 
 use indexmap::IndexMap;
 
@@ -16,6 +17,8 @@ pub const SUBCOMMAND: &str = "symbol-worker";
 const MAX_OPEN_FILES: usize = 64;
 /// Past this much resident memory, only the last file does.
 const CROWDED_BYTES: u64 = 256 << 20;
+/// A quicker answer has taken too little memory to be worth a look.
+const TIME_TO_GROW: Duration = Duration::from_micros(500);
 
 pub fn serve() -> anyhow::Result<()> {
     // The least recently used first.
@@ -24,7 +27,7 @@ pub fn serve() -> anyhow::Result<()> {
 }
 
 fn answer(question: &Question, fds: Vec<OwnedFd>, open: &mut IndexMap<usize, Binary>) -> Reply {
-    let mut fds = fds.into_iter();
+    let (start, mut fds) = (Instant::now(), fds.into_iter());
     let (file, root) = (fds.next(), fds.next().map(Root));
     let before = file.as_ref().and_then(Stamp::of);
     let touched = file.is_some() && before != Some(question.stamp);
@@ -39,7 +42,9 @@ fn answer(question: &Question, fds: Vec<OwnedFd>, open: &mut IndexMap<usize, Bin
     if file.as_ref().and_then(Stamp::of) != before {
         return Err(Unnamed::FileChanged);
     }
-    if procfs::resident_bytes().is_some_and(|bytes| bytes > CROWDED_BYTES) {
+    if start.elapsed() > TIME_TO_GROW
+        && procfs::resident_bytes().is_some_and(|bytes| bytes > CROWDED_BYTES)
+    {
         open.clear();
     } else if open.len() >= MAX_OPEN_FILES {
         open.shift_remove_index(0);

@@ -1,6 +1,7 @@
 //! Small questions to `/proc`. A process may end at any moment, so every answer is optional.
 
 use std::fs;
+use std::io::Read;
 use std::os::fd::OwnedFd;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -21,7 +22,10 @@ fn numbered_entries(folder: &str) -> Vec<u32> {
 
 /// A file that a process may have put any bytes in.
 pub fn read(path: &str) -> Option<String> {
-    Some(String::from_utf8_lossy(&fs::read(path).ok()?).into_owned())
+    // These files claim to be empty, so `fs::read` would start with 32 bytes at a time.
+    let mut bytes = Vec::with_capacity(4096);
+    fs::File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
+    Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
 /// The value of one line of a task's `status` file. `task` is an id or `self`.

@@ -117,7 +117,7 @@ fn a_cpu_that_comes_online_joins_each_time() {
     let offline = Setting::offline(1);
     let recorder = Recorder::start(&["--name", "alpha", "--name", "beta"]);
     let run_on = |cpu, program: String| {
-        // CPUs are looked for twice a second.
+        // CPUs are looked for once a second.
         std::thread::sleep(Duration::from_secs(2));
         Running::start("taskset", &["-c", cpu, &program, "0.5"]).wait();
     };
