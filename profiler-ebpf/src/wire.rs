@@ -30,6 +30,8 @@ pub mod flag {
     pub const IN_HARDIRQ: u8 = 4;
     /// The thread is leaving its CPU, and a [`super::Blocked`] will say for how long.
     pub const OFF_CPU: u8 = 8;
+    /// The innermost user address is the one after the system call that is running.
+    pub const AFTER_SYSTEM_CALL: u8 = 16;
 }
 
 /// Followed by the kernel half's addresses and then the user half's, each innermost first. Our

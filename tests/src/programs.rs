@@ -34,7 +34,7 @@ pub const FRAMES: Program = Program::new(
     "frames.c",
     "-O2 -fomit-frame-pointer -momit-leaf-frame-pointer -pthread",
 );
-pub const NAPS: Program = Program::new("naps", "naps.c", "");
+pub const NAPS: Program = Program::new("naps", "naps.c", "-g");
 pub const BLOCKS: Program = Program::new("blocks", "blocks.c", "-pthread");
 pub const BPF_CHURN: Program = Program::new("bpf_churn", "bpf_churn.c", "");
 pub const FIXED: Program = Program::new("fixed", "fixed.c", "-static");

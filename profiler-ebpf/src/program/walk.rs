@@ -111,6 +111,11 @@ pub fn add_stack(event: Typed, in_kernel: bool, task: Typed, record: &mut Record
 fn user_half(task: Typed, saved: Typed, record: &mut Record) {
     let Some(state) = on_this_cpu(&WALK) else { return };
     state.resume.registers = arch::registers(saved);
+    // An exec, a signal and a restart each move the address while the call is still running.
+    let before = state.resume.registers.pc.wrapping_sub(arch::SYSTEM_CALL.len() as u64);
+    if arch::is_in_system_call(saved) && read_user(before) == Some(arch::SYSTEM_CALL) {
+        record.header.flags |= flag::AFTER_SYSTEM_CALL;
+    }
     state.window.open(Untyped(saved.0 as u64));
     // Stands unless a step fails first.
     record.header.walk_end = WalkEnd::TooDeep as u8;

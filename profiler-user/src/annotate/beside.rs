@@ -4,8 +4,9 @@ use std::time::{Duration, Instant};
 
 use similar::{Algorithm, capture_diff_slices_deadline};
 
-use super::text::{finish, shortened, table, words};
+use super::text::{finish, shortened, words};
 use super::{Annotation, Row};
+use crate::profile::text::columns;
 
 impl Annotation {
     /// The hottest part of each, aligned by their instructions.
@@ -48,7 +49,9 @@ impl Annotation {
             }
         }
         let header = vec![words(",before,instruction,after,instruction")];
-        lines.extend(table([header, shortened(rows, full, 2)].concat(), |column| column % 2 == 1));
+        lines.extend(columns(&[header, shortened(rows, full, 2)].concat(), |column| {
+            column % 2 == 1
+        }));
         finish(lines)
     }
 }

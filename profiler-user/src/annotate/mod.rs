@@ -60,7 +60,7 @@ impl Part {
     fn add(&mut self, address: u64, mut tally: Tally) {
         let index =
             self.rows.partition_point(|row| row.instruction.address <= address).saturating_sub(1);
-        // A system call's address is the one after it, and a fault's is its own.
+        // From the kernel's walker, and in older profiles, a system call's address is the one after it.
         if let Some(before) = index.checked_sub(1).map(|index| &mut self.rows[index])
             && before.instruction.flow == Flow::SystemCall
         {

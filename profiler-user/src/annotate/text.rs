@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::disassemble::{Flow, Target};
 use super::{Annotation, Part, Row, Sources};
 use crate::profile::summary::ratio;
-use crate::profile::text::{count, percent, printable};
+use crate::profile::text::{columns, count, percent, printable};
 
 /// A longer listing shows only this much around each sampled instruction.
 const WHOLE_UP_TO_ROWS: usize = 200;
@@ -13,23 +13,6 @@ const CONTEXT_ROWS: usize = 8;
 const HOTTEST_LINES: usize = 5;
 /// From this share on, an instruction's samples are traced to the one before it.
 const WORTH_BLAME: f64 = 0.05;
-const MAX_COLUMN: usize = 64;
-
-/// Numbers are aligned right.
-pub(super) fn table(rows: Vec<Vec<String>>, is_number: impl Fn(usize) -> bool) -> Vec<String> {
-    let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|it| it.chars().count()).max()
-    };
-    let widths = Vec::from_iter((0..).map_while(width).map(|width| width.min(MAX_COLUMN)));
-    let cell = |(column, (text, width)): (usize, (&String, &usize))| match is_number(column) {
-        true => format!("{text:>width$}"),
-        false => format!("{text:width$}"),
-    };
-    let line = |row: &Vec<String>| {
-        Vec::from_iter(row.iter().zip(&widths).enumerate().map(cell)).join("  ")
-    };
-    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
-}
 
 pub(super) fn words(text: &str) -> Vec<String> {
     text.split(',').map(str::to_owned).collect()
@@ -166,7 +149,7 @@ impl Annotation {
         );
         if hottest.len() > 1 {
             lines.push(String::new());
-            lines.extend(table(hottest, |column| column < 2));
+            lines.extend(columns(&hottest, |column| column < 2));
         }
         for part in &self.parts {
             let mut last_source = String::new();
@@ -193,8 +176,8 @@ impl Annotation {
                     part.title
                 ),
             ]);
-            lines.extend(table(
-                [vec![words("own,calls,address,instruction,source")], rows].concat(),
+            lines.extend(columns(
+                &[vec![words("own,calls,address,instruction,source")], rows].concat(),
                 |column| column < 3,
             ));
         }

@@ -16,12 +16,17 @@ pub struct Btf<'a> {
     /// Where each type starts, by its id less one, and where the last ends.
     starts: Vec<u32>,
     /// The ids of the structs and enums, with the starts of their names, which are quick to search.
-    named: Vec<([u8; 2], u32)>,
+    named: Vec<(u32, u32)>,
     strings: &'a [u8],
 }
 
 fn kind(words: &[u32]) -> u32 {
     words[1] >> 24 & 0x1f
+}
+
+/// A name's first two bytes, in a word: rustc 1.95 miscompiles a `([u8; 2], u32)` that is made in a loop.
+fn start_of(name: &[u8]) -> Option<u32> {
+    name.first_chunk().map(|bytes| u16::from_ne_bytes(*bytes).into())
 }
 
 impl<'a> Btf<'a> {
@@ -43,9 +48,10 @@ impl<'a> Btf<'a> {
                 ENUM | 13 => 2 * members,
                 _ => 0,
             };
-            if matches!(kind(rest), STRUCT | ENUM) {
-                let start = strings.get(rest[0] as usize..).and_then(<[u8]>::first_chunk);
-                named.extend(start.map(|start| (*start, starts.len() as u32)));
+            if matches!(kind(rest), STRUCT | ENUM)
+                && let Some(start) = strings.get(rest[0] as usize..).and_then(start_of)
+            {
+                named.push((start, starts.len() as u32));
             }
             rest = rest.get(3 + extra..)?;
             starts.push((words.len() - rest.len()) as u32);
@@ -68,7 +74,7 @@ impl<'a> Btf<'a> {
         let mut types = self
             .named
             .iter()
-            .filter(|it| Some(&it.0) == name.as_bytes().first_chunk())
+            .filter(|it| Some(it.0) == start_of(name.as_bytes()))
             .filter_map(|it| self.by_id(it.1));
         types.find(|words| kind(words) == wanted && self.is_named(words[0], name))
     }

@@ -24,24 +24,27 @@ const GROWING: [&str; 3] = ["VIEWS", "PAGES", "CGROUPS"];
 pub fn for_kernel(version: Version) -> Vec<u8> {
     let mut bytes = OBJECT.to_vec();
     if version >= MAPS_GROW {
-        GROWING.into_iter().filter_map(flags_of).for_each(|at| bytes[at] |= BPF_F_NO_PREALLOC);
+        flags_of_growing().into_iter().for_each(|at| bytes[at] |= BPF_F_NO_PREALLOC);
     }
     bytes
 }
 
-fn flags_of(map: &str) -> Option<usize> {
-    let elf = object::File::parse(OBJECT).ok()?;
-    let symbol = elf.symbol_by_name(map)?;
-    let (section, _) = elf.section_by_index(symbol.section_index()?).ok()?.file_range()?;
-    Some((section + symbol.address() + FLAGS_OFFSET) as usize)
+fn flags_of_growing() -> [usize; GROWING.len()] {
+    let elf = object::File::parse(OBJECT).expect("the object is ours");
+    let flags_of = |map| {
+        let symbol = elf.symbol_by_name(map)?;
+        let (section, _) = elf.section_by_index(symbol.section_index()?).ok()?.file_range()?;
+        Some((section + symbol.address() + FLAGS_OFFSET) as usize)
+    };
+    GROWING.map(|map| flags_of(map).expect("the object has this map"))
 }
 
 #[test]
 fn maps_grow_only_where_the_kernel_allows_it() {
     const HASH: u32 = 1;
     for (version, expected) in [(Version(6, 0, 19), 0), (Version(6, 1, 0), 1)] {
-        for map in GROWING {
-            let bytes = &for_kernel(version)[flags_of(map).unwrap() - FLAGS_OFFSET as usize..];
+        for (map, at) in GROWING.into_iter().zip(flags_of_growing()) {
+            let bytes = &for_kernel(version)[at - FLAGS_OFFSET as usize..];
             let [kind, .., flags] = bytemuck::pod_read_unaligned::<[u32; 5]>(&bytes[..20]);
             assert_eq!((kind, flags), (HASH, expected), "{map}");
         }

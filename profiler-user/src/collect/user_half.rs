@@ -61,13 +61,16 @@ fn add_frames(
 ) -> Doubt {
     let (header, addresses) = (&sample.header, sample.halves().1);
     let kernel_walked = header.flags & flag::KERNEL_WALKED != 0;
+    let after_system_call = header.flags & flag::AFTER_SYSTEM_CALL != 0;
     let at_kernel_limit = kernel_walked && addresses.len() >= kernel_limit;
     let mut end =
         if at_kernel_limit { WalkEnd::TooDeep } else { WalkEnd::from_wire(header.walk_end) };
     let mut by_tables = header.view != 0 || header.sure_frames != 0;
     let mut ends_in_generated = false;
     for (depth, &address) in addresses.iter().enumerate() {
-        let address = address.wrapping_sub((kernel_walked && depth > 0).into());
+        // A call is charged to itself, and not to what follows it, which may be another function's.
+        let is_after_call = if depth == 0 { after_system_call } else { kernel_walked };
+        let address = address.wrapping_sub(is_after_call.into());
         let region = space.and_then(|space| space.region_at(address));
         // What is not in executable memory is no return address: the walk had left the stack.
         if region.is_none() && depth > 0 && address != SKIPPED_FRAME {

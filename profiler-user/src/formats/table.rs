@@ -3,7 +3,7 @@
 use super::Drawing;
 use crate::profile::compare::{Change, Comparison};
 use crate::profile::summary::ratio;
-use crate::profile::text::{count, percent, printable};
+use crate::profile::text::{columns, count, percent, printable};
 use crate::profile::view::costs;
 
 /// A pull request's comment has little room.
@@ -71,15 +71,10 @@ impl Table {
     }
 
     pub fn text(&self) -> String {
-        let all = || [&self.header].into_iter().chain(&self.rows);
-        let width = |column: usize| all().map(|row| row[column].chars().count()).max().unwrap_or(0);
-        let widths = Vec::from_iter((0..self.header.len() - 1).map(width).chain([0]));
-        let line = |row: &Vec<String>| {
-            Vec::from_iter(row.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}")))
-                .join("  ")
-        };
+        let rows = [std::slice::from_ref(&self.header), &self.rows].concat();
+        let lines = columns(&rows, |column| column + 1 < self.header.len());
         let notes = self.notes.iter().map(|note| printable(note));
-        notes.chain([String::new()]).chain(all().map(line)).map(|line| line + "\n").collect()
+        notes.chain([String::new()]).chain(lines).map(|line| line + "\n").collect()
     }
 
     pub fn markdown(&self) -> String {

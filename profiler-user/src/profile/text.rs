@@ -2,6 +2,8 @@
 
 /// Longer names are cut. Real ones reach a few thousand bytes in template-heavy C++.
 pub const MAX_NAME_BYTES: usize = 8192;
+/// A longer cell does not widen its column.
+const MAX_COLUMN: usize = 64;
 
 /// Whether a terminal, an XML parser or a line reader would act on it.
 fn acts(c: char) -> bool {
@@ -66,6 +68,22 @@ pub fn percent(share: f64) -> String {
         percent if (99.95..100.0).contains(&percent) => ">99.9%".to_owned(),
         percent => format!("{percent:.1}%"),
     }
+}
+
+/// The lines of a table. Numbers are aligned right.
+pub fn columns(rows: &[Vec<String>], is_number: impl Fn(usize) -> bool) -> Vec<String> {
+    let width = |column: usize| {
+        rows.iter().filter_map(|row| row.get(column)).map(|it| it.chars().count()).max()
+    };
+    let widths = Vec::from_iter((0..).map_while(width).map(|width| width.min(MAX_COLUMN)));
+    let cell = |(column, (text, width)): (usize, (&String, &usize))| match is_number(column) {
+        true => format!("{text:>width$}"),
+        false => format!("{text:width$}"),
+    };
+    let line = |row: &Vec<String>| {
+        Vec::from_iter(row.iter().zip(&widths).enumerate().map(cell)).join("  ")
+    };
+    rows.iter().map(|row| line(row).trim_end().to_owned()).collect()
 }
 
 #[cfg(test)]

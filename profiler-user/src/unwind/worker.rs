@@ -2,7 +2,6 @@
 
 use std::os::fd::OwnedFd;
 
-use indexmap::IndexMap;
 use profiler_ebpf::tables::PAGE_BYTES;
 use profiler_ebpf::unwind::Rule;
 use serde::{Deserialize, Serialize};
@@ -11,9 +10,9 @@ use super::compile::Compiler;
 use super::{interpreters, trampolines};
 use crate::process::Stamp;
 use crate::symbols::Image;
+use crate::worker::Parsed;
 
 pub const SUBCOMMAND: &str = "unwind-worker";
-const MAX_OPEN_FILES: usize = 64;
 
 /// The first two come with a descriptor that points at the file.
 #[derive(Serialize, Deserialize)]
@@ -46,8 +45,7 @@ impl Answer {
 }
 
 pub fn serve() -> anyhow::Result<()> {
-    // The least recently used first.
-    let mut open = IndexMap::new();
+    let mut open = Parsed::default();
     crate::worker::serve(|question, fds| {
         answer(question, fds.first(), &mut open).unwrap_or_default()
     })
@@ -56,7 +54,7 @@ pub fn serve() -> anyhow::Result<()> {
 fn answer(
     question: Question,
     file: Option<&OwnedFd>,
-    open: &mut IndexMap<usize, Compiler>,
+    open: &mut Parsed<Compiler>,
 ) -> Option<Answer> {
     match question {
         Question::Trampolines { pid, start } => trampolines::compile(pid, start).map(Answer::of),
@@ -67,13 +65,9 @@ fn answer(
         Question::Page { key, stamp, page } => {
             let file =
                 file.filter(|file| Stamp::of(file).is_some_and(|now| now.is_same_size(stamp)))?;
-            let compiler =
-                open.shift_remove(&key).or_else(|| Compiler::new(Image::open(file).ok()?))?;
+            let compiler = open.take(key).or_else(|| Compiler::new(Image::open(file).ok()?))?;
             let rules = compiler.page(page);
-            if open.len() >= MAX_OPEN_FILES {
-                open.shift_remove_index(0);
-            }
-            open.insert(key, compiler);
+            open.put(key, compiler);
             Some(Answer::of(vec![rules]))
         }
     }

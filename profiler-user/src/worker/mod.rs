@@ -3,6 +3,7 @@
 
 mod background;
 mod channel;
+mod parsed;
 mod queue;
 mod turns;
 
@@ -19,6 +20,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use background::Background;
+pub use parsed::Parsed;
 pub use queue::{Queue, Stopping};
 pub use turns::take_short_turns;
 

@@ -63,9 +63,11 @@ const TO_GRAPH: &str = "tee out.folded | { inferno-flamegraph > out.svg || true;
 /// bpftrace prints `@[kernel stack, user stack, name]: count`, with a line for each frame.
 const FOLD_BPFTRACE: &str = r#"awk '/^@/ {s = ""} /^    / {sub(/\+[0-9]+$/, "", $1); s = $1 ";" s} /\]: [0-9]+$/ {print s "x", $NF}'"#;
 
+/// Without `--no-bpf-event` perf idles for most of a second at its end, and without `-B -N` it reads
+/// its samples twice, for build ids that it does not need here.
 pub fn perf_script(record: &str, script: &str) -> String {
     format!(
-        "perf record -o perf.data -a {record} -- ./timer; perf script -i perf.data {script} | inferno-collapse-perf | {TO_GRAPH}"
+        "perf record --no-bpf-event -B -N -o perf.data -a {record} -- ./timer; perf script -i perf.data {script} | inferno-collapse-perf | {TO_GRAPH}"
     )
 }
 

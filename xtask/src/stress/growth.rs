@@ -41,13 +41,21 @@ fn mebibytes(recorded: &Recorded) -> f64 {
     recorded.figure("overhead/peak_rss_bytes") / f64::from(1 << 20)
 }
 
+/// In MiB, with the number of stacks. A sample that happens to fall in libc has its debug info read,
+/// which is no part of the growth that is measured, so this is the least of several recordings.
+fn least_memory(recordings: usize, bits: &str, options: &[&str]) -> (f64, f64) {
+    let measure = |_| {
+        let recorded = of_stacks(bits, options);
+        (mebibytes(&recorded), recorded.folded.stacks().count() as f64)
+    };
+    (0..recordings).map(measure).min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default()
+}
+
 pub fn memory() -> Outcome {
     let [short, long] =
-        ["6", "60"].map(|seconds| mebibytes(&of_stacks("8", &["-F", "999", "-d", seconds])));
-    let [few, some, many] = ["4", "12", "16"].map(|bits| {
-        let recorded = of_stacks(bits, &["-F", "20000", "-d", "3"]);
-        (mebibytes(&recorded), recorded.folded.stacks().count() as f64)
-    });
+        ["6", "60"].map(|seconds| least_memory(2, "8", &["-F", "999", "-d", seconds]).0);
+    let [few, some, many] =
+        ["4", "12", "16"].map(|bits| least_memory(3, bits, &["-F", "20000", "-d", "3"]));
     let [each_of_some, each_of_many] =
         [some, many].map(|(memory, stacks)| (memory - few.0) * 1024.0 / (stacks - few.1));
     let figures = format!(

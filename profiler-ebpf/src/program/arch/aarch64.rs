@@ -12,9 +12,14 @@ const PSTATE: u32 = 33 * 8;
 pub const SAVED_BYTES: u32 = 32 * 8;
 /// In `struct bpf_perf_event_data`, the period follows the registers.
 pub const PERIOD: u32 = 34 * 8;
+/// In the kernel's own `struct pt_regs`, this follows them and the first argument.
+const SYSTEM_CALL_NUMBER: u32 = 35 * 8;
 
 const PSTATE_LEVEL: u64 = 0xf;
 const PSTATE_32_BIT: u64 = 0x10;
+
+/// `svc 0`
+pub const SYSTEM_CALL: [u8; 4] = [0x01, 0, 0, 0xd4];
 
 pub const NATIVE: Isa = Isa::Arm64;
 /// What a 32-bit task's stack is walked as, if it can be. 32-bit Arm has no one frame layout.
@@ -23,6 +28,11 @@ pub const COMPAT: Option<Isa> = None;
 #[inline(always)]
 pub fn in_user_mode(event: Typed) -> bool {
     event.read::<u64>(PSTATE) & PSTATE_LEVEL == 0
+}
+
+#[inline(always)]
+pub fn is_in_system_call(saved: Typed) -> bool {
+    saved.read::<i32>(SYSTEM_CALL_NUMBER) >= 0
 }
 
 #[inline(always)]
