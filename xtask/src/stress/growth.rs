@@ -41,8 +41,8 @@ fn mebibytes(recorded: &Recorded) -> f64 {
     recorded.figure("overhead/peak_rss_bytes") / f64::from(1 << 20)
 }
 
-/// In MiB, with the number of stacks. A sample that happens to fall in libc has its debug info read,
-/// which is no part of the growth that is measured, so this is the least of several recordings.
+/// In MiB, with the number of stacks. One recording's peak can be 10 MiB above that of others like
+/// it, which would swamp the growth that is measured, so this is the least of several.
 fn least_memory(recordings: usize, bits: &str, options: &[&str]) -> (f64, f64) {
     let measure = |_| {
         let recorded = of_stacks(bits, options);
