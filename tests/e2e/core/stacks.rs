@@ -85,7 +85,8 @@ fn a_stack_past_the_limit_keeps_its_inner_frames_and_says_so() {
 #[test]
 fn the_kernels_walker_serves_where_ours_must_not_run() {
     let shallow = record(&["--kernel-walker", "--", &DEEP.path(), "0.5", "2"]);
-    shallow.folded.only(&["bottom"]).assert_mostly(1.0, &["main", "descend", "descend", "bottom"]);
+    // This walker skips the caller of a function that is in its prologue.
+    shallow.folded.only(&["bottom"]).assert_mostly(0.98, &["main", "descend", "descend", "bottom"]);
     assert_eq!(shallow.folded.under(&["[broken stack]", "bottom"]), 0, "{}", shallow.folded);
     let deep = record(&["--kernel-walker", "--", &DEEP.path(), "0.5", "300"]);
     deep.folded.only(&["bottom"]).assert_mostly(1.0, &["deep", "[truncated]", "descend"]);

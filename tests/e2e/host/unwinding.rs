@@ -133,8 +133,9 @@ fn assert_walk_agrees_with_gdb(command: &mut Command) {
     wait_until("it waits for input", is_asleep);
     let profile = stored::read(&recorder.stop());
 
-    // A frame's address is compared within its page, which loading does not change.
-    let script = "python f = gdb.newest_frame(); first = True\npython exec(\"while f:\\n if f.type() not in (gdb.INLINE_FRAME, gdb.TAILCALL_FRAME): print('frame', (f.pc() - (not first)) % 4096); first = False\\n f = f.older()\")";
+    // A frame's address is compared within its page, which loading does not change. Each lies within
+    // a call, the innermost within a system call, and gdb gives the address after that.
+    let script = "python f = gdb.newest_frame()\npython exec(\"while f:\\n if f.type() not in (gdb.INLINE_FRAME, gdb.TAILCALL_FRAME): print('frame', (f.pc() - 1) % 4096)\\n f = f.older()\")";
     let mut gdb = Command::new("gdb");
     gdb.args([
         "-batch",
