@@ -8,6 +8,7 @@ use object::{Architecture, Object, ObjectKind, ObjectSection, ObjectSymbol};
 use profiler_ebpf::tables::PAGE_BYTES;
 use profiler_ebpf::unwind::{Rule, base};
 
+use super::canvas::Canvas;
 use super::frames::Frames;
 use super::{IS_ARM, JUST_CALLED, go};
 use crate::profile::Segment;
@@ -32,36 +33,6 @@ pub struct Compiler {
     eh_frame: Option<Frames<EhFrame<Section>>>,
     debug_frame: OnceCell<Option<Frames<DebugFrame<Section>>>>,
     go: Option<Go>,
-}
-
-/// The rule of each byte of a page, as an index into `rules`. Later strokes cover earlier ones.
-struct Canvas {
-    rules: Vec<Rule>,
-    bytes: Vec<u32>,
-    /// The addresses of the segment's part of the page, and where in the page that starts.
-    addresses: Range<u64>,
-    first_byte: usize,
-}
-
-impl Canvas {
-    fn part(&mut self, addresses: Range<u64>) -> &mut [u32] {
-        let byte = |address: u64| {
-            (address.clamp(self.addresses.start, self.addresses.end) - self.addresses.start)
-                as usize
-        };
-        let (start, end) =
-            (self.first_byte + byte(addresses.start), self.first_byte + byte(addresses.end));
-        &mut self.bytes[start..end.max(start)]
-    }
-
-    fn paint(&mut self, addresses: Range<u64>, rule: Rule) {
-        let index = self.rules.len() as u32;
-        let part = self.part(addresses);
-        part.fill(index);
-        if !part.is_empty() {
-            self.rules.push(rule);
-        }
-    }
 }
 
 impl Compiler {
@@ -112,9 +83,7 @@ impl Compiler {
 
     /// In order, starting with the page.
     pub fn page(&self, page: u64) -> Vec<Rule> {
-        let bytes = vec![0; PAGE_BYTES as usize];
-        let mut canvas =
-            Canvas { rules: vec![Rule::plain(base::GUESS)], bytes, addresses: 0..0, first_byte: 0 };
+        let mut canvas = Canvas::new();
         let start = page.saturating_mul(PAGE_BYTES);
         for segment in &self.segments {
             let end = segment
@@ -127,24 +96,15 @@ impl Compiler {
             if let (Some(first), Some(code)) =
                 (first, self.image.bytes.get(offsets.start as usize..offsets.end as usize))
             {
-                (canvas.addresses, canvas.first_byte) =
-                    (first..first + code.len() as u64, (offsets.start - start) as usize);
-                self.paint(&mut canvas, code);
+                let addresses = first..first + code.len() as u64;
+                canvas.place(addresses.clone(), (offsets.start - start) as u16);
+                self.paint(&mut canvas, addresses, code);
             }
         }
-        let (mut rules, mut start) = (Vec::<Rule>::new(), 0);
-        for run in canvas.bytes.chunk_by(|a, b| a == b) {
-            let rule = canvas.rules[run[0] as usize];
-            if rules.last().is_none_or(|last| Rule { start: 0, ..*last } != rule) {
-                rules.push(Rule { start, ..rule });
-            }
-            start += run.len() as u16;
-        }
-        rules
+        canvas.into_rules()
     }
 
-    fn paint(&self, canvas: &mut Canvas, code: &[u8]) {
-        let addresses = canvas.addresses.clone();
+    fn paint(&self, canvas: &mut Canvas, addresses: Range<u64>, code: &[u8]) {
         self.known.iter().for_each(|(range, rule)| canvas.paint(range.clone(), *rule));
         if let Some(go) = &self.go {
             go::each_rule(go, &addresses, |range, rule| canvas.paint(range, rule));
@@ -158,10 +118,9 @@ impl Compiler {
         }
         // Up to where the rule changes. With no table at all, that could take in `main`.
         if let Some(entry) = self.start_code.filter(|entry| addresses.contains(entry))
-            && let [first, rest @ ..] = canvas.part(entry..entry.saturating_add(START_CODE_BYTES))
-            && let Some(length) = rest.iter().position(|it| it != first)
+            && let Some(edge) = canvas.first_edge(entry..entry.saturating_add(START_CODE_BYTES))
         {
-            canvas.paint(entry..entry + 1 + length as u64, Rule::plain(base::ROOT));
+            canvas.paint(entry..edge, Rule::plain(base::ROOT));
         }
         for at in
             memchr::memmem::find_iter(code, SIGNAL_RETURN).map(|at| addresses.start + at as u64)

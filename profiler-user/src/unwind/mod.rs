@@ -1,6 +1,7 @@
 //! Keeps the kernel's unwind tables filled, and finishes the walks that the kernel could not.
 //! Tables are compiled only in a worker process. Imports `symbols` and above.
 
+mod canvas;
 mod cfi;
 mod compile;
 mod finisher;

@@ -61,7 +61,7 @@ impl Sources {
         }
         *self.generated.entry((region.start, region.serial)).or_insert_with(|| {
             let answer = self.worker.ask(&Question::Trampolines { pid, start: region.start }, &[]);
-            let pages = Vec::from_iter(answer.iter().flat_map(Answer::pages).map(<[_]>::to_vec));
+            let pages = Vec::from_iter(answer.iter().flat_map(Answer::pages));
             let has_room = self.arenas.len() < MAX_ARENA_KINDS || self.arenas.contains(&pages);
             if pages.len() as u64 != ARENA_BYTES / PAGE_BYTES || !has_room {
                 return generated::PLAIN;
@@ -79,7 +79,7 @@ impl Sources {
         };
         let answer =
             self.ask(id, file, &Question::Page { key: id.index(), stamp: file.stamp, page });
-        answer.pages().next().unwrap_or(&[Rule::plain(base::GUESS)]).to_vec()
+        answer.pages().next().unwrap_or_else(|| vec![Rule::plain(base::GUESS)])
     }
 
     pub fn interpreter(&mut self, region: &Region, file: &File) -> Option<Interpreter> {

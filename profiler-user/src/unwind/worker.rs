@@ -5,6 +5,7 @@ use std::os::fd::OwnedFd;
 use profiler_ebpf::tables::PAGE_BYTES;
 use profiler_ebpf::unwind::Rule;
 use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
 
 use super::compile::Compiler;
 use super::{interpreters, trampolines};
@@ -24,20 +25,20 @@ pub enum Question {
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Answer {
-    /// Each page's rules, as words.
-    pages: Vec<Vec<[u32; 4]>>,
+    /// Each page's rules, as bytes, which are copied whole.
+    pages: Vec<ByteBuf>,
     pub interpreter: Option<interpreters::Found>,
 }
 
 impl Answer {
     fn of(pages: Vec<Vec<Rule>>) -> Self {
-        let pages = pages.iter().map(|rules| bytemuck::cast_slice(rules).to_vec()).collect();
+        let pages = pages.iter().map(|rules| ByteBuf::from(bytemuck::cast_slice(rules))).collect();
         Self { pages, interpreter: None }
     }
 
     /// Up to the first that is not a page's.
-    pub fn pages(&self) -> impl Iterator<Item = &[Rule]> {
-        let pages = self.pages.iter().map(|words| bytemuck::cast_slice::<_, Rule>(words));
+    pub fn pages(&self) -> impl Iterator<Item = Vec<Rule>> {
+        let pages = self.pages.iter().map(|bytes| bytemuck::pod_collect_to_vec::<_, Rule>(bytes));
         pages.take_while(|it| {
             it.len() <= PAGE_BYTES as usize && it.first().is_some_and(|it| it.start == 0)
         })
