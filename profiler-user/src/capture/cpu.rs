@@ -80,6 +80,10 @@ impl Cpu {
         self.ring.is_some()
     }
 
+    pub fn close_ring(&mut self) {
+        self.ring = None;
+    }
+
     pub fn set_sampling(&self, on: bool) {
         self.sampler.iter().for_each(|sampler| sampler.set_enabled(on));
     }

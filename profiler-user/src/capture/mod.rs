@@ -207,6 +207,11 @@ impl Capture {
         self.cpus.values().filter(|cpu| cpu.has_ring()).count() as u64 * u64::from(self.ring_bytes)
     }
 
+    /// Unmaps them, which is quick. No sample can be read after this.
+    pub fn close_rings(&mut self) {
+        self.cpus.values_mut().for_each(Cpu::close_ring);
+    }
+
     pub fn totals(&self) -> Totals {
         let mut totals = Totals::default();
         for (number, counters) in self.program.counters() {

@@ -41,28 +41,29 @@ fn mebibytes(recorded: &Recorded) -> f64 {
     recorded.figure("overhead/peak_rss_bytes") / f64::from(1 << 20)
 }
 
-/// In MiB, with the number of stacks. One recording's peak can be 10 MiB above that of others like
-/// it, which would swamp the growth that is measured, so this is the least of several.
-fn least_memory(recordings: usize, bits: &str, options: &[&str]) -> (f64, f64) {
-    let measure = |_| {
+/// The least of several recordings, in MiB, with its number of stacks; and the most over the least.
+fn memory_of(recordings: usize, bits: &str, options: &[&str]) -> (f64, f64, f64) {
+    let mut all = Vec::from_iter((0..recordings).map(|_| {
         let recorded = of_stacks(bits, options);
         (mebibytes(&recorded), recorded.folded.stacks().count() as f64)
-    };
-    (0..recordings).map(measure).min_by(|a, b| a.0.total_cmp(&b.0)).unwrap_or_default()
+    }));
+    all.sort_by(|a, b| a.0.total_cmp(&b.0));
+    (all[0].0, all[0].1, all[recordings - 1].0 / all[0].0)
 }
 
 pub fn memory() -> Outcome {
     let [short, long] =
-        ["6", "60"].map(|seconds| least_memory(2, "8", &["-F", "999", "-d", seconds]).0);
+        ["6", "60"].map(|seconds| memory_of(2, "8", &["-F", "999", "-d", seconds]).0);
     let [few, some, many] =
-        ["4", "12", "16"].map(|bits| least_memory(3, bits, &["-F", "20000", "-d", "3"]));
+        ["4", "12", "16"].map(|bits| memory_of(5, bits, &["-F", "20000", "-d", "3"]));
     let [each_of_some, each_of_many] =
-        [some, many].map(|(memory, stacks)| (memory - few.0) * 1024.0 / (stacks - few.1));
+        [some, many].map(|(memory, stacks, _)| (memory - few.0) * 1024.0 / (stacks - few.1));
+    let spread = few.2.max(some.2).max(many.2);
     let figures = format!(
-        "{short:.0} MiB for 6 s and {long:.0} MiB for 60 s; {each_of_some:.1} KiB a stack for {} stacks and {each_of_many:.1} KiB for {}",
+        "{short:.0} MiB for 6 s and {long:.0} MiB for 60 s; {each_of_some:.1} KiB a stack for {} stacks and {each_of_many:.1} KiB for {}; like recordings differ by {spread:.2} times",
         some.1, many.1
     );
-    (long <= 1.2 * short && each_of_many <= 1.2 * each_of_some, figures)
+    (long <= 1.2 * short && each_of_many <= 1.2 * each_of_some && spread <= 1.2, figures)
 }
 
 pub fn limit() -> Outcome {

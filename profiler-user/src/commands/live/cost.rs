@@ -21,8 +21,9 @@ impl Meter {
         Self { own: [own_peak(); 2], counted_twice: ring_bytes }
     }
 
-    /// Just before the rings are closed.
-    pub fn note_closing(&mut self) {
+    /// Not before: a page touched in between would make a peak that holds the rings twice pass for
+    /// one of drawing.
+    pub fn note_closed_rings(&mut self) {
         self.own[1] = own_peak();
     }
 

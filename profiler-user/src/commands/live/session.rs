@@ -166,8 +166,9 @@ impl Session {
             .iter_mut()
             .for_each(|it| describe(it, &self.recording, &self.capture, &mut self.reported));
         log::debug!("{:?}", self.reported);
-        meter.note_closing();
-        let capture = self.capture;
+        let mut capture = self.capture;
+        capture.close_rings();
+        meter.note_closed_rings();
         // Closing events and maps waits for other CPUs, which drawing need not.
         let _ = std::thread::Builder::new().spawn(move || drop(capture));
         (profiles, meter)
