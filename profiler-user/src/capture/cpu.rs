@@ -92,11 +92,17 @@ impl Cpu {
         self.earlier_count + self.sampler.as_ref().map_or(0, |sampler| sampler.read().count)
     }
 
-    pub fn drain(&mut self, take: &mut impl FnMut(u64, Event)) {
+    /// Reads all that was there at the start, but stops after `ring_bytes`: a ring that fills as fast
+    /// as it is read would otherwise hold us for ever.
+    pub fn drain(&mut self, ring_bytes: u32, take: &mut impl FnMut(u64, Event)) {
         if let Some((sideband, _)) = &mut self.sideband {
             sideband.drain(take);
         }
-        while let Some(record) = self.ring.as_mut().and_then(|(ring, _)| ring.next()) {
+        let mut left = ring_bytes as usize;
+        while left > 0
+            && let Some(record) = self.ring.as_mut().and_then(|(ring, _)| ring.next())
+        {
+            left = left.saturating_sub(record.len());
             if let Some((time, event)) = event::from_ring(self.number, &record, &mut self.preamble)
             {
                 take(time, event);

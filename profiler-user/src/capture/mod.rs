@@ -169,7 +169,7 @@ impl Capture {
 
     /// Passes on all that has arrived, in order for each buffer but not across them.
     pub fn drain(&mut self, mut take: impl FnMut(u64, Event)) {
-        self.cpus.values_mut().for_each(|cpu| cpu.drain(&mut take));
+        self.cpus.values_mut().for_each(|cpu| cpu.drain(self.ring_bytes, &mut take));
         #[cfg(test)]
         for (cpu, record) in &self.replayed {
             event::from_ring(*cpu, record, &mut <_>::default())
