@@ -42,10 +42,9 @@ fn timed_and_sampled_softirq_shares_agree() {
     let timed = figure("seconds") / 4.0;
     let sampled = recorded.folded.share_under(&["[softirq]", "NET_RX"]);
     println!("NET_RX: {timed:.3} timed, {sampled:.3} sampled");
-    assert!(
-        (timed / sampled - 1.0).abs() < bpfprof_tests::bound(0.2, 0.7),
-        "{timed} against {sampled}"
-    );
+    // An emulated timer does not fall evenly on the code, so a guest shows only the order of size.
+    let allowed = bpfprof_tests::bound(0.8, 0.3)..bpfprof_tests::bound(1.2, 4.0);
+    assert!(allowed.contains(&(timed / sampled)), "{timed} against {sampled}");
     assert!(
         figure("count") > 1000.0
             && figure("longest_seconds") >= figure("seconds") / figure("count")

@@ -138,7 +138,13 @@ fn a_softirq_on_an_idle_cpu_counts_though_the_idle_loop_does_not() {
     // Packet steering has the idle CPU 1 receive what CPU 0 sends.
     let _steering = Setting::new("/sys/class/net/lo/queues/rx-0/rps_cpus", "2");
     let _sender = Running::start("taskset", &["-c", "0", &UDP.path(), "600"]);
-    let recorded = record(&["-d", "2", "-F", "499", "--cpu", "1"]);
+    // On CPU 1, bpfprof itself could keep it from being idle.
+    let on_cpu_0 = |arguments| {
+        let mut command = plain("taskset");
+        command.args(["-c", "0"]).arg(binary());
+        Recorder::start_with(command, arguments).wait()
+    };
+    let recorded = on_cpu_0(&["-d", "2", "-F", "499", "--cpu", "1"]);
     assert_eq!(recorded.folded.under(&["swapper"]), 0);
     let on_idle = recorded.view(&["--interrupts", "inline"]).under(&["swapper"]);
     assert!(
@@ -147,7 +153,8 @@ fn a_softirq_on_an_idle_cpu_counts_though_the_idle_loop_does_not() {
         recorded.folded
     );
     assert!(
-        record(&["-d", "1", "--cpu", "1", "--idle"]).folded.under(&["swapper", "do_idle_[k]"]) > 0
+        on_cpu_0(&["-d", "1", "--cpu", "1", "--idle"]).folded.under(&["swapper", "do_idle_[k]"])
+            > 0
     );
 }
 
