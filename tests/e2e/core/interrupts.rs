@@ -42,7 +42,7 @@ fn timed_and_sampled_softirq_shares_agree() {
     let timed = figure("seconds") / 4.0;
     let sampled = recorded.folded.share_under(&["[softirq]", "NET_RX"]);
     println!("NET_RX: {timed:.3} timed, {sampled:.3} sampled");
-    // An emulated timer does not fall evenly on the code, so a guest shows only the order of size.
+    // Under emulation the ratio can reach 2.6, perhaps since the timer falls unevenly on the code.
     let allowed = bpfprof_tests::bound(0.8, 0.3)..bpfprof_tests::bound(1.2, 4.0);
     assert!(allowed.contains(&(timed / sampled)), "{timed} against {sampled}");
     assert!(
