@@ -34,7 +34,8 @@ fn the_sample_count_is_the_rate_times_the_cpu_time() {
 
 #[test]
 fn system_calls_stand_in_the_kernel_tower_under_their_callers() {
-    let recorded = record(&["--", &SYSCALLS.path(), "2"]);
+    // An emulated PMU's late interrupts land where a system call starts or ends, and skew the split.
+    let recorded = record(&["-e", "cpu-clock", "--", &SYSCALLS.path(), "2"]);
     let split = recorded.view(&["--split", "--interrupts", "hide"]).only(&["main"]);
     let samples = recorded.samples();
     assert_share(
