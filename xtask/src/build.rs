@@ -40,6 +40,8 @@ pub struct Static {
     pub tests: PathBuf,
 }
 
+const BUILD_BINARY: &str = "build --release --package bpfprof";
+
 /// Asks cargo only the first time, so that a later call never waits for another build.
 pub fn statically(architecture: Architecture) -> Result<Static> {
     static BUILT: [OnceLock<Static>; 2] = [const { OnceLock::new() }; 2];
@@ -47,41 +49,48 @@ pub fn statically(architecture: Architecture) -> Result<Static> {
     if let Some(built) = built.get() {
         return Ok(built.clone());
     }
-    let binary = executable(&mut for_musl("build --release --package bpfprof", architecture)?)?;
+    let binary = executable(&mut for_musl(BUILD_BINARY, &[architecture])?)?;
     let tests = executable(&mut for_musl(
         "test --no-run --package bpfprof-tests --test e2e",
-        architecture,
+        &[architecture],
     )?)?;
     Ok(built.get_or_init(|| Static { binary, tests }).clone())
 }
 
+/// Our own crate takes minutes on one core, so the architectures are quicker side by side.
+pub fn statically_for_all() -> Result<()> {
+    for_musl(BUILD_BINARY, &Architecture::ALL)?.run()?;
+    Architecture::ALL.into_iter().try_for_each(|architecture| statically(architecture).map(drop))
+}
+
 /// The only C, in the TLS library, needs no libc, so the GNU compiler and Rust's own linker serve.
-fn for_musl(words: &str, architecture: Architecture) -> Result<Command> {
-    let target = architecture.static_target();
-    install::rustup("target", &[&target])?;
-    let compiler = format!("{}-linux-gnu-gcc", architecture.gnu());
-    let package = format!("gcc-{}-linux-gnu", architecture.gnu().replace('_', "-"));
-    install::packages(&[
-        (&compiler, &package),
-        ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
-    ])?;
+fn for_musl(words: &str, architectures: &[Architecture]) -> Result<Command> {
     let linking =
         ["-Clinker=rust-lld", "-Clink-arg=-zpack-relative-relocs", "-Clink-arg=--icf=safe"];
     let remaps = remap_flags()?;
     let flags = [&linking.map(String::from)[..], &remaps].concat();
-    let mut command = cargo(words);
-    command
-        .args(["--locked", "--target", &target])
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
     let maps = remaps.join(" ").replace("--remap-path-prefix", "-ffile-prefix-map");
-    command
-        .env(format!("CC_{target}"), compiler)
-        .env(format!("CFLAGS_{target}"), maps + " -U_FORTIFY_SOURCE");
+    let mut command = cargo(words);
+    command.arg("--locked").env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    for architecture in architectures {
+        let target = architecture.static_target();
+        install::rustup("target", &[&target])?;
+        let compiler = format!("{}-linux-gnu-gcc", architecture.gnu());
+        let package = format!("gcc-{}-linux-gnu", architecture.gnu().replace('_', "-"));
+        install::packages(&[
+            (&compiler, &package),
+            ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
+        ])?;
+        command
+            .args(["--target", &target])
+            .env(format!("CC_{target}"), compiler)
+            .env(format!("CFLAGS_{target}"), format!("{maps} -U_FORTIFY_SOURCE"));
+    }
     Ok(command)
 }
 
 pub fn optimized_unit_tests() -> Result<PathBuf> {
-    executable(&mut for_musl("test --release --no-run --package bpfprof", Architecture::NATIVE)?)
+    executable(&mut for_musl("test --release --no-run --package bpfprof", &[Architecture::NATIVE])?)
 }
 
 pub fn release() -> Result<PathBuf> {

@@ -77,13 +77,11 @@ impl Args {
         }
     }
 
-    fn guests(&self, architecture: Architecture) -> Result<()> {
+    fn guests(&self) -> Result<()> {
         let filters = if self.guest.is_some() { &self.filters[..] } else { &[] };
         let named = |guest: &&Guest| self.guest.as_ref().is_none_or(|name| name == guest.name);
-        let mut chosen =
-            GUESTS.iter().filter(named).filter(|guest| guest.architecture == architecture);
         if self.wants(Part::Guests) {
-            chosen.try_for_each(|guest| guest.test(filters))
+            GUESTS.iter().filter(named).try_for_each(|guest| guest.test(filters))
         } else {
             Ok(())
         }
@@ -116,25 +114,18 @@ pub fn run(args: &Args) -> Result<()> {
     }
     let boots_all = args.wants(Part::Guests) && args.guest.is_none();
     if boots_all {
-        build::statically(Architecture::X86_64)?;
+        build::statically_for_all()?;
     }
     // A guest leaves most of a core idle, which is enough for all that only needs the compiler.
-    let (building_for_arm, built_for_arm) = std::sync::mpsc::channel::<()>();
     std::thread::scope(|scope| {
-        let compiling = scope.spawn(move || {
+        let compiling = scope.spawn(|| {
             if boots_all {
                 // This thread's children inherit its priority.
                 rustix::process::nice(19)?;
-                build::statically(Architecture::Arm64)?;
             }
-            drop(building_for_arm);
             with_the_compiler(args)
         });
-        let booted = args.guests(Architecture::X86_64).and_then(|()| {
-            let _ = built_for_arm.recv();
-            args.guests(Architecture::Arm64)
-        });
-        booted.and(compiling.join().expect("a failed step is an error"))
+        args.guests().and(compiling.join().expect("a failed step is an error"))
     })?;
     if args.wants(Part::Host) {
         on_host()?.args(["--skip", "guest::", "--skip", "packages::"]).args(&args.filters).run()?;
