@@ -17,6 +17,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 pub fn build() -> Result<PathBuf> {
     let dist = target_dir().join("dist");
     fs::create_dir_all(&dist)?;
+    build::statically_for_all()?;
     let native = build::statically(Architecture::NATIVE)?.binary;
     for architecture in Architecture::ALL {
         let work = tempfile::tempdir_in(&dist)?;
