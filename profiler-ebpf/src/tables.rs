@@ -14,10 +14,14 @@ pub const MAX_PAGES: u32 = 8192;
 pub const MAX_VIEWS: u32 = 512;
 pub const MAX_REGIONS: usize = 64;
 
+/// A key of the `PAGES` map has a file's number in this many bits, which no agent lives to use up.
+/// The other bits number the pages of 256 GiB.
+pub const FILE_BITS: u32 = 40;
+
 /// A key of the `PAGES` map.
 #[inline(always)]
 pub fn page_key(file: u64, file_offset: u64) -> u64 {
-    file << 32 | (file_offset / PAGE_BYTES) & 0xffff_ffff
+    file << (64 - FILE_BITS) | (file_offset / PAGE_BYTES) & (u64::MAX >> FILE_BITS)
 }
 
 /// Where in its page a rule begins to hold, and how many slots before the page's rows that rule is.
@@ -41,7 +45,7 @@ pub struct Region {
 pub mod generated {
     pub const PLAIN: u64 = 0;
     /// It calls native code on another stack than its own, as Erlang's does.
-    pub const ON_OWN_STACK: u64 = 0xffff_ffff;
+    pub const ON_OWN_STACK: u64 = (1 << super::FILE_BITS) - 1;
 }
 
 /// The interpreters whose frames the program can walk.
@@ -73,9 +77,9 @@ pub struct View {
     pub stamp: u64,
     /// When the view was taken, counted in mappings. Samples carry it, since a mapping can also be
     /// replaced by one of the same size.
-    pub serial: u32,
+    pub serial: u64,
     /// Nonzero if the process has no other regions.
-    pub is_whole: u32,
+    pub is_whole: u64,
     pub interpreter: Interpreter,
     /// In order, and then filled with ones that start at the top of memory.
     pub regions: [Region; MAX_REGIONS],

@@ -18,6 +18,8 @@ pub mod kind {
     pub const STACK: u8 = 4;
     pub const INTERPRETED: u8 = 5;
     pub const BLOCKED: u8 = 6;
+    /// A thread's last [`super::Blocked`], which has its final totals.
+    pub const THREAD_EXIT: u8 = 7;
 }
 
 /// Bits of [`SampleHeader::flags`].
@@ -48,9 +50,9 @@ pub struct SampleHeader {
     pub kernel_frames: u16,
     pub user_frames: u16,
     /// The [`crate::tables::View::serial`] that the walk went by, or 0.
-    pub view: u32,
+    pub view: u64,
     /// How many user frames were found before a frame pointer first had to be trusted, or 0.
-    pub sure_frames: u32,
+    pub sure_frames: u64,
     /// Nanoseconds on `CLOCK_MONOTONIC`.
     pub time: u64,
     pub period: u64,
@@ -206,6 +208,9 @@ pub struct Counters {
     /// Samples that passed the filter and found no room.
     pub dropped: u64,
     pub logged_drops: u64,
+    /// Records other than samples that found no room: copies of stacks, interpreters' frames, times
+    /// off the CPU and the paths of cgroups.
+    pub lost_records: u64,
     /// Switches of threads for which `THREADS` had no room.
     pub unfollowed: u64,
     /// Nonzero while a switch is using the scratch memory that samples use.

@@ -10,22 +10,27 @@ mod core {
     mod off_cpu;
     mod stacks;
     mod targets;
+    mod threads;
     mod unwinding;
 }
 
 mod host {
     mod agent;
+    mod agent_folders;
     mod annotate;
     mod command;
     mod comparing;
+    mod container_state;
     mod debug_files;
     mod debuginfod;
     mod endings;
     mod events;
+    mod growth;
     mod hostile_files;
     mod inside_container;
     mod interrupts;
     mod jit;
+    mod limits;
     mod mappings;
     mod names;
     mod off_cpu;
@@ -33,10 +38,14 @@ mod host {
     mod other_tools;
     mod outputs;
     mod page;
+    mod privilege;
+    mod proxies;
     mod refusals;
     mod report;
     mod runtimes;
+    mod sandbox;
     mod servers;
+    mod signals;
     mod stored;
     mod top;
     mod unwinding;

@@ -15,13 +15,18 @@ func leaf(value int) int { return value + 1 }
 func brief(value int) int { return leaf(value) * leaf(value+1) }
 
 //go:noinline
+func inClock() {
+	for start := time.Now(); time.Since(start) < time.Second/2; {
+	}
+}
+
+//go:noinline
 func inC() { C.c_work() }
 
 func main() {
 	for round := 0; round < 100000000; round++ {
 		brief(round)
 	}
-	for start := time.Now(); time.Since(start) < time.Second/2; {
-	}
+	inClock()
 	inC()
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 use prost::Message;
 use rustix::process::Signal;
 
+use crate::disk::SmallDisk;
 use crate::programs::ALPHA;
 use crate::pyroscope::{DOWN, Server, proto};
 use crate::{Running, running, scratch, wait_until};
@@ -22,9 +23,6 @@ impl Agent {
     /// `command` is bpfprof. Returns once it is sampling.
     pub fn start(mut command: Command, arguments: &[&str]) -> Self {
         command.args(["agent", "--metrics", "127.0.0.1:0"]).args(arguments);
-        for proxy in ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY"] {
-            command.env_remove(proxy).env_remove(proxy.to_lowercase());
-        }
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
         let (mut messages, mut text) =
             (BufReader::new(child.stderr.take().unwrap()), String::new());
@@ -119,4 +117,38 @@ pub fn survive_outage(binary: &Path, interval: &str, outage: Duration) -> usize 
         "{taken:?}"
     );
     finished.len()
+}
+
+/// Fills a small disk with a spool during an outage, and then starts an agent on it while the server is
+/// up. Returns how many intervals were spooled, and how many of those the server then got.
+pub fn drain_full_disk() -> (usize, usize) {
+    let (server, folder, target) =
+        (Server::start(), scratch(), Running::start(&ALPHA.path(), &["600"]));
+    let disk = SmallDisk::mount(folder.path(), "24k");
+    let options = [
+        "--interval",
+        "200ms",
+        "-F",
+        "99",
+        "-p",
+        &target.pid(),
+        "--push",
+        &server.url,
+        "--spool-dir",
+        &disk.path,
+    ];
+    let start = || Agent::start(crate::bpfprof(&[]), &options);
+    server.answer_with(503);
+    let first = start();
+    wait_until("the disk is full", || {
+        first.metric("bpfprof_dropped_intervals_total{reason=\"disk\"}") > 0.0
+    });
+    let spooled = first.metric("bpfprof_spooled_intervals") as usize;
+    drop(first);
+    server.answer_with(200);
+    let restart = std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos() as i64;
+    let second = start();
+    wait_until("a new interval arrives", || server.taken().iter().any(|time| *time > restart));
+    second.stop();
+    (spooled, server.taken().iter().filter(|time| **time < restart).count())
 }

@@ -15,12 +15,50 @@ pub struct Program {
     pub name: &'static str,
     source: &'static str,
     flags: &'static str,
+    pub go: Go,
+}
+
+/// Go's compilers differ in what they inline and how they lay code out, so its tests run with two.
+#[derive(Clone, Copy, Debug)]
+pub enum Go {
+    /// Debian's.
+    Old,
+    /// conda-forge's, at the version that `cargo xtask test` pins.
+    New,
+}
+
+impl Go {
+    pub const BOTH: [Self; 2] = [Self::Old, Self::New];
+
+    pub fn path(self) -> String {
+        match self {
+            Self::Old => "/usr/lib/go/bin/go".into(),
+            Self::New => crate::within(target_dir(), "go/bin/go"),
+        }
+    }
+
+    pub fn command(self) -> Command {
+        let mut command = Command::new(self.path());
+        command.env("GOCACHE", target_dir().join("test-programs/go-cache")).env_remove("GOROOT");
+        command.envs([
+            ("GOPROXY", "off"),
+            ("GOFLAGS", ""),
+            ("CGO_ENABLED", "1"),
+            ("CC", "gcc"),
+            ("CXX", "g++"),
+        ]);
+        command
+    }
 }
 
 impl Program {
     /// `flags` come after the defaults, which keep frame pointers in every function.
     pub const fn new(name: &'static str, source: &'static str, flags: &'static str) -> Self {
-        Self { name, source, flags }
+        Self { name, source, flags, go: Go::Old }
+    }
+
+    pub const fn built_by(self, go: Go) -> Self {
+        Self { go, ..self }
     }
 }
 
@@ -44,6 +82,8 @@ pub const BETA: Program = Program::new("beta", "hot.c", "-static -DHOT=beta_work
 pub const GAMMA: Program = Program::new("gamma", "hot.c", "-static -DHOT=gamma_work");
 
 pub const CROWD: Program = Program::new("crowd", "crowd.c", "-pthread");
+pub const CHURN: Program = Program::new("churn", "churn.c", "-pthread");
+pub const JIT: Program = Program::new("jit", "jit.c", "");
 pub const MIX: Program = Program::new("mix", "mix.c", "");
 pub const INLINED: Program = Program::new("inlined", "inlined.c", "-g");
 pub const TRICKS: Program = Program::new("tricks", "tricks.c", "-pthread");
@@ -54,20 +94,23 @@ pub const OTHER_PLUGIN: Program =
 
 /// Every program that a test in a guest uses.
 pub const FOR_GUESTS: &[Program] = &[
-    SHARES, SYSCALLS, DEEP, UDP, FAMILY, FRAMES, NAPS, BLOCKS, BPF_CHURN, FIXED, ALPHA, BETA, GAMMA,
+    SHARES, SYSCALLS, DEEP, UDP, FAMILY, FRAMES, NAPS, BLOCKS, BPF_CHURN, FIXED, ALPHA, BETA,
+    GAMMA, CHURN,
 ];
 
 impl Program {
     pub fn path(self) -> String {
-        static BUILT: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+        static BUILT: Mutex<BTreeSet<PathBuf>> = Mutex::new(BTreeSet::new());
         let prebuilt = std::env::var_os(PREBUILT_VARIABLE).map(PathBuf::from);
-        let folder = prebuilt.clone().unwrap_or(target_dir().join("test-programs"));
+        let own = if matches!(self.go, Go::Old) { "test-programs" } else { "test-programs/new-go" };
+        let folder = prebuilt.clone().unwrap_or(target_dir().join(own));
+        let path = folder.join(self.name);
         let mut built = BUILT.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        if prebuilt.is_none() && !built.contains(self.name) {
+        if prebuilt.is_none() && !built.contains(&path) {
             self.build(std::env::consts::ARCH, &folder);
-            built.insert(self.name);
+            built.insert(path.clone());
         }
-        folder.join(self.name).to_str().unwrap().to_owned()
+        path.to_str().unwrap().to_owned()
     }
 
     pub fn build(self, architecture: &str, folder: &Path) {
@@ -84,8 +127,8 @@ impl Program {
             Some("c") => gnu("gcc"),
             Some("cpp") => gnu("g++"),
             Some("go") => {
-                let mut command = Command::new("go");
-                command.arg("build").env("GOCACHE", folder.join("go-cache")).env("GOPROXY", "off");
+                let mut command = self.go.command();
+                command.arg("build");
                 command
             }
             _ => {

@@ -40,6 +40,9 @@ pub fn plain(program: impl AsRef<std::ffi::OsStr>) -> Command {
     for variable in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "DEBUGINFOD_URLS"] {
         command.env_remove(variable);
     }
+    for proxy in ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"] {
+        command.env_remove(proxy).env_remove(proxy.to_lowercase());
+    }
     // SAFETY: setting a disposition is safe between fork and exec. Under nohup it would be ignored.
     unsafe {
         command.pre_exec(|| {
@@ -93,12 +96,31 @@ impl Recorder {
             .stderr(Stdio::piped())
             .spawn()
             .unwrap();
-        let (mut messages, mut earlier_messages) =
-            (BufReader::new(child.stderr.take().unwrap()), String::new());
-        while !earlier_messages.contains("sampling has started") {
-            assert!(messages.read_line(&mut earlier_messages).unwrap() > 0, "{earlier_messages}");
+        let messages = BufReader::new(child.stderr.take().unwrap());
+        let mut recorder =
+            Self { child, messages, earlier_messages: String::new(), folder: Some(folder) };
+        recorder.wait_for_message("sampling has started");
+        recorder
+    }
+
+    /// Returns once it has printed a line that has `words`.
+    #[track_caller]
+    pub fn wait_for_message(&mut self, words: &str) {
+        while !self.earlier_messages.contains(words) {
+            let length = self.messages.read_line(&mut self.earlier_messages).unwrap();
+            assert!(length > 0, "no {words} in {}", self.earlier_messages);
         }
-        Self { child, messages, earlier_messages, folder: Some(folder) }
+    }
+
+    /// The pids of its children that run this worker.
+    pub fn workers(&self, subcommand: &str) -> Vec<String> {
+        let read = |path: PathBuf| std::fs::read_to_string(path).unwrap_or_default();
+        let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
+        let children =
+            String::from_iter(threads.flatten().map(|it| read(it.path().join("children"))));
+        let is_worker =
+            |pid: &&str| read(format!("/proc/{pid}/cmdline").into()).contains(subcommand);
+        children.split_whitespace().filter(is_worker).map(str::to_owned).collect()
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -163,6 +185,10 @@ impl Recorded {
     pub fn figure(&self, path: &str) -> f64 {
         let value = self.summary.pointer(&format!("/{path}")).and_then(Value::as_f64);
         value.unwrap_or_else(|| panic!("no {path} in {}", self.summary))
+    }
+
+    pub fn mebibytes(&self) -> f64 {
+        self.figure("overhead/peak_rss_bytes") / f64::from(1 << 20)
     }
 
     pub fn samples(&self) -> u64 {

@@ -11,30 +11,36 @@ use crate::install::{self, Need};
 use crate::shell::{Run, as_root, cargo, command, workspace};
 use crate::{build, dist, ebpf};
 
+/// The tests know what these versions do, so they take them from Debian and not from the caller's path.
+const SYSTEM_PATH: &str = "/usr/lib/jvm/default-java/bin:/usr/sbin:/usr/bin:/sbin:/bin";
+
 const HOST_NEEDS: &[Need] = &[
-    ("gcc", "gcc"),
-    ("g++", "g++"),
-    ("runc", "runc"),
-    ("go", "golang-go"),
-    ("script", "bsdutils"),
-    ("perf", "linux-perf"),
-    ("llvm-symbolizer", "llvm"),
-    ("debuginfod", "debuginfod"),
-    ("dwz", "dwz"),
-    ("chromium", "chromium"),
-    ("gdb", "gdb"),
+    ("/usr/bin/gcc", "gcc"),
+    ("/usr/bin/g++", "g++"),
+    ("/usr/sbin/runc", "runc"),
+    ("/usr/lib/go/bin/go", "golang-go"),
+    ("/usr/bin/script", "bsdutils"),
+    ("/usr/bin/perf", "linux-perf"),
+    ("/usr/bin/llvm-symbolizer", "llvm"),
+    ("/usr/bin/debuginfod", "debuginfod"),
+    ("/usr/bin/dwz", "dwz"),
+    ("/usr/bin/chromium", "chromium"),
+    ("/usr/bin/gdb", "gdb"),
     ("/usr/bin/python3", "python3"),
-    ("redis-server", "redis-server"),
-    ("nginx", "nginx-light"),
-    ("wrk", "wrk"),
-    ("pgbench", "postgresql"),
-    ("javac", "default-jdk-headless"),
-    ("erlc", "erlang-base"),
-    ("php", "php-cli"),
-    ("php-fpm8.2", "php-fpm"),
-    ("openssl", "openssl"),
-    ("cgi-fcgi", "libfcgi-bin"),
-    ("xz", "xz-utils"),
+    ("/usr/bin/node", "nodejs"),
+    ("/usr/bin/redis-server", "redis-server"),
+    ("/usr/sbin/nginx", "nginx-light"),
+    ("/usr/bin/wrk", "wrk"),
+    ("/usr/bin/pgbench", "postgresql"),
+    ("/usr/lib/jvm/default-java/bin/javac", "default-jdk-headless"),
+    ("/usr/bin/erlc", "erlang-base"),
+    ("/usr/bin/php", "php-cli"),
+    ("/usr/sbin/php-fpm8.2", "php-fpm"),
+    ("/usr/bin/curl", "curl"),
+    ("/usr/bin/openssl", "openssl"),
+    ("/usr/bin/cgi-fcgi", "libfcgi-bin"),
+    ("/usr/bin/xz", "xz-utils"),
+    ("/sbin/setcap", "libcap2-bin"),
     ("/usr/share/doc/libc6-dbg/copyright", "libc6-dbg"),
 ];
 
@@ -104,13 +110,18 @@ pub fn run(args: &Args) -> Result<()> {
             &["dotnet-sdk=10", "dotnet-runtime=10", "python=3.12", "pip"],
             &["pyroscope-io==1.4.0"],
         )?;
+        install::from_conda_forge("go", &["go-nocgo=1.26"], &[])?;
     }
     if args.wants(Part::Lints) {
+        // libFuzzer is C++.
+        install::packages(&[("c++", "g++")])?;
         install::rustup("component", &["rustfmt", "clippy"])?;
         cargo("fmt --all --check").run()?;
-        command("rustfmt --check --edition 2024 fuzz/parsers.rs tests/programs/mangled.rs tests/programs/varied.rs")
-            .current_dir(workspace())
-            .run()?;
+        command(
+            "rustfmt --check --edition 2024 tests/programs/mangled.rs tests/programs/varied.rs",
+        )
+        .current_dir(workspace())
+        .run()?;
     }
     let boots_all = args.wants(Part::Guests) && args.guest.is_none();
     if boots_all {
@@ -146,6 +157,7 @@ fn npm(words: &str) -> Command {
 fn with_the_compiler(args: &Args) -> Result<()> {
     if args.wants(Part::Lints) {
         cargo("clippy --quiet --locked --workspace --all-targets -- -D warnings").run()?;
+        cargo("build --quiet --locked --package bpfprof-fuzz").run()?;
         ebpf::clippy()?;
         npm("run --silent check").run()?;
     }
@@ -167,7 +179,7 @@ fn on_host() -> Result<Command> {
     let Static { binary, tests } = build::statically(Architecture::NATIVE)?;
     let variables = [
         format!("{BINARY_VARIABLE}={}", binary.display()),
-        format!("PATH={}:/usr/sbin:/sbin", std::env::var("PATH")?),
+        format!("PATH={SYSTEM_PATH}:{}", std::env::var("PATH")?),
     ];
     Ok(as_root(&variables, tests))
 }

@@ -116,7 +116,7 @@ impl Loop for Levels<'_> {
         record.id = node.read(config!(layout.node_id));
         record.parent = parent.follow(config!(layout.cgroup_node)).read(config!(layout.node_id));
         node.follow(config!(layout.node_name)).read_string(&mut record.name);
-        if !ring::send(record, size_of::<CgroupRecord>(), true) {
+        if !ring::send_or_count(record, size_of::<CgroupRecord>(), true) {
             return false;
         }
         *next_level = parent;

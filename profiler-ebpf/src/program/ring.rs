@@ -45,3 +45,20 @@ pub fn send<T>(record: &T, bytes: usize, urgent: bool) -> bool {
     // SAFETY: `bytes` is within the record.
     unsafe { generated::bpf_ringbuf_output(ring, record, bytes as u64, flags.into()) == 0 }
 }
+
+/// As [`send`], for every record but a sample, whose loss has a counter of its own.
+#[inline(always)]
+pub fn send_or_count<T>(record: &T, bytes: usize, urgent: bool) -> bool {
+    let is_sent = send(record, bytes, urgent);
+    if !is_sent {
+        count_lost_record();
+    }
+    is_sent
+}
+
+#[inline(always)]
+pub fn count_lost_record() {
+    if let Some(counters) = crate::record::counters() {
+        counters.lost_records += 1;
+    }
+}

@@ -46,15 +46,15 @@ pub fn view_of(pid: u32, stamp: u64) -> Option<&'static View> {
 
 /// `None` if only userspace can tell.
 #[inline(always)]
-pub fn find(pid: u32, view: u32, address: u64) -> Option<&'static Rule> {
+pub fn find(pid: u32, view: u64, address: u64) -> Option<&'static Rule> {
     let slot = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_BITS)) as u32;
     // SAFETY: only one walk at a time uses this CPU's cache, as `on_this_cpu` says.
     let cached = unsafe { &mut *CACHE.get_ptr_mut(slot).filter(|_| view != 0)? };
-    if cached.address != address || cached.view != u64::from(view) {
+    if cached.address != address || cached.view != view {
         if !look_up(pid, view, address, &mut cached.rule) {
             return None;
         }
-        (cached.address, cached.view) = (address, view.into());
+        (cached.address, cached.view) = (address, view);
     }
     Some(&cached.rule)
 }
@@ -67,7 +67,7 @@ fn mask_if_at_most(a: u64, b: u64) -> usize {
 
 /// Writes `rule` only if it returns true.
 #[inline(never)]
-fn look_up(pid: u32, serial: u32, address: u64, rule: &mut Rule) -> bool {
+fn look_up(pid: u32, serial: u64, address: u64, rule: &mut Rule) -> bool {
     // SAFETY: the serial is checked again after the region has been read.
     let Some(view) = (unsafe { VIEWS.get(pid) }) else { return false };
     let mut index = 0;

@@ -52,7 +52,7 @@ fn on_switch(context: RawTracePointContext) -> u32 {
         && blocked.come_back(now())
         && blocked.weight != 0
     {
-        ring::send(blocked, size_of::<Blocked>(), false);
+        ring::send_or_count(blocked, size_of::<Blocked>(), false);
     }
     leave(&context);
     0
@@ -63,7 +63,10 @@ fn leave(context: &RawTracePointContext) -> Option<()> {
     let (key, task): (u64, _) = (context.arg(1), task::current());
     let state: u32 = task.read(config!(layout.task_state));
     if state & TASK_DEAD != 0 {
-        ring::send(&followed(key)?.blocked, size_of::<Blocked>(), false);
+        let blocked = &mut followed(key)?.blocked;
+        // Its last switch has been sent already, if that was walked.
+        (blocked.kind, blocked.weight) = (kind::THREAD_EXIT.into(), 0);
+        ring::send_or_count(blocked, size_of::<Blocked>(), false);
         return THREADS.remove(key).ok();
     }
     // SAFETY: the helper takes no arguments.

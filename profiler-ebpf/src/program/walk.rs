@@ -83,7 +83,7 @@ impl Loop for ByTables<'_> {
         }
         let rule = &fresh(chosen);
         if rule.base == base::GUESS && header.sure_frames == 0 {
-            header.sure_frames = u32::from(header.user_frames) + 1;
+            header.sure_frames = u64::from(header.user_frames) + 1;
         }
         self.0.climb(arch::NATIVE, rule)
     }
@@ -153,7 +153,7 @@ fn defer(task: Typed, state: &mut State, record: &mut Record) {
         )
     };
     // Outside our pid namespace, userspace knows no more than we do.
-    if record.header.pid != 0 && ring::send(resume, size_of::<Resume>(), false) {
+    if record.header.pid != 0 && ring::send_or_count(resume, size_of::<Resume>(), false) {
         state.window.send_from(resume.registers.sp, task::stack_top(task, resume.registers.sp));
     } else {
         Walk { state, record }.climb(arch::NATIVE, &Rule::plain(base::UNKNOWN));

@@ -80,9 +80,11 @@ impl Loop for Sending<'_> {
         }
         let left = window.top.saturating_sub(window.part.start).saturating_add(8) & !7;
         let bytes = size_of::<StackPart>() - unused + window.part.length.min(left) as usize;
-        ring::has_room_for_stack(left <= STACK_PART_BYTES)
-            && ring::send(&window.part, bytes, false)
-            && left > window.part.length
+        if !ring::has_room_for_stack(left <= STACK_PART_BYTES) {
+            ring::count_lost_record();
+            return false;
+        }
+        ring::send_or_count(&window.part, bytes, false) && left > window.part.length
     }
 }
 

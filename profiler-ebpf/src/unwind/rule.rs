@@ -79,4 +79,7 @@ pub mod base {
     pub const ROOT: u8 = 13;
     /// The table says something that these cannot.
     pub const UNKNOWN: u8 = 14;
+    /// Just after the system call that makes a thread. Register `operand` has its result, which is
+    /// 0 in the new thread, where this frame is the root. In the parent, the rule is as `SP`.
+    pub const CLONE: u8 = 15;
 }

@@ -25,6 +25,8 @@ pub fn step(
 ) -> Result<Registers, WalkEnd> {
     let saved = match rule.base {
         base::ROOT => return Err(WalkEnd::Root),
+        base::CLONE if callee.flags & Registers::SAMPLED == 0 => return Err(WalkEnd::Lost),
+        base::CLONE if thread.register(rule.operand) == Some(0) => return Err(WalkEnd::Root),
         base::GO_BARE_SWITCH => {
             return Ok(Registers {
                 pc: SKIPPED_FRAME,
@@ -122,7 +124,7 @@ fn by_table(isa: Isa, rule: &Rule, callee: &Registers, thread: &mut impl Thread)
     };
     let mut cfa = from(
         match rule.base {
-            base::SP | base::GO | base::RETURN_IN_REGISTER | base::STORED_BY_SP => sp,
+            base::SP | base::GO | base::CLONE | base::RETURN_IN_REGISTER | base::STORED_BY_SP => sp,
             base::PLT => {
                 sp.wrapping_add(if callee.pc & 15 >= u64::from(rule.operand) { 8 } else { 0 })
             }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
-use crate::process::{locate, open_regular};
+use crate::os::files::{locate, open_regular};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 

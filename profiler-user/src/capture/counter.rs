@@ -153,9 +153,10 @@ impl Counter {
                 format!("a security policy or a memory limit refused a perf event: {error}"),
                 "in a container, start it with --privileged; without root, raise `ulimit -l`",
             ),
-            Some(libc::EMFILE) => {
-                Obstacle::new("too many open files for this many CPUs", "ulimit -n 65536")
-            }
+            Some(libc::EMFILE) => Obstacle::new(
+                "too many open files for this many CPUs",
+                "raise the limit with `ulimit -n 65536`",
+            ),
             _ if self.is_hardware() => Obstacle::new(
                 format!("this machine cannot sample {self}: {error}"),
                 "use -e cpu-clock, or give the virtual machine a PMU (QEMU: -cpu host,pmu=on)",

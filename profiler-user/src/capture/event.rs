@@ -150,7 +150,9 @@ pub fn from_ring(cpu: u32, bytes: &[u8], preamble: &mut Preamble) -> Option<(u64
             }
             None
         }
-        kind::BLOCKED => Some((0, Event::Blocked(bytemuck::try_pod_read_unaligned(bytes).ok()?))),
+        kind::BLOCKED | kind::THREAD_EXIT => {
+            Some((0, Event::Blocked(bytemuck::try_pod_read_unaligned(bytes).ok()?)))
+        }
         kind::INTERPRETED => {
             let (header, frames) = bytes.split_at_checked(size_of::<InterpretedHeader>())?;
             let header = bytemuck::pod_read_unaligned(header);

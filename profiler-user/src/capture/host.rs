@@ -101,7 +101,7 @@ pub fn sysctl(name: &str) -> Option<i64> {
 /// Whether we hold the capability where the kernel's tracing asks for it: outside any user namespace.
 pub fn has(capability: CapabilitySet) -> bool {
     namespace("user").is_none_or(|inode| inode == INITIAL_USER_NAMESPACE)
-        && capabilities(None).is_ok_and(|sets| sets.effective.contains(capability))
+        && capabilities(None).is_ok_and(|sets| sets.permitted.contains(capability))
 }
 
 fn namespace(kind: &str) -> Option<u64> {
@@ -182,8 +182,8 @@ pub fn check_rate(rate: Rate) -> Check {
     )
 }
 
-/// Each CPU takes three descriptors and each mapped file one. Returns the limit as it was.
-pub fn raise_open_file_limit() -> Rlimit {
+/// Each CPU takes three descriptors and each mapped file one.
+pub fn raise_open_file_limit() {
     let before = getrlimit(Resource::Nofile);
     let wanted = before.maximum.map(|hard| hard.max(65_536));
     // Only a privileged process may raise the hard limit.
@@ -192,7 +192,6 @@ pub fn raise_open_file_limit() -> Rlimit {
             break;
         }
     }
-    before
 }
 
 #[test]

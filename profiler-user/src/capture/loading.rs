@@ -4,9 +4,9 @@ use anyhow::{Context, Result};
 use aya::maps::Map;
 use aya::programs::{ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use super::host::{self, Obstacle};
+use crate::os::{seccomp, threads};
 
 pub fn take_map(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
     ebpf.take_map(name).with_context(|| format!("no map {name}"))
@@ -37,11 +37,8 @@ pub fn refused(error: ProgramError) -> anyhow::Error {
 }
 
 /// A new loader parses all of the kernel's BTF, for relocations that we have none of. That takes
-/// more memory than the rest of a recording, and the one way to stop it is to let no file open.
+/// more memory than the rest of a recording, so the loader is made on a thread that can open no file.
 pub fn loader() -> EbpfLoader<'static> {
-    let limit = getrlimit(Resource::Nofile);
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: Some(0), ..limit });
-    let loader = EbpfLoader::new();
-    let _ = setrlimit(Resource::Nofile, limit);
-    loader
+    let thread = threads::spawn("loader", || seccomp::forbid_opening().map(|()| EbpfLoader::new()));
+    thread.ok().and_then(|thread| thread.join().ok()?.ok()).unwrap_or_default()
 }

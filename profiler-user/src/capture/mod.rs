@@ -89,6 +89,8 @@ pub struct Totals {
     pub deferred: u64,
     /// Switches of threads that there was no room to follow.
     pub unfollowed: u64,
+    /// Records other than samples that found their ring full.
+    pub lost_records: u64,
     pub bpf_nanoseconds: u64,
 }
 
@@ -218,6 +220,7 @@ impl Capture {
             totals.runs += counters.runs;
             totals.deferred += counters.deferred;
             totals.unfollowed += counters.unfollowed;
+            totals.lost_records += counters.lost_records;
             totals.sent += counters.sent;
             totals.dropped += counters.dropped;
             totals.bpf_nanoseconds += counters.nanoseconds;

@@ -47,12 +47,14 @@ pub fn create(rings: &MapData, cpus: &[u32], bytes: u32) -> Result<Vec<Ring>> {
     let rings = rings.fd().as_fd();
     std::thread::scope(|scope| {
         let parts = entries.chunks(entries.len().div_ceil(MAX_THREADS).max(1));
-        let threads: Vec<_> = parts
-            .map(|part| {
-                scope
-                    .spawn(move || part.iter().try_for_each(|it| syscall::enter(rings, it.0, it.1)))
-            })
-            .collect();
+        let mut threads = Vec::new();
+        for part in parts {
+            let enter = move || part.iter().try_for_each(|it| syscall::enter(rings, it.0, it.1));
+            match std::thread::Builder::new().spawn_scoped(scope, enter) {
+                Ok(thread) => threads.push(thread),
+                Err(_) => enter()?,
+            }
+        }
         threads
             .into_iter()
             .try_for_each(|thread| thread.join().expect("entering a ring does not panic"))

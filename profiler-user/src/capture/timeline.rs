@@ -1,11 +1,17 @@
 //! Puts what many buffers delivered back into the order in which it happened.
 
-/// Nanoseconds on the clock that every record carries.
+use std::sync::LazyLock;
+
+use crate::target::procfs::ClockOffsets;
+
+/// Nanoseconds on the clock that every record carries: the host's `CLOCK_MONOTONIC`, whatever our
+/// time namespace adds to it.
 pub fn now() -> u64 {
+    static OFFSET: LazyLock<i64> = LazyLock::new(|| ClockOffsets::of("self").monotonic);
     let mut time = libc::timespec::default();
     // SAFETY: the call only fills in `time`. In a static binary, rustix would enter the kernel.
     unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    (time.tv_sec * 1_000_000_000 + time.tv_nsec - *OFFSET) as u64
 }
 
 pub struct Timeline<T>(Vec<(u64, T)>);

@@ -8,7 +8,7 @@ use rustc_hash::FxHashSet;
 use super::{Collector, Step};
 use crate::capture::{self, Capture, Event};
 use crate::jit::Home;
-use crate::process::{Change, Region};
+use crate::process::{Change, Region, Scan};
 use crate::symbols::kernel;
 use crate::target::{Verdict, procfs};
 
@@ -57,7 +57,7 @@ impl Collector {
                 return (verdict != Verdict::Reject).then_some(Step::Sample(sample));
             }
             Event::Blocked(blocked) => {
-                self.samples.off_cpu.add_times(blocked, self.samples.start);
+                self.samples.off_cpu.add_times(&blocked, self.samples.start, capture::now);
                 return None;
             }
             Event::KernelCode { start, length, name } => {
@@ -110,13 +110,12 @@ impl Collector {
     fn snapshot(&mut self, pid: u32) {
         // Changes during the reading are applied over it again, which does no harm.
         let before = capture::now();
-        if let Some(change) = Change::snapshot(pid, &mut self.files) {
-            if matches!(&change, Change::Snapshot { space, .. } if space.regions().any(Region::is_generated))
-            {
+        if let Some(scan) = Scan::of(pid, &mut self.files) {
+            if scan.regions.iter().any(Region::is_generated) {
                 self.generating.remove(&pid);
                 self.find_home(before, pid);
             }
-            self.timeline.push(before, Step::Process(change));
+            self.timeline.push(before, Step::Process(Change::Snapshot { pid, scan }));
         }
     }
 

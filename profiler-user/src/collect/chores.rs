@@ -1,5 +1,6 @@
 //! What no event reports, and so is looked at now and then.
 
+use super::deferred::Deferred;
 use super::{Collector, Step};
 use crate::capture::{self, Capture};
 use crate::process::Change;
@@ -27,26 +28,33 @@ impl Collector {
             self.scan(capture);
         } else {
             // Moving a mapping with `mremap` leaves no record.
-            for pid in puzzling {
-                let before = capture::now();
-                if let Some(change) = Change::snapshot(pid, &mut self.files) {
-                    self.timeline.push(before, Step::Looking { pid });
-                    self.timeline.push(capture::now(), Step::Looked(change));
-                }
-            }
+            self.rescans.wanted.extend(puzzling);
+            self.rescan();
         }
+        self.notice_exits();
+        self.throttling.iter_mut().for_each(|(throttling, _)| throttling.update());
+        self.files.sweep();
+        self.locations.exchange_names();
+        self.locations.jit.fetch_code();
+        self.locations.name_generated(false);
+        self.samples.off_cpu.notice_exits(capture::now(), procfs::exists);
+        self.samples.shed(self.counted_until());
+    }
+
+    pub(super) fn notice_exits(&mut self) {
         for pid in std::mem::take(&mut self.shrunk) {
             let before = capture::now();
-            if procfs::Process::open(pid).is_none_or(|process| !process.is_running()) {
+            if procfs::has_ended(pid) {
                 self.generating.remove(&pid);
                 self.timeline.push(before, Step::Process(Change::Gone { pid }));
             }
         }
-        self.throttling.iter_mut().for_each(|(throttling, _)| throttling.update());
-        self.files.sweep();
-        self.locations.exchange_names(&self.files);
-        self.locations.jit.fetch_code();
-        self.locations.name_generated(false);
-        self.samples.shed();
+    }
+
+    /// Every sample from before this time is in the profile.
+    pub(super) fn counted_until(&self) -> u64 {
+        let unread = self.unread.iter().map(|(sample, _)| sample.header.time);
+        let deferred = self.deferred.as_ref().and_then(Deferred::oldest);
+        unread.chain(deferred).fold(self.advanced_until, u64::min)
     }
 }

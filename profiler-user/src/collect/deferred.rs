@@ -1,14 +1,14 @@
 //! The samples whose walk is being finished in the background.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::kernel_half::Begun;
 use crate::capture::{Sample, Tables};
-use crate::process::{AddressSpace, Files, Processes};
+use crate::os::limits::Limit;
+use crate::process::{AddressSpace, FileId, Processes};
 use crate::unwind::{Layout, Unwinder};
 use crate::worker::Stopping;
 
@@ -18,22 +18,22 @@ const MAX_WAITING_WITH_STACKS: usize = 2048;
 const MAX_LAYOUTS: usize = 4096;
 
 /// A sample whose user half is complete, with what was known at its time.
-pub type Finished = (Sample, (Begun, Option<Rc<AddressSpace>>));
+pub type Finished = (Sample, (Begun, Option<Arc<AddressSpace>>));
 
 pub struct Deferred {
     unwinder: Unwinder,
-    waiting: VecDeque<(Begun, Option<Rc<AddressSpace>>)>,
+    waiting: VecDeque<(Begun, Option<Arc<AddressSpace>>)>,
     /// By pid, until the process's mappings change; with the kernel's latest stamp for it.
-    layouts: FxHashMap<u32, (Arc<Layout>, u64)>,
+    layouts: FxHashMap<u32, (Layout, u64)>,
 }
 
 impl Deferred {
-    pub fn new(tables: Tables) -> Self {
-        Self {
-            unwinder: Unwinder::start(tables),
+    pub fn new(tables: Tables) -> Result<Self, Limit> {
+        Ok(Self {
+            unwinder: Unwinder::start(tables)?,
             waiting: VecDeque::new(),
             layouts: FxHashMap::default(),
-        }
+        })
     }
 
     /// Returns whether the process's executable memory has changed with no record of it.
@@ -42,7 +42,6 @@ impl Deferred {
         mut sample: Box<Sample>,
         begun: Begun,
         processes: &mut Processes,
-        files: &Files,
     ) -> bool {
         if let Some(rest) =
             sample.rest.as_mut().filter(|_| self.waiting.len() >= MAX_WAITING_WITH_STACKS)
@@ -55,8 +54,10 @@ impl Deferred {
         let (pid, stamp) =
             (sample.header.pid, sample.rest.as_ref().map_or(0, |rest| rest.resume.stamp));
         let space = processes.space(pid).cloned();
-        let new =
-            || (Arc::new(Layout::of(space.as_deref(), files, processes.next_serial())), stamp);
+        let new = || {
+            let (serial, space) = (processes.next_serial(), space.clone().unwrap_or_default());
+            (Layout { serial, space }, stamp)
+        };
         let (layout, last_stamp) = self.layouts.entry(pid).or_insert_with(new);
         self.unwinder.submit(sample, layout.clone());
         self.waiting.push_back((begun, space));
@@ -72,6 +73,15 @@ impl Deferred {
 
     pub fn forget_all(&mut self) {
         self.layouts.drain().for_each(|(pid, _)| self.unwinder.retract(pid));
+    }
+
+    pub fn forget_files(&self, files: &[FileId]) {
+        self.unwinder.forget(files.to_vec());
+    }
+
+    /// The time of the oldest sample that has not come back.
+    pub fn oldest(&self) -> Option<u64> {
+        self.waiting.front().map(|(begun, _)| begun.time)
     }
 
     pub fn is_idle(&self) -> bool {

@@ -1,6 +1,6 @@
 //! What is done with each event in its turn.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use super::deferred::Finished;
 use super::kernel_half::Begun;
@@ -10,17 +10,12 @@ use crate::process::{AddressSpace, Change, Region};
 
 impl Collector {
     pub(super) fn advance(&mut self, until: u64) {
+        self.advanced_until = until;
         for (time, step) in self.timeline.take_until(until) {
             match step {
                 Step::Process(change) => self.apply(time, change),
                 Step::Generating(home) => self.locations.jit.enter(time, home),
-                Step::Looking { pid } => drop(self.unchanged.insert(pid)),
-                Step::Looked(change)
-                    if change.pid().is_some_and(|pid| self.unchanged.contains(&pid)) =>
-                {
-                    self.apply(time, change)
-                }
-                Step::Looked(_) => {}
+                Step::RescanBegan { pid } => self.processes.begin_rescan(pid),
                 Step::KernelCode { start, length, name } => {
                     self.locations.update_kernel(time, start, length, name)
                 }
@@ -37,10 +32,11 @@ impl Collector {
             (Some(deferred), None) => deferred.forget_all(),
             (None, _) => {}
         }
-        if let Some(pid) = change.pid() {
-            self.unchanged.remove(&pid);
-        }
+        let pid = change.pid();
         self.processes.apply(change);
+        let needs_rescan =
+            |pid: &u32| self.processes.space(*pid).is_some_and(|it| it.needs_rescan());
+        self.rescans.wanted.extend(pid.filter(needs_rescan));
     }
 
     fn take_sample(&mut self, sample: Box<Sample>) {
@@ -48,7 +44,7 @@ impl Collector {
         match &mut self.deferred {
             Some(deferred) if sample.rest.is_some() => {
                 let pid = sample.header.pid;
-                if deferred.submit(sample, begun, &mut self.processes, &self.files) {
+                if deferred.submit(sample, begun, &mut self.processes) {
                     self.puzzling.insert(pid);
                 }
             }
@@ -65,7 +61,7 @@ impl Collector {
             .for_each(|(sample, (begun, space))| self.add_walked(sample.into(), begun, space));
     }
 
-    fn add_walked(&mut self, sample: Box<Sample>, begun: Begun, space: Option<Rc<AddressSpace>>) {
+    fn add_walked(&mut self, sample: Box<Sample>, begun: Begun, space: Option<Arc<AddressSpace>>) {
         if let (Some(process), Some(known)) = (begun.generator, &space)
             && sample
                 .halves()

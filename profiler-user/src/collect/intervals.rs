@@ -11,6 +11,7 @@ use super::deferred::Deferred;
 use super::locations::Tables;
 use super::samples::Samples;
 use crate::capture::{self, Capture, host};
+use crate::os::signals;
 use crate::profile::{Profile, Recording, Warning};
 use crate::worker::Stopping;
 
@@ -64,8 +65,8 @@ impl Collector {
 
     pub(super) fn close_interval(&mut self) {
         let Some(Cut { time, asks_runtimes }) = self.intervals.cut else { return };
-        let has_names = self.unread.is_empty()
-            && (!asks_runtimes || self.locations.jit.work(&self.files, Some(time)));
+        let has_names =
+            self.unread.is_empty() && (!asks_runtimes || self.locations.jit.work(Some(time)));
         if self.deferred.as_ref().is_none_or(Deferred::is_idle)
             && (has_names || capture::now() > time + WAIT_FOR_RUNTIMES_NANOSECONDS)
         {
@@ -75,7 +76,7 @@ impl Collector {
     }
 
     fn close(&mut self, time: u64) {
-        let (tables, samples) = (self.locations.take(&self.files), self.samples.take(time));
+        let (tables, samples) = (self.locations.take(), self.samples.take(time));
         let ago = (capture::now() - samples.start) as i64;
         let recording = Recording {
             start_unix_nanoseconds: jiff::Timestamp::now().as_nanosecond() as i64 - ago,
@@ -139,9 +140,7 @@ impl Collector {
 
     /// Lets go of what belonged to processes and containers that have ended.
     fn sweep(&mut self, capture: &mut Capture) {
-        for file in self.files.release(self.processes.files().chain(self.locations.files())) {
-            self.locations.names.files.remove(&file);
-        }
+        self.locations.sweep_names();
         (self.intervals.last_sweep, self.intervals.sweeps) =
             (Some(Instant::now()), self.intervals.sweeps + 1);
         if self.intervals.sweeps.is_multiple_of(SWEEPS_FOR_CGROUPS) {
@@ -154,11 +153,13 @@ impl Collector {
         capture.stop();
         let end = capture::now();
         let threads = capture.followed_threads(end);
-        threads.into_iter().for_each(|it| self.samples.off_cpu.add_times(it, self.samples.start));
+        threads
+            .iter()
+            .for_each(|it| self.samples.off_cpu.add_times(it, self.samples.start, || end));
         self.receive(capture);
         self.advance(u64::MAX);
         // These are named while the last walks are finished.
-        self.locations.names.send(&self.files);
+        self.locations.names.send();
         let (finished, walking) = self.deferred.take().map(Deferred::finish).unwrap_or_default();
         self.add_finished(finished);
         self.wait_for_runtimes(end);
@@ -185,7 +186,10 @@ impl Collector {
     fn wait_for_runtimes(&mut self, end: u64) {
         let deadline = Instant::now() + LAST_WAIT_FOR_RUNTIMES;
         let wait = |it: &mut Self| {
-            while !it.locations.jit.work(&it.files, Some(end)) && Instant::now() < deadline {
+            while !it.locations.jit.work(Some(end))
+                && Instant::now() < deadline
+                && !signals::is_hurried()
+            {
                 std::thread::sleep(Duration::from_millis(1));
             }
         };

@@ -10,6 +10,7 @@ use crate::profile::interrupts::{Context, Interrupt, Role, Vector, classify};
 
 /// A sample's kernel half, which is named at its own time.
 pub struct Begun {
+    pub time: u64,
     pub stack: Stack,
     pub in_exec: bool,
     /// Its process, if that has generated code.
@@ -64,7 +65,8 @@ pub fn resolve(
     };
     let wanted = sample.header.flags & flag::IDLE == 0 || keeps_idle || interrupt.is_some();
     let generator = locations.jit.number_of(sample.header.pid);
-    wanted.then(|| Begun { stack, in_exec: roles.contains(&Role::Loader), generator })
+    let (time, in_exec) = (sample.header.time, roles.contains(&Role::Loader));
+    wanted.then_some(Begun { time, stack, in_exec, generator })
 }
 
 /// The handler that the tracepoints saw a sample in.

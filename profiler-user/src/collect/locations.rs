@@ -9,7 +9,7 @@ use super::interpreted;
 use super::names::Names;
 use crate::capture;
 use crate::jit::{self, Jit};
-use crate::process::{Code, File, Files};
+use crate::process::{Code, FileId, Region};
 use crate::profile::interrupts::{self, Role};
 use crate::profile::{
     Function, Id, Interner, Line, List, Location, Module, ModuleKind, Profile, Unnamed, Warning,
@@ -40,11 +40,11 @@ pub struct Tables {
     functions: Interner<Function>,
     locations: List<Location>,
     by_code: FxHashMap<Code, Id<Location>>,
-    by_file: FxHashMap<Id<File>, Id<Module>>,
+    by_file: FxHashMap<FileId, Id<Module>>,
     /// Locations in files that still lack their lines, each with its number from [`Names::want`].
-    waiting: VecDeque<(Id<Location>, Id<File>, u32)>,
+    waiting: VecDeque<(Id<Location>, FileId, u32)>,
     /// Which of `functions` each file's own are.
-    copied: FxHashMap<(Id<File>, Id<Function>), Id<Function>>,
+    copied: FxHashMap<(FileId, Id<Function>), Id<Function>>,
     interpreted: FxHashMap<Vec<u8>, Id<Location>>,
     interpreters: Option<Id<Module>>,
     kernel_frames: FxHashMap<u64, KernelFrame>,
@@ -59,25 +59,29 @@ impl Locations {
         Self { tables: Tables::default(), kernel, names: Names::new(namer), jit }
     }
 
-    /// `None` stands for an address in no known mapping.
-    pub fn user(&mut self, code: Option<Code>) -> Id<Location> {
+    /// The location of every address that is in no known file.
+    pub fn unknown(&mut self) -> Id<Location> {
+        self.user(None, 0)
+    }
+
+    pub fn user(&mut self, region: Option<&Region>, address: u64) -> Id<Location> {
         // An address outside any file means nothing once its process has gone.
-        let code =
-            code.filter(|code| code.file.is_some()).unwrap_or(Code { file: None, file_offset: 0 });
+        let region = region.filter(|region| region.file.is_some());
+        let code = region.map_or(Code { file: None, file_offset: 0 }, |it| it.code_at(address));
         let Tables { modules, locations, by_code, by_file, waiting, .. } = &mut self.tables;
         *by_code.entry(code).or_insert_with(|| {
             let id = locations.push(Location { offset: code.file_offset, ..Location::default() });
-            locations[id].module = code.file.map(|file| {
-                waiting.push_back((id, file, self.names.want(file, code.file_offset) as u32));
-                *by_file.entry(file).or_insert_with(|| modules.push(Module::default()))
+            locations[id].module = region.and_then(|region| region.file.as_ref()).map(|file| {
+                waiting.push_back((id, file.id, self.names.want(file, code.file_offset) as u32));
+                *by_file.entry(file.id).or_insert_with(|| modules.push(Module::default()))
             });
             id
         })
     }
 
     /// Asks for the names of new locations, and takes in those that have come.
-    pub fn exchange_names(&mut self, files: &Files) {
-        self.names.send(files);
+    pub fn exchange_names(&mut self) {
+        self.names.send();
         self.names.receive();
         self.tables.add_lines(&self.names);
     }
@@ -85,7 +89,7 @@ impl Locations {
     pub fn generated(&mut self, process: jit::Number, address: u64, time: u64) -> Id<Location> {
         let new =
             || self.tables.locations.push(Location { offset: address, ..Location::default() });
-        self.jit.location(process, address, time, new).unwrap_or_else(|| self.user(None))
+        self.jit.location(process, address, time, new).unwrap_or_else(|| self.unknown())
     }
 
     pub fn interpreted(&mut self, (bits, class, name): interpreted::Frame) -> Id<Location> {
@@ -188,13 +192,19 @@ impl Locations {
         self.tables.kernel_frames.retain(|address, _| address.wrapping_sub(start) >= length);
     }
 
-    pub fn files(&self) -> impl Iterator<Item = Id<File>> {
-        self.tables.by_file.keys().copied()
+    /// Whether the present interval has a location in the file.
+    pub fn has_file(&self, file: FileId) -> bool {
+        self.tables.by_file.contains_key(&file)
+    }
+
+    /// Drops the names of files that have gone. No earlier interval may be waiting for them.
+    pub fn sweep_names(&mut self) {
+        self.names.sweep(|file| self.tables.by_file.contains_key(&file));
     }
 
     /// Ends an interval. Its files' names are complete once all that has been sent is answered.
-    pub fn take(&mut self, files: &Files) -> Tables {
-        self.names.send(files);
+    pub fn take(&mut self) -> Tables {
+        self.names.send();
         self.name_generated(true);
         std::mem::take(&mut self.tables)
     }

@@ -14,6 +14,7 @@ mod repeats;
 mod replaced;
 #[cfg(test)]
 mod replay;
+mod rescans;
 mod samples;
 mod stacks;
 mod start_code;
@@ -28,12 +29,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::capture::{self, Capture, Sample, Timeline};
 use crate::jit::{Home, Jit};
+use crate::os::limits::Limit;
 use crate::process::{Change, Files, Processes};
 use crate::symbols::{Namer, kernel};
 use crate::target::{Cgroups, Target, Throttling};
 use deferred::{Deferred, Finished};
 use intervals::Intervals;
 use locations::Locations;
+use rescans::Rescans;
 pub use samples::Keep;
 use samples::Samples;
 
@@ -54,15 +57,15 @@ enum Step {
         name: Option<String>,
     },
     KernelModules(Vec<kernel::Loaded>),
-    /// A second look at a process began, and ended. It counts only if nothing changed meanwhile.
-    Looking {
+    RescanBegan {
         pid: u32,
     },
-    Looked(Change),
 }
 
 pub struct Collector {
     timeline: Timeline<Step>,
+    /// Every step up to this time has been taken.
+    advanced_until: u64,
     cgroups: Cgroups,
     /// Only with a target, with the cgroups of its samples and whether each is watched yet.
     throttling: Option<(Throttling, FxHashMap<CgroupIds, bool>)>,
@@ -84,8 +87,7 @@ pub struct Collector {
     shrunk: FxHashSet<u32>,
     /// Processes that ran code of which we have no mapping, or whose code changed with no record.
     puzzling: FxHashSet<u32>,
-    /// Processes that have not changed since a second look at them began.
-    unchanged: FxHashSet<u32>,
+    rescans: Rescans,
     blind: bool,
     was_blind: bool,
     /// Whether user code was sampled in a process whose mappings we lack, and outside our pid namespace.
@@ -107,9 +109,10 @@ impl Collector {
         namer: Namer,
         jit: Jit,
         capture: &mut Capture,
-    ) -> Self {
+    ) -> Result<Self, Limit> {
         let mut collector = Self {
             timeline: Timeline::default(),
+            advanced_until: 0,
             throttling: target
                 .selects_tasks()
                 .then(|| (Throttling::new(cgroups.hierarchies()), FxHashMap::default())),
@@ -119,13 +122,13 @@ impl Collector {
             modules: kernel.loaded.clone(),
             locations: Locations::new(kernel, namer, jit),
             samples: Samples::new(keep),
-            deferred: capture.program.tables.take().map(Deferred::new),
+            deferred: capture.program.tables.take().map(Deferred::new).transpose()?,
             only: target.selects_ids().then(|| target.processes.clone()),
             unread: VecDeque::new(),
             generating: FxHashSet::default(),
             shrunk: FxHashSet::default(),
             puzzling: FxHashSet::default(),
-            unchanged: FxHashSet::default(),
+            rescans: Rescans::default(),
             blind: false,
             was_blind: false,
             saw_unread: false,
@@ -135,7 +138,7 @@ impl Collector {
             intervals: Intervals::default(),
         };
         collector.scan(capture);
-        collector
+        Ok(collector)
     }
 
     pub fn start(&mut self, capture: &mut Capture) {
@@ -151,8 +154,14 @@ impl Collector {
     /// When the next [`Self::pump`] is due, if nothing but sampling is going on. A JIT compiler's
     /// map has no times, so it must be read soon after each sample.
     pub fn calm_until(&self) -> Option<Instant> {
-        let is_calm = !self.saw_changes && self.generating.is_empty() && self.unread.is_empty();
-        let has_chores = self.blind || !self.puzzling.is_empty() || !self.shrunk.is_empty();
+        let is_calm = !self.saw_changes
+            && self.generating.is_empty()
+            && self.unread.is_empty()
+            && !self.rescans.is_releasing;
+        let has_chores = self.blind
+            || !self.puzzling.is_empty()
+            || !self.shrunk.is_empty()
+            || !self.rescans.wanted.is_empty();
         let due = self.last_chores + if has_chores { CHORE_INTERVAL } else { CALM_CHORE_INTERVAL };
         is_calm.then(|| self.cgroups.next_look().map_or(due, |it| it.min(due)))
     }
@@ -166,7 +175,7 @@ impl Collector {
         self.advance(self.intervals.cut.map_or(settled, |cut| cut.time));
         let finished = self.deferred.as_mut().map(Deferred::ready);
         self.add_finished(finished.unwrap_or_default());
-        self.locations.jit.work(&self.files, None);
+        self.locations.jit.work(None);
         self.add_read(settled.saturating_sub(WAIT_FOR_NAMES_NANOSECONDS));
         self.cgroups.decide(false);
         for (cgroups, verdict) in self.cgroups.take_untold() {
@@ -175,7 +184,11 @@ impl Collector {
             }
         }
         if self.locations.names.are_many_unsent() {
-            self.locations.exchange_names(&self.files);
+            self.locations.exchange_names();
+        }
+        self.release_files();
+        if self.samples.off_cpu.has_many_ended() {
+            self.samples.shed(self.counted_until());
         }
         self.watch_limits();
         self.close_interval();

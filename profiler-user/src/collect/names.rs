@@ -1,10 +1,12 @@
 //! The names of the files' sampled offsets, which are asked for once and serve every interval.
 
+use std::sync::Arc;
+
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use crate::process::{File, Files};
-use crate::profile::{Function, Id, Interner, Line, Module, Unnamed};
+use crate::process::{File, FileId};
+use crate::profile::{Function, Interner, Line, Module, Unnamed};
 use crate::symbols::{Job, Namer, Reply, Subject};
 use crate::worker::Stopping;
 
@@ -34,9 +36,11 @@ impl OfFile {
 }
 
 pub struct Names {
-    pub files: FxHashMap<Id<File>, OfFile>,
+    pub files: FxHashMap<FileId, OfFile>,
     /// The files that have offsets which have not been asked for.
-    unsent: Vec<Id<File>>,
+    unsent: Vec<Arc<File>>,
+    /// Those of `files` that are no longer held, and so get no more offsets.
+    released: Vec<FileId>,
     namer: Option<Namer>,
     /// Jobs are answered in their order.
     pub sent: usize,
@@ -45,36 +49,48 @@ pub struct Names {
 
 impl Names {
     pub fn new(namer: Namer) -> Self {
-        let (files, unsent) = Default::default();
-        Self { files, unsent, namer: Some(namer), sent: 0, answered: 0 }
+        let (files, unsent, released) = Default::default();
+        Self { files, unsent, released, namer: Some(namer), sent: 0, answered: 0 }
     }
 
     /// Returns the offset's number within its file.
-    pub fn want(&mut self, id: Id<File>, offset: u64) -> usize {
-        let file = self.files.entry(id).or_default();
-        let (number, is_new) = file.offsets.insert_full(offset);
-        self.unsent.extend((is_new && number == file.asked).then_some(id));
+    pub fn want(&mut self, file: &Arc<File>, offset: u64) -> usize {
+        let known = self.files.entry(file.id).or_default();
+        let (number, is_new) = known.offsets.insert_full(offset);
+        self.unsent.extend((is_new && number == known.asked).then(|| file.clone()));
         number
     }
 
     pub fn are_many_unsent(&self) -> bool {
-        let mut files = self.unsent.iter().filter_map(|id| self.files.get(id));
+        let mut files = self.unsent.iter().filter_map(|file| self.files.get(&file.id));
         files.any(|file| file.offsets.len() - file.asked >= MANY)
     }
 
     /// Naming as we go leaves little for the end, and reads a file before it can be rewritten.
-    pub fn send(&mut self, files: &Files) {
+    pub fn send(&mut self) {
         let Some(namer) = &self.namer else { return };
-        for id in self.unsent.drain(..) {
-            let Some(file) = self.files.get_mut(&id) else { continue };
+        for mapped in self.unsent.drain(..) {
+            let Some(file) = self.files.get_mut(&mapped.id) else { continue };
             let first = std::mem::replace(&mut file.asked, file.offsets.len());
             let file_offsets = file.offsets[first..].iter().copied().collect();
-            namer.submit(Job {
-                key: id.index(),
-                subject: Subject::Mapped(files.get(id).clone()),
-                file_offsets,
-            });
+            namer.submit(Job { key: mapped.id.0, subject: Subject::Mapped(mapped), file_offsets });
             self.sent += 1;
+        }
+    }
+
+    /// Has the worker close files that are no longer held. Their names stay.
+    pub fn forget(&mut self, files: &[FileId]) {
+        let named = Vec::from_iter(files.iter().copied().filter(|id| self.files.contains_key(id)));
+        if let Some(namer) = self.namer.as_ref().filter(|_| !named.is_empty()) {
+            namer.forget(named.iter().map(|id| id.0).collect());
+        }
+        self.released.extend(named);
+    }
+
+    /// Drops the names of the files that are no longer held, unless they are `needed`.
+    pub fn sweep(&mut self, needed: impl Fn(FileId) -> bool) {
+        for file in self.released.extract_if(.., |file| !needed(*file)) {
+            self.files.remove(&file);
         }
     }
 
@@ -98,7 +114,7 @@ impl Names {
     fn take_in(&mut self, (job, reply): (Job, Reply)) {
         self.answered += 1;
         let (Some(known), Subject::Mapped(file)) =
-            (self.files.get_mut(&Id::at(job.key)), &job.subject)
+            (self.files.get_mut(&FileId(job.key)), &job.subject)
         else {
             return;
         };

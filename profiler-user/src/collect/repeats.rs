@@ -34,13 +34,13 @@ impl Repeats {
             header.softirq,
             kernel_half.frames.len() as u8,
         ]);
-        let parts = [
-            [small, sample.walked_in_kernel as u32],
-            [header.view, header.sure_frames],
-            [space.map_or(0, |it| it.version), 0],
-        ];
+        let counts = (sample.walked_in_kernel as u64) << 16 | header.sure_frames;
         self.key.clear();
-        self.key.extend(parts.map(bytemuck::cast::<_, u64>));
+        self.key.extend([
+            counts << 32 | u64::from(small),
+            header.view,
+            space.map_or(0, |it| it.version),
+        ]);
         self.key.extend(kernel_half.frames.iter().map(|id| id.index() as u64));
         self.key.extend_from_slice(sample.halves().1);
         self.known.get(&self.key[..]).copied()

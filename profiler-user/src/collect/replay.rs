@@ -63,18 +63,27 @@ async fn one_core_keeps_up_with_256_cpus() {
         Jit::new(jit::Settings { may_ask: false, keep_code: false }),
     );
     let keep = Keep { idle: false, bytes: 256 << 20 };
-    let mut collector =
-        Collector::new(&target, cgroups, kernel, keep, Namer::start(&[], false), jit, &mut capture);
+    let mut collector = Collector::new(
+        &target,
+        cgroups,
+        kernel,
+        keep,
+        Namer::start(&[], false).unwrap(),
+        jit,
+        &mut capture,
+    )
+    .unwrap();
     collector.pump(&mut capture);
     let parent = std::process::id();
     (FIRST_PID..FIRST_PID + PROCESSES)
         .for_each(|pid| collector.processes.apply(Change::Fork { pid: pid as u32, parent }));
-    let own = *collector
+    let own = collector
         .processes
         .space(parent)
         .unwrap()
         .region_at(mixed as fn(u64) -> u64 as usize as u64)
-        .unwrap();
+        .unwrap()
+        .clone();
 
     // The stream lies in the past, so that none of it has to be waited for.
     let start = capture::now() - SECONDS * 1_000_000_000;

@@ -1,6 +1,6 @@
 //! Turns each sample into a stack, a task and a row.
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use profiler_ebpf::config::CgroupIds;
 use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, flag};
@@ -19,6 +19,9 @@ use crate::profile::text::until_nul;
 use crate::profile::{Blocked, Id, Interner, Profile, Stack, Task};
 use crate::target::{Cgroups, procfs};
 
+/// Unused tasks are dropped once the tasks have doubled and then grown by this many.
+const TASKS_BEFORE_DROPPING: usize = 4096;
+
 /// A task as the kernel described it. Its container may not be known yet.
 #[derive(Clone, PartialEq, Eq, Hash)]
 struct SeenTask {
@@ -26,7 +29,7 @@ struct SeenTask {
     tid: u32,
     process: [u8; 16],
     thread: [u8; 16],
-    executable: Option<Rc<str>>,
+    executable: Option<Arc<str>>,
     cgroups: CgroupIds,
 }
 
@@ -55,6 +58,8 @@ pub struct Samples {
     stacks: Stacks,
     repeats: Repeats,
     tasks: Interner<SeenTask>,
+    /// How many tasks were left when the unused ones were last dropped.
+    tasks_in_use: usize,
     rows: Rows,
     pub off_cpu: OffCpu,
 }
@@ -70,6 +75,7 @@ impl Samples {
             stacks: Stacks::new(keep.bytes / 4 * 3),
             repeats: Repeats::default(),
             tasks: Interner::default(),
+            tasks_in_use: 0,
             rows: Rows::new(keep.rows()),
             off_cpu: OffCpu::new(keep.rows()),
         }
@@ -106,7 +112,7 @@ impl Samples {
         if header.flags & flag::OFF_CPU != 0 {
             let (stack, doubt) =
                 user_half::resolve(sample, begun, space, locations, self.kernel_limit);
-            let unknown = Stack { frames: vec![locations.user(None)], ..Stack::default() };
+            let unknown = Stack { frames: vec![locations.unknown()], ..Stack::default() };
             let [keys, unknown] = [(stack, doubt), (unknown, Doubt::None)].map(|(stack, doubt)| {
                 let stack =
                     |why| self.stacks.intern(Stack { blocked: Some(why), ..stack.clone() }, doubt);
@@ -138,9 +144,11 @@ impl Samples {
         self.count += 1;
     }
 
-    pub fn shed(&mut self) {
+    /// Gives up detail if there is too much. Every sample before `counted_until` has been added.
+    pub fn shed(&mut self, counted_until: u64) {
+        self.off_cpu.settle(counted_until, self.start);
         let mut merged = FxHashMap::default();
-        self.rows.shed(|id| {
+        let mut merged_task = |id: Id<Task>| {
             *merged.entry(id).or_insert_with(|| {
                 let mut task = self.tasks[Id::at(id.index())].clone();
                 if task.tid != 0 && !procfs::exists(task.tid) {
@@ -149,7 +157,24 @@ impl Samples {
                 }
                 Id::at(self.tasks.intern(task).index())
             })
-        });
+        };
+        self.rows.shed(&mut merged_task);
+        self.off_cpu.settled.shed(&mut merged_task);
+        if self.tasks.len() > 2 * self.tasks_in_use + TASKS_BEFORE_DROPPING {
+            self.drop_unused_tasks();
+        }
+    }
+
+    fn drop_unused_tasks(&mut self) {
+        let old = std::mem::take(&mut self.tasks);
+        let mut new_ids = vec![None; old.len()];
+        let mut renumber = |id: Id<Task>| {
+            let keep = || Id::at(self.tasks.intern(old[Id::at(id.index())].clone()).index());
+            *new_ids[id.index()].get_or_insert_with(keep)
+        };
+        self.rows.renumber_tasks(&mut renumber);
+        self.off_cpu.renumber_tasks(&mut renumber);
+        self.tasks_in_use = self.tasks.len();
     }
 
     /// Fills in the stacks, tasks and rows of a profile that has its names.
@@ -167,7 +192,8 @@ impl Samples {
                 container: place(task).and_then(|place| place.containers.last().cloned()),
             })
             .collect();
-        profile.recording.merged = Rows::merged(&[&self.rows, &self.off_cpu.rows]);
+        profile.recording.merged =
+            Rows::merged(&[&self.rows, &self.off_cpu.estimates, &self.off_cpu.settled]);
         profile
             .recording
             .merged

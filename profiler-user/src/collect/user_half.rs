@@ -24,7 +24,7 @@ pub fn resolve(
         (Some(region), Some(process)) if region.is_generated() => {
             locations.generated(process, address, header.time)
         }
-        (region, _) => locations.user(region.map(|region| region.code_at(address))),
+        (region, _) => locations.user(region, address),
     };
     let mut doubt = if begun.in_exec {
         Doubt::None

@@ -38,7 +38,7 @@ pub fn run(args: &Args) -> Result<()> {
     let debug_dirs = args.debug_dirs.checked()?;
     let annotation = |path: &Path| {
         let mut profile = load(path)?;
-        later::add_names(&mut profile, debug_dirs);
+        later::add_names(&mut profile, debug_dirs)?;
         Annotation::of(&profile, &args.function, debug_dirs)
             .with_context(|| format!("in {}", path.display()))
     };

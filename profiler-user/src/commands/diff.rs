@@ -11,10 +11,11 @@ use super::input::load_all;
 use super::show::{Fallback, Show};
 use crate::formats::{Difference, Format, both_sides};
 use crate::profile::compare::{Change, Comparison, MIN_GATED_SAMPLES};
+use crate::profile::demangle::stable_name;
 use crate::profile::merge;
 use crate::profile::text::{count, percent, printable};
 use crate::profile::{Profile, Value};
-use crate::symbols::{later, stable_name};
+use crate::symbols::later;
 use crate::ui::{self, Verbosity};
 
 /// The change that advice on the number of samples aims at, without `--fail-above`.
@@ -70,7 +71,9 @@ pub fn run(args: &Args) -> Result<u8> {
         )
     );
     let sides = [side(args, before)?, side(args, after)?];
-    merge::check_same_event(sides.iter().flatten().map(|run| &*run.recording.event))?;
+    merge::check_same_event(
+        sides.iter().flatten().filter(|run| !run.is_blank()).map(|run| &*run.recording.event),
+    )?;
     let comparison = Comparison::of(&sides[0], &sides[1], &args.show.options(), args.absolute)
         .context("a side has no samples; record for longer, or filter less")?;
 
@@ -121,7 +124,7 @@ fn side(args: &Args, paths: &[PathBuf]) -> Result<Vec<Profile>> {
     let (mut runs, debug_dirs) = (load_all(paths, &args.show.narrow)?, args.debug_dirs.checked()?);
     for run in &mut runs {
         args.show.check_value(&run.recording)?;
-        later::add_names(run, debug_dirs);
+        later::add_names(run, debug_dirs)?;
         run.functions.iter_mut().for_each(|it| it.name = stable_name(&it.name).to_owned());
         if let Cow::Owned(narrowed) = args.show.drawing(run).profile {
             *run = narrowed;

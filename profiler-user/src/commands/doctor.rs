@@ -8,6 +8,7 @@ use serde::Serialize;
 
 use crate::capture::host::{self, Obstacle, Version};
 use crate::capture::{Capture, Counter, Event, Settings};
+use crate::os::{capabilities, limits};
 use crate::profile::Rate;
 use crate::profile::text::printable;
 use crate::symbols::kernel;
@@ -83,7 +84,8 @@ impl Checks {
 pub fn run(args: &Args) -> Result<u8> {
     use Status::{Fail, Warn};
     host::raise_open_file_limit();
-    let mut checks = Checks::default();
+    limits::check_open_files()?;
+    let (mut checks, sampler) = (Checks::default(), capabilities::raise());
     let said = |text: &str| text.to_owned();
     checks.add("kernel", Fail, host::check_kernel().map(|()| format!("Linux {}", host::release())));
     checks.add("btf", Fail, host::check_btf().map(|()| said(host::BTF_PATH)));
@@ -121,6 +123,7 @@ pub fn run(args: &Args) -> Result<u8> {
     );
     checks.add("process-names", Warn, process_names());
     checks.add("cgroups", Warn, cgroup_mode());
+    drop(sampler);
     checks.add("containers", Warn, containers(&args.runtime_roots).map_err(Obstacle::from_error));
 
     let text = if args.json {
@@ -200,7 +203,7 @@ fn containers(runtime_roots: &[PathBuf]) -> Result<String> {
         .into());
     }
     let found: Vec<String> =
-        cgroups.runtime_roots().map(|root| root.display().to_string()).collect();
+        cgroups.runtime_roots().iter().map(|root| root.display().to_string()).collect();
     Ok(match found.is_empty() {
         true => "no runtime's state was found".into(),
         false => format!("{} running; state in {}", running.len(), found.join(", ")),

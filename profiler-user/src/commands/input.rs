@@ -8,6 +8,7 @@ use anyhow::{Context, Result, anyhow, bail, ensure};
 use super::narrow::Narrow;
 use super::shelf;
 use crate::formats::input;
+use crate::os::limits;
 use crate::profile::{Profile, merge};
 
 /// How many of a folder's profiles are in memory at once, before they are merged.
@@ -47,7 +48,8 @@ fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
             log::info!("{}", error.to_string().lines().next().unwrap_or_default())
         };
         let profiles = Vec::from_iter(
-            some.iter().filter_map(|file| load_file(&file.path).inspect_err(skip).ok()),
+            some.iter()
+                .filter_map(|file| load_file(&folder.join(&file.name)).inspect_err(skip).ok()),
         );
         parts.extend((!profiles.is_empty()).then(|| merge::merge(profiles)).transpose()?);
     }
@@ -76,15 +78,21 @@ fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
 }
 
 fn load_file(path: &Path) -> Result<Profile> {
-    read(path).and_then(|bytes| input::read(&bytes)).map_err(|error| {
+    let profile = read(path).and_then(|bytes| input::read(&bytes, limits::memory_bytes()));
+    let profile = profile.map_err(|error| {
         let fix = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
             Some(ErrorKind::PermissionDenied) => {
-                "a profile is for its owner alone; use sudo, or chown it"
+                "\n  a profile is for its owner alone; use sudo, or chown it"
             }
-            _ => "give a whole pprof profile, or lines such as `main;parse 12`",
+            _ if error.to_string().contains('\n') => "",
+            _ => "\n  give a whole pprof profile, or lines such as `main;parse 12`",
         };
-        anyhow!("cannot read {}: {error:#}\n  {fix}", path.display())
-    })
+        anyhow!("cannot read {}: {error:#}{fix}", path.display())
+    })?;
+    if profile.is_blank() {
+        log::info!("{} is empty, so it counts as a profile with no samples", path.display());
+    }
+    Ok(profile)
 }
 
 fn read(path: &Path) -> Result<Vec<u8>> {

@@ -20,8 +20,10 @@ mod top;
 use std::ffi::OsString;
 use std::fmt;
 
+use anyhow::{Context, bail};
 use clap::{CommandFactory, Parser, Subcommand};
 
+use crate::os::{capabilities, limits, signals, threads};
 use crate::target::LaunchError;
 use crate::{jit, symbols, ui, unwind};
 
@@ -87,16 +89,53 @@ const WORKERS: [(&str, Serve); 3] = [
 /// Returns the exit status.
 pub fn run() -> u8 {
     let words = Vec::from_iter(std::env::args_os());
-    // A worker's messages go nowhere, and it need not pay for building the whole command line.
+    // A worker need not pay for building the whole command line.
     if let Some((_, serve)) = WORKERS.iter().find(|it| words.len() == 2 && words[1] == it.0) {
-        return serve().is_err().into();
+        return serve().inspect_err(ui::error).is_err().into();
     }
+    if let Err(error) = capabilities::restrict_to_user() {
+        ui::error(&anyhow::Error::new(error).context("cannot switch capabilities off"));
+        return 1;
+    }
+    signals::reset_inherited();
+    threads::watch_for_panics();
     let cli = Cli::parse_from(with_subcommand_first(words));
     let action = cli.action.unwrap_or(Action::Record(cli.record.into()));
     // A command's own status is passed on, so ours must differ from its usual ones.
     let failure =
         if matches!(&action, Action::Record(args) if args.runs_command()) { 125 } else { 1 };
-    let result = match action {
+    let result = perform(action).and_then(|status| match threads::first_panic() {
+        Some(panic) => {
+            bail!("{panic}\n  this is a fault in bpfprof; what had been recorded is stored")
+        }
+        None => Ok(status),
+    });
+    crate::worker::wait_for_the_dying();
+    result.map_err(limits::explain).unwrap_or_else(|error| {
+        ui::error(&error);
+        match error.downcast_ref::<LaunchError>() {
+            Some(launch) => launch.status(),
+            None if error.is::<Usage>() => 2,
+            None => failure,
+        }
+    })
+}
+
+impl Action {
+    fn samples(&self) -> bool {
+        match self {
+            Self::Record(_) | Self::Agent(_) | Self::Doctor(_) => true,
+            Self::Top(args) => args.samples(),
+            _ => false,
+        }
+    }
+}
+
+fn perform(action: Action) -> anyhow::Result<u8> {
+    if !action.samples() {
+        capabilities::drop_for_good().context("cannot drop capabilities")?;
+    }
+    match action {
         Action::Record(args) => record::run(&args),
         Action::Report(args) => report::run(&args).map(|()| 0),
         Action::Diff(args) => diff::run(&args),
@@ -112,16 +151,7 @@ pub fn run() -> u8 {
         Action::Manual { folder } => {
             clap_mangen::generate_to(Cli::command(), folder).map(|()| 0).map_err(Into::into)
         }
-    };
-    crate::worker::wait_for_the_dying();
-    result.unwrap_or_else(|error| {
-        ui::error(&error);
-        match error.downcast_ref::<LaunchError>() {
-            Some(launch) => launch.status(),
-            None if error.is::<Usage>() => 2,
-            None => failure,
-        }
-    })
+    }
 }
 
 /// Lets `-q` and `-v` stand before a subcommand too.

@@ -4,12 +4,14 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::Result;
+use rustix::process::{Resource, Rlimit, getrlimit};
 
 use super::live::{self, DEFAULT_HERTZ, Ending, Plan, Sampling, Session};
 use super::show::{Fallback, Show};
 use super::{Usage, duration};
 use crate::capture::{Counter, host};
 use crate::formats::Format;
+use crate::os::signals::Finishing;
 use crate::profile::summary::Summary;
 use crate::profile::view::{Options, View};
 use crate::profile::{Recording, Value};
@@ -63,10 +65,12 @@ impl Args {
 /// Returns the exit status.
 pub fn run(args: &Args) -> Result<u8> {
     args.verbosity.install_logger();
-    live::block_on(record(args))
+    let open_files = getrlimit(Resource::Nofile);
+    live::block_on(record(args, open_files))
 }
 
-async fn record(args: &Args) -> Result<u8> {
+/// `open_files` is the limit that we were started with, which a command gets.
+async fn record(args: &Args, open_files: Rlimit) -> Result<u8> {
     // Where privilege is missing too, getting it is the fix for a folder that may not be written.
     let outputs = args.show.outputs(Fallback::GraphAndProfile, &[]);
     let mut outputs = outputs.or_else(|error| {
@@ -81,7 +85,6 @@ async fn record(args: &Args) -> Result<u8> {
     args.show.check_value(&Recording { event, off_cpu: args.off_cpu, ..Recording::default() })?;
     let target = args.sampling.target(args.command.first())?;
     let mut ending = Ending::new(&target.request)?;
-    let open_files = host::raise_open_file_limit();
     let hertz = if target.command.is_some() { COMMAND_HERTZ } else { DEFAULT_HERTZ };
     let view = args.show.options();
     let keeps_lines = outputs.formats().any(|it| matches!(it, Format::Pprof | Format::Html));
@@ -142,6 +145,7 @@ async fn record(args: &Args) -> Result<u8> {
             break;
         }
     }
+    let finishing = Finishing::begin();
     progress.finishing();
     let (mut profiles, meter) = session.finish();
     let mut profile = profiles.pop().unwrap_or_default();
@@ -167,6 +171,8 @@ async fn record(args: &Args) -> Result<u8> {
             &notices,
         ));
     }
+    // From here on, signals are the command's.
+    drop(finishing);
     let status = ending.command_status().await;
     // Freeing a large profile piece by piece would only put off our exit.
     std::mem::forget(drawing);

@@ -32,13 +32,14 @@ pub fn run(args: &Args) -> Result<()> {
     args.verbosity.install_logger();
     let mut outputs = args.show.outputs(Fallback::Table, &args.profiles)?;
     let mut profile = merge::merge(load_all(&args.profiles, &args.show.narrow)?)?;
+    let is_blank = profile.is_blank();
     args.show.check_value(&profile.recording)?;
     if args.request.describe().is_some() {
         profile = stored::select(&profile, &args.request)?;
     }
-    later::add_names(&mut profile, args.debug_dirs.checked()?);
+    later::add_names(&mut profile, args.debug_dirs.checked()?)?;
     let drawing = args.show.drawing(&profile);
-    if drawing.profile.rows.is_empty() {
+    if drawing.profile.rows.is_empty() && !is_blank {
         let why = if profile.recording.foreign {
             "; another tool's profile has no times, processes or containers"
         } else {

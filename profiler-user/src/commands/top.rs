@@ -12,14 +12,14 @@ use tokio::signal::unix::SignalKind;
 use super::live::{self, DEFAULT_HERTZ, Ending, Plan, Sampling, Session};
 use super::output::Destination;
 use super::{duration, input, shelf};
-use crate::capture::host;
 use crate::formats;
+use crate::os::signals::Finishing;
 use crate::profile::{Profile, merge};
 use crate::symbols::later;
 use crate::target::{Request, stored};
-use crate::ui;
 use crate::ui::top::terminal::{self, Terminal};
 use crate::ui::top::{Screen, Wish, plain_tables};
+use crate::ui::{self, Verbosity};
 
 const REFRESH: Duration = Duration::from_secs(1);
 
@@ -35,6 +35,12 @@ pub struct Args {
     duration: Option<Duration>,
     #[command(flatten)]
     sampling: Sampling,
+}
+
+impl Args {
+    pub fn samples(&self) -> bool {
+        self.profile.is_none()
+    }
 }
 
 /// The running session, and its last intervals.
@@ -76,6 +82,10 @@ async fn next(live: &mut Option<Live>, ending: &mut Ending) -> Result<Option<Pro
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    if !args.samples() {
+        // Notices about the file come before the screen is taken over.
+        Verbosity::default().install_logger();
+    }
     live::block_on(watch(args))
 }
 
@@ -87,12 +97,11 @@ async fn watch(args: &Args) -> Result<()> {
         if request.describe().is_some() {
             profile = stored::select(&profile, request)?;
         }
-        later::add_names(&mut profile, args.sampling.debug_dirs.checked()?);
+        later::add_names(&mut profile, args.sampling.debug_dirs.checked()?)?;
         ending = Ending::new(&Request::default())?;
     } else {
         let target = args.sampling.target(None)?;
         ending = Ending::new(request)?;
-        host::raise_open_file_limit();
         let plan = Plan { default_hertz: DEFAULT_HERTZ, wants_lines: true, ..Plan::default() };
         let mut session = Session::open(&args.sampling, &target, &plan)?;
         session.start();
@@ -105,19 +114,20 @@ async fn watch(args: &Args) -> Result<()> {
     }
     ending.start(args.duration);
     let is_terminal = ui::can_draw_on(std::io::stdout());
-    let print = |profile: &Profile| ui::print(plain_tables(profile));
+    let print = |profile: Profile| ui::print(plain_tables(profile));
     let result = match (is_terminal, &live) {
         (true, _) => interact(Screen::new(profile), &mut live, &mut ending).await,
-        (false, None) => print(&profile).map(drop),
+        (false, None) => print(profile).map(drop),
         (false, Some(_)) => loop {
             let Some(profile) = next(&mut live, &mut ending).await? else { break Ok(()) };
-            match print(&profile) {
+            match print(profile) {
                 Ok(true) => {}
                 ended => break ended.map(drop),
             }
         },
     };
     // This also leaves the runtimes that were asked as they were found.
+    let _finishing = Finishing::begin();
     drop(live.map(|live| live.session.finish()));
     result
 }
@@ -125,7 +135,7 @@ async fn watch(args: &Args) -> Result<()> {
 async fn interact(mut screen: Screen, live: &mut Option<Live>, ending: &mut Ending) -> Result<()> {
     let take =
         || Terminal::take().context("cannot use this terminal; for plain tables, add `| cat`");
-    let (mut terminal, mut events) = (take()?, terminal::events());
+    let (mut terminal, mut events) = (take()?, terminal::events()?);
     let mut quit = tokio::signal::unix::signal(SignalKind::quit())?;
     while terminal.draw(&mut screen).is_ok() {
         let wish = tokio::select! {
@@ -134,7 +144,11 @@ async fn interact(mut screen: Screen, live: &mut Option<Live>, ending: &mut Endi
             // A terminal can go without a signal, and then only drawing tells.
             () = tokio::time::sleep(2 * REFRESH) => None,
             event = events.recv() => match event {
-                Some(Event::Key(key)) => screen.press(key),
+                // Keys that are held down are drawn together.
+                Some(Event::Key(key)) => screen.press(key).or_else(|| {
+                    let waiting = std::iter::from_fn(|| events.try_recv().ok());
+                    waiting.filter_map(|event| event.as_key_event()).find_map(|key| screen.press(key))
+                }),
                 Some(_) => None,
                 None => Some(Wish::Quit),
             },
@@ -144,7 +158,7 @@ async fn interact(mut screen: Screen, live: &mut Option<Live>, ending: &mut Endi
             Some(Wish::Quit) => break,
             Some(Wish::Save) => {
                 screen.message =
-                    save(&screen.shown).unwrap_or_else(|error| format!("cannot save: {error:#}"))
+                    save(&screen.shown()).unwrap_or_else(|error| format!("cannot save: {error:#}"))
             }
             Some(Wish::Suspend) => {
                 drop(terminal);

@@ -1,5 +1,6 @@
 //! One file a format, each a `Profile` to or from bytes. Opens nothing, and imports only `profile`.
 
+mod budget;
 mod difference;
 mod firefox;
 mod folded;

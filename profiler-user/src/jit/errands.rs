@@ -1,18 +1,22 @@
 //! Decides when to read a process's files, ask it for names or fetch its code, and has that done.
 
-use std::os::fd::OwnedFd;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::attach::Outcome;
+use super::attach::{Outcome, dotnet, jvm};
+use super::files::opener;
+use super::home::Home;
 use super::process::{DUMP, Found, Number, Process};
+use super::reading::Writer;
 use super::worker::{Answer, Question, SUBCOMMAND};
 use crate::capture::now;
-use crate::process::{Files, Runtime};
-use crate::profile::{Attached, Listing, Overhead};
+use crate::process::Runtime;
+use crate::profile::{Attached, Listing, Overhead, Unnamed};
+use crate::target::procfs;
 use crate::worker::Background;
 
+const TIME_FOR_THE_WORKER: Duration = Duration::from_secs(5);
 const MILLISECOND: u64 = 1_000_000;
 const READ_AT_MOST_EVERY: u64 = 50 * MILLISECOND;
 /// The wait before a JVM is asked again doubles, from this up to 32 times as long. Not so if its
@@ -28,30 +32,27 @@ const MAX_NAME_BYTES: usize = 512 << 20;
 enum Errand {
     Read { at: u64 },
     Fetch(Vec<(Found, Listing)>),
-    Ask,
 }
 
-type Runner = Background<(Number, Errand), Question, Option<Answer>>;
-
 pub struct Errands {
+    reader: Background<(Number, Errand), Result<Answer, Unnamed>>,
     /// A runtime that is slow to answer must not hold up the reading of the others' files.
-    reader: Runner,
-    asker: Runner,
+    asker: Background<Number, Outcome>,
     pub attached: Vec<Attached>,
     kept_bytes: u64,
     doublings: u32,
 }
 
-fn copies<'a>(fds: impl IntoIterator<Item = &'a OwnedFd>) -> Vec<OwnedFd> {
-    fds.into_iter().filter_map(|fd| fd.try_clone().ok()).collect()
+fn writer(home: &Home, process: &Process) -> Writer {
+    let has_ended = process.ended.is_some() || procfs::has_ended(process.pid);
+    Writer { started: home.identity.started(), has_ended }
 }
 
 impl Errands {
     pub fn new(keep_code: bool) -> Self {
-        let runner = |seconds| Background::new(SUBCOMMAND, Duration::from_secs(seconds));
         Self {
-            reader: runner(5),
-            asker: runner(15),
+            reader: Background::new(SUBCOMMAND, TIME_FOR_THE_WORKER),
+            asker: Background::new(SUBCOMMAND, TIME_FOR_THE_WORKER),
             attached: Vec::new(),
             kept_bytes: 0,
             doublings: if keep_code { 0 } else { 5 },
@@ -66,66 +67,73 @@ impl Errands {
     pub fn read(&mut self, number: Number, process: &mut Process, until: u64, is_urgent: bool) {
         let at = now();
         let is_due = is_urgent || at > process.read_until + READ_AT_MOST_EVERY;
-        if process.is_reading || !(process.read_until < until && is_due || process.asking.has_news)
-        {
+        let has_news = process.read_until < until && is_due || process.asking.has_news;
+        let is_resting =
+            process.failure.as_ref().is_some_and(|it| at < it.retry_at + READ_AT_MOST_EVERY);
+        if process.is_reading || !has_news || is_resting {
             return;
         }
         let Some(home) = process.home.clone() else { return process.read_until = at };
-        let dump = process.dump.as_ref().and_then(|file| file.locate().ok());
-        let question =
-            Question::Read { owner: home.identity, cursors: process.cursors_to_read_from() };
-        self.reader.ask(
-            (number, Errand::Read { at }),
-            question,
-            copies([&home.tmp].into_iter().chain(&dump)),
-        );
+        let question = Question::Read {
+            writer: writer(&home, process),
+            cursors: process.cursors_to_read_from(),
+        };
+        let opener = opener(home, process.dump.clone(), false);
+        self.reader.submit((number, Errand::Read { at }), move |worker| {
+            Some(worker.ask(&question, &[], Some(&opener)))
+        });
         process.is_reading = true;
     }
 
     /// Asks a runtime that has been sampled since it was last asked.
-    pub fn ask(&mut self, number: Number, process: &mut Process, files: &Files, is_urgent: bool) {
+    pub fn ask(&mut self, number: Number, process: &mut Process, is_urgent: bool) {
         let (Some(home), Some((runtime, region)), None) =
-            (&process.home, process.runtime, process.ended)
+            (&process.home, &process.runtime, process.ended)
         else {
             return;
         };
-        let (asking, owner) = (&mut process.asking, home.identity);
+        let asking = &mut process.asking;
         let is_due = is_urgent
             || now() > asking.times[0] + (FIRST_ASKING_GAP << asking.count.min(self.doublings));
         if asking.is_under_way || !is_due || process.last_sample <= asking.times[0] {
             return;
         }
-        let (question, fds) = match (runtime, &asking.outcome) {
+        let (home, asked_at) = (home.clone(), now());
+        match (runtime, &asking.outcome) {
             (Runtime::Jvm, None | Some(Outcome::Done | Outcome::NotYet)) if home.has_tmp => {
-                let library = region.file.and_then(|id| files.get(id).locate().ok());
                 let question =
-                    Question::Jvm { owner, file_offset: region.file_offset, address: region.start };
-                (question, copies([&home.tmp].into_iter().chain(&library)))
+                    Question::Flags { file_offset: region.file_offset, address: region.start };
+                let opener = opener(home.clone(), region.file.clone(), true);
+                self.asker.submit(number, move |worker| {
+                    Some(jvm::write_map(&home, || {
+                        match worker.ask(&question, &[], Some(&opener)) {
+                            Ok(Answer::Flags(flags)) => flags,
+                            _ => None,
+                        }
+                    }))
+                });
             }
             (Runtime::DotNet, None | Some(Outcome::NotYet)) if asking.count < MAX_DOTNET_TRIES => {
-                (Question::DotNet { owner, on: true }, copies([&home.root.0]))
+                self.asker.submit(number, move |_| Some(dotnet::set_maps(&home, true)));
             }
             _ => return,
-        };
+        }
         (asking.times, asking.count, asking.is_under_way) =
-            ([now(), asking.times[0]], asking.count + 1, true);
-        self.asker.ask((number, Errand::Ask), question, fds);
+            ([asked_at, asking.times[0]], asking.count + 1, true);
     }
 
     /// Turns off what was turned on.
     pub fn release(&mut self, number: Number, process: &Process) {
         if let (Some(home), Some(Runtime::DotNet), Some(Outcome::Done)) =
-            (&process.home, process.runtime(), &process.asking.outcome)
+            (process.home.clone(), process.runtime(), &process.asking.outcome)
         {
-            let question = Question::DotNet { owner: home.identity, on: false };
-            self.asker.ask((number, Errand::Ask), question, copies([&home.root.0]));
+            self.asker.submit(number, move |_| Some(dotnet::set_maps(&home, false)));
         }
     }
 
     /// Fetches the bytes of those of the process's own functions that have none yet.
     pub fn fetch(&mut self, number: Number, process: &mut Process, sampled: &[Found]) {
         let Some(home) = &process.home else { return };
-        let dump = process.dump.as_ref().and_then(|file| file.locate().ok());
         for from_dump in [true, false] {
             let (mut wanted, mut places) = (Vec::new(), Vec::new());
             for &found @ (_, table, index) in sampled.iter().filter(|it| it.0 == number) {
@@ -151,53 +159,56 @@ impl Errands {
                 }
             }
             if !wanted.is_empty() {
-                let fds = copies([&home.tmp].into_iter().chain(&dump));
-                self.reader.ask(
-                    (number, Errand::Fetch(wanted)),
-                    Question::Code { owner: home.identity, from_dump, places },
-                    fds,
-                );
+                let question = Question::Code { writer: writer(home, process), from_dump, places };
+                let opener = opener(home.clone(), process.dump.clone(), !from_dump);
+                self.reader.submit((number, Errand::Fetch(wanted)), move |worker| {
+                    Some(worker.ask(&question, &[], Some(&opener)))
+                });
             }
         }
     }
 
     pub fn take_answers(&mut self, processes: &mut FxHashMap<Number, Process>) {
-        let answers = Vec::from_iter(self.reader.ready().into_iter().chain(self.asker.ready()));
+        for (number, outcome) in self.asker.ready() {
+            if let Some(process) = processes.get_mut(&number) {
+                self.take_outcome(process, outcome.unwrap_or(Outcome::NotYet));
+            }
+        }
+        let answers = self.reader.ready();
         let tables = || processes.values().flat_map(|process| &process.tables);
         let has_room =
             answers.is_empty() || tables().map(|table| table.bytes).sum::<usize>() < MAX_NAME_BYTES;
         for ((number, errand), answer) in answers {
             let Some(process) = processes.get_mut(&number) else { continue };
-            match (errand, answer.flatten()) {
-                (Errand::Read { at }, Some(Answer::Read(batches))) => {
+            match (errand, answer.unwrap_or(Err(Unnamed::ProcessLimit))) {
+                (Errand::Read { at }, answer) => {
+                    let batches = answer.and_then(|answer| match answer {
+                        Answer::Read(batches) => Ok(batches),
+                        _ => Err(Unnamed::FileUnreadable),
+                    });
                     process.is_reading = false;
-                    process.take_in(*batches, at, has_room);
+                    process.take_in(batches, [at, now()], has_room);
                 }
-                // Its files stall the worker, so they are left alone.
-                (Errand::Read { .. }, _) => {
-                    (process.is_reading, process.read_until) = (false, u64::MAX / 2)
-                }
-                (Errand::Fetch(wanted), Some(Answer::Code(all))) => {
+                (Errand::Fetch(wanted), Ok(Answer::Code(all))) => {
                     for ((found, listing), code) in wanted.into_iter().zip(all) {
                         process.code.insert(found, code.map(|code| Listing { code, ..listing }));
                     }
                 }
                 (Errand::Fetch(_), _) => {}
-                (Errand::Ask, answer) => {
-                    let outcome =
-                        if let Some(Answer::Asked(it)) = answer { it } else { Outcome::NotYet };
-                    log::debug!("asked pid {} for its names: {outcome:?}", process.pid);
-                    let runtime = process.runtime().map_or("", Runtime::name).to_owned();
-                    let attached = Attached { pid: process.pid, runtime };
-                    if outcome == Outcome::Done && !self.attached.contains(&attached) {
-                        self.attached.push(attached);
-                    }
-                    let asking = &mut process.asking;
-                    (asking.is_under_way, asking.has_news) = (false, outcome == Outcome::Done);
-                    asking.outcome = Some(outcome);
-                }
             }
         }
+    }
+
+    fn take_outcome(&mut self, process: &mut Process, outcome: Outcome) {
+        log::debug!("asked pid {} for its names: {outcome:?}", process.pid);
+        let runtime = process.runtime().map_or("", Runtime::name).to_owned();
+        let attached = Attached { pid: process.pid, runtime };
+        if outcome == Outcome::Done && !self.attached.contains(&attached) {
+            self.attached.push(attached);
+        }
+        let asking = &mut process.asking;
+        (asking.is_under_way, asking.has_news) = (false, outcome == Outcome::Done);
+        asking.outcome = Some(outcome);
     }
 
     pub fn cost(self) -> Overhead {

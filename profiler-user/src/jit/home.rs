@@ -6,10 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rustix::time::{ClockId, clock_gettime};
-use serde::{Deserialize, Serialize};
 
-use crate::process::{Files, Root};
-use crate::target::procfs;
+use crate::os::files::Root;
+use crate::process::Files;
+use crate::target::procfs::{self, ClockOffsets};
 
 pub struct Home {
     pub identity: Identity,
@@ -17,9 +17,10 @@ pub struct Home {
     /// Its root, if it has no `/tmp`. It may still map a jitdump file from elsewhere.
     pub tmp: OwnedFd,
     pub has_tmp: bool,
+    pub clocks: ClockOffsets,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Identity {
     pub pid: u32,
     /// In its own pid namespace.
@@ -36,7 +37,13 @@ impl Home {
         let root = files.enter_root_of(pid)?;
         let own = root.locate(Path::new("/tmp"));
         let (has_tmp, tmp) = (own.is_ok(), own.ok().or_else(|| root.0.try_clone().ok())?);
-        Some(Self { identity: Identity::of(pid)?, root, tmp, has_tmp })
+        Some(Self {
+            identity: Identity::of(pid)?,
+            root,
+            tmp,
+            has_tmp,
+            clocks: ClockOffsets::of(pid),
+        })
     }
 }
 

@@ -1,12 +1,14 @@
-//! Names for the code that JIT compilers make, from perf maps and jitdump files. Files are read,
-//! and runtimes spoken to, only in a worker process. Imports `symbols` and above.
+//! Names for the code that JIT compilers make, from perf maps and jitdump files. Those are read
+//! only in a worker process. Imports `symbols` and above.
 
 mod attach;
 mod dump;
 mod entry;
 mod environment;
 mod errands;
+mod files;
 mod home;
+mod lost;
 mod names;
 mod perf_map;
 mod process;
@@ -27,6 +29,7 @@ pub use home::Home;
 pub use process::Number;
 
 use crate::capture::now;
+use crate::os::signals;
 use crate::process::{AddressSpace, Change, Files};
 use crate::profile::{Attached, Function, Id, Location, Module, Overhead};
 use entry::Entry;
@@ -35,6 +38,8 @@ use process::{Found, Process, Site};
 
 /// A process's last samples may take this long to come back from being walked.
 const LINGER_NANOSECONDS: u64 = 2_000_000_000;
+/// A process that has ended is given up after this many failed readings.
+const LAST_TRIES: u32 = 3;
 
 #[derive(Clone, Copy)]
 pub struct Settings {
@@ -119,7 +124,7 @@ impl Jit {
                 if process.home.is_none() && process.ended.is_none() {
                     process.home = Home::open(process.pid, files).map(Arc::new);
                 }
-                process.look_at(space, files);
+                process.look_at(space);
             }
             process.last_sample = process.last_sample.max(time);
             next = process.parent.map(|(parent, _)| parent);
@@ -127,7 +132,9 @@ impl Jit {
     }
 
     pub fn has_read(&self, number: Number, time: u64) -> bool {
-        self.processes.get(&number).is_none_or(|process| process.read_until >= time)
+        self.processes
+            .get(&number)
+            .is_none_or(|process| process.read_until >= time || process.failure.is_some())
     }
 
     fn find(&self, mut number: Number, address: u64, mut time: u64) -> Option<Found> {
@@ -155,8 +162,8 @@ impl Jit {
         time: u64,
         new: impl FnOnce() -> Id<Location>,
     ) -> Option<Id<Location>> {
-        let key = (address, self.find(number, address, time));
-        let site = self.processes.get_mut(&number)?.sites.entry(key);
+        let (found, process) = (self.find(number, address, time), self.processes.get_mut(&number)?);
+        let site = process.sites.entry((address, found, process.read_until >= time));
         let site = site.or_insert_with(|| Site { location: new(), times: [time; 2] });
         site.times = [site.times[0].min(time), site.times[1].max(time)];
         Some(site.location)
@@ -165,20 +172,23 @@ impl Jit {
     /// What a site is now known to have been. A runtime may say late that an address was reused,
     /// and then the samples from before and after can no longer be told apart.
     fn settle(&self, number: Number, address: u64, site: &Site) -> Option<Found> {
+        // What has not been read may say that the address was reused.
+        if self.processes.get(&number)?.read_until < site.times[1] {
+            return None;
+        }
         let [first, last] = site.times.map(|time| self.find(number, address, time));
         (self.entry(first?).name == self.entry(last?).name).then_some(last?)
     }
 
     /// Takes in the workers' answers, and gives them what has to be done. With `until`, that is all
     /// that the samples up to then need, at once. Returns whether nothing is under way.
-    pub fn work(&mut self, files: &Files, until: Option<u64>) -> bool {
+    pub fn work(&mut self, until: Option<u64>) -> bool {
         self.errands.take_answers(&mut self.processes);
         for (&number, process) in self.processes.iter_mut().filter(|it| it.1.last_sample > 0) {
             if self.settings.may_ask {
                 self.errands.ask(
                     number,
                     process,
-                    files,
                     until.is_some_and(|it| process.asking.times[0] < it),
                 );
             }
@@ -207,7 +217,9 @@ impl Jit {
         let mut named = Vec::new();
         for number in Vec::from_iter(self.processes.keys().copied()) {
             let process = &self.processes[&number];
-            let is_read = |end| process.last_sample == 0 || process.read_until >= end;
+            let is_unreadable = process.failure.as_ref().is_some_and(|it| it.count >= LAST_TRIES);
+            let is_read =
+                |end| process.last_sample == 0 || process.read_until >= end || is_unreadable;
             let is_over = !parents.contains(&number)
                 && process
                     .ended
@@ -241,7 +253,7 @@ impl Jit {
     pub fn finish(mut self) -> Overhead {
         self.processes.drain().for_each(|(number, it)| self.errands.release(number, &it));
         let deadline = now() + LINGER_NANOSECONDS;
-        while !self.errands.are_done() && now() < deadline {
+        while !self.errands.are_done() && now() < deadline && !signals::is_out_of_time() {
             std::thread::sleep(std::time::Duration::from_millis(1));
             self.errands.take_answers(&mut self.processes);
         }

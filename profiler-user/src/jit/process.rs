@@ -7,13 +7,17 @@ use rustc_hash::FxHashMap;
 use super::attach::{Outcome, dotnet};
 use super::entry::Entry;
 use super::home::Home;
-use super::reading::{Batch, Cursor};
+use super::reading::Cursor;
 use super::table::Table;
-use crate::process::{AddressSpace, File, Files, Region, Runtime};
+use super::worker::Batches;
+use crate::process::{AddressSpace, File, Region, Runtime};
 use crate::profile::{Id, Listing, Location, Module, ModuleKind, Unnamed};
 
 /// The memory for one process's names, in each of its two files.
 const MAX_TABLE_BYTES: usize = 128 << 20;
+/// A file that stalls the worker holds up every other process's, so after a failed reading the next
+/// waits this many times as long as that took.
+const RETRY_FACTOR: u64 = 10;
 
 /// Which process, for as long as it runs one program.
 pub type Number = u64;
@@ -21,6 +25,16 @@ pub type Number = u64;
 pub type Found = (Number, usize, u32);
 pub const DUMP: usize = 0;
 const MAP: usize = 1;
+
+/// An address, what it seemed to be, and whether the files had been read up to that time.
+pub type SiteKey = (u64, Option<Found>, bool);
+
+/// Readings of the files that have failed since the last one that worked.
+pub struct Failure {
+    pub reason: Unnamed,
+    pub count: u32,
+    pub retry_at: u64,
+}
 
 /// An address while it seemed to be one function's.
 pub struct Site {
@@ -44,10 +58,11 @@ pub struct Process {
     /// What it had written by then has been read.
     pub read_until: u64,
     pub is_reading: bool,
+    pub failure: Option<Failure>,
     pub last_sample: u64,
 
     pub asking: Asking,
-    pub sites: FxHashMap<(u64, Option<Found>), Site>,
+    pub sites: FxHashMap<SiteKey, Site>,
     /// Under `--keep-code`, the sampled functions' bytes: `None` until they have been read.
     pub code: FxHashMap<Found, Option<Listing>>,
 }
@@ -65,48 +80,76 @@ pub struct Asking {
 
 impl Process {
     /// A runtime maps its jitdump file, so that profilers see it.
-    pub fn look_at(&mut self, space: &AddressSpace, files: &Files) {
-        self.runtime = Runtime::of(space, files);
+    pub fn look_at(&mut self, space: &AddressSpace) {
+        self.runtime = space.runtime().map(|(runtime, region)| (runtime, region.clone()));
         let Some(home) = &self.home else { return };
-        let name = home.identity.dump_name();
-        let mut mapped = space.regions().filter_map(|region| Some(files.get(region.file?)));
-        self.dump = mapped.find(|file| file.path.ends_with(&name)).cloned().or(self.dump.take());
+        self.dump = space.jit_dump(&home.identity.dump_name()).cloned().or(self.dump.take());
     }
 
     pub fn runtime(&self) -> Option<Runtime> {
-        self.runtime.map(|(runtime, _)| runtime)
+        self.runtime.as_ref().map(|(runtime, _)| *runtime)
     }
 
-    /// Takes in a reading that began at `time`.
-    pub fn take_in(&mut self, batches: [Option<Batch>; 2], time: u64, has_room: bool) {
-        // A JVM lists its code only when it is asked.
-        let unseen_since = if self.runtime() == Some(Runtime::Jvm) {
-            self.asking.times[1]
-        } else {
-            self.read_until
-        };
-        let mut is_done = true;
-        for (index, batch) in batches.into_iter().enumerate() {
-            let (Some(batch), table) = (batch, &mut self.tables[index]) else { continue };
-            if !has_room || table.bytes > MAX_TABLE_BYTES {
-                // What it says from here on is not known, so nothing older may pass for it.
-                if !batch.entries.is_empty() {
-                    table.close(unseen_since);
+    /// Takes in a reading that began at `time` and ended at `now`.
+    pub fn take_in(
+        &mut self,
+        batches: Result<Batches, Unnamed>,
+        [time, now]: [u64; 2],
+        has_room: bool,
+    ) {
+        let (mut is_done, mut failed) = (true, batches.as_ref().err().copied());
+        for (index, batch) in batches.into_iter().flat_map(|batches| *batches).enumerate() {
+            match batch {
+                Ok(batch) => {
+                    let ago = jiff::Timestamp::now().as_duration().as_secs_f64() - batch.written_by;
+                    let written_by = if batch.written_by > 0.0 {
+                        now.saturating_sub((ago * 1e9) as u64)
+                    } else {
+                        time
+                    };
+                    self.add(index, batch.entries, [written_by, now], has_room);
+                    self.cursors[index] = batch.cursor;
+                    is_done &= !batch.has_more;
                 }
-                continue;
+                Err(Unnamed::FileGone) => {}
+                // A file that never gave a name has none that could be out of date.
+                Err(Unnamed::FileUnreadable | Unnamed::Denied) if self.tables[index].bytes == 0 => {
+                }
+                Err(reason) => failed = Some(reason),
             }
-            for entry in batch.entries {
-                let is_dated = (1..crate::capture::now()).contains(&entry.since);
-                table.add(Entry {
-                    since: if is_dated { entry.since } else { unseen_since },
-                    ..entry
-                });
-            }
-            self.cursors[index] = batch.cursor;
-            is_done &= !batch.has_more;
         }
-        if is_done {
-            self.read_until = time;
+        if let Some(reason) = failed {
+            let count = self.failure.as_ref().map_or(1, |failure| failure.count.saturating_add(1));
+            self.failure =
+                Some(Failure { reason, count, retry_at: now + (now - time) * RETRY_FACTOR });
+        } else if is_done {
+            (self.read_until, self.failure) = (time, None);
+        }
+    }
+
+    fn add(
+        &mut self,
+        index: usize,
+        entries: Vec<Entry>,
+        [written_by, now]: [u64; 2],
+        has_room: bool,
+    ) {
+        // A JVM lists its code only when it is asked.
+        let is_jvm = self.runtime() == Some(Runtime::Jvm);
+        let unseen_since = if is_jvm { self.asking.times[1] } else { self.read_until };
+        let clock_offset = self.home.as_ref().map_or(0, |home| home.clocks.monotonic);
+        let table = &mut self.tables[index];
+        for entry in entries {
+            let on_our_clock = entry.since.checked_sub_signed(clock_offset);
+            let date = on_our_clock.filter(|since| entry.since != 0 && *since < now);
+            let entry = Entry { since: date.unwrap_or(unseen_since), ..entry };
+            if !has_room || table.bytes > MAX_TABLE_BYTES || table.has_lost_any() {
+                table.lose(&entry);
+            } else if date.is_none() && (!is_jvm || self.failure.is_some()) {
+                table.add_late(entry, written_by);
+            } else {
+                table.add(entry);
+            }
         }
     }
 
@@ -133,7 +176,11 @@ impl Process {
             kind: ModuleKind::Jit,
             path,
             build_id,
-            unnamed: if remedy.is_empty() { Unnamed::OutsideAnyFile } else { Unnamed::NoCodeMap },
+            unnamed: match self.failure.as_ref().map(|failure| failure.reason) {
+                Some(limit @ (Unnamed::OpenFileLimit | Unnamed::ProcessLimit)) => limit,
+                _ if remedy.is_empty() => Unnamed::OutsideAnyFile,
+                _ => Unnamed::NoCodeMap,
+            },
             remedy,
             listings,
             segments: Vec::new(),
@@ -141,6 +188,13 @@ impl Process {
     }
 
     fn remedy(&self, may_ask: bool) -> Option<String> {
+        if self.tables.iter().any(Table::has_lost_any) {
+            return Some("a perf map or jitdump file has more names than the limit of 128 MiB, or 512 MiB for all processes, and the later ones are lost; restart the process, or select fewer".into());
+        } else if self.failure.is_some() {
+            return Some("a perf map or jitdump file could not be read, or is past the limit of 4 GiB; -v shows a worker's errors".into());
+        } else if self.read_until == 0 {
+            return Some("the recording ended before a perf map or jitdump file had been read; record for longer".into());
+        }
         let (runtime, has_names) =
             (self.runtime()?, self.tables.iter().any(|table| table.bytes > 0));
         Some(match (runtime, &self.asking.outcome) {

@@ -8,7 +8,8 @@ use super::entry::Entry;
 use super::names;
 use super::reading::{self, Cursor};
 use super::table::Table;
-use crate::process::{Runtime, locate, open_regular};
+use crate::os::files::{locate, open_regular};
+use crate::process::Runtime;
 use crate::profile::{Listing, Module};
 
 const MAX_BYTES: usize = 512 << 20;

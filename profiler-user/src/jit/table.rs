@@ -3,9 +3,12 @@
 use rustc_hash::FxHashMap;
 
 use super::entry::Entry;
+use super::lost::Lost;
 
 /// A lookup goes back through this many of the functions that were near its address.
 const MAX_HISTORY: usize = 4096;
+/// The name of an entry that stands for not knowing. No runtime can write it.
+const UNKNOWN: &str = "\0";
 
 #[derive(Default)]
 pub struct Table {
@@ -15,8 +18,7 @@ pub struct Table {
     blocks: FxHashMap<(u32, u64), Vec<u32>>,
     /// One bit for each class in use.
     classes: u64,
-    /// From when on entries were left out, if any were.
-    closed: Option<u64>,
+    lost: Lost,
     /// About how much memory it takes.
     pub bytes: usize,
 }
@@ -30,10 +32,7 @@ impl Table {
             };
             (entry.name, entry.source) = (old.name.clone(), old.source);
         }
-        let latest = self.find(entry.start, u64::MAX).map(|index| self.get(index));
-        let is_same =
-            |it: &Entry| (it.start, it.size, &it.name) == (entry.start, entry.size, &entry.name);
-        if latest.is_some_and(is_same) {
+        if self.has(&entry) {
             return;
         }
         let class = entry.size.next_power_of_two().ilog2().next_multiple_of(3).max(9);
@@ -46,8 +45,34 @@ impl Table {
         self.entries.push(entry);
     }
 
-    pub fn close(&mut self, time: u64) {
-        self.closed.get_or_insert(time);
+    /// Whether the entry only repeats the latest one for its address.
+    fn has(&self, entry: &Entry) -> bool {
+        let latest = self.find(entry.start, u64::MAX).map(|index| self.get(index));
+        latest.is_some_and(|it| {
+            (it.start, it.size, &it.name) == (entry.start, entry.size, &entry.name)
+        })
+    }
+
+    /// Adds an entry that began at some time between its `since` and `by`. If it replaces other
+    /// code, nobody can tell which of the two ran in between.
+    pub fn add_late(&mut self, entry: Entry, by: u64) {
+        if entry.since < by && !self.has(&entry) && self.find(entry.start, u64::MAX).is_some() {
+            self.add(Entry { name: UNKNOWN.into(), ..entry });
+            self.add(Entry { since: by, ..entry });
+        } else {
+            self.add(entry);
+        }
+    }
+
+    /// Leaves an entry out. No older one may then pass for it, and nothing more may be added.
+    pub fn lose(&mut self, entry: &Entry) {
+        if !self.has(entry) {
+            self.lost.add(entry.start, entry.start + entry.size, entry.since);
+        }
+    }
+
+    pub fn has_lost_any(&self) -> bool {
+        !self.lost.is_empty()
     }
 
     pub fn get(&self, index: u32) -> &Entry {
@@ -58,7 +83,7 @@ impl Table {
     /// that is asked late lists its old code as if it were new.
     pub fn find(&self, address: u64, time: u64) -> Option<u32> {
         let (mut before, mut after) = (None, None::<u32>);
-        let mut classes = if self.closed.is_some_and(|it| it <= time) { 0 } else { self.classes };
+        let mut classes = if self.lost.covers(address, time) { 0 } else { self.classes };
         while classes != 0 {
             let class = classes.trailing_zeros();
             classes &= classes - 1;
@@ -78,6 +103,6 @@ impl Table {
                 }
             }
         }
-        before.or(after)
+        before.or(after).filter(|index| self.get(*index).name != UNKNOWN)
     }
 }

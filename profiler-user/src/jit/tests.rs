@@ -1,9 +1,12 @@
 use proptest::prelude::*;
 
 use super::entry::Entry;
+use super::process::Process;
+use super::reading::Batch;
 use super::table::Table;
 use super::{dump, environment, names, perf_map};
 use crate::process::Runtime;
+use crate::profile::Unnamed;
 
 #[test]
 fn a_bad_line_of_a_map_costs_that_line() {
@@ -54,6 +57,40 @@ fn a_dump_reads_the_same_wherever_it_is_cut() {
         [Some("a"), Some("b"), Some("a"), None]
     );
     assert_eq!(&bytes[table.get(0).source as usize..][..2], b"xy");
+}
+
+fn entry(start: u64, name: &str, since: u64) -> Entry {
+    Entry { start, size: 8, name: name.into(), since, source: 0 }
+}
+
+fn name_at(table: &Table, address: u64, time: u64) -> Option<&str> {
+    table.find(address, time).map(|index| table.get(index).name.as_str())
+}
+
+#[test]
+fn an_entry_that_is_left_out_costs_only_its_own_addresses_from_its_own_time() {
+    let mut table = Table::default();
+    [entry(0, "a", 0), entry(16, "b", 0)].into_iter().for_each(|it| table.add(it));
+    [entry(0, "a", 5), entry(16, "c", 5), entry(32, "d", 5)].iter().for_each(|it| table.lose(it));
+    let found = [(0, 9), (16, 4), (16, 5), (32, 9)].map(|(at, time)| name_at(&table, at, time));
+    assert_eq!(found, [Some("a"), Some("b"), None, None]);
+}
+
+#[test]
+fn after_a_failed_reading_a_reused_address_is_unknown_until_the_next_good_one() {
+    let read =
+        |entries| Ok(Box::new([Err(Unnamed::FileGone), Ok(Batch { entries, ..Batch::default() })]));
+    let mut process = Process::default();
+    process.take_in(read(vec![entry(0, "old", 0), entry(16, "same", 0)]), [10, 11], true);
+    process.take_in(Err(Unnamed::FileUnreadable), [20, 25], true);
+    assert_eq!(process.read_until, 10);
+    process.take_in(read(vec![entry(0, "new", 0), entry(32, "added", 0)]), [90, 91], true);
+    let found = [(0, 9), (0, 50), (0, 90), (16, 50), (32, 50)];
+    assert_eq!(
+        found.map(|(at, time)| name_at(&process.tables[1], at, time)),
+        [Some("old"), None, Some("new"), Some("same"), Some("added")]
+    );
+    assert!(process.read_until == 90 && process.failure.is_none());
 }
 
 #[test]

@@ -1,66 +1,75 @@
-//! The process that reads runtimes' files and memory, and talks to them.
+//! The process that reads runtimes' files and memory.
 
-use std::os::fd::OwnedFd;
+use std::fs::File;
 
 use serde::{Deserialize, Serialize};
 
-use super::attach::{self, Outcome};
-use super::home::Identity;
-use super::reading::{self, Batch, Cursor};
+use super::attach::hotspot::{self, Flags};
+use super::files::Wanted;
+use super::reading::{self, Batch, Cursor, Writer};
+use crate::profile::Unnamed;
+use crate::worker::broker;
 
 pub const SUBCOMMAND: &str = "jit-worker";
 
 #[derive(Serialize, Deserialize)]
 pub enum Question {
-    /// With the process's `/tmp`, and its jitdump file if it has mapped one.
-    Read { owner: Identity, cursors: [Cursor; 2] },
-    /// With the same: the bytes at these places, in the jitdump file or else in memory.
-    Code { owner: Identity, from_dump: bool, places: Vec<(u64, u64)> },
-    /// With its `/tmp` and its `libjvm.so`, of which the given offset is at the given address.
-    Jvm { owner: Identity, file_offset: u64, address: u64 },
-    /// With its root.
-    DotNet { owner: Identity, on: bool },
+    /// What is new in the jitdump file and in the perf map: [`Answer::Read`].
+    Read { writer: Writer, cursors: [Cursor; 2] },
+    /// The bytes at these places, in the jitdump file or else in memory: [`Answer::Code`].
+    Code { writer: Writer, from_dump: bool, places: Vec<(u64, u64)> },
+    /// The flags of a JVM whose library has this offset at this address: [`Answer::Flags`].
+    Flags { file_offset: u64, address: u64 },
 }
+
+/// For each file. `FileGone` means that the process has none.
+pub type Batches = Box<[Result<Batch, Unnamed>; 2]>;
 
 #[derive(Serialize, Deserialize)]
 pub enum Answer {
-    /// Of the jitdump file, and of the perf map.
-    Read(Box<[Option<Batch>; 2]>),
+    Read(Batches),
     Code(Vec<Option<Vec<u8>>>),
-    Asked(Outcome),
+    Flags(Option<Flags>),
 }
 
 pub fn serve() -> anyhow::Result<()> {
-    crate::worker::serve(|question, fds| answer(question, &fds))
+    crate::worker::serve(|question, _| answer(question))
 }
 
-fn answer(question: Question, fds: &[OwnedFd]) -> Option<Answer> {
-    let open_dump = |owner: &Identity| reading::open_dump(fds.first()?, fds.get(1), owner);
-    Some(match question {
-        Question::Read { owner, cursors: [dump, map] } => {
-            let dump = open_dump(&owner).and_then(|file| reading::dump(&file, dump));
-            Answer::Read(Box::new([dump, reading::map(fds.first()?, &owner, map)]))
+fn open_dump(writer: Writer) -> Result<File, Unnamed> {
+    match broker::open(&Wanted::Mapped) {
+        Err(Unnamed::FileGone) => {
+            let file = broker::open(&Wanted::DumpInTmp)?;
+            if reading::is_stale(&file, writer) { Err(Unnamed::FileGone) } else { Ok(file) }
         }
-        Question::Code { owner, from_dump, places } => {
-            let memory = || {
-                std::fs::File::open(format!("/proc/{}/mem", owner.pid))
-                    .ok()
-                    .filter(|_| owner.is_alive())
-            };
-            let file = if from_dump { open_dump(&owner) } else { memory() }?;
-            Answer::Code(
-                places.iter().map(|(at, size)| reading::bytes_at(&file, *at, *size)).collect(),
-            )
+        mapped => mapped,
+    }
+}
+
+fn open_map(cursor: &Cursor) -> Result<File, Unnamed> {
+    match broker::open(&Wanted::Map) {
+        Err(Unnamed::FileGone) if cursor.has_read_any() => broker::open(&Wanted::DeletedMap),
+        named => named,
+    }
+}
+
+fn answer(question: Question) -> Answer {
+    let unreadable = Unnamed::FileUnreadable;
+    match question {
+        Question::Read { writer, cursors: [dump, map] } => Answer::Read(Box::new([
+            open_dump(writer).and_then(|file| reading::dump(&file, dump).ok_or(unreadable)),
+            open_map(&map).and_then(|file| reading::map(&file, writer, map).ok_or(unreadable)),
+        ])),
+        Question::Code { writer, from_dump, places } => {
+            let file = if from_dump { open_dump(writer) } else { broker::open(&Wanted::Memory) };
+            let code = |(at, size): &(u64, u64)| reading::bytes_at(file.as_ref().ok()?, *at, *size);
+            Answer::Code(places.iter().map(code).collect())
         }
-        Question::Jvm { owner, file_offset, address } => Answer::Asked(attach::jvm::write_map(
-            &owner,
-            fds.first()?,
-            fds.get(1)?,
-            file_offset,
-            address,
-        )),
-        Question::DotNet { owner, on } => {
-            Answer::Asked(attach::dotnet::set_maps(&owner, fds.first()?, on))
+        Question::Flags { file_offset, address } => {
+            let files = broker::open(&Wanted::Memory).ok().zip(broker::open(&Wanted::Mapped).ok());
+            Answer::Flags(files.map(|(memory, library)| {
+                hotspot::flags(memory, library, file_offset, address).unwrap_or_default()
+            }))
         }
-    })
+    }
 }

@@ -4,40 +4,52 @@ use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
 use rustix::process::{Resource, getrlimit};
 
-use super::file::{self, File, Handle, Stamp};
+use super::file::{self, File, FileId, Handle, MappedAt, Stamp};
+use super::held::{Held, State};
 use super::identity::{changed_since, has_generation, is_file};
-use super::roots::{Root, Roots, locate};
+use super::roots::Roots;
 use super::{Region, maps};
 use crate::capture::{FileKey, Mapping};
-use crate::profile::{Id, Unnamed};
+use crate::os::files::{Root, locate};
+use crate::os::limits;
+use crate::profile::Unnamed;
 
-/// A program that is run again and again is then read once.
-const KEPT_UNUSED: Duration = Duration::from_secs(20);
 const VDSO: &str = "[vdso]";
 /// Shared memory, and the files through which .NET and Erlang map their JIT code twice.
 const ANONYMOUS: [&str; 3] = ["/dev/zero", "/memfd:doublemapper", "/memfd:vmem"];
+/// With more files than this, none is kept that is not in use.
+const MAX_CACHED: usize = 16_384;
+/// Half of the mappings that a process may have by default, so that our allocator never lacks one.
+const MAX_PARKED: usize = 32_768;
+/// For the workers' sockets, and the files that are on their way to them.
+const RESERVED_DESCRIPTORS: u64 = 32;
+
+type Found = Result<(OwnedFd, Option<Arc<Root>>), Unnamed>;
 
 pub struct Files {
-    /// Each with when it was last known to be mapped.
-    all: FxHashMap<Id<File>, (Arc<File>, Instant)>,
-    count: usize,
-    /// Stands for any that has been let go.
-    gone: Arc<File>,
+    all: FxHashMap<FileId, Held>,
+    count: u64,
     /// The latest version of each file that was found. Holding it keeps its inode from reuse.
-    found: FxHashMap<FileKey, Id<File>>,
-    /// The inode generation of each found file, where a record gave it.
-    generations: FxHashMap<Id<File>, u32>,
-    missing: FxHashMap<(FileKey, Unnamed), Id<File>>,
+    found: FxHashMap<FileKey, FileId>,
+    missing: FxHashMap<(FileKey, Unnamed), FileId>,
     roots: Roots,
     /// How many more files may each keep a descriptor.
     spare_descriptors: u64,
+    parked: usize,
+}
+
+#[derive(Default)]
+pub struct Released {
+    pub gone: Vec<FileId>,
+    /// Deleted files that could go too, if the address spaces that have them are out of date.
+    pub maybe_unmapped: FxHashSet<FileId>,
 }
 
 impl Files {
@@ -46,44 +58,46 @@ impl Files {
         let in_use = std::fs::read_dir("/proc/self/fd").map_or(0, Iterator::count) as u64;
         let mut roots = Roots::default();
         roots.of(std::process::id());
-        let spare_descriptors = limit.saturating_sub(in_use) / 3;
-        Self {
-            all: <_>::default(),
-            count: 0,
-            gone: Arc::new(File {
-                path: "[unknown]".into(),
-                root: None,
-                stamp: Stamp::default(),
-                handle: Err(Unnamed::FileGone),
-            }),
-            found: <_>::default(),
-            generations: <_>::default(),
-            missing: <_>::default(),
-            roots,
-            spare_descriptors,
+        let spare_descriptors = limit.saturating_sub(in_use + RESERVED_DESCRIPTORS) / 3;
+        let (all, found, missing) = Default::default();
+        Self { all, count: 0, found, missing, roots, spare_descriptors, parked: 0 }
+    }
+
+    /// Lets go of the files that nothing uses: at once if they are deleted, and otherwise after a
+    /// while, unless they are `in_profile`.
+    pub fn release(&mut self, in_profile: impl Fn(FileId) -> bool) -> Released {
+        let (now, mut released) = (Instant::now(), Released::default());
+        let is_crowded = self.all.len() > MAX_CACHED;
+        let goes = |id: &FileId, held: &mut Held| match held.check(now) {
+            State::Needed => false,
+            State::MaybeUnmapped => {
+                released.maybe_unmapped.insert(*id);
+                false
+            }
+            State::Cached => is_crowded,
+            State::Expired => is_crowded || !in_profile(*id),
+            State::Deleted => true,
+        };
+        for (id, held) in self.all.extract_if(goes) {
+            match held.file.handle {
+                Ok(Handle::Descriptor(_)) => self.spare_descriptors += 1,
+                Ok(Handle::Parked(_)) => self.parked -= 1,
+                Err(_) => {}
+            }
+            released.gone.push(id);
         }
+        if !released.gone.is_empty() {
+            self.found.retain(|_, id| self.all.contains_key(id));
+            self.missing.retain(|_, id| self.all.contains_key(id));
+        }
+        released
     }
 
-    pub fn get(&self, id: Id<File>) -> &Arc<File> {
-        self.all.get(&id).map_or(&self.gone, |(file, _)| file)
-    }
-
-    /// Lets go of the files that have not been `in_use` for a while, and returns which they were.
-    pub fn release(&mut self, in_use: impl Iterator<Item = Id<File>>) -> Vec<Id<File>> {
-        in_use.for_each(|id| self.touch(id));
-        let unused =
-            Vec::from_iter(self.all.extract_if(|_, (_, used)| used.elapsed() > KEPT_UNUSED));
-        let descriptors =
-            unused.iter().filter(|(_, (file, _))| matches!(file.handle, Ok(Handle::Descriptor(_))));
-        self.spare_descriptors += descriptors.count() as u64;
-        self.found.retain(|_, id| self.all.contains_key(id));
-        self.missing.retain(|_, id| self.all.contains_key(id));
-        self.generations.retain(|id, _| self.all.contains_key(id));
-        unused.into_iter().map(|(id, _)| id).collect()
-    }
-
-    fn touch(&mut self, id: Id<File>) {
-        self.all.entry(id).and_modify(|(_, used)| *used = Instant::now());
+    /// Whether a task really has a file where its address space says so.
+    pub fn confirm_mapped(&mut self, id: FileId, tid: u32, region: &Region) -> bool {
+        let mapped_at = MappedAt { tid, start: region.start, end: region.end };
+        let held = self.all.get_mut(&id).filter(|_| mapped_at.exists());
+        held.map(|held| held.mapped_at = mapped_at).is_some()
     }
 
     /// Remembers where a process's paths start, for the sake of short-lived ones that share it.
@@ -98,83 +112,67 @@ impl Files {
     /// `mapped_at` is the time of the mapping's record, if it had one.
     pub fn region(&mut self, tid: u32, mapping: &Mapping, mapped_at: Option<u64>) -> Region {
         let &Mapping { start, end, file_offset, ref file, .. } = mapping;
-        let file = if file.path == VDSO {
-            Some(self.vdso(mapping))
+        let place = MappedAt { tid, start, end };
+        let id = if file.path == VDSO {
+            Some(self.vdso(mapping, place))
         } else if file.inode == 0 || ANONYMOUS.iter().any(|path| file.path == *path) {
             None
         } else {
-            Some(self.hold(tid, mapping, mapped_at))
+            Some(self.hold(place, mapping, mapped_at))
         };
-        file.into_iter().for_each(|id| self.touch(id));
+        let file = id.and_then(|id| self.all.get_mut(&id)).map(|held| held.use_at(place));
         Region { start, end, file_offset, file, serial: 0 }
     }
 
-    fn hold(&mut self, tid: u32, mapping: &Mapping, mapped_at: Option<u64>) -> Id<File> {
-        let key = &mapping.file;
-        if let Some(&id) = self.found.get(key)
-            && self.is_of_generation(id, mapping.generation)
-            && self.get(id).is_unchanged()
+    fn hold(&mut self, place: MappedAt, mapping: &Mapping, mapped_at: Option<u64>) -> FileId {
+        if let Some(held) = self.found.get(&mapping.file).and_then(|id| self.all.get_mut(id))
+            && is_of_generation(held, mapping.generation)
+            && held.file.is_unchanged()
         {
-            return id;
+            return held.file.id;
         }
-        let found = self.find(tid, mapping, mapped_at);
-        let is_known = found.is_ok() && mapping.generation != 0;
-        let id = self.add(key, found);
-        self.generations.extend(is_known.then_some((id, mapping.generation)));
-        id
+        let found = self.find(place, mapping, mapped_at);
+        self.add(mapping, found, place, mapped_at.is_some())
     }
 
-    /// A record may be about the file that had the inode before the one that is held.
-    fn is_of_generation(&mut self, id: Id<File>, wanted: u32) -> bool {
-        if wanted != 0
-            && !self.generations.contains_key(&id)
-            && self.get(id).locate().is_ok_and(|fd| has_generation(&fd, wanted))
-        {
-            self.generations.insert(id, wanted);
-        }
-        wanted == 0 || self.generations.get(&id) == Some(&wanted)
-    }
-
-    fn add(
-        &mut self,
-        key: &FileKey,
-        found: Result<(OwnedFd, Option<Arc<Root>>), Unnamed>,
-    ) -> Id<File> {
-        let id = Id::at(self.count);
-        let (handle, root, stamp) = match found {
-            Ok((fd, root)) => {
+    fn add(&mut self, mapping: &Mapping, found: Found, place: MappedAt, is_new: bool) -> FileId {
+        let (id, key) = (FileId(self.count), &mapping.file);
+        let with_handle = found.and_then(|(fd, root)| {
+            let stamp = Stamp::of(&fd).unwrap_or_default();
+            Ok((self.handle(fd)?, root, stamp))
+        });
+        let missing = |reason| File::missing(id, key.path.clone().into(), reason);
+        let file = match with_handle {
+            Ok((handle, root, stamp)) => {
                 self.found.insert(key.clone(), id);
-                let stamp = Stamp::of(&fd).unwrap_or_default();
-                (self.handle(fd), root, stamp)
+                File { handle: Ok(handle), root, stamp, ..missing(Unnamed::FileGone) }
             }
             Err(reason) => match *self.missing.entry((key.clone(), reason)).or_insert(id) {
                 known if known != id => return known,
-                _ => (Err(reason), None, Stamp::default()),
+                _ => missing(reason),
             },
         };
-        self.all.insert(
-            id,
-            (Arc::new(File { path: key.path.clone().into(), root, stamp, handle }), Instant::now()),
-        );
+        let mut held = Held::new(file, place, is_new);
+        held.generation = Some(mapping.generation).filter(|generation| *generation != 0);
+        self.all.insert(id, held);
         self.count += 1;
         id
     }
 
     fn handle(&mut self, fd: OwnedFd) -> Result<Handle, Unnamed> {
-        if self.spare_descriptors == 0 {
-            return file::park(&fd).map(Handle::Parked).map_err(|_| Unnamed::FileUnreadable);
+        if self.spare_descriptors > 0 {
+            self.spare_descriptors -= 1;
+            return Ok(Handle::Descriptor(fd));
+        } else if self.parked >= MAX_PARKED {
+            return Err(Unnamed::OpenFileLimit);
         }
-        self.spare_descriptors -= 1;
-        Ok(Handle::Descriptor(fd))
+        let memory = file::park(&fd).map_err(limits::reason_for)?;
+        self.parked += 1;
+        Ok(Handle::Parked(memory))
     }
 
-    fn find(
-        &mut self,
-        tid: u32,
-        mapping: &Mapping,
-        mapped_at: Option<u64>,
-    ) -> Result<(OwnedFd, Option<Arc<Root>>), Unnamed> {
-        let (key, own_root) = (&mapping.file, self.roots.of(tid));
+    fn find(&mut self, place: MappedAt, mapping: &Mapping, mapped_at: Option<u64>) -> Found {
+        let (key, own_root) = (&mapping.file, self.roots.of(place.tid));
         let mut reason = Unnamed::FileGone;
         let mut check = |located: rustix::io::Result<OwnedFd>| match located {
             // The process may have mapped something else there since, or the path may be another's.
@@ -183,12 +181,14 @@ impl Files {
                 reason = Unnamed::Denied;
                 None
             }
+            Err(Errno::MFILE | Errno::NFILE) => {
+                reason = Unnamed::OpenFileLimit;
+                None
+            }
             Err(_) => None,
         };
-        let executable = || locate(format!("/proc/{tid}/exe"));
-        if let Some(fd) = check(file::locate_mapped(tid, mapping.start, mapping.end))
-            .or_else(|| check(executable()))
-        {
+        let executable = || locate(format!("/proc/{}/exe", place.tid));
+        if let Some(fd) = check(place.locate()).or_else(|| check(executable())) {
             return Ok((fd, own_root));
         }
         for root in own_root.into_iter().chain(self.roots.all()) {
@@ -202,17 +202,25 @@ impl Files {
     }
 
     /// Every 64-bit process has the same vDSO, so our own copy serves.
-    fn vdso(&mut self, mapping: &Mapping) -> Id<File> {
-        if mapping.start < 1 << 32 {
-            return self.add(&mapping.file, Err(Unnamed::NoSymbols));
+    fn vdso(&mut self, mapping: &Mapping, place: MappedAt) -> FileId {
+        let is_64_bit = mapping.start >= 1 << 32;
+        if let Some(id) = self.found.get(&mapping.file).filter(|_| is_64_bit) {
+            return *id;
         }
-        match self.found.get(&mapping.file) {
-            Some(id) => *id,
-            None => {
-                self.add(&mapping.file, own_vdso().map(|fd| (fd, None)).ok_or(Unnamed::NoSymbols))
-            }
-        }
+        let copy = is_64_bit.then(own_vdso).flatten();
+        self.add(mapping, copy.map(|fd| (fd, None)).ok_or(Unnamed::NoSymbols), place, false)
     }
+}
+
+/// A record may be about the file that had the inode before the one that is held.
+fn is_of_generation(held: &mut Held, wanted: u32) -> bool {
+    if wanted != 0
+        && held.generation.is_none()
+        && held.file.locate().is_ok_and(|fd| has_generation(&fd, wanted))
+    {
+        held.generation = Some(wanted);
+    }
+    wanted == 0 || held.generation == Some(wanted)
 }
 
 fn own_vdso() -> Option<OwnedFd> {

@@ -7,13 +7,14 @@ use rustix::time::{ClockId, clock_gettime};
 
 use super::{file, maps};
 use crate::capture::{self, FileKey};
+use crate::os::files::status;
 
 /// On overlayfs and btrfs, `stat` and a mapping name different devices.
 const STACKED_FILE_SYSTEMS: [u32; 2] = [0x794c_7630, 0x9123_683e];
 
 pub fn is_file(fd: &OwnedFd, key: &FileKey) -> bool {
     let stacked = || fstatfs(fd).is_ok_and(|it| STACKED_FILE_SYSTEMS.contains(&(it.f_type as u32)));
-    file::status(fd).is_some_and(|status| {
+    status(fd).is_some_and(|status| {
         let device = makedev(status.stx_dev_major, status.stx_dev_minor);
         (device, status.stx_ino) == (key.device, key.inode) || stacked() && maps_as(fd, key)
     })
@@ -56,7 +57,7 @@ fn maps_as(fd: &OwnedFd, key: &FileKey) -> bool {
     };
     // Inode numbers are unique within the file system that holds the layers, so one that matches
     // at the same path is the file, unless xino has put a layer's number in its top bits.
-    file::status(fd).is_some_and(|status| status.stx_ino == key.inode)
+    status(fd).is_some_and(|status| status.stx_ino == key.inode)
         || own_mapping().is_some_and(|ours| ours.file.inode == key.inode)
 }
 
@@ -67,7 +68,7 @@ pub fn changed_since(fd: &OwnedFd, monotonic: u64) -> bool {
     let wall = nanoseconds(wall.tv_sec, wall.tv_nsec);
     let then = wall - i128::from(capture::now().saturating_sub(monotonic));
     // A time in the future is another machine's clock, and says nothing.
-    file::status(fd).is_none_or(|it| {
+    status(fd).is_none_or(|it| {
         (then..=wall).contains(&nanoseconds(it.stx_ctime.tv_sec, it.stx_ctime.tv_nsec.into()))
     })
 }

@@ -3,24 +3,27 @@
 
 mod file;
 mod files;
+mod held;
 mod identity;
 mod maps;
+mod regions;
 mod roots;
 mod runtime;
 mod space;
 
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub use file::{File, Stamp, open_regular};
+pub use file::{File, FileId, Stamp};
 pub use files::Files;
-pub use roots::{Root, locate};
 pub use runtime::Runtime;
-pub use space::{AddressSpace, Code, Region};
+pub use space::{AddressSpace, Code, Region, Scan};
 
-use crate::profile::Id;
 use crate::target::procfs;
+
+/// Serials outgrow 32 bits at once, so that any code which cuts them short fails in every test.
+const FIRST_SERIAL: u64 = u32::MAX as u64 - 64;
 
 /// Something that happened to address spaces. These must be applied in the order of their times.
 #[derive(Debug)]
@@ -28,13 +31,18 @@ pub enum Change {
     /// What procfs showed.
     Snapshot {
         pid: u32,
-        space: AddressSpace,
+        scan: Scan,
+    },
+    /// What procfs showed of a known process since [`Processes::begin_rescan`].
+    Rescanned {
+        pid: u32,
+        scan: Scan,
     },
     /// `name` is the file's, and the first after an exec is the executable's.
     Mapped {
         pid: u32,
         region: Region,
-        name: Rc<str>,
+        name: Arc<str>,
     },
     Exec {
         pid: u32,
@@ -57,6 +65,7 @@ impl Change {
     pub fn pid(&self) -> Option<u32> {
         match *self {
             Self::Snapshot { pid, .. }
+            | Self::Rescanned { pid, .. }
             | Self::Mapped { pid, .. }
             | Self::Exec { pid }
             | Self::Fork { pid, .. }
@@ -64,97 +73,132 @@ impl Change {
             Self::Blind | Self::Sighted => None,
         }
     }
+}
 
+impl Scan {
     /// Reads a process's mappings now, and opens their files.
-    pub fn snapshot(pid: u32, files: &mut Files) -> Option<Self> {
+    pub fn of(pid: u32, files: &mut Files) -> Option<Self> {
         let (tid, mappings) = maps::read(pid)?;
         files.enter_root_of(tid);
-        let mut space = AddressSpace::default();
-        space.executable = procfs::executable_name(tid).map(Rc::from);
-        mappings.iter().for_each(|mapping| space.map(files.region(tid, mapping, None)));
-        Some(Self::Snapshot { pid, space })
+        let regions = mappings.iter().map(|mapping| files.region(tid, mapping, None)).collect();
+        Some(Self { executable: procfs::executable_name(tid).map(Arc::from), regions })
     }
 }
 
 #[derive(Default)]
 pub struct Processes {
     /// A child shares its parent's until one of them changes.
-    spaces: FxHashMap<u32, Rc<AddressSpace>>,
+    spaces: FxHashMap<u32, Arc<AddressSpace>>,
     /// The first file that these map is their executable.
     just_executed: FxHashSet<u32>,
+    /// The processes that are being read again, each with the serial from when that began.
+    rescans: FxHashMap<u32, u64>,
     blind: bool,
-    serial: u32,
+    serials_used: u64,
 }
 
 impl Processes {
-    pub fn space(&self, pid: u32) -> Option<&Rc<AddressSpace>> {
+    pub fn space(&self, pid: u32) -> Option<&Arc<AddressSpace>> {
         self.spaces.get(&pid)
     }
 
-    /// May repeat.
-    pub fn files(&self) -> impl Iterator<Item = Id<File>> {
-        self.spaces.values().flat_map(|space| space.regions().filter_map(|region| region.file))
+    /// Every region of a file, with its file and its process.
+    pub fn file_regions(&self) -> impl Iterator<Item = (FileId, u32, &Region)> {
+        self.spaces.iter().flat_map(|(pid, space)| {
+            space.regions().filter_map(|region| Some((region.file.as_ref()?.id, *pid, region)))
+        })
     }
 
     /// A number that is later than every region's serial so far, and than its own last value.
-    pub fn next_serial(&mut self) -> u32 {
-        self.serial = self.serial.wrapping_add(1).max(1);
-        self.serial
+    pub fn next_serial(&mut self) -> u64 {
+        self.serials_used += 1;
+        FIRST_SERIAL + self.serials_used
+    }
+
+    /// A busy process maps more while it is being read. What it maps from now on is kept beside
+    /// what the scan finds.
+    pub fn begin_rescan(&mut self, pid: u32) {
+        let serial = self.next_serial();
+        self.rescans.insert(pid, serial);
     }
 
     pub fn apply(&mut self, change: Change) {
-        self.next_serial();
-        let was_exec = change.pid().is_some_and(|pid| self.just_executed.remove(&pid));
+        let serial = self.next_serial();
         match change {
-            Change::Blind => *self = Self { blind: true, serial: self.serial, ..Self::default() },
+            Change::Blind => {
+                *self = Self { blind: true, serials_used: self.serials_used, ..Self::default() }
+            }
             Change::Sighted => self.blind = false,
-            _ if self.blind => {}
-            Change::Snapshot { pid, mut space } => {
-                space.renumber(self.serial, self.spaces.get(&pid).map(|before| &**before));
-                self.spaces.insert(pid, Rc::new(space));
+            _ if self.blind => self.rescans.clear(),
+            Change::Snapshot { pid, scan } => {
+                let before = self.forget(pid);
+                let space = AddressSpace::from_scan(scan, serial, before.as_deref());
+                self.spaces.insert(pid, Arc::new(space));
+            }
+            Change::Rescanned { pid, scan } => {
+                let Some(began) = self.rescans.remove(&pid) else { return };
+                let before = self.forget(pid);
+                let mut space = AddressSpace::from_scan(scan, serial, before.as_deref());
+                let known = before.iter().flat_map(|space| space.regions());
+                known.filter(|it| it.serial > began).for_each(|newer| space.map(newer.clone()));
+                self.spaces.insert(pid, Arc::new(space));
             }
             Change::Mapped { pid, region, name } => {
-                let space = Rc::make_mut(self.spaces.entry(pid).or_default());
-                space.version = self.serial;
-                if was_exec {
+                let space = Arc::make_mut(self.spaces.entry(pid).or_default());
+                space.version = serial;
+                if self.just_executed.remove(&pid) {
                     space.executable = Some(name);
                 }
-                space.map(Region { serial: self.serial, ..region });
+                space.map(Region { serial, ..region });
             }
             Change::Exec { pid } => {
-                self.spaces.remove(&pid);
+                self.forget(pid);
                 self.just_executed.insert(pid);
             }
-            Change::Gone { pid } => drop(self.spaces.remove(&pid)),
-            Change::Fork { pid, parent } => match self.spaces.get(&parent).cloned() {
-                Some(space) => drop(self.spaces.insert(pid, space)),
-                None => drop(self.spaces.remove(&pid)),
-            },
+            Change::Gone { pid } => drop(self.forget(pid)),
+            Change::Fork { pid, parent } => {
+                self.forget(pid);
+                self.spaces.extend(self.spaces.get(&parent).cloned().map(|space| (pid, space)));
+            }
         }
+    }
+
+    fn forget(&mut self, pid: u32) -> Option<Arc<AddressSpace>> {
+        self.just_executed.remove(&pid);
+        self.rescans.remove(&pid);
+        self.spaces.remove(&pid)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::profile::Id;
 
-    fn mapped(pid: u32, file: usize) -> Change {
-        let region = Region {
-            start: 0x1000,
-            end: 0x2000,
-            file_offset: 0,
-            file: Some(Id::at(file)),
-            serial: 0,
+    fn mapped(pid: u32, file: u64) -> Change {
+        Change::Mapped { pid, region: Region::of_file(0x1000..0x2000, file, ""), name: "x".into() }
+    }
+
+    #[test]
+    fn a_rescan_drops_what_is_gone_and_keeps_what_came_meanwhile() {
+        let with_meanwhile = |meanwhile: Change| {
+            let mut processes = Processes::default();
+            let region = Region::of_file(0x5000..0x6000, 5, "");
+            processes.apply(Change::Mapped { pid: 1, region, name: "".into() });
+            processes.begin_rescan(1);
+            processes.apply(meanwhile);
+            let regions = vec![Region::of_file(0x1000..0x3000, 6, "")];
+            processes.apply(Change::Rescanned { pid: 1, scan: Scan { executable: None, regions } });
+            [0x1000, 0x2000, 0x5000].map(|at| Some(processes.space(1)?.code_at(at)?.file?.0))
         };
-        Change::Mapped { pid, region, name: "x".into() }
+        assert_eq!(with_meanwhile(mapped(1, 7)), [Some(7), Some(6), None]);
+        assert_eq!(with_meanwhile(Change::Exec { pid: 1 }), [None; 3]);
     }
 
     /// The file at one address in pids 1 and 2.
-    fn after(changes: impl IntoIterator<Item = Change>) -> [Option<usize>; 2] {
+    fn after(changes: impl IntoIterator<Item = Change>) -> [Option<u64>; 2] {
         let mut processes = Processes::default();
         changes.into_iter().for_each(|change| processes.apply(change));
-        [1, 2].map(|pid| Some(processes.space(pid)?.code_at(0x1800)?.file?.index()))
+        [1, 2].map(|pid| Some(processes.space(pid)?.code_at(0x1800)?.file?.0))
     }
 
     #[test]

@@ -1,32 +1,14 @@
 //! The root folders that processes see, so that a path can be followed after its process has gone.
 
-use std::os::fd::OwnedFd;
-use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
-use rustix::fs::{AtFlags, Mode, OFlags, ResolveFlags, StatxFlags, open, openat2, statx};
+use rustix::fs::{AtFlags, StatxFlags, statx};
 
+use crate::os::files::{Root, locate};
 use crate::target::procfs;
 
 const MAX_ROOTS: usize = 512;
-
-/// Like [`Root::locate`], from our own root or folder.
-pub fn locate(path: impl AsRef<Path>) -> rustix::io::Result<OwnedFd> {
-    open(path.as_ref(), OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
-}
-
-#[derive(Debug)]
-pub struct Root(pub OwnedFd);
-
-impl Root {
-    /// A descriptor that only points at the file: opening a FIFO or a device could block or do
-    /// harm. No link or `..` leads out of the root.
-    pub fn locate(&self, path: &Path) -> rustix::io::Result<OwnedFd> {
-        let within = ResolveFlags::IN_ROOT | ResolveFlags::NO_MAGICLINKS;
-        openat2(&self.0, path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), within)
-    }
-}
 
 struct Entry {
     root: Weak<Root>,

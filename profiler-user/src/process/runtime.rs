@@ -1,8 +1,9 @@
 //! Tells which managed runtime a process is, by the files that it has mapped.
 
-use super::{AddressSpace, File, Files, Region};
+use std::path::Path;
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+/// Of two in one process, the earlier counts: Python often embeds one of the others.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Runtime {
     Jvm,
     DotNet,
@@ -13,8 +14,8 @@ pub enum Runtime {
 }
 
 impl Runtime {
-    pub fn of_file(file: &File) -> Option<Self> {
-        let name = file.path.file_name()?.to_str()?;
+    pub fn of_path(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_str()?;
         Some(match name {
             "libjvm.so" => Self::Jvm,
             "libcoreclr.so" => Self::DotNet,
@@ -25,14 +26,6 @@ impl Runtime {
             _ if name.trim_start_matches("lib").starts_with("php") => Self::Php,
             _ => return None,
         })
-    }
-
-    /// With the region of the runtime's own code.
-    pub fn of(space: &AddressSpace, files: &Files) -> Option<(Self, Region)> {
-        let found =
-            space.regions().filter_map(|it| Some((Self::of_file(files.get(it.file?))?, *it)));
-        // Python often embeds one of the others.
-        found.min_by_key(|(runtime, _)| *runtime as u8)
     }
 
     pub fn name(self) -> &'static str {

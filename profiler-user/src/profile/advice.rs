@@ -90,6 +90,17 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
                 "outside-any-file",
                 "they are in no file that we know of, as code from a JIT compiler is; have it write /tmp/perf-PID.map or a jitdump file. Go before 1.21 also hides a frame where it calls C".to_owned(),
             ),
+            Unnamed::OpenFileLimit => (
+                "resource-limit",
+                "bpfprof could open no more files; raise `ulimit -n`".to_owned(),
+            ),
+            Unnamed::ProcessLimit => (
+                "resource-limit",
+                "bpfprof could start no worker; raise `ulimit -u`, or the cgroup's pids.max".to_owned(),
+            ),
+            Unnamed::Interrupted => {
+                ("interrupted", format!("a signal came before {files} had been read"))
+            }
             // The recording has its own warning, which knows the fix.
             Unnamed::KernelHidden => return None,
         };

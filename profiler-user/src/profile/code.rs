@@ -65,6 +65,12 @@ pub enum Unnamed {
     OutsideAnyFile,
     /// A runtime that we know made the code, and gave no name for it.
     NoCodeMap,
+    /// The profiler was at its limit of open files.
+    OpenFileLimit,
+    /// The profiler was at its limit of processes and threads, and could start no worker.
+    ProcessLimit,
+    /// A signal cut the naming short.
+    Interrupted,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

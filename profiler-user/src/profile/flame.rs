@@ -35,10 +35,20 @@ pub struct Layout<'a> {
 impl<'a> Layout<'a> {
     /// Neighbours are in the order of their names. Own time comes before callees.
     pub fn of(view: &'a View) -> Self {
-        let ranks = view.frames.ranks(|frame| (frame.name.as_str(), frame.kind as u8));
+        Self::with_ranks(view, &Self::ranks(view))
+    }
+
+    /// The order of the frames, which does not depend on the weights.
+    pub fn ranks(view: &View) -> Vec<u32> {
+        view.frames.ranks(|frame| (frame.name.as_str(), frame.kind as u8))
+    }
+
+    pub fn with_ranks(view: &'a View, ranks: &[u32]) -> Self {
         let (least, mut towers) = ((view.total() as f64 * MIN_WIDTH) as u64, Vec::new());
         // Each stack with the rank of its frame at the level that is being sorted.
-        let mut stacks = Vec::from_iter(view.stacks.iter().map(|stack| (None, stack)));
+        let mut stacks = Vec::from_iter(
+            view.stacks.iter().filter(|stack| stack.1 > 0).map(|stack| (None, stack)),
+        );
         let mut groups = vec![(0, 0, &mut stacks[..])];
         while let Some((level, mut start, group)) = groups.pop() {
             for (rank, (frames, _)) in group.iter_mut() {

@@ -117,13 +117,15 @@ fn warnings(profiles: &[Profile]) -> Vec<Warning> {
 
 /// Rates may differ, since each row knows its periods. There must be at least one profile.
 pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
+    if !profiles.iter().all(Profile::is_blank) {
+        profiles.retain(|profile| !profile.is_blank());
+    }
     if profiles.len() == 1 {
         return Ok(profiles.swap_remove(0));
     }
     profiles.sort_by_key(|profile| profile.recording.start_unix_nanoseconds);
     check_same_event(profiles.iter().map(|profile| &*profile.recording.event))?;
     let (mut builder, mut all) = (Builder::default(), profiles[0].recording.clone());
-    (all.overhead, all.handlers, all.throttled_seconds) = (None, None, None);
     for (index, profile) in profiles.iter().enumerate() {
         let one = &profile.recording;
         builder.add(
@@ -131,24 +133,8 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
             profile.rows.iter(),
             one.start_unix_nanoseconds.abs_diff(all.start_unix_nanoseconds),
         );
-        if index == 0 {
-            continue;
-        }
-        all.duration_nanoseconds =
-            all.duration_nanoseconds.saturating_add(one.duration_nanoseconds);
-        all.lost_samples = all.lost_samples.saturating_add(one.lost_samples);
-        all.mixed_rates |= one.mixed_rates || one.rate != all.rate;
-        all.foreign |= one.foreign;
-        all.sees_hardirqs &= one.sees_hardirqs;
-        all.off_cpu &= one.off_cpu;
-        all.has_target &= one.has_target;
-        for (mine, theirs, several) in [
-            (&mut all.host, &one.host, "several hosts"),
-            (&mut all.target, &one.target, "several targets"),
-        ] {
-            if mine != theirs {
-                *mine = several.into();
-            }
+        if index > 0 {
+            all.absorb(one);
         }
     }
     all.warnings = warnings(&profiles);

@@ -3,6 +3,7 @@
 mod advice;
 mod code;
 pub mod compare;
+pub mod demangle;
 pub mod flame;
 pub mod interrupts;
 mod list;
@@ -176,6 +177,11 @@ impl Container {
 }
 
 impl Profile {
+    /// Whether it comes from a file with nothing in it, which goes with a profile of any event.
+    pub fn is_blank(&self) -> bool {
+        self.rows.is_empty() && self.recording.event == FOLDED_EVENT
+    }
+
     /// Whether it is a named function of a managed runtime.
     pub fn is_managed(&self, location: &Location) -> bool {
         let kind = location.module.map(|id| self.modules[id].kind);

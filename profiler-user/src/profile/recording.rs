@@ -117,6 +117,27 @@ impl Warning {
 }
 
 impl Recording {
+    /// Makes this describe the sum of both recordings, apart from their warnings.
+    pub fn absorb(&mut self, other: &Self) {
+        (self.overhead, self.handlers, self.throttled_seconds) = (None, None, None);
+        self.duration_nanoseconds =
+            self.duration_nanoseconds.saturating_add(other.duration_nanoseconds);
+        self.lost_samples = self.lost_samples.saturating_add(other.lost_samples);
+        self.mixed_rates |= other.mixed_rates || other.rate != self.rate;
+        self.foreign |= other.foreign;
+        self.sees_hardirqs &= other.sees_hardirqs;
+        self.off_cpu &= other.off_cpu;
+        self.has_target &= other.has_target;
+        for (mine, theirs, several) in [
+            (&mut self.host, &other.host, "several hosts"),
+            (&mut self.target, &other.target, "several targets"),
+        ] {
+            if mine != theirs {
+                *mine = several.into();
+            }
+        }
+    }
+
     /// The event without its modifiers.
     pub fn event_name(&self) -> &str {
         self.event.split(':').next().unwrap_or_default()

@@ -106,13 +106,10 @@ impl Rows {
         }
         let low = self.limit * 3 / 4;
         while self.summed > low && self.last_slice >= 2 * MIN_SLICES {
-            self.slice_length *= 2;
-            self.last_slice /= 2;
-            self.merge(|entry| entry.slice /= 2);
+            self.merge_slices();
         }
         if self.summed > low && !self.cpus_merged {
-            self.cpus_merged = true;
-            self.merge(|entry| entry.cpu = ALL_CPUS);
+            self.merge_cpus();
         }
         if self.summed > low {
             self.sum();
@@ -124,10 +121,43 @@ impl Rows {
         self.limit = self.limit.max(self.summed * 4 / 3);
     }
 
+    fn merge_slices(&mut self) {
+        self.slice_length *= 2;
+        self.last_slice /= 2;
+        self.merge(|entry| entry.slice /= 2);
+    }
+
+    fn merge_cpus(&mut self) {
+        self.cpus_merged = true;
+        self.merge(|entry| entry.cpu = ALL_CPUS);
+    }
+
     fn merge(&mut self, change: impl FnMut(&mut Entry)) {
         self.entries.iter_mut().for_each(change);
         self.summed = 0;
         self.sum();
+    }
+
+    /// Gives up the detail of time and CPUs that `other` has, whose rows are to be added.
+    pub fn merge_as_much_as(&mut self, other: &Self) {
+        while self.slice_length < other.slice_length {
+            self.merge_slices();
+        }
+        if other.cpus_merged && !self.cpus_merged {
+            self.merge_cpus();
+        }
+    }
+
+    pub fn renumber_tasks(&mut self, mut renumber: impl FnMut(Id<Task>) -> Id<Task>) {
+        self.merge(|entry| entry.task = renumber(entry.task));
+    }
+
+    /// Removes the rows that `is_taken` picks, and returns them.
+    pub fn take(&mut self, is_taken: impl Fn(Id<Stack>, Id<Task>) -> bool) -> Vec<Row> {
+        self.sum();
+        let taken = Vec::from_iter(self.entries.extract_if(.., |it| is_taken(it.stack, it.task)));
+        self.summed = self.entries.len();
+        taken.iter().map(|entry| self.row(entry, u64::MAX)).collect()
     }
 
     /// The detail that any of them gave up.
@@ -146,13 +176,18 @@ impl Rows {
     /// `duration` ends the last slice.
     pub fn finish(mut self, duration: u64) -> Vec<Row> {
         self.sum();
-        let row = |&Entry { slice, stack, task, cpu, samples, events }: &Entry| {
-            let start = u64::from(slice) * self.slice_length;
-            let length = self.slice_length.min(duration.saturating_sub(start).max(1));
-            let cpu = (cpu != ALL_CPUS).then_some(cpu);
-            Row { stack, task, cpu, slice: Slice { start, length }, samples, events, off_cpu: 0 }
-        };
-        self.entries.iter().map(row).collect()
+        self.entries.iter().map(|entry| self.row(entry, duration)).collect()
+    }
+
+    fn row(
+        &self,
+        &Entry { slice, stack, task, cpu, samples, events }: &Entry,
+        duration: u64,
+    ) -> Row {
+        let start = u64::from(slice) * self.slice_length;
+        let length = self.slice_length.min(duration.saturating_sub(start).max(1));
+        let cpu = (cpu != ALL_CPUS).then_some(cpu);
+        Row { stack, task, cpu, slice: Slice { start, length }, samples, events, off_cpu: 0 }
     }
 }
 

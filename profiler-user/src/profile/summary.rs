@@ -5,8 +5,8 @@ use serde::Serialize;
 
 use super::view::Mode;
 use super::{
-    Attached, Blocked, Container, Handler, Id, Location, Module, Overhead, Profile, StackEnd,
-    Warning, advice,
+    Attached, Blocked, Container, Handler, Id, Location, Module, Overhead, Profile, Recording,
+    StackEnd, Warning, advice,
 };
 
 /// Serializes as `--summary` promises. Shares are `None` where they could not be measured.
@@ -59,6 +59,13 @@ pub struct Shares {
 }
 
 impl Shares {
+    /// `weights` are in the order of [`Mode`]. Another tool does not say where the CPU was.
+    pub fn of(recording: &Recording, weights: [u64; 4]) -> Self {
+        let share = |weight| ratio(weight, weights.iter().sum()).filter(|_| !recording.foreign);
+        let [user, kernel, softirq, hardirq] = weights.map(share);
+        Self { user, kernel, softirq, hardirq: hardirq.filter(|_| recording.sees_hardirqs) }
+    }
+
     pub fn named(&self) -> [(&'static str, Option<f64>); 4] {
         [
             ("user", self.user),
@@ -93,9 +100,8 @@ impl Summary {
             }
         }
         let total = modes.iter().sum();
-        // Another tool does not say where the CPU was, or how a walk ended.
+        // Another tool does not say how a walk ended.
         let measured = |weight| ratio(weight, total).filter(|_| !recording.foreign);
-        let share = |mode: Mode| measured(modes[mode as usize]);
         let unnamed = unnamed_shares(profile, &locations);
 
         let mut warnings = recording.warnings.clone();
@@ -108,12 +114,7 @@ impl Summary {
             samples: profile.rows.iter().map(|row| row.samples).sum(),
             lost_samples: recording.lost_samples,
             event_count: profile.rows.iter().map(|row| row.events).sum(),
-            shares: Shares {
-                user: share(Mode::User),
-                kernel: share(Mode::Kernel),
-                softirq: share(Mode::Softirq),
-                hardirq: share(Mode::Hardirq).filter(|_| recording.sees_hardirqs),
-            },
+            shares: Shares::of(recording, modes),
             complete_stacks: measured(ends[StackEnd::Root as usize]),
             named_frames: (total > 0 && !recording.foreign)
                 .then(|| (1.0 - unnamed.iter().map(|(_, share)| share).sum::<f64>()).max(0.0)),

@@ -36,8 +36,13 @@ pub fn frame(name: &str) -> String {
     match name.trim() {
         "" => "[unknown]".to_owned(),
         // At the start of a line this would begin a comment.
-        name if name.starts_with("# ") => name.replacen(' ', "_", 1),
-        name if name == "#" || name.starts_with("##") => format!("_{name}"),
+        name if name.starts_with("# ") || name.starts_with("// ") => name.replacen(' ', "_", 1),
+        name if ["#", "//"].contains(&name)
+            || name.starts_with("##")
+            || name.starts_with("///") =>
+        {
+            format!("_{name}")
+        }
         trimmed if trimmed.len() == name.len() => name,
         trimmed => trimmed.to_owned(),
     }

@@ -3,15 +3,15 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use super::debuginfod::Debuginfod;
-use super::{Job, Namer, Subject};
+use super::{Job, Namer, Subject, debuginfod};
+use crate::os::limits::Limit;
 use crate::profile::{Id, Interner, Location, Module, ModuleKind, Profile};
 
 /// Does nothing unless there is a place to look that the user chose, so that a profile reads the
 /// same on every machine.
-pub fn add_names(profile: &mut Profile, debug_dirs: &[PathBuf]) {
-    if debug_dirs.is_empty() && Debuginfod::from_environment().is_none() {
-        return;
+pub fn add_names(profile: &mut Profile, debug_dirs: &[PathBuf]) -> Result<(), Limit> {
+    if debug_dirs.is_empty() && !debuginfod::is_configured() {
+        return Ok(());
     }
     let can_be_found = |it: &Module| it.kind == ModuleKind::File && !it.build_id.is_empty();
     // A name without a line may gain its line and its inlined frames.
@@ -23,11 +23,11 @@ pub fn add_names(profile: &mut Profile, debug_dirs: &[PathBuf]) {
             lacking.entry(module.index()).or_default().push(id);
         }
     }
-    let namer = Namer::start(debug_dirs, true);
+    let namer = Namer::start(debug_dirs, true)?;
     for (&key, locations) in &lacking {
         let file_offsets = locations.iter().map(|id| profile.locations[*id].offset).collect();
         namer.submit(Job {
-            key,
+            key: key as u64,
             subject: Subject::Stored(profile.modules[Id::at(key)].clone()),
             file_offsets,
         });
@@ -40,11 +40,12 @@ pub fn add_names(profile: &mut Profile, debug_dirs: &[PathBuf]) {
         line.function = renumbered[line.function.index()];
     }
     for (job, reply) in namer.finish().0 {
-        let named = lacking[&job.key].iter().zip(reply.unwrap_or_default().frames);
+        let named = lacking[&(job.key as usize)].iter().zip(reply.unwrap_or_default().frames);
         for (id, frames) in named.filter(|(_, frames)| !frames.is_empty()) {
             profile.locations[*id].lines =
                 frames.into_iter().map(|frame| frame.into_line(&mut functions)).collect();
         }
     }
     profile.functions = functions.into_list();
+    Ok(())
 }

@@ -2,15 +2,14 @@
 //! worker process. Imports `worker`, `process` and above.
 
 mod debuginfod;
-mod demangle;
 mod elf;
+mod files;
 pub mod kernel;
 pub mod later;
 mod namer;
 mod protocol;
 pub mod worker;
 
-pub use demangle::stable_name;
 pub use elf::{Code, Go, Image, Section};
 pub use namer::{Job, Namer, Subject};
 pub use protocol::{Frame, Reply};

@@ -9,22 +9,22 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::debuginfod::Debuginfod;
-use super::protocol::{Question, Reply};
+use super::files::{Candidates, Folders};
+use super::protocol::{Question, Reply, Request};
 use super::worker::SUBCOMMAND;
+use crate::os::limits::Limit;
+use crate::os::{signals, threads};
 use crate::process::File;
 use crate::profile::{Module, Unnamed};
-use crate::worker::{Queue, Stopping, Worker};
+use crate::worker::{Opener, Queue, Stopping, Worker};
 
 const TIME_FOR_ONE_FILE: Duration = Duration::from_secs(20);
 /// After the end of sampling, for all files together. In the second half, debug info is left unread.
 const TIME_TO_FINISH: Duration = Duration::from_secs(180);
 
-/// Past this many files, what is known of the oldest is forgotten.
-const MAX_HISTORY: usize = 8192;
-
 pub struct Job {
     /// The same for each job about one subject.
-    pub key: usize,
+    pub key: u64,
     pub subject: Subject,
     pub file_offsets: Vec<u64>,
 }
@@ -35,37 +35,50 @@ pub enum Subject {
     Stored(Module),
 }
 
+enum Order {
+    Name(Job),
+    Forget(Vec<u64>),
+}
+
 pub struct Namer {
-    queue: Queue<Job, (Job, Reply)>,
+    queue: Queue<Order, (Job, Reply)>,
     deadline: Arc<OnceLock<Instant>>,
 }
 
 impl Namer {
-    pub fn start(debug_dirs: &[PathBuf], wants_lines: bool) -> Self {
+    pub fn start(debug_dirs: &[PathBuf], wants_lines: bool) -> Result<Self, Limit> {
         let deadline = Arc::<OnceLock<Instant>>::default();
         let debuginfod = Debuginfod::from_environment();
-        let folders = debug_dirs
-            .iter()
-            .map(PathBuf::as_path)
-            .chain(debuginfod.as_ref().map(Debuginfod::cache));
-        let debug_dirs = folders.map(|folder| folder.as_os_str().as_bytes().to_vec()).collect();
+        let cache = debuginfod.as_ref().map(|client| client.cache().to_owned());
         let supervisor = Supervisor {
             deadline: deadline.clone(),
-            debug_dirs,
+            folders: Folders::new(debug_dirs.iter().cloned().chain(cache)),
             debuginfod,
             wants_lines,
             worker: Worker::new(SUBCOMMAND, TIME_FOR_ONE_FILE),
             history: FxHashMap::default(),
         };
-        let ask = |supervisor: &mut Supervisor, job| {
-            let reply = supervisor.ask(&job);
-            Some((job, reply))
+        let serve = |supervisor: &mut Supervisor, order| match order {
+            Order::Name(job) => {
+                let reply = threads::survive_panic(|| supervisor.ask(&job));
+                Some((job, reply.unwrap_or(Err(Unnamed::Interrupted))))
+            }
+            Order::Forget(keys) => {
+                supervisor.forget(keys);
+                None
+            }
         };
-        Self { queue: Queue::start(supervisor, ask, |it| it.worker.finish()), deadline }
+        let queue = Queue::start("symbols", supervisor, serve, |it| it.worker.finish())?;
+        Ok(Self { queue, deadline })
     }
 
     pub fn submit(&self, job: Job) {
-        self.queue.submit(job);
+        self.queue.submit(Order::Name(job));
+    }
+
+    /// There will be no more jobs with these keys.
+    pub fn forget(&self, keys: Vec<u64>) {
+        self.queue.submit(Order::Forget(keys));
     }
 
     pub fn ready(&self) -> Vec<(Job, Reply)> {
@@ -81,23 +94,28 @@ impl Namer {
 
 struct Supervisor {
     worker: Worker,
-    debug_dirs: Vec<Vec<u8>>,
+    folders: Arc<Folders>,
     debuginfod: Option<Debuginfod>,
     wants_lines: bool,
     /// By key: how often a file has crashed or stalled a new worker, and its build id.
-    history: FxHashMap<usize, (u32, String)>,
+    history: FxHashMap<u64, (u32, String)>,
     deadline: Arc<OnceLock<Instant>>,
 }
 
 impl Supervisor {
-    fn ask(&mut self, job: &Job) -> Reply {
-        if self.history.len() >= MAX_HISTORY {
-            self.history.retain(|key, _| key + MAX_HISTORY / 2 > job.key);
+    fn forget(&mut self, keys: Vec<u64>) {
+        for key in &keys {
+            self.history.remove(key);
         }
+        let _: Option<Reply> = self.worker.tell(&Request::Forget(keys));
+    }
+
+    fn ask(&mut self, job: &Job) -> Reply {
+        let mut candidates = Candidates { binary: None, root: None, folders: self.folders.clone() };
         let mut question = Question {
             key: job.key,
             build_id: self.history.entry(job.key).or_default().1.clone(),
-            debug_dirs: self.debug_dirs.clone(),
+            folders: self.folders.count(),
             file_offsets: job.file_offsets.clone(),
             symbols_suffice: !self.wants_lines,
             ..Question::default()
@@ -108,7 +126,7 @@ impl Supervisor {
             Subject::Mapped(file) => {
                 located = file.locate()?;
                 fds.push(located.as_fd());
-                fds.extend(file.root.as_ref().map(|root| root.0.as_fd()));
+                (candidates.binary, candidates.root) = (Some(file.clone()), file.root.clone());
                 (question.path, question.stamp) =
                     (file.path.as_os_str().as_bytes().into(), file.stamp);
             }
@@ -118,8 +136,9 @@ impl Supervisor {
                     (module.build_id.clone(), module.segments.clone());
             }
         }
+        let opener = Opener::new(move |wanted| candidates.open(wanted));
         loop {
-            let answer = self.insist(&mut question, &fds)?;
+            let answer = self.insist(&mut question, &fds, &opener)?;
             self.history.entry(job.key).or_default().1.clone_from(&answer.build_id);
             let name = String::from_utf8_lossy(&question.path);
             let fetch =
@@ -133,7 +152,7 @@ impl Supervisor {
     }
 
     /// After one failure a file is asked for its names only, and after two not at all.
-    fn insist(&mut self, question: &mut Question, fds: &[BorrowedFd]) -> Reply {
+    fn insist(&mut self, question: &mut Question, fds: &[BorrowedFd], opener: &Opener) -> Reply {
         loop {
             let failures = self.history[&question.key].0;
             let time_left =
@@ -141,11 +160,17 @@ impl Supervisor {
             if failures >= 2 || time_left == Some(Duration::ZERO) {
                 return Err(Unnamed::FileUnreadable);
             }
-            question.names_only =
-                failures > 0 || time_left.is_some_and(|left| left < TIME_TO_FINISH / 2);
-            match self.worker.ask(question, fds) {
-                Some(reply) => return reply,
-                None => self.history.entry(question.key).or_default().0 += 1,
+            question.names_only = failures > 0
+                || time_left.is_some_and(|left| left < TIME_TO_FINISH / 2)
+                || signals::is_hurried();
+            match self.worker.ask(&Request::Name(question.clone()), fds, Some(opener)) {
+                Ok(reply) => return reply,
+                Err(Unnamed::FileUnreadable) => {
+                    self.history.entry(question.key).or_default().0 += 1
+                }
+                // Without its DWARF, there may still be time for it.
+                Err(Unnamed::Interrupted) if !question.names_only => {}
+                Err(reason) => return Err(reason),
             }
         }
     }

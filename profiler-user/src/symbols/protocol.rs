@@ -5,11 +5,18 @@ use serde::{Deserialize, Serialize};
 use crate::process::Stamp;
 use crate::profile::{Function, Interner, Line, Segment, Unnamed};
 
-/// Comes with descriptors that point at the file and at its process's root, as far as there are any.
+#[derive(Serialize, Deserialize)]
+pub enum Request {
+    /// Comes with a descriptor that points at the file, unless that is a stored profile's.
+    Name(Question),
+    /// Close the files that have these keys.
+    Forget(Vec<u64>),
+}
+
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Question {
     /// The same for each question about one file.
-    pub key: usize,
+    pub key: u64,
     /// Do not use what was parsed for earlier questions.
     pub afresh: bool,
     pub path: Vec<u8>,
@@ -17,7 +24,8 @@ pub struct Question {
     /// What is known already. It is all that there is of a file in a stored profile.
     pub build_id: String,
     pub segments: Vec<Segment>,
-    pub debug_dirs: Vec<Vec<u8>>,
+    /// How many folders of debug files the broker has.
+    pub folders: usize,
     /// Leave DWARF alone.
     pub names_only: bool,
     /// Nothing will show lines or inlined frames, so a symbol table is enough.

@@ -1,14 +1,15 @@
 //! The process that reads names from files.
 
+use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use super::elf::{Binary, Search};
-use super::protocol::{Question, Reply};
-use crate::process::{Root, Stamp};
+use super::protocol::{Answer, Question, Reply, Request};
+use crate::process::Stamp;
 use crate::profile::Unnamed;
-use crate::target::procfs;
-use crate::worker::Parsed;
+use crate::worker::{Parsed, broker};
 
 pub const SUBCOMMAND: &str = "symbol-worker";
 
@@ -18,28 +19,45 @@ const CROWDED_BYTES: u64 = 256 << 20;
 const TIME_TO_GROW: Duration = Duration::from_micros(500);
 
 pub fn serve() -> anyhow::Result<()> {
-    let mut open = Parsed::default();
-    crate::worker::serve(|question, fds| answer(&question, fds, &mut open))
+    // In the sandbox, it could no longer be opened.
+    let (sizes, mut open) = (File::open("/proc/self/statm")?, Parsed::default());
+    crate::worker::serve(|request, fds| match request {
+        Request::Name(question) => answer(&question, fds.first(), &mut open, &sizes),
+        Request::Forget(keys) => {
+            keys.into_iter().for_each(|key| drop(open.take(key)));
+            Ok(Answer::default())
+        }
+    })
 }
 
-fn answer(question: &Question, fds: Vec<OwnedFd>, open: &mut Parsed<Binary>) -> Reply {
-    let (start, mut fds) = (Instant::now(), fds.into_iter());
-    let (file, root) = (fds.next(), fds.next().map(Root));
-    let before = file.as_ref().and_then(Stamp::of);
+fn resident_bytes(sizes: &File) -> Option<u64> {
+    let mut text = [0; 128];
+    let length = sizes.read_at(&mut text, 0).ok()?;
+    let pages: u64 = str::from_utf8(&text[..length]).ok()?.split(' ').nth(1)?.parse().ok()?;
+    Some(pages * rustix::param::page_size() as u64)
+}
+
+fn answer(
+    question: &Question,
+    file: Option<&OwnedFd>,
+    open: &mut Parsed<Binary>,
+    sizes: &File,
+) -> Reply {
+    let (start, before) = (Instant::now(), file.and_then(Stamp::of));
     let touched = file.is_some() && before != Some(question.stamp);
-    let search = Search::new(question, root);
+    let search = Search::new(question, |wanted| broker::open(&wanted));
     let known = open.take(question.key).filter(|_| !question.afresh && !touched);
-    let mut binary = known.map_or_else(|| Binary::open(file.as_ref(), question, &search), Ok)?;
+    let mut binary = known.map_or_else(|| Binary::open(file.is_some(), question, &search), Ok)?;
     // A new time alone is harmless, if the build id shows that the content is the same.
     if touched && (question.build_id.is_empty() || binary.build_id != question.build_id) {
         return Err(Unnamed::FileChanged);
     }
     let answer = binary.answer(&question.file_offsets, &search);
-    if file.as_ref().and_then(Stamp::of) != before {
+    if file.and_then(Stamp::of) != before {
         return Err(Unnamed::FileChanged);
     }
     if start.elapsed() > TIME_TO_GROW
-        && procfs::resident_bytes().is_some_and(|bytes| bytes > CROWDED_BYTES)
+        && resident_bytes(sizes).is_some_and(|bytes| bytes > CROWDED_BYTES)
     {
         *open = Parsed::default();
     }

@@ -12,6 +12,7 @@ use super::cgroupfs::{self, Hierarchy, Subtree};
 use super::containers::Choice;
 use super::runtimes::Catalog;
 use super::{Request, procfs};
+use crate::os::capabilities;
 use crate::profile::Container;
 
 /// A runtime writes a container's name after it makes the cgroup: on a busy host, seconds after.
@@ -96,12 +97,13 @@ impl Cgroups {
     }
 
     /// The folders in which some runtime's state has been found.
-    pub fn runtime_roots(&self) -> impl Iterator<Item = &PathBuf> {
+    pub fn runtime_roots(&self) -> Vec<PathBuf> {
         self.catalog.roots_in_use()
     }
 
     /// The containers that have a process.
     pub fn running_containers(&mut self) -> BTreeSet<Container> {
+        let _sampler = capabilities::raise();
         for text in procfs::pids()
             .into_iter()
             .filter_map(|pid| procfs::read(&format!("/proc/{pid}/cgroup")))
@@ -113,8 +115,9 @@ impl Cgroups {
         }
         // Under v2, this also finds those whose processes are outside our pid namespace.
         self.old_paths.extend(cgroupfs::populated_paths());
+        let now = Instant::now();
         self.catalog.refresh();
-        self.old_paths.iter().flat_map(|path| self.catalog.containers_along(path)).collect()
+        self.old_paths.iter().flat_map(|path| self.catalog.containers_along(path, now)).collect()
     }
 
     /// Takes in one level of a path that the kernel announced.
@@ -163,9 +166,12 @@ impl Cgroups {
         (!self.undecided.is_empty()).then_some(self.next_look)
     }
 
-    /// Whether some samples from before `time` may yet turn out to be wanted.
+    /// Whether some samples from before `time` may yet turn out to be wanted, or have not been
+    /// looked up among the containers.
     pub fn lacks_verdicts_from(&self, time: Instant) -> bool {
-        self.undecided.iter().any(|(ids, since)| *since <= time && !self.places[ids].is_judged)
+        self.undecided.iter().any(|(ids, since)| {
+            *since <= time && !(self.places[ids].is_judged && self.catalog.is_as_new_as(*since))
+        })
     }
 
     /// The verdicts that the kernel should have.
@@ -189,9 +195,13 @@ impl Cgroups {
         }
         let waited = self.undecided.values().map(|since| now - *since).min().unwrap_or_default();
         self.next_look = now + LOOK_AGAIN_AFTER.max(waited / 20);
-        self.catalog.refresh();
+        if last_chance {
+            self.catalog.refresh()
+        } else {
+            self.catalog.update()
+        }
         for (ids, since) in std::mem::take(&mut self.undecided) {
-            let (mut place, settled) = self.examine(&ids);
+            let (mut place, settled) = self.examine(&ids, since);
             if settled || now - since > WAIT_FOR_NAME {
                 place.is_judged = true;
             } else {
@@ -201,10 +211,13 @@ impl Cgroups {
             self.untold.extend(place.wants_telling().then_some(ids));
             self.places.insert(ids, place);
         }
+        if !self.undecided.is_empty() && !last_chance {
+            self.catalog.start_reading();
+        }
     }
 
     /// The place as it looks now, and whether more could be learned by waiting.
-    fn examine(&self, ids: &CgroupIds) -> (Place, bool) {
+    fn examine(&self, ids: &CgroupIds, since: Instant) -> (Place, bool) {
         let mut place = Place::default();
         let mut in_subtree = self.subtrees.is_empty();
         let mut all_old = true;
@@ -219,7 +232,7 @@ impl Cgroups {
             let path = format!("/{}", names.join("/"));
             all_old &= names.is_empty() || self.old_paths.contains(&path);
             if place.containers.is_empty() {
-                place.containers = self.catalog.containers_along(&path);
+                place.containers = self.catalog.containers_along(&path, since);
                 if place.path.len() <= 1 || !place.containers.is_empty() {
                     place.path = path;
                 }
@@ -228,7 +241,7 @@ impl Cgroups {
         place.wanted = in_subtree && self.choice.allows(&place.containers);
         place.is_judged = self.choice.allows_all();
         let named = place.containers.last().is_some_and(|container| !container.name.is_empty());
-        (place, all_old || named || !in_subtree)
+        (place, all_old && self.catalog.is_as_new_as(since) || named || !in_subtree)
     }
 
     /// The path of these cgroups in one hierarchy, as ids and names from the root down.

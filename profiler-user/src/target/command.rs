@@ -8,6 +8,8 @@ use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 use tokio::process::{Child, Command};
 
 use super::User;
+use crate::os::limits::Limit;
+use crate::os::signals;
 use crate::profile::text::printable;
 
 #[derive(Debug)]
@@ -29,6 +31,9 @@ impl fmt::Display for LaunchError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { program, cause } = self;
         let under_sudo = std::env::var_os("SUDO_UID").is_some();
+        if let Some(limit) = Limit::behind(cause) {
+            return write!(f, "cannot run {program}: {limit}");
+        }
         match self.status() {
             127 if under_sudo && !program.contains('/') => write!(
                 f,
@@ -46,7 +51,7 @@ impl fmt::Display for LaunchError {
     }
 }
 
-/// Starts `words` as `user`, with the limit on open files that we ourselves were started with.
+/// Starts `words` as `user`, with the limit on open files and the signal settings that we ourselves were started with.
 pub fn launch(
     words: &[OsString],
     variables: &[(&str, OsString)],
@@ -71,6 +76,7 @@ pub fn launch(
     unsafe {
         command.pre_exec(move || {
             setrlimit(Resource::Nofile, open_files)?;
+            signals::restore_inherited();
             if let Some((uid, gid, groups)) = &identity {
                 set_thread_groups(groups)?;
                 set_thread_gid(*gid)?;

@@ -1,5 +1,5 @@
 //! Turns what the user asked for into a filter, and cgroups into labels. Reads procfs and the
-//! container runtimes' state, and imports only `profile`.
+//! container runtimes' state, and imports only `os` and `profile`.
 
 mod cgroupfs;
 mod cgroups;

@@ -44,6 +44,14 @@ pub fn exists(tid: u32) -> bool {
     fs::exists(format!("/proc/{tid}")).unwrap_or(false)
 }
 
+/// Whether all of a process's threads have ended. At our limit of open files, we cannot tell.
+pub fn has_ended(pid: u32) -> bool {
+    Process::open(pid).map_or_else(
+        || !exists(pid) || process_of(pid).is_some_and(|it| it != pid),
+        |it| !it.is_running(),
+    )
+}
+
 pub fn process_of(tid: u32) -> Option<u32> {
     status(tid, "Tgid")?.parse().ok()
 }
@@ -91,6 +99,34 @@ pub fn has_name(pid: u32, names: &[String]) -> bool {
         || executable_name(pid).is_some_and(|name| names.contains(&name))
 }
 
+/// How many nanoseconds a process's time namespace adds to the host's clocks.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct ClockOffsets {
+    pub monotonic: i64,
+    pub boot: i64,
+}
+
+impl ClockOffsets {
+    /// `task` is an id or `self`.
+    pub fn of(task: impl std::fmt::Display) -> Self {
+        let namespace = |name| fs::read_link(format!("/proc/{task}/ns/{name}")).ok();
+        // The file is about the task's children, which after `unshare` are in another namespace.
+        let text = read(&format!("/proc/{task}/timens_offsets"))
+            .filter(|_| namespace("time") == namespace("time_for_children"));
+        Self::parse(&text.unwrap_or_default())
+    }
+
+    fn parse(text: &str) -> Self {
+        let offset = |clock| {
+            let mut numbers =
+                text.lines().find_map(|line| line.strip_prefix(clock))?.split_whitespace();
+            let mut next = || numbers.next()?.parse::<i64>().ok();
+            next()?.checked_mul(1_000_000_000)?.checked_add(next()?)
+        };
+        Self { monotonic: offset("monotonic").unwrap_or(0), boot: offset("boottime").unwrap_or(0) }
+    }
+}
+
 /// One process, and not whichever has its pid later.
 pub struct Process(OwnedFd);
 
@@ -106,4 +142,10 @@ impl Process {
     pub fn is_running(&self) -> bool {
         poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default())) != Ok(1)
     }
+}
+
+#[test]
+fn a_clock_may_be_set_back() {
+    let offsets = ClockOffsets::parse("monotonic        -100 500000000\nboottime  7 0\n");
+    assert_eq!(offsets, ClockOffsets { monotonic: -99_500_000_000, boot: 7_000_000_000 });
 }

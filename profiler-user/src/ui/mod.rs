@@ -1,4 +1,4 @@
-//! What a person sees in the terminal. Imports only `profile`.
+//! What a person sees in the terminal. Imports only `os` and `profile`.
 
 pub mod progress;
 pub mod summary;

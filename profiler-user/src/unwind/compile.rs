@@ -10,7 +10,7 @@ use profiler_ebpf::unwind::{Rule, base};
 
 use super::canvas::Canvas;
 use super::frames::Frames;
-use super::{IS_ARM, JUST_CALLED, go};
+use super::{IS_ARM, JUST_CALLED, clone, go};
 use crate::profile::Segment;
 use crate::symbols::{Go, Image, Section};
 
@@ -99,9 +99,21 @@ impl Compiler {
                 let addresses = first..first + code.len() as u64;
                 canvas.place(addresses.clone(), (offsets.start - start) as u16);
                 self.paint(&mut canvas, addresses, code);
+                self.paint_clone_calls(&mut canvas, first, offsets);
             }
         }
         canvas.into_rules()
+    }
+
+    /// `first` is the address of the first of `offsets`. A call may reach across their edges.
+    fn paint_clone_calls(&self, canvas: &mut Canvas, first: u64, offsets: Range<u64>) {
+        let before = clone::MAX_BYTES.min(offsets.start).min(first);
+        let end = (offsets.end + clone::MAX_BYTES).min(self.image.bytes.len() as u64);
+        for call in clone::find(&self.image.bytes[(offsets.start - before) as usize..end as usize])
+        {
+            let [start, end] = [call.start, call.end].map(|at| first - before + at as u64);
+            canvas.paint(start..end, clone::RULE);
+        }
     }
 
     fn paint(&self, canvas: &mut Canvas, addresses: Range<u64>, code: &[u8]) {

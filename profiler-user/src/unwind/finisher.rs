@@ -30,15 +30,15 @@ impl Thread for Unwalked {
 #[derive(Default)]
 struct Told {
     stamp: u64,
-    serial: u32,
-    /// Indices of the regions that walks have met, the latest last.
-    regions: Vec<usize>,
+    serial: u64,
+    /// The starts of the regions that walks have met, the latest last.
+    regions: Vec<u64>,
     interpreter: Option<Interpreter>,
 }
 
 pub struct Finisher {
     tables: Tables,
-    sources: Sources,
+    pub sources: Sources,
     told: FxHashMap<u32, Told>,
 }
 
@@ -82,14 +82,11 @@ impl Finisher {
         }
     }
 
-    fn rule(&mut self, pid: u32, layout: &Layout, address: u64, met: &mut Vec<usize>) -> Rule {
-        let index = layout.regions.partition_point(|(region, _)| region.end <= address);
-        let Some((region, file)) =
-            layout.regions.get(index).filter(|(region, _)| region.start <= address)
-        else {
+    fn rule(&mut self, pid: u32, layout: &Layout, address: u64, met: &mut Vec<u64>) -> Rule {
+        let Some(region) = layout.space.region_at(address) else {
             return Rule::plain(if address == SKIPPED_FRAME { base::GUESS } else { base::UNKNOWN });
         };
-        met.push(index);
+        met.push(region.start);
         let (number, first) = self.sources.tables_of(pid, layout, region);
         if [generated::PLAIN, generated::ON_OWN_STACK].contains(&number) {
             return Rule::of_generated(number);
@@ -97,7 +94,7 @@ impl Finisher {
         let offset = first.wrapping_add(address - region.start);
         let key = page_key(number, offset);
         self.tables.rule(key, offset % PAGE_BYTES).unwrap_or_else(|| {
-            let file = region.file.zip(file.as_deref());
+            let file = region.file.as_ref();
             self.tables.add_page(key, &self.sources.page(number, file, offset / PAGE_BYTES));
             self.tables.rule(key, offset % PAGE_BYTES).unwrap_or_default()
         })
@@ -110,12 +107,13 @@ impl Finisher {
         kernel_has_view: bool,
         stamp: u64,
         layout: &Layout,
-        met: Vec<usize>,
+        met: Vec<u64>,
     ) {
         if self.told.len() > 4 * tables::MAX_VIEWS as usize {
             self.told.clear();
         }
-        let told = self.told.entry(pid).or_default();
+        let (told, space) = (self.told.entry(pid).or_default(), &layout.space);
+        let region_at = |start: &u64| space.region_at(*start);
         let mut is_news = !kernel_has_view || (told.stamp, told.serial) != (stamp, layout.serial);
         if told.serial != layout.serial {
             *told = Told::default();
@@ -123,16 +121,15 @@ impl Finisher {
         if told.interpreter.is_none() {
             // A walk that ends in a JIT's code never meets the interpreter.
             let mut regions =
-                met.iter().chain(&layout.runtime_region).map(|index| &layout.regions[*index]);
-            told.interpreter =
-                regions.find_map(|(region, file)| self.sources.interpreter(region, file.as_ref()?));
+                met.iter().filter_map(region_at).chain(space.runtime().map(|it| it.1));
+            told.interpreter = regions.find_map(|region| self.sources.interpreter(region));
             is_news |= told.interpreter.is_some();
         }
         (told.stamp, told.serial) = (stamp, layout.serial);
-        let is_whole = layout.regions.len() <= MAX_REGIONS;
-        for index in if is_whole { Vec::from_iter(0..layout.regions.len()) } else { met } {
-            if !told.regions.contains(&index) {
-                told.regions.push(index);
+        let is_whole = space.region_count() <= MAX_REGIONS;
+        for start in if is_whole { space.regions().map(|it| it.start).collect() } else { met } {
+            if !told.regions.contains(&start) {
+                told.regions.push(start);
                 is_news = true;
             }
         }
@@ -143,9 +140,7 @@ impl Finisher {
         let top = i64::MAX as u64;
         let mut regions =
             [tables::Region { start: top, end: top, file_offset: 0, file: 0 }; MAX_REGIONS];
-        for (slot, (region, _)) in
-            regions.iter_mut().zip(told.regions.iter().map(|index| &layout.regions[*index]))
-        {
+        for (slot, region) in regions.iter_mut().zip(told.regions.iter().filter_map(region_at)) {
             // The kernel's search compares with sign, which leaves out only the vsyscall page.
             if let &Region { start, end: end @ ..=0x7fff_ffff_ffff_ffff, .. } = region {
                 let (file, file_offset) = self.sources.tables_of(pid, layout, region);

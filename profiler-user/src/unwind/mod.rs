@@ -3,6 +3,7 @@
 
 mod canvas;
 mod cfi;
+mod clone;
 mod compile;
 mod finisher;
 mod frames;
@@ -17,7 +18,9 @@ use std::sync::Arc;
 use profiler_ebpf::unwind::{Isa, Rule, base};
 
 use crate::capture::{Sample, Tables};
-use crate::process::{AddressSpace, File, Files, Region, Runtime};
+use crate::os::limits::Limit;
+use crate::os::threads;
+use crate::process::{AddressSpace, FileId};
 use crate::worker::{Queue, Stopping};
 use finisher::Finisher;
 
@@ -26,61 +29,55 @@ const NATIVE: Isa = if IS_ARM { Isa::Arm64 } else { Isa::X86_64 };
 /// The rule at a function's first instruction.
 const JUST_CALLED: Rule = Rule { cfa: if IS_ARM { 0 } else { 8 }, ..Rule::plain(base::SP) };
 
-/// An address space, in a form that another thread can have.
+/// A process's address space, as the kernel is told of it.
+#[derive(Clone)]
 pub struct Layout {
-    serial: u32,
-    runtime: Option<Runtime>,
-    runtime_region: Option<usize>,
-    /// In order.
-    regions: Vec<(Region, Option<Arc<File>>)>,
-}
-
-impl Layout {
-    pub fn of(space: Option<&AddressSpace>, files: &Files, serial: u32) -> Self {
-        let runtime = space.and_then(|space| Runtime::of(space, files));
-        let with_file = |region: &Region| (*region, region.file.map(|id| files.get(id).clone()));
-        Self {
-            serial,
-            runtime: runtime.map(|(runtime, _)| runtime),
-            runtime_region: space
-                .zip(runtime)
-                .and_then(|(space, (_, own))| space.regions().position(|it| *it == own)),
-            regions: space.into_iter().flat_map(AddressSpace::regions).map(with_file).collect(),
-        }
-    }
+    /// Later than that of any of its regions.
+    pub serial: u64,
+    pub space: Arc<AddressSpace>,
 }
 
 enum Order {
-    Finish(Box<Sample>, Arc<Layout>),
+    Finish(Box<Sample>, Layout),
     Retract { pid: u32 },
+    Forget(Vec<FileId>),
 }
 
 pub struct Unwinder(Queue<Order, Sample>);
 
 impl Unwinder {
-    pub fn start(tables: Tables) -> Self {
+    pub fn start(tables: Tables) -> Result<Self, Limit> {
         let obey = |finisher: &mut Finisher, order| match order {
             Order::Retract { pid } => {
                 finisher.retract(pid);
                 None
             }
+            Order::Forget(files) => {
+                finisher.sources.forget(&files);
+                None
+            }
             Order::Finish(mut sample, layout) => {
-                finisher.finish(&mut sample, &layout);
+                threads::survive_panic(|| finisher.finish(&mut sample, &layout));
                 Some(*sample)
             }
         };
         // Its worker starts before any command does, or it would be taken for the command.
-        Self(Queue::start(Finisher::new(tables), obey, Finisher::cost))
+        Queue::start("unwind", Finisher::new(tables), obey, Finisher::cost).map(Self)
     }
 
     /// Samples come back in the order in which they were given.
-    pub fn submit(&self, sample: Box<Sample>, layout: Arc<Layout>) {
+    pub fn submit(&self, sample: Box<Sample>, layout: Layout) {
         self.0.submit(Order::Finish(sample, layout));
     }
 
     /// Takes away the kernel's view of a process.
     pub fn retract(&self, pid: u32) {
         self.0.submit(Order::Retract { pid });
+    }
+
+    /// Has the worker close files that no process maps any more.
+    pub fn forget(&self, files: Vec<FileId>) {
+        self.0.submit(Order::Forget(files));
     }
 
     pub fn ready(&self) -> Vec<Sample> {

@@ -13,9 +13,9 @@ const FRAME: std::ops::Range<usize> = 4..10;
 pub const ARENA_BYTES: u64 = 64 << 10;
 
 /// The rules of each page of the arena at `start`, if that is one. Runs only in the worker.
-pub fn compile(pid: u32, start: u64) -> Option<Vec<Vec<Rule>>> {
+pub fn compile(memory: &std::fs::File, start: u64) -> Option<Vec<Vec<Rule>>> {
     let mut arena = vec![0; ARENA_BYTES as usize];
-    std::fs::File::open(format!("/proc/{pid}/mem")).ok()?.read_exact_at(&mut arena, start).ok()?;
+    memory.read_exact_at(&mut arena, start).ok()?;
     rules(&arena)
 }
 

@@ -11,16 +11,18 @@ use super::compile::Compiler;
 use super::{interpreters, trampolines};
 use crate::process::Stamp;
 use crate::symbols::Image;
-use crate::worker::Parsed;
+use crate::worker::{Parsed, broker};
 
 pub const SUBCOMMAND: &str = "unwind-worker";
 
-/// The first two come with a descriptor that points at the file.
+/// The first two come with a descriptor that points at the file, which the broker opens. For the
+/// third, it opens the process's memory.
 #[derive(Serialize, Deserialize)]
 pub enum Question {
-    Page { key: usize, stamp: Stamp, page: u64 },
+    Page { key: u64, stamp: Stamp, page: u64 },
     Interpreter,
-    Trampolines { pid: u32, start: u64 },
+    Trampolines { start: u64 },
+    Forget { keys: Vec<u64> },
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -57,16 +59,21 @@ fn answer(
     file: Option<&OwnedFd>,
     open: &mut Parsed<Compiler>,
 ) -> Option<Answer> {
+    let image = || Image::of(broker::open(&()).ok()?);
     match question {
-        Question::Trampolines { pid, start } => trampolines::compile(pid, start).map(Answer::of),
-        Question::Interpreter => Some(Answer {
-            interpreter: interpreters::find(&Image::open(file?).ok()?),
-            pages: Vec::new(),
-        }),
+        Question::Forget { keys } => {
+            keys.into_iter().for_each(|key| drop(open.take(key)));
+            None
+        }
+        Question::Trampolines { start } => {
+            trampolines::compile(&broker::open(&()).ok()?, start).map(Answer::of)
+        }
+        Question::Interpreter => {
+            Some(Answer { interpreter: interpreters::find(&image()?), pages: Vec::new() })
+        }
         Question::Page { key, stamp, page } => {
-            let file =
-                file.filter(|file| Stamp::of(file).is_some_and(|now| now.is_same_size(stamp)))?;
-            let compiler = open.take(key).or_else(|| Compiler::new(Image::open(file).ok()?))?;
+            file.filter(|file| Stamp::of(file).is_some_and(|now| now.is_same_size(stamp)))?;
+            let compiler = open.take(key).or_else(|| Compiler::new(image()?))?;
             let rules = compiler.page(page);
             open.put(key, compiler);
             Some(Answer::of(vec![rules]))

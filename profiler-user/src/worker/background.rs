@@ -1,49 +1,63 @@
-//! A worker whose answers are not waited for.
+//! Jobs for a worker whose results are not waited for.
 
-use std::os::fd::{AsFd, OwnedFd};
 use std::time::Duration;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
-
 use super::{Queue, Worker};
+use crate::os::threads;
 use crate::profile::Overhead;
 
-type Asked<Tag, Q> = (Tag, Q, Vec<OwnedFd>);
+type Job<A> = Box<dyn FnOnce(&mut Worker) -> Option<A> + Send>;
+type JobQueue<Tag, A> = Queue<(Tag, Job<A>), (Tag, Option<A>)>;
 
-/// Each question has a tag, which comes back with its answer: `None` if the worker failed.
-pub struct Background<Tag, Q, A> {
-    queue: Queue<Asked<Tag, Q>, (Tag, Option<A>)>,
-    unanswered: usize,
+/// Each job has a tag, which comes back with its result: `None` if it failed.
+pub struct Background<Tag, A> {
+    subcommand: &'static str,
+    time_limit: Duration,
+    /// It is started for the first job, which most recordings never have.
+    queue: Option<JobQueue<Tag, A>>,
+    /// The jobs for which no thread could be started.
+    refused: Vec<(Tag, Option<A>)>,
+    unfinished: usize,
 }
 
-impl<Tag: Send + 'static, Q: Serialize + Send + 'static, A: DeserializeOwned + Send + 'static>
-    Background<Tag, Q, A>
-{
+impl<Tag: Send + 'static, A: Send + 'static> Background<Tag, A> {
     pub fn new(subcommand: &'static str, time_limit: Duration) -> Self {
-        let ask = |worker: &mut Worker, (tag, question, fds): Asked<Tag, Q>| {
-            Some((tag, worker.ask(&question, &Vec::from_iter(fds.iter().map(AsFd::as_fd)))))
-        };
-        let queue = Queue::start(Worker::new(subcommand, time_limit), ask, Worker::finish);
-        Self { queue, unanswered: 0 }
+        Self { subcommand, time_limit, queue: None, refused: Vec::new(), unfinished: 0 }
     }
 
-    pub fn ask(&mut self, tag: Tag, question: Q, fds: Vec<OwnedFd>) {
-        self.unanswered += usize::from(self.queue.submit((tag, question, fds)));
+    pub fn submit(
+        &mut self,
+        tag: Tag,
+        job: impl FnOnce(&mut Worker) -> Option<A> + Send + 'static,
+    ) {
+        let run = |worker: &mut Worker, (tag, job): (Tag, Job<A>)| {
+            Some((tag, threads::survive_panic(|| job(worker)).flatten()))
+        };
+        if self.queue.is_none() {
+            let worker = Worker::new(self.subcommand, self.time_limit);
+            self.queue = Queue::start("jit", worker, run, Worker::finish).ok();
+        }
+        match &self.queue {
+            Some(queue) => queue.submit((tag, Box::new(job))),
+            None => self.refused.push((tag, None)),
+        }
+        self.unfinished += 1;
     }
 
     pub fn is_idle(&self) -> bool {
-        self.unanswered == 0
+        self.unfinished == 0
     }
 
     pub fn ready(&mut self) -> Vec<(Tag, Option<A>)> {
-        let answers = self.queue.ready();
-        self.unanswered -= answers.len();
-        answers
+        let mut results = std::mem::take(&mut self.refused);
+        results.extend(self.queue.iter().flat_map(Queue::ready));
+        self.unfinished -= results.len();
+        results
     }
 
     /// Returns what the worker cost, unless it is still busy.
     pub fn finish(self) -> Overhead {
-        if self.is_idle() { self.queue.finish().1.cost() } else { Overhead::default() }
+        let queue = self.queue.filter(|_| self.unfinished == 0);
+        queue.map(|queue| queue.finish().1.cost()).unwrap_or_default()
     }
 }

@@ -4,8 +4,10 @@ use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::event::{PollFd, PollFlags, poll};
 use rustix::net::{
     RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, recvmsg, sendmsg,
@@ -22,8 +24,8 @@ const LENGTH_BYTES: usize = size_of::<u32>();
 /// One end of a conversation in which the ends take turns. Each direction has a socket of its own:
 /// on a shared one, whoever waits for an answer is also woken when the question has been read.
 pub struct Channel {
-    incoming: UnixStream,
-    outgoing: UnixStream,
+    incoming: Arc<UnixStream>,
+    outgoing: Arc<UnixStream>,
     buffer: Vec<u8>,
 }
 
@@ -42,7 +44,19 @@ impl Channel {
     }
 
     fn of(incoming: UnixStream, outgoing: UnixStream) -> Self {
-        Self { incoming, outgoing, buffer: vec![0; USUAL_BYTES] }
+        Self { incoming: incoming.into(), outgoing: outgoing.into(), buffer: vec![0; USUAL_BYTES] }
+    }
+
+    /// With one socket for both directions, where messages are few.
+    pub fn on(socket: UnixStream) -> Self {
+        let socket = Arc::new(socket);
+        Self { incoming: socket.clone(), outgoing: socket, buffer: vec![0; USUAL_BYTES] }
+    }
+
+    /// Whether a message, or the other side's end, arrives within this time.
+    pub fn is_ready_within(&self, time: Duration) -> bool {
+        let mut incoming = [PollFd::new(&self.incoming, PollFlags::IN)];
+        poll(&mut incoming, time.try_into().ok().as_ref()) == Ok(1)
     }
 
     pub fn send(&mut self, message: &impl Serialize, fds: &[BorrowedFd]) -> io::Result<()> {
@@ -56,7 +70,7 @@ impl Channel {
         let sent = rustix::io::retry_on_intr(|| {
             sendmsg(&self.outgoing, &[IoSlice::new(&bytes)], &mut attached, SendFlags::NOSIGNAL)
         })?;
-        self.outgoing.write_all(&bytes[sent..])
+        (&*self.outgoing).write_all(&bytes[sent..])
     }
 
     pub fn receive<T: DeserializeOwned>(&mut self) -> io::Result<(T, Vec<OwnedFd>)> {
@@ -76,7 +90,7 @@ impl Channel {
         let length = bytes.first_chunk().map(|it| u32::from_ne_bytes(*it) as usize);
         let length = length.filter(|it| (bytes.len()..=MAX_MESSAGE_BYTES).contains(it));
         bytes.resize(length.ok_or(io::ErrorKind::UnexpectedEof)?, 0);
-        self.incoming.read_exact(&mut bytes[received.bytes..])?;
+        (&*self.incoming).read_exact(&mut bytes[received.bytes..])?;
         Ok((postcard::from_bytes(&bytes[LENGTH_BYTES..]).map_err(io::Error::other)?, fds))
     }
 }
@@ -110,8 +124,8 @@ mod tests {
     #[test]
     fn what_is_no_message_is_refused() {
         for bytes in [&[1, 2][..], &[0; 4], &[0xff; 8], &[5, 0, 0, 0, 1, 1]] {
-            let (mut ours, mut theirs) = both_ends();
-            theirs.outgoing.write_all(bytes).unwrap();
+            let (mut ours, theirs) = both_ends();
+            (&*theirs.outgoing).write_all(bytes).unwrap();
             let error = ours.receive::<u8>().unwrap_err();
             assert_eq!(error.kind(), io::ErrorKind::UnexpectedEof, "{bytes:?}");
         }

@@ -1,52 +1,45 @@
-//! Processes that parse strangers' files for us. A file that is cut short, enormous or on a stalled
-//! mount crashes or stalls one of these, and not the recording. Imports `target` and `profile`.
+//! Sandboxed processes that parse untrusted files for us. A file that is cut short, enormous,
+//! malicious or on a stalled mount crashes or stalls one of these, and not the recording. Imports
+//! `target` and above.
 
 mod background;
+pub mod broker;
 mod channel;
+mod child;
 mod parsed;
 mod queue;
+pub mod sandbox;
 mod turns;
 
 use std::io;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, Stdio};
-use std::sync::mpsc::{self, Receiver, TryRecvError};
-use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Resource, Rlimit, Signal, set_parent_process_death_signal, setrlimit};
+use anyhow::Context;
+use rustix::process::{Signal, set_parent_process_death_signal};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 pub use background::Background;
+pub use broker::Opener;
+pub use child::wait_for_the_dying;
 pub use parsed::Parsed;
 pub use queue::{Queue, Stopping};
 pub use turns::take_short_turns;
 
-use crate::profile::Overhead;
-use crate::target::procfs;
+use crate::os::{limits, signals};
+use crate::profile::{Overhead, Unnamed};
 use channel::Channel;
+use child::Running;
 
-const MAX_HEAP_BYTES: u64 = 1 << 30;
-
-/// Each tells when a worker that was killed is gone.
-static DYING: Mutex<Vec<Receiver<bool>>> = Mutex::new(Vec::new());
-
-/// Before we exit, so that none outlives us and `time` counts them. One that is stuck in a file
-/// system cannot die yet, and must not hold us up.
-pub fn wait_for_the_dying() {
-    let deadline = Instant::now() + Duration::from_secs(1);
-    for waited in DYING.lock().unwrap_or_else(PoisonError::into_inner).drain(..) {
-        let _ = waited.recv_timeout(deadline.saturating_duration_since(Instant::now()));
-    }
-}
+/// The time limit of a request once a signal has told us to hurry.
+const TIME_IN_A_HURRY: Duration = Duration::from_millis(150);
 
 /// Our side. The process is started when it is needed, and again after a failure.
 pub struct Worker {
     subcommand: &'static str,
     time_limit: Duration,
-    running: Option<(Child, Channel)>,
+    running: Option<Running>,
     cost: Overhead,
 }
 
@@ -58,56 +51,59 @@ impl Worker {
 
     /// Starts the process now, so that the first question need not wait for it.
     pub fn warm_up(&mut self) {
-        self.running = start(self.subcommand, self.time_limit).ok();
+        self.running = Running::start(self.subcommand, self.time_limit).ok();
     }
 
-    /// `None` if this question crashes or stalls a worker.
+    /// The error is [`Unnamed::FileUnreadable`] if this question crashes or stalls a worker. The
+    /// worker gets `fds` at once, and may ask `opener` for more until it has answered.
     pub fn ask<A: DeserializeOwned>(
         &mut self,
         question: &impl Serialize,
         fds: &[BorrowedFd],
-    ) -> Option<A> {
-        loop {
-            let was_new = self.running.is_none();
-            let error = match self.exchange(question, fds) {
-                Ok(answer) => return Some(answer),
+        opener: Option<&Opener>,
+    ) -> Result<A, Unnamed> {
+        while !signals::is_out_of_time() {
+            let (was_new, subcommand) = (self.running.is_none(), self.subcommand);
+            let running = match &mut self.running {
+                Some(running) => running,
+                none => {
+                    none.insert(Running::start(subcommand, self.time_limit).map_err(|error| {
+                        log::debug!("cannot start {subcommand}: {error}");
+                        limits::reason_for(error)
+                    })?)
+                }
+            };
+            running.broker.open_with(opener.cloned());
+            let answer = exchange(&mut running.channel, question, fds, self.time_limit);
+            running.broker.open_with(None);
+            let error = match answer {
+                Ok(answer) => return Ok(answer),
                 Err(error) => error,
             };
-            log::debug!("{} failed: {error}", self.subcommand);
+            log::debug!("{subcommand} failed: {error}");
             self.stop();
-            // It may also have died of what earlier files left in its memory.
-            if was_new || error.kind() == io::ErrorKind::WouldBlock {
-                return None;
+            match error.kind() {
+                io::ErrorKind::Interrupted => break,
+                io::ErrorKind::TimedOut | io::ErrorKind::WouldBlock => {}
+                // It may have died of what earlier files left in its memory.
+                _ if !was_new => continue,
+                _ => {}
             }
+            return Err(Unnamed::FileUnreadable);
         }
+        Err(Unnamed::Interrupted)
     }
 
-    fn exchange<A: DeserializeOwned>(
-        &mut self,
-        question: &impl Serialize,
-        fds: &[BorrowedFd],
-    ) -> io::Result<A> {
-        let (_, channel) = match &mut self.running {
-            Some(running) => running,
-            none => none.insert(start(self.subcommand, self.time_limit)?),
-        };
-        channel.send(question, fds)?;
-        Ok(channel.receive()?.0)
+    /// For a message that matters only to a worker that is running, and so starts none.
+    pub fn tell<A: DeserializeOwned>(&mut self, message: &impl Serialize) -> Option<A> {
+        self.running.as_ref()?;
+        self.ask(message, &[], None).ok()
     }
 
     fn stop(&mut self) {
-        let Some((mut child, _channel)) = self.running.take() else { return };
-        // The pages of our executable count once, in the first process.
-        let shared = procfs::shared_bytes(child.id()).unwrap_or(0);
-        let peak = procfs::peak_rss(child.id()).unwrap_or(0).saturating_sub(shared);
-        self.cost.peak_rss_bytes = self.cost.peak_rss_bytes.max(peak);
-        self.cost.cpu_seconds += procfs::cpu_seconds(child.id()).unwrap_or(0.0);
-        let _ = child.kill();
-        let (reaped, waited) = mpsc::channel();
-        std::thread::spawn(move || reaped.send(child.wait().is_ok()));
-        let mut dying = DYING.lock().unwrap_or_else(PoisonError::into_inner);
-        dying.retain(|it| it.try_recv() == Err(TryRecvError::Empty));
-        dying.push(waited);
+        let Some(cost) = self.running.take().map(Running::stop) else { return };
+        self.cost.peak_rss_bytes = self.cost.peak_rss_bytes.max(cost.peak_rss_bytes);
+        self.cost.cpu_seconds += cost.cpu_seconds;
     }
 
     /// Returns what its processes cost.
@@ -117,16 +113,26 @@ impl Worker {
     }
 }
 
-fn start(subcommand: &str, time_limit: Duration) -> io::Result<(Child, Channel)> {
-    let (ours, [input, output]) = Channel::open(time_limit)?;
-    let mut command = Command::new("/proc/self/exe");
-    command.arg0("bpfprof").arg(subcommand).stdin(input).stdout(output);
-    // In a group of its own, it does not get the terminal's Ctrl-C.
-    command.stderr(Stdio::null()).process_group(0);
-    Ok((command.spawn()?, ours))
+fn exchange<A: DeserializeOwned>(
+    channel: &mut Channel,
+    question: &impl Serialize,
+    fds: &[BorrowedFd],
+    time_limit: Duration,
+) -> io::Result<A> {
+    let start = Instant::now();
+    channel.send(question, fds)?;
+    while !channel.is_ready_within(signals::LOOK_EVERY) {
+        if start.elapsed() > time_limit {
+            return Err(io::ErrorKind::TimedOut.into());
+        } else if signals::is_hurried() && start.elapsed() > TIME_IN_A_HURRY {
+            return Err(io::ErrorKind::Interrupted.into());
+        }
+    }
+    Ok(channel.receive()?.0)
 }
 
-/// The worker's side: answers questions on its standard streams, until they close.
+/// The worker's side: enters the sandbox, and answers questions on its standard streams until they
+/// close.
 pub fn serve<Q: DeserializeOwned, A: Serialize>(
     mut answer: impl FnMut(Q, Vec<OwnedFd>) -> A,
 ) -> anyhow::Result<()> {
@@ -134,11 +140,10 @@ pub fn serve<Q: DeserializeOwned, A: Serialize>(
     take_short_turns();
     // Started through /proc/self/exe, it would otherwise be called `exe`.
     rustix::thread::set_name(c"bpfprof")?;
-    for (resource, limit) in [(Resource::Data, MAX_HEAP_BYTES), (Resource::Core, 0)] {
-        // A limit that is lower already stays.
-        let _ = setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) });
-    }
     let mut channel = Channel::on_standard_streams()?;
+    sandbox::enter()?;
+    let greeting = channel.receive::<()>().ok().and_then(|((), mut fds)| fds.pop());
+    broker::connect(greeting.context("only bpfprof itself can start a worker")?);
     while let Ok((question, fds)) = channel.receive() {
         channel.send(&answer(question, fds), &[])?;
     }

@@ -3,6 +3,8 @@
 use std::sync::mpsc;
 use std::thread::JoinHandle;
 
+use crate::os::limits::Limit;
+use crate::os::threads;
 use crate::profile::Overhead;
 
 pub struct Queue<Order, Answer> {
@@ -14,24 +16,25 @@ pub struct Queue<Order, Answer> {
 impl<Order: Send + 'static, Answer: Send + 'static> Queue<Order, Answer> {
     /// `stop` ends the worker in `state`, and returns what it cost.
     pub fn start<State: Send + 'static>(
+        name: &str,
         mut state: State,
         handle: fn(&mut State, Order) -> Option<Answer>,
         stop: fn(State) -> Overhead,
-    ) -> Self {
+    ) -> Result<Self, Limit> {
         let ((orders, queue), (done, answers)) = (mpsc::channel(), mpsc::channel());
-        let thread = std::thread::spawn(move || {
+        let thread = threads::spawn(name, move || {
             super::take_short_turns();
             let mut answers = queue.into_iter().filter_map(|order| handle(&mut state, order));
             let _ = answers.try_for_each(|answer| done.send(answer));
             drop(done);
             stop(state)
         });
-        Self { orders, answers, thread }
+        Ok(Self { orders, answers, thread: thread.or(Err(Limit::Processes))? })
     }
 
-    /// Returns whether the thread is there to take it.
-    pub fn submit(&self, order: Order) -> bool {
-        self.orders.send(order).is_ok()
+    pub fn submit(&self, order: Order) {
+        // The thread is gone only after a panic, which ends the recording.
+        let _ = self.orders.send(order);
     }
 
     pub fn ready(&self) -> Vec<Answer> {

@@ -1,7 +1,7 @@
 //! Each source of names.
 
 use bpfprof_tests::container::{Bundle, Runtime};
-use bpfprof_tests::programs::{INLINED, Program, source};
+use bpfprof_tests::programs::{Go, INLINED, Program, source};
 use bpfprof_tests::{Recorded, random_id, record, scratch, sh, within};
 use tempfile::TempDir;
 
@@ -129,7 +129,10 @@ fn a_stripped_go_program_has_names_lines_and_inlined_frames() {
     for program in [
         Program::new("go-stripped", "inlined.go", "-ldflags=-s"),
         Program::new("go-stripped-pie", "inlined.go", "-ldflags=-s -buildmode=pie"),
-    ] {
+    ]
+    .into_iter()
+    .flat_map(|program| Go::BOTH.map(|go| program.built_by(go)))
+    {
         let recorded = record(&["--", &program.path()]);
         recorded.folded.assert_mostly(0.5, &["main.digest", "main.mix_[i]"]);
         recorded

@@ -2,6 +2,7 @@ use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::process::{Command, Stdio};
 
+use bpfprof_tests::http::Mock;
 use bpfprof_tests::{
     Folded, Recorded, Recorder, Running, bpfprof, scratch, succeed, wait_until, within,
 };
@@ -80,4 +81,40 @@ fn a_server_that_is_down_or_silent_costs_only_names() {
         recorded.folded.assert_mostly(0.9, &["[app]", "[app]"]);
         assert_eq!(recorded.messages.matches("failed on").count(), 1, "{}", recorded.messages);
     }
+}
+
+#[test]
+fn a_download_that_is_slow_but_moving_arrives_with_its_headers_after_a_redirect() {
+    let folder = prepared(&format!("{SPLIT}; echo 'X-Key: open sesame' > headers"));
+    let debug_file = std::fs::read(folder.path().join("app.debug")).unwrap();
+    let store = Mock::start(move |_, client| {
+        write!(client, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", debug_file.len())?;
+        // Together these take twice `DEBUGINFOD_TIMEOUT`.
+        debug_file.chunks(debug_file.len() / 10).try_for_each(|part| {
+            std::thread::sleep(std::time::Duration::from_millis(400));
+            client.write_all(part)
+        })
+    });
+    let location = format!("http://{}/file", store.address);
+    let id = bpfprof_tests::sh(&folder, "readelf -n app | sed -n 's/.*Build ID: //p'", &[]);
+    let wanted = format!("GET /base/buildid/{}/debuginfo ", id.trim());
+    let server = Mock::start(move |head, client| {
+        let status =
+            if head.starts_with(&wanted) && head.contains("open sesame") { 302 } else { 404 };
+        write!(client, "HTTP/1.1 {status} X\r\nLocation: {location}\r\nContent-Length: 0\r\n\r\n")
+    });
+    let cache = scratch();
+    let mut command = client("", &cache);
+    command.env(
+        "DEBUGINFOD_URLS",
+        format!("ima:enforcing http://{}/base/buildid ima:ignore", server.address),
+    );
+    command.env("DEBUGINFOD_HEADERS_FILE", within(&folder, "headers"));
+    let recorded = record_with(command, &folder);
+    assert_has_dwarf(&recorded, &[]);
+    assert!(
+        !recorded.messages.contains("failed on") && !store.heads()[0].contains("sesame"),
+        "{}",
+        recorded.messages
+    );
 }

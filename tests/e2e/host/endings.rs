@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use bpfprof_tests::programs::{ALPHA, CROWD, DEEP};
+use bpfprof_tests::programs::{ALPHA, CHURN, CROWD, DEEP};
 use bpfprof_tests::recording::{binary, plain};
 use bpfprof_tests::{Recorder, Running, record, scratch, succeed};
 use rustix::process::Signal;
@@ -103,5 +103,22 @@ fn at_the_memory_limit_stacks_lose_outer_frames_and_totals_stay() {
             && folded.share_under(&["[truncated]", "work"]) > 0.3
             && folded.under(&["main", "work"]) > 100,
         "{folded}"
+    );
+}
+
+#[test]
+fn records_other_than_samples_that_find_no_room_are_counted() {
+    let mut target =
+        Running::start("sh", &["-c", "echo; read go; exec $0 threads 20000", &CHURN.path()]);
+    let recorder = Recorder::start(&["--off-cpu", "-p", &target.pid()]);
+    recorder.signal(Signal::STOP);
+    target.release();
+    target.wait();
+    recorder.signal(Signal::CONT);
+    let recorded = recorder.wait();
+    assert!(
+        recorded.total("lost_records") > 1000 && recorded.warning("lost-records").is_some(),
+        "{}",
+        recorded.messages
     );
 }

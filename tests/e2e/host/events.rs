@@ -1,4 +1,4 @@
-use bpfprof_tests::programs::{ALPHA, Program, SYSCALLS};
+use bpfprof_tests::programs::{ALPHA, Go, Program, SYSCALLS};
 use bpfprof_tests::{assert_refused, bpfprof, record};
 
 const EVENTS: Program = Program::new("events", "events.c", "");
@@ -47,7 +47,7 @@ fn a_precise_event_stores_its_instruction_beside_the_stack() {
         recorded.folded
     );
     assert_eq!(recorded.folded.along(&["compute", "compute"]), 0);
-    let tags = bpfprof_tests::succeed(std::process::Command::new("go").args([
+    let tags = bpfprof_tests::succeed(Go::Old.command().args([
         "tool",
         "pprof",
         "-tags",

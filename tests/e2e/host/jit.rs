@@ -1,12 +1,12 @@
 //! Perf maps and jitdump files, from a JIT compiler that is ours.
 
-use bpfprof_tests::programs::Program;
+use bpfprof_tests::programs::{JIT, Program};
 use bpfprof_tests::{Recorded, record, scratch, within};
 
 /// `script` runs as pid 1 of a namespace with an empty `/tmp`, in which the program is.
 fn record_script(script: &str) -> Recorded {
     let (program, script) = (
-        Program::new("jit", "jit.c", "").path(),
+        JIT.path(),
         format!(
             "exec 3< $0; mount -t tmpfs none /tmp; cat <&3 > /tmp/jit; chmod +x /tmp/jit; {script}"
         ),
@@ -16,8 +16,11 @@ fn record_script(script: &str) -> Recorded {
 
 #[test]
 fn a_reused_address_has_the_name_of_its_time_though_the_process_and_its_tmp_are_gone() {
-    for mode in ["dump", "map"] {
-        let folded = record_script(&format!("exec /tmp/jit {mode} 0.4")).folded;
+    let in_time_namespace = "unshare --time --monotonic 5000 --boottime 5000 --fork /tmp/jit dump";
+    for mode in
+        ["/tmp/jit dump", "/tmp/jit map", "/tmp/jit rewrite", "/tmp/jit unlink", in_time_namespace]
+    {
+        let folded = record_script(&format!("exec {mode} 0.4")).folded;
         for (caller, own, other) in
             [("early", "first_[j]", "second_[j]"), ("late", "second_[j]", "first_[j]")]
         {
@@ -58,4 +61,32 @@ fn a_map_that_is_stale_or_a_strangers_or_no_file_names_nothing() {
         );
         assert!(recorded.warning("outside-any-file").is_some_and(|it| it.contains("perf-PID.map")));
     }
+}
+
+#[test]
+fn past_the_limit_of_names_only_the_later_ones_are_lost() {
+    let recorded = record_script("exec /tmp/jit big 0.4");
+    let folded = &recorded.folded;
+    folded.only(&["early"]).assert_mostly(0.9, &["early", "run", "first_[j]"]);
+    folded.only(&["late"]).assert_mostly(0.9, &["late", "run", "[unknown]"]);
+    assert_eq!(folded.under(&["late", "first_[j]"]), 0, "{folded}");
+    assert!(
+        recorded.warning("runtime-names").is_some_and(|it| it.contains("limit of 128 MiB")),
+        "{}",
+        recorded.messages
+    );
+    assert_eq!(recorded.warning("outside-any-file"), None);
+}
+
+#[test]
+fn once_a_map_cannot_be_read_its_old_names_are_not_used() {
+    let recorded = record_script("exec /tmp/jit fail 0.4");
+    let folded = &recorded.folded;
+    folded.only(&["early"]).assert_mostly(0.9, &["early", "run", "first_[j]"]);
+    assert!(folded.under(&["late"]) > 100 && folded.under(&["late", "first_[j]"]) == 0, "{folded}");
+    assert!(
+        recorded.warning("runtime-names").is_some_and(|it| it.contains("could not be read")),
+        "{}",
+        recorded.messages
+    );
 }

@@ -1,6 +1,6 @@
 //! Sampled addresses of real binaries, against llvm-symbolizer.
 
-use bpfprof_tests::programs::Program;
+use bpfprof_tests::programs::{Go, Program};
 use bpfprof_tests::{record, scratch, sh, text};
 use serde_json::Value;
 
@@ -87,6 +87,7 @@ fn ten_thousand_sampled_addresses_agree_with_llvm_symbolizer() {
         (Program::new("varied-cpp", "varied.cpp", "-O2 -g"), "/varied-cpp"),
         (Program::new("varied-rust", "varied.rs", "-g"), "/varied-rust"),
         (Program::new("varied-go", "varied.go", ""), "/varied-go"),
+        (Program::new("varied-go", "varied.go", "").built_by(Go::New), "/varied-go"),
     ] {
         let (path, ours) = sampled(program, module);
         let symbols = "id=$(readelf -n $0 | sed -n 's/.*Build ID: \\(..\\)/\\1\\//p' | tail -1); nm /usr/lib/debug/.build-id/$id.debug 2>&1 || true";
@@ -106,8 +107,11 @@ fn ten_thousand_sampled_addresses_agree_with_llvm_symbolizer() {
             };
             // Go's two line tables disagree at a few instructions, and we read the one that Go itself uses.
             let go_agrees = || {
-                let answer =
-                    sh("/", "echo $1 | go tool addr2line $0", &[&path, &format!("{address:#x}")]);
+                let answer = sh(
+                    "/",
+                    "echo $1 | $2 tool addr2line $0",
+                    &[&path, &format!("{address:#x}"), &program.go.path()],
+                );
                 answer.ends_with(&format!("{}:{}\n", ours[0].1, ours[0].2))
                     && ours[1..].iter().zip(&theirs[1..]).all(same)
             };

@@ -2,25 +2,33 @@
 
 use std::path::Path;
 
-use bpfprof_tests::programs::{Program, UDP};
-use bpfprof_tests::recording::binary;
-use bpfprof_tests::{Folded, assert_refused, bpfprof, record, scratch, sh, succeed, wait_until};
+use bpfprof_tests::programs::{ALPHA, BETA, Go, Program, UDP};
+use bpfprof_tests::recording::{binary, plain};
+use bpfprof_tests::{
+    Folded, assert_refused, bpfprof, pprof, record, scratch, sh, succeed, wait_until,
+};
 use serde_json::Value;
 
 #[test]
 fn gos_own_profile_is_read_packed_or_not_from_a_file_or_a_pipe() {
-    let folder = scratch();
-    let words =
-        [binary().to_str().unwrap(), &Program::new("own-profile", "own_profile.go", "").path()];
-    let text = sh(&folder, "$1 cpu; $0 report cpu -o -", &words);
-    assert_eq!(sh(&folder, "zcat < cpu | $0 report - -o -", &words), text);
-    assert_eq!(sh(&folder, "$0 report cpu -o - | gzip | $0 report - -o -", &words), text);
-    let folded = Folded { text };
-    folded.assert_mostly(0.8, &["runtime.main", "main.main", "main.busy"]);
-    assert!(
-        sh(&folder, "go tool pprof -top -sample_index=samples cpu", &[])
+    for go in Go::BOTH {
+        let (folder, program) =
+            (scratch(), Program::new("own-profile", "own_profile.go", "").built_by(go));
+        let words = [binary().to_str().unwrap(), &program.path()];
+        let text = sh(&folder, "$1 cpu; $0 report cpu -o -", &words);
+        assert_eq!(sh(&folder, "zcat < cpu | $0 report - -o -", &words), text);
+        assert_eq!(sh(&folder, "$0 report cpu -o - | gzip | $0 report - -o -", &words), text);
+        let folded = Folded { text };
+        folded.assert_mostly(0.8, &["runtime.main", "main.main", "main.busy"]);
+        assert!(
+            succeed(
+                go.command()
+                    .args(["tool", "pprof", "-top", "-sample_index=samples", "cpu"])
+                    .current_dir(&folder)
+            )
             .contains(&format!("of {} total", folded.total()))
-    );
+        );
+    }
 }
 
 #[test]
@@ -96,4 +104,78 @@ fn open_hands_the_page_to_the_browser() {
         2,
         &["nothing to open"],
     );
+}
+
+#[test]
+fn a_small_file_that_stands_for_gigabytes_is_refused() {
+    let folder = scratch();
+    for name in pprof::write_bombs(folder.path()) {
+        for limit in ["--as=1073741824", "--as=unlimited"] {
+            let mut report = plain("prlimit");
+            report.arg(limit).arg(binary()).args(["report", name, "-o", "out.firefox.json.gz"]);
+            assert_refused(&report.current_dir(&folder).output().unwrap(), 1, &["the limit of"]);
+        }
+    }
+}
+
+#[test]
+fn merged_profiles_are_weighted_as_go_tool_pprof_weights_them() {
+    let folder = scratch();
+    pprof::write(folder.path().join("slow"), &pprof::of_cpu("big", 90, 10_000_000));
+    pprof::write(folder.path().join("fast"), &pprof::of_cpu("small", 300, 1_000_000));
+    let [ours_slow, ours_fast] = [(ALPHA, "100"), (BETA, "1000")].map(|(program, hertz)| {
+        record(&["-e", "cpu-clock", "-F", hertz, "--", &program.path(), "0.5"])
+    });
+    let pprof = |words: &[&str]| {
+        succeed(Go::New.command().args(["tool", "pprof"]).args(words).current_dir(&folder))
+    };
+    for (parts, function) in [
+        (["slow", "fast"], "big"),
+        ([&ours_slow.profile(), &ours_fast.profile()], "alpha_work"),
+        ([&ours_fast.profile(), "slow"], "big"),
+    ] {
+        pprof(&["-proto", "-output", "merged", parts[0], parts[1]]);
+        let top = pprof(&["-top", "-unit=ns", "merged"]);
+        let theirs = top
+            .lines()
+            .find(|line| line.ends_with(&format!(" {function}")))
+            .unwrap()
+            .split_whitespace()
+            .nth(3);
+        let text = succeed(
+            bpfprof(&["report", "merged", "--interrupts", "inline", "-o", "-"])
+                .current_dir(&folder),
+        );
+        assert_eq!(Some(&*format!("{}ns", Folded { text }.under(&[function]))), theirs, "{top}");
+    }
+    pprof(&["-proto", "-output", "difference", "-diff_base", "slow", "fast"]);
+    let output = bpfprof(&["report", "difference"]).current_dir(&folder).output().unwrap();
+    assert_refused(&output, 1, &["negative values", "bpfprof diff"]);
+    assert!(!bpfprof_tests::text(&output.stderr).contains("damaged"));
+}
+
+#[test]
+fn a_function_with_only_a_system_name_has_that_name() {
+    let (folder, mut profile) = (scratch(), pprof::of_cpu("_Z3foov", 5, 1));
+    (profile.functions[0].name, profile.functions[0].system_name) = (0, 5);
+    pprof::write(folder.path().join("profile"), &profile);
+    assert_eq!(succeed(bpfprof(&["report", "profile", "-o", "-"]).current_dir(&folder)), "foo 5\n");
+}
+
+#[test]
+fn an_empty_file_is_an_empty_profile_and_goes_with_any_other() {
+    let recorded = record(&["--", &ALPHA.path(), "0.1"]);
+    sh(&recorded.folder, ": > empty", &[]);
+    for (others, expected) in [(&[][..], ""), (&["out.pb.gz"], &recorded.folded.text)] {
+        let output = bpfprof(&["report", "empty", "-o", "-"])
+            .args(others)
+            .current_dir(&recorded.folder)
+            .output()
+            .unwrap();
+        assert!(
+            output.status.success()
+                && bpfprof_tests::text(&output.stderr).contains("empty is empty")
+        );
+        assert_eq!(bpfprof_tests::text(&output.stdout), expected);
+    }
 }

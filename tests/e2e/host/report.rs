@@ -3,7 +3,7 @@ use std::os::unix::fs::chown;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 
-use bpfprof_tests::programs::{ALPHA, BETA, SHARES, UDP};
+use bpfprof_tests::programs::{ALPHA, BETA, Go, SHARES, UDP};
 use bpfprof_tests::recording::{binary, plain};
 use bpfprof_tests::{Folded, assert_refused, bpfprof, record, scratch, sh, succeed, within};
 
@@ -47,7 +47,7 @@ fn a_view_does_not_narrow_the_stored_profile() {
 fn go_tool_pprof_opens_the_stored_profile() {
     let recorded = record(&["--", &SHARES.path(), "0.6"]);
     let pprof = |option| {
-        let mut go = Command::new("go");
+        let mut go = Go::Old.command();
         succeed(go.args(["tool", "pprof", "-sample_index=samples", option, &recorded.profile()]))
     };
     let top = pprof("-top");
@@ -57,7 +57,8 @@ fn go_tool_pprof_opens_the_stored_profile() {
     assert_eq!(parse[3], inline.under(&["parse"]).to_string(), "{top}");
     let rewritten = recorded.folder.path().join("rewritten.pb.gz");
     succeed(
-        Command::new("go")
+        Go::Old
+            .command()
             .args(["tool", "pprof", "-proto", "-output"])
             .arg(&rewritten)
             .arg(recorded.profile()),
@@ -76,7 +77,6 @@ fn a_damaged_or_foreign_file_gets_a_clear_error() {
     for (name, bytes, cause) in [
         ("cut", &whole[..whole.len() / 2], "damaged or cut short"),
         ("flipped", &flipped, "damaged"),
-        ("empty", &[], "empty"),
         ("program", &fs::read(SHARES.path()).unwrap(), "not a pprof profile"),
     ] {
         let path = folder.path().join(name);

@@ -3,7 +3,7 @@
 use bpfprof_tests::container::Bundle;
 use bpfprof_tests::container::Runtime;
 use bpfprof_tests::managed::Managed;
-use bpfprof_tests::programs::Program;
+use bpfprof_tests::programs::{Go, Program};
 use bpfprof_tests::{Folded, Recorded, bpfprof, random_id, record, scratch, sh, succeed};
 use serde_json::Value;
 
@@ -224,13 +224,19 @@ fn an_unknown_php_keeps_its_native_frames() {
 
 #[test]
 fn stripped_go_has_its_inlined_frames_in_a_container() {
-    let id = random_id();
-    let bundle = Managed("echo; while /app 2> /dev/null; do :; done".into()).bundle(&id);
-    let program = Program::new("go-inlined-stripped", "inlined.go", "-ldflags=-s").path();
-    std::fs::copy(program, bundle.root().join("app")).unwrap();
-    let recorded = record_bundle(&id, bundle, "1");
-    let app = recorded.view(&["-U"]).only(&["app"]);
-    assert!(app.share_under(&["main.main", "main.digest", "main.mix_[i]"]) >= 0.9, "{app}");
+    for go in Go::BOTH {
+        let id = random_id();
+        let bundle = Managed("echo; while /app 2> /dev/null; do :; done".into()).bundle(&id);
+        let program =
+            Program::new("go-inlined-stripped", "inlined.go", "-ldflags=-s").built_by(go).path();
+        std::fs::copy(program, bundle.root().join("app")).unwrap();
+        let recorded = record_bundle(&id, bundle, "1");
+        let app = recorded.view(&["-U"]).only(&["app"]);
+        assert!(
+            app.share_under(&["main.main", "main.digest", "main.mix_[i]"]) >= 0.9,
+            "{go:?}\n{app}"
+        );
+    }
 }
 
 #[test]

@@ -101,3 +101,18 @@ fn without_a_terminal_it_prints_a_table_each_second() {
         "{text}"
     );
 }
+
+#[test]
+fn a_long_table_scrolls_with_its_selection() {
+    let folder = scratch();
+    let lines = (0..50_000).map(|number| format!("main;f{number:05} {}\n", 100_000 - number));
+    std::fs::write(folder.path().join("wide"), String::from_iter(lines)).unwrap();
+    let mut top = Terminal::start(bpfprof(&["top", "wide"]).current_dir(&folder));
+    top.expect(&["f00000", "f00001"]);
+    top.press(&"j".repeat(500));
+    assert!(!top.expect(&["f00499", "f00500"]).contains("f00501"));
+    top.press("\r");
+    top.expect(&["around f00500", "caller main"]);
+    top.press("q");
+    assert_ends_cleanly(top);
+}

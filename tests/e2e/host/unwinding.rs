@@ -1,7 +1,7 @@
 use std::process::Command;
 
-use bpfprof_tests::programs::{ALPHA, FRAMES, Program};
-use bpfprof_tests::{Recorder, Running, record, scratch, sh, succeed, wait_until, within};
+use bpfprof_tests::programs::{ALPHA, FRAMES, Go, Program};
+use bpfprof_tests::{Folded, Recorder, Running, record, scratch, sh, succeed, wait_until, within};
 
 use super::stored;
 
@@ -23,7 +23,12 @@ fn a_first_stack_is_whole_across_large_frames() {
 
 #[test]
 fn go_keeps_its_callers_in_leaves_and_through_c() {
-    let recorded = record(&["-U", "--", &Program::new("go-calls", "calls.go", "").path()]);
+    Go::BOTH.into_iter().for_each(assert_go_keeps_its_callers);
+}
+
+fn assert_go_keeps_its_callers(go: Go) {
+    let recorded =
+        record(&["-U", "--", &Program::new("go-calls", "calls.go", "").built_by(go).path()]);
     let folded = &recorded.folded;
     // A sample in the runtime's signal handler is on another stack, and may be broken.
     folded.only(&["main.leaf"]).assert_mostly(
@@ -32,9 +37,15 @@ fn go_keeps_its_callers_in_leaves_and_through_c() {
     );
     folded.only(&["main.brief"]).assert_mostly(0.98, &["main.main", "main.brief"]);
     // The clock's code switches stacks.
-    let clock = folded.only(&["main.main"]).only(&["runtime.nanotime1"]);
+    // Compilers differ in which of its callers they inline.
+    let clock =
+        Folded { text: folded.only(&["main.main", "runtime.nanotime1"]).text.replace("_[i]", "") };
     assert!(clock.total() > 100, "{folded}");
-    assert_eq!(clock.share_under(&["runtime.nanotime", "runtime.nanotime1"]), 1.0, "{clock}");
+    assert_eq!(
+        clock.share_under(&["main.inClock", "runtime.nanotime", "runtime.nanotime1"]),
+        1.0,
+        "{clock}"
+    );
     // Until the kernel has the tables, it sends only C's stack and not the goroutine's.
     assert!(
         folded.only(&["c_leaf"]).share_under(&["main.main", "main.inC", "c_work", "c_leaf"]) > 0.9,

@@ -73,7 +73,7 @@ fn lay_out(prefix: &Path, binary: &Path, native: &Path) -> Result<()> {
     let documents = prefix.join("share/doc/bpfprof");
     fs::create_dir_all(&documents)?;
     let mut copy = command(
-        "cp -r README.md ARCHITECTURE.md docs LICENSE-MIT LICENSE-APACHE profiler-ebpf/LICENSE-GPL2",
+        "cp -r README.md ARCHITECTURE.md SECURITY.md docs LICENSE-MIT LICENSE-APACHE profiler-ebpf/LICENSE-GPL2",
     );
     copy.arg(&documents).current_dir(workspace()).run()?;
     let terms = "bpfprof is under LICENSE-MIT or LICENSE-APACHE, and its BPF program under LICENSE-MIT or\nLICENSE-GPL2. THIRD-PARTY-LICENSES lists what is built into it.\n";

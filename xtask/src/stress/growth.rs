@@ -37,15 +37,11 @@ fn of_stacks(bits: &str, options: &[&str]) -> Recorded {
     record(&[&["-e", "cpu-clock", "-p", &target.pid()], options].concat())
 }
 
-fn mebibytes(recorded: &Recorded) -> f64 {
-    recorded.figure("overhead/peak_rss_bytes") / f64::from(1 << 20)
-}
-
 /// The least of several recordings, in MiB, with its number of stacks; and the most over the least.
 fn memory_of(recordings: usize, bits: &str, options: &[&str]) -> (f64, f64, f64) {
     let mut all = Vec::from_iter((0..recordings).map(|_| {
         let recorded = of_stacks(bits, options);
-        (mebibytes(&recorded), recorded.folded.stacks().count() as f64)
+        (recorded.mebibytes(), recorded.folded.stacks().count() as f64)
     }));
     all.sort_by(|a, b| a.0.total_cmp(&b.0));
     (all[0].0, all[0].1, all[recordings - 1].0 / all[0].0)
@@ -76,10 +72,10 @@ pub fn limit() -> Outcome {
         && (share - free.folded.share_under(&["work"])).abs() < 0.01;
     let figures = format!(
         "{:.0} MiB in all with a limit of 4M, and {:.0} MiB without; {} of {} samples kept",
-        mebibytes(&limited),
-        mebibytes(&free),
+        limited.mebibytes(),
+        free.mebibytes(),
         limited.folded.total(),
         limited.total("sent")
     );
-    (holds && mebibytes(&limited) < mebibytes(&free) / 2.0, figures)
+    (holds && limited.mebibytes() < free.mebibytes() / 2.0, figures)
 }

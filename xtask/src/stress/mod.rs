@@ -1,6 +1,8 @@
 //! Trials of bpfprof on a host at its worst. Each prints what it measured, and whether that holds.
 
+mod churn;
 mod growth;
+mod inputs;
 mod load;
 mod upsets;
 
@@ -25,6 +27,20 @@ enum Trial {
     Memory,
     /// The memory limit is reached
     Limit,
+    /// 2,000 new executable mappings a second, and ten times as long
+    Mappings,
+    /// A program writes, runs and deletes 200 libraries a second on a disk of 4 MiB
+    Deleted,
+    /// 120,000 short threads, with time off the CPU
+    Threads,
+    /// A perf map of 1.5 million lines
+    BigMap,
+    /// Small profiles that stand for gigabytes
+    Expansion,
+    /// The agent starts on a disk that its spool has filled
+    FullSpool,
+    /// Each key of top, with 50,000 functions
+    Keys,
     /// kill -9 at any moment
     Killed,
     /// Four recordings at once
@@ -70,6 +86,13 @@ pub fn run(args: &Args) -> Result<()> {
             Trial::Crowds => growth::crowds(),
             Trial::Memory => growth::memory(),
             Trial::Limit => growth::limit(),
+            Trial::Mappings => churn::mappings(),
+            Trial::Deleted => churn::deleted(),
+            Trial::Threads => churn::threads(),
+            Trial::BigMap => churn::big_map(),
+            Trial::Expansion => inputs::expansion()?,
+            Trial::FullSpool => upsets::full_spool(),
+            Trial::Keys => inputs::keys()?,
             Trial::Killed => upsets::killed()?,
             Trial::Together => load::together(),
             Trial::Replay => load::replay()?,

@@ -108,3 +108,11 @@ pub fn killed() -> Result<Outcome> {
         ),
     ))
 }
+
+pub fn full_spool() -> Outcome {
+    let (spooled, arrived) = bpfprof_tests::agent::drain_full_disk();
+    (
+        spooled > 0 && arrived == spooled,
+        format!("{arrived} of {spooled} spooled intervals arrive, and then new ones"),
+    )
+}

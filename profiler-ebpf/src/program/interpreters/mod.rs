@@ -44,7 +44,8 @@ pub fn send_frames(interpreter: &Interpreter, time: u64) {
         php::walk(walk);
     }
     if walk.length > 0 {
-        ring::send(&walk.record, size_of::<InterpretedHeader>() + fresh(&walk.length), false);
+        let bytes = size_of::<InterpretedHeader>() + fresh(&walk.length);
+        ring::send_or_count(&walk.record, bytes, false);
     }
 }
 

@@ -9,8 +9,10 @@ use super::metrics::{Metric, Metrics};
 use super::pusher::Pusher;
 use crate::commands::shelf::Shelf;
 use crate::formats::{self, pyroscope};
-use crate::profile::Profile;
+use crate::os::limits::Limit;
+use crate::os::threads;
 use crate::profile::summary::Summary;
+use crate::profile::{Profile, Warning};
 
 /// Intervals that may wait for a disk that has stalled.
 const MAX_WAITING: usize = 64;
@@ -31,35 +33,23 @@ pub struct Delivery {
 }
 
 impl Delivery {
-    pub fn start(mut places: Places) -> Self {
+    pub fn start(mut places: Places) -> Result<Self, Limit> {
         let ((profiles, queue), metrics) =
             (mpsc::sync_channel::<Profile>(MAX_WAITING), places.metrics.clone());
-        let thread = std::thread::spawn(move || {
+        let thread = threads::spawn("delivery", move || {
             let mut said = BTreeSet::new();
             for profile in queue {
-                let mut messages = Vec::from_iter(
-                    Summary::of(&profile).warnings.into_iter().map(|it| (it.code, it.message)),
-                );
-                // These two are about options and targets that suit a short recording.
-                messages.retain(|(code, _)| {
-                    !["no-samples", "hardirq-not-visible"].contains(&code.as_str())
-                });
-                if let Err(error) = places.store(&profile) {
-                    places.metrics.add(Metric::DroppedUnwritten, 1);
-                    messages.push((
-                        "disk".into(),
-                        format!("cannot store a profile: {error:#}; make room"),
-                    ));
-                }
-                for (_, message) in
-                    messages.into_iter().filter(|(code, _)| said.insert(code.clone()))
+                let warnings = threads::survive_panic(|| places.deliver(&profile));
+                places.metrics.add(Metric::DroppedUnwritten, warnings.is_none().into());
+                for warning in
+                    warnings.into_iter().flatten().filter(|it| said.insert(it.code.clone()))
                 {
-                    log::info!("{message}");
+                    log::info!("{}", warning.message);
                 }
             }
             places.pusher.iter().for_each(|pusher| pusher.wait_until_sent(LAST_WAIT));
         });
-        Self { profiles, thread, metrics }
+        Ok(Self { profiles, thread: thread.or(Err(Limit::Processes))?, metrics })
     }
 
     pub fn add(&self, profile: Profile) {
@@ -76,6 +66,22 @@ impl Delivery {
 }
 
 impl Places {
+    /// Returns what the user should hear of, unless it has been said.
+    fn deliver(&mut self, profile: &Profile) -> Vec<Warning> {
+        let mut warnings = Vec::new();
+        if let Err(error) = self.store(profile) {
+            self.metrics.add(Metric::DroppedUnwritten, 1);
+            warnings.push(Warning::new(
+                "disk",
+                format!("cannot store a profile: {error:#}; make room"),
+            ));
+        }
+        warnings.extend(Summary::of(profile).warnings);
+        // These two are about options and targets that suit a short recording.
+        warnings.retain(|it| !["no-samples", "hardirq-not-visible"].contains(&it.code.as_str()));
+        warnings
+    }
+
     /// The spool comes first, so that whatever is in the folder is sure to be sent.
     fn store(&mut self, profile: &Profile) -> anyhow::Result<()> {
         let start = profile.recording.start_unix_nanoseconds;

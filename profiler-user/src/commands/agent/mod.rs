@@ -13,10 +13,11 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::live::{self, Ending, Plan, Sampling, Session};
-use super::shelf::{self, Shelf};
+use super::shelf::Shelf;
 use super::{duration, size};
 use crate::capture::host;
 use crate::formats::pyroscope::MAX_LABEL_BYTES;
+use crate::os::signals::Finishing;
 use crate::profile::text::count;
 use crate::ui::{self, Verbosity};
 use delivery::{Delivery, Places};
@@ -104,13 +105,7 @@ impl Args {
             .as_bytes(),
         );
         let folder = self.spool_dir.clone().or(self.output_dir.clone()).unwrap_or_else(usual);
-        Shelf::open(
-            &folder.join(format!("spool-{:08x}", whose.sum())),
-            "--spool-dir",
-            pusher::ENDING,
-            self.spool_size,
-            Duration::MAX,
-        )
+        Shelf::open_spool(&folder, &format!("spool-{:08x}", whose.sum()), self.spool_size)
     }
 }
 
@@ -128,7 +123,11 @@ async fn record(args: &Args) -> Result<()> {
         .transpose()?;
     let target = args.sampling.target(None)?;
     let mut ending = Ending::new(&target.request)?;
-    host::raise_open_file_limit();
+    // Where privilege is missing too, getting it is the fix for a folder that may not be written.
+    host::check(args.sampling.rate(DEFAULT_HERTZ))?;
+    let open = |folder| Shelf::open_for_profiles(folder, args.max_size, args.max_age);
+    let folder = args.output_dir.as_deref().map(open).transpose()?;
+    let spool = server.map(|(url, server)| args.spool(url).map(|it| (server, it))).transpose()?;
     let plan = Plan {
         default_hertz: DEFAULT_HERTZ,
         wants_time: true,
@@ -147,20 +146,14 @@ async fn record(args: &Args) -> Result<()> {
         log::info!("metrics are at http://{}/metrics", listener.local_addr()?);
         tokio::spawn(metrics.clone().serve(listener));
     }
-    let open =
-        |folder| Shelf::open(folder, "--output-dir", shelf::PROFILE, args.max_size, args.max_age);
-    let folder = args.output_dir.as_deref().map(open).transpose()?;
-    let pusher = server
-        .map(|(url, server)| {
-            args.spool(url).map(|spool| Pusher::start(server, spool, metrics.clone()))
-        })
-        .transpose()?;
+    let start = |(server, spool)| Pusher::start(server, spool, metrics.clone());
+    let pusher = spool.map(start).transpose()?;
     let delivery = Delivery::start(Places {
         folder,
         pusher,
         labels: args.labels.clone(),
         metrics: metrics.clone(),
-    });
+    })?;
 
     session.start();
     ending.start(args.duration);
@@ -176,6 +169,7 @@ async fn record(args: &Args) -> Result<()> {
         session.pump();
         session.take_profiles().into_iter().for_each(|profile| delivery.add(profile));
     }
+    let _finishing = Finishing::begin();
     session.finish().0.into_iter().for_each(|profile| delivery.add(profile));
     delivery.finish();
     if !args.verbosity.quiet {

@@ -3,15 +3,16 @@
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
 use super::metrics::{Metric, Metrics};
 use super::server::{Failure, Server};
 use crate::commands::shelf::Shelf;
+use crate::os::limits::Limit;
+use crate::os::{signals, threads};
 
-pub const ENDING: &str = ".push";
 const FIRST_WAIT: Duration = Duration::from_millis(500);
 const LONGEST_WAIT: Duration = Duration::from_secs(30);
 const LONGEST_ASKED_WAIT: Duration = Duration::from_secs(600);
@@ -24,12 +25,13 @@ pub struct Pusher {
 
 impl Pusher {
     /// Starts with what an earlier agent left.
-    pub fn start(server: Server, spool: Shelf, metrics: Arc<Metrics>) -> Arc<Self> {
+    pub fn start(server: Server, spool: Shelf, metrics: Arc<Metrics>) -> Result<Arc<Self>, Limit> {
         let pusher = Arc::new(Self { spool: Mutex::new(spool), changed: Condvar::new(), metrics });
         pusher.change(|_| ());
         let sender = pusher.clone();
-        std::thread::spawn(move || sender.send_for_ever(&server));
-        pusher
+        let send = move || threads::survive_panic(|| sender.send_for_ever(&server));
+        threads::spawn("push", send).or(Err(Limit::Processes))?;
+        Ok(pusher)
     }
 
     fn lock(&self) -> MutexGuard<'_, Shelf> {
@@ -56,19 +58,24 @@ impl Pusher {
     }
 
     pub fn wait_until_sent(&self, at_most: Duration) {
-        drop(
-            self.changed.wait_timeout_while(self.lock(), at_most, |spool| !spool.items.is_empty()),
-        );
+        let start = Instant::now();
+        while start.elapsed() < at_most && !signals::is_hurried() {
+            let spool = self.lock();
+            if spool.items.is_empty() {
+                break;
+            }
+            drop(self.changed.wait_timeout(spool, signals::LOOK_EVERY));
+        }
     }
 
     fn send_for_ever(&self, server: &Server) {
         let (mut wait, mut refusals) = (FIRST_WAIT, BTreeSet::new());
-        while let Ok(path) = self
+        while let Ok((name, body)) = self
             .changed
             .wait_while(self.lock(), |spool| spool.items.is_empty())
-            .map(|it| it.items[0].path.clone())
+            .map(|spool| (spool.items[0].name.clone(), spool.read(&spool.items[0])))
         {
-            let outcome = match std::fs::read(&path).map(|body| server.send(&body)) {
+            let outcome = match body.map(|body| server.send(&body)) {
                 Ok(Ok(())) => {
                     if std::mem::replace(&mut wait, FIRST_WAIT) != FIRST_WAIT {
                         log::info!("the server takes profiles again");
@@ -99,10 +106,15 @@ impl Pusher {
                     }
                     Metric::DroppedRefused
                 }
+                // The file is good, and can be read once others have been closed.
+                Err(error) if Limit::behind(&error).is_some() => {
+                    std::thread::sleep(FIRST_WAIT);
+                    continue;
+                }
                 Err(_) => Metric::DroppedUnwritten,
             };
             self.metrics.add(outcome, 1);
-            self.change(|spool| spool.remove(&path));
+            self.change(|spool| spool.remove(&name));
         }
     }
 }

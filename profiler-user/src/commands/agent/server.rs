@@ -9,6 +9,8 @@ use ureq::http::{HeaderValue, Uri};
 use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
 
 use crate::commands::Usage;
+use crate::http;
+use crate::os::files::open_as_user;
 
 const ROUTE: &str = "push.v1.PusherService/Push";
 const TIME_LIMIT: Duration = Duration::from_secs(15);
@@ -54,7 +56,7 @@ pub struct Server {
 }
 
 fn read(path: &Path) -> Result<String> {
-    let file = std::fs::File::open(path).map(|file| std::io::Read::take(file, 1 << 20));
+    let file = open_as_user(path).map(|file| std::io::Read::take(file, 1 << 20));
     file.and_then(std::io::read_to_string)
         .with_context(|| format!("cannot read {}", path.display()))
 }
@@ -103,17 +105,12 @@ impl Server {
         let tls = TlsConfig::builder()
             .root_certs(roots.map_or(RootCerts::PlatformVerifier, RootCerts::from))
             .client_cert(own.transpose()?);
-        let config = ureq::config::Config::builder()
-            .tls_config(tls.build())
-            .user_agent(concat!("bpfprof/", env!("CARGO_PKG_VERSION")))
-            .http_status_as_error(false)
-            // A redirect could take the profile, and the secret, anywhere.
-            .max_redirects(0)
-            .timeout_global(Some(TIME_LIMIT));
+        let settings = http::settings().tls_config(tls.build()).timeout_global(Some(TIME_LIMIT));
         let server = Self {
             url: format!("{}/{ROUTE}", url.trim_end_matches('/')),
             options: options.clone(),
-            agent: config.build().new_agent(),
+            // It follows no redirect, which could take the profile, and the secret, anywhere.
+            agent: http::client_for(&uri, settings)?,
         };
         let is_local = matches!(uri.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
         if server.authorization()?.is_some() && uri.scheme_str() == Some("http") && !is_local {

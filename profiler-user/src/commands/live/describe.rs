@@ -1,6 +1,7 @@
 //! Completes what a profile says of its recording, with the warnings that follow from it.
 
 use crate::capture::{Capture, Totals};
+use crate::os::threads;
 use crate::profile::text::count;
 use crate::profile::{Overhead, Profile, Recording, Warning};
 
@@ -12,11 +13,12 @@ pub fn describe(
     reported: &mut Totals,
 ) {
     let (seen, all) = (std::mem::take(&mut profile.recording), capture.totals());
-    let [runs, dropped, skipped, unfollowed] = [
+    let [runs, dropped, skipped, unfollowed, lost_records] = [
         (all.runs, reported.runs),
         (all.dropped, reported.dropped),
         (all.skipped, reported.skipped),
         (all.unfollowed, reported.unfollowed),
+        (all.lost_records, reported.lost_records),
     ]
     .map(|(now, before)| now.saturating_sub(before));
     *reported = Totals { skipped: all.skipped.max(reported.skipped), ..all };
@@ -34,7 +36,17 @@ pub fn describe(
         warnings: [&capture.notices[..], &common.warnings, &seen.warnings].concat(),
         ..common.clone()
     };
-    recording.warnings.extend(loss_warnings(&Totals { runs, dropped, skipped, unfollowed, ..all }));
+    recording.warnings.extend(loss_warnings(&Totals {
+        runs,
+        dropped,
+        skipped,
+        unfollowed,
+        lost_records,
+        ..all
+    }));
+    recording.warnings.extend(threads::first_panic().map(|panic| {
+        Warning::new("internal-error", format!("the recording ended early, because {panic}"))
+    }));
     let measures_time = ["cpu-clock", "cycles"].contains(&recording.event_name());
     if recording.handlers.is_none() && !recording.sees_hardirqs && measures_time {
         let message = "hardirq time is not visible to this event, and falls on the code that runs next; --irq-times measures it";
@@ -75,7 +87,12 @@ fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
         "{} switches were of threads past the limit of 32,768, whose time off the CPU is missing; select fewer",
         count(totals.unfollowed)
     );
+    let lost_records = format!(
+        "{} records other than samples found their buffer full, so some stacks are broken, or lack their interpreter's frames, their container or their time off the CPU; lower -F, or give bpfprof more CPU",
+        count(totals.lost_records)
+    );
     [
+        (totals.lost_records, "lost-records", lost_records),
         (totals.unfollowed, "too-many-threads", unfollowed),
         (totals.dropped, "lost-samples", dropped),
         (totals.skipped, "skipped-samples", skipped),

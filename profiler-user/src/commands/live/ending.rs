@@ -1,4 +1,4 @@
-//! What ends a recording: its duration, a signal, or the end of the command or of every `--pid`.
+//! What ends a recording: its duration, a signal, a panic, or the end of the command or of every `--pid`.
 
 use std::future::pending;
 use std::os::unix::process::ExitStatusExt;
@@ -11,6 +11,7 @@ use tokio::signal::unix::{self, SignalKind};
 use tokio::time::{Instant, sleep_until};
 
 use crate::capture::Marks;
+use crate::os::{capabilities, signals, threads};
 use crate::target::{Request, procfs};
 
 struct Signals {
@@ -21,9 +22,10 @@ struct Signals {
 
 impl Signals {
     fn new() -> Result<Self> {
-        let ignored =
-            procfs::status("self", "SigIgn").and_then(|mask| u64::from_str_radix(&mask, 16).ok());
-        let under_nohup = ignored.is_some_and(|mask| mask & 1 << (libc::SIGHUP - 1) != 0);
+        let under_nohup = signals::was_ignored(libc::SIGHUP);
+        let ending =
+            [libc::SIGINT, libc::SIGTERM].into_iter().chain((!under_nohup).then_some(libc::SIGHUP));
+        ending.into_iter().try_for_each(signals::hurry_on)?;
         // With a handler, a file past the size limit is an error to report and not our end.
         drop(unix::signal(SignalKind::from_raw(libc::SIGXFSZ))?);
         Ok(Self {
@@ -75,6 +77,7 @@ impl Ending {
     pub async fn arrived(&mut self) {
         tokio::select! {
             signal = self.signals.next() => self.pass_on(signal),
+            () = threads::until_panic() => {}
             () = or_never(self.deadline.map(sleep_until)) => {}
             _ = or_never(self.command.as_mut().map(Child::wait)) => {}
         }
@@ -83,6 +86,8 @@ impl Ending {
     /// With a duration, the recording goes on for the sake of the targets' children.
     pub fn targets_are_gone(&mut self, marks: &Marks) -> bool {
         let Some((processes, threads)) = &mut self.targets else { return false };
+        // Under `hidepid`, other users' tasks would seem to have ended.
+        let _sampler = capabilities::raise();
         processes.retain(procfs::Process::is_running);
         threads.retain(|tid| procfs::exists(*tid));
         if processes.is_empty() && self.deadline.is_some() {

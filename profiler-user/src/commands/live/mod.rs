@@ -10,6 +10,8 @@ use std::time::Duration;
 
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
+use crate::capture::host;
+use crate::os::limits;
 pub use ending::Ending;
 pub use sampling::Sampling;
 pub use session::{Plan, Session};
@@ -18,6 +20,9 @@ pub const DEFAULT_HERTZ: u64 = 99;
 
 /// tokio runs only the edges, so one thread is enough.
 pub fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    host::raise_open_file_limit();
+    // tokio panics if it cannot make its own descriptors.
+    limits::check_open_files()?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)
 }
 

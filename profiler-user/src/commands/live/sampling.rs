@@ -9,6 +9,7 @@ use crate::capture::{Counter, host};
 use crate::commands::debug_dirs::DebugDirs;
 use crate::commands::size;
 use crate::jit::Attach;
+use crate::os::capabilities;
 use crate::profile::Rate;
 use crate::target::{Request, Target};
 
@@ -65,6 +66,7 @@ pub enum Unwind {
 impl Sampling {
     pub fn target(&self, command: Option<&OsString>) -> Result<Target> {
         let command_is_target = !self.all && self.request.describe().is_none();
+        let _sampler = capabilities::raise();
         Target::resolve(self.request.clone(), command.filter(|_| command_is_target))
     }
 

@@ -11,6 +11,7 @@ use super::sampling::{Sampling, Unwind};
 use crate::capture::{Capture, Counter, Marks, Settings, Totals, Tracing, host};
 use crate::collect::{Collector, Keep};
 use crate::jit::{self, Jit};
+use crate::os::{capabilities, threads};
 use crate::profile::{Profile, Recording, Warning};
 use crate::symbols::{Namer, kernel};
 use crate::target::{Cgroups, Target};
@@ -52,6 +53,9 @@ impl Session {
         host::check(rate)?;
         let debug_dirs = sampling.debug_dirs.checked()?;
         let cgroups = Cgroups::resolve(&target.request, &sampling.runtime_roots)?;
+        let namer = Namer::start(debug_dirs, plan.wants_lines)?;
+        // All that the user named has been looked at.
+        let _sampler = capabilities::raise();
         let text_start = kernel::text_start();
         let mut capture = Capture::open(&Settings {
             target,
@@ -88,13 +92,12 @@ impl Session {
             ),
             ..Recording::default()
         };
-        let namer = Namer::start(debug_dirs, plan.wants_lines);
         let jit = Jit::new(jit::Settings {
             may_ask: sampling.may_attach(target),
             keep_code: plan.keep_code,
         });
         let keep = Keep { idle: sampling.idle, bytes: sampling.memory_limit as usize };
-        let collector = Collector::new(target, cgroups, kernel, keep, namer, jit, &mut capture);
+        let collector = Collector::new(target, cgroups, kernel, keep, namer, jit, &mut capture)?;
         Ok(Self {
             capture,
             collector,
@@ -118,6 +121,7 @@ impl Session {
     }
 
     pub fn start(&mut self) {
+        let _sampler = capabilities::raise();
         self.collector.start(&mut self.capture);
         log::debug!("sampling has started");
     }
@@ -139,6 +143,7 @@ impl Session {
     }
 
     pub fn pump(&mut self) {
+        let _sampler = capabilities::raise();
         self.last_drained = Instant::now();
         self.collector.pump(&mut self.capture);
     }
@@ -149,6 +154,7 @@ impl Session {
 
     /// The intervals that have ended and have their names.
     pub fn take_profiles(&mut self) -> Vec<Profile> {
+        let _sampler = capabilities::raise();
         let mut profiles = self.collector.take_profiles(&mut self.capture);
         profiles
             .iter_mut()
@@ -159,6 +165,7 @@ impl Session {
     /// The intervals that are left, of which there is at least one. The last has the overhead of the
     /// BPF program and the workers.
     pub fn finish(mut self) -> (Vec<Profile>, Meter) {
+        let _sampler = capabilities::raise();
         let workers = self.collector.stop(&mut self.capture);
         let mut meter = Meter::at_end_of_sampling(self.capture.bytes_of_rings());
         let mut profiles = self.collector.finish(workers);
@@ -170,7 +177,7 @@ impl Session {
         capture.close_rings();
         meter.note_closed_rings();
         // Closing events and maps waits for other CPUs, which drawing need not.
-        let _ = std::thread::Builder::new().spawn(move || drop(capture));
+        let _ = threads::spawn("close", move || drop(capture));
         (profiles, meter)
     }
 }

@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::fs::File;
 use std::io::Write;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
@@ -13,10 +13,9 @@ use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, Stat, fstat, openat, readlinkat, renameat, statat,
 };
 
-use super::draft::Draft;
-use crate::target::User;
-
-const MAX_LINKS: usize = 16;
+use super::folder::{self, MAX_LINKS, is_ours};
+use super::interruptible::Stream;
+use crate::os::TemporaryFile;
 
 pub struct Destination {
     path: PathBuf,
@@ -73,6 +72,11 @@ impl Destination {
         matches!(self.kind, Kind::Stdout)
     }
 
+    /// Whether it is a pipe, a terminal or the like, whose reader can hold us up.
+    pub fn is_stream(&self) -> bool {
+        !matches!(self.kind, Kind::File(_))
+    }
+
     /// `None` for what may take any number of outputs.
     pub fn identity(&self) -> Option<Identity> {
         match &self.kind {
@@ -99,16 +103,11 @@ impl Destination {
         write: impl FnOnce(&mut dyn Write) -> Result<()>,
     ) -> Result<Staged<'_>> {
         let streamed = match &self.kind {
-            Kind::Stdout => write(&mut io::stdout()).and_then(|()| Ok(io::stdout().flush()?)),
-            Kind::Stream(file) => write(&mut { file }),
+            Kind::Stdout => write(&mut Stream::new(io::stdout().as_fd())),
+            Kind::Stream(file) => write(&mut Stream::new(file.as_fd())),
             Kind::File(entry) => {
-                let mut draft =
-                    Draft::create(&entry.folder, if is_private { 0o600 } else { 0o666 })?;
+                let mut draft = folder::new_file(&entry.folder, is_private)?;
                 write(&mut draft.file)?;
-                if let Some(user) = User::behind_sudo() {
-                    // Some file systems have no owners.
-                    let _ = std::os::unix::fs::fchown(&draft.file, Some(user.uid), Some(user.gid));
-                }
                 return Ok(Staged { path: &self.path, draft: Some((entry, draft)) });
             }
         };
@@ -130,7 +129,7 @@ impl Kind {
             // Links under /proc stand for open descriptors, as `>(command)` makes.
             let is_descriptor =
                 rustix::fs::fstatfs(&entry.folder)?.f_type == rustix::fs::PROC_SUPER_MAGIC;
-            if !is_descriptor && entry.is_shared()? {
+            if !is_descriptor && folder::is_shared(&entry.folder)? {
                 ensure!(
                     kind != FileType::Symlink,
                     "it is a link, in a folder that others can write to"
@@ -161,17 +160,8 @@ impl Kind {
     }
 }
 
-fn is_ours(file: &Stat) -> bool {
-    let us = [
-        Some(0),
-        Some(rustix::process::geteuid().as_raw()),
-        User::behind_sudo().map(|user| user.uid),
-    ];
-    us.contains(&Some(file.st_uid))
-}
-
 impl Entry {
-    fn open(base: impl std::os::fd::AsFd, path: &Path) -> Result<Self> {
+    fn open(base: impl AsFd, path: &Path) -> Result<Self> {
         let name =
             path.file_name().filter(|_| !path.as_os_str().as_encoded_bytes().ends_with(b"/"));
         let name = name.context("it is a folder")?.to_owned();
@@ -186,14 +176,8 @@ impl Entry {
         statat(&self.folder, &self.name, AtFlags::SYMLINK_NOFOLLOW).ok()
     }
 
-    fn is_shared(&self) -> Result<bool> {
-        let folder = fstat(&self.folder)?;
-        Ok(folder.st_mode & 0o022 != 0 || !is_ours(&folder))
-    }
-
-    /// Proves by trying that a file can be made here.
     fn into_file(self) -> Result<Kind> {
-        Draft::create(&self.folder, 0o600)?.file.write_all(b"\n")?;
+        folder::try_writing(&self.folder)?;
         Ok(Kind::File(self))
     }
 }
@@ -201,7 +185,7 @@ impl Entry {
 /// Output that has been written in full. Each way to finish it returns the name that it got.
 pub struct Staged<'a> {
     path: &'a Path,
-    draft: Option<(&'a Entry, Draft<'a>)>,
+    draft: Option<(&'a Entry, TemporaryFile<'a>)>,
 }
 
 impl Staged<'_> {

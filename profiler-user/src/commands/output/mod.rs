@@ -1,9 +1,11 @@
 //! Writes a command's results, each whole or not at all.
 
 mod destination;
-mod draft;
+pub mod folder;
+mod interruptible;
 mod open;
 
+use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
 
@@ -11,9 +13,11 @@ use anyhow::{Result, bail, ensure};
 
 pub use destination::Destination;
 use destination::{Identity, Staged};
+use interruptible::WhileThereIsTime;
 
 use super::Usage;
 use crate::formats::Format;
+use crate::os::signals;
 use crate::profile::text::inert_json;
 
 pub struct Outputs {
@@ -79,20 +83,33 @@ impl Outputs {
     /// One that fails does not stop the others.
     pub fn write_drawings(&mut self, draw: impl Fn(Format, &mut dyn Write) -> Result<()>) {
         let drawings = std::mem::take(&mut self.drawings);
-        let staged: Vec<Result<Staged>> = drawings
-            .iter()
-            .map(|(destination, format)| {
-                destination.stage(format.is_private(), |out| draw(*format, out))
+        let stage = |index: usize| {
+            let (destination, format) = &drawings[index];
+            destination.stage(format.is_private(), |out| match format {
+                Format::Pprof => draw(*format, out),
+                _ => draw(*format, &mut WhileThereIsTime(out)),
             })
-            .collect();
-        let complete = staged.iter().all(Result::is_ok);
-        for ((destination, format), staged) in drawings.iter().zip(staged) {
-            let outcome = staged.and_then(|staged| match (self.keeps_previous, complete) {
-                (false, _) => staged.replace(),
-                (true, true) => staged.replace_keeping_old(),
-                // Half of a new pair must not break up the previous pair.
-                (true, false) => staged.place_beside(),
-            });
+        };
+        // A signal may end us at any moment, so the profile comes first and what can stall last.
+        let mut order = Vec::from_iter(0..drawings.len());
+        order.sort_by_key(|index| {
+            (drawings[*index].0.is_stream(), drawings[*index].1 != Format::Pprof)
+        });
+        let mut outcomes = BTreeMap::new();
+        if self.keeps_previous {
+            let staged = Vec::from_iter(order.iter().map(|index| (*index, stage(*index))));
+            // Half of a new pair must not break up the previous pair.
+            let is_complete = staged.iter().all(|(_, staged)| staged.is_ok());
+            let place =
+                if is_complete { Staged::replace_keeping_old } else { Staged::place_beside };
+            outcomes
+                .extend(staged.into_iter().map(|(index, staged)| (index, staged.and_then(place))));
+        } else {
+            outcomes.extend(
+                order.iter().map(|index| (*index, stage(*index).and_then(Staged::replace))),
+            );
+        }
+        for ((destination, format), outcome) in drawings.iter().zip(outcomes.into_values()) {
             if let Ok(name) = &outcome
                 && Self::can_open(destination, *format)
                 && std::mem::take(&mut self.open)
@@ -124,7 +141,11 @@ impl Outputs {
 
     pub fn finish(self) -> Result<()> {
         if !self.failures.is_empty() {
-            bail!("{}\n  make room, or name another place with -o", self.failures.join("\n"));
+            let fix = match signals::is_hurried() {
+                true => "`bpfprof report` can draw it from a stored profile",
+                false => "make room, or name another place with -o",
+            };
+            bail!("{}\n  {fix}", self.failures.join("\n"));
         }
         Ok(())
     }

@@ -4,6 +4,7 @@ use anyhow::{Context, Result, ensure};
 use rustc_hash::FxHashMap;
 
 use crate::formats::MAX_DEPTH;
+use crate::formats::budget::{Budget, RECORD_BYTES, frame_bytes};
 use crate::profile::text::printable;
 use crate::profile::{
     FOLDED_EVENT, Function, Id, Interner, Line, Location, Profile, Recording, Row, Slice, Stack,
@@ -23,37 +24,41 @@ struct Reader<'a> {
     weights: Vec<f64>,
 }
 
-pub fn read(bytes: &[u8]) -> Result<Profile> {
-    let mut bytes = bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes);
+/// `bytes` are UTF-8, with no byte-order mark.
+pub fn read(mut bytes: &[u8], budget: &mut Budget) -> Result<Profile> {
     let newline = if memchr::memchr(b'\n', bytes).is_some() { b'\n' } else { b'\r' };
     let (mut reader, mut number) = (Reader::default(), 0);
     while !bytes.is_empty() {
         let (line, rest) =
             bytes.split_at(memchr::memchr(newline, bytes).map_or(bytes.len(), |at| at + 1));
         (bytes, number) = (rest, number + 1);
-        reader.line(line.trim_ascii()).with_context(|| {
+        let new_bytes = reader.line(line.trim_ascii()).with_context(|| {
             let start = String::from_utf8_lossy(&line.trim_ascii()[..line.trim_ascii().len().min(60)]);
             format!("it is not a pprof profile, and as folded stacks, line {number} (\"{}\") cannot be read", printable(&start))
         })?;
+        budget.spend(new_bytes)?;
     }
     reader.finish()
 }
 
 impl<'a> Reader<'a> {
-    fn line(&mut self, line: &'a [u8]) -> Result<()> {
+    /// Returns what it added to the profile, in bytes.
+    fn line(&mut self, line: &'a [u8]) -> Result<usize> {
         let (frames, count) =
             line.split_at(line.iter().rposition(u8::is_ascii_whitespace).map_or(0, |at| at + 1));
         let weight = str::from_utf8(count)
             .ok()
             .and_then(|it| it.parse::<f64>().ok())
             .filter(|it| (0.0..MAX_TOTAL).contains(it));
-        // A name may start with `#` too, but then has no space after it, and has a count.
-        if line.is_empty()
-            || line[0] == b'#'
-                && (weight.is_none() || line[1].is_ascii_whitespace() || line[1] == b'#')
-        {
-            return Ok(());
+        // A name may start with a comment's mark too, but then has no space after it, and has a count.
+        let is_comment = |mark: &[u8]| match line.strip_prefix(mark) {
+            Some([next, ..]) => weight.is_none() || next.is_ascii_whitespace() || *next == mark[0],
+            rest => rest.is_some(),
+        };
+        if line.is_empty() || is_comment(b"#") || is_comment(b"//") {
+            return Ok(0);
         }
+        let known_before = self.known.len();
         let weight = weight.context("it must end in a space and a count that is not negative")?;
         let frames = frames.trim_ascii();
         let separators = memchr::memchr_iter(b';', frames).count();
@@ -74,9 +79,12 @@ impl<'a> Reader<'a> {
             frame_end = start.saturating_sub(1);
         }
         let index = self.stacks.intern(stack).index();
+        let stack_bytes = 2 * RECORD_BYTES + (separators + 1) * frame_bytes(0) + frames.len();
+        let new_bytes = usize::from(index == self.weights.len()) * stack_bytes
+            + (self.known.len() - known_before) * 4 * RECORD_BYTES;
         self.weights.resize(self.weights.len().max(index + 1), 0.0);
         self.weights[index] += weight;
-        Ok(())
+        Ok(new_bytes)
     }
 
     fn location(&mut self, text: &'a [u8]) -> Id<Location> {
@@ -132,6 +140,10 @@ mod tests {
     use super::*;
     use crate::profile::view::{Options, View};
 
+    fn read(bytes: &[u8]) -> Result<Profile> {
+        crate::formats::input::read(bytes, u64::MAX)
+    }
+
     fn again(text: &[u8]) -> Result<String> {
         let mut bytes = Vec::new();
         super::super::write(&View::of(&read(text)?, &Options::default()), &mut bytes)?;
@@ -144,6 +156,14 @@ mod tests {
         assert_eq!(again(clean.as_bytes()).unwrap(), clean);
         let messy = "\u{feff}# made in 2026\r\n\r\nmain;my func;inner_[i]\t1.5 \r\n  main;write;sys_write_[k]   1.2e1\r\n#end\r\nmain;my func;inner_[i] 1.5";
         assert_eq!(again(messy.as_bytes()).unwrap(), clean);
+        let with_slashes = "// made in 2026\n//\n/// 3\n//no count\n".to_owned() + clean;
+        assert_eq!(again(with_slashes.as_bytes()).unwrap(), clean);
+        assert_eq!(again(b"//lib:rule;f 2").unwrap(), "//lib:rule;f 2\n");
+        for to_bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+            let wide = Vec::from_iter(messy.encode_utf16().flat_map(to_bytes));
+            assert_eq!(again(&wide).unwrap(), clean);
+        }
+        assert_eq!([&b""[..], b"\xff\xfe", b"\r\n"].map(|it| again(it).unwrap()), ["", "", ""]);
         assert_eq!(again(b" 4\na;\xff 1\n").unwrap(), "[unknown] 4\na;\u{fffd} 1\n");
         assert_eq!(again(b"a 0.25\nb 0.001\n").unwrap(), "a 250\nb 1\n");
     }
@@ -163,7 +183,7 @@ mod tests {
         #![proptest_config(crate::profile::example::seeded())]
 
         #[test]
-        fn what_was_written_reads_back_the_same(text in "([a#é;]{0,3}(_\\[[ik]\\])?;?){0,5} [0-9]") {
+        fn what_was_written_reads_back_the_same(text in "([a#/é;]{0,3}(_\\[[ik]\\])?;?){0,5} [0-9]") {
             let once = again(text.as_bytes()).unwrap();
             let total = |text: &str| read(text.as_bytes()).unwrap().rows.iter().map(|row| row.samples).sum::<u64>();
             prop_assert_eq!(total(&once), total(&text));

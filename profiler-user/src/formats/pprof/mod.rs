@@ -1,11 +1,14 @@
 //! The stored profile: gzipped pprof, with our own facts in labels and comments.
 //! `docs/profile-format.md` describes it. Whatever a release wrote must stay readable.
 
+mod facts;
+mod labels;
+mod message;
 pub(super) mod proto;
 mod read;
 mod write;
 
-pub use read::{decode, read};
+pub use read::read;
 pub use write::{Strings, write};
 
 use serde::{Deserialize, Serialize};
@@ -50,6 +53,13 @@ impl ModuleFacts {
         Self { path, build_id, kind, segments, unnamed, remedy, listings }
     }
 
+    /// About how much memory a copy takes.
+    fn bytes(&self) -> usize {
+        let listings =
+            self.listings.iter().map(|it| size_of_val(it) + it.full_name.len() + it.code.len());
+        size_of_val(&self.segments[..]) + self.remedy.len() + listings.sum::<usize>()
+    }
+
     fn module(&self) -> Module {
         let Self { path, build_id, kind, segments, unnamed, remedy, listings } = self.clone();
         Module { kind, path, build_id, segments, unnamed, remedy, listings }
@@ -88,11 +98,14 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::formats::input::read;
     use crate::formats::{Drawing, Format};
     use crate::profile::summary::Summary;
     use crate::profile::view::Options;
     use crate::profile::{Id, Pod, example};
+
+    fn read(bytes: &[u8]) -> anyhow::Result<crate::profile::Profile> {
+        crate::formats::input::read(bytes, u64::MAX)
+    }
 
     fn plain(profile: &crate::profile::Profile) -> Vec<u8> {
         let mut bytes = Vec::new();
@@ -139,7 +152,19 @@ mod tests {
     #[test]
     fn no_part_of_a_file_passes_for_the_whole() {
         let bytes = write(&example::mixed()).unwrap();
-        assert!((0..bytes.len()).all(|length| read(&bytes[..length]).is_err()));
+        assert!((1..bytes.len()).all(|length| read(&bytes[..length]).is_err()));
+    }
+
+    #[test]
+    fn deep_recursion_on_many_threads_is_within_the_budget() {
+        let mut profile = example::profile(&[(&format!("p{}", ";f".repeat(1024)), 1)]);
+        profile.locations.iter_mut().for_each(|it| it.lines = it.lines.repeat(4));
+        let (row, task) = (profile.rows[0], profile.tasks[Id::at(0)].clone());
+        for tid in 0..20_000 {
+            let task = profile.tasks.push(crate::profile::Task { tid: 100 + tid, ..task.clone() });
+            profile.rows.push(crate::profile::Row { task, ..row });
+        }
+        assert_eq!(read(&write(&profile).unwrap()).unwrap().rows.len(), 20_001);
     }
 
     proptest! {

@@ -1,13 +1,12 @@
 //! .NET's diagnostics channel, through which version 8 and later turn their maps on and off.
 
 use std::io::{Read, Write};
-use std::os::fd::OwnedFd;
 use std::path::Path;
+use std::sync::Arc;
 
-use super::{Outcome, connect};
-use crate::jit::home::Identity;
-use crate::process::Root;
-use crate::target::procfs;
+use super::{Outcome, connect, on_own_thread};
+use crate::jit::home::{Home, Identity};
+use crate::target::procfs::{self, ClockOffsets};
 
 const MAGIC: &[u8; 14] = b"DOTNET_IPC_V1\0";
 const HEADER_BYTES: usize = 20;
@@ -17,7 +16,19 @@ const OK: [u8; 2] = [0xff, 0x00];
 const MAP_AND_DUMP: u32 = 1;
 pub const REMEDY: &str = "start .NET with DOTNET_PerfMapEnabled=1";
 
-pub fn set_maps(owner: &Identity, root: &OwnedFd, on: bool) -> Outcome {
+pub fn set_maps(home: &Arc<Home>, on: bool) -> Outcome {
+    on_own_thread(home, move |home| request(home, on)).unwrap_or(Outcome::NotYet)
+}
+
+/// A process's start, as it reads that in its own time namespace.
+fn own_start_ticks(home: &Home) -> u64 {
+    let tick = 1_000_000_000 / rustix::param::clock_ticks_per_second() as i64;
+    let ahead = home.clocks.boot - ClockOffsets::of("self").boot;
+    home.identity.start_ticks.wrapping_add_signed(ahead / tick)
+}
+
+fn request(home: &Home, on: bool) -> Outcome {
+    let owner = &home.identity;
     if on && writes_names(owner) {
         return Outcome::Needless;
     }
@@ -27,12 +38,11 @@ pub fn set_maps(owner: &Identity, root: &OwnedFd, on: bool) -> Outcome {
             .split('\0')
             .find_map(|it| it.strip_prefix("TMPDIR="))
             .filter(|it| !it.is_empty());
-        let folder =
-            Root(root.try_clone().ok()?).locate(Path::new(folder.unwrap_or("/tmp"))).ok()?;
+        let folder = home.root.locate(Path::new(folder.unwrap_or("/tmp"))).ok()?;
         connect(
             owner,
             &folder,
-            &format!("dotnet-diagnostic-{}-{}-socket", owner.inner_pid, owner.start_ticks),
+            &format!("dotnet-diagnostic-{}-{}-socket", owner.inner_pid, own_start_ticks(home)),
         )
     };
     let Some(mut socket) = socket() else { return Outcome::NotYet };

@@ -1,22 +1,49 @@
 //! Reads a HotSpot JVM's flags from its memory, by the tables that it exports for debuggers. Its
 //! command line would not do: flags also come from variables, files and the program that embeds it.
+//! Runs only in the worker.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use object::{Object, ObjectSymbol};
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
+use crate::profile::Segment;
 use crate::profile::text::until_nul;
 use crate::symbols::Image;
 
 const MAX_ENTRIES: u64 = 4096;
 
-pub struct Memory<'a> {
-    pub file: File,
-    pub library: &'a Image,
+/// All are false for what is not HotSpot.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Flags {
+    pub can_list_code: bool,
+    pub allows_attach: bool,
+    pub handles_signals: bool,
+}
+
+/// The process has `library`'s `file_offset` at `address`.
+pub fn flags(memory: File, library: File, file_offset: u64, address: u64) -> Option<Flags> {
+    let library = Image::of(library)?;
+    // A mapping starts with its page, which may be a little before its segment.
+    let holds_offset = |it: &Segment| file_offset < it.file_offset.saturating_add(it.size);
+    let Segment { file_offset: start, linked_address, .. } =
+        library.segments().into_iter().find(holds_offset)?;
+    let bias = address.wrapping_sub(linked_address.wrapping_add(file_offset).wrapping_sub(start));
+    let all = Memory { file: memory, library: &library, bias }.flags()?;
+    Some(Flags {
+        can_list_code: all.contains_key("DumpPerfMapAtExit"),
+        allows_attach: all.get("DisableAttachMechanism") == Some(&false),
+        handles_signals: all.get("ReduceSignalUsage") == Some(&false),
+    })
+}
+
+struct Memory<'a> {
+    file: File,
+    library: &'a Image,
     /// From the library's linked addresses to the process's.
-    pub bias: u64,
+    bias: u64,
 }
 
 impl Memory<'_> {
@@ -50,7 +77,7 @@ impl Memory<'_> {
     }
 
     /// Each flag's first byte, which for a switch is all of it.
-    pub fn flags(&self) -> Option<FxHashMap<String, bool>> {
+    fn flags(&self) -> Option<FxHashMap<String, bool>> {
         let size = self.word(
             *self.about_flags("Type")?.first()?,
             self.variable("gHotSpotVMTypeEntrySizeOffset")?,

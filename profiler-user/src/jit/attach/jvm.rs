@@ -4,42 +4,43 @@
 use std::io::{Read, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::fs::{AtFlags, Mode, OFlags, openat, unlinkat};
 use rustix::process::Signal;
 
-use super::{Outcome, PATIENCE, as_user_of, connect, hotspot};
-use crate::jit::home::Identity;
-use crate::profile::Segment;
-use crate::symbols::Image;
+use super::hotspot::Flags;
+use super::{Outcome, PATIENCE, as_user_of, connect, on_own_thread};
+use crate::jit::home::{Home, Identity};
 use crate::target::procfs;
 
 const REQUEST: &[u8] = b"1\0jcmd\0Compiler.perfmap\0\0\0";
 
-pub fn write_map(
-    owner: &Identity,
-    tmp: &OwnedFd,
-    library: &OwnedFd,
-    file_offset: u64,
-    address: u64,
-) -> Outcome {
-    let name = format!(".java_pid{}", owner.inner_pid);
-    let listener = || connect(owner, tmp, &name);
-    let socket = listener().ok_or(()).or_else(|()| {
-        check(owner, library, file_offset, address)?;
-        start_listener(owner, tmp, listener)
+/// `flags` has the worker read them, which is needed only if the JVM does not listen yet.
+pub fn write_map(home: &Arc<Home>, flags: impl FnOnce() -> Option<Flags>) -> Outcome {
+    let outcome = on_own_thread(home, |home| listener(home).map(request_map)).and_then(|outcome| {
+        outcome.or_else(|| match check(&home.identity, &flags()?) {
+            Ok(()) => on_own_thread(home, |home| {
+                let socket = start_listener(&home.identity, &home.tmp, || listener(home));
+                socket.map_or_else(|outcome| outcome, request_map)
+            }),
+            Err(outcome) => Some(outcome),
+        })
     });
+    outcome.unwrap_or(Outcome::NotYet)
+}
+
+fn listener(home: &Home) -> Option<UnixStream> {
+    connect(&home.identity, &home.tmp, &format!(".java_pid{}", home.identity.inner_pid))
+}
+
+fn request_map(mut socket: UnixStream) -> Outcome {
     let mut reply = String::new();
-    match socket
-        .map(|mut it| it.write_all(REQUEST).and_then(|()| it.take(4096).read_to_string(&mut reply)))
-    {
-        Err(outcome) => outcome,
-        Ok(Ok(_)) if reply.starts_with("0\n") && !reply.contains("Unknown diagnostic") => {
-            Outcome::Done
-        }
-        Ok(Ok(_)) if !reply.is_empty() => too_old(),
-        Ok(_) => Outcome::NotYet,
+    match socket.write_all(REQUEST).and_then(|()| socket.take(4096).read_to_string(&mut reply)) {
+        Ok(_) if reply.starts_with("0\n") && !reply.contains("Unknown diagnostic") => Outcome::Done,
+        Ok(_) if !reply.is_empty() => too_old(),
+        _ => Outcome::NotYet,
     }
 }
 
@@ -47,26 +48,11 @@ fn too_old() -> Outcome {
     Outcome::Refused("this JVM cannot list its code, which takes HotSpot 17 or later".into())
 }
 
-fn check(
-    owner: &Identity,
-    library: &OwnedFd,
-    file_offset: u64,
-    address: u64,
-) -> Result<(), Outcome> {
+fn check(owner: &Identity, flags: &Flags) -> Result<(), Outcome> {
     let pid = owner.pid;
-    let file = std::fs::File::open(format!("/proc/{pid}/mem")).map_err(|_| Outcome::NotYet)?;
-    let library = Image::open(library).map_err(|_| too_old())?;
-    // A mapping starts with its page, which may be a little before its segment.
-    let segment = library
-        .segments()
-        .into_iter()
-        .find(|it| file_offset < it.file_offset.saturating_add(it.size));
-    let Segment { file_offset: start, linked_address, .. } = segment.ok_or_else(too_old)?;
-    let bias = address.wrapping_sub(linked_address.wrapping_add(file_offset).wrapping_sub(start));
-    let flags = hotspot::Memory { file, library: &library, bias }.flags().unwrap_or_default();
-    if !flags.contains_key("DumpPerfMapAtExit") {
+    if !flags.can_list_code {
         return Err(if owner.is_alive() { too_old() } else { Outcome::NotYet });
-    } else if flags.get("DisableAttachMechanism") != Some(&false) {
+    } else if !flags.allows_attach {
         let fix = "the JVM refuses to be asked: start it without -XX:+DisableAttachMechanism";
         return Err(Outcome::Refused(fix.into()));
     }
@@ -75,7 +61,7 @@ fn check(
         procfs::read(&format!("/proc/{pid}/task/{tid}/comm"))
             .is_some_and(|name| name == "Signal Dispatch\n")
     };
-    let is_ready = flags.get("ReduceSignalUsage") == Some(&false)
+    let is_ready = flags.handles_signals
         && caught.is_some_and(|mask| mask & 1 << (libc::SIGQUIT - 1) != 0)
         && procfs::threads(pid).into_iter().any(is_dispatcher)
         && procfs::status(pid, "State").is_some_and(|state| state.starts_with(['R', 'S']));

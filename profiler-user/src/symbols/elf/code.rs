@@ -1,14 +1,15 @@
 //! The machine code of a stored profile's file, from a copy of that very build.
 
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use object::{Architecture, Object};
 
 use super::{Binary, Image, Search, stubs};
-use crate::process::{Root, locate};
+use crate::os::files::{Root, locate};
 use crate::profile::{Module, Segment};
+use crate::symbols::files::{Candidates, Folders};
 use crate::symbols::protocol::{Frame, Question};
 
 pub struct Code {
@@ -21,11 +22,14 @@ impl Code {
     pub fn open(module: &Module, debug_dirs: &[PathBuf]) -> Result<Self> {
         let question = Question {
             path: module.path.clone().into(),
-            debug_dirs: debug_dirs.iter().map(|it| it.as_os_str().as_bytes().to_vec()).collect(),
+            folders: debug_dirs.len(),
             ..Question::default()
         };
-        let root = locate("/")?;
-        let (search, path) = (Search::new(&question, Some(Root(root))), Path::new(&module.path));
+        let root = Some(Arc::new(Root(locate("/")?)));
+        let candidates =
+            Candidates { binary: None, root, folders: Folders::new(debug_dirs.to_vec()) };
+        let search = Search::new(&question, move |wanted| candidates.open(wanted));
+        let path = Path::new(&module.path);
         // A separate debug file has the section, and none of its bytes.
         let has_code =
             |image: &Image| image.section(".text").is_some_and(|it| !it.bytes().is_empty());

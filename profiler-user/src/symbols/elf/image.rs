@@ -3,14 +3,12 @@
 use std::fs::File;
 use std::io::{Read, Write};
 use std::ops::Deref;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::rc::Rc;
 
 use gimli::{EndianReader, LittleEndian};
 use object::{CompressionFormat, Object, ObjectSection, ObjectSegment, SegmentFlags};
 
-use crate::process::open_regular;
-use crate::profile::{Segment, Unnamed};
+use crate::profile::Segment;
 
 const MAX_MINI_DEBUG_INFO_BYTES: u64 = 128 << 20;
 
@@ -53,34 +51,19 @@ pub fn hex(bytes: &[u8]) -> String {
 }
 
 pub struct Image {
-    file: File,
+    pub file: File,
     pub bytes: Shared,
     pub build_id: String,
 }
 
 impl Image {
-    /// `located` only points at the file, which is opened only if it is a regular one.
-    pub fn open(located: &OwnedFd) -> Result<Self, Unnamed> {
-        match open_regular(located.as_fd()) {
-            Ok(file) => Self::of(file).ok_or(Unnamed::FileUnreadable),
-            Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => {
-                Err(Unnamed::Denied)
-            }
-            Err(_) => Err(Unnamed::FileUnreadable),
-        }
-    }
-
-    fn of(file: File) -> Option<Self> {
+    pub fn of(file: File) -> Option<Self> {
         // SAFETY: a file that changes under us ends the worker at worst, and its stamp is checked
         // again before an answer is believed.
         let bytes = Shared(Rc::new(Bytes::Mapped(unsafe { memmap2::Mmap::map(&file) }.ok()?)));
         let build_id =
             hex(object::File::parse(&*bytes).ok()?.build_id().ok().flatten().unwrap_or_default());
         Some(Self { file, bytes, build_id })
-    }
-
-    pub fn path(&self) -> String {
-        format!("/proc/self/fd/{}", self.file.as_raw_fd())
     }
 
     pub fn elf(&self) -> Option<object::File<'_>> {

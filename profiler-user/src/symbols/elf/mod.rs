@@ -13,7 +13,6 @@ mod stubs;
 mod symbol_table;
 mod units;
 
-use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 pub use code::Code;
@@ -21,8 +20,9 @@ pub use go::Go;
 pub use image::{Image, Section};
 pub use search::Search;
 
-use super::demangle::{demangle, is_mangled};
+use super::files::Wanted;
 use super::protocol::{Answer, Frame, Question};
+use crate::profile::demangle::{demangle, is_mangled};
 use crate::profile::text::MAX_NAME_BYTES;
 use crate::profile::{Segment, Unnamed};
 use dwarf::Dwarf;
@@ -56,12 +56,10 @@ pub struct Binary {
 }
 
 impl Binary {
-    pub fn open(
-        file: Option<&OwnedFd>,
-        question: &Question,
-        search: &Search,
-    ) -> Result<Self, Unnamed> {
-        Ok(Self::of(file.map(Image::open).transpose()?, question, search))
+    /// Unless the file `is_at_hand`, all that there is of it is its build id.
+    pub fn open(is_at_hand: bool, question: &Question, search: &Search) -> Result<Self, Unnamed> {
+        let own = is_at_hand.then(|| search.image(Wanted::Binary)).transpose()?;
+        Ok(Self::of(own, question, search))
     }
 
     fn of(own: Option<Image>, question: &Question, search: &Search) -> Self {

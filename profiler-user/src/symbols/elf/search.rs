@@ -5,6 +5,7 @@
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
+use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -13,26 +14,22 @@ use object::Object;
 use rustc_hash::FxHashMap;
 
 use super::image::Image;
-use crate::process::{Root, locate};
+use crate::profile::Unnamed;
+use crate::symbols::files::{SYSTEM_FOLDER, Wanted};
 use crate::symbols::protocol::Question;
 
-const SYSTEM_FOLDER: &str = "/usr/lib/debug";
-/// How much of one `--debug-dir` is searched for files that are not under a name that we can guess.
-const MAX_INDEXED_ENTRIES: usize = 20_000;
 /// A file with no build id is checked by reading all of it.
 const MAX_CHECKSUMMED_BYTES: usize = 1 << 30;
 
-type Index = FxHashMap<String, Vec<PathBuf>>;
+/// By build id, the numbers of a folder's files.
+type Index = FxHashMap<String, Vec<usize>>;
+type Open = dyn Fn(Wanted) -> Result<File, Unnamed>;
 
 pub struct Search {
-    root: Option<Root>,
+    open: Box<Open>,
     /// The binary's, within the root.
     path: PathBuf,
-    folders: Vec<PathBuf>,
-}
-
-fn on_host(path: &Path) -> Option<Image> {
-    Image::open(&locate(path).ok()?).ok()
+    folders: std::ops::Range<usize>,
 }
 
 fn path(bytes: &[u8]) -> &Path {
@@ -40,13 +37,20 @@ fn path(bytes: &[u8]) -> &Path {
 }
 
 impl Search {
-    pub fn new(question: &Question, root: Option<Root>) -> Self {
-        let folders = question.debug_dirs.iter().map(|folder| path(folder).to_owned()).collect();
-        Self { root, path: path(&question.path).to_owned(), folders }
+    pub fn new(
+        question: &Question,
+        open: impl Fn(Wanted) -> Result<File, Unnamed> + 'static,
+    ) -> Self {
+        let (path, folders) = (path(&question.path).to_owned(), 0..question.folders);
+        Self { open: Box::new(open), path, folders }
+    }
+
+    pub fn image(&self, wanted: Wanted) -> Result<Image, Unnamed> {
+        Image::of((self.open)(wanted)?).ok_or(Unnamed::FileUnreadable)
     }
 
     pub fn in_root(&self, path: &Path) -> Option<Image> {
-        Image::open(&self.root.as_ref()?.locate(path).ok()?).ok()
+        self.image(Wanted::InRoot(path.into())).ok()
     }
 
     /// The files that `path`, taken from the binary's folder, may mean.
@@ -54,7 +58,9 @@ impl Search {
         let name = path.file_name().unwrap_or_default().to_owned();
         let in_root = [self.path.with_file_name("").join(path), self.path.with_file_name(&name)];
         let in_root = in_root.into_iter().filter_map(|path| self.in_root(&path));
-        in_root.chain(self.folders.iter().filter_map(move |folder| on_host(&folder.join(&name))))
+        let in_folder =
+            move |folder| self.image(Wanted::InFolder { folder, path: name.clone() }).ok();
+        in_root.chain(self.folders.clone().filter_map(in_folder))
     }
 
     pub fn dwarf_packages(&self) -> impl Iterator<Item = Image> {
@@ -68,13 +74,15 @@ impl Search {
         let standard = format!(".build-id/{first}/{rest}.debug");
         let system = Path::new(SYSTEM_FOLDER).join(&standard);
         let in_cache = format!("{id}/debuginfo");
-        let guessed =
-            self.folders.iter().flat_map(|folder| [folder.join(&standard), folder.join(&in_cache)]);
-        let indexed = self
-            .folders
-            .iter()
-            .flat_map(|folder| index(folder).get(id).cloned().unwrap_or_default());
-        let ours = guessed.chain([system.clone()]).chain(indexed).filter_map(|path| on_host(&path));
+        let guessed = self.folders.clone().flat_map(|folder| {
+            [&standard, &in_cache].map(|path| Wanted::InFolder { folder, path: path.into() })
+        });
+        let indexed = self.folders.clone().flat_map(|folder| {
+            let numbers = self.index(folder).get(id).cloned().unwrap_or_default();
+            numbers.into_iter().map(move |number| Wanted::Listed { folder, number })
+        });
+        let ours = guessed.chain([Wanted::InSystemFolder(standard.clone().into())]).chain(indexed);
+        let ours = ours.filter_map(|wanted| self.image(wanted).ok());
         self.in_root(&system)
             .into_iter()
             .chain(ours)
@@ -111,26 +119,21 @@ impl Search {
             self.near(name).chain(elsewhere.iter().filter_map(|path| self.in_root(path)));
         found.find(|it| (it.has(".debug_info") || it.has(".symtab")) && belongs(it))
     }
-}
 
-/// The ELF files under a folder, by build id. Each folder is read once.
-fn index(top: &Path) -> Rc<Index> {
-    thread_local!(static INDEXES: RefCell<FxHashMap<PathBuf, Rc<Index>>> = RefCell::default());
-    let read = || {
-        let (mut index, mut folders, mut seen) = (Index::default(), vec![top.to_owned()], 0);
-        while let Some(folder) = folders.pop() {
-            for entry in
-                folder.read_dir().into_iter().flatten().flatten().take(MAX_INDEXED_ENTRIES - seen)
-            {
-                seen += 1;
-                if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
-                    folders.push(entry.path());
-                } else if let Some(image) = on_host(&entry.path()) {
-                    index.entry(image.build_id).or_default().push(entry.path());
+    /// The ELF files under a folder. A process has one list of folders, and reads each of them once.
+    fn index(&self, folder: usize) -> Rc<Index> {
+        thread_local!(static INDEXES: RefCell<FxHashMap<usize, Rc<Index>>> = RefCell::default());
+        let read = || {
+            let mut index = Index::default();
+            for number in 0.. {
+                match self.image(Wanted::Listed { folder, number }) {
+                    Ok(image) => index.entry(image.build_id).or_default().push(number),
+                    Err(Unnamed::FileUnreadable) => {}
+                    Err(_) => break,
                 }
             }
-        }
-        Rc::new(index)
-    };
-    INDEXES.with_borrow_mut(|indexes| indexes.entry(top.to_owned()).or_insert_with(read).clone())
+            Rc::new(index)
+        };
+        INDEXES.with_borrow_mut(|indexes| indexes.entry(folder).or_insert_with(read).clone())
+    }
 }

@@ -1,12 +1,16 @@
 //! `.symtab` and `.dynsym`, through blazesym.
 
+use std::os::fd::AsFd;
+
 use blazesym::helper::ElfResolver;
 use blazesym::symbolize::{FindSymOpts, Symbolize};
 use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use rustc_hash::FxHashMap;
 
 use super::image::Image;
-use crate::symbols::demangle::is_mangled;
+use crate::os::files::path_of;
+use crate::profile::demangle::is_mangled;
+use crate::worker::sandbox;
 
 /// How many labels without a size are passed over in search of the function around them.
 const MAX_LABELS: usize = 64;
@@ -22,7 +26,8 @@ pub struct SymbolTable {
 impl SymbolTable {
     /// blazesym is built without DWARF, so it follows no link to another file.
     pub fn open(image: &Image) -> Option<Self> {
-        let resolver = ElfResolver::open(image.path()).ok()?;
+        let file = image.file.as_fd();
+        let resolver = sandbox::opening_as(file, || ElfResolver::open(path_of(file))).ok()?;
         let elf = image.elf()?;
         let end = elf
             .sections()

@@ -1,29 +1,34 @@
 //! Names of containers, from the state that their runtimes keep on disk. No daemon is asked.
 
 mod folders;
+mod reader;
+mod root;
 mod state;
 
-use std::io::Read;
-use std::os::unix::fs::OpenOptionsExt;
-use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::container_id;
+use crate::os::signals;
 use crate::profile::Container;
-use folders::Root;
+use reader::Reader;
+use root::{Root, Top, Trust};
 use state::Entry;
 
-/// A rootless runtime's state is its user's to write.
-const MAX_STATE_BYTES: u64 = 16 << 20;
+/// The longest that anyone waits for all state to be read.
+const TIME_FOR_ALL: Duration = Duration::from_secs(10);
+/// Past this many names, those of containers that have gone are forgotten.
+const MAX_NAMES: usize = 100_000;
+/// A longer id or name is no runtime's.
+const MAX_TEXT_BYTES: usize = 1024;
 
 pub struct Catalog {
-    /// The most trusted first.
-    roots: Vec<Root>,
-    /// What each state file said, and when it was written.
-    files: FxHashMap<PathBuf, (SystemTime, Vec<Entry>)>,
+    reader: Reader,
+    /// When the reading that this is from began.
+    as_of: Option<Instant>,
     by_id: FxHashMap<String, Container>,
     by_cgroup: FxHashMap<String, Container>,
 }
@@ -37,61 +42,90 @@ impl Catalog {
                 root.display()
             );
         }
-        Ok(Self::under(
-            extra_roots.iter().cloned().map(Root::trusted).chain(folders::usual_roots()).collect(),
-        ))
+        let given =
+            |folder: &PathBuf| Root { trust: Trust::Given, top: Top::Own, folder: folder.clone() };
+        Ok(Self::of(Reader::new(extra_roots.iter().map(given).collect(), &[Top::Own, Top::Host])))
     }
 
-    fn under(roots: Vec<Root>) -> Self {
-        Self { roots, files: <_>::default(), by_id: <_>::default(), by_cgroup: <_>::default() }
+    fn of(reader: Reader) -> Self {
+        Self { reader, as_of: None, by_id: <_>::default(), by_cgroup: <_>::default() }
     }
 
-    pub fn roots_in_use(&self) -> impl Iterator<Item = &PathBuf> {
-        self.roots
-            .iter()
-            .map(|root| &root.folder)
-            .filter(|root| self.files.keys().any(|file| file.starts_with(root)))
+    /// The most trusted first.
+    pub fn roots_in_use(&self) -> Vec<PathBuf> {
+        let states = self.reader.states().into_iter().rev();
+        states.filter(|(_, files, _)| !files.is_empty()).map(|(root, ..)| root.path()).collect()
     }
 
-    /// Forgets the names of the containers that had gone at the last refresh.
+    /// Forgets the names of the containers that had gone at the last reading.
     pub fn sweep(&mut self) {
-        let entries = self.files.values().flat_map(|(_, entries)| entries);
-        let present = rustc_hash::FxHashSet::from_iter(entries.map(|it| &it.container.id));
+        let states = self.reader.states();
+        let entries =
+            states.iter().flat_map(|(_, files, _)| files.values()).flat_map(|it| it.1.iter());
+        let present = FxHashSet::from_iter(entries.map(|entry| &entry.container.id));
         self.by_id.retain(|id, _| present.contains(id));
+        self.reader.forget_roots();
     }
 
-    /// Reads the state files that are new or have changed.
+    /// Whether this knows all that was on disk at that time.
+    pub fn is_as_new_as(&self, time: Instant) -> bool {
+        self.as_of.is_some_and(|as_of| as_of >= time)
+    }
+
+    /// Takes in a reading that has ended, and never waits for one.
+    pub fn update(&mut self) {
+        self.take_reading(Duration::ZERO);
+    }
+
+    /// Has the state read in the background, unless that is under way.
+    pub fn start_reading(&mut self) {
+        self.reader.start_pass();
+    }
+
+    /// Has the state read, and waits for that.
     pub fn refresh(&mut self) {
-        let mut before = std::mem::take(&mut self.files);
-        // An id is never used again, so its name is kept after the container has gone. A path is.
-        self.by_cgroup.clear();
-        let files_of = |root: &Root| folders::state_files(&root.folder);
-        let roots = self.roots.iter().rev();
-        for (root, (path, layout)) in roots.flat_map(|it| std::iter::repeat(it).zip(files_of(it))) {
-            let Ok(written) = path.metadata().and_then(|it| it.modified()) else { continue };
-            let entries = match before.remove(&path) {
-                Some((then, entries)) if then == written && !entries.is_empty() => entries,
-                _ => read(&path).and_then(|json| layout.parse(&path, &json)).unwrap_or_default(),
-            };
-            for Entry { container, cgroups } in &entries {
-                if !container.name.is_empty() {
-                    self.by_id.insert(container.id.clone(), container.clone());
-                }
-                let own = cgroups.iter().filter(|path| root.may_name(path));
-                self.by_cgroup.extend(own.map(|path| (path.clone(), container.clone())));
-            }
-            self.files.insert(path, (written, entries));
+        let start = Instant::now();
+        while !self.is_as_new_as(start)
+            && start.elapsed() < TIME_FOR_ALL
+            && !signals::is_out_of_time()
+        {
+            self.reader.start_pass();
+            self.take_reading(signals::LOOK_EVERY);
         }
     }
 
-    /// The containers whose cgroups are `path` or above it, outermost first.
-    pub fn containers_along(&self, path: &str) -> Vec<Container> {
+    fn take_reading(&mut self, wait: Duration) {
+        let Some(started) = self.reader.finish_pass(wait) else { return };
+        self.as_of = Some(started);
+        if self.by_id.len() > MAX_NAMES {
+            self.sweep();
+        }
+        // An id is never used again, so its name is kept after the container has gone. A path is.
+        self.by_cgroup.clear();
+        for (root, files, is_current) in self.reader.states() {
+            let entries = files.values().flat_map(|(_, entries)| entries.iter());
+            for Entry { container, cgroups } in entries {
+                if container.id.len() + container.label().len() > MAX_TEXT_BYTES {
+                    continue;
+                } else if !container.name.is_empty() {
+                    self.by_id.insert(container.id.clone(), container.clone());
+                }
+                let own = cgroups.iter().filter(|path| is_current && root.trust.may_name(path));
+                self.by_cgroup.extend(own.map(|path| (path.clone(), container.clone())));
+            }
+        }
+    }
+
+    /// The containers whose cgroups are `path` or above it, outermost first. The cgroup was there
+    /// at `time`, and an older reading may be about an earlier one with the same path.
+    pub fn containers_along(&self, path: &str, time: Instant) -> Vec<Container> {
         let mut containers = Vec::<Container>::new();
         let mut above = String::new();
         for name in path.split('/').filter(|name| !name.is_empty()) {
             above.extend(["/", name]);
             // Under systemd a runtime knows its unit's name, and not where the unit is put.
             let by_path = self.by_cgroup.get(&above).or_else(|| self.by_cgroup.get(name));
+            let by_path = by_path.filter(|_| self.is_as_new_as(time));
             let Some(id) = container_id::in_cgroup_name(name).or(by_path.map(|it| &*it.id)) else {
                 continue;
             };
@@ -103,16 +137,6 @@ impl Catalog {
         }
         containers
     }
-}
-
-fn read(path: &Path) -> Option<Vec<u8>> {
-    let usable = |file: std::fs::Metadata| file.is_file() && file.len() <= MAX_STATE_BYTES;
-    path.metadata().ok().and_then(|it| usable(it).then_some(()))?;
-    let file =
-        std::fs::File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path).ok()?;
-    let mut bytes = Vec::new();
-    file.take(MAX_STATE_BYTES).read_to_end(&mut bytes).ok()?;
-    Some(bytes)
 }
 
 #[cfg(test)]

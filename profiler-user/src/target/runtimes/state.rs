@@ -26,9 +26,8 @@ pub struct Entry {
 }
 
 impl Layout {
-    pub fn parse(self, path: &Path, json: &[u8]) -> Option<Vec<Entry>> {
-        let state: Value =
-            serde_json::from_slice(json.strip_prefix(b"\xef\xbb\xbf").unwrap_or(json)).ok()?;
+    pub fn parse(self, path: &Path, json: &str) -> Option<Vec<Entry>> {
+        let state: Value = serde_json::from_str(json).ok()?;
         let by_id = |container| Entry { container, cgroups: Vec::new() };
         Some(match self {
             Self::Docker => {

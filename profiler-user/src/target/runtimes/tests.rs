@@ -15,10 +15,21 @@ fn label_by(user: Option<u32>, file: &str, json: &str, cgroup: &str) -> Option<S
     let root = tempfile::tempdir().unwrap();
     let file = root.path().join(file.replace("ID", &hex('a')));
     std::fs::create_dir_all(file.parent().unwrap()).unwrap();
-    std::fs::write(file, json.replace("<ID>", &hex('a'))).unwrap();
-    let mut catalog = Catalog::under(vec![Root { folder: root.path().into(), user }]);
+    std::fs::write(&file, json.replace("<ID>", &hex('a'))).unwrap();
+    // Only root needs this, and only root can do it.
+    let _ = std::os::unix::fs::chown(file, user, None);
+    let (trust, start) = (user.map_or(Trust::System, Trust::User), Instant::now());
+    let mut catalog = Catalog::of(Reader::new(
+        vec![Root { trust, top: Top::Own, folder: root.path().into() }],
+        &[],
+    ));
     catalog.refresh();
-    catalog.containers_along(&cgroup.replace("ID", &hex('a'))).last().map(Container::label)
+    catalog.containers_along(&cgroup.replace("ID", &hex('a')), start).last().map(Container::label)
+}
+
+/// Someone other than root, whose files this test can make.
+fn some_user() -> u32 {
+    Some(rustix::process::getuid().as_raw()).filter(|uid| *uid != 0).unwrap_or(1000)
 }
 
 #[test]
@@ -88,10 +99,18 @@ fn a_runc_container_is_found_by_its_cgroup() {
 fn a_users_state_names_only_their_own_cgroups() {
     let claim = |cgroup: &str| {
         let json = format!(r#"{{"id":"web","cgroup_paths":{{"":"/sys/fs/cgroup{cgroup}"}}}}"#);
-        label_by(Some(1000), "web/state.json", &json, cgroup)
+        label_by(Some(some_user()), "web/state.json", &json, cgroup)
     };
-    assert_eq!(claim("/user.slice/user-1000.slice/user@1000.service/web").unwrap(), "web");
-    assert_eq!(["/system.slice", "/user.slice/user-1001.slice/web"].map(claim), [None, None]);
+    let [own, other] =
+        [0, 1].map(|more| format!("/user.slice/user-{}.slice/web", some_user() + more));
+    assert_eq!([&own, "/system.slice", &other].map(claim), [Some("web".into()), None, None]);
+}
+
+#[test]
+fn a_users_state_has_a_lower_limit_of_size() {
+    let json = r#"{"ID":"<ID>","Name":"/web"}"#.to_owned() + &" ".repeat(3 << 20);
+    let by = |user| label_by(user, "containers/ID/config.v2.json", &json, "/docker/ID").unwrap();
+    assert_eq!([by(None), by(Some(some_user()))], ["web", "aaaaaaaaaaaa"]);
 }
 
 #[test]
@@ -107,7 +126,10 @@ fn damaged_state_costs_only_the_name() {
 #[test]
 fn nested_containers_are_all_on_the_path() {
     let path = format!("/docker/{}/docker/{}/{}", hex('a'), hex('b'), hex('b'));
-    let ids: Vec<_> =
-        Catalog::under(vec![]).containers_along(&path).into_iter().map(|it| it.id).collect();
+    let ids: Vec<_> = Catalog::of(Reader::new(vec![], &[]))
+        .containers_along(&path, Instant::now())
+        .into_iter()
+        .map(|it| it.id)
+        .collect();
     assert_eq!(ids, [hex('a'), hex('b')]);
 }

@@ -5,10 +5,10 @@ use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
 use ratatui::style::{Color, Style, Stylize};
 use ratatui::text::{Line, Span};
-use ratatui::widgets::{Paragraph, Row, Table, Tabs};
+use ratatui::widgets::{Paragraph, Row, Table, TableState, Tabs};
 
 use super::{Screen, TABS, Tab, lists};
-use crate::profile::summary::{Summary, ratio};
+use crate::profile::summary::ratio;
 use crate::profile::text::{percent, printable};
 
 const HELP: &str = "\
@@ -46,10 +46,8 @@ impl Screen {
             Length(lines[2]),
         ])
         .areas(frame.area());
-        let summary = Summary::of(&self.shown);
-        let is_waiting = self.whole.recording.event.is_empty();
-        let heading =
-            if is_waiting { "sampling...".into() } else { lists::heading(&self.shown, &summary) };
+        let is_waiting = self.model.profile.recording.event.is_empty();
+        let heading = if is_waiting { "sampling..." } else { &self.model.heading };
         let paused = Span::from(if self.is_paused { " paused " } else { "" }).reversed();
         frame.render_widget(Line::from(vec!["bpfprof ".bold(), paused, heading.into()]), top);
 
@@ -62,7 +60,7 @@ impl Screen {
         };
         frame.render_widget(
             Paragraph::new(Vec::from_iter(
-                summary.shares.named().into_iter().zip([215, 75, 175, 168]).map(mode),
+                self.model.shares.named().into_iter().zip([215, 75, 175, 168]).map(mode),
             )),
             bars,
         );
@@ -77,7 +75,7 @@ impl Screen {
         match self.tab {
             _ if self.shows_help => frame.render_widget(Paragraph::new(HELP), body),
             Tab::Flame => {
-                status.push(self.flame.draw(&self.view, &self.search, body, frame.buffer_mut()))
+                status.push(self.flame.draw(&self.model, &self.search, body, frame.buffer_mut()))
             }
             _ => self.draw_table(frame, body),
         }
@@ -93,7 +91,7 @@ impl Screen {
     }
 
     fn draw_table(&mut self, frame: &mut Frame, area: Rect) {
-        let (total, bar_width) = (self.view.total(), if area.width < 70 { 0 } else { 10 });
+        let (total, bar_width) = (self.model.total, if area.width < 70 { 0 } else { 10 });
         let (first, name, barred) = match (self.tab, self.trail.last()) {
             (Tab::Functions, None) => ("own", "function".into(), usize::from(self.by_total)),
             (Tab::Functions, Some(function)) => ("own", format!("around {function}"), 1),
@@ -103,7 +101,8 @@ impl Screen {
         let row = |item: &lists::Item| {
             let shares = item.weights.map(|weight| ratio(weight, total).unwrap_or(0.0));
             let [first, all] = shares.map(|share| Line::from(percent(share)).right_aligned());
-            let name = [item.role, &item.name].join(" ").trim_start().to_owned();
+            let name =
+                [item.role, &self.model.names[item.name].text].join(" ").trim_start().to_owned();
             Row::new([
                 first,
                 all,
@@ -117,17 +116,19 @@ impl Screen {
             Line::default(),
             Line::from(name),
         ]);
+        // Only the rows that fit are made.
+        let lines = usize::from(area.height.saturating_sub(1)).max(1);
+        let first_visible =
+            self.first_visible.clamp((self.cursor + 1).saturating_sub(lines), self.cursor);
+        self.first_visible = first_visible;
         let table = Table::new(
-            self.items.iter().map(row),
+            self.items.iter().skip(first_visible).take(lines).map(row),
             [Length(6), Length(6), Length(bar_width), Fill(1)],
         );
-        if self.table.selected().is_none() {
-            self.table.select_first();
-        }
         frame.render_stateful_widget(
             table.header(header.bold()).row_highlight_style(Style::new().reversed()),
             area,
-            &mut self.table,
+            &mut TableState::default().with_selected(self.cursor - first_visible),
         );
     }
 }

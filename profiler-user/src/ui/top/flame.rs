@@ -5,7 +5,8 @@ use ratatui::crossterm::event::KeyCode;
 use ratatui::layout::Rect;
 use ratatui::style::{Color, Style};
 
-use crate::profile::flame::{Layout, Placed};
+use super::model::Model;
+use crate::profile::flame::Placed;
 use crate::profile::summary::ratio;
 use crate::profile::text::percent;
 use crate::profile::view::{Frame, Kind, View};
@@ -39,15 +40,15 @@ impl Place {
         std::mem::take(&mut self.zoom) > 0
     }
 
-    pub fn press(&mut self, key: KeyCode, view: &View) {
-        let all = Vec::from_iter(Layout::of(view).boxes());
-        let mut boxes = self.follow(&all, view);
+    pub fn press(&mut self, key: KeyCode, model: &Model) {
+        let (all, view) = (model.boxes(), &model.view);
+        let mut boxes = self.follow(all, view);
         let (depth, here) = (boxes.len() - 1, boxes[boxes.len() - 1]);
-        let siblings = || children(&all, boxes[depth.saturating_sub(1)]).filter(|_| depth > 0);
+        let siblings = || children(all, boxes[depth.saturating_sub(1)]).filter(|_| depth > 0);
         let (kept, next) = match key {
             KeyCode::Up | KeyCode::Char('k') => (depth.max(1), None),
             KeyCode::Down | KeyCode::Char('j') => {
-                (depth + 1, children(&all, here).max_by_key(|it| it.weight))
+                (depth + 1, children(all, here).max_by_key(|it| it.weight))
             }
             KeyCode::Left | KeyCode::Char('h') => {
                 (depth, siblings().filter(|it| it.start < here.start).last().or(Some(here)))
@@ -65,9 +66,9 @@ impl Place {
     }
 
     /// Returns a line about the selected box.
-    pub fn draw(&self, view: &View, search: &str, area: Rect, buffer: &mut Buffer) -> String {
-        let (all, search) = (Vec::from_iter(Layout::of(view).boxes()), search.to_lowercase());
-        let boxes = self.follow(&all, view);
+    pub fn draw(&self, model: &Model, search: &str, area: Rect, buffer: &mut Buffer) -> String {
+        let (all, view, search) = (model.boxes(), &model.view, search.to_lowercase());
+        let boxes = self.follow(all, view);
         let (zoomed, selected) = (boxes[self.zoom.min(boxes.len() - 1)], boxes[boxes.len() - 1]);
         let name = |it: &Placed| it.frame.map_or("all".into(), |id| view.frames[id].folded());
         let top = (selected.depth + 1).saturating_sub(area.height.into()).max(zoomed.depth);
@@ -110,7 +111,7 @@ impl Place {
         }
         format!(
             "{} {}",
-            percent(ratio(selected.weight, view.total()).unwrap_or(0.0)),
+            percent(ratio(selected.weight, model.total).unwrap_or(0.0)),
             name(selected)
         )
     }

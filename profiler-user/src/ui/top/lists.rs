@@ -1,130 +1,162 @@
 //! The rows of each tab.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
 
 use super::Tab;
-use crate::profile::summary::{Summary, ratio};
-use crate::profile::text::{count, percent, printable};
-use crate::profile::view::{self, Mode, View, costs};
-use crate::profile::{Profile, Row};
+use super::model::{Model, Name};
+use crate::profile::summary::ratio;
+use crate::profile::text::percent;
+use crate::profile::view::Mode;
+use crate::profile::{Id, Profile};
 
 const PLAIN_FUNCTIONS: usize = 20;
 const PLAIN_OWNERS: usize = 5;
 
-#[derive(Clone)]
+#[derive(Clone, Copy)]
 pub struct Item {
     /// `caller` or `callee`, beside a function that was drilled into.
     pub role: &'static str,
-    pub name: String,
+    pub name: Id<Name>,
     /// Own and total time; for a container or a process, time in the kernel and total time.
     pub weights: [u64; 2],
 }
 
-pub fn functions(view: &View, by_total: bool) -> Vec<Item> {
-    let mut items = Vec::from_iter(costs(view).into_iter().map(|it| Item {
-        role: "",
-        name: it.name,
-        weights: [it.own, it.total],
-    }));
-    items.sort_by_key(|item| Reverse(item.weights[usize::from(by_total)]));
-    items
-}
+/// Two weights for each of the model's names.
+struct Tally(Vec<[u64; 2]>);
 
-fn sorted(role: &'static str, weights: BTreeMap<String, [u64; 2]>) -> Vec<Item> {
-    let mut items =
-        Vec::from_iter(weights.into_iter().map(|(name, weights)| Item { role, name, weights }));
-    items.sort_by_key(|item| Reverse(item.weights[1]));
-    items
-}
-
-/// Who calls a function, and whom it calls, with the time spent through that very call.
-pub fn neighbours(view: &View, function: &str) -> Vec<Item> {
-    let names = Vec::from_iter(view.frames.iter().map(|it| it.is_code().then(|| it.folded())));
-    let [mut callers, mut callees] = [BTreeMap::new(), BTreeMap::new()];
-    for (frames, weight) in &view.stacks {
-        let stack = Vec::from_iter(frames.iter().filter_map(|id| names[id.index()].as_deref()));
-        let add = |to: &mut BTreeMap<String, [u64; 2]>, name: &str, is_own: bool| {
-            let [own, total] = to.entry(name.into()).or_default();
-            (*own, *total) = (*own + weight * u64::from(is_own), *total + weight);
-        };
-        // In a recursion, the outermost call has the caller and the innermost the callee.
-        if let Some(at) = stack.iter().position(|name| *name == function).filter(|at| *at > 0) {
-            add(&mut callers, stack[at - 1], stack.last() == Some(&function));
-        }
-        if let Some(at) =
-            stack.iter().rposition(|name| *name == function).filter(|at| at + 1 < stack.len())
-        {
-            add(&mut callees, stack[at + 1], at + 2 == stack.len());
-        }
+impl Tally {
+    fn new(model: &Model) -> Self {
+        Self(vec![[0; 2]; model.names.len()])
     }
-    [sorted("caller", callers), sorted("callee", callees)].concat()
+
+    /// To the total, and if `counts_first`, to the first weight too.
+    fn add(&mut self, name: Id<Name>, weight: u64, counts_first: bool) {
+        let [first, total] = &mut self.0[name.index()];
+        (*first, *total) = (*first + weight * u64::from(counts_first), *total + weight);
+    }
+
+    /// The largest `order` first, and then by name.
+    fn sorted(
+        self,
+        model: &Model,
+        role: &'static str,
+        order: impl Fn([u64; 2]) -> [u64; 2],
+    ) -> Vec<Item> {
+        let used = model.names.with_ids().zip(&self.0).filter(|(_, weights)| weights[1] > 0);
+        let mut keys = Vec::from_iter(
+            used.map(|((id, name), weights)| (Reverse(order(*weights)), name.rank, id)),
+        );
+        keys.sort_unstable_by_key(|(weights, rank, _)| (*weights, *rank));
+        keys.into_iter()
+            .map(|(.., name)| Item { role, name, weights: self.0[name.index()] })
+            .collect()
+    }
 }
 
-/// An interrupt's work is not that of the task that it landed on.
-pub(super) fn owner(profile: &Profile, row: &Row, tab: Tab) -> String {
-    let task = &profile.tasks[row.task];
-    let container = task.container.as_ref().map(|it| it.label());
-    printable(&match (profile.stacks[row.stack].interrupt, tab) {
-        (Some(_), _) => "[interrupts]".into(),
-        (None, Tab::Containers) => container.unwrap_or("[host]".into()),
-        (None, _) => format!(
-            "{} ({}){}",
-            task.process,
-            task.pid,
-            container.map_or(String::new(), |it| format!(" in {it}"))
-        ),
+fn by_total([_, total]: [u64; 2]) -> [u64; 2] {
+    [total, 0]
+}
+
+/// Each stack that is shown: its functions, innermost first, and its weight.
+fn stacks(
+    model: &Model,
+) -> impl Iterator<Item = (impl DoubleEndedIterator<Item = Id<Name>> + Clone, u64)> {
+    let shown = model.view.stacks.iter().filter(|(_, weight)| *weight > 0);
+    shown.map(|(frames, weight)| {
+        (frames.iter().rev().filter_map(|id| model.functions[id.index()]), *weight)
     })
 }
 
-pub(super) fn owners(profile: &Profile, tab: Tab) -> Vec<Item> {
-    let mut weights = BTreeMap::<_, [u64; 2]>::new();
-    for row in profile.rows.iter().filter(|row| profile.weight(row) > 0) {
-        let [kernel, total] = weights.entry(owner(profile, row, tab)).or_default();
-        *kernel += if Mode::of(&profile.stacks[row.stack]) == Mode::User {
-            0
-        } else {
-            profile.weight(row)
-        };
-        *total += profile.weight(row);
+pub fn functions(model: &Model, is_by_total: bool) -> Vec<Item> {
+    let (mut tally, mut last_seen_in) = (Tally::new(model), vec![u32::MAX; model.names.len()]);
+    for ((functions, weight), number) in stacks(model).zip(0..) {
+        for (depth, function) in functions.enumerate() {
+            // Recursion counts once.
+            if std::mem::replace(&mut last_seen_in[function.index()], number) != number {
+                tally.add(function, weight, depth == 0);
+            }
+        }
     }
-    sorted("", weights)
+    tally.sorted(model, "", |[own, total]| if is_by_total { [total, own] } else { [own, total] })
 }
 
-pub fn heading(profile: &Profile, summary: &Summary) -> String {
-    let recording = &profile.recording;
-    let lost = if summary.lost_samples > 0 {
-        format!(", {} lost", count(summary.lost_samples))
-    } else {
-        String::new()
-    };
-    printable(&format!(
-        "{}, {} samples{lost}: {}",
-        recording.describe_sampling(),
-        count(summary.samples),
-        recording.target
-    ))
+/// Who calls a function, and whom it calls, with the time spent through that very call.
+pub fn neighbours(model: &Model, function: &str) -> Vec<Item> {
+    let Some(function) = model.find(function) else { return Vec::new() };
+    let (mut callers, mut callees) = (Tally::new(model), Tally::new(model));
+    for (stack, weight) in stacks(model) {
+        // In a recursion, the innermost call has the callee and the outermost the caller.
+        let Some(depth) = stack.clone().position(|name| name == function) else { continue };
+        if let Some(callee) = stack.clone().take(depth).last() {
+            callees.add(callee, weight, depth == 1);
+        }
+        if let Some(caller) = stack.rev().take_while(|name| *name != function).last() {
+            callers.add(caller, weight, depth == 0);
+        }
+    }
+    [callers.sorted(model, "caller", by_total), callees.sorted(model, "callee", by_total)].concat()
+}
+
+pub(super) fn owners(model: &Model, tab: Tab) -> Vec<Item> {
+    let mut tally = Tally::new(model);
+    for row in model.rows.iter().filter(|row| row.is_shown) {
+        tally.add(row.owner(tab), row.weight, row.mode != Mode::User);
+    }
+    tally.sorted(model, "", by_total)
 }
 
 /// What is printed where there is no terminal.
-pub fn plain_tables(profile: &Profile) -> String {
-    let (summary, view) = (Summary::of(profile), View::of(profile, &view::Options::default()));
-    let modes = summary
-        .shares
-        .named()
+pub fn plain_tables(profile: Profile) -> String {
+    let model = Model::new(profile);
+    let modes = (model.shares.named())
         .map(|(mode, share)| format!("{mode} {}", share.map_or("unseen".into(), percent)));
-    let mut text = format!("{}\n{}\n", heading(profile, &summary), modes.join(", "));
+    let mut text = format!("{}\n{}\n", model.heading, modes.join(", "));
     for ([first, name], items, rows) in [
-        (["own", "function"], functions(&view, false), PLAIN_FUNCTIONS),
-        (["kernel", "container"], owners(profile, Tab::Containers), PLAIN_OWNERS),
-        (["kernel", "process"], owners(profile, Tab::Processes), PLAIN_OWNERS),
+        (["own", "function"], functions(&model, false), PLAIN_FUNCTIONS),
+        (["kernel", "container"], owners(&model, Tab::Containers), PLAIN_OWNERS),
+        (["kernel", "process"], owners(&model, Tab::Processes), PLAIN_OWNERS),
     ] {
         text += &format!("\n{first:>7} {:>7}  {name}\n", "total");
         for item in items.iter().take(rows) {
             let [first, total] =
-                item.weights.map(|it| percent(ratio(it, view.total()).unwrap_or(0.0)));
-            text += &format!("{first:>7} {total:>7}  {}\n", item.name);
+                item.weights.map(|it| percent(ratio(it, model.total).unwrap_or(0.0)));
+            text += &format!("{first:>7} {total:>7}  {}\n", model.names[item.name].text);
         }
     }
     text + "\n"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::profile::example;
+    use crate::profile::view::{View, costs};
+
+    fn said(model: &Model, items: Vec<Item>) -> Vec<(String, [u64; 2])> {
+        let label =
+            |item: &Item| [item.role, &model.names[item.name].text].join(" ").trim().to_owned();
+        items.iter().map(|item| (label(item), item.weights)).collect()
+    }
+
+    #[test]
+    fn the_functions_of_what_is_shown_are_those_of_the_report() {
+        let mut model = Model::new(example::mixed());
+        for owner in
+            [None, Some((Tab::Containers, "shop".into())), Some((Tab::Containers, "[host]".into()))]
+        {
+            model.show_only(owner.as_ref());
+            let report = costs(&View::of(&model.shown(), &Default::default()));
+            assert!(!report.is_empty());
+            let report = Vec::from_iter(report.into_iter().map(|it| (it.name, [it.own, it.total])));
+            assert_eq!(said(&model, functions(&model, false)), report);
+        }
+    }
+
+    #[test]
+    fn a_recursion_has_its_outermost_caller_and_its_innermost_callee() {
+        let model =
+            Model::new(example::profile(&[("p;main;walk;walk", 3), ("p;main;walk;walk;visit", 4)]));
+        let expected = [("caller main".into(), [3, 7]), ("callee visit".into(), [4, 4])];
+        assert_eq!(said(&model, neighbours(&model, "walk")), expected);
+    }
 }

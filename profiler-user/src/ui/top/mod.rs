@@ -3,16 +3,16 @@
 mod draw;
 mod flame;
 mod lists;
+mod model;
 pub mod terminal;
 
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
-use ratatui::widgets::TableState;
 
 pub use lists::plain_tables;
 
-use crate::profile::view::{self, View};
-use crate::profile::{Profile, merge};
+use crate::profile::Profile;
 use lists::Item;
+use model::Model;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Tab {
@@ -39,16 +39,17 @@ pub enum Wish {
 pub struct Screen {
     /// The newest profile, which waits here while the screen is paused.
     newer: Option<Profile>,
-    whole: Profile,
-    /// What is left of it for the container or process that was entered, and its view.
-    pub shown: Profile,
-    view: View,
+    model: Model,
     entered: Option<(Tab, String)>,
     /// The functions that were drilled into, the last being the one on screen.
     trail: Vec<String>,
     tab: Tab,
+    /// The tab's rows, and those of them that match the search.
+    all_items: Vec<Item>,
     items: Vec<Item>,
-    table: TableState,
+    /// Indices of `items`: the selected one, and the first on screen.
+    cursor: usize,
+    first_visible: usize,
     flame: flame::Place,
     search: String,
     is_typing: bool,
@@ -62,14 +63,14 @@ impl Screen {
     pub fn new(profile: Profile) -> Self {
         let mut screen = Self {
             newer: None,
-            view: View::of(&Profile::default(), &view::Options::default()),
-            whole: profile,
-            shown: Profile::default(),
+            model: Model::new(profile),
             entered: None,
             trail: Vec::new(),
             tab: Tab::Functions,
+            all_items: Vec::new(),
             items: Vec::new(),
-            table: TableState::default().with_selected(0),
+            cursor: 0,
+            first_visible: 0,
             flame: flame::Place::default(),
             search: String::new(),
             is_typing: false,
@@ -78,7 +79,7 @@ impl Screen {
             shows_help: false,
             message: String::new(),
         };
-        screen.narrow();
+        screen.list();
         screen
     }
 
@@ -87,55 +88,59 @@ impl Screen {
         if self.is_paused {
             return self.newer = Some(profile);
         }
-        let selected = self.selected().filter(|_| self.table.selected() != Some(0)).cloned();
-        self.whole = profile;
-        self.narrow();
-        let is_same = |it: &Item| {
-            selected.as_ref().is_some_and(|old| (old.role, &old.name) == (it.role, &it.name))
-        };
-        self.table.select(self.items.iter().position(is_same).or(self.table.selected()));
-    }
-
-    fn selected(&self) -> Option<&Item> {
-        self.items.get(self.table.selected()?)
-    }
-
-    fn narrow(&mut self) {
-        let is_in = |row: &_| {
-            self.entered
-                .as_ref()
-                .is_none_or(|(tab, name)| lists::owner(&self.whole, row, *tab) == *name)
-        };
-        self.shown = merge::keep(&self.whole, is_in);
-        self.view = View::of(&self.shown, &view::Options::default());
+        let selected = self.selected().filter(|_| self.cursor > 0);
+        self.model = Model::new(profile);
+        self.model.show_only(self.entered.as_ref());
         self.list();
+        let selected = selected.and_then(|(role, name)| Some((role, self.model.find(&name)?)));
+        let moved_to = self.items.iter().position(|item| Some((item.role, item.name)) == selected);
+        self.cursor = moved_to.unwrap_or(self.cursor).min(self.items.len().saturating_sub(1));
+    }
+
+    /// What is left of the profile for the container or process that was entered.
+    pub fn shown(&self) -> Profile {
+        self.model.shown()
+    }
+
+    /// The selected row's role and name.
+    fn selected(&self) -> Option<(&'static str, String)> {
+        self.items
+            .get(self.cursor)
+            .map(|item| (item.role, self.model.names[item.name].text.clone()))
     }
 
     fn list(&mut self) {
-        self.items = match (self.tab, self.trail.last()) {
+        self.all_items = match (self.tab, self.trail.last()) {
             (Tab::Flame, _) => Vec::new(),
-            (Tab::Functions, None) => lists::functions(&self.view, self.by_total),
-            (Tab::Functions, Some(function)) => lists::neighbours(&self.view, function),
-            (tab, _) => lists::owners(&self.shown, tab),
+            (Tab::Functions, None) => lists::functions(&self.model, self.by_total),
+            (Tab::Functions, Some(function)) => lists::neighbours(&self.model, function),
+            (tab, _) => lists::owners(&self.model, tab),
         };
+        self.apply_search();
+    }
+
+    fn apply_search(&mut self) {
         let search = self.search.to_lowercase();
-        self.items.retain(|item| item.name.to_lowercase().contains(&search));
+        let matches = |item: &&Item| {
+            search.is_empty() || self.model.names[item.name].lowercase.contains(&search)
+        };
+        self.items = self.all_items.iter().filter(matches).copied().collect();
     }
 
     fn open(&mut self, tab: Tab) {
-        (self.tab, self.table) = (tab, TableState::default().with_selected(0));
+        (self.tab, self.cursor) = (tab, 0);
         self.list();
     }
 
     fn enter(&mut self) {
-        let Some(name) = self.selected().map(|item| item.name.clone()) else { return };
+        let Some((_, name)) = self.selected() else { return };
         self.search.clear();
         if self.tab == Tab::Functions {
             self.trail.push(name);
         } else {
             (self.entered, self.trail, self.flame) =
                 (Some((self.tab, name)), Vec::new(), flame::Place::default());
-            self.narrow();
+            self.model.show_only(self.entered.as_ref());
         }
         self.open(Tab::Functions);
     }
@@ -146,7 +151,7 @@ impl Screen {
             || self.tab == Tab::Flame && self.flame.zoom_out()
             || self.tab == Tab::Functions && self.trail.pop().is_some();
         if !went && self.entered.take().is_some() {
-            self.narrow();
+            self.model.show_only(None);
         }
         self.open(self.tab);
     }
@@ -159,13 +164,14 @@ impl Screen {
             KeyCode::Enter => self.is_typing = false,
             _ => {}
         }
-        self.open(self.tab);
+        self.cursor = 0;
+        self.apply_search();
     }
 
     pub fn press(&mut self, key: KeyEvent) -> Option<Wish> {
         self.message.clear();
-        let (at, last) = (self.table.selected().unwrap_or(0), self.items.len().saturating_sub(1));
-        let mut go = |to: usize| self.table.select(Some(to.min(last)));
+        let (at, last) = (self.cursor, self.items.len().saturating_sub(1));
+        let mut go = |to: usize| self.cursor = to.min(last);
         match key.code {
             KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => {
                 return Some(Wish::Quit);
@@ -193,7 +199,7 @@ impl Screen {
                 self.open(TABS[(self.tab as usize + TABS.len() - 1) % TABS.len()].0)
             }
             KeyCode::Esc | KeyCode::Backspace => self.back(),
-            code if self.tab == Tab::Flame => self.flame.press(code, &self.view),
+            code if self.tab == Tab::Flame => self.flame.press(code, &self.model),
             KeyCode::Up | KeyCode::Char('k') => go(at.saturating_sub(1)),
             KeyCode::Down | KeyCode::Char('j') => go(at + 1),
             KeyCode::PageUp => go(at.saturating_sub(20)),

@@ -8,6 +8,8 @@ use ratatui::crossterm::{cursor, execute, terminal};
 use tokio::sync::mpsc;
 
 use super::Screen;
+use crate::os::limits::Limit;
+use crate::os::threads;
 
 pub struct Terminal(std::mem::ManuallyDrop<DefaultTerminal>);
 
@@ -54,10 +56,10 @@ impl Drop for Terminal {
 }
 
 /// Keys and changes of size. It ends if the terminal does.
-pub fn events() -> mpsc::Receiver<Event> {
+pub fn events() -> Result<mpsc::Receiver<Event>, Limit> {
     let (sender, events) = mpsc::channel(64);
-    std::thread::spawn(move || {
+    let thread = threads::spawn("keys", move || {
         while event::read().is_ok_and(|event| sender.blocking_send(event).is_ok()) {}
     });
-    events
+    thread.map(|_| events).or(Err(Limit::Processes))
 }

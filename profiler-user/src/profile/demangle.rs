@@ -2,7 +2,7 @@
 
 use cpp_demangle::{DemangleOptions, Symbol};
 
-use crate::profile::text::MAX_NAME_BYTES;
+use super::text::MAX_NAME_BYTES;
 
 /// A name longer than this loses its type arguments.
 const READABLE_BYTES: usize = 60;

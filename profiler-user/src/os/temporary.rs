@@ -8,14 +8,14 @@ use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, linkat, openat, renameat, unlinkat};
 
-pub struct Draft<'a> {
+pub struct TemporaryFile<'a> {
     pub file: File,
     folder: &'a OwnedFd,
     random_name: String,
     has_name: bool,
 }
 
-impl<'a> Draft<'a> {
+impl<'a> TemporaryFile<'a> {
     pub fn create(folder: &'a OwnedFd, mode: u32) -> io::Result<Self> {
         let mut random = [0; 8];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::INSECURE)?;
@@ -48,7 +48,7 @@ impl<'a> Draft<'a> {
     }
 }
 
-impl Drop for Draft<'_> {
+impl Drop for TemporaryFile<'_> {
     fn drop(&mut self) {
         if self.has_name {
             let _ = unlinkat(self.folder, &self.random_name, AtFlags::empty());

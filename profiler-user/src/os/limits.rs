@@ -1,0 +1,76 @@
+//! Tells when a failure is that of a resource limit, and names the limit.
+
+use std::io;
+
+use rustix::process::{Resource, getrlimit};
+
+use crate::profile::Unnamed;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Limit {
+    OpenFiles,
+    /// Threads count too.
+    Processes,
+}
+
+impl Limit {
+    /// The limit behind an error from making a descriptor, a thread or a process.
+    pub fn behind(error: &io::Error) -> Option<Self> {
+        match error.raw_os_error()? {
+            libc::EMFILE | libc::ENFILE => Some(Self::OpenFiles),
+            libc::EAGAIN => Some(Self::Processes),
+            _ => None,
+        }
+    }
+}
+
+impl std::error::Error for Limit {}
+
+impl std::fmt::Display for Limit {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        let (what, resource, option, other) = match self {
+            Self::OpenFiles => ("open files", Resource::Nofile, "-n", ""),
+            Self::Processes => {
+                ("processes and threads", Resource::Nproc, "-u", ", or the cgroup's pids.max")
+            }
+        };
+        let value = getrlimit(resource).current.map_or("unlimited".into(), |it| it.to_string());
+        write!(f, "too many {what}: `ulimit {option}` is {value}\n  raise that{other}")
+    }
+}
+
+/// Fails unless there are enough descriptors left to set a recording up on one CPU.
+pub fn check_open_files() -> Result<(), Limit> {
+    const NEEDED: usize = 40;
+    let copy = |_| rustix::io::fcntl_dupfd_cloexec(io::stderr(), 0);
+    match (0..NEEDED).map(copy).collect::<Result<Vec<_>, _>>() {
+        Err(rustix::io::Errno::MFILE) => Err(Limit::OpenFiles),
+        _ => Ok(()),
+    }
+}
+
+/// Puts the limit in the place of an error that it caused. Libraries often keep only an error's words.
+pub fn explain(error: anyhow::Error) -> anyhow::Error {
+    let (words, cause) = (format!("{error:#}"), format!("(os error {})", libc::EMFILE));
+    if words.contains(&cause) { anyhow::anyhow!(Limit::OpenFiles) } else { error }
+}
+
+/// Why a file's addresses have no names, given the error from opening it or starting its worker.
+pub fn reason_for(error: impl Into<io::Error>) -> Unnamed {
+    let error = error.into();
+    match (Limit::behind(&error), error.kind()) {
+        (Some(Limit::OpenFiles), _) => Unnamed::OpenFileLimit,
+        (Some(Limit::Processes), _) => Unnamed::ProcessLimit,
+        (_, io::ErrorKind::PermissionDenied) => Unnamed::Denied,
+        (_, io::ErrorKind::NotFound) => Unnamed::FileGone,
+        _ => Unnamed::FileUnreadable,
+    }
+}
+
+/// The most memory that this process could get, in bytes.
+pub fn memory_bytes() -> u64 {
+    let machine = rustix::system::sysinfo();
+    let machine = machine.totalram.saturating_mul(machine.mem_unit.into());
+    let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
+    limits.into_iter().flatten().fold(machine, u64::min)
+}

@@ -1,0 +1,122 @@
+//! Opens the files that may hold a binary's names. The worker that wants them is not trusted, so it
+//! gets only ELF files, from the binary's root and from the folders of debug files.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
+use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+
+use serde::{Deserialize, Serialize};
+
+use crate::os::files::{Root, locate_as_user, open_for_owner, open_regular, path_of};
+use crate::os::limits::reason_for;
+use crate::process;
+use crate::profile::Unnamed;
+
+pub const SYSTEM_FOLDER: &str = "/usr/lib/debug";
+/// How much of one `--debug-dir` is searched for files that are not under a name that we can guess.
+const MAX_LISTED_ENTRIES: usize = 20_000;
+
+#[derive(Serialize, Deserialize)]
+pub enum Wanted {
+    /// The mapped file itself.
+    Binary,
+    /// A path as the binary's process would find it.
+    InRoot(OsString),
+    /// A relative path under our own [`SYSTEM_FOLDER`].
+    InSystemFolder(OsString),
+    /// A relative path under one of the user's folders.
+    InFolder { folder: usize, path: OsString },
+    /// One of the files under such a folder, by its number. Past the last, the error is `FileGone`.
+    Listed { folder: usize, number: usize },
+}
+
+/// The folders that the user gave, each with its files once they have been listed.
+pub struct Folders(Vec<(PathBuf, OnceLock<Vec<PathBuf>>)>);
+
+/// What may be opened for one binary.
+pub struct Candidates {
+    pub binary: Option<Arc<process::File>>,
+    pub root: Option<Arc<Root>>,
+    pub folders: Arc<Folders>,
+}
+
+impl Folders {
+    pub fn new(folders: impl IntoIterator<Item = PathBuf>) -> Arc<Self> {
+        Arc::new(Self(folders.into_iter().map(|folder| (folder, OnceLock::new())).collect()))
+    }
+
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+}
+
+impl Candidates {
+    pub fn open(&self, wanted: Wanted) -> Result<File, Unnamed> {
+        let folder = |index: usize| self.folders.0.get(index).ok_or(Unnamed::FileGone);
+        let file = match wanted {
+            Wanted::Binary => self.binary.as_ref().ok_or(Unnamed::FileGone)?.open()?,
+            Wanted::InRoot(path) => {
+                let root = self.root.as_ref().ok_or(Unnamed::FileGone)?;
+                let owner = self.binary.as_ref().and_then(|binary| Some(binary.status()?.stx_uid));
+                open_for_owner(|| root.locate(path.as_ref()), owner.as_slice())
+                    .map_err(reason_for)?
+            }
+            Wanted::InSystemFolder(path) => open_under(SYSTEM_FOLDER.as_ref(), path.as_ref())?,
+            Wanted::InFolder { folder: index, path } => {
+                open_under(&folder(index)?.0, path.as_ref())?
+            }
+            Wanted::Listed { folder: index, number } => {
+                let (top, listed) = folder(index)?;
+                let path = listed.get_or_init(|| list(top)).get(number).ok_or(Unnamed::FileGone)?;
+                open_under(top, path).or(Err(Unnamed::FileUnreadable))?
+            }
+        };
+        let mut magic = [0; 4];
+        let is_elf = file.read_exact_at(&mut magic, 0).is_ok() && magic == object::elf::ELFMAG;
+        if is_elf { Ok(file) } else { Err(Unnamed::FileUnreadable) }
+    }
+}
+
+fn open_under(folder: &Path, path: &Path) -> Result<File, Unnamed> {
+    if !path.components().all(|part| matches!(part, Component::Normal(_))) {
+        return Err(Unnamed::Denied);
+    }
+    let located = locate_as_user(folder.join(path)).map_err(reason_for)?;
+    open_regular(located.as_fd()).map_err(reason_for)
+}
+
+/// The relative paths of all but the folders under `top`.
+fn list(top: &Path) -> Vec<PathBuf> {
+    let (mut files, mut folders, mut seen) = (Vec::new(), vec![PathBuf::new()], 0);
+    while let Some(folder) = folders.pop() {
+        let Ok(located) = locate_as_user(top.join(&folder)) else { continue };
+        let entries = std::fs::read_dir(path_of(&located)).into_iter().flatten().flatten();
+        for entry in entries.take(MAX_LISTED_ENTRIES - seen) {
+            seen += 1;
+            let is_folder = entry.file_type().is_ok_and(|kind| kind.is_dir());
+            if is_folder { &mut folders } else { &mut files }.push(folder.join(entry.file_name()));
+        }
+    }
+    files
+}
+
+#[test]
+fn a_worker_gets_only_elf_files_and_none_from_outside_its_folders() {
+    let top = tempfile::tempdir().unwrap();
+    let path = |name| top.path().join(name);
+    std::fs::create_dir(path("debug")).unwrap();
+    for (name, bytes) in
+        [("debug/elf", "\x7fELF"), ("debug/text", "secret"), ("outside", "\x7fELF")]
+    {
+        std::fs::write(path(name), bytes).unwrap();
+    }
+    let candidates =
+        Candidates { binary: None, root: None, folders: Folders::new([path("debug")]) };
+    let opens =
+        |path: PathBuf| candidates.open(Wanted::InFolder { folder: 0, path: path.into() }).is_ok();
+    let paths = ["elf".into(), "text".into(), "../outside".into(), path("outside")];
+    assert_eq!(paths.map(opens), [true, false, false, false]);
+}

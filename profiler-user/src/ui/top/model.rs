@@ -1,0 +1,150 @@
+//! A profile, indexed once so that no key has to go over its names again.
+
+use std::cell::OnceCell;
+
+use indexmap::IndexSet;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::Tab;
+use crate::profile::flame::{Layout, Placed};
+use crate::profile::summary::Shares;
+use crate::profile::text::{count, printable};
+use crate::profile::view::{Mode, Options, View};
+use crate::profile::{Id, Interner, List, Profile, Row, Task, merge};
+
+/// That of a function, a container or a process.
+pub struct Name {
+    pub text: String,
+    pub lowercase: String,
+    /// Its place in alphabetical order.
+    pub rank: u32,
+}
+
+/// What the screen needs of one of the profile's rows.
+pub struct IndexedRow {
+    /// An index into the view's stacks.
+    stack: Option<u32>,
+    /// Its container, and its process.
+    owners: [Id<Name>; 2],
+    pub mode: Mode,
+    pub weight: u64,
+    pub is_shown: bool,
+}
+
+pub struct Model {
+    pub profile: Profile,
+    pub names: List<Name>,
+    /// For each of the view's frames that is code.
+    pub functions: Vec<Option<Id<Name>>>,
+    pub rows: Vec<IndexedRow>,
+    /// Its stacks have the weights of the rows that are shown, and so may have none.
+    pub view: View,
+    pub total: u64,
+    pub heading: String,
+    pub shares: Shares,
+    frame_ranks: Vec<u32>,
+    boxes: OnceCell<Vec<Placed>>,
+}
+
+impl IndexedRow {
+    pub fn owner(&self, tab: Tab) -> Id<Name> {
+        self.owners[usize::from(tab != Tab::Containers)]
+    }
+}
+
+/// `None` stands for an interrupt, whose work is not that of the task that it landed on.
+fn owners(task: Option<&Task>) -> [String; 2] {
+    let Some(task) = task else { return ["[interrupts]"; 2].map(String::from) };
+    let container = task.container.as_ref().map(|it| it.label());
+    let within = container.as_ref().map_or(String::new(), |label| format!(" in {label}"));
+    [container.unwrap_or("[host]".into()), format!("{} ({}){within}", task.process, task.pid)]
+        .map(|it| printable(&it))
+}
+
+impl Model {
+    pub fn new(profile: Profile) -> Self {
+        let (frames, shown) = View::by_row(&profile, &Options::default());
+        let mut texts = Interner::default();
+        let mut name = |text: String| Id::<Name>::at(texts.intern(text).index());
+        let functions = frames.iter().map(|it| it.is_code().then(|| name(it.folded()))).collect();
+        let (mut stacks, mut by_task) =
+            (IndexSet::<_, FxBuildHasher>::default(), FxHashMap::default());
+        let index = |(row, frames): (&Row, Option<_>)| {
+            let stack = &profile.stacks[row.stack];
+            let task = Some(row.task).filter(|_| stack.interrupt.is_none());
+            IndexedRow {
+                stack: frames.map(|frames| stacks.insert_full(frames).0 as u32),
+                owners: *by_task
+                    .entry(task)
+                    .or_insert_with(|| owners(task.map(|id| &profile.tasks[id])).map(&mut name)),
+                mode: Mode::of(stack),
+                weight: profile.weight(row),
+                is_shown: true,
+            }
+        };
+        let rows = profile.rows.iter().zip(shown).map(index).collect();
+        let view = View {
+            frames,
+            stacks: stacks.iter().map(|frames| (frames.to_vec(), 0)).collect(),
+            reverse: false,
+        };
+        let texts = texts.into_list();
+        let ranks = texts.ranks(String::as_str);
+        let name =
+            |(text, rank): (String, u32)| Name { lowercase: text.to_lowercase(), text, rank };
+        let mut model = Self {
+            names: texts.into_iter().zip(ranks).map(name).collect(),
+            functions,
+            rows,
+            frame_ranks: Layout::ranks(&view),
+            view,
+            total: 0,
+            heading: String::new(),
+            shares: Shares::of(&profile.recording, [0; 4]),
+            boxes: OnceCell::new(),
+            profile,
+        };
+        model.show_only(None);
+        model
+    }
+
+    pub fn find(&self, text: &str) -> Option<Id<Name>> {
+        self.names.with_ids().find(|(_, name)| name.text == text).map(|(id, _)| id)
+    }
+
+    /// Shows the rows of one container or process, or else all.
+    pub fn show_only(&mut self, owner: Option<&(Tab, String)>) {
+        let owner = owner.map(|(tab, text)| (*tab, self.find(text)));
+        let (mut modes, mut samples) = ([0; 4], 0);
+        self.view.stacks.iter_mut().for_each(|(_, weight)| *weight = 0);
+        for (row, stored) in self.rows.iter_mut().zip(&self.profile.rows) {
+            row.is_shown = owner.is_none_or(|(tab, name)| Some(row.owner(tab)) == name);
+            if row.is_shown {
+                modes[row.mode as usize] += row.weight;
+                samples += stored.samples;
+                row.stack
+                    .iter()
+                    .for_each(|stack| self.view.stacks[*stack as usize].1 += row.weight);
+            }
+        }
+        let recording = &self.profile.recording;
+        let lost = Some(recording.lost_samples).filter(|lost| *lost > 0);
+        let lost = lost.map_or(String::new(), |lost| format!(", {} lost", count(lost)));
+        let (sampling, samples) = (recording.describe_sampling(), count(samples));
+        self.heading =
+            printable(&format!("{sampling}, {samples} samples{lost}: {}", recording.target));
+        (self.total, self.shares, self.boxes) =
+            (self.view.total(), Shares::of(recording, modes), OnceCell::new());
+    }
+
+    /// The flame graph's, with its root first.
+    pub fn boxes(&self) -> &[Placed] {
+        self.boxes
+            .get_or_init(|| Layout::with_ranks(&self.view, &self.frame_ranks).boxes().collect())
+    }
+
+    pub fn shown(&self) -> Profile {
+        let mut rows = self.rows.iter();
+        merge::keep(&self.profile, |_| rows.next().is_some_and(|row| row.is_shown))
+    }
+}

@@ -1,0 +1,53 @@
+//! Finds the system call with which glibc starts a thread. Both threads come back from it at one
+//! address and on different stacks, which call frame information cannot say. On x86-64 glibc ends its
+//! information just before the call, and on arm64 it describes only the parent.
+
+use std::ops::Range;
+
+use profiler_ebpf::unwind::{Rule, base};
+
+use super::{IS_ARM, JUST_CALLED};
+
+/// The operand is where `pt_regs` has the call's result: `x0`, or `rax`.
+pub const RULE: Rule =
+    Rule { base: base::CLONE, operand: if IS_ARM { 0 } else { 10 }, ..JUST_CALLED };
+
+/// No range is longer.
+pub const MAX_BYTES: u64 = 16;
+
+/// The offsets in `code` from each such call up to where the two threads part.
+pub fn find(code: &[u8]) -> Vec<Range<usize>> {
+    if IS_ARM { arm64(code) } else { x86_64(code) }
+}
+
+fn x86_64(code: &[u8]) -> Vec<Range<usize>> {
+    // `syscall; test %rax, %rax`, then a short or a long `jl`, and `je` over a `ret`.
+    const CALL: [u8; 5] = [0x0f, 0x05, 0x48, 0x85, 0xc0];
+    let extent = |start: usize| match code[start + CALL.len()..] {
+        [0x7c, _, 0x74, 0x01, 0xc3, ..] => Some(start..start + CALL.len() + 5),
+        [0x0f, 0x8c, _, _, _, _, 0x74, 0x01, 0xc3, ..] => Some(start..start + CALL.len() + 9),
+        _ => None,
+    };
+    memchr::memmem::find_iter(code, &CALL).filter_map(extent).collect()
+}
+
+fn arm64(code: &[u8]) -> Vec<Range<usize>> {
+    // `svc 0; cmp x0, #0`, after `mov x8, #220` or `#435`, and before a `b.eq`.
+    const CALL: [u8; 8] = [0x01, 0, 0, 0xd4, 0x1f, 0, 0, 0xf1];
+    let word = |at: usize| Some(u32::from_le_bytes(*code.get(at..)?.first_chunk()?));
+    let extent = |start: usize| {
+        let is_clone = [0xd280_1b88, 0xd280_3668].contains(&word(start.checked_sub(4)?)?);
+        (is_clone && word(start + 8)? & 0xff00_001f == 0x5400_0000).then_some(start..start + 12)
+    };
+    memchr::memmem::find_iter(code, &CALL).filter_map(extent).collect()
+}
+
+#[test]
+fn the_call_is_found_on_both_architectures_and_other_calls_are_not() {
+    let clone3 = b"\xb8\xb3\x01\0\0\x0f\x05\x48\x85\xc0\x7c\x18\x74\x01\xc3\x31\xed";
+    assert_eq!(x86_64(clone3).pop(), Some(5..15));
+    assert!(x86_64(&clone3[..14]).is_empty());
+    let words = |first: u32| [first, 0xd400_0001, 0xf100_001f, 0x5400_0060].map(u32::to_le_bytes);
+    assert_eq!(arm64(words(0xd280_1b88).as_flattened()).pop(), Some(4..16));
+    assert!(arm64(words(0xd280_0808).as_flattened()).is_empty());
+}

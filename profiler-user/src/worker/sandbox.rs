@@ -1,0 +1,130 @@
+//! Takes from a worker everything but its memory and the descriptors that it is given.
+
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use anyhow::{Context, Result};
+use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, Scope};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
+use seccompiler::{SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
+
+use crate::os::capabilities;
+use crate::os::seccomp::{OPENING, REFUSE, Rules, install, unconditional};
+
+const LIMITS: [(Resource, u64); 3] =
+    [(Resource::Data, 1 << 30), (Resource::Fsize, 256 << 20), (Resource::Core, 0)];
+
+const ALLOWED: &[libc::c_long] = &[
+    // Descriptors that it has already.
+    libc::SYS_read,
+    libc::SYS_pread64,
+    libc::SYS_write,
+    libc::SYS_writev,
+    libc::SYS_lseek,
+    libc::SYS_fstat,
+    libc::SYS_dup,
+    libc::SYS_close,
+    libc::SYS_recvmsg,
+    libc::SYS_recvfrom,
+    libc::SYS_sendmsg,
+    libc::SYS_sendto,
+    // Memory.
+    libc::SYS_brk,
+    libc::SYS_mmap,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_mprotect,
+    libc::SYS_madvise,
+    libc::SYS_memfd_create,
+    // The standard library's own needs.
+    libc::SYS_clock_gettime,
+    libc::SYS_getrandom,
+    libc::SYS_futex,
+    libc::SYS_gettid,
+    libc::SYS_sigaltstack,
+    libc::SYS_rt_sigaction,
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_rt_sigreturn,
+    libc::SYS_restart_syscall,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+];
+
+/// The descriptor that any attempt to open a file gets a copy of, or -1.
+static STANDS_FOR_ANY_PATH: AtomicI32 = AtomicI32::new(-1);
+
+/// There is no way back. The process must have one thread.
+pub fn enter() -> Result<()> {
+    for (resource, limit) in LIMITS {
+        // A limit that is lower already stays.
+        let _ = setrlimit(resource, Rlimit { current: Some(limit), maximum: Some(limit) });
+    }
+    capabilities::drop_all().context("cannot drop capabilities")?;
+    // Other processes of our user could otherwise read the files that it is given.
+    set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    rustix::thread::set_no_new_privs(true)?;
+    // With no rules, this denies all that the running kernel's Landlock knows of.
+    let landlock = || {
+        let denied = Ruleset::default().handle_access(AccessFs::from_all(ABI::V6))?;
+        let denied = denied.handle_access(AccessNet::from_all(ABI::V6))?;
+        denied.scope(Scope::from_all(ABI::V6))?.create()?.restrict_self()
+    };
+    if let Err(error) = landlock() {
+        eprintln!("going on without Landlock: {error}");
+    }
+    answer_opens_with_a_signal()?;
+    install(allowed()?, SeccompAction::Allow, REFUSE)
+}
+
+fn allowed() -> Result<Rules> {
+    let when = |argument, operator, value: i32| {
+        let condition =
+            SeccompCondition::new(argument, SeccompCmpArgLen::Dword, operator, value as u64)?;
+        SeccompRule::new(vec![condition])
+    };
+    let of_descriptor = |argument| {
+        when(argument, SeccompCmpOp::MaskedEq(libc::AT_EMPTY_PATH as u64), libc::AT_EMPTY_PATH)
+    };
+    // The other filter stops the calls that open, and the stricter verdict wins.
+    let mut rules = unconditional(&[ALLOWED, OPENING].concat());
+    rules.insert(libc::SYS_statx, vec![of_descriptor(2)?]);
+    rules.insert(libc::SYS_newfstatat, vec![of_descriptor(3)?]);
+    let commands = [libc::F_GETFD, libc::F_SETFD, libc::F_DUPFD_CLOEXEC];
+    let commands = commands.map(|command| when(1, SeccompCmpOp::Eq, command));
+    rules.insert(libc::SYS_fcntl, commands.into_iter().collect::<Result<_, _>>()?);
+    Ok(rules)
+}
+
+/// Lends a descriptor to a library that takes only a path. In the sandbox, whatever `open` tries to
+/// open is that file. Outside it, this changes nothing.
+pub fn opening_as<T>(file: BorrowedFd, open: impl FnOnce() -> T) -> T {
+    STANDS_FOR_ANY_PATH.store(file.as_raw_fd(), Ordering::SeqCst);
+    let result = open();
+    STANDS_FOR_ANY_PATH.store(-1, Ordering::SeqCst);
+    result
+}
+
+/// The kernel never runs these calls. It sends SIGSYS, and the handler makes up their result.
+fn answer_opens_with_a_signal() -> Result<()> {
+    extern "C" fn handle(_: i32, _: *mut libc::siginfo_t, context: *mut libc::c_void) {
+        // SAFETY: `dup` may be called in a handler, and the kernel passes a valid context.
+        unsafe {
+            let lent = STANDS_FOR_ANY_PATH.load(Ordering::SeqCst);
+            let copy = if lent < 0 { -1 } else { libc::dup(lent) };
+            let result = if copy < 0 { -libc::EPERM } else { copy };
+            let registers = &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext;
+            #[cfg(target_arch = "x86_64")]
+            let register = &mut registers.gregs[libc::REG_RAX as usize];
+            #[cfg(target_arch = "aarch64")]
+            let register = &mut registers.regs[0];
+            *register = i64::from(result) as _;
+        }
+    }
+    // SAFETY: all zeros are a valid action, and the handler has the form that SA_SIGINFO means.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        (action.sa_sigaction, action.sa_flags) = (handle as *const () as usize, libc::SA_SIGINFO);
+        libc::sigaction(libc::SIGSYS, &action, std::ptr::null_mut());
+    }
+    install(unconditional(OPENING), SeccompAction::Trap, SeccompAction::Allow)
+}
