@@ -7,15 +7,14 @@ use prost::Message;
 
 use crate::pyroscope::proto::{Function, Label, Line, Location, Profile, Sample, ValueType};
 
-fn gzip(path: &Path, parts: impl IntoIterator<Item = impl AsRef<[u8]>>) {
-    let file = std::fs::File::create(path).unwrap();
-    let mut packed = flate2::write::GzEncoder::new(file, flate2::Compression::new(2));
-    parts.into_iter().for_each(|part| packed.write_all(part.as_ref()).unwrap());
-    packed.finish().unwrap();
+fn gzip(bytes: &[u8]) -> Vec<u8> {
+    let mut packed = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::best());
+    packed.write_all(bytes).unwrap();
+    packed.finish().unwrap()
 }
 
 pub fn write(path: impl AsRef<Path>, profile: &Profile) {
-    gzip(path.as_ref(), [profile.encode_to_vec()]);
+    std::fs::write(path, gzip(&profile.encode_to_vec())).unwrap();
 }
 
 /// A CPU profile as Go writes it, with one sample of one function.
@@ -63,7 +62,10 @@ pub fn write_bombs(folder: &Path) -> [&'static str; 4] {
     inlined.samples = (2..2000).map(sample).collect();
     write(folder.join("inlined"), &inlined);
 
-    let frames = ";f".repeat(60_000);
-    gzip(&folder.join("folded"), (0..600).map(|root| format!("{root}{frames} 1\n")));
+    // A gzip file may be several, one after another.
+    let frames = gzip((";f".repeat(60_000) + " 1\n").as_bytes());
+    let lines =
+        (0..1000).flat_map(|root| [gzip(root.to_string().as_bytes()), frames.clone()].concat());
+    std::fs::write(folder.join("folded"), Vec::from_iter(lines)).unwrap();
     ["names", "labels", "inlined", "folded"]
 }

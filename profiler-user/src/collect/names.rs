@@ -61,6 +61,10 @@ impl Names {
         number
     }
 
+    pub fn unsent_files(&self) -> impl Iterator<Item = FileId> {
+        self.unsent.iter().map(|file| file.id)
+    }
+
     pub fn are_many_unsent(&self) -> bool {
         let mut files = self.unsent.iter().filter_map(|file| self.files.get(&file.id));
         files.any(|file| file.offsets.len() - file.asked >= MANY)

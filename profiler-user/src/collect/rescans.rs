@@ -36,7 +36,8 @@ impl Collector {
             self.locations.names.forget(&released.gone);
             self.deferred.iter().for_each(|deferred| deferred.forget_files(&released.gone));
         }
-        self.rescans.is_releasing = !released.maybe_unmapped.is_empty();
+        self.rescans.is_releasing = !released.maybe_unmapped.is_empty()
+            || self.locations.names.unsent_files().any(|file| self.files.is_deleted(file));
         if self.rescans.is_releasing {
             self.locations.exchange_names();
             self.notice_exits();
@@ -48,7 +49,9 @@ impl Collector {
     /// One process that really has a file shows that we are not the last to hold it.
     fn doubt_mappings_of(&mut self, mut files: FxHashSet<FileId>) {
         for (file, pid, region) in self.processes.file_regions() {
-            if !files.contains(&file) {
+            if files.is_empty() {
+                break;
+            } else if !files.contains(&file) {
                 continue;
             } else if self.files.confirm_mapped(file, pid, region) {
                 files.remove(&file);

@@ -4,7 +4,7 @@
 use anyhow::{Result, ensure};
 
 const FOR_ANY_FILE: u64 = 256 << 20;
-/// For each byte of a file. Real profiles of deep recursion come to a tenth of the first.
+/// For each byte of a file. They are generous, since deep recursion packs very tightly.
 const FOR_A_PACKED_BYTE: u64 = 2048;
 const FOR_A_PLAIN_BYTE: u64 = 256;
 /// Drawing takes several times the memory of the profile itself.

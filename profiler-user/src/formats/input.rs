@@ -40,7 +40,7 @@ fn unpack(bytes: &[u8], budget: &mut Budget) -> Result<Vec<u8>> {
     if is_believed && stated > budget.left() {
         budget.spend(stated as usize)?;
     }
-    let mut plain = Vec::new();
+    let mut plain = Vec::with_capacity(if is_believed { stated as usize } else { 0 });
     (MultiGzDecoder::new(bytes).take(MAX_BYTES.min(budget.left()) + 1).read_to_end(&mut plain))
         .context("its gzip data is damaged or cut short")?;
     ensure!(plain.len() as u64 <= MAX_BYTES, too_large);

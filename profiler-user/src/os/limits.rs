@@ -1,6 +1,7 @@
 //! Tells when a failure is that of a resource limit, and names the limit.
 
 use std::io;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use rustix::process::{Resource, getrlimit};
 
@@ -13,6 +14,14 @@ pub enum Limit {
     Processes,
 }
 
+static MET: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
+
+/// The limits that have been noted since the last call.
+pub fn take_met() -> impl Iterator<Item = Limit> {
+    let was_met = |limit: &Limit| MET[*limit as usize].swap(false, Ordering::Relaxed);
+    [Limit::OpenFiles, Limit::Processes].into_iter().filter(was_met)
+}
+
 impl Limit {
     /// The limit behind an error from making a descriptor, a thread or a process.
     pub fn behind(error: &io::Error) -> Option<Self> {
@@ -21,6 +30,12 @@ impl Limit {
             libc::EAGAIN => Some(Self::Processes),
             _ => None,
         }
+    }
+
+    /// Remembers that the limit has cost the recording something, and returns that as a reason.
+    pub fn note(self) -> Unnamed {
+        MET[self as usize].store(true, Ordering::Relaxed);
+        if self == Self::OpenFiles { Unnamed::OpenFileLimit } else { Unnamed::ProcessLimit }
     }
 }
 
@@ -39,9 +54,10 @@ impl std::fmt::Display for Limit {
     }
 }
 
-/// Fails unless there are enough descriptors left to set a recording up on one CPU.
+/// Fails unless there are enough descriptors left to load the BPF program. With too few, aya takes
+/// the kernel for one that lacks features, and its errors point elsewhere.
 pub fn check_open_files() -> Result<(), Limit> {
-    const NEEDED: usize = 40;
+    const NEEDED: usize = 56;
     let copy = |_| rustix::io::fcntl_dupfd_cloexec(io::stderr(), 0);
     match (0..NEEDED).map(copy).collect::<Result<Vec<_>, _>>() {
         Err(rustix::io::Errno::MFILE) => Err(Limit::OpenFiles),
@@ -55,12 +71,11 @@ pub fn explain(error: anyhow::Error) -> anyhow::Error {
     if words.contains(&cause) { anyhow::anyhow!(Limit::OpenFiles) } else { error }
 }
 
-/// Why a file's addresses have no names, given the error from opening it or starting its worker.
+/// Why a file's addresses have no names, given the error from opening it.
 pub fn reason_for(error: impl Into<io::Error>) -> Unnamed {
     let error = error.into();
     match (Limit::behind(&error), error.kind()) {
-        (Some(Limit::OpenFiles), _) => Unnamed::OpenFileLimit,
-        (Some(Limit::Processes), _) => Unnamed::ProcessLimit,
+        (Some(Limit::OpenFiles), _) => Limit::OpenFiles.note(),
         (_, io::ErrorKind::PermissionDenied) => Unnamed::Denied,
         (_, io::ErrorKind::NotFound) => Unnamed::FileGone,
         _ => Unnamed::FileUnreadable,

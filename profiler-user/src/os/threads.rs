@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 
 use tokio::sync::Notify;
 
+use super::limits::Limit;
 use super::{capabilities, signals};
 
 /// A thread that is stuck in a file system cannot be ended. Past this many at once, no more start.
@@ -26,7 +27,9 @@ pub fn spawn<T: Send + 'static>(
 ) -> io::Result<JoinHandle<T>> {
     // A thread starts with the capabilities of the one that made it.
     let _user = capabilities::lower();
-    std::thread::Builder::new().name(name.into()).spawn(work)
+    std::thread::Builder::new().name(name.into()).spawn(work).inspect_err(|_| {
+        Limit::Processes.note();
+    })
 }
 
 /// Starts a thread that may hang, and that nobody will wait for.

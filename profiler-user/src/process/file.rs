@@ -110,7 +110,7 @@ impl File {
                 // Following `map_files` takes a privilege, even in one's own process.
                 match (MappedAt { tid: std::process::id(), start, end }).locate() {
                     Ok(fd) => Ok(fd),
-                    Err(Errno::MFILE) => Err(Unnamed::OpenFileLimit),
+                    Err(error @ Errno::MFILE) => Err(limits::reason_for(error)),
                     Err(_) => by_path()
                         .filter(|fd| Stamp::of(fd) == Some(self.stamp))
                         .ok_or(Unnamed::FileGone),

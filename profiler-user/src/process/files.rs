@@ -93,6 +93,10 @@ impl Files {
         released
     }
 
+    pub fn is_deleted(&self, id: FileId) -> bool {
+        self.all.get(&id).is_some_and(|held| held.is_deleted)
+    }
+
     /// Whether a task really has a file where its address space says so.
     pub fn confirm_mapped(&mut self, id: FileId, tid: u32, region: &Region) -> bool {
         let mapped_at = MappedAt { tid, start: region.start, end: region.end };
@@ -181,8 +185,8 @@ impl Files {
                 reason = Unnamed::Denied;
                 None
             }
-            Err(Errno::MFILE | Errno::NFILE) => {
-                reason = Unnamed::OpenFileLimit;
+            Err(error @ (Errno::MFILE | Errno::NFILE)) => {
+                reason = limits::reason_for(error);
                 None
             }
             Err(_) => None,

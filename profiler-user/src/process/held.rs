@@ -22,7 +22,8 @@ pub struct Held {
     first_mapped: Option<Instant>,
     last_used: Instant,
     next_check: Instant,
-    is_deleted: bool,
+    /// As of the last check.
+    pub is_deleted: bool,
 }
 
 #[derive(PartialEq)]

@@ -27,7 +27,8 @@ pub use parsed::Parsed;
 pub use queue::{Queue, Stopping};
 pub use turns::take_short_turns;
 
-use crate::os::{limits, signals};
+use crate::os::limits::Limit;
+use crate::os::signals;
 use crate::profile::{Overhead, Unnamed};
 use channel::Channel;
 use child::Running;
@@ -69,7 +70,7 @@ impl Worker {
                 none => {
                     none.insert(Running::start(subcommand, self.time_limit).map_err(|error| {
                         log::debug!("cannot start {subcommand}: {error}");
-                        limits::reason_for(error)
+                        Limit::behind(&error).map_or(Unnamed::FileUnreadable, Limit::note)
                     })?)
                 }
             };

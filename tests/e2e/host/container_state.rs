@@ -5,7 +5,7 @@ use std::process::Command;
 use bpfprof_tests::container::Runtime;
 use bpfprof_tests::programs::ALPHA;
 use bpfprof_tests::recording::{binary, plain};
-use bpfprof_tests::{Recorder, Running, scratch, sh, within};
+use bpfprof_tests::{Recorder, Running, scratch};
 
 /// A shell function that writes Podman's state for container `$2` under the folder `$1`.
 const WRITE_STATE: &str = r#"state() { mkdir -p $1/overlay-containers; echo "[{\"id\":\"$2\",\"names\":[\"moved-web\"]}]" > $1/overlay-containers/containers.json; }"#;
@@ -39,30 +39,26 @@ fn a_root_that_settings_or_a_daemons_options_have_moved_is_found() {
 
 #[test]
 fn an_absolute_link_under_the_hosts_root_stays_under_it() {
+    let (runtime, folder) = (Runtime::default(), scratch());
+    let container = runtime.run_like_docker(ALPHA);
     // Here pid 1 has another root than bpfprof, as the host has for a container.
     let script = format!(
-        "{WRITE_STATE}; mkdir -p host/var/lib/containers; cp $1 host/app; state host/elsewhere 1; ln -s /elsewhere host/var/lib/containers/storage
-        (until [ /proc/1/root -ef host ]; do :; done; $0 doctor > doctor || true) &
+        "{WRITE_STATE}; mkdir -p host/var/lib/containers; cp $1 host/app
+        state host/elsewhere $2; ln -s /elsewhere host/var/lib/containers/storage
+        (until [ /proc/1/root -ef host ]; do :; done; $0 -q -d 500ms -F 499 --container moved-web -o - 2>&1; echo end) &
         exec unshare --root=host /app 600 > /dev/null"
     );
-    let folder = scratch();
-    let words = [
-        "--mount",
-        "--pid",
-        "--kill-child",
-        "--mount-proc",
-        "sh",
-        "-ec",
-        &format!("echo; {script}"),
-    ];
-    let _namespace = Running::spawn(
-        plain("unshare").args(words).arg(binary()).arg(ALPHA.path()).current_dir(&folder),
-    );
-    bpfprof_tests::wait_until("the checks are done", || {
-        std::fs::read_to_string(within(&folder, "doctor")).is_ok_and(|it| it.contains("containers"))
-    });
-    let checks = sh(&folder, "grep containers doctor", &[]);
-    assert!(checks.contains("/proc/1/root/var/lib/containers/storage"), "{checks}");
+    let mut command = plain("unshare");
+    command
+        .args(["--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-c", &script])
+        .arg(binary());
+    let mut namespace =
+        Running::spawn(command.args([&ALPHA.path(), &container.id]).current_dir(&folder));
+    let mut output = namespace.first_line.clone();
+    while !output.ends_with("end") {
+        output += &namespace.read_line();
+    }
+    assert!(output.contains("[container moved-web];app"), "{output}");
 }
 
 #[test]

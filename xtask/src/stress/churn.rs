@@ -54,7 +54,7 @@ pub fn deleted() -> Outcome {
         most >> 10,
         recorded.mebibytes()
     );
-    (most < 2 << 20 && named > 0.95, figures)
+    (most < 1 << 20 && named > 0.95, figures)
 }
 
 pub fn threads() -> Outcome {

@@ -1,7 +1,7 @@
 //! Completes what a profile says of its recording, with the warnings that follow from it.
 
 use crate::capture::{Capture, Totals};
-use crate::os::threads;
+use crate::os::{limits, threads};
 use crate::profile::text::count;
 use crate::profile::{Overhead, Profile, Recording, Warning};
 
@@ -43,6 +43,13 @@ pub fn describe(
         unfollowed,
         lost_records,
         ..all
+    }));
+    recording.warnings.extend(limits::take_met().map(|limit| {
+        let limit = limit.to_string().replace("\n ", ";");
+        Warning::new(
+            "resource-limit",
+            format!("some stacks may be broken or lack names, because of {limit}"),
+        )
     }));
     recording.warnings.extend(threads::first_panic().map(|panic| {
         Warning::new("internal-error", format!("the recording ended early, because {panic}"))
