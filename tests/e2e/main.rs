@@ -39,6 +39,7 @@ mod host {
     mod outputs;
     mod page;
     mod privilege;
+    mod promises;
     mod proxies;
     mod refusals;
     mod report;
