@@ -5,11 +5,11 @@
 mod dump;
 #[path = "../profiler-user/src/jit/entry.rs"]
 mod entry;
-#[path = "../profiler-user/src/symbols/elf/pclntab.rs"]
+#[path = "../profiler-user/crates/binary/src/symbols/pclntab.rs"]
 mod pclntab;
 #[path = "../profiler-user/src/jit/perf_map.rs"]
 mod perf_map;
-#[path = "../profiler-user/src/symbols/elf/plt.rs"]
+#[path = "../profiler-user/crates/binary/src/symbols/plt.rs"]
 mod plt;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {

@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use prost::Message;
 
-#[path = "../../profiler-user/src/formats/pprof/proto.rs"]
+#[path = "../../profiler-user/crates/formats/src/pprof/proto.rs"]
 pub mod proto;
 
 /// Stand for statuses: it hangs up without an answer, or never answers.

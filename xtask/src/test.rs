@@ -150,7 +150,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 fn npm(words: &str) -> Command {
     let mut npm = command(&format!("npm {words}"));
-    npm.current_dir(workspace().join("profiler-user/src/formats/html/viewer"));
+    npm.current_dir(workspace().join("profiler-user/crates/formats/src/write/html/viewer"));
     npm
 }
 

@@ -2,11 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use bpfprof_profile::text::columns;
 use similar::{Algorithm, capture_diff_slices_deadline};
 
 use super::text::{finish, shortened, words};
 use super::{Annotation, Row};
-use crate::profile::text::columns;
 
 impl Annotation {
     /// The hottest part of each, aligned by their instructions.

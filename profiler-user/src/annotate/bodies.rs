@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use bpfprof_profile::text::count;
+use bpfprof_profile::{Id, Location, Module, ModuleKind, Profile};
 use object::Architecture;
 
 use super::disassemble::{self, Flow, Instruction, Isa, Target};
 use super::tally::Tally;
 use super::{Part, Row};
 use crate::jit::stored::Dump;
-use crate::profile::text::count;
-use crate::profile::{Id, Location, Module, ModuleKind, Profile};
-use crate::symbols::Code;
+use crate::symbols::open_code;
 
 const MAX_FUNCTION_BYTES: usize = 1 << 20;
 
@@ -120,7 +120,7 @@ fn in_file(
     debug_dirs: &[PathBuf],
     notes: &mut Vec<String>,
 ) -> Result<Vec<Part>> {
-    let mut code = Code::open(module, debug_dirs)?;
+    let mut code = open_code(module, debug_dirs)?;
     let isa = match code.architecture() {
         Some(Architecture::X86_64) => Isa::X86 { bits: 64 },
         Some(Architecture::I386) => Isa::X86 { bits: 32 },

@@ -18,8 +18,9 @@ use rustc_hash::FxHashSet;
 
 pub use sources::Sources;
 
-use crate::profile::Profile;
-use crate::symbols::Frame;
+use bpfprof_binary::symbols::Frame;
+use bpfprof_profile::Profile;
+
 use disassemble::{Flow, Instruction};
 use tally::Tally;
 

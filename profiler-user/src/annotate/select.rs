@@ -3,9 +3,8 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
-
-use crate::profile::text::printable;
-use crate::profile::{Id, Location, Profile};
+use bpfprof_profile::text::printable;
+use bpfprof_profile::{Id, Location, Profile};
 
 const MAX_LISTED: usize = 20;
 

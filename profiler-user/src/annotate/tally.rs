@@ -2,9 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use bpfprof_profile::{Id, Location, ModuleKind, Profile, view};
 use rustc_hash::FxHashMap;
-
-use crate::profile::{Id, Location, ModuleKind, Profile, view};
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Tally {

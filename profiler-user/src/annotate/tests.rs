@@ -1,6 +1,7 @@
+use bpfprof_profile::example;
+
 use super::disassemble::{self, Flow, Isa, Target};
 use super::select;
-use crate::profile::example;
 
 fn decoded(isa: Isa, code: &[u8]) -> Vec<(String, Flow)> {
     disassemble::all(isa, code, 0x1000).into_iter().map(|it| (it.text, it.flow)).collect()

@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 
+use bpfprof_profile::text::ratio;
+use bpfprof_profile::text::{columns, count, percent, printable};
+
 use super::disassemble::{Flow, Target};
 use super::{Annotation, Part, Row, Sources};
-use crate::profile::summary::ratio;
-use crate::profile::text::{columns, count, percent, printable};
 
 /// A longer listing shows only this much around each sampled instruction.
 const WHOLE_UP_TO_ROWS: usize = 200;
@@ -186,7 +187,7 @@ impl Annotation {
 }
 
 fn source(row: &Row, sources: &mut Sources) -> String {
-    let place = |frame: &crate::symbols::Frame| {
+    let place = |frame: &bpfprof_binary::symbols::Frame| {
         format!("{}:{}", frame.file.rsplit('/').next().unwrap_or_default(), frame.line)
     };
     let Some(innermost) = row.frames.first().filter(|it| it.line > 0) else { return String::new() };

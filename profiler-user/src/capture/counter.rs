@@ -5,6 +5,7 @@ use std::str::FromStr;
 use std::{fmt, io};
 
 use anyhow::{Result, ensure};
+use bpfprof_profile::{Rate, Warning};
 use perf_event_open_sys::bindings as sys;
 use profiler_ebpf::wire::Counters;
 use rustix::thread::CapabilitySet;
@@ -12,7 +13,6 @@ use rustix::thread::CapabilitySet;
 use super::host::{self, Obstacle};
 use super::perf::{self, PerfEvent};
 use super::pmu;
-use crate::profile::{Rate, Warning};
 
 const HARDWARE: u32 = sys::PERF_TYPE_HARDWARE;
 const SOFTWARE: u32 = sys::PERF_TYPE_SOFTWARE;

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
+use bpfprof_profile::Rate;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
@@ -14,7 +15,6 @@ use super::perf::PerfEvent;
 use super::rings::Ring;
 use super::sideband::Sideband;
 use super::{Counter, Program};
-use crate::profile::Rate;
 
 pub struct Cpu {
     number: u32,

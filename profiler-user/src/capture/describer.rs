@@ -5,11 +5,11 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use anyhow::{Context, Result, bail};
 use aya::Ebpf;
 use aya::maps::Map;
+use bpfprof_profile::text::until_nul;
 use memmap2::{MmapOptions, MmapRaw};
 use profiler_ebpf::wire::DESCRIPTION_BYTES;
 
 use super::{loading, syscall};
-use crate::profile::text::until_nul;
 
 pub struct Describer {
     program: OwnedFd,

@@ -162,7 +162,7 @@ pub fn from_ring(cpu: u32, bytes: &[u8], preamble: &mut Preamble) -> Option<(u64
         kind::CGROUP => {
             let CgroupRecord { hierarchy, id, parent, name, .. } =
                 bytemuck::try_pod_read_unaligned(bytes).ok()?;
-            let name = crate::profile::text::until_nul(&name);
+            let name = bpfprof_profile::text::until_nul(&name);
             Some((0, Event::Cgroup { slot: hierarchy.into(), id, parent, name }))
         }
         _ => None,

@@ -3,10 +3,9 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use bpfprof_profile::{Rate, Warning};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{CapabilitySet, capabilities};
-
-use crate::profile::{Rate, Warning};
 
 pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 /// Each `setcap` replaces the last, so advice on any of these gives them all.

@@ -5,11 +5,11 @@ use std::collections::BTreeMap;
 use anyhow::Result;
 use aya::Ebpf;
 use aya::maps::{Array, MapData, PerCpuHashMap};
+use bpfprof_profile::interrupts::Vector;
+use bpfprof_profile::{Handler, HandlerKind};
 use profiler_ebpf::wire::{HandlerTimes, source};
 
 use super::loading::{attach, take_map};
-use crate::profile::interrupts::Vector;
-use crate::profile::{Handler, HandlerKind};
 use crate::target::cpus;
 
 /// Distinct softirq vectors, device lines and system vectors that can be timed.

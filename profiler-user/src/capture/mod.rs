@@ -40,7 +40,8 @@ pub use program::Program;
 pub use tables::Tables;
 pub use timeline::{Timeline, now};
 
-use crate::profile::{Handler, Rate, Warning};
+use bpfprof_profile::{Handler, Rate, Warning};
+
 use crate::target::{Hierarchy, Target, cpus};
 use cpu::Cpu;
 

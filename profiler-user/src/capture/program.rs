@@ -7,6 +7,7 @@ use aya::maps::{HashMap, Map, MapData, PerCpuArray};
 use aya::programs::PerfEvent;
 use aya::{Ebpf, VerifierLogLevel};
 use aya_log::EbpfLogger;
+use bpfprof_profile::Warning;
 use profiler_ebpf::config::{CgroupIds, NAME_BYTES, verdict};
 use profiler_ebpf::tables::{MAX_PAGES, MAX_VIEWS};
 use profiler_ebpf::wire::{Counters, MAX_BLOCKED_THREADS};
@@ -17,7 +18,6 @@ use super::loading::{attach, loader, refused, take_map};
 use super::rings::{self, Ring};
 use super::switches::Switches;
 use super::{Counter, Describer, Marks, Settings, Tables, layout, object};
-use crate::profile::Warning;
 use crate::target::{Verdict, cpus};
 
 pub struct Program {

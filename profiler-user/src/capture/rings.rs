@@ -4,9 +4,9 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
+use bpfprof_profile::Rate;
 
 use super::{Settings, syscall};
-use crate::profile::Rate;
 use crate::target::cpus;
 
 pub type Ring = RingBuf<MapData>;

@@ -4,12 +4,12 @@ use std::io;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use bpfprof_profile::text::until_nul;
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::bindings::{self as sys, perf_event_mmap_page};
 
 use super::event::{Event, FileKey, Mapping};
 use super::perf::{self, PerfEvent};
-use crate::profile::text::until_nul;
 
 /// Within `perf_event_mlock_kb`, and room for the records of some 300 new processes.
 const BUFFER_BYTES: usize = 256 << 10;

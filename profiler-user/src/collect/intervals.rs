@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use bpfprof_profile::{Profile, Recording, Warning};
 use rustix::thread::CapabilitySet;
 
 use super::Collector;
@@ -12,7 +13,6 @@ use super::locations::Tables;
 use super::samples::Samples;
 use crate::capture::{self, Capture, host};
 use crate::os::signals;
-use crate::profile::{Profile, Recording, Warning};
 use crate::worker::Stopping;
 
 /// How long the end of an interval waits for runtimes' names, and that of a recording.

@@ -1,12 +1,12 @@
 //! Turns the kernel addresses of a sample into locations, and finds the interrupt among them.
 
+use bpfprof_profile::Stack;
+use bpfprof_profile::interrupts::{Context, Interrupt, Role, Vector, classify};
 use profiler_ebpf::wire::{SampleHeader, flag};
 
 use super::locations::Locations;
 use crate::capture::Sample;
 use crate::jit;
-use crate::profile::Stack;
-use crate::profile::interrupts::{Context, Interrupt, Role, Vector, classify};
 
 /// A sample's kernel half, which is named at its own time.
 pub struct Begun {

@@ -2,6 +2,10 @@
 
 use std::collections::{BTreeSet, VecDeque};
 
+use bpfprof_profile::interrupts::{self, Role};
+use bpfprof_profile::{
+    Function, Id, Interner, Line, List, Location, Module, ModuleKind, Profile, Unnamed, Warning,
+};
 use profiler_ebpf::wire::frame;
 use rustc_hash::FxHashMap;
 
@@ -10,10 +14,6 @@ use super::names::Names;
 use crate::capture;
 use crate::jit::{self, Jit};
 use crate::process::{Code, FileId, Region};
-use crate::profile::interrupts::{self, Role};
-use crate::profile::{
-    Function, Id, Interner, Line, List, Location, Module, ModuleKind, Profile, Unnamed, Warning,
-};
 use crate::symbols::{Namer, kernel};
 
 #[derive(Clone, Copy)]

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use bpfprof_profile::{Function, Interner, Line, Module, Unnamed};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use crate::process::{File, FileId};
-use crate::profile::{Function, Interner, Line, Module, Unnamed};
 use crate::symbols::{Job, Namer, Reply, Subject};
 use crate::worker::Stopping;
 

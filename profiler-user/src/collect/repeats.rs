@@ -1,11 +1,11 @@
 //! Recognizes a sample whose stack has been seen before by its raw addresses, which is quicker than
 //! resolving each of them.
 
+use bpfprof_profile::{Id, Stack};
 use rustc_hash::FxHashMap;
 
 use crate::capture::Sample;
 use crate::process::AddressSpace;
-use crate::profile::{Id, Stack};
 
 /// A recording with fewer samples than this has too few repeats to be worth the memory.
 pub const FROM_SAMPLES: u64 = 100_000;

@@ -2,7 +2,7 @@
 //! into the old code and leads on to the caller's caller, so a walk finds the method twice and
 //! its caller never.
 
-use crate::profile::{Id, Location, Profile};
+use bpfprof_profile::{Id, Location, Profile};
 
 /// Puts `[unknown]` where the caller belongs.
 pub fn mark_lost_callers(profile: &mut Profile) {

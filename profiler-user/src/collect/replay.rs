@@ -1,5 +1,6 @@
 //! A machine of 256 CPUs, as a stream of records. `cargo xtask stress` runs this.
 
+use bpfprof_profile::Rate;
 use bytemuck::Zeroable;
 use profiler_ebpf::wire::{SampleHeader, kind};
 
@@ -7,7 +8,6 @@ use super::{Collector, Keep};
 use crate::capture::{self, Capture, Settings};
 use crate::jit::{self, Jit};
 use crate::process::Change;
-use crate::profile::Rate;
 use crate::symbols::{Namer, kernel};
 use crate::target::{Cgroups, Request, Target, procfs};
 

@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use bpfprof_profile::rows::{Key, MAX_ROWS, Rows};
+use bpfprof_profile::text::until_nul;
+use bpfprof_profile::{Blocked, Id, Interner, Profile, Stack, Task};
 use profiler_ebpf::config::CgroupIds;
 use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, flag};
 use rustc_hash::FxHashMap;
@@ -14,9 +17,6 @@ use super::stacks::{Doubt, Stacks};
 use super::user_half;
 use crate::capture::{Sample, host};
 use crate::process::AddressSpace;
-use crate::profile::rows::{Key, MAX_ROWS, Rows};
-use crate::profile::text::until_nul;
-use crate::profile::{Blocked, Id, Interner, Profile, Stack, Task};
 use crate::target::{Cgroups, procfs};
 
 /// Unused tasks are dropped once the tasks have doubled and then grown by this many.

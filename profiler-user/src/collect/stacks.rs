@@ -1,7 +1,8 @@
 //! Holds each distinct stack once, within a budget, and settles at the end how each one ends.
 
+use bpfprof_profile::{Id, Interner, Location, Profile, Stack, StackEnd};
+
 use super::{replaced, start_code};
-use crate::profile::{Id, Interner, Location, Profile, Stack, StackEnd};
 
 /// What a stack takes beside its frames, here and when it is drawn.
 const OVERHEAD_BYTES: usize = 160;

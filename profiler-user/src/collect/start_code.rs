@@ -1,7 +1,7 @@
 //! Tells whether a walk by frame pointers got as far as the code that starts a process or thread.
 //! libc's start code keeps no frame pointer, so such a walk cannot tell by itself.
 
-use crate::profile::{Id, Location, Profile, Stack};
+use bpfprof_profile::{Id, Location, Profile, Stack};
 
 const START_FUNCTIONS: [&str; 13] = [
     "_start",

@@ -1,5 +1,6 @@
 //! Turns the user addresses of a walk into locations, as far as they can be believed.
 
+use bpfprof_profile::{Id, Location, Stack, StackEnd};
 use profiler_ebpf::unwind::{SKIPPED_FRAME, WalkEnd};
 use profiler_ebpf::wire::flag;
 
@@ -9,7 +10,6 @@ use super::locations::Locations;
 use super::stacks::Doubt;
 use crate::capture::Sample;
 use crate::process::{AddressSpace, Region};
-use crate::profile::{Id, Location, Stack, StackEnd};
 
 /// `kernel_limit` is the most frames that the kernel's own walker returns.
 pub fn resolve(

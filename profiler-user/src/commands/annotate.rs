@@ -3,11 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use bpfprof_profile::merge;
 
 use super::debug_dirs::DebugDirs;
 use super::input::load;
 use crate::annotate::{Annotation, Sources};
-use crate::profile::merge;
 use crate::symbols::later;
 use crate::ui::{self, Verbosity};
 

@@ -4,17 +4,17 @@ use std::borrow::Cow;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
+use bpfprof_formats::{Difference, Format, both_sides};
+use bpfprof_profile::compare::{Change, Comparison, MIN_GATED_SAMPLES};
+use bpfprof_profile::demangle::stable_name;
+use bpfprof_profile::merge;
+use bpfprof_profile::text::{count, percent, printable};
+use bpfprof_profile::{Profile, Value};
 
 use super::Usage;
 use super::debug_dirs::DebugDirs;
 use super::input::load_all;
 use super::show::{Fallback, Show};
-use crate::formats::{Difference, Format, both_sides};
-use crate::profile::compare::{Change, Comparison, MIN_GATED_SAMPLES};
-use crate::profile::demangle::stable_name;
-use crate::profile::merge;
-use crate::profile::text::{count, percent, printable};
-use crate::profile::{Profile, Value};
 use crate::symbols::later;
 use crate::ui::{self, Verbosity};
 

@@ -3,14 +3,14 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bpfprof_profile::Rate;
+use bpfprof_profile::text::printable;
 use rustix::thread::CapabilitySet;
 use serde::Serialize;
 
 use crate::capture::host::{self, Obstacle, Version};
 use crate::capture::{Capture, Counter, Event, Settings};
 use crate::os::{capabilities, limits};
-use crate::profile::Rate;
-use crate::profile::text::printable;
 use crate::symbols::kernel;
 use crate::target::{self, Cgroups, Hierarchy, Request, Target, cpus};
 

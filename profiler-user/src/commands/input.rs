@@ -4,12 +4,12 @@ use std::io::{ErrorKind, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use bpfprof_formats::read;
+use bpfprof_profile::{Profile, merge};
 
 use super::narrow::Narrow;
 use super::shelf;
-use crate::formats::input;
 use crate::os::limits;
-use crate::profile::{Profile, merge};
 
 /// How many of a folder's profiles are in memory at once, before they are merged.
 const MERGED_AT_ONCE: usize = 128;
@@ -78,7 +78,7 @@ fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
 }
 
 fn load_file(path: &Path) -> Result<Profile> {
-    let profile = read(path).and_then(|bytes| input::read(&bytes, limits::memory_bytes()));
+    let profile = read_bytes(path).and_then(|bytes| read::profile(&bytes, limits::memory_bytes()));
     let profile = profile.map_err(|error| {
         let fix = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
             Some(ErrorKind::PermissionDenied) => {
@@ -95,17 +95,17 @@ fn load_file(path: &Path) -> Result<Profile> {
     Ok(profile)
 }
 
-fn read(path: &Path) -> Result<Vec<u8>> {
+fn read_bytes(path: &Path) -> Result<Vec<u8>> {
     let too_large = "it is larger than the limit of 1 GiB";
     let source: Box<dyn Read> = if path == Path::new("-") {
         Box::new(std::io::stdin())
     } else {
-        ensure!(path.metadata()?.len() <= input::MAX_BYTES, too_large);
+        ensure!(path.metadata()?.len() <= read::MAX_BYTES, too_large);
         Box::new(std::fs::File::open(path)?)
     };
     let mut bytes = Vec::new();
     ensure!(
-        source.take(input::MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 <= input::MAX_BYTES,
+        source.take(read::MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 <= read::MAX_BYTES,
         too_large
     );
     Ok(bytes)

@@ -2,6 +2,7 @@
 
 mod agent;
 mod annotate;
+mod choices;
 mod debug_dirs;
 mod diff;
 mod doctor;

@@ -4,11 +4,11 @@ use std::borrow::Cow;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use bpfprof_profile::view::View;
+use bpfprof_profile::{Profile, Value, merge, view};
 use regex::Regex;
 
 use super::{Usage, duration};
-use crate::profile::view::View;
-use crate::profile::{Profile, Value, merge, view};
 
 #[derive(Clone, Default, clap::Args)]
 pub struct Narrow {

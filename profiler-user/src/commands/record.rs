@@ -4,17 +4,17 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::Result;
+use bpfprof_formats::Format;
+use bpfprof_formats::summary::Summary;
+use bpfprof_profile::view::{Options, View};
+use bpfprof_profile::{Recording, Value};
 use rustix::process::{Resource, Rlimit, getrlimit};
 
 use super::live::{self, DEFAULT_HERTZ, Ending, Plan, Sampling, Session};
 use super::show::{Fallback, Show};
 use super::{Usage, duration};
 use crate::capture::{Counter, host};
-use crate::formats::Format;
 use crate::os::signals::Finishing;
-use crate::profile::summary::Summary;
-use crate::profile::view::{Options, View};
-use crate::profile::{Recording, Value};
 use crate::target::{self, User};
 use crate::ui::progress::Progress;
 use crate::ui::{self, Verbosity};

@@ -3,12 +3,12 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bpfprof_formats::summary::Summary;
+use bpfprof_profile::merge;
 
 use super::debug_dirs::DebugDirs;
 use super::input::load_all;
 use super::show::{Fallback, Show};
-use crate::profile::merge;
-use crate::profile::summary::Summary;
 use crate::symbols::later;
 use crate::target::{Request, stored};
 use crate::ui::Verbosity;

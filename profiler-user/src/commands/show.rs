@@ -5,13 +5,14 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
+use bpfprof_formats::{Drawing, Format};
+use bpfprof_profile::view::{self, Group, Half, Interrupts};
+use bpfprof_profile::{Profile, Recording, Value};
 
 use super::Usage;
+use super::choices::{self, one_of};
 use super::narrow::Narrow;
 use super::output::{Destination, Outputs};
-use crate::formats::{Drawing, Format};
-use crate::profile::view::{self, Group, Half, Interrupts};
-use crate::profile::{Profile, Recording, Value};
 
 #[derive(Clone, clap::Args)]
 #[command(next_help_heading = "How to show it")]
@@ -20,7 +21,7 @@ pub struct Show {
     #[arg(short, long = "output", value_name = "FILE")]
     outputs: Vec<PathBuf>,
     /// Override the ending; without -o, write to standard output
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", value_parser = one_of(choices::FORMATS))]
     format: Option<Format>,
     /// Write the summary as JSON
     #[arg(long, value_name = "FILE")]
@@ -35,10 +36,10 @@ pub struct Show {
     #[arg(short = 'K', long)]
     kernel_only: bool,
     /// Where to draw the work of interrupts
-    #[arg(long, value_name = "HOW", default_value = "split")]
+    #[arg(long, value_name = "HOW", default_value = "split", value_parser = one_of(choices::INTERRUPTS))]
     interrupts: Interrupts,
     /// The root frames
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "container,process")]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "container,process", value_parser = one_of(choices::GROUPS))]
     group_by: Vec<Group>,
     /// Add the source file and line to each frame
     #[arg(long)]
@@ -47,7 +48,7 @@ pub struct Show {
     #[arg(long)]
     no_inline: bool,
     /// Which time to show, of a profile taken with --off-cpu
-    #[arg(long, value_name = "WHICH", default_value = "cpu")]
+    #[arg(long, value_name = "WHICH", default_value = "cpu", value_parser = one_of(choices::VALUES))]
     value: Value,
     /// Merge stacks from the leaf
     #[arg(long)]

@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bpfprof_formats as formats;
+use bpfprof_profile::{Profile, merge};
 use ratatui::crossterm::event::Event;
 use rustix::process::{Signal, getpid, kill_process};
 use tokio::signal::unix::SignalKind;
@@ -12,9 +14,7 @@ use tokio::signal::unix::SignalKind;
 use super::live::{self, DEFAULT_HERTZ, Ending, Plan, Sampling, Session};
 use super::output::Destination;
 use super::{duration, input, shelf};
-use crate::formats;
 use crate::os::signals::Finishing;
-use crate::profile::{Profile, merge};
 use crate::symbols::later;
 use crate::target::{Request, stored};
 use crate::ui::top::terminal::{self, Terminal};

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bpfprof_profile::{Attached, Listing, Overhead, Unnamed};
 use rustc_hash::FxHashMap;
 
 use super::attach::{Outcome, dotnet, jvm};
@@ -12,7 +13,6 @@ use super::reading::Writer;
 use super::worker::{Answer, Question, SUBCOMMAND};
 use crate::capture::now;
 use crate::process::Runtime;
-use crate::profile::{Attached, Listing, Overhead, Unnamed};
 use crate::target::procfs;
 use crate::worker::Background;
 

@@ -5,6 +5,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::sync::Arc;
 
+use bpfprof_profile::Unnamed;
 use serde::{Deserialize, Serialize};
 
 use super::home::Home;
@@ -12,7 +13,6 @@ use crate::os::capabilities;
 use crate::os::files::{locate, locate_entry, open_for_owner};
 use crate::os::limits::reason_for;
 use crate::process;
-use crate::profile::Unnamed;
 use crate::worker::Opener;
 
 /// A runtime opens its map as it starts, so that is among its first descriptors.

@@ -28,10 +28,11 @@ pub use environment::environment;
 pub use home::Home;
 pub use process::Number;
 
+use bpfprof_profile::{Attached, Function, Id, Location, Module, Overhead};
+
 use crate::capture::now;
 use crate::os::signals;
 use crate::process::{AddressSpace, Change, Files};
-use crate::profile::{Attached, Function, Id, Location, Module, Overhead};
 use entry::Entry;
 use errands::Errands;
 use process::{Found, Process, Site};

@@ -1,7 +1,8 @@
 //! Makes a runtime's name for a function short enough for a graph, and the same in every tier.
 
+use bpfprof_profile::Function;
+
 use crate::process::Runtime;
-use crate::profile::Function;
 
 pub fn function(full_name: &str, runtime: Option<Runtime>) -> Function {
     let by_runtime = || match runtime? {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use bpfprof_profile::{Id, Listing, Location, Module, ModuleKind, Unnamed};
 use rustc_hash::FxHashMap;
 
 use super::attach::{Outcome, dotnet};
@@ -11,7 +12,6 @@ use super::reading::Cursor;
 use super::table::Table;
 use super::worker::Batches;
 use crate::process::{AddressSpace, File, Region, Runtime};
-use crate::profile::{Id, Listing, Location, Module, ModuleKind, Unnamed};
 
 /// The memory for one process's names, in each of its two files.
 const MAX_TABLE_BYTES: usize = 128 << 20;

@@ -4,13 +4,14 @@ use std::fs::File;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use bpfprof_profile::{Listing, Module};
+
 use super::entry::Entry;
 use super::names;
 use super::reading::{self, Cursor};
 use super::table::Table;
 use crate::os::files::{locate, open_regular};
 use crate::process::Runtime;
-use crate::profile::{Listing, Module};
 
 const MAX_BYTES: usize = 512 << 20;
 

@@ -1,3 +1,4 @@
+use bpfprof_profile::Unnamed;
 use proptest::prelude::*;
 
 use super::entry::Entry;
@@ -6,7 +7,6 @@ use super::reading::Batch;
 use super::table::Table;
 use super::{dump, environment, names, perf_map};
 use crate::process::Runtime;
-use crate::profile::Unnamed;
 
 #[test]
 fn a_bad_line_of_a_map_costs_that_line() {
@@ -128,7 +128,7 @@ fn the_users_own_variables_win() {
 }
 
 proptest! {
-    #![proptest_config(crate::profile::example::seeded())]
+    #![proptest_config(bpfprof_profile::example::seeded())]
 
     #[test]
     fn an_address_has_the_last_name_that_had_begun(extents in prop::collection::vec((0..3000u64, 1..2000u64), 0..30), address in 0..5000u64, time in 0..30u64) {

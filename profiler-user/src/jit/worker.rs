@@ -2,12 +2,12 @@
 
 use std::fs::File;
 
+use bpfprof_profile::Unnamed;
 use serde::{Deserialize, Serialize};
 
 use super::attach::hotspot::{self, Flags};
 use super::files::Wanted;
 use super::reading::{self, Batch, Cursor, Writer};
-use crate::profile::Unnamed;
 use crate::worker::broker;
 
 pub const SUBCOMMAND: &str = "jit-worker";

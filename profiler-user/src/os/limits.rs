@@ -3,9 +3,8 @@
 use std::io;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use bpfprof_profile::Unnamed;
 use rustix::process::{Resource, getrlimit};
-
-use crate::profile::Unnamed;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Limit {

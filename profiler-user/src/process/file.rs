@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use bpfprof_profile::Unnamed;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::Statx;
 use rustix::io::Errno;
@@ -13,7 +14,6 @@ use serde::{Deserialize, Serialize};
 use super::Runtime;
 use crate::os::files::{Root, locate, open_regular, status};
 use crate::os::{capabilities, limits};
-use crate::profile::Unnamed;
 
 /// No two files of a recording have the same one, however long it runs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::Instant;
 
+use bpfprof_profile::Unnamed;
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::Errno;
@@ -19,7 +20,6 @@ use super::{Region, maps};
 use crate::capture::{FileKey, Mapping};
 use crate::os::files::{Root, locate};
 use crate::os::limits;
-use crate::profile::Unnamed;
 
 const VDSO: &str = "[vdso]";
 /// Shared memory, and the files through which .NET and Erlang map their JIT code twice.

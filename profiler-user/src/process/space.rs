@@ -161,7 +161,7 @@ impl Region {
 
     #[cfg(test)]
     pub fn of_file(addresses: std::ops::Range<u64>, id: u64, path: &str) -> Self {
-        let file = File::missing(FileId(id), path.into(), crate::profile::Unnamed::FileGone);
+        let file = File::missing(FileId(id), path.into(), bpfprof_profile::Unnamed::FileGone);
         let (start, end, file) = (addresses.start, addresses.end, Some(Arc::new(file)));
         Self { start, end, file_offset: 0, file, serial: 0 }
     }
@@ -197,7 +197,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig { cases: 64, ..crate::profile::example::seeded() })]
+        #![proptest_config(ProptestConfig { cases: 64, ..bpfprof_profile::example::seeded() })]
 
         #[test]
         fn an_address_means_what_was_last_mapped_there_and_a_copy_does_not_change(

@@ -1,37 +1,21 @@
 //! Opens the files that may hold a binary's names. The worker that wants them is not trusted, so it
 //! gets only ELF files, from the binary's root and from the folders of debug files.
 
-use std::ffi::OsString;
 use std::fs::File;
 use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use serde::{Deserialize, Serialize};
+use bpfprof_binary::symbols::{Code, SYSTEM_FOLDER, Wanted};
+use bpfprof_profile::{Module, Unnamed};
 
-use crate::os::files::{Root, locate_as_user, open_for_owner, open_regular, path_of};
+use crate::os::files::{Root, locate, locate_as_user, open_for_owner, open_regular, path_of};
 use crate::os::limits::reason_for;
 use crate::process;
-use crate::profile::Unnamed;
 
-pub const SYSTEM_FOLDER: &str = "/usr/lib/debug";
 /// How much of one `--debug-dir` is searched for files that are not under a name that we can guess.
 const MAX_LISTED_ENTRIES: usize = 20_000;
-
-#[derive(Serialize, Deserialize)]
-pub enum Wanted {
-    /// The mapped file itself.
-    Binary,
-    /// A path as the binary's process would find it.
-    InRoot(OsString),
-    /// A relative path under our own [`SYSTEM_FOLDER`].
-    InSystemFolder(OsString),
-    /// A relative path under one of the user's folders.
-    InFolder { folder: usize, path: OsString },
-    /// One of the files under such a folder, by its number. Past the last, the error is `FileGone`.
-    Listed { folder: usize, number: usize },
-}
 
 /// The folders that the user gave, each with its files once they have been listed.
 pub struct Folders(Vec<(PathBuf, OnceLock<Vec<PathBuf>>)>);
@@ -78,6 +62,13 @@ impl Candidates {
         let is_elf = file.read_exact_at(&mut magic, 0).is_ok() && magic == object::elf::ELFMAG;
         if is_elf { Ok(file) } else { Err(Unnamed::FileUnreadable) }
     }
+}
+
+/// The machine code of a stored profile's file, from wherever that very build can be found.
+pub fn open_code(module: &Module, debug_dirs: &[PathBuf]) -> anyhow::Result<Code> {
+    let root = Some(Arc::new(Root(locate("/")?)));
+    let candidates = Candidates { binary: None, root, folders: Folders::new(debug_dirs.to_vec()) };
+    Code::open(module, debug_dirs.len(), move |wanted| candidates.open(wanted))
 }
 
 fn open_under(folder: &Path, path: &Path) -> Result<File, Unnamed> {

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use bpfprof_profile::{Id, Interner, Location, Module, ModuleKind, Profile};
+
 use super::{Job, Namer, Subject, debuginfod};
 use crate::os::limits::Limit;
-use crate::profile::{Id, Interner, Location, Module, ModuleKind, Profile};
 
 /// Does nothing unless there is a place to look that the user chose, so that a profile reads the
 /// same on every machine.

@@ -2,7 +2,6 @@
 //! worker process. Imports `worker`, `process` and above.
 
 mod debuginfod;
-mod elf;
 mod files;
 pub mod kernel;
 pub mod later;
@@ -10,6 +9,6 @@ mod namer;
 mod protocol;
 pub mod worker;
 
-pub use elf::{Code, Go, Image, Section};
+pub use files::open_code;
 pub use namer::{Job, Namer, Subject};
-pub use protocol::{Frame, Reply};
+pub use protocol::Reply;

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use bpfprof_binary::symbols::Description;
+use bpfprof_profile::{Module, Unnamed};
 use rustc_hash::FxHashMap;
 
 use super::debuginfod::Debuginfod;
@@ -15,7 +17,6 @@ use super::worker::SUBCOMMAND;
 use crate::os::limits::Limit;
 use crate::os::{signals, threads};
 use crate::process::File;
-use crate::profile::{Module, Unnamed};
 use crate::worker::{Opener, Queue, Stopping, Worker};
 
 const TIME_FOR_ONE_FILE: Duration = Duration::from_secs(20);
@@ -112,14 +113,14 @@ impl Supervisor {
 
     fn ask(&mut self, job: &Job) -> Reply {
         let mut candidates = Candidates { binary: None, root: None, folders: self.folders.clone() };
-        let mut question = Question {
-            key: job.key,
+        let binary = Description {
             build_id: self.history.entry(job.key).or_default().1.clone(),
             folders: self.folders.count(),
-            file_offsets: job.file_offsets.clone(),
             symbols_suffice: !self.wants_lines,
-            ..Question::default()
+            ..Description::default()
         };
+        let file_offsets = job.file_offsets.clone();
+        let mut question = Question { key: job.key, binary, file_offsets, ..Question::default() };
         let located;
         let mut fds = Vec::new();
         match &job.subject {
@@ -127,12 +128,12 @@ impl Supervisor {
                 located = file.locate()?;
                 fds.push(located.as_fd());
                 (candidates.binary, candidates.root) = (Some(file.clone()), file.root.clone());
-                (question.path, question.stamp) =
+                (question.binary.path, question.stamp) =
                     (file.path.as_os_str().as_bytes().into(), file.stamp);
             }
             Subject::Stored(module) => {
-                question.path = module.path.clone().into();
-                (question.build_id, question.segments) =
+                question.binary.path = module.path.clone().into();
+                (question.binary.build_id, question.binary.segments) =
                     (module.build_id.clone(), module.segments.clone());
             }
         }
@@ -140,7 +141,7 @@ impl Supervisor {
         loop {
             let answer = self.insist(&mut question, &fds, &opener)?;
             self.history.entry(job.key).or_default().1.clone_from(&answer.build_id);
-            let name = String::from_utf8_lossy(&question.path);
+            let name = String::from_utf8_lossy(&question.binary.path);
             let fetch =
                 |client: &mut Debuginfod| answer.wanted.iter().any(|id| client.fetch(id, &name));
             // A debug file may in turn want its supplement. No build id is fetched twice.
@@ -160,7 +161,7 @@ impl Supervisor {
             if failures >= 2 || time_left == Some(Duration::ZERO) {
                 return Err(Unnamed::FileUnreadable);
             }
-            question.names_only = failures > 0
+            question.binary.names_only = failures > 0
                 || time_left.is_some_and(|left| left < TIME_TO_FINISH / 2)
                 || signals::is_hurried();
             match self.worker.ask(&Request::Name(question.clone()), fds, Some(opener)) {
@@ -169,7 +170,7 @@ impl Supervisor {
                     self.history.entry(question.key).or_default().0 += 1
                 }
                 // Without its DWARF, there may still be time for it.
-                Err(Unnamed::Interrupted) if !question.names_only => {}
+                Err(Unnamed::Interrupted) if !question.binary.names_only => {}
                 Err(reason) => return Err(reason),
             }
         }

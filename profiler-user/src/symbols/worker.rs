@@ -5,10 +5,11 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
-use super::elf::{Binary, Search};
-use super::protocol::{Answer, Question, Reply, Request};
+use bpfprof_binary::symbols::{Binary, Search, Symbolized};
+use bpfprof_profile::Unnamed;
+
+use super::protocol::{Question, Reply, Request};
 use crate::process::Stamp;
-use crate::profile::Unnamed;
 use crate::worker::{Parsed, broker};
 
 pub const SUBCOMMAND: &str = "symbol-worker";
@@ -25,7 +26,7 @@ pub fn serve() -> anyhow::Result<()> {
         Request::Name(question) => answer(&question, fds.first(), &mut open, &sizes),
         Request::Forget(keys) => {
             keys.into_iter().for_each(|key| drop(open.take(key)));
-            Ok(Answer::default())
+            Ok(Symbolized::default())
         }
     })
 }
@@ -45,14 +46,17 @@ fn answer(
 ) -> Reply {
     let (start, before) = (Instant::now(), file.and_then(Stamp::of));
     let touched = file.is_some() && before != Some(question.stamp);
-    let search = Search::new(question, |wanted| broker::open(&wanted));
+    let search = Search::new(&question.binary, |wanted| broker::open(&wanted));
     let known = open.take(question.key).filter(|_| !question.afresh && !touched);
-    let mut binary = known.map_or_else(|| Binary::open(file.is_some(), question, &search), Ok)?;
+    let mut binary =
+        known.map_or_else(|| Binary::open(file.is_some(), &question.binary, &search), Ok)?;
     // A new time alone is harmless, if the build id shows that the content is the same.
-    if touched && (question.build_id.is_empty() || binary.build_id != question.build_id) {
+    if touched
+        && (question.binary.build_id.is_empty() || binary.build_id != question.binary.build_id)
+    {
         return Err(Unnamed::FileChanged);
     }
-    let answer = binary.answer(&question.file_offsets, &search);
+    let answer = binary.symbolize(&question.file_offsets, &search);
     if file.and_then(Stamp::of) != before {
         return Err(Unnamed::FileChanged);
     }

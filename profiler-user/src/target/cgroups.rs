@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use bpfprof_profile::Container;
 use profiler_ebpf::config::{CgroupIds, HIERARCHIES};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -13,7 +14,6 @@ use super::containers::Choice;
 use super::runtimes::Catalog;
 use super::{Request, procfs};
 use crate::os::capabilities;
-use crate::profile::Container;
 
 /// A runtime writes a container's name after it makes the cgroup: on a busy host, seconds after.
 const WAIT_FOR_NAME: Duration = Duration::from_secs(20);

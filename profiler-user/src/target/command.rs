@@ -3,6 +3,7 @@
 use std::ffi::OsString;
 use std::{fmt, io};
 
+use bpfprof_profile::text::printable;
 use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 use tokio::process::{Child, Command};
@@ -10,7 +11,6 @@ use tokio::process::{Child, Command};
 use super::User;
 use crate::os::limits::Limit;
 use crate::os::signals;
-use crate::profile::text::printable;
 
 #[derive(Debug)]
 pub struct LaunchError {

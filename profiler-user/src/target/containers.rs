@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, bail};
+use bpfprof_profile::text::printable;
+use bpfprof_profile::{Container, Pod};
 
 use super::Request;
-use crate::profile::text::printable;
-use crate::profile::{Container, Pod};
 
 const MAX_LISTED: usize = 20;
 

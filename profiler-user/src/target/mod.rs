@@ -24,7 +24,8 @@ pub use command::{LaunchError, launch};
 pub use throttling::Throttling;
 pub use user::{User, can_write};
 
-use crate::profile::text::printable;
+use bpfprof_profile::text::printable;
+
 use cpus::CpuList;
 
 /// The values of one option form a union, and different options must all match.

@@ -1,10 +1,10 @@
 //! The target options, applied to the labels of a stored profile.
 
 use anyhow::Result;
+use bpfprof_profile::{Profile, Task, merge};
 
 use super::Request;
 use super::containers::Choice;
-use crate::profile::{Profile, Task, merge};
 
 /// A stored profile does not know who started whom, so a pid or a name comes without its children.
 pub fn select(profile: &Profile, request: &Request) -> Result<Profile> {

@@ -7,8 +7,7 @@ pub mod top;
 use std::io::{IsTerminal, Write};
 
 use anyhow::Context;
-
-use crate::profile::text::printable;
+use bpfprof_profile::text::printable;
 
 #[derive(Clone, Copy, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Messages")]

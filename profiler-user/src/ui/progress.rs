@@ -2,9 +2,8 @@
 
 use std::time::{Duration, Instant};
 
+use bpfprof_profile::text::count;
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
-
-use crate::profile::text::count;
 
 pub struct Progress {
     bar: ProgressBar,

@@ -1,10 +1,12 @@
 //! The few lines that end a recording.
 
+use bpfprof_formats::summary::Summary;
+use bpfprof_profile::text::ratio;
+use bpfprof_profile::text::{count, percent, printable};
+use bpfprof_profile::view::{View, hottest};
+use bpfprof_profile::{HandlerKind, Profile, Warning};
+
 use super::{Style, styled};
-use crate::profile::summary::{Summary, ratio};
-use crate::profile::text::{count, percent, printable};
-use crate::profile::view::{View, hottest};
-use crate::profile::{HandlerKind, Profile, Warning};
 
 const HOTTEST: usize = 5;
 

@@ -1,5 +1,7 @@
 //! Walks the rest of a deferred sample, and gives the kernel what it lacked.
 
+use bpfprof_binary::unwind::NATIVE;
+use bpfprof_profile::Overhead;
 use profiler_ebpf::tables::{
     self, Interpreter, MAX_REGIONS, PAGE_BYTES, View, generated, page_key,
 };
@@ -7,11 +9,10 @@ use profiler_ebpf::unwind::{Rule, SKIPPED_FRAME, Thread, WalkEnd, base, step};
 use profiler_ebpf::wire::MAX_USER_FRAMES;
 use rustc_hash::FxHashMap;
 
+use super::Layout;
 use super::sources::Sources;
-use super::{Layout, NATIVE};
 use crate::capture::{Sample, Tables, Unwalked};
 use crate::process::Region;
-use crate::profile::Overhead;
 
 impl Thread for Unwalked {
     fn word(&mut self, address: u64) -> Option<u64> {

@@ -1,13 +1,7 @@
 //! Keeps the kernel's unwind tables filled, and finishes the walks that the kernel could not.
 //! Tables are compiled only in a worker process. Imports `symbols` and above.
 
-mod canvas;
-mod cfi;
-mod clone;
-mod compile;
 mod finisher;
-mod frames;
-mod go;
 mod interpreters;
 mod sources;
 mod trampolines;
@@ -15,19 +9,12 @@ pub mod worker;
 
 use std::sync::Arc;
 
-use profiler_ebpf::unwind::{Isa, Rule, base};
-
 use crate::capture::{Sample, Tables};
 use crate::os::limits::Limit;
 use crate::os::threads;
 use crate::process::{AddressSpace, FileId};
 use crate::worker::{Queue, Stopping};
 use finisher::Finisher;
-
-const IS_ARM: bool = cfg!(target_arch = "aarch64");
-const NATIVE: Isa = if IS_ARM { Isa::Arm64 } else { Isa::X86_64 };
-/// The rule at a function's first instruction.
-const JUST_CALLED: Rule = Rule { cfa: if IS_ARM { 0 } else { 8 }, ..Rule::plain(base::SP) };
 
 /// A process's address space, as the kernel is told of it.
 #[derive(Clone)]

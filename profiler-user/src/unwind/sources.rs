@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
+use bpfprof_profile::{Overhead, Unnamed};
 use indexmap::IndexSet;
 use profiler_ebpf::tables::{FILE_BITS, Interpreter, PAGE_BYTES, generated};
 use profiler_ebpf::unwind::{Rule, base};
@@ -15,7 +16,6 @@ use super::trampolines::ARENA_BYTES;
 use super::worker::{Answer, Question, SUBCOMMAND};
 use crate::os::{capabilities, limits};
 use crate::process::{File, FileId, Region, Runtime};
-use crate::profile::{Overhead, Unnamed};
 use crate::worker::{Opener, Worker};
 
 const TIME_FOR_ONE_PAGE: Duration = Duration::from_secs(5);

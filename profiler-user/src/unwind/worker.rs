@@ -2,15 +2,15 @@
 
 use std::os::fd::OwnedFd;
 
+use bpfprof_binary::Image;
+use bpfprof_binary::unwind::Compiler;
 use profiler_ebpf::tables::PAGE_BYTES;
 use profiler_ebpf::unwind::Rule;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
-use super::compile::Compiler;
 use super::{interpreters, trampolines};
 use crate::process::Stamp;
-use crate::symbols::Image;
 use crate::worker::{Parsed, broker};
 
 pub const SUBCOMMAND: &str = "unwind-worker";

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use bpfprof_profile::Overhead;
+
 use super::{Queue, Worker};
 use crate::os::threads;
-use crate::profile::Overhead;
 
 type Job<A> = Box<dyn FnOnce(&mut Worker) -> Option<A> + Send>;
 type JobQueue<Tag, A> = Queue<(Tag, Job<A>), (Tag, Option<A>)>;

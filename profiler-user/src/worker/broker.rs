@@ -11,13 +11,13 @@ use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use bpfprof_profile::Unnamed;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_bytes::ByteBuf;
 
 use super::channel::Channel;
 use crate::os::threads;
-use crate::profile::Unnamed;
 
 type Opened = Result<File, Unnamed>;
 type OpenEncoded = dyn Fn(&[u8]) -> Opened + Send + Sync;

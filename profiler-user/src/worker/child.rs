@@ -7,10 +7,11 @@ use std::process::{Child, ChildStderr, Command, Stdio};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+use bpfprof_profile::Overhead;
+
 use super::broker::Broker;
 use super::channel::Channel;
 use crate::os::{capabilities, threads};
-use crate::profile::Overhead;
 use crate::target::procfs;
 
 const MAX_LINE_BYTES: u64 = 4096;

@@ -8,7 +8,7 @@ mod channel;
 mod child;
 mod parsed;
 mod queue;
-pub mod sandbox;
+mod sandbox;
 mod turns;
 
 use std::io;
@@ -27,9 +27,10 @@ pub use parsed::Parsed;
 pub use queue::{Queue, Stopping};
 pub use turns::take_short_turns;
 
+use bpfprof_profile::{Overhead, Unnamed};
+
 use crate::os::limits::Limit;
 use crate::os::signals;
-use crate::profile::{Overhead, Unnamed};
 use channel::Channel;
 use child::Running;
 

@@ -3,9 +3,10 @@
 use std::sync::mpsc;
 use std::thread::JoinHandle;
 
+use bpfprof_profile::Overhead;
+
 use crate::os::limits::Limit;
 use crate::os::threads;
-use crate::profile::Overhead;
 
 pub struct Queue<Order, Answer> {
     orders: mpsc::Sender<Order>,

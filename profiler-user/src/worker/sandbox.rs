@@ -1,9 +1,7 @@
 //! Takes from a worker everything but its memory and the descriptors that it is given.
 
-use std::os::fd::{AsRawFd, BorrowedFd};
-use std::sync::atomic::{AtomicI32, Ordering};
-
 use anyhow::{Context, Result};
+use bpfprof_binary::symbols::file_being_opened;
 use landlock::{ABI, Access, AccessFs, AccessNet, Ruleset, RulesetAttr, Scope};
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 use seccompiler::{SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompRule};
@@ -50,9 +48,6 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_exit_group,
 ];
 
-/// The descriptor that any attempt to open a file gets a copy of, or -1.
-static STANDS_FOR_ANY_PATH: AtomicI32 = AtomicI32::new(-1);
-
 /// There is no way back. The process must have one thread.
 pub fn enter() -> Result<()> {
     for (resource, limit) in LIMITS {
@@ -95,22 +90,13 @@ fn allowed() -> Result<Rules> {
     Ok(rules)
 }
 
-/// Lends a descriptor to a library that takes only a path. In the sandbox, whatever `open` tries to
-/// open is that file. Outside it, this changes nothing.
-pub fn opening_as<T>(file: BorrowedFd, open: impl FnOnce() -> T) -> T {
-    STANDS_FOR_ANY_PATH.store(file.as_raw_fd(), Ordering::SeqCst);
-    let result = open();
-    STANDS_FOR_ANY_PATH.store(-1, Ordering::SeqCst);
-    result
-}
-
-/// The kernel never runs these calls. It sends SIGSYS, and the handler makes up their result.
+/// The kernel never runs these calls. It sends SIGSYS, and the handler makes up their result: a
+/// copy of a descriptor that the worker has already, or an error.
 fn answer_opens_with_a_signal() -> Result<()> {
     extern "C" fn handle(_: i32, _: *mut libc::siginfo_t, context: *mut libc::c_void) {
         // SAFETY: `dup` may be called in a handler, and the kernel passes a valid context.
         unsafe {
-            let lent = STANDS_FOR_ANY_PATH.load(Ordering::SeqCst);
-            let copy = if lent < 0 { -1 } else { libc::dup(lent) };
+            let copy = file_being_opened().map_or(-1, |file| libc::dup(file));
             let result = if copy < 0 { -libc::EPERM } else { copy };
             let registers = &mut (*context.cast::<libc::ucontext_t>()).uc_mcontext;
             #[cfg(target_arch = "x86_64")]

@@ -12,7 +12,8 @@ use bpfprof_tests::{Running, bpfprof, scratch, sh, succeed, text, wait_until, wi
 use serde_json::Value;
 use tempfile::TempDir;
 
-const EVERY_DETAIL: [&str; 5] = ["--lines", "--group-by", "container,process,pid,thread,cpu", "--interrupts", "inline"];
+const EVERY_DETAIL: [&str; 5] =
+    ["--lines", "--group-by", "container,process,pid,thread,cpu", "--interrupts", "inline"];
 
 fn pinned(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("format-1").join(name)
@@ -56,7 +57,8 @@ fn assert_has_all_of(now: &Value, then: &Value, path: &str) {
 #[track_caller]
 fn assert_same_json(words: &[&str], expected: &str) {
     let json = succeed(bpfprof(words).args(["--summary", "-"]).current_dir(pinned("")));
-    let [now, then] = [json, read(expected)].map(|text| serde_json::from_str::<Value>(&text).unwrap());
+    let [now, then] =
+        [json, read(expected)].map(|text| serde_json::from_str::<Value>(&text).unwrap());
     assert_has_all_of(&now, &then, expected);
 }
 
@@ -67,7 +69,9 @@ fn each_profile_has_the_stacks_and_the_summary_that_it_had_also_once_it_is_store
         let (name, again) = (file.trim_end_matches(".pb.gz"), within(&folder, "again.pb.gz"));
         succeed(bpfprof(&["report", file, "-o", &again]).current_dir(pinned("")));
         for profile in [file, &again] {
-            let folded = succeed(bpfprof(&["report", profile, "-o", "-"]).args(EVERY_DETAIL).current_dir(pinned("")));
+            let folded = succeed(
+                bpfprof(&["report", profile, "-o", "-"]).args(EVERY_DETAIL).current_dir(pinned("")),
+            );
             assert_eq!(folded, read(&format!("{name}.folded")), "{file}");
             assert_same_json(&["report", profile], &format!("{name}.json"));
         }
@@ -77,7 +81,10 @@ fn each_profile_has_the_stacks_and_the_summary_that_it_had_also_once_it_is_store
 #[test]
 fn time_off_the_cpu_kept_code_and_a_comparison_come_out_as_they_did() {
     let run = |words: &[&str]| succeed(bpfprof(words).current_dir(pinned("")));
-    assert_eq!(run(&["report", "off-cpu.pb.gz", "--value", "wall", "-o", "-"]), read("off-cpu-wall.folded"));
+    assert_eq!(
+        run(&["report", "off-cpu.pb.gz", "--value", "wall", "-o", "-"]),
+        read("off-cpu-wall.folded")
+    );
     let listing = run(&["annotate", "jit.pb.gz", "first"]);
     assert!(listing.contains("push %rbp") && listing.contains("cmp $0x1869f,%rax"), "{listing}");
     assert_same_json(&["diff", "plain.pb.gz", "slower.pb.gz", "--no-inline"], "diff.json");
@@ -86,24 +93,31 @@ fn time_off_the_cpu_kept_code_and_a_comparison_come_out_as_they_did() {
 #[test]
 fn an_agent_takes_over_the_folder_and_sends_the_spool() {
     let (server, folder, mut command) = (Server::start(), copy_of_pinned(), bpfprof(&[]));
-    let count = |ending: &str| sh(&folder, "find agent -name \"*$0\" | wc -l", &[ending]).trim().parse::<usize>().unwrap();
+    let count = |ending: &str| {
+        sh(&folder, "find agent -name \"*$0\" | wc -l", &[ending]).trim().parse::<usize>().unwrap()
+    };
     let (spooled, kept) = (count(".push"), count(".pb.gz"));
     // The spool is found by the server's address, so the stand-in acts as its proxy.
     command.env("http_proxy", &server.url).current_dir(&folder);
     let options = "--name no-such-name --interval 1h --output-dir agent --max-age 3650d --push http://pyroscope.example:4040 --tenant team";
     let agent = Agent::start(command, &Vec::from_iter(options.split(' ')));
-    wait_until("the spool has been sent", || agent.metric("bpfprof_pushed_intervals_total") == spooled as f64);
+    wait_until("the spool has been sent", || {
+        agent.metric("bpfprof_pushed_intervals_total") == spooled as f64
+    });
     agent.stop();
     assert_eq!((spooled, count(".push"), count(".pb.gz")), (3, 0, kept + 1));
     for request in server.requests() {
-        let series = request.series.iter().find(|series| series.labels["service_name"] == "web").unwrap();
+        let series =
+            request.series.iter().find(|series| series.labels["service_name"] == "web").unwrap();
         assert!(series.labels["env"] == "test" && series.folded().under(&["main"]) > 0);
     }
 }
 
 /// Each line's status, and its words.
 fn commands() -> Vec<(i32, String)> {
-    let command = |line: &str| line.split_once(' ').map(|(status, words)| (status.parse().unwrap(), words.to_owned()));
+    let command = |line: &str| {
+        line.split_once(' ').map(|(status, words)| (status.parse().unwrap(), words.to_owned()))
+    };
     read("commands.txt").lines().map(|line| command(line).unwrap()).collect()
 }
 
@@ -111,7 +125,9 @@ fn commands() -> Vec<(i32, String)> {
 fn the_commands_use_every_option() {
     for line in read("options.txt").lines() {
         let (subcommand, options) = line.split_once(' ').unwrap();
-        let own = commands().into_iter().filter(|(status, words)| *status != 2 && words.starts_with(subcommand));
+        let own = commands()
+            .into_iter()
+            .filter(|(status, words)| *status != 2 && words.starts_with(subcommand));
         let used = String::from_iter(own.map(|(_, words)| words + " "));
         for option in options.split(' ').filter(|option| !["-h", "--help"].contains(option)) {
             assert!(used.contains(&format!(" {option} ")), "{subcommand} {option}");
@@ -122,12 +138,17 @@ fn the_commands_use_every_option() {
 #[test]
 fn each_command_exits_as_it_did() {
     let (folder, runtime, server) = (copy_of_pinned(), Runtime::default(), Server::start());
-    let (target, container) = (Running::start(&ALPHA.path(), &["600"]), runtime.run_like_docker(BETA));
+    let (target, container) =
+        (Running::start(&ALPHA.path(), &["600"]), runtime.run_like_docker(BETA));
     sh(&folder, "echo word > secret", &[]);
     for (status, words) in commands() {
         let mut shell = plain("sh");
         shell.args(["-c", &format!("exec \"$0\" {words}")]).arg(binary()).current_dir(&folder);
-        shell.envs([("PID", &*target.pid()), ("CONTAINER", &container.id), ("RUNTIME_ROOT", runtime.root())]);
+        shell.envs([
+            ("PID", &*target.pid()),
+            ("CONTAINER", &container.id),
+            ("RUNTIME_ROOT", runtime.root()),
+        ]);
         let output = shell.envs([("SERVER", &*server.url), ("BROWSER", "true")]).output().unwrap();
         assert_eq!(output.status.code(), Some(status), "{words}\n{}", text(&output.stderr));
     }

@@ -3,11 +3,10 @@
 //! While a thread lives, its rows are estimates from the switches that were walked. Once it has
 //! ended, they are scaled to its exact totals and nothing else of it is kept.
 
+use bpfprof_profile::rows::{Key, Rows};
+use bpfprof_profile::{Id, Row, Slice, Stack, Task};
 use profiler_ebpf::wire::{self, kind, place};
 use rustc_hash::FxHashMap;
-
-use crate::profile::rows::{Key, Rows};
-use crate::profile::{Id, Row, Slice, Stack, Task};
 
 /// Where a thread's other places share one total, their estimates are stretched by at most this much
 /// to reach it. A larger gap is some long switch that was not walked, and may belong to none of them.

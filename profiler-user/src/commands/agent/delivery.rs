@@ -5,14 +5,15 @@ use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
+use bpfprof_formats::summary::Summary;
+use bpfprof_formats::{self as formats, pyroscope};
+use bpfprof_profile::{Profile, Warning};
+
 use super::metrics::{Metric, Metrics};
 use super::pusher::Pusher;
 use crate::commands::shelf::Shelf;
-use crate::formats::{self, pyroscope};
 use crate::os::limits::Limit;
 use crate::os::threads;
-use crate::profile::summary::Summary;
-use crate::profile::{Profile, Warning};
 
 /// Intervals that may wait for a disk that has stalled.
 const MAX_WAITING: usize = 64;

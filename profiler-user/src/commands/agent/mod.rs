@@ -11,14 +11,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
+use bpfprof_formats::pyroscope::MAX_LABEL_BYTES;
+use bpfprof_profile::text::count;
 
 use super::live::{self, Ending, Plan, Sampling, Session};
 use super::shelf::Shelf;
 use super::{duration, size};
 use crate::capture::host;
-use crate::formats::pyroscope::MAX_LABEL_BYTES;
 use crate::os::signals::Finishing;
-use crate::profile::text::count;
 use crate::ui::{self, Verbosity};
 use delivery::{Delivery, Places};
 use metrics::{Metric, Metrics};

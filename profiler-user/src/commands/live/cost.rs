@@ -1,6 +1,7 @@
 //! What a recording has cost, with this process's own part.
 
-use crate::profile::Overhead;
+use bpfprof_profile::Overhead;
+
 use crate::target::procfs;
 
 /// Memory has three peaks, which are not added up: while sampling, with the workers; while the

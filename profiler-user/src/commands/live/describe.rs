@@ -1,9 +1,10 @@
 //! Completes what a profile says of its recording, with the warnings that follow from it.
 
+use bpfprof_profile::text::count;
+use bpfprof_profile::{Overhead, Profile, Recording, Warning};
+
 use crate::capture::{Capture, Totals};
 use crate::os::{limits, threads};
-use crate::profile::text::count;
-use crate::profile::{Overhead, Profile, Recording, Warning};
 
 /// Adds what the collector does not know: the settings, and the losses since those `reported`.
 pub fn describe(

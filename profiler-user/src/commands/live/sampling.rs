@@ -4,13 +4,13 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bpfprof_profile::Rate;
 
 use crate::capture::{Counter, host};
 use crate::commands::debug_dirs::DebugDirs;
 use crate::commands::size;
 use crate::jit::Attach;
 use crate::os::capabilities;
-use crate::profile::Rate;
 use crate::target::{Request, Target};
 
 #[derive(clap::Args)]

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
+use bpfprof_profile::{Profile, Recording, Warning};
 use tokio::time::Instant;
 
 use super::cost::Meter;
@@ -12,7 +13,6 @@ use crate::capture::{Capture, Counter, Marks, Settings, Totals, Tracing, host};
 use crate::collect::{Collector, Keep};
 use crate::jit::{self, Jit};
 use crate::os::{capabilities, threads};
-use crate::profile::{Profile, Recording, Warning};
 use crate::symbols::{Namer, kernel};
 use crate::target::{Cgroups, Target};
 

@@ -11,14 +11,14 @@ use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
 
+use bpfprof_formats::Format;
+use bpfprof_profile::text::inert_json;
 pub use destination::Destination;
-use destination::{Identity, Staged};
-use interruptible::WhileThereIsTime;
 
 use super::Usage;
-use crate::formats::Format;
 use crate::os::signals;
-use crate::profile::text::inert_json;
+use destination::{Identity, Staged};
+use interruptible::WhileThereIsTime;
 
 pub struct Outputs {
     drawings: Vec<(Destination, Format)>,

@@ -5,13 +5,12 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use bpfprof_binary::Image;
+use bpfprof_profile::Segment;
+use bpfprof_profile::text::until_nul;
 use object::{Object, ObjectSymbol};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-
-use crate::profile::Segment;
-use crate::profile::text::until_nul;
-use crate::symbols::Image;
 
 const MAX_ENTRIES: u64 = 4096;
 

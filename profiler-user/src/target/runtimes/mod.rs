@@ -9,11 +9,11 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use bpfprof_profile::Container;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::container_id;
 use crate::os::signals;
-use crate::profile::Container;
 use reader::Reader;
 use root::{Root, Top, Trust};
 use state::Entry;

@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
+use bpfprof_profile::{Container, Pod};
 use serde_json::Value;
 
-use crate::profile::{Container, Pod};
 use crate::target::container_id;
 
 #[derive(Clone, Copy)]

@@ -1,5 +1,7 @@
 //! Lays the screen out, at any size.
 
+use bpfprof_profile::text::ratio;
+use bpfprof_profile::text::{percent, printable};
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -8,8 +10,6 @@ use ratatui::text::{Line, Span};
 use ratatui::widgets::{Paragraph, Row, Table, TableState, Tabs};
 
 use super::{Screen, TABS, Tab, lists};
-use crate::profile::summary::ratio;
-use crate::profile::text::{percent, printable};
 
 const HELP: &str = "\
 1 2 3 4, Tab   the tabs
@@ -135,17 +135,17 @@ impl Screen {
 
 #[cfg(test)]
 proptest::proptest! {
-    #![proptest_config(proptest::test_runner::Config { cases: 48, ..crate::profile::example::seeded() })]
+    #![proptest_config(proptest::test_runner::Config { cases: 48, ..bpfprof_profile::example::seeded() })]
 
     #[test]
     fn any_keys_at_any_size_leave_a_screen_that_shows_only_the_profiles_text(width in 0..90u16, height in 0..20u16, keys in "[1234jkhl/op?aEX]{0,30}") {
         use ratatui::crossterm::event::KeyCode;
         let mut terminal = ratatui::Terminal::new(ratatui::backend::TestBackend::new(width, height)).unwrap();
-        let mut screen = Screen::new(crate::profile::example::mixed());
+        let mut screen = Screen::new(bpfprof_profile::example::mixed());
         for (index, key) in keys.chars().enumerate() {
             screen.press(match key { 'E' => KeyCode::Enter, 'X' => KeyCode::Esc, letter => KeyCode::Char(letter) }.into());
             if index % 7 == 6 {
-                screen.show(crate::profile::example::profile(&[("p\x1b;a\x1b[2J;名前", 1)][..index % 2]));
+                screen.show(bpfprof_profile::example::profile(&[("p\x1b;a\x1b[2J;名前", 1)][..index % 2]));
             }
             let drawn = terminal.draw(|frame| screen.draw(frame)).unwrap();
             proptest::prop_assert!(drawn.buffer.content.iter().all(|cell| !cell.symbol().contains('\x1b')));

@@ -1,15 +1,15 @@
 //! The flame graph tab, drawn downwards.
 
+use bpfprof_profile::flame::Placed;
+use bpfprof_profile::text::percent;
+use bpfprof_profile::text::ratio;
+use bpfprof_profile::view::{Frame, Kind, View};
 use ratatui::buffer::Buffer;
 use ratatui::crossterm::event::KeyCode;
 use ratatui::layout::Rect;
 use ratatui::style::{Color, Style};
 
 use super::model::Model;
-use crate::profile::flame::Placed;
-use crate::profile::summary::ratio;
-use crate::profile::text::percent;
-use crate::profile::view::{Frame, Kind, View};
 
 /// The selected box, by the frames from the root to it, which outlast a refresh.
 #[derive(Default)]

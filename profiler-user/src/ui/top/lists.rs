@@ -2,12 +2,13 @@
 
 use std::cmp::Reverse;
 
+use bpfprof_profile::text::percent;
+use bpfprof_profile::text::ratio;
+use bpfprof_profile::view::Mode;
+use bpfprof_profile::{Id, Profile};
+
 use super::Tab;
 use super::model::{Model, Name};
-use crate::profile::summary::ratio;
-use crate::profile::text::percent;
-use crate::profile::view::Mode;
-use crate::profile::{Id, Profile};
 
 const PLAIN_FUNCTIONS: usize = 20;
 const PLAIN_OWNERS: usize = 5;
@@ -128,9 +129,10 @@ pub fn plain_tables(profile: Profile) -> String {
 
 #[cfg(test)]
 mod tests {
+    use bpfprof_profile::example;
+    use bpfprof_profile::view::{View, costs};
+
     use super::*;
-    use crate::profile::example;
-    use crate::profile::view::{View, costs};
 
     fn said(model: &Model, items: Vec<Item>) -> Vec<(String, [u64; 2])> {
         let label =

@@ -10,7 +10,8 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 pub use lists::plain_tables;
 
-use crate::profile::Profile;
+use bpfprof_profile::Profile;
+
 use lists::Item;
 use model::Model;
 

@@ -2,15 +2,15 @@
 
 use std::cell::OnceCell;
 
+use bpfprof_formats::summary::Shares;
+use bpfprof_profile::flame::{Layout, Placed};
+use bpfprof_profile::text::{count, printable};
+use bpfprof_profile::view::{Mode, Options, View};
+use bpfprof_profile::{Id, Interner, List, Profile, Row, Task, merge};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::Tab;
-use crate::profile::flame::{Layout, Placed};
-use crate::profile::summary::Shares;
-use crate::profile::text::{count, printable};
-use crate::profile::view::{Mode, Options, View};
-use crate::profile::{Id, Interner, List, Profile, Row, Task, merge};
 
 /// That of a function, a container or a process.
 pub struct Name {

@@ -2,13 +2,13 @@
 
 mod php;
 
+use bpfprof_binary::Image;
+use bpfprof_profile::Segment;
 use object::{Object, ObjectSymbol};
 use profiler_ebpf::tables::Interpreter;
 use serde::{Deserialize, Serialize};
 
 use crate::process::Region;
-use crate::profile::Segment;
-use crate::symbols::Image;
 
 /// An interpreter in a file, wherever that is mapped.
 #[derive(Clone, Copy, Serialize, Deserialize)]

@@ -1,9 +1,9 @@
 //! PHP 8, built without thread safety. With it, there is no `executor_globals`.
 
+use bpfprof_binary::Image;
 use profiler_ebpf::tables::language;
 
 use super::Found;
-use crate::symbols::Image;
 
 const VERSION_TEXT: &[u8] = b"X-Powered-By: PHP/";
 /// The offsets of `zend_executor_globals.current_execute_data` and `zend_op_array.filename`.

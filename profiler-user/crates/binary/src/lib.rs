@@ -1,0 +1,8 @@
+//! What a binary says about its code: symbols, source lines and unwind rules. It is given open files,
+//! and opens none. The files are untrusted, so a recording uses this crate only in its workers.
+
+mod image;
+pub mod symbols;
+pub mod unwind;
+
+pub use image::{Image, Section};

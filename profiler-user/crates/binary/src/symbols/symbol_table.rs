@@ -1,0 +1,98 @@
+//! `.symtab` and `.dynsym`, through blazesym.
+
+use std::os::fd::{AsRawFd, RawFd};
+use std::sync::atomic::{AtomicI32, Ordering};
+
+use blazesym::helper::ElfResolver;
+use blazesym::symbolize::{FindSymOpts, Symbolize};
+use bpfprof_profile::demangle::is_mangled;
+use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
+use rustc_hash::FxHashMap;
+
+use crate::image::Image;
+
+/// How many labels without a size are passed over in search of the function around them.
+const MAX_LABELS: usize = 64;
+
+static BEING_OPENED: AtomicI32 = AtomicI32::new(-1);
+
+/// blazesym takes only a path. While it opens one, this is the descriptor that the path stands for, so
+/// that a sandbox can hand it a copy. It may be called in a signal handler.
+pub fn file_being_opened() -> Option<RawFd> {
+    Some(BEING_OPENED.load(Ordering::SeqCst)).filter(|file| *file >= 0)
+}
+
+pub struct SymbolTable {
+    resolver: ElfResolver,
+    /// Where the last section ends. A symbol that reaches further is damaged.
+    end: u64,
+    /// For a function with several names, by its address, the one that its callers write.
+    public_names: FxHashMap<u64, String>,
+}
+
+impl SymbolTable {
+    /// blazesym is built without DWARF, so it follows no link to another file.
+    pub fn open(image: &Image) -> Option<Self> {
+        let file = image.file.as_raw_fd();
+        BEING_OPENED.store(file, Ordering::SeqCst);
+        let resolver = ElfResolver::open(format!("/proc/self/fd/{file}"));
+        BEING_OPENED.store(-1, Ordering::SeqCst);
+        let resolver = resolver.ok()?;
+        let elf = image.elf()?;
+        let end = elf
+            .sections()
+            .filter(|it| it.address() != 0)
+            .map(|it| it.address().saturating_add(it.size()))
+            .max()?;
+        Some(Self { resolver, end, public_names: public_names(&elf) })
+    }
+
+    /// A symbol without a size that is exactly at `address`, as a signal handler's trampoline is.
+    pub fn label(&self, address: u64) -> Option<&str> {
+        let symbol = self.resolver.find_sym(address, &FindSymOpts::Basic).ok()?.ok()?;
+        Some(symbol.name)
+            .filter(|name| symbol.addr == address && !name.is_empty() && !name.starts_with('$'))
+    }
+
+    /// The symbol whose extent holds `address`. One without a size holds nothing.
+    pub fn find(&self, address: u64) -> Option<&str> {
+        let (name, extent) = self.with_extent(address)?;
+        Some(self.public_names.get(&extent.start).map_or(name, |it| it))
+    }
+
+    pub fn with_extent(&self, address: u64) -> Option<(&str, std::ops::Range<u64>)> {
+        let mut probe = address;
+        for _ in 0..MAX_LABELS {
+            let symbol = self.resolver.find_sym(probe, &FindSymOpts::Basic).ok()?.ok()?;
+            match symbol.size {
+                Some(size) if symbol.addr.saturating_add(size as u64) > self.end => return None,
+                Some(size) if address - symbol.addr >= size as u64 => return None,
+                Some(size) => return Some((symbol.name, symbol.addr..symbol.addr + size as u64)),
+                None => probe = symbol.addr.checked_sub(1)?,
+            }
+        }
+        None
+    }
+}
+
+/// C libraries export `read` as `__read` and `__libc_read` too, and know it by yet other names.
+fn public_names(elf: &object::File) -> FxHashMap<u64, String> {
+    const MAX_SYMBOLS: usize = 20_000;
+    let mut best = FxHashMap::<u64, &str>::default();
+    let exported =
+        if elf.dynamic_symbol_table().is_some() { elf.dynamic_symbols() } else { elf.symbols() };
+    let rank = |name: &str| (name.len() - name.trim_start_matches('_').len(), name.len());
+    for symbol in exported.take(MAX_SYMBOLS) {
+        if symbol.kind() == SymbolKind::Text && symbol.is_global() && symbol.size() > 0
+            && let Ok(name) = symbol.name()
+            // A mangled name has no better alias.
+            && !name.is_empty() && !is_mangled(name)
+        {
+            let known = best.entry(symbol.address()).or_insert(name);
+            if rank(name) < rank(known) {
+                *known = name;
+            }
+        }
+    }
+    best.into_iter().map(|(address, name)| (address, name.to_owned())).collect()
+}

@@ -1,0 +1,180 @@
+//! What the reader and the writer of the stored profile share. That is gzipped pprof, with our own facts in labels and comments.
+//! `docs/profile-format.md` describes it. Whatever a release wrote must stay readable.
+
+pub mod proto;
+
+use bpfprof_profile::{Listing, Module, ModuleKind, Recording, Segment, Unnamed};
+use serde::{Deserialize, Serialize};
+
+pub const VERSION: u32 = 1;
+pub const VERSION_COMMENT: &str = "bpfprof format ";
+pub const FACTS_COMMENT: &str = "bpfprof recording ";
+
+/// The system name of `[truncated]` and `[broken stack]`. No symbol can have it.
+pub const GAP_NAME: &str = "\0gap";
+
+/// The values of the `blocked` label, in the order of `Blocked`.
+pub const BLOCKED: [&str; 2] = ["sleeping", "waiting"];
+
+/// What pprof has no field for.
+#[derive(Serialize, Deserialize)]
+pub struct Facts {
+    #[serde(flatten)]
+    pub recording: Recording,
+    pub modules: Vec<ModuleFacts>,
+}
+
+/// Found by path and build id, since a tool that rewrites a profile renumbers its mappings.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct ModuleFacts {
+    pub path: String,
+    pub build_id: String,
+    pub kind: ModuleKind,
+    pub segments: Vec<Segment>,
+    pub unnamed: Unnamed,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub remedy: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub listings: Vec<Listing>,
+}
+
+impl ModuleFacts {
+    pub fn of(module: &Module) -> Self {
+        let Module { kind, path, build_id, segments, unnamed, remedy, listings } = module.clone();
+        Self { path, build_id, kind, segments, unnamed, remedy, listings }
+    }
+
+    /// About how much memory a copy takes.
+    pub fn bytes(&self) -> usize {
+        let listings =
+            self.listings.iter().map(|it| size_of_val(it) + it.full_name.len() + it.code.len());
+        size_of_val(&self.segments[..]) + self.remedy.len() + listings.sum::<usize>()
+    }
+
+    pub fn module(&self) -> Module {
+        let Self { path, build_id, kind, segments, unnamed, remedy, listings } = self.clone();
+        Module { kind, path, build_id, segments, unnamed, remedy, listings }
+    }
+}
+
+pub mod label {
+    pub const PID: &str = "pid";
+    pub const TID: &str = "tid";
+    pub const PROCESS: &str = "process";
+    pub const THREAD: &str = "thread";
+    pub const EXECUTABLE: &str = "executable";
+    pub const CGROUP: &str = "cgroup";
+    pub const CONTAINER_ID: &str = "container_id";
+    pub const CONTAINER: &str = "container";
+    pub const POD: &str = "pod";
+    pub const NAMESPACE: &str = "namespace";
+    pub const CPU: &str = "cpu";
+    pub const SLICE_START: &str = "slice_start";
+    pub const SLICE_LENGTH: &str = "slice_length";
+    pub const BLOCKED: &str = "blocked";
+    pub const CONTEXT: &str = "context";
+    pub const VECTOR: &str = "softirq";
+    pub const INTERRUPT_FRAMES: &str = "interrupt_frames";
+    pub const KERNEL_FRAMES: &str = "kernel_frames";
+    pub const KERNEL_END: &str = "kernel_end";
+    pub const STACK_END: &str = "stack_end";
+    pub const EXACT_FILE: &str = "exact_file";
+    pub const EXACT_ADDRESS: &str = "exact_address";
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    use bpfprof_profile::view::Options;
+    use bpfprof_profile::{Id, Pod, example};
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::stored as write;
+    use crate::summary::Summary;
+    use crate::{Drawing, Format};
+
+    fn read(bytes: &[u8]) -> anyhow::Result<bpfprof_profile::Profile> {
+        crate::read::profile(bytes, u64::MAX)
+    }
+
+    fn plain(profile: &bpfprof_profile::Profile) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        flate2::read::GzDecoder::new(&write(profile).unwrap()[..]).read_to_end(&mut bytes).unwrap();
+        bytes
+    }
+
+    #[test]
+    fn a_profile_comes_back_whole() {
+        let mut profile = example::mixed();
+        profile.stacks[Id::at(1)].exact = Some(Id::at(0));
+        profile.stacks[Id::at(1)].kernel_truncated = true;
+        profile.rows[2].cpu = None;
+        profile.modules[Id::at(0)].unnamed = Unnamed::FileGone;
+        let pod = Pod { namespace: "prod".into(), name: "shop-1".into() };
+        profile.tasks[Id::at(0)].container.as_mut().unwrap().pod = Some(pod);
+        assert_eq!(read(&write(&profile).unwrap()).unwrap(), profile);
+    }
+
+    #[test]
+    fn a_later_format_is_refused_by_its_number() {
+        let mut bytes = plain(&example::mixed());
+        let comment = VERSION_COMMENT.as_bytes();
+        let at = bytes.windows(comment.len()).position(|window| window == comment).unwrap();
+        bytes[at + comment.len()] = b'9';
+        assert!(format!("{:#}", read(&bytes).unwrap_err()).contains("format 9"));
+    }
+
+    #[test]
+    fn a_profile_with_another_tools_part_in_it_comes_back_whole() {
+        let mut profile = read(&write(&example::mixed()).unwrap()).unwrap();
+        profile.recording.foreign = true;
+        assert_eq!(read(&write(&profile).unwrap()).unwrap(), profile);
+    }
+
+    #[test]
+    fn inlined_frames_count_towards_the_limit_of_a_stack() {
+        let mut profile = example::profile(&[(&format!("p{}", ";f".repeat(300)), 1)]);
+        profile.locations.iter_mut().for_each(|it| it.lines = it.lines.repeat(300));
+        let error = read(&write(&profile).unwrap()).unwrap_err();
+        assert!(error.to_string().contains("limit of 65536 frames"), "{error}");
+    }
+
+    #[test]
+    fn no_part_of_a_file_passes_for_the_whole() {
+        let bytes = write(&example::mixed()).unwrap();
+        assert!((1..bytes.len()).all(|length| read(&bytes[..length]).is_err()));
+    }
+
+    #[test]
+    fn deep_recursion_on_many_threads_is_within_the_budget() {
+        let mut profile = example::profile(&[(&format!("p{}", ";f".repeat(1024)), 1)]);
+        profile.locations.iter_mut().for_each(|it| it.lines = it.lines.repeat(4));
+        let (row, task) = (profile.rows[0], profile.tasks[Id::at(0)].clone());
+        for tid in 0..20_000 {
+            let task = profile.tasks.push(bpfprof_profile::Task { tid: 100 + tid, ..task.clone() });
+            profile.rows.push(bpfprof_profile::Row { task, ..row });
+        }
+        assert_eq!(read(&write(&profile).unwrap()).unwrap().rows.len(), 20_001);
+    }
+
+    proptest! {
+        #![proptest_config(example::seeded())]
+
+        #[test]
+        fn damage_gives_an_error_or_a_profile_that_can_be_drawn(
+            changes in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
+        ) {
+            let mut bytes = plain(&example::mixed());
+            for (place, byte) in changes {
+                *place.get_mut(&mut bytes) = byte;
+            }
+            if let Ok(profile) = read(&bytes) {
+                prop_assert!(Summary::of(&profile).complete_stacks.is_none_or(|share| share <= 1.0));
+                let drawing = Drawing::new(std::borrow::Cow::Owned(profile), Options::default(), None);
+                prop_assert!(Format::Svg.write(&drawing, &mut std::io::sink()).is_ok());
+            }
+        }
+    }
+}

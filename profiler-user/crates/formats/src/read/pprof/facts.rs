@@ -1,0 +1,74 @@
+//! What a pprof message says of its recording, and which of its values to use.
+
+use std::borrow::Cow;
+
+use anyhow::{Context, Result, bail};
+use bpfprof_profile::{Rate, Recording};
+use rustc_hash::FxHashSet;
+
+use crate::pprof::{FACTS_COMMENT, Facts, VERSION, VERSION_COMMENT, proto};
+use crate::read::budget::Budget;
+
+/// Places among a sample's values.
+pub struct Columns {
+    pub samples: Option<usize>,
+    pub weight: usize,
+    pub off_cpu: Option<usize>,
+}
+
+/// `None` if bpfprof did not write it. `pprof -proto` keeps the comments of each file that it merges.
+pub fn ours(
+    head: &proto::Profile,
+    strings: &[Cow<str>],
+    budget: &mut Budget,
+) -> Result<Option<(Facts, Columns)>> {
+    let mut seen = FxHashSet::default();
+    let distinct = head.comments.iter().filter(|index| seen.insert(**index));
+    let comments = Vec::from_iter(distinct.filter_map(|index| strings.get(*index as usize)));
+    let with = |prefix| {
+        comments.iter().filter_map(move |it| it.trim_start_matches('#').strip_prefix(prefix))
+    };
+    match with(VERSION_COMMENT).filter_map(|version| version.parse::<u32>().ok()).max() {
+        Some(VERSION) if head.sample_types.len() >= 2 => {}
+        Some(VERSION) | None => return Ok(None),
+        Some(version) => bail!("it is in format {version}, which needs a newer bpfprof"),
+    }
+    let (damaged, mut all) = ("its description of the recording is damaged", None::<Facts>);
+    for json in with(FACTS_COMMENT) {
+        budget.spend(4 * json.len())?;
+        let one: Facts = serde_json::from_str(json).ok().context(damaged)?;
+        match &mut all {
+            Some(all) => {
+                all.recording.absorb(&one.recording);
+                all.recording.warnings.extend(one.recording.warnings);
+                all.modules.extend(one.modules);
+            }
+            None => all = Some(one),
+        }
+    }
+    let mut facts = all.context(damaged)?;
+    facts.recording.off_cpu &= head.sample_types.len() > 2;
+    let off_cpu = facts.recording.off_cpu.then_some(2);
+    Ok(Some((facts, Columns { samples: Some(0), weight: 1, off_cpu })))
+}
+
+/// What can be said of another tool's profile. As in pprof, its default type is its weight.
+pub fn foreign(head: &proto::Profile, strings: &[Cow<str>]) -> (Facts, Columns) {
+    let text = |index: u64| strings.get(index as usize).map_or("", |text| text);
+    let column = |name: &str| head.sample_types.iter().position(|it| text(it.name) == name);
+    let default = Some(text(head.default_sample_type)).filter(|name| !name.is_empty());
+    let weight = default.and_then(column).unwrap_or(head.sample_types.len() - 1);
+    let (name, samples) = (text(head.sample_types[weight].name), column("samples"));
+    let is_clock = name == "cpu" && text(head.sample_types[weight].unit) == "nanoseconds";
+    let recording = Recording {
+        foreign: true,
+        event: if is_clock { "cpu-clock" } else { name }.into(),
+        rate: if is_clock { Rate::Period(head.period as u64) } else { Rate::Frequency(0) },
+        mixed_rates: samples.is_none(),
+        target: "a pprof profile".into(),
+        start_unix_nanoseconds: head.time_nanos,
+        duration_nanoseconds: head.duration_nanos.max(0) as u64,
+        ..Recording::default()
+    };
+    (Facts { recording, modules: Vec::new() }, Columns { samples, weight, off_cpu: None })
+}

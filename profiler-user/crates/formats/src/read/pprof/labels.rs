@@ -1,0 +1,102 @@
+//! Reads a task and a stack from one sample's labels.
+
+use std::borrow::Cow;
+
+use bpfprof_profile::interrupts::{Context, Interrupt, Vector};
+use bpfprof_profile::{Blocked, Container, Id, Location, Pod, Stack, StackEnd, Task};
+use rustc_hash::FxHashMap;
+
+use crate::pprof::{BLOCKED, label, proto};
+
+const TASK_LABELS: [&str; 10] = [
+    label::PID,
+    label::TID,
+    label::PROCESS,
+    label::THREAD,
+    label::EXECUTABLE,
+    label::CGROUP,
+    label::CONTAINER_ID,
+    label::CONTAINER,
+    label::POD,
+    label::NAMESPACE,
+];
+
+pub struct Labels<'a> {
+    pub labels: &'a [proto::Label],
+    pub strings: &'a [Cow<'a, str>],
+}
+
+impl Labels<'_> {
+    fn string(&self, index: u64) -> &str {
+        self.strings.get(index as usize).map_or("", |text| text)
+    }
+
+    fn find(&self, key: &str) -> Option<&proto::Label> {
+        self.labels.iter().find(|label| self.string(label.key) == key)
+    }
+
+    pub fn text(&self, key: &str) -> &str {
+        self.find(key).map_or("", |label| self.string(label.text))
+    }
+
+    pub fn number(&self, key: &str) -> Option<u64> {
+        self.find(key).map(|label| label.number)
+    }
+
+    /// What tells one task from another, without copying its texts.
+    pub fn task_key(&self) -> [u64; TASK_LABELS.len()] {
+        TASK_LABELS
+            .map(|key| self.find(key).map_or(0, |label| label.text ^ label.number.rotate_left(32)))
+    }
+
+    pub fn task_bytes(&self) -> usize {
+        TASK_LABELS.iter().map(|key| size_of::<String>() + self.text(key).len()).sum()
+    }
+
+    pub fn task(&self) -> Task {
+        let text = |key| self.text(key).to_owned();
+        let pod = Pod { namespace: text(label::NAMESPACE), name: text(label::POD) };
+        let pod = Some(pod).filter(|pod| !pod.name.is_empty());
+        let container =
+            Container { id: text(label::CONTAINER_ID), name: text(label::CONTAINER), pod };
+        Task {
+            pid: self.number(label::PID).unwrap_or(0) as u32,
+            tid: self.number(label::TID).unwrap_or(0) as u32,
+            process: text(label::PROCESS),
+            thread: text(label::THREAD),
+            executable: text(label::EXECUTABLE),
+            cgroup: text(label::CGROUP),
+            container: Some(container).filter(|container| !container.id.is_empty()),
+        }
+    }
+
+    pub fn stack(&self, ids: &[u64], locations: &FxHashMap<u64, Id<Location>>) -> Option<Stack> {
+        let (end, ids) = match self.text(label::STACK_END) {
+            "" => (StackEnd::Root, ids),
+            "truncated" => (StackEnd::Truncated, ids.split_last()?.1),
+            _ => (StackEnd::Broken, ids.split_last()?.1),
+        };
+        let count = |key| self.number(key).unwrap_or(0) as usize;
+        let (kernel_frames, frames) = (count(label::KERNEL_FRAMES), count(label::INTERRUPT_FRAMES));
+        if kernel_frames > ids.len() || frames > kernel_frames {
+            return None;
+        }
+        let context = match self.text(label::CONTEXT) {
+            "softirq" => Some(Context::Softirq(Vector::from_name(self.text(label::VECTOR)))),
+            "hardirq" => Some(Context::Hardirq),
+            "nmi" => Some(Context::Nmi),
+            _ => None,
+        };
+        Some(Stack {
+            frames: ids.iter().map(|id| locations.get(id).copied()).collect::<Option<_>>()?,
+            kernel_frames,
+            kernel_truncated: !self.text(label::KERNEL_END).is_empty(),
+            end,
+            interrupt: context.map(|context| Interrupt { context, frames }),
+            exact: None,
+            blocked: Blocked::ALL
+                .into_iter()
+                .find(|why| BLOCKED[*why as usize] == self.text(label::BLOCKED)),
+        })
+    }
+}

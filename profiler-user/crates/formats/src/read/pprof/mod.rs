@@ -1,0 +1,226 @@
+//! Turns a pprof message, ours or another tool's, into a `Profile`.
+
+mod facts;
+mod labels;
+mod message;
+
+use std::borrow::Cow;
+
+use anyhow::{Context, Result, ensure};
+use bpfprof_profile::demangle::{demangle, is_mangled};
+use bpfprof_profile::{
+    FOLDED_EVENT, Function, Id, Interner, Line, Location, Module, Profile, Row, Slice, Stack,
+};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::pprof::{GAP_NAME, ModuleFacts, label, proto};
+use crate::read::MAX_DEPTH;
+use crate::read::budget::{Budget, RECORD_BYTES, frame_bytes};
+use facts::Columns;
+use labels::Labels;
+use message::Message;
+
+const DAMAGED: &str = "it is damaged: a part refers to one that is missing";
+
+/// `None` if the bytes are not a pprof message.
+pub fn read(bytes: &[u8], budget: &mut Budget) -> Result<Option<Profile>> {
+    let Some(message) = Message::decode(bytes, budget)? else { return Ok(None) };
+    let head = &message.head;
+    let strings: Vec<_> = head.strings.iter().map(|it| String::from_utf8_lossy(it)).collect();
+    let ours = facts::ours(head, &strings, budget)?;
+    let is_ours = ours.is_some();
+    let (facts, columns) = ours.unwrap_or_else(|| facts::foreign(head, &strings));
+    let profile = Profile { recording: facts.recording, ..Profile::default() };
+    let mut reader = Reader { profile, strings: &strings, is_ours, budget };
+    let modules = reader.add_modules(head, &facts.modules)?;
+    let locations = reader.add_code(head, &modules)?;
+    reader.add_rows(&message, &columns, &locations)?;
+
+    let mut profile = reader.profile;
+    // Counting samples is weighting them only if they all have one period. In a merged file they need not.
+    profile.recording.mixed_rates |= profile.recording.weighs_samples()
+        && profile.recording.event != FOLDED_EVENT
+        && !have_one_period(&profile.rows);
+    Ok(Some(profile))
+}
+
+fn have_one_period(rows: &[Row]) -> bool {
+    let mut counts =
+        rows.iter().map(|row| [row.samples, row.events].map(u128::from)).filter(|it| *it != [0; 2]);
+    let Some([samples, events]) = counts.next() else { return true };
+    samples > 0 && counts.all(|other| other[0] * events == other[1] * samples)
+}
+
+struct Reader<'a> {
+    profile: Profile,
+    strings: &'a [Cow<'a, str>],
+    /// Another tool's labels may have our keys and other meanings.
+    is_ours: bool,
+    budget: &'a mut Budget,
+}
+
+impl Reader<'_> {
+    /// Any number of records may refer to one string, so each copy counts.
+    fn text(&mut self, index: u64) -> Result<String> {
+        let text = self.strings.get(index as usize).context(DAMAGED)?;
+        self.budget.spend(text.len())?;
+        Ok(text.to_string())
+    }
+
+    fn add_modules(
+        &mut self,
+        head: &proto::Profile,
+        facts: &[ModuleFacts],
+    ) -> Result<FxHashMap<u64, Id<Module>>> {
+        let described = FxHashMap::from_iter(facts.iter().map(|it| ((&it.path, &it.build_id), it)));
+        let mut modules = FxHashMap::default();
+        for mapping in &head.mappings {
+            let (path, build_id) = (self.text(mapping.file_name)?, self.text(mapping.build_id)?);
+            let facts = described.get(&(&path, &build_id));
+            self.budget.spend(2 * RECORD_BYTES + facts.map_or(0, |facts| facts.bytes()))?;
+            let module = facts.map(|facts| facts.module());
+            let module = module.unwrap_or(Module { path, build_id, ..Module::default() });
+            modules.insert(mapping.id, self.profile.modules.push(module));
+        }
+        Ok(modules)
+    }
+
+    /// `None` for the frame that marks a gap.
+    fn function(&mut self, function: &proto::Function) -> Result<Option<Function>> {
+        let (mut name, mut full_name) =
+            (self.text(function.name)?, self.text(function.system_name)?);
+        if full_name == GAP_NAME {
+            return Ok(None);
+        } else if !self.is_ours && (name.is_empty() || name == full_name && is_mangled(&name)) {
+            (name, full_name) = demangle(&full_name);
+            self.budget.spend(name.len() + full_name.len())?;
+        }
+        Ok(Some(Function { name, full_name, file: self.text(function.file)? }))
+    }
+
+    fn add_code(
+        &mut self,
+        head: &proto::Profile,
+        modules: &FxHashMap<u64, Id<Module>>,
+    ) -> Result<FxHashMap<u64, Id<Location>>> {
+        let (mut functions, mut locations) = (FxHashMap::default(), FxHashMap::default());
+        for function in &head.functions {
+            functions.insert(
+                function.id,
+                self.function(function)?.map(|it| self.profile.functions.push(it)),
+            );
+        }
+        for location in &head.locations {
+            if location
+                .lines
+                .first()
+                .is_some_and(|line| functions.get(&line.function) == Some(&None))
+            {
+                continue;
+            }
+            let line = |line: &proto::Line| {
+                let number = line.number.try_into().unwrap_or(0);
+                Some(Line { function: (*functions.get(&line.function)?)?, number })
+            };
+            let lines = location.lines.iter().map(line).collect::<Option<_>>().context(DAMAGED)?;
+            let module = modules.get(&location.mapping).copied();
+            let id =
+                self.profile.locations.push(Location { module, offset: location.address, lines });
+            locations.insert(location.id, id);
+        }
+        Ok(locations)
+    }
+
+    /// For each location: its frames, inlined ones included, and what they take.
+    fn sizes(&mut self) -> Result<Vec<(usize, usize)>> {
+        let Profile { modules, functions, locations, .. } = &self.profile;
+        let size = |location: &Location| {
+            let names = location.lines.iter().map(|line| &functions[line.function]);
+            let texts = names.clone().map(|it| it.full_name.len() + it.file.len()).sum::<usize>();
+            let path = location.module.map_or(0, |id| modules[id].path.len());
+            let shown = names.map(|it| frame_bytes(it.name.len())).reduce(usize::saturating_add);
+            let shown = shown.unwrap_or(frame_bytes(path));
+            // Merging and drawing go over each location's texts.
+            self.budget.spend(shown + (texts + path) / 16)?;
+            Ok((location.lines.len().max(1), shown))
+        };
+        locations.iter().map(size).collect()
+    }
+
+    fn add_rows(
+        &mut self,
+        message: &Message,
+        columns: &Columns,
+        locations: &FxHashMap<u64, Id<Location>>,
+    ) -> Result<()> {
+        let (sizes, strings) = (self.sizes()?, self.strings);
+        let Profile { recording, modules, locations: all, rows, .. } = &mut self.profile;
+        let mut exact = FxHashMap::default();
+        if strings.iter().any(|text| text == label::EXACT_ADDRESS) {
+            let path = |location: &Location| location.module.map_or("", |id| &modules[id].path);
+            exact.extend(all.with_ids().map(|(id, it)| ((path(it), it.offset), id)));
+        }
+        let (mut stacks, mut tasks) = (Interner::default(), Interner::default());
+        let (mut task_ids, mut groups, mut totals) =
+            (FxHashMap::default(), FxHashSet::default(), [0i64; 2]);
+        for sample in message.samples() {
+            let sample = sample.context(DAMAGED)?;
+            let [samples, events, off_cpu] = values(&sample, columns, &mut totals)?;
+            let labels =
+                Labels { labels: if self.is_ours { &sample.labels } else { &[] }, strings };
+            // Every sample of ours has this label, so another tool's profile was merged in.
+            recording.foreign |= labels.text(label::CONTEXT).is_empty();
+
+            let exact_file = labels.text(label::EXACT_FILE);
+            let exact = labels
+                .number(label::EXACT_ADDRESS)
+                .and_then(|at| exact.get(&(exact_file, at)).copied());
+            let stack =
+                Stack { exact, ..labels.stack(&sample.locations, locations).context(DAMAGED)? };
+            let each = stack.frames.iter().map(|id| sizes[id.index()]);
+            let (frames, bytes) =
+                each.fold((0, 0usize), |sum, one| (sum.0 + one.0, sum.1.saturating_add(one.1)));
+            ensure!(frames <= MAX_DEPTH, "a stack has more than the limit of {MAX_DEPTH} frames");
+            let (stacks_before, stack) = (stacks.len(), stacks.intern(stack));
+
+            let key = labels.task_key();
+            if !task_ids.contains_key(&key) {
+                self.budget.spend(labels.task_bytes())?;
+            }
+            let task = *task_ids.entry(key).or_insert_with(|| tasks.intern(labels.task()));
+            let cpu = labels.number(label::CPU).map(|cpu| cpu as u32);
+            // A view can have a copy of a stack for each thread and CPU.
+            let drawn = match groups.insert((stack, task, cpu)) {
+                true if stacks.len() > stacks_before => bytes,
+                true => frames * size_of::<Id<Location>>(),
+                false => 0,
+            };
+            self.budget.spend(drawn.saturating_add(exact_file.len() / 16))?;
+
+            let time = |key| labels.number(key).unwrap_or(0).min(i64::MAX as u64);
+            let slice =
+                Slice { start: time(label::SLICE_START), length: time(label::SLICE_LENGTH) };
+            rows.push(Row { stack, task, cpu, slice, samples, events, off_cpu });
+        }
+        (self.profile.stacks, self.profile.tasks) = (stacks.into_list(), tasks.into_list());
+        Ok(())
+    }
+}
+
+/// A row's samples, events and time off the CPU. They are added to `totals`, so that no later sum can overflow.
+fn values(sample: &proto::Sample, columns: &Columns, totals: &mut [i64; 2]) -> Result<[u64; 3]> {
+    let value = |column: Option<usize>, default| {
+        column.map_or(Some(default), |index| sample.values.get(index).copied()).context(DAMAGED)
+    };
+    let values =
+        [value(columns.samples, 1)?, value(Some(columns.weight), 0)?, value(columns.off_cpu, 0)?];
+    ensure!(
+        values.iter().all(|value| *value >= 0),
+        "it has negative values, so it is a difference of profiles, such as `pprof -base` and `-diff_base` write\n  give the two profiles themselves to `bpfprof diff`"
+    );
+    for (total, value) in [0, 1, 1].into_iter().zip(values) {
+        totals[total] =
+            totals[total].checked_add(value).context("its values add up to more than 2^63")?;
+    }
+    Ok(values.map(|value| value as u64))
+}

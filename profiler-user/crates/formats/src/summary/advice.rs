@@ -1,0 +1,174 @@
+//! Turns what a profile lacks into one line of advice each.
+
+use bpfprof_profile::{Id, Location, Module, Profile, Stack, StackEnd, Unnamed, Warning, text};
+use rustc_hash::FxHashSet;
+
+/// A fault that touches less of the profile than this is not worth a line of advice.
+const WORTH_ADVICE: f64 = 0.01;
+
+/// `ends` holds the share of each `StackEnd`.
+pub fn on_stacks(ends: [f64; 3]) -> impl Iterator<Item = Warning> {
+    let advice = [
+        (
+            StackEnd::Broken,
+            "broken-stacks",
+            "could not be walked to their root; code with no unwind table, and all code under --unwind fp, needs frame pointers (-fno-omit-frame-pointer; JVM: -XX:+PreserveFramePointer), and a new process's first stacks must be under 128 KiB",
+        ),
+        (
+            StackEnd::Truncated,
+            "truncated-stacks",
+            "were too deep or past --memory-limit; their inner frames stand under [truncated]",
+        ),
+    ];
+    advice.into_iter().filter_map(move |(end, code, advice)| {
+        let share = ends[end as usize];
+        let message = format!("{} of stacks {advice}", text::percent(share));
+        (share >= WORTH_ADVICE).then(|| Warning::new(code, message))
+    })
+}
+
+/// `unnamed` holds each module's share of unnamed frames, largest first.
+pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec<Warning> {
+    let mut by_reason = std::collections::BTreeMap::<Unnamed, (f64, Vec<&Module>)>::new();
+    for (module, share) in unnamed {
+        let module = module.map(|id| &profile.modules[id]);
+        let reason = module.map_or(Unnamed::OutsideAnyFile, |module| module.unnamed);
+        let (total, files) = by_reason.entry(reason).or_default();
+        *total += share;
+        let is_new = |module: &&Module| {
+            let is_like = |it: &&Module| match reason {
+                Unnamed::NoCodeMap => it.remedy == module.remedy,
+                _ => it.file_name() == module.file_name(),
+            };
+            files.len() < 3 && !files.iter().any(is_like)
+        };
+        files.extend(module.filter(is_new));
+    }
+    let advise = |(reason, (share, files)): (Unnamed, (f64, Vec<&Module>))| {
+        let flags = Vec::from_iter(files.iter().map(|module| module.remedy.as_str())).join("; ");
+        let is_precompiled = files.iter().all(|module| module.path.ends_with(".dll"));
+        let remedies =
+            files.iter().map(|module| format!("{} ({})", module.file_name(), remedy(module)));
+        let remedies = text::printable(&Vec::from_iter(remedies).join(", "));
+        let files = text::printable(
+            &Vec::from_iter(files.iter().map(|module| module.file_name())).join(", "),
+        );
+        let (code, advice) = match reason {
+            Unnamed::NoSymbols => (
+                "no-symbols",
+                format!("symbols are missing in {remedies}; DEBUGINFOD_URLS may also supply them"),
+            ),
+            Unnamed::BetweenSymbols => (
+                "between-symbols",
+                format!(
+                    "no symbol of {files} covers them; in assembly, give functions a .size"
+                ),
+            ),
+            Unnamed::FileGone => {
+                ("file-gone", format!("{files} could not be found after its process ended"))
+            }
+            Unnamed::FileChanged => (
+                "file-changed",
+                format!("{files} was rewritten in place; replace files by renaming"),
+            ),
+            Unnamed::NoCodeMap => ("runtime-names", text::printable(&flags)),
+            Unnamed::FileUnreadable if is_precompiled => (
+                "runtime-names",
+                format!("{files} is precompiled .NET code; start it with DOTNET_ReadyToRun=0"),
+            ),
+            Unnamed::FileUnreadable => {
+                ("file-unreadable", format!("{files} is damaged, too large or not an ELF file"))
+            }
+            Unnamed::Denied => (
+                "file-denied",
+                format!(
+                    "{files} may not be opened; use sudo, or add CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
+                ),
+            ),
+            Unnamed::OutsideAnyFile => (
+                "outside-any-file",
+                "they are in no file that we know of, as code from a JIT compiler is; have it write /tmp/perf-PID.map or a jitdump file. Go before 1.21 also hides a frame where it calls C".to_owned(),
+            ),
+            Unnamed::OpenFileLimit => (
+                "resource-limit",
+                "bpfprof could open no more files; raise `ulimit -n`".to_owned(),
+            ),
+            Unnamed::ProcessLimit => (
+                "resource-limit",
+                "bpfprof could start no worker; raise `ulimit -u`, or the cgroup's pids.max".to_owned(),
+            ),
+            Unnamed::Interrupted => {
+                ("interrupted", format!("a signal came before {files} had been read"))
+            }
+            // The recording has its own warning, which knows the fix.
+            Unnamed::KernelHidden => return None,
+        };
+        let message = format!("{} of frames have no name: {advice}", text::percent(share));
+        (share >= WORTH_ADVICE).then(|| Warning::new(code, message))
+    };
+    by_reason.into_iter().filter_map(advise).collect()
+}
+
+/// For the interpreters that ran and showed none of their own functions.
+pub fn on_interpreters(profile: &Profile) -> Vec<Warning> {
+    const EVALUATORS: [(&str, &str); 2] = [
+        (
+            "_PyEval_EvalFrameDefault",
+            "Python 3.12 and later name their functions when started with -X perf or PYTHONPERFSUPPORT=1, and a /tmp that they can write to",
+        ),
+        (
+            "execute_ex",
+            "PHP's functions are named under --unwind auto, in versions 8.0 to 8.5 without thread safety",
+        ),
+    ];
+    let evaluator_in = |location: &Location| {
+        let name = &profile.functions[location.lines.last()?.function].name;
+        EVALUATORS.iter().position(|(evaluator, _)| evaluator == name)
+    };
+    let evaluators = Vec::from_iter(profile.locations.iter().map(evaluator_in));
+    if profile.recording.foreign || evaluators.iter().all(Option::is_none) {
+        return Vec::new();
+    }
+    let survey = |stack: &Stack| {
+        let has_names = stack.frames.iter().any(|id| profile.is_managed(&profile.locations[*id]));
+        (stack.frames.iter().find_map(|id| evaluators[id.index()]), has_names)
+    };
+    let stacks = Vec::from_iter(profile.stacks.iter().map(survey));
+    // A process that has any names lacks them only while it starts.
+    let named_rows = profile.rows.iter().filter(|row| stacks[row.stack.index()].1);
+    let named = FxHashSet::from_iter(named_rows.map(|row| profile.tasks[row.task].pid));
+    let (mut total, mut bare) = (0, [0; EVALUATORS.len()]);
+    for row in &profile.rows {
+        total += profile.weight(row);
+        if let Some(index) =
+            stacks[row.stack.index()].0.filter(|_| !named.contains(&profile.tasks[row.task].pid))
+        {
+            bare[index] += profile.weight(row);
+        }
+    }
+    let advise = |(index, (_, advice)): (usize, &(&str, &str))| {
+        let share = bare[index] as f64 / total as f64;
+        let message = format!(
+            "{} of stacks show an interpreter and none of its functions: {advice}",
+            text::percent(share)
+        );
+        (share >= WORTH_ADVICE).then(|| Warning::new("runtime-names", message))
+    };
+    EVALUATORS.iter().enumerate().filter_map(advise).collect()
+}
+
+/// What to install for a file that lacks symbols.
+fn remedy(module: &Module) -> String {
+    let (name, path) = (module.file_name(), &module.path);
+    let packaged = ["/usr/", "/lib", "/bin/", "/sbin/"].iter().any(|it| path.starts_with(it))
+        && !path.starts_with("/usr/local/");
+    if ["libc.so.", "libm.so.", "ld-linux"].iter().any(|it| name.starts_with(it)) {
+        "install libc6-dbg or glibc-debuginfo".into()
+    } else if packaged {
+        format!("install the -dbgsym or -debuginfo package of what owns {path}")
+    } else if path.starts_with('[') {
+        "it has none to install".into()
+    } else {
+        "give --debug-dir a build that is not stripped".into()
+    }
+}

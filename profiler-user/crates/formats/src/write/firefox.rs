@@ -1,0 +1,98 @@
+//! The Firefox Profiler's processed format, with one track for each thread.
+
+use anyhow::Result;
+use bpfprof_profile::Value;
+use bpfprof_profile::text::printable;
+use bpfprof_profile::view::{Kind, View};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use fxprof_processed_profile::{
+    self as fx, CategoryColor, CpuDelta, FrameFlags, FrameInfo, Timestamp,
+};
+use rustc_hash::FxHashMap;
+
+use super::Drawing;
+
+pub fn write(drawing: &Drawing) -> Result<Vec<u8>> {
+    let (profile, recording) = (&*drawing.profile, &drawing.profile.recording);
+    let sum =
+        |of: fn(&bpfprof_profile::Row) -> u64| profile.rows.iter().map(of).sum::<u64>().max(1);
+    let mean_period = sum(|row| row.events) as f64 / sum(|row| row.samples) as f64;
+    let interval = fx::SamplingInterval::from_nanos(
+        if recording.is_clock() && drawing.options.value == Value::Cpu {
+            mean_period as u64
+        } else {
+            1_000_000
+        },
+    );
+    let start = fx::ReferenceTimestamp::from_millis_since_unix_epoch(
+        recording.start_unix_nanoseconds as f64 / 1e6,
+    );
+    let mut out = fx::Profile::new(&drawing.title(), start, interval);
+    let [user, kernel, interrupt] = [
+        ("User", CategoryColor::Yellow),
+        ("Kernel", CategoryColor::Blue),
+        ("Interrupt", CategoryColor::Magenta),
+    ]
+    .map(|(name, colour)| out.add_category(name, colour));
+
+    let (frames, shown) = View::by_row(profile, &drawing.options);
+    let names = Vec::from_iter(frames.iter().map(|frame| out.intern_string(&frame.folded())));
+    let mut rows = Vec::from_iter(profile.rows.iter().zip(shown));
+    rows.sort_by_key(|(row, _)| row.slice);
+    let (mut processes, mut threads) = (FxHashMap::default(), FxHashMap::default());
+    let zero = Timestamp::from_nanos_since_reference(0);
+    for in_slice in rows.chunk_by(|a, b| a.0.slice == b.0.slice) {
+        for (index, (row, shown)) in in_slice.iter().enumerate() {
+            let (Some(shown), task) = (shown, &profile.tasks[row.task]) else { continue };
+            let process = *processes
+                .entry((task.pid, &task.process))
+                .or_insert_with(|| out.add_process(&printable(&task.process), task.pid, zero));
+            let thread = *threads.entry((process, task.tid)).or_insert_with(|| {
+                let thread = out.add_thread(process, task.tid, zero, task.pid == task.tid);
+                out.set_thread_name(thread, &printable(&task.thread));
+                thread
+            });
+            let infos = shown.iter().map(|id| FrameInfo {
+                frame: fx::Frame::Label(names[id.index()]),
+                category_pair: match frames[*id].kind {
+                    Kind::Kernel => kernel,
+                    Kind::Interrupt => interrupt,
+                    _ => user,
+                }
+                .into(),
+                flags: FrameFlags::empty(),
+            });
+            let stack = out.intern_stack_frames(thread, infos);
+            // Only the slice is known, so its rows are spread over it.
+            let time = row
+                .slice
+                .start
+                .saturating_add(row.slice.length / in_slice.len() as u64 * index as u64);
+            let weight = if drawing.options.value != Value::Cpu {
+                (profile.weight_as(drawing.options.value, row) as f64 * 1000.0
+                    / interval.nanos().max(1) as f64)
+                    .round()
+            } else if recording.weighs_samples() {
+                row.samples as f64
+            } else {
+                (row.events as f64 / mean_period).round()
+            };
+            let cpu = if recording.is_clock() {
+                CpuDelta::from_nanos(row.events)
+            } else {
+                CpuDelta::ZERO
+            };
+            out.add_sample(
+                thread,
+                Timestamp::from_nanos_since_reference(time),
+                stack,
+                cpu,
+                weight as i32,
+            );
+        }
+    }
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+    std::io::Write::write_all(&mut gzip, &serde_json::to_vec(&out)?)?;
+    Ok(gzip.finish()?)
+}

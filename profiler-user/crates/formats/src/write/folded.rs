@@ -1,0 +1,136 @@
+//! Folded stacks: one line a stack, outermost frame first, then its weight.
+
+use std::io::{self, Write};
+
+use bpfprof_profile::Interner;
+use bpfprof_profile::view::View;
+
+use super::pieces::{Piece, Pieces};
+
+/// Sorted by the lines' bytes, so that equal views give equal files.
+pub fn write(view: &View, out: &mut dyn Write) -> io::Result<()> {
+    let (mut words, mut known) = (Interner::default(), vec![[None; 2]; view.frames.len()]);
+    let mut text = Vec::with_capacity(view.stacks.iter().map(|(frames, _)| frames.len()).sum());
+    for (frames, _) in &view.stacks {
+        for (level, id) in view.as_drawn(frames).enumerate() {
+            // A frame is one word before another frame, and another at the end of a line.
+            let (frame, is_last) = (&view.frames[id], usize::from(level + 1 == frames.len()));
+            let new = || words.intern([&frame.name, frame.suffix(), [";", ""][is_last]].concat());
+            text.push(known[id.index()][is_last].get_or_insert_with(new).index() as u32);
+        }
+    }
+    let words = words.into_list();
+    let ranks = words.ranks(String::as_str);
+    text.iter_mut().for_each(|word| *word = ranks[*word as usize]);
+    let mut rest = &text[..];
+    let line = |(frames, weight): &(Vec<_>, u64)| Some((rest.split_off(..frames.len())?, *weight));
+    let mut lines = Vec::from_iter(view.stacks.iter().filter_map(line));
+    lines.sort_unstable();
+
+    let mut pieces = Vec::from_iter(words.iter().map(|_| Piece::default()));
+    words.iter().zip(ranks).for_each(|(word, rank)| pieces[rank as usize].set(&[word]));
+    let (mut out, mut end) = (Pieces::new(out), Piece::default());
+    for equal in lines.chunk_by(|a, b| a.0 == b.0) {
+        let weight: u64 = equal.iter().map(|(_, weight)| weight).sum();
+        end.set(&[" ", itoa::Buffer::new().format(weight), "\n"]);
+        out.put(equal[0].0.iter().map(|rank| &pieces[*rank as usize]).chain([&end]))?;
+    }
+    out.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    use bpfprof_profile::view::{Group, Half, Interrupts, Options};
+    use bpfprof_profile::{Profile, Rate, example};
+
+    use super::*;
+
+    fn text(profile: &Profile, options: Options) -> String {
+        let mut bytes = Vec::new();
+        write(&View::of(profile, &options), &mut bytes).unwrap();
+        String::from_utf8(bytes).unwrap()
+    }
+
+    fn lines(options: Options) -> Vec<String> {
+        text(&example::mixed(), options).lines().map(str::to_owned).collect()
+    }
+
+    #[test]
+    fn stacks_are_in_the_order_of_their_bytes() {
+        let sorted = ["p;a", "p;a b", "p;a.b;c", "p;a;b", "p;a;b;c", "p;a<b>", "p;ab"];
+        let profile = example::profile(&Vec::from_iter(sorted.iter().rev().map(|it| (*it, 1))));
+        assert_eq!(text(&profile, Options::default()), sorted.join(" 1\n") + " 1\n");
+    }
+
+    #[test]
+    fn interrupts_stand_apart_by_default() {
+        assert_eq!(
+            lines(Options::default()),
+            [
+                "[container shop];web;main;parse 50",
+                "[hardirq];asm_common_interrupt_[k];nvme_irq_[k] 5",
+                "[softirq];NET_RX;net_rx_action_[k] 15",
+                "db;[broken stack];[libfoo.so] 6",
+                "db;main;send;sys_send_[k] 20",
+                "kworker;kthread_[k] 4",
+            ]
+        );
+    }
+
+    #[test]
+    fn the_split_has_one_tower_for_each_place_the_cpu_was() {
+        assert_eq!(
+            lines(Options { split: true, ..Options::default() }),
+            [
+                "[hardirq];asm_common_interrupt_[k];nvme_irq_[k] 5",
+                "[kernel];db;main;send;sys_send_[k] 20",
+                "[kernel];kworker;kthread_[k] 4",
+                "[softirq];NET_RX;net_rx_action_[k] 15",
+                "[user];[container shop];web;main;parse 50",
+                "[user];db;[broken stack];[libfoo.so] 6",
+            ]
+        );
+    }
+
+    #[test]
+    fn inline_and_hide_are_views_of_the_same_stacks() {
+        let inline = lines(Options { interrupts: Interrupts::Inline, ..Options::default() });
+        let whole = "db;main;send;sys_send_[k];handle_softirqs_[k];net_rx_action_[k] 15";
+        assert!(inline.iter().any(|line| line == whole), "{inline:?}");
+        let hidden = lines(Options { interrupts: Interrupts::Hide, ..Options::default() });
+        assert_eq!(hidden.len(), 4);
+        assert!(!hidden.concat().contains("irq"));
+    }
+
+    #[test]
+    fn one_half_drops_samples_that_have_none() {
+        let half =
+            |half| lines(Options { half: Some(half), group_by: vec![], ..Options::default() });
+        assert_eq!(
+            half(Half::User),
+            ["[broken stack];[libfoo.so] 6", "main;parse 50", "main;send 20"]
+        );
+        assert_eq!(half(Half::Kernel)[2..], ["kthread_[k] 4", "sys_send_[k] 20"]);
+    }
+
+    #[test]
+    fn groups_come_in_the_order_given_and_an_interrupt_belongs_only_to_its_cpu() {
+        let group_by = vec![Group::Cpu, Group::Pid, Group::Thread];
+        assert_eq!(
+            lines(Options { group_by, ..Options::default() })[1..3],
+            [
+                "[cpu 0];[pid 7];[thread worker 8];main;parse 50",
+                "[cpu 0];[softirq];NET_RX;net_rx_action_[k] 15",
+            ]
+        );
+    }
+
+    #[test]
+    fn a_counter_sampled_by_frequency_is_weighted_by_its_periods() {
+        let mut profile = example::profile(&[("p;f", 3)]);
+        profile.recording.event = "cycles".into();
+        assert_eq!(text(&profile, Options::default()), "p;f 30000000\n");
+        profile.recording.rate = Rate::Period(10_000_000);
+        assert_eq!(text(&profile, Options::default()), "p;f 3\n");
+    }
+}

@@ -1,0 +1,188 @@
+// From the stored profile to stacks of frames, as the profile crate's `view` does, and from those to a tree.
+"use strict";
+
+/**
+ * @template {HTMLElement} T
+ * @param {string} id
+ * @param {new () => T} type
+ */
+function element(id, type) {
+  const found = document.getElementById(id);
+  if (!(found instanceof type)) throw new Error(`no element ${id}`);
+  return found;
+}
+
+/** Names are only ever set as text. @param {string} tag @param {string} text */
+function withText(tag, text) {
+  return Object.assign(document.createElement(tag), { textContent: text });
+}
+
+/** @type {Data} */
+const data = JSON.parse(element("data", HTMLScriptElement).text);
+const [GROUP, GAP, USER, INLINED, KERNEL, INTERRUPT, MANAGED] = [0, 1, 2, 3, 4, 5, 6];
+const managed = new Set(data.managed);
+const MODES = ["[user]", "[kernel]", "[softirq]", "[hardirq]"];
+const GROUPS = ["pod", "container", "process", "pid", "thread"];
+
+/** @type {Map<string, number>} */
+const labels = new Map();
+
+/** @param {string} text @param {number} kind */
+function label(text, kind) {
+  if (!labels.has(text)) labels.set(text, data.names.push(text) - 1);
+  return (labels.get(text) ?? 0) * 8 + kind;
+}
+
+/** @param {Data["rows"][number]} row @param {string} value */
+const amountOf = (row, value) => (value === "cpu" ? row[5] : value === "wall" || data.stacks[row[0]][7] ? row[6] : 0);
+
+// The address keeps frames by number, so these get theirs in a fixed order.
+for (const text of ["all", ...MODES, "[truncated]", "[broken stack]", "[off-cpu]", "[sleeping]", "[waiting for CPU]"]) label(text, GROUP);
+for (const stack of data.stacks) if (stack[4]) label(stack[4], GROUP);
+/** @param {number | null} cpu */
+const cpuLabel = (cpu) => label(cpu === null ? "[all cpus]" : `[cpu ${cpu}]`, GROUP);
+for (const cpu of new Set(data.rows.map((row) => row[2]))) cpuLabel(cpu);
+
+/** @param {number} frame */
+const nameOf = (frame) => data.names[frame >> 3];
+/** As in a comparison's list. @param {number} frame */
+const functionOf = (frame) => nameOf(frame) + ((frame & 7) === MANAGED ? "_[j]" : (frame & 7) >= KERNEL ? "_[k]" : "");
+const changes = new Map(data.changes?.map((change) => [change.name, change]));
+
+/** @param {number} share */
+function percent(share) {
+  const value = share * 100;
+  return `${value > 0 && value < 0.1 ? value.toPrecision(1) : value.toFixed(1)}%`;
+}
+
+/** @param {Change} change */
+function inWords(change) {
+  /** @param {number} value */
+  const signed = (value) => (value < 0 ? "-" : "+") + percent(Math.abs(value));
+  if (change.change === null) return "new";
+  if (change.share_after === 0) return "gone";
+  const interval = change.low === null || change.high === null ? "" : ` (${signed(change.low)} to ${signed(change.high)})`;
+  return signed(change.change) + interval;
+}
+
+/** @param {Data["rows"][0]} row @param {Shape} shape @param {string[]} groups */
+function framesOf([stack, task, cpu], shape, groups) {
+  const [locations, kernel, handler, mode, vector, gap, kernelTruncated, blocked] = data.stacks[stack];
+  const isInterrupt = mode > 1;
+  if (isInterrupt && (shape.interrupts === "hide" || shape.half === "user")) return null;
+  if (shape.half === "user" ? kernel === locations.length : shape.half === "kernel" && kernel === 0) return null;
+  const apart = isInterrupt && shape.interrupts === "split";
+  const frames = shape.split ? [label(blocked ? "[off-cpu]" : MODES[mode], GROUP)] : [];
+  /** @param {number} from @param {number} to @param {number} kind */
+  const add = (from, to, kind) => {
+    for (let at = to - 1; at >= from; at--) {
+      const names = data.locations[locations[at]];
+      frames.push(names[0] * 8 + (managed.has(locations[at]) ? MANAGED : kind));
+      for (let depth = 1; shape.inlined && depth < names.length; depth++) frames.push(names[depth] * 8 + (kind === USER ? INLINED : kind));
+    }
+  };
+  for (const group of groups) {
+    const name = apart ? null : (data.tasks[task][GROUPS.indexOf(group)] ?? null);
+    if (group === "cpu") frames.push(cpuLabel(cpu));
+    else if (name !== null) frames.push(name * 8 + GROUP);
+  }
+  if (apart) {
+    if (!shape.split) frames.push(label(MODES[mode], GROUP));
+    if (vector) frames.push(label(vector, GROUP));
+  } else {
+    if (shape.half !== "kernel" && gap) frames.push(label(gap, GAP));
+    if (shape.half !== "kernel") add(kernel, locations.length, USER);
+    if (shape.half !== "user" && kernelTruncated) frames.push(label("[truncated]", GAP));
+    if (shape.half !== "user") add(handler, kernel, KERNEL);
+    if (blocked) frames.push(label(blocked, GROUP));
+  }
+  add(0, handler, INTERRUPT);
+  return frames;
+}
+
+/** @param {State} state @returns {TreeNode} */
+function treeOf(state) {
+  const groups = state.group.split(",");
+  const byCpu = groups.includes("cpu");
+  /** @type {Map<string, Stack | null>} */
+  const known = new Map();
+  /** @type {Stack[]} */
+  const stacks = [];
+  let weight = 0;
+  for (const row of data.rows) {
+    const middle = row[3] + row[4] / 2;
+    if (state.to > state.from && (middle < state.from || middle >= state.to)) continue;
+    const amount = amountOf(row, state.value);
+    if (amount === 0) continue;
+    const key = `${row[0]} ${row[1]} ${byCpu ? row[2] : ""}`;
+    let stack = known.get(key);
+    if (stack === undefined) {
+      const frames = framesOf(row, state, groups);
+      stack = frames && { frames: state.reverse ? frames.reverse() : frames, weight: 0 };
+      known.set(key, stack);
+      if (stack) stacks.push(stack);
+    }
+    if (stack) stack.weight += amount;
+    if (stack) weight += amount;
+  }
+  return { frame: label("all", GROUP), depth: 0, weight, stacks, parent: null, children: null };
+}
+
+/** Worked out when first asked for, so that only what is drawn costs time. @param {TreeNode} node */
+function childrenOf(node) {
+  if (node.children) return node.children;
+  /** @type {Map<number, TreeNode>} */
+  const children = new Map();
+  for (const stack of node.stacks) {
+    if (stack.frames.length <= node.depth) continue;
+    const frame = stack.frames[node.depth];
+    let child = children.get(frame);
+    if (!child) children.set(frame, (child = { frame, depth: node.depth + 1, weight: 0, stacks: [], parent: node, children: null }));
+    child.weight += stack.weight;
+    child.stacks.push(stack);
+  }
+  return (node.children = [...children.values()].sort((a, b) => b.weight - a.weight));
+}
+
+/** From the root to `node`. @param {TreeNode} node */
+function pathTo(node) {
+  const path = [node];
+  for (let above = node.parent; above; above = above.parent) path.push(above);
+  return path.reverse();
+}
+
+/** As far along `frames` as the tree goes. @param {TreeNode} root @param {number[]} frames */
+function follow(root, frames) {
+  let node = root;
+  for (const frame of frames) {
+    const next = childrenOf(node).find((child) => child.frame === frame);
+    if (!next) break;
+    node = next;
+  }
+  return node;
+}
+
+/** Looks at every frame, however thin. Places are the outermost matches, the widest first.
+ * @param {TreeNode} root @param {string} text */
+function search(root, text) {
+  /** @type {(name: string) => boolean} */
+  let test = (name) => name.includes(text);
+  try {
+    const pattern = new RegExp(text, text === text.toLowerCase() ? "i" : "");
+    test = (name) => pattern.test(name) || name.includes(text);
+  } catch {
+    // Half a pattern is searched for as it stands.
+  }
+  const names = data.names.map((name) => text !== "" && test(name));
+  /** @type {Map<string, number>} */
+  const places = new Map();
+  let weight = 0;
+  for (const stack of text ? root.stacks : []) {
+    const depth = stack.frames.findIndex((frame) => names[frame >> 3]);
+    if (depth < 0) continue;
+    const place = stack.frames.slice(0, depth + 1).join(".");
+    places.set(place, (places.get(place) ?? 0) + stack.weight);
+    weight += stack.weight;
+  }
+  return { names, weight, places: [...places].sort((a, b) => b[1] - a[1]).map(([place]) => place) };
+}

@@ -1,0 +1,242 @@
+//! Writes the stored profile.
+
+use std::io::Write;
+
+use anyhow::Result;
+use bpfprof_profile::interrupts::Context;
+use bpfprof_profile::{Id, Profile, Row, Stack, StackEnd, Task};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use indexmap::IndexSet;
+use prost::Message;
+use prost::encoding::{bytes, int64, message, uint64};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::pprof::{
+    BLOCKED, FACTS_COMMENT, Facts, GAP_NAME, ModuleFacts, VERSION, VERSION_COMMENT, label, proto,
+};
+
+/// Samples are encoded this many bytes at a time, so that they are never all in memory.
+const BATCH_BYTES: usize = 64 << 10;
+/// Of a profile, and then of a sample.
+const SAMPLES_FIELD: u32 = 2;
+const LOCATIONS_FIELD: u32 = 1;
+const VALUES_FIELD: u32 = 2;
+const LABELS_FIELD: u32 = 3;
+const MARKED_ENDS: [StackEnd; 2] = [StackEnd::Truncated, StackEnd::Broken];
+
+pub fn write(profile: &Profile) -> Result<Vec<u8>> {
+    let mut strings = Strings::new();
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::new(2));
+
+    // A message is its fields one after another, so labels that many samples share are encoded once.
+    let tasks =
+        Vec::from_iter(profile.tasks.iter().map(|task| encoded(&strings.task_labels(task))));
+    let (mut of_stacks, mut of_slices) = (FxHashMap::default(), FxHashMap::default());
+    let (mut batch, mut sample, mut locations) = (Vec::new(), Vec::new(), Vec::new());
+    for row in &profile.rows {
+        let stack = &profile.stacks[row.stack];
+        locations.clear();
+        locations.extend(stack.frames.iter().copied().map(number));
+        // Other viewers know nothing of our labels, so a gap is also a frame.
+        let marker = MARKED_ENDS.iter().position(|end| *end == stack.end);
+        locations.extend(marker.map(|index| (profile.locations.len() + 1 + index) as u64));
+        let values = [row.samples, row.events, row.off_cpu].map(|value| value as i64);
+        sample.clear();
+        uint64::encode_packed(LOCATIONS_FIELD, &locations, &mut sample);
+        int64::encode_packed(
+            VALUES_FIELD,
+            &values[..2 + usize::from(profile.recording.off_cpu)],
+            &mut sample,
+        );
+        sample.extend_from_slice(&tasks[row.task.index()]);
+        let frameless = of_stacks.entry(Stack { frames: Vec::new(), ..*stack });
+        sample.extend_from_slice(
+            frameless.or_insert_with(|| encoded(&strings.stack_labels(stack, profile))),
+        );
+        let slice = of_slices.entry((row.cpu, row.slice));
+        sample.extend_from_slice(slice.or_insert_with(|| encoded(&strings.row_labels(row))));
+        bytes::encode(SAMPLES_FIELD, &sample, &mut batch);
+        if batch.len() > BATCH_BYTES {
+            gzip.write_all(&batch)?;
+            batch.clear();
+        }
+    }
+    gzip.write_all(&batch)?;
+    gzip.write_all(&all_but_samples(profile, strings)?.encode_to_vec())?;
+    Ok(gzip.finish()?)
+}
+
+fn encoded(labels: &[proto::Label]) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    message::encode_repeated(LABELS_FIELD, labels, &mut bytes);
+    bytes
+}
+
+/// pprof counts from one.
+fn number<T>(id: Id<T>) -> u64 {
+    id.index() as u64 + 1
+}
+
+fn all_but_samples(profile: &Profile, mut strings: Strings) -> Result<proto::Profile> {
+    let recording = &profile.recording;
+    let mut out = proto::Profile::default();
+    out.mappings.extend(profile.modules.with_ids().map(|(id, module)| proto::Mapping {
+        id: number(id),
+        file_name: strings.index(&module.path),
+        build_id: strings.index(&module.build_id),
+        // Or a viewer would take names from whatever file has that path now.
+        has_functions: true,
+        ..Default::default()
+    }));
+    for (id, location) in profile.locations.with_ids() {
+        if let Some(module) = location.module {
+            let limit = &mut out.mappings[module.index()].memory_limit;
+            *limit = location.offset.saturating_add(1).max(*limit);
+        }
+        let lines = location.lines.iter();
+        out.locations.push(proto::Location {
+            id: number(id),
+            mapping: location.module.map_or(0, number),
+            address: location.offset,
+            lines: lines
+                .map(|line| proto::Line {
+                    function: number(line.function),
+                    number: line.number.into(),
+                })
+                .collect(),
+        });
+    }
+    out.functions.extend(profile.functions.with_ids().map(|(id, function)| proto::Function {
+        id: number(id),
+        name: strings.index(&function.name),
+        system_name: strings.index(&function.full_name),
+        file: strings.index(&function.file),
+    }));
+    for marker in MARKED_ENDS.iter().filter_map(|end| end.marker()) {
+        let (function, name) = (out.functions.len() as u64 + 1, strings.index(marker));
+        out.functions.push(proto::Function {
+            id: function,
+            name,
+            system_name: strings.index(GAP_NAME),
+            file: 0,
+        });
+        let (id, lines) =
+            (out.locations.len() as u64 + 1, vec![proto::Line { function, number: 0 }]);
+        out.locations.push(proto::Location { id, lines, ..Default::default() });
+    }
+
+    let events = match recording.is_clock() {
+        true => strings.value_type("cpu", "nanoseconds"),
+        false => strings.value_type(recording.event_name(), "count"),
+    };
+    out.default_sample_type = events.name;
+    out.sample_types = vec![strings.value_type("samples", "count"), events.clone()];
+    out.sample_types
+        .extend(recording.off_cpu.then(|| strings.value_type("off_cpu", "nanoseconds")));
+    out.period_type = Some(events);
+    out.period = recording.period() as i64;
+    out.time_nanos = recording.start_unix_nanoseconds;
+    out.duration_nanos = recording.duration_nanoseconds as i64;
+    let modules = profile.modules.iter().map(ModuleFacts::of).collect();
+    let facts = serde_json::to_string(&Facts { recording: recording.clone(), modules })?;
+    // pprof prints each comment above its reports, unless it starts with `#`.
+    let comments = [format!("{VERSION_COMMENT}{VERSION}"), format!("#{FACTS_COMMENT}{facts}")];
+    out.comments = comments.iter().map(|comment| strings.index(comment)).collect();
+    out.strings = strings.into_table();
+    Ok(out)
+}
+
+pub struct Strings(IndexSet<String, FxBuildHasher>);
+
+impl Strings {
+    pub fn new() -> Self {
+        Self(IndexSet::from_iter([String::new()]))
+    }
+
+    pub fn into_table(self) -> Vec<Vec<u8>> {
+        self.0.into_iter().map(String::into_bytes).collect()
+    }
+
+    pub fn index(&mut self, text: &str) -> u64 {
+        self.0.get_index_of(text).unwrap_or_else(|| self.0.insert_full(text.to_owned()).0) as u64
+    }
+
+    pub fn value_type(&mut self, name: &str, unit: &str) -> proto::ValueType {
+        proto::ValueType { name: self.index(name), unit: self.index(unit) }
+    }
+
+    /// pprof cannot tell an empty text from no label.
+    fn texts(&mut self, labels: &[(&str, &str)]) -> Vec<proto::Label> {
+        let label = |(key, text): &(&str, &str)| proto::Label {
+            key: self.index(key),
+            text: self.index(text),
+            ..Default::default()
+        };
+        labels.iter().filter(|(_, text)| !text.is_empty()).map(label).collect()
+    }
+
+    /// The unit also keeps a viewer from dropping a zero.
+    fn number(&mut self, key: &str, number: u64, unit: &str) -> proto::Label {
+        proto::Label { key: self.index(key), text: 0, number, unit: self.index(unit) }
+    }
+
+    fn task_labels(&mut self, task: &Task) -> Vec<proto::Label> {
+        let container = task.container.clone().unwrap_or_default();
+        let pod = container.pod.unwrap_or_default();
+        let mut labels = self.texts(&[
+            (label::PROCESS, &task.process),
+            (label::THREAD, &task.thread),
+            (label::EXECUTABLE, &task.executable),
+            (label::CGROUP, &task.cgroup),
+            (label::CONTAINER_ID, &container.id),
+            (label::CONTAINER, &container.name),
+            (label::POD, &pod.name),
+            (label::NAMESPACE, &pod.namespace),
+        ]);
+        labels.push(self.number(label::PID, task.pid.into(), "id"));
+        labels.push(self.number(label::TID, task.tid.into(), "id"));
+        labels
+    }
+
+    fn stack_labels(&mut self, stack: &Stack, profile: &Profile) -> Vec<proto::Label> {
+        let (context, vector) = match stack.interrupt.map(|interrupt| interrupt.context) {
+            None => ("task", None),
+            Some(Context::Softirq(vector)) => ("softirq", vector),
+            Some(Context::Hardirq) => ("hardirq", None),
+            Some(Context::Nmi) => ("nmi", None),
+        };
+        let end = match stack.end {
+            StackEnd::Root => "",
+            StackEnd::Truncated => "truncated",
+            StackEnd::Broken => "broken",
+        };
+        let mut labels = self.texts(&[
+            (label::CONTEXT, context),
+            (label::VECTOR, vector.map_or("", |vector| vector.name())),
+            (label::BLOCKED, stack.blocked.map_or("", |why| BLOCKED[why as usize])),
+            (label::STACK_END, end),
+            (label::KERNEL_END, if stack.kernel_truncated { "truncated" } else { "" }),
+        ]);
+        for (key, count, unit) in [
+            (label::KERNEL_FRAMES, stack.kernel_frames as u64, "frames"),
+            (label::INTERRUPT_FRAMES, stack.interrupt.map_or(0, |it| it.frames as u64), "frames"),
+        ] {
+            labels.extend((count > 0).then(|| self.number(key, count, unit)));
+        }
+        if let Some(exact) = stack.exact.map(|id| &profile.locations[id]) {
+            let file = exact.module.map_or("", |id| &profile.modules[id].path);
+            labels.extend(self.texts(&[(label::EXACT_FILE, file)]));
+            labels.push(self.number(label::EXACT_ADDRESS, exact.offset, "address"));
+        }
+        labels
+    }
+
+    fn row_labels(&mut self, row: &Row) -> Vec<proto::Label> {
+        let mut labels =
+            Vec::from_iter(row.cpu.map(|cpu| self.number(label::CPU, cpu.into(), "id")));
+        labels.push(self.number(label::SLICE_START, row.slice.start, "nanoseconds"));
+        labels.push(self.number(label::SLICE_LENGTH, row.slice.length, "nanoseconds"));
+        labels
+    }
+}

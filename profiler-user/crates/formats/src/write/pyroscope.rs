@@ -1,0 +1,188 @@
+//! The body of a request to Pyroscope's `push.v1.PusherService`: one small pprof profile for each
+//! service. Its frames are those that a graph shows, since the server has none of our labels' meanings.
+
+use std::collections::BTreeMap;
+use std::hash::BuildHasher;
+use std::io::Write;
+
+use anyhow::Result;
+use bpfprof_profile::text::printable;
+use bpfprof_profile::view::{self, Frame, Group, Shown, View};
+use bpfprof_profile::{List, Profile, Recording, Row};
+use flate2::Compression;
+use flate2::write::GzEncoder;
+use indexmap::{IndexMap, IndexSet};
+use prost::Message;
+use rustc_hash::FxBuildHasher;
+
+use super::pprof::Strings;
+use crate::pprof::proto;
+
+/// The server refuses a whole request for one longer value.
+pub const MAX_LABEL_BYTES: usize = 2048;
+
+#[derive(Message)]
+struct Request {
+    #[prost(message, repeated, tag = "1")]
+    series: Vec<Series>,
+}
+
+#[derive(Message)]
+struct Series {
+    #[prost(message, repeated, tag = "1")]
+    labels: Vec<Label>,
+    #[prost(message, repeated, tag = "2")]
+    profiles: Vec<Raw>,
+}
+
+#[derive(Message)]
+struct Label {
+    #[prost(string, tag = "1")]
+    name: String,
+    #[prost(string, tag = "2")]
+    value: String,
+}
+
+#[derive(Message)]
+struct Raw {
+    #[prost(bytes = "vec", tag = "1")]
+    pprof: Vec<u8>,
+    #[prost(string, tag = "2")]
+    id: String,
+}
+
+type Labels = BTreeMap<String, String>;
+
+/// Gzipped, or `None` with no samples. The `own` labels take the place of ours.
+pub fn request(profile: &Profile, own: &[(String, String)]) -> Result<Option<Vec<u8>>> {
+    let options = view::Options { group_by: vec![Group::Process], ..view::Options::default() };
+    let (frames, shown) = View::by_row(profile, &options);
+    let mut by_task = IndexMap::<_, Vec<_>, FxBuildHasher>::default();
+    for (row, shown) in profile.rows.iter().zip(shown) {
+        let task = Some(row.task).filter(|_| profile.stacks[row.stack].interrupt.is_none());
+        by_task.entry(task).or_default().extend(shown.map(|shown| (row, shown)));
+    }
+    let mut services = BTreeMap::<Labels, IndexMap<Shown, u64, FxBuildHasher>>::new();
+    for rows in by_task.into_values().filter(|rows| !rows.is_empty()) {
+        let stacks = services.entry(labels(profile, rows[0].0, own)).or_default();
+        rows.into_iter().for_each(|(row, shown)| *stacks.entry(shown).or_default() += row.events);
+    }
+    let series = |(labels, stacks): (Labels, _)| {
+        let pprof = pprof(&profile.recording, &frames, stacks).encode_to_vec();
+        let [high, low] = [
+            FxBuildHasher.hash_one((&labels, &pprof)),
+            profile.recording.start_unix_nanoseconds as u64,
+        ];
+        let id = format!("{high:016x}{low:016x}");
+        let id = [&id[..8], &id[8..12], &id[12..16], &id[16..20], &id[20..]].join("-");
+        Series {
+            labels: labels.into_iter().map(|(name, value)| Label { name, value }).collect(),
+            profiles: vec![Raw { pprof, id }],
+        }
+    };
+    let request = Request { series: services.into_iter().map(series).collect() };
+    if request.series.is_empty() {
+        return Ok(None);
+    }
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::new(2));
+    gzip.write_all(&request.encode_to_vec())?;
+    Ok(Some(gzip.finish()?))
+}
+
+fn labels(profile: &Profile, row: &Row, own: &[(String, String)]) -> Labels {
+    let (task, is_interrupt) =
+        (&profile.tasks[row.task], profile.stacks[row.stack].interrupt.is_some());
+    let container = task.container.as_ref().filter(|_| !is_interrupt);
+    let name = container.map_or("", |it| it.name_or_id());
+    let pod = container.and_then(|it| it.pod.clone()).unwrap_or_default();
+    let service = match () {
+        () if is_interrupt => "interrupts".into(),
+        () if !pod.name.is_empty() => format!("{}/{name}", pod.namespace),
+        () if container.is_some() => name.into(),
+        // Each of its threads has a name of its own.
+        () if task.executable.is_empty()
+            && profile.stacks[row.stack].frames.len()
+                == profile.stacks[row.stack].kernel_frames =>
+        {
+            "kernel".into()
+        }
+        () => bpfprof_profile::text::frame(&task.process),
+    };
+    let ours = [
+        ("__name__", if profile.recording.is_clock() { "process_cpu" } else { "perf" }),
+        ("service_name", &service),
+        ("host", &profile.recording.host),
+        ("container", name),
+        ("pod", &pod.name),
+        ("namespace", &pod.namespace),
+    ];
+    let all = ours.into_iter().chain(own.iter().map(|(name, value)| (&**name, &**value)));
+    let mut labels = Labels::from_iter(all.map(|(name, value)| {
+        (name.into(), printable(&value[..value.floor_char_boundary(MAX_LABEL_BYTES)]))
+    }));
+    labels.retain(|_, value| !value.is_empty());
+    labels
+}
+
+fn pprof(
+    recording: &Recording,
+    frames: &List<Frame>,
+    stacks: IndexMap<Shown, u64, FxBuildHasher>,
+) -> proto::Profile {
+    let (mut strings, mut names) = (Strings::new(), IndexSet::<u64, FxBuildHasher>::default());
+    let kind = match recording.is_clock() {
+        true => strings.value_type("cpu", "nanoseconds"),
+        false => strings.value_type(&recording.event_name().replace('-', "_"), "count"),
+    };
+    let sample = |(shown, events): (Shown, u64)| {
+        let number =
+            |id: &_| names.insert_full(strings.index(&frames[*id].function())).0 as u64 + 1;
+        proto::Sample {
+            locations: shown.iter().rev().map(number).collect(),
+            values: vec![events as i64],
+            labels: Vec::new(),
+        }
+    };
+    let samples = stacks.into_iter().map(sample).collect();
+    let location = |id| proto::Location {
+        id,
+        lines: vec![proto::Line { function: id, number: 0 }],
+        ..Default::default()
+    };
+    proto::Profile {
+        sample_types: vec![kind.clone()],
+        samples,
+        locations: (1..=names.len() as u64).map(location).collect(),
+        functions: (1..)
+            .zip(names)
+            .map(|(id, name)| proto::Function { id, name, ..Default::default() })
+            .collect(),
+        strings: strings.into_table(),
+        time_nanos: recording.start_unix_nanoseconds,
+        duration_nanos: recording.duration_nanoseconds as i64,
+        period_type: Some(kind),
+        period: recording.period() as i64,
+        ..Default::default()
+    }
+}
+
+#[test]
+fn each_service_is_one_series_and_interrupts_are_nobodys() {
+    let body = request(&bpfprof_profile::example::mixed(), &[("host".into(), "own".into())])
+        .unwrap()
+        .unwrap();
+    let mut plain = Vec::new();
+    std::io::Read::read_to_end(&mut flate2::read::GzDecoder::new(&*body), &mut plain).unwrap();
+    let said = |series: Series| {
+        let samples = proto::Profile::decode(&*series.profiles[0].pprof).unwrap().samples;
+        let labels = Vec::from_iter(series.labels.into_iter().skip(1).map(|it| it.value)).join(" ");
+        (labels, samples.iter().map(|it| it.values[0] / 10_000_000).sum::<i64>())
+    };
+    let expected =
+        [("shop own shop", 50), ("own db", 26), ("own interrupts", 20), ("own kernel", 4)];
+    let series = Request::decode(&*plain).unwrap().series.into_iter().map(said);
+    assert_eq!(
+        Vec::from_iter(series),
+        expected.map(|(labels, samples)| (labels.to_owned(), samples))
+    );
+}

@@ -1,0 +1,98 @@
+//! The own cost of each function in one set of runs, by blocks of time.
+
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use crate::view::{Options, View};
+use crate::{Interner, Profile};
+
+/// Each run's slices are joined into at most this many blocks, so that neighbours are less alike.
+const BLOCKS: usize = 32;
+
+#[derive(Clone, Default)]
+pub struct Costs {
+    /// Empty for a function that never ran.
+    pub by_block: Vec<f64>,
+    pub samples: f64,
+}
+
+impl Costs {
+    pub fn total(&self) -> f64 {
+        // The sum of no floats is minus zero, which would be printed so.
+        self.by_block.iter().sum::<f64>() + 0.0
+    }
+
+    pub fn minus(&self, part: &Self) -> Self {
+        let mut rest =
+            Self { by_block: self.by_block.clone(), samples: self.samples - part.samples };
+        rest.by_block
+            .iter_mut()
+            .zip(&part.by_block)
+            .for_each(|(sum, part)| *sum = (*sum - part).max(0.0));
+        rest
+    }
+
+    fn add(&mut self, block: usize, samples: u64, events: u64) {
+        if self.by_block.len() <= block {
+            self.by_block.resize(block + 1, 0.0);
+        }
+        self.by_block[block] += events as f64;
+        self.samples += samples as f64;
+    }
+}
+
+#[derive(Default)]
+pub struct Side {
+    pub all: Costs,
+    /// Each run's blocks.
+    pub run_blocks: Vec<Range<usize>>,
+    functions: FxHashMap<usize, Costs>,
+    none: Costs,
+}
+
+impl Side {
+    /// Functions are matched by name, which another build keeps.
+    pub fn of(runs: &[Profile], options: &Options, names: &mut Interner<String>) -> Self {
+        let mut side = Self::default();
+        for run in runs {
+            let mut starts = Vec::from_iter(run.rows.iter().map(|row| row.slice.start));
+            starts.sort_unstable();
+            starts.dedup();
+            let (first, count) = (side.blocks(), starts.len().clamp(1, BLOCKS));
+            side.run_blocks.push(first..first + count);
+            let (frames, shown) = View::by_row(run, options);
+            let leaves =
+                shown.into_iter().map(|it| it?.iter().rfind(|id| frames[**id].is_code()).copied());
+            let mut functions = FxHashMap::default();
+            for (row, leaf) in run.rows.iter().zip(leaves).filter(|(row, _)| row.events > 0) {
+                let Some(leaf) = leaf else { continue };
+                let function = *functions
+                    .entry(leaf)
+                    .or_insert_with(|| names.intern(frames[leaf].function()).index());
+                let block = first
+                    + starts.partition_point(|start| *start < row.slice.start) * count
+                        / starts.len();
+                side.functions.entry(function).or_default().add(
+                    block,
+                    row.samples.max(1),
+                    row.events,
+                );
+                side.all.add(block, row.samples.max(1), row.events);
+            }
+        }
+        side
+    }
+
+    pub fn costs(&self, function: usize) -> &Costs {
+        self.functions.get(&function).unwrap_or(&self.none)
+    }
+
+    pub fn runs(&self) -> usize {
+        self.run_blocks.len()
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.run_blocks.last().map_or(0, |blocks| blocks.end)
+    }
+}

@@ -1,0 +1,205 @@
+//! Builds one profile from the rows of others, with only what those rows use.
+
+use anyhow::{Result, bail, ensure};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::{
+    Function, Id, Interner, Line, Location, Module, Profile, Recording, Row, Slice, Stack, Task,
+    Warning,
+};
+
+#[derive(Default)]
+struct Builder {
+    modules: Interner<Module>,
+    functions: Interner<Function>,
+    locations: Interner<Location>,
+    stacks: Interner<Stack>,
+    tasks: Interner<Task>,
+    rows: Vec<Row>,
+    /// The modules of the profile that is being added.
+    copied: FxHashMap<Id<Module>, Id<Module>>,
+}
+
+impl Builder {
+    /// `delay` is added to the rows' times.
+    fn add<'a>(&mut self, from: &Profile, rows: impl Iterator<Item = &'a Row>, delay: u64) {
+        let (mut locations, mut stacks, mut tasks) =
+            (FxHashMap::default(), FxHashMap::default(), FxHashMap::default());
+        self.copied.clear();
+        for row in rows {
+            let stack = *stacks.entry(row.stack).or_insert_with(|| {
+                let mut copy = |id: &Id<Location>| {
+                    *locations
+                        .entry(*id)
+                        .or_insert_with(|| self.location(from, &from.locations[*id]))
+                };
+                let old = &from.stacks[row.stack];
+                let new = Stack {
+                    frames: old.frames.iter().map(&mut copy).collect(),
+                    exact: old.exact.as_ref().map(copy),
+                    ..*old
+                };
+                self.stacks.intern(new)
+            });
+            let task = *tasks
+                .entry(row.task)
+                .or_insert_with(|| self.tasks.intern(from.tasks[row.task].clone()));
+            let slice = Slice { start: row.slice.start.saturating_add(delay), ..row.slice };
+            self.rows.push(Row { stack, task, slice, ..*row });
+        }
+    }
+
+    fn location(&mut self, from: &Profile, old: &Location) -> Id<Location> {
+        let line = |line: &Line| Line {
+            function: self.functions.intern(from.functions[line.function].clone()),
+            ..*line
+        };
+        let lines = old.lines.iter().map(line).collect();
+        let module = old.module.map(|id| {
+            *self.copied.entry(id).or_insert_with(|| self.modules.intern(from.modules[id].clone()))
+        });
+        self.locations.intern(Location { module, offset: old.offset, lines })
+    }
+
+    fn finish(self, recording: Recording) -> Profile {
+        let (mut modules, functions) = (self.modules.into_list(), self.functions.into_list());
+        let names = FxHashSet::from_iter(functions.iter().map(|it| &it.full_name));
+        modules
+            .iter_mut()
+            .for_each(|module| module.listings.retain(|it| names.contains(&it.full_name)));
+        Profile {
+            recording,
+            modules,
+            functions,
+            locations: self.locations.into_list(),
+            stacks: self.stacks.into_list(),
+            tasks: self.tasks.into_list(),
+            rows: self.rows,
+        }
+    }
+}
+
+/// No name that only the dropped rows used is kept.
+pub fn keep(profile: &Profile, mut wanted: impl FnMut(&Row) -> bool) -> Profile {
+    let mut builder = Builder::default();
+    builder.add(profile, profile.rows.iter().filter(|row| wanted(row)), 0);
+    builder.finish(profile.recording.clone())
+}
+
+pub fn check_same_event<'a>(events: impl IntoIterator<Item = &'a str>) -> Result<()> {
+    let mut events = events.into_iter();
+    let first = events.next().unwrap_or_default();
+    match events.find(|event| *event != first) {
+        Some(other) => bail!(
+            "one profile sampled {first} and another {other}, which do not go together\n  record them with the same -e"
+        ),
+        None => Ok(()),
+    }
+}
+
+/// One of each kind. Where their words differ, as their counts do, it says that it is one of several.
+fn warnings(profiles: &[Profile]) -> Vec<Warning> {
+    const ONE_OF_SEVERAL: &str = " (in one of the merged profiles that say so)";
+    let has_samples = profiles.iter().any(|profile| !profile.rows.is_empty());
+    let all = profiles.iter().flat_map(|profile| &profile.recording.warnings);
+    let mut kept = Vec::<Warning>::new();
+    for warning in all.filter(|it| !(has_samples && it.code == "no-samples")) {
+        match kept.iter_mut().find(|it| it.code == warning.code) {
+            Some(first) if first != warning && !first.message.ends_with(ONE_OF_SEVERAL) => {
+                first.message += ONE_OF_SEVERAL
+            }
+            Some(_) => {}
+            None => kept.push(warning.clone()),
+        }
+    }
+    kept
+}
+
+/// Rates may differ, since each row knows its periods. There must be at least one profile.
+pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
+    if !profiles.iter().all(Profile::is_blank) {
+        profiles.retain(|profile| !profile.is_blank());
+    }
+    if profiles.len() == 1 {
+        return Ok(profiles.swap_remove(0));
+    }
+    profiles.sort_by_key(|profile| profile.recording.start_unix_nanoseconds);
+    check_same_event(profiles.iter().map(|profile| &*profile.recording.event))?;
+    let (mut builder, mut all) = (Builder::default(), profiles[0].recording.clone());
+    for (index, profile) in profiles.iter().enumerate() {
+        let one = &profile.recording;
+        builder.add(
+            profile,
+            profile.rows.iter(),
+            one.start_unix_nanoseconds.abs_diff(all.start_unix_nanoseconds),
+        );
+        if index > 0 {
+            all.absorb(one);
+        }
+    }
+    all.warnings = warnings(&profiles);
+    let total = |of: fn(&Row) -> u64| {
+        builder.rows.iter().try_fold(0i64, |sum, row| sum.checked_add_unsigned(of(row)))
+    };
+    ensure!(
+        total(|row| row.events)
+            .and(total(|row| row.samples))
+            .and(total(|row| row.off_cpu))
+            .is_some(),
+        "the profiles' counts are too large to add up"
+    );
+    Ok(builder.finish(all))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Rate, example};
+
+    #[test]
+    fn a_parts_warning_does_not_pass_for_the_wholes() {
+        let warned = |stacks: &[(&str, u64)], code, message| {
+            let mut profile = crate::example::profile(stacks);
+            profile.recording.warnings = vec![Warning::new(code, message)];
+            profile
+        };
+        let parts = vec![
+            warned(&[], "no-samples", "none"),
+            warned(&[("p;f", 1)], "lost-samples", "3 lost"),
+            warned(&[("p;f", 1)], "lost-samples", "4 lost"),
+        ];
+        let message = "3 lost (in one of the merged profiles that say so)";
+        assert_eq!(
+            merge(parts).unwrap().recording.warnings,
+            [Warning::new("lost-samples", message)]
+        );
+    }
+
+    #[test]
+    fn profiles_at_different_rates_are_weighted_by_their_periods() {
+        let (slow, mut fast) =
+            (example::profile(&[("p;f", 10)]), example::profile(&[("p;g", 100)]));
+        (fast.recording.rate, fast.rows[0].events) = (Rate::Frequency(1000), slow.rows[0].events);
+        let merged = merge(vec![slow.clone(), fast]).unwrap();
+        assert_eq!(
+            Vec::from_iter(merged.rows.iter().map(|row| merged.weight(row))),
+            [100_000_000; 2]
+        );
+        let twice = merge(vec![slow.clone(), slow]).unwrap();
+        assert_eq!(Vec::from_iter(twice.stack_weights().map(|it| it.1)), [20]);
+    }
+
+    #[test]
+    fn different_events_are_refused() {
+        let mut cycles = example::mixed();
+        cycles.recording.event = "cycles".into();
+        assert!(merge(vec![example::mixed(), cycles]).unwrap_err().to_string().contains("same -e"));
+    }
+
+    #[test]
+    fn what_is_dropped_leaves_no_name_behind() {
+        let kept = keep(&example::mixed(), |row| row.samples == 50);
+        assert_eq!(Vec::from_iter(kept.functions.iter().map(|it| &it.name)), ["parse", "main"]);
+        assert_eq!(kept.tasks.len(), 1);
+    }
+}

@@ -1,0 +1,253 @@
+//! Adds samples up into rows, and gives up detail when there are too many rows.
+
+use super::{Id, Row, Slice, Stack, Task};
+
+const FIRST_SLICE_NANOSECONDS: u64 = 100_000_000;
+/// Comparing two profiles takes its noise from the variation between this many slices.
+const MIN_SLICES: u64 = 32;
+pub const MAX_ROWS: usize = 200_000;
+/// Samples are listed as they come, and equal ones are added up after at least this many.
+const BATCH: usize = 4096;
+const ALL_CPUS: u32 = u32::MAX;
+
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Key {
+    pub stack: Id<Stack>,
+    pub task: Id<Task>,
+    pub cpu: Option<u32>,
+}
+
+/// Half the size of an entry in a hash map, and most of what a long recording holds.
+#[derive(Clone, Copy)]
+struct Entry {
+    slice: u32,
+    stack: Id<Stack>,
+    task: Id<Task>,
+    cpu: u32,
+    samples: u64,
+    events: u64,
+}
+
+impl Entry {
+    fn order(&self) -> (u32, usize, usize, u32) {
+        (self.slice, self.stack.index(), self.task.index(), self.cpu)
+    }
+}
+
+pub struct Rows {
+    entries: Vec<Entry>,
+    /// This many are distinct and in order.
+    summed: usize,
+    slice_length: u64,
+    last_slice: u64,
+    limit: usize,
+    cpus_merged: bool,
+    threads_merged: bool,
+}
+
+impl Rows {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            entries: Vec::new(),
+            summed: 0,
+            slice_length: FIRST_SLICE_NANOSECONDS,
+            last_slice: 0,
+            limit,
+            cpus_merged: false,
+            threads_merged: false,
+        }
+    }
+
+    /// `time` counts from the start of the recording.
+    pub fn add(&mut self, Key { stack, task, cpu }: Key, time: u64, period: u64) {
+        let cpu = cpu.filter(|_| !self.cpus_merged).unwrap_or(ALL_CPUS);
+        let slice = u32::try_from(time / self.slice_length).unwrap_or(u32::MAX);
+        self.last_slice = self.last_slice.max(slice.into());
+        self.entries.push(Entry { slice, stack, task, cpu, samples: 1, events: period });
+        if self.entries.len() - self.summed > BATCH.max(self.summed / 8).min(self.limit / 8) {
+            self.sum();
+        }
+    }
+
+    /// Only the slices that the new entries fall in are sorted again.
+    fn sum(&mut self) {
+        let (old, new) = self.entries.split_at(self.summed);
+        let Some(earliest) = new.iter().map(|entry| entry.slice).min() else { return };
+        let mut last = old.partition_point(|entry| entry.slice < earliest);
+        self.entries[last..].sort_unstable_by_key(Entry::order);
+        for index in last + 1..self.entries.len() {
+            let (entry, sum) = (self.entries[index], &mut self.entries[last]);
+            if entry.order() == sum.order() {
+                (sum.samples, sum.events) =
+                    (sum.samples + entry.samples, sum.events + entry.events);
+            } else {
+                last += 1;
+                self.entries[last] = entry;
+            }
+        }
+        self.summed = last + 1;
+        self.entries.truncate(self.summed);
+    }
+
+    /// Adds each nanosecond of a stretch of time, `weight` times, to its own slice.
+    pub fn add_stretch(&mut self, key: Key, mut stretch: std::ops::Range<u64>, weight: u64) {
+        while !stretch.is_empty() {
+            let end = (stretch.start + 1).next_multiple_of(self.slice_length).min(stretch.end);
+            self.add(key, stretch.start, (end - stretch.start).saturating_mul(weight));
+            stretch.start = end;
+        }
+    }
+
+    /// Keeps the rows within their limit by merging slices, then CPUs, then threads.
+    /// `merged_task` gives the task that a thread which has ended may be folded into.
+    pub fn shed(&mut self, mut merged_task: impl FnMut(Id<Task>) -> Id<Task>) {
+        if self.summed <= self.limit {
+            return;
+        }
+        let low = self.limit * 3 / 4;
+        while self.summed > low && self.last_slice >= 2 * MIN_SLICES {
+            self.merge_slices();
+        }
+        if self.summed > low && !self.cpus_merged {
+            self.merge_cpus();
+        }
+        if self.summed > low {
+            self.sum();
+            let before = self.summed;
+            self.merge(|entry| entry.task = merged_task(entry.task));
+            self.threads_merged |= self.summed < before;
+        }
+        // What is left are distinct stacks, which are never merged.
+        self.limit = self.limit.max(self.summed * 4 / 3);
+    }
+
+    fn merge_slices(&mut self) {
+        self.slice_length *= 2;
+        self.last_slice /= 2;
+        self.merge(|entry| entry.slice /= 2);
+    }
+
+    fn merge_cpus(&mut self) {
+        self.cpus_merged = true;
+        self.merge(|entry| entry.cpu = ALL_CPUS);
+    }
+
+    fn merge(&mut self, change: impl FnMut(&mut Entry)) {
+        self.entries.iter_mut().for_each(change);
+        self.summed = 0;
+        self.sum();
+    }
+
+    /// Gives up the detail of time and CPUs that `other` has, whose rows are to be added.
+    pub fn merge_as_much_as(&mut self, other: &Self) {
+        while self.slice_length < other.slice_length {
+            self.merge_slices();
+        }
+        if other.cpus_merged && !self.cpus_merged {
+            self.merge_cpus();
+        }
+    }
+
+    pub fn renumber_tasks(&mut self, mut renumber: impl FnMut(Id<Task>) -> Id<Task>) {
+        self.merge(|entry| entry.task = renumber(entry.task));
+    }
+
+    /// Removes the rows that `is_taken` picks, and returns them.
+    pub fn take(&mut self, is_taken: impl Fn(Id<Stack>, Id<Task>) -> bool) -> Vec<Row> {
+        self.sum();
+        let taken = Vec::from_iter(self.entries.extract_if(.., |it| is_taken(it.stack, it.task)));
+        self.summed = self.entries.len();
+        taken.iter().map(|entry| self.row(entry, u64::MAX)).collect()
+    }
+
+    /// The detail that any of them gave up.
+    pub fn merged(all: &[&Self]) -> Vec<String> {
+        let flags = |it: &Self| {
+            [it.slice_length > FIRST_SLICE_NANOSECONDS, it.cpus_merged, it.threads_merged]
+        };
+        ["time slices", "CPUs", "threads"]
+            .into_iter()
+            .enumerate()
+            .filter(|(index, _)| all.iter().any(|it| flags(it)[*index]))
+            .map(|(_, what)| what.to_owned())
+            .collect()
+    }
+
+    /// `duration` ends the last slice.
+    pub fn finish(mut self, duration: u64) -> Vec<Row> {
+        self.sum();
+        self.entries.iter().map(|entry| self.row(entry, duration)).collect()
+    }
+
+    fn row(
+        &self,
+        &Entry { slice, stack, task, cpu, samples, events }: &Entry,
+        duration: u64,
+    ) -> Row {
+        let start = u64::from(slice) * self.slice_length;
+        let length = self.slice_length.min(duration.saturating_sub(start).max(1));
+        let cpu = (cpu != ALL_CPUS).then_some(cpu);
+        Row { stack, task, cpu, slice: Slice { start, length }, samples, events, off_cpu: 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::example::seeded;
+
+    fn key(stack: usize, task: usize, cpu: u32) -> Key {
+        Key { stack: Id::at(stack), task: Id::at(task), cpu: Some(cpu) }
+    }
+
+    #[test]
+    fn a_long_recording_gives_up_time_before_anything_else() {
+        let mut rows = Rows::new(400);
+        for tick in 0..100_000 {
+            rows.add(key(0, 0, tick as u32 % 2), tick * 10_000_000, 7);
+            rows.shed(|task| task);
+        }
+        assert_eq!(Rows::merged(&[&rows]), ["time slices"]);
+        let rows = rows.finish(1_000_000_000_000);
+        assert!((64..=400).contains(&rows.len()), "{}", rows.len());
+        assert_eq!(
+            rows.iter().map(|row| row.slice.start + row.slice.length).max(),
+            Some(1_000_000_000_000)
+        );
+    }
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn samples_that_come_late_join_their_rows(
+            samples in prop::collection::vec((0..3usize, 0..2u32, 0..5u64), 0..300),
+        ) {
+            let (mut rows, mut expected) = (Rows::new(80), std::collections::BTreeMap::new());
+            for (stack, cpu, slice) in samples {
+                let time = slice * FIRST_SLICE_NANOSECONDS;
+                rows.add(key(stack, 0, cpu), time, 7);
+                *expected.entry((time, stack, Some(cpu))).or_insert(0) += 1;
+            }
+            let said = |it: &Row| ((it.slice.start, it.stack.index(), it.cpu), it.samples);
+            prop_assert!(rows.finish(u64::MAX).iter().map(said).eq(expected));
+        }
+
+        #[test]
+        fn shedding_keeps_each_stacks_total(
+            samples in prop::collection::vec((0..3usize, 0..9usize, 0..4u32, 1..99u64), 0..300),
+        ) {
+            let (mut rows, mut expected) = (Rows::new(8), [0; 3]);
+            for (tick, (stack, task, cpu, period)) in samples.into_iter().enumerate() {
+                rows.add(key(stack, task, cpu), tick as u64 * 50_000_000, period);
+                rows.shed(|_| Id::at(0));
+                expected[stack] += period;
+            }
+            let mut totals = [0; 3];
+            rows.finish(u64::MAX).iter().for_each(|row| totals[row.stack.index()] += row.events);
+            prop_assert_eq!(totals, expected);
+        }
+    }
+}

@@ -1,0 +1,229 @@
+//! Turns a profile into the stacks of named frames that a graph or a table shows.
+
+mod costs;
+mod namer;
+
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::interrupts::Context;
+use super::{Id, List, Profile, Stack, Task, Value};
+pub use costs::{costs, hottest};
+use namer::Namer;
+pub use namer::names;
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub split: bool,
+    pub half: Option<Half>,
+    pub interrupts: Interrupts,
+    pub group_by: Vec<Group>,
+    pub inlined: bool,
+    pub lines: bool,
+    /// Merge stacks from the leaf.
+    pub reverse: bool,
+    pub value: Value,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        let group_by = vec![Group::Container, Group::Process];
+        Self {
+            split: false,
+            half: None,
+            interrupts: Interrupts::Split,
+            group_by,
+            inlined: true,
+            lines: false,
+            reverse: false,
+            value: Value::Cpu,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Half {
+    User,
+    Kernel,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Interrupts {
+    /// Under roots of their own
+    Split,
+    /// On top of the task that they interrupted, as perf draws them
+    Inline,
+    /// Left out
+    Hide,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Group {
+    Pod,
+    Container,
+    Process,
+    Pid,
+    Thread,
+    Cpu,
+    None,
+}
+
+/// Where the CPU was when a sample was taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Mode {
+    User,
+    Kernel,
+    Softirq,
+    Hardirq,
+}
+
+impl Mode {
+    pub fn of(stack: &Stack) -> Self {
+        match stack.interrupt.map(|interrupt| interrupt.context) {
+            Some(Context::Softirq(_)) => Self::Softirq,
+            Some(Context::Hardirq | Context::Nmi) => Self::Hardirq,
+            None if stack.kernel_frames > 0 => Self::Kernel,
+            None => Self::User,
+        }
+    }
+
+    fn root(self) -> &'static str {
+        ["[user]", "[kernel]", "[softirq]", "[hardirq]"][self as usize]
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Kind {
+    /// Not code: a process, a container, a tower of `--split`.
+    Group,
+    /// Stands for frames that are missing.
+    Gap,
+    User,
+    /// User code that the compiler put inside its caller.
+    Inlined,
+    Kernel,
+    /// Kernel code in a softirq or hardirq.
+    Interrupt,
+    /// A function that a JIT compiler made or an interpreter ran.
+    Managed,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Frame {
+    /// Safe to print, and free of `;`.
+    pub name: String,
+    pub kind: Kind,
+}
+
+impl Frame {
+    pub fn is_code(&self) -> bool {
+        !matches!(self.kind, Kind::Group | Kind::Gap)
+    }
+
+    /// Its function's name, which is the same whether or not a build inlines it.
+    pub fn function(&self) -> String {
+        if self.kind == Kind::Inlined { self.name.clone() } else { self.folded() }
+    }
+
+    /// As in a folded stack.
+    pub fn folded(&self) -> String {
+        self.name.clone() + self.suffix()
+    }
+
+    /// What follows the name in a folded stack.
+    pub fn suffix(&self) -> &'static str {
+        match self.kind {
+            Kind::Kernel | Kind::Interrupt => "_[k]",
+            Kind::Inlined => "_[i]",
+            Kind::Managed => "_[j]",
+            _ => "",
+        }
+    }
+}
+
+/// Outermost first.
+pub type Shown = std::rc::Rc<[Id<Frame>]>;
+
+pub struct View {
+    pub frames: List<Frame>,
+    /// Distinct stacks, each outermost first, with their weights.
+    pub stacks: Vec<(Vec<Id<Frame>>, u64)>,
+    pub reverse: bool,
+}
+
+impl View {
+    pub fn of(profile: &Profile, options: &Options) -> Self {
+        let by_cpu = options.group_by.contains(&Group::Cpu);
+        let mut rows =
+            IndexMap::<_, u64, _>::with_capacity_and_hasher(profile.stacks.len(), FxBuildHasher);
+        for row in &profile.rows {
+            let key = (row.stack, row.task, row.cpu.filter(|_| by_cpu));
+            *rows.entry(key).or_default() += profile.weight_as(options.value, row);
+        }
+        let mut namer = Namer::new(profile, options);
+        let mut stacks = IndexMap::<_, u64, _>::with_capacity_and_hasher(rows.len(), FxBuildHasher);
+        for ((stack, task, cpu), weight) in rows.into_iter().filter(|(_, weight)| *weight > 0) {
+            if let Some(frames) = namer.stack(&profile.stacks[stack], task, cpu) {
+                *stacks.entry(frames).or_default() += weight;
+            }
+        }
+        Self {
+            frames: namer.frames.into_list(),
+            stacks: stacks.into_iter().collect(),
+            reverse: options.reverse,
+        }
+    }
+
+    /// The frames of each row of the profile, or `None` where the view leaves it out.
+    pub fn by_row(profile: &Profile, options: &Options) -> (List<Frame>, Vec<Option<Shown>>) {
+        let (mut namer, mut known) = (Namer::new(profile, options), FxHashMap::default());
+        let by_cpu = options.group_by.contains(&Group::Cpu);
+        let shown = |row: &super::Row| {
+            (options.value != Value::Cpu || row.off_cpu == 0).then_some(())?;
+            let frames =
+                || namer.stack(&profile.stacks[row.stack], row.task, row.cpu).map(Shown::from);
+            known
+                .entry((row.stack, row.task, row.cpu.filter(|_| by_cpu)))
+                .or_insert_with(frames)
+                .clone()
+        };
+        let rows = profile.rows.iter().map(shown).collect();
+        (namer.frames.into_list(), rows)
+    }
+
+    /// A stack's frames in the order that a graph has them, from its root.
+    pub fn as_drawn(&self, frames: &[Id<Frame>]) -> impl Iterator<Item = Id<Frame>> {
+        (0..frames.len()).filter_map(|level| self.drawn_at(frames, level))
+    }
+
+    pub fn drawn_at(&self, frames: &[Id<Frame>], level: usize) -> Option<Id<Frame>> {
+        if self.reverse { frames.iter().nth_back(level) } else { frames.get(level) }.copied()
+    }
+
+    pub fn total(&self) -> u64 {
+        self.stacks.iter().map(|(_, weight)| weight).sum()
+    }
+}
+
+impl Group {
+    pub fn name(self, task: &Task, cpu: Option<u32>) -> Option<String> {
+        let container = task.container.as_ref();
+        match self {
+            Self::Pod => {
+                let pod = container?.pod.as_ref()?;
+                Some(format!("[pod {}/{}]", pod.namespace, pod.name))
+            }
+            Self::Container => Some(format!("[container {}]", container?.label())),
+            // Another tool's profile has no tasks.
+            _ if *task == Task::default() => None,
+            Self::Process => Some(task.process.clone()),
+            Self::Pid => Some(format!("[pid {}]", task.pid)),
+            Self::Thread if task.tid == 0 && task.pid != 0 => Some("[ended threads]".to_owned()),
+            Self::Thread => Some(format!("[thread {} {}]", task.thread, task.tid)),
+            Self::Cpu => Some(cpu.map_or("[all cpus]".to_owned(), |cpu| format!("[cpu {cpu}]"))),
+            Self::None => None,
+        }
+    }
+}
