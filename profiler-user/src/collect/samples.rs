@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bpfprof_profile::rows::{Key, MAX_ROWS, Rows};
 use bpfprof_profile::text::until_nul;
-use bpfprof_profile::{Blocked, Id, Interner, Profile, Stack, Task};
+use bpfprof_profile::{Blocked, Id, Interner, Profile, Row, Stack, Task, merge};
 use profiler_ebpf::config::CgroupIds;
 use profiler_ebpf::wire::{MAX_KERNEL_FRAMES, flag};
 use rustc_hash::FxHashMap;
@@ -200,8 +200,12 @@ impl Samples {
             .extend(self.stacks.were_cut.then(|| "the outer frames of new stacks".into()));
         profile.rows = self.rows.finish(profile.recording.duration_nanoseconds);
         profile.rows.extend(self.off_cpu.finish(profile.recording.duration_nanoseconds));
-        // Samples were kept while their cgroup was too new to judge.
-        profile.rows.retain(|row| place(&seen[Id::at(row.task.index())]).is_some());
         self.stacks.finish(profile);
+        // Samples were kept while their cgroup was too new to judge.
+        let is_wanted = |row: &Row| place(&seen[Id::at(row.task.index())]).is_some();
+        if !profile.rows.iter().all(is_wanted) {
+            // The names of their files and functions go too.
+            *profile = merge::keep(profile, is_wanted);
+        }
     }
 }

@@ -2,7 +2,9 @@
 
 use std::path::PathBuf;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
+
+use crate::os::files::check_folder;
 
 #[derive(clap::Args)]
 pub struct DebugDirs {
@@ -14,11 +16,9 @@ pub struct DebugDirs {
 impl DebugDirs {
     pub fn checked(&self) -> Result<&[PathBuf]> {
         for folder in &self.folders {
-            ensure!(
-                folder.is_dir(),
-                "--debug-dir {} is not a folder\n  give the folder that holds the debug files",
-                folder.display()
-            );
+            check_folder(folder).map_err(|error| {
+                anyhow!("--debug-dir {} is not a folder that can be read: {error}\n  give the folder that holds the debug files", folder.display())
+            })?;
         }
         Ok(&self.folders)
     }

@@ -90,7 +90,10 @@ fn load_file(path: &Path) -> Result<Profile> {
         anyhow!("cannot read {}: {error:#}{fix}", path.display())
     })?;
     if profile.is_blank() {
-        log::info!("{} is empty, so it counts as a profile with no samples", path.display());
+        log::info!(
+            "{} is empty or has only comments, so it counts as a profile with no samples",
+            path.display()
+        );
     }
     Ok(profile)
 }

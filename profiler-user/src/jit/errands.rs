@@ -12,6 +12,7 @@ use super::process::{DUMP, Found, Number, Process};
 use super::reading::Writer;
 use super::worker::{Answer, Question, SUBCOMMAND};
 use crate::capture::now;
+use crate::os::limits;
 use crate::process::Runtime;
 use crate::target::procfs;
 use crate::worker::Background;
@@ -26,7 +27,7 @@ const FIRST_ASKING_GAP: u64 = 500 * MILLISECOND;
 const MAX_DOTNET_TRIES: u32 = 3;
 const MAX_FUNCTION_BYTES: u64 = 1 << 20;
 const MAX_KEPT_BYTES: u64 = 32 << 20;
-/// For the names of all processes together.
+/// For the names of all processes together, unless that is over an eighth of all memory.
 const MAX_NAME_BYTES: usize = 512 << 20;
 
 enum Errand {
@@ -176,8 +177,9 @@ impl Errands {
         }
         let answers = self.reader.ready();
         let tables = || processes.values().flat_map(|process| &process.tables);
+        let most = || MAX_NAME_BYTES.min(limits::memory_bytes() as usize / 8);
         let has_room =
-            answers.is_empty() || tables().map(|table| table.bytes).sum::<usize>() < MAX_NAME_BYTES;
+            answers.is_empty() || tables().map(|table| table.bytes).sum::<usize>() < most();
         for ((number, errand), answer) in answers {
             let Some(process) = processes.get_mut(&number) else { continue };
             match (errand, answer.unwrap_or(Err(Unnamed::ProcessLimit))) {

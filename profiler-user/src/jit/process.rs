@@ -59,6 +59,8 @@ pub struct Process {
     pub read_until: u64,
     pub is_reading: bool,
     pub failure: Option<Failure>,
+    /// Whether any reading has failed since its code was last named.
+    pub has_had_failure: bool,
     pub last_sample: u64,
 
     pub asking: Asking,
@@ -119,6 +121,7 @@ impl Process {
             }
         }
         if let Some(reason) = failed {
+            self.has_had_failure = true;
             let count = self.failure.as_ref().map_or(1, |failure| failure.count.saturating_add(1));
             self.failure =
                 Some(Failure { reason, count, retry_at: now + (now - time) * RETRY_FACTOR });
@@ -170,6 +173,7 @@ impl Process {
             _ => ("[jit]".into(), format!("{:08x}{number:016x}", self.pid)),
         };
         let remedy = self.remedy(may_ask).unwrap_or_default();
+        self.has_had_failure = self.failure.is_some();
         let mut listings = Vec::from_iter(std::mem::take(&mut self.code).into_values().flatten());
         listings.sort_by_key(|listing| listing.address);
         Module {
@@ -189,9 +193,9 @@ impl Process {
 
     fn remedy(&self, may_ask: bool) -> Option<String> {
         if self.tables.iter().any(Table::has_lost_any) {
-            return Some("a perf map or jitdump file has more names than the limit of 128 MiB, or 512 MiB for all processes, and the later ones are lost; restart the process, or select fewer".into());
-        } else if self.failure.is_some() {
-            return Some("a perf map or jitdump file could not be read, or is past the limit of 4 GiB; -v shows a worker's errors".into());
+            return Some("a perf map or jitdump file has more names than the limit of 128 MiB, or for all processes 512 MiB or an eighth of the memory that bpfprof can get, and the later ones are lost; restart the process, or select fewer".into());
+        } else if self.has_had_failure {
+            return Some("a perf map or jitdump file could not be read for a time; it must stay a regular file of the process's user or root, and under 4 GiB".into());
         } else if self.read_until == 0 {
             return Some("the recording ended before a perf map or jitdump file had been read; record for longer".into());
         }

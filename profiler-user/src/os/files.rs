@@ -25,14 +25,29 @@ pub fn locate_entry(folder: impl AsFd, name: impl AsRef<Path>) -> rustix::io::Re
     openat(folder, name.as_ref(), POINT_ONLY | OFlags::NOFOLLOW, Mode::empty())
 }
 
-/// Points at a path that the user chose, with the user's own rights. While capabilities are lent,
-/// the links in `/proc/self/fd` lead to what those have opened, so no such link is followed.
+/// Points at a path that the user chose, with the user's own rights. Under `/proc/PID/root`, links lead
+/// where they would for that process. While capabilities are lent, the links in `/proc/self/fd` lead
+/// to what those have opened, so no such link is followed.
 pub fn locate_as_user(path: impl AsRef<Path>) -> rustix::io::Result<OwnedFd> {
-    if !capabilities::are_lent() {
-        return locate(path);
+    let path = path.as_ref();
+    if capabilities::are_lent() {
+        let _user = capabilities::lower();
+        return openat2(CWD, path, POINT_ONLY, Mode::empty(), ResolveFlags::NO_MAGICLINKS);
     }
-    let _user = capabilities::lower();
-    openat2(CWD, path.as_ref(), POINT_ONLY, Mode::empty(), ResolveFlags::NO_MAGICLINKS)
+    let is_root =
+        |top: &&Path| top.ends_with("root") && top.ancestors().nth(2) == Some(Path::new("/proc"));
+    match path.ancestors().find(is_root).and_then(|top| Some((top, path.strip_prefix(top).ok()?))) {
+        Some((top, rest)) => Root(locate(top)?).locate(&Path::new("/").join(rest)),
+        None => locate(path),
+    }
+}
+
+/// Fails unless the user can reach a folder at this path.
+pub fn check_folder(path: &Path) -> io::Result<()> {
+    match FileType::from_raw_mode(rustix::fs::fstat(locate_as_user(path)?)?.st_mode) {
+        FileType::Directory => Ok(()),
+        _ => Err(rustix::io::Errno::NOTDIR.into()),
+    }
 }
 
 /// Opens a file of any kind that the user chose, with the user's own rights.

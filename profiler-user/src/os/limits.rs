@@ -11,14 +11,16 @@ pub enum Limit {
     OpenFiles,
     /// Threads count too.
     Processes,
+    /// `ulimit -v` or `ulimit -d`.
+    Memory,
 }
 
-static MET: [AtomicBool; 2] = [const { AtomicBool::new(false) }; 2];
+static MET: [AtomicBool; 3] = [const { AtomicBool::new(false) }; 3];
 
 /// The limits that have been noted since the last call.
 pub fn take_met() -> impl Iterator<Item = Limit> {
     let was_met = |limit: &Limit| MET[*limit as usize].swap(false, Ordering::Relaxed);
-    [Limit::OpenFiles, Limit::Processes].into_iter().filter(was_met)
+    [Limit::OpenFiles, Limit::Processes, Limit::Memory].into_iter().filter(was_met)
 }
 
 impl Limit {
@@ -27,6 +29,7 @@ impl Limit {
         match error.raw_os_error()? {
             libc::EMFILE | libc::ENFILE => Some(Self::OpenFiles),
             libc::EAGAIN => Some(Self::Processes),
+            libc::ENOMEM => memory_limit().map(|_| Self::Memory),
             _ => None,
         }
     }
@@ -34,7 +37,11 @@ impl Limit {
     /// Remembers that the limit has cost the recording something, and returns that as a reason.
     pub fn note(self) -> Unnamed {
         MET[self as usize].store(true, Ordering::Relaxed);
-        if self == Self::OpenFiles { Unnamed::OpenFileLimit } else { Unnamed::ProcessLimit }
+        match self {
+            Self::OpenFiles => Unnamed::OpenFileLimit,
+            Self::Processes => Unnamed::ProcessLimit,
+            Self::Memory => Unnamed::MemoryLimit,
+        }
     }
 }
 
@@ -42,15 +49,45 @@ impl std::error::Error for Limit {}
 
 impl std::fmt::Display for Limit {
     fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
-        let (what, resource, option, other) = match self {
-            Self::OpenFiles => ("open files", Resource::Nofile, "-n", ""),
-            Self::Processes => {
-                ("processes and threads", Resource::Nproc, "-u", ", or the cgroup's pids.max")
-            }
-        };
-        let value = getrlimit(resource).current.map_or("unlimited".into(), |it| it.to_string());
-        write!(f, "too many {what}: `ulimit {option}` is {value}\n  raise that{other}")
+        let value =
+            |resource| getrlimit(resource).current.map_or("unlimited".into(), |it| it.to_string());
+        match self {
+            Self::OpenFiles => write!(
+                f,
+                "too many open files: `ulimit -n` is {}\n  raise that",
+                value(Resource::Nofile)
+            ),
+            Self::Processes => write!(
+                f,
+                "too many processes and threads for `ulimit -u`, which is {}, or for the cgroup's pids.max\n  raise the one that is low",
+                value(Resource::Nproc)
+            ),
+            Self::Memory => write!(
+                f,
+                "too little memory: `ulimit -v` or `ulimit -d` allows {} MiB\n  raise that",
+                memory_bytes() >> 20
+            ),
+        }
     }
+}
+
+/// Fails if a limit on memory leaves no room for a recording. An allocation that fails ends us at once.
+pub fn check_memory() -> Result<(), Limit> {
+    const NEEDED_BYTES: u64 = 64 << 20;
+    if memory_bytes() < NEEDED_BYTES { Err(Limit::Memory) } else { Ok(()) }
+}
+
+/// A worker maps whole files, and may have 1 GiB of heap beside them. Under a lower limit, a sound
+/// file can fail just as a damaged one does.
+pub fn is_memory_tight() -> bool {
+    memory_limit().is_some_and(|bytes| bytes < 2 << 30)
+}
+
+fn memory_limit() -> Option<u64> {
+    [Resource::As, Resource::Data]
+        .into_iter()
+        .filter_map(|resource| getrlimit(resource).current)
+        .min()
 }
 
 /// Fails unless there are enough descriptors left to load the BPF program. With too few, aya takes
@@ -85,6 +122,5 @@ pub fn reason_for(error: impl Into<io::Error>) -> Unnamed {
 pub fn memory_bytes() -> u64 {
     let machine = rustix::system::sysinfo();
     let machine = machine.totalram.saturating_mul(machine.mem_unit.into());
-    let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
-    limits.into_iter().flatten().fold(machine, u64::min)
+    memory_limit().map_or(machine, |limit| limit.min(machine))
 }

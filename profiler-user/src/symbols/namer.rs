@@ -15,7 +15,7 @@ use super::files::{Candidates, Folders};
 use super::protocol::{Question, Reply, Request};
 use super::worker::SUBCOMMAND;
 use crate::os::limits::Limit;
-use crate::os::{signals, threads};
+use crate::os::{limits, signals, threads};
 use crate::process::File;
 use crate::worker::{Opener, Queue, Stopping, Worker};
 
@@ -62,7 +62,14 @@ impl Namer {
         let serve = |supervisor: &mut Supervisor, order| match order {
             Order::Name(job) => {
                 let reply = threads::survive_panic(|| supervisor.ask(&job));
-                Some((job, reply.unwrap_or(Err(Unnamed::Interrupted))))
+                let reply =
+                    reply.unwrap_or(Err(Unnamed::Interrupted)).map_err(|reason| match reason {
+                        Unnamed::FileUnreadable if limits::is_memory_tight() => {
+                            Unnamed::MemoryLimit
+                        }
+                        _ => reason,
+                    });
+                Some((job, reply))
             }
             Order::Forget(keys) => {
                 supervisor.forget(keys);

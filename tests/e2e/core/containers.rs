@@ -20,6 +20,12 @@ fn of_two_containers_and_the_host_only_the_one_asked_for_shows() {
             "{folded}"
         );
         folded.assert_mostly(0.95, &[function]);
+        let stored = bpfprof_tests::sh("/", "zcat $0", &[&recorded.profile()]);
+        let names = ["alpha_work", "beta_work", "gamma_work"];
+        assert_eq!(
+            Vec::from_iter(names.into_iter().filter(|name| stored.contains(name))),
+            [function]
+        );
         let unwanted = |total| (recorded.total(total) - recorded.samples()) as f64;
         assert!(
             unwanted("sent") < unwanted("runs") * bound(0.5, 1.0),

@@ -41,24 +41,28 @@ fn a_root_that_settings_or_a_daemons_options_have_moved_is_found() {
 fn an_absolute_link_under_the_hosts_root_stays_under_it() {
     let (runtime, folder) = (Runtime::default(), scratch());
     let container = runtime.run_like_docker(ALPHA);
-    // Here pid 1 has another root than bpfprof, as the host has for a container.
-    let script = format!(
-        "{WRITE_STATE}; mkdir -p host/var/lib/containers; cp $1 host/app
-        state host/elsewhere $2; ln -s /elsewhere host/var/lib/containers/storage
-        (until [ /proc/1/root -ef host ]; do :; done; $0 -q -d 500ms -F 499 --container moved-web -o - 2>&1; echo end) &
+    for (link, option) in
+        [("storage", ""), ("other", "--runtime-root=/proc/1/root/var/lib/containers/other")]
+    {
+        // Here pid 1 has another root than bpfprof, as the host has for a container.
+        let script = format!(
+        "{WRITE_STATE}; rm -rf host; mkdir -p host/var/lib/containers; cp $1 host/app
+        state host/elsewhere $2; ln -s /elsewhere host/var/lib/containers/{link}
+        (until [ /proc/1/root -ef host ]; do :; done; $0 -q {option} -d 500ms -F 499 --container moved-web -o - 2>&1; echo end) &
         exec unshare --root=host /app 600 > /dev/null"
     );
-    let mut command = plain("unshare");
-    command
-        .args(["--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-c", &script])
-        .arg(binary());
-    let mut namespace =
-        Running::spawn(command.args([&ALPHA.path(), &container.id]).current_dir(&folder));
-    let mut output = namespace.first_line.clone();
-    while !output.ends_with("end") {
-        output += &namespace.read_line();
+        let mut command = plain("unshare");
+        command
+            .args(["--mount", "--pid", "--kill-child", "--mount-proc", "sh", "-c", &script])
+            .arg(binary());
+        let mut namespace =
+            Running::spawn(command.args([&ALPHA.path(), &container.id]).current_dir(&folder));
+        let mut output = namespace.first_line.clone();
+        while !output.ends_with("end") {
+            output += &namespace.read_line();
+        }
+        assert!(output.contains("[container moved-web];app"), "{output}");
     }
-    assert!(output.contains("[container moved-web];app"), "{output}");
 }
 
 #[test]

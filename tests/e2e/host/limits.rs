@@ -113,3 +113,32 @@ fn a_panic_on_any_thread_ends_the_agent_which_stores_its_last_interval() {
         assert!(!kept(folder.path()).is_empty(), "{thread}");
     }
 }
+
+#[test]
+fn a_low_limit_on_memory_is_named() {
+    for option in ["as", "data"] {
+        assert_limit_is_named(
+            |limit| format!("prlimit --{option}={}", limit << 20),
+            [20, 40, 64, 1024].into_iter(),
+            "ulimit -v",
+        );
+    }
+}
+
+#[test]
+fn a_low_limit_on_the_size_of_files_is_named() {
+    let (folder, mut command) = (scratch(), plain("prlimit"));
+    command.arg("--fsize=1000").arg(binary()).args([
+        "-q",
+        "-o",
+        "out.svg",
+        "--",
+        &ALPHA.path(),
+        "0.1",
+    ]);
+    let messages = text(&command.current_dir(&folder).output().unwrap().stderr);
+    assert!(
+        messages.contains("cannot write out.svg") && messages.contains("ulimit -f"),
+        "{messages}"
+    );
+}

@@ -29,7 +29,7 @@ fn a_signal_while_naming_ends_a_download_and_everything_is_written() {
     command.env("DEBUGINFOD_URLS", &server.address).env("DEBUGINFOD_MAXTIME", "3600");
     command.env("DEBUGINFOD_CACHE_PATH", within(&folder, "cache"));
     let mut recorder = Recorder::start_with(command, &["--", &within(&folder, "app"), "0.3"]);
-    recorder.wait_for_message("debuginfod: 0 of");
+    recorder.wait_for_message("debuginfod: 0 KiB of");
     let recorded = recorder.stop();
     recorded.folded.assert_mostly(0.9, &["main", "digest"]);
     assert!(recorded.messages.contains("a signal cut it short"), "{}", recorded.messages);

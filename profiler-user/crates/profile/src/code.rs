@@ -69,6 +69,8 @@ pub enum Unnamed {
     OpenFileLimit,
     /// The profiler was at its limit of processes and threads, and could start no worker.
     ProcessLimit,
+    /// The file could not be read under a low limit on memory, and may well be sound.
+    MemoryLimit,
     /// A signal cut the naming short.
     Interrupted,
 }

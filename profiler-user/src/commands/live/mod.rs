@@ -23,6 +23,7 @@ pub fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::R
     host::raise_open_file_limit();
     // tokio panics if it cannot make its own descriptors.
     limits::check_open_files()?;
+    limits::check_memory()?;
     tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(future)
 }
 

@@ -12,7 +12,7 @@ use super::sampling::{Sampling, Unwind};
 use crate::capture::{Capture, Counter, Marks, Settings, Totals, Tracing, host};
 use crate::collect::{Collector, Keep};
 use crate::jit::{self, Jit};
-use crate::os::{capabilities, threads};
+use crate::os::{capabilities, limits, threads};
 use crate::symbols::{Namer, kernel};
 use crate::target::{Cgroups, Target};
 
@@ -96,7 +96,10 @@ impl Session {
             may_ask: sampling.may_attach(target),
             keep_code: plan.keep_code,
         });
-        let keep = Keep { idle: sampling.idle, bytes: sampling.memory_limit as usize };
+        let keep = Keep {
+            idle: sampling.idle,
+            bytes: sampling.memory_limit.min(limits::memory_bytes() / 4) as usize,
+        };
         let collector = Collector::new(target, cgroups, kernel, keep, namer, jit, &mut capture)?;
         Ok(Self {
             capture,

@@ -141,8 +141,11 @@ impl Outputs {
 
     pub fn finish(self) -> Result<()> {
         if !self.failures.is_empty() {
+            let is_too_large =
+                |failure: &String| failure.contains(&format!("(os error {})", libc::EFBIG));
             let fix = match signals::is_hurried() {
                 true => "`bpfprof report` can draw it from a stored profile",
+                false if self.failures.iter().all(is_too_large) => "raise `ulimit -f`",
                 false => "make room, or name another place with -o",
             };
             bail!("{}\n  {fix}", self.failures.join("\n"));

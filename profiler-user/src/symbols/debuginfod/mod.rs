@@ -136,9 +136,10 @@ impl Debuginfod {
                 file.write_all(&part)?;
                 if told.elapsed() > PROGRESS_EVERY {
                     told = Instant::now();
-                    let of =
-                        download.size.map_or(String::new(), |size| format!(" of {}", size >> 20));
-                    log::info!("debuginfod: {}{of} MiB", total >> 20);
+                    let of = download
+                        .size
+                        .map_or(String::new(), |size| format!(" of {} KiB", size >> 10));
+                    log::info!("debuginfod: {} KiB{of}", total >> 10);
                 }
             }
             Ok(())

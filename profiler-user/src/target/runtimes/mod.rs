@@ -8,11 +8,12 @@ mod state;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow};
 use bpfprof_profile::Container;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::container_id;
+use crate::os::files::check_folder;
 use crate::os::signals;
 use reader::Reader;
 use root::{Root, Top, Trust};
@@ -36,11 +37,9 @@ pub struct Catalog {
 impl Catalog {
     pub fn new(extra_roots: &[PathBuf]) -> Result<Self> {
         for root in extra_roots {
-            ensure!(
-                root.is_dir(),
-                "--runtime-root {} is not a folder\n  give the runtime's data or state folder, as in /var/lib/docker or /run/runc",
-                root.display()
-            );
+            check_folder(root).map_err(|error| {
+                anyhow!("--runtime-root {} is not a folder that can be read: {error}\n  give the runtime's data or state folder, as in /var/lib/docker or /run/runc", root.display())
+            })?;
         }
         let given =
             |folder: &PathBuf| Root { trust: Trust::Given, top: Top::Own, folder: folder.clone() };

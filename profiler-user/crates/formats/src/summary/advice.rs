@@ -97,6 +97,10 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
                 "resource-limit",
                 "bpfprof could start no worker; raise `ulimit -u`, or the cgroup's pids.max".to_owned(),
             ),
+            Unnamed::MemoryLimit => (
+                "resource-limit",
+                format!("{files} could not be read, and memory is limited; raise `ulimit -v` or `ulimit -d`"),
+            ),
             Unnamed::Interrupted => {
                 ("interrupted", format!("a signal came before {files} had been read"))
             }
