@@ -1,0 +1,1 @@
+//! Saved stacks that replay through the unwinder without root.
