@@ -37,7 +37,7 @@ pub fn binary() -> &'static Path {
 /// `program`, with none of the variables that change what bpfprof does.
 pub fn plain(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
-    for variable in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "DEBUGINFOD_URLS"] {
+    for variable in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "DEBUGINFOD_URLS", "BPFPROF_LOG"] {
         command.env_remove(variable);
     }
     for proxy in ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"] {
@@ -81,14 +81,18 @@ impl Recorder {
         Self::start_with(bpfprof(&[]), arguments)
     }
 
-    /// `command` runs bpfprof, perhaps through other programs.
+    /// Like [`Self::start`], where `command` runs bpfprof, perhaps through other programs.
+    ///
+    /// Debug messages are turned on by `BPFPROF_LOG` and not by `-v`, which would load a BPF program
+    /// that users do not run.
     #[track_caller]
     pub fn start_with(mut command: Command, arguments: &[&str]) -> Self {
         let folder = scratch();
         std::fs::set_permissions(&folder, std::os::unix::fs::PermissionsExt::from_mode(0o777))
             .unwrap();
         command
-            .args("-v -o out.folded -o out.svg -o out.pb.gz --summary out.json".split(' '))
+            .env("BPFPROF_LOG", "debug")
+            .args("-o out.folded -o out.svg -o out.pb.gz --summary out.json".split(' '))
             .args(arguments);
         let mut child = command
             .current_dir(&folder)
@@ -200,7 +204,7 @@ impl Recorded {
             .as_str()
     }
 
-    /// One of the kernel's totals that `-v` prints, as in `sent`.
+    /// Returns one of the BPF program's counters from the debug messages, such as `sent`.
     pub fn total(&self, name: &str) -> u64 {
         let totals = self.messages.lines().find(|line| line.contains("Totals")).unwrap();
         totals

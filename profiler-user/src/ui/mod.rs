@@ -1,4 +1,5 @@
-//! What a person sees in the terminal. Imports only `os` and `profile`.
+//! Terminal output: log messages, errors, the progress bar, the summary and `top`. This folder
+//! formats what it is given, and never starts or controls a recording.
 
 pub mod progress;
 pub mod summary;
@@ -8,6 +9,10 @@ use std::io::{IsTerminal, Write};
 
 use anyhow::Context;
 use bpfprof_profile::text::printable;
+
+/// Setting this variable to `debug` prints userspace's debug messages. Unlike `-v`, it does not load
+/// the BPF program that logs, so the end-to-end tests use it to observe the default program.
+const LOG_VARIABLE: &str = "BPFPROF_LOG";
 
 #[derive(Clone, Copy, Debug, Default, clap::Args)]
 #[command(next_help_heading = "Messages")]
@@ -22,16 +27,19 @@ pub struct Verbosity {
 
 impl Verbosity {
     pub fn install_logger(self) {
-        let level = match (self.quiet, self.verbose) {
+        let wants_debug = std::env::var_os(LOG_VARIABLE).is_some_and(|level| level == "debug");
+        let level = match (self.quiet, self.verbose || wants_debug) {
             (true, _) => log::LevelFilter::Off,
             (_, true) => log::LevelFilter::Debug,
             _ => log::LevelFilter::Info,
         };
         log::set_max_level(level);
+        // This fails only if a logger is already installed, and that one is the same.
         let _ = log::set_logger(&Logger);
     }
 }
 
+/// A text style, whose value is its ANSI SGR code.
 #[derive(Clone, Copy)]
 pub enum Style {
     Bold = 1,
@@ -39,17 +47,20 @@ pub enum Style {
     Yellow = 33,
 }
 
+/// Returns whether `stream` is a terminal that understands escape sequences.
 pub fn can_draw_on(stream: impl IsTerminal) -> bool {
     stream.is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb")
 }
 
+/// Styles `text` for standard error, unless that is not a terminal or `NO_COLOR` is set.
 pub fn styled(style: Style, text: &str) -> String {
     let coloured = can_draw_on(std::io::stderr())
         && std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty());
     if coloured { format!("\x1b[{}m{text}\x1b[0m", style as u8) } else { text.to_owned() }
 }
 
-/// To standard output. Returns whether it is still read: a reader that stops early is not a failure.
+/// Writes `text` to standard output. Returns `false` if the reader has closed the pipe, as `head`
+/// does, which is not an error.
 pub fn print(text: impl AsRef<[u8]>) -> anyhow::Result<bool> {
     let mut out = std::io::stdout();
     match out.write_all(text.as_ref()).and_then(|()| out.flush()) {
@@ -58,8 +69,9 @@ pub fn print(text: impl AsRef<[u8]>) -> anyhow::Result<bool> {
     }
 }
 
-/// After a hang-up the terminal is gone, and that must not stop the files from being written.
+/// Writes a line to standard error.
 pub fn say(text: &str) {
+    // The write fails once the terminal has hung up, and the output files must still be written.
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
@@ -68,7 +80,8 @@ pub fn error(error: &anyhow::Error) {
     say(&format!("{} {}", styled(Style::Red, "error:"), lines.join("\n")));
 }
 
-/// `info` is for notices. The libraries' own messages show only under `-v`.
+/// Prints bpfprof's `info` records as notes. Its other records, the BPF program's log, and warnings
+/// from dependencies are printed only at the debug level.
 struct Logger;
 
 impl log::Log for Logger {
@@ -77,7 +90,10 @@ impl log::Log for Logger {
     }
 
     fn log(&self, record: &log::Record) {
-        let source = record.target().split("::").next().unwrap_or_default();
+        let source = match record.target().split("::").next().unwrap_or_default() {
+            library if library.starts_with("bpfprof_") && library != "bpfprof_bpf" => "bpfprof",
+            source => source,
+        };
         let label = match (source, record.level()) {
             ("bpfprof", log::Level::Info) => styled(Style::Yellow, "note:"),
             _ if log::max_level() < log::LevelFilter::Debug => return,
@@ -86,7 +102,7 @@ impl log::Log for Logger {
             (_, log::Level::Error | log::Level::Warn) => format!("{source}:"),
             _ => return,
         };
-        // Takes the place of a progress bar, which is drawn again below it.
+        // The message overwrites the progress bar, which is then redrawn on the next line.
         let clear = if can_draw_on(std::io::stderr()) { "\r\x1b[K" } else { "" };
         say(&format!("{clear}{label} {}", printable(&record.args().to_string())));
     }

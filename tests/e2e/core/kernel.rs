@@ -1,5 +1,5 @@
 use bpfprof_tests::programs::BPF_CHURN;
-use bpfprof_tests::{bpfprof, record, succeed};
+use bpfprof_tests::{bpfprof, record, scratch, succeed};
 
 #[test]
 fn bpf_programs_have_the_names_of_their_time() {
@@ -34,4 +34,23 @@ fn the_doctor_finds_that_recording_works() {
         report["ok"] == true
             && checks.iter().all(|check| (check["status"] == "ok") == check["fix"].is_null())
     );
+}
+
+#[test]
+fn the_harness_loads_the_bpf_programs_that_a_user_gets() {
+    // A program's tag is a hash of its instructions, and type 7 is `BPF_PROG_TYPE_PERF_EVENT`.
+    let script =
+        "grep -h prog_tag $(grep -ls 'prog_type:.7$' /proc/$PPID/fdinfo/*) | sort -u > tags";
+    let list_tags = ["--", "sh", "-c", script];
+    let tags_in =
+        |folder: &tempfile::TempDir| std::fs::read_to_string(folder.path().join("tags")).unwrap();
+    let tags_with = |options: &[&str]| {
+        let folder = scratch();
+        succeed(bpfprof(options).args(list_tags).current_dir(&folder));
+        tags_in(&folder)
+    };
+    let default_tags = tags_with(&[]);
+    assert_eq!(tags_in(&record(&list_tags).folder), default_tags);
+    // This also makes each guest's verifier accept the program that `-v` loads.
+    assert_ne!(tags_with(&["-v"]), default_tags);
 }

@@ -21,10 +21,14 @@ fn a_signal_ends_the_recording_and_everything_is_written() {
 #[test]
 fn every_sample_that_finds_no_room_is_counted() {
     let mut target = Running::start(&DEEP.path(), &["2.5", "1000"]);
-    let recorder = Recorder::start(&["-e", "cpu-clock", "-F", "999", "-p", &target.pid()]);
+    let options = ["-e", "cpu-clock", "-F", "999", "-p", &target.pid()];
+    let [recorder, verbose] =
+        [&[][..], &["-v"]].map(|verbosity| Recorder::start(&[verbosity, &options].concat()));
+    verbose.signal(Signal::STOP);
     recorder.signal(Signal::STOP);
     target.wait();
     recorder.signal(Signal::CONT);
+    verbose.signal(Signal::CONT);
     let recorded = recorder.wait();
     assert!(
         recorded.total("dropped") > 200 && recorded.warning("lost-samples").is_some(),
@@ -37,7 +41,7 @@ fn every_sample_that_finds_no_room_is_counted() {
         recorded.total("dropped") + recorded.total("skipped")
     );
     assert!(
-        recorded.messages.contains("bpf: this CPU's ring is full"),
+        verbose.wait().messages.contains("bpf: this CPU's ring is full"),
         "-v shows the program's log"
     );
 }

@@ -57,7 +57,7 @@ fn speedscope_and_firefox_files_hold_the_whole_profile() {
             .current_dir(folder),
     );
     let modules = Path::new(env!("CARGO_MANIFEST_DIR"))
-        .join("../profiler-user/src/formats/html/viewer/node_modules");
+        .join("../profiler-user/crates/formats/src/write/html/viewer/node_modules");
     let check = r#"node -e 'const ajv = new (require(process.argv[1] + "/ajv"))({ strict: false }), file = require("./a.speedscope.json");
         if (!ajv.validate(require(process.argv[1] + "/speedscope/dist/release/file-format-schema.json"), file)) throw ajv.errorsText();
         console.log(file.profiles[0].weights.reduce((a, b) => a + b))' $0"#;

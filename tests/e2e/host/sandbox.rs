@@ -4,8 +4,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
-use bpfprof_tests::programs::{ALPHA, JIT, Program};
-use bpfprof_tests::{Recorder, Running, bpfprof, scratch, sh, wait_until};
+use bpfprof_tests::programs::ALPHA;
+use bpfprof_tests::{Recorder, Running, bpfprof, sh, wait_until};
 
 const WORKERS: [&str; 3] = ["symbol-worker", "unwind-worker", "jit-worker"];
 
@@ -34,7 +34,9 @@ pub fn assert_is_sandboxed(pid: &str) {
 #[cfg(target_arch = "x86_64")]
 #[test]
 fn a_worker_can_open_no_file_socket_or_process_and_its_errors_are_shown() {
-    let root = scratch();
+    use bpfprof_tests::programs::{JIT, Program};
+
+    let root = bpfprof_tests::scratch();
     let script = "exec 3< $0; mount -t tmpfs none /tmp; cat <&3 > /tmp/jit; chmod +x /tmp/jit; echo; read go; exec /tmp/jit dump 600";
     let mut target = Running::spawn(
         std::process::Command::new("unshare")
