@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bpfprof_profile::text::count;
-use bpfprof_profile::{Id, Location, Module, ModuleKind, Profile};
+use bpfprof_profile::{Id, Location, Module, ModuleKind, Profile, RuntimeHint};
 use object::Architecture;
 
 use super::disassemble::{self, Flow, Instruction, Isa, Target};
@@ -23,6 +23,7 @@ pub fn parts(
     profile: &Profile,
     tallies: Vec<(Id<Location>, Tally)>,
     debug_dirs: &[PathBuf],
+    hints: &[RuntimeHint],
     notes: &mut Vec<String>,
 ) -> Result<Vec<Part>> {
     let mut by_module = BTreeMap::<_, Sampled>::new();
@@ -39,7 +40,9 @@ pub fn parts(
             Some((module, ModuleKind::File)) => {
                 in_file(profile, module, sampled, debug_dirs, notes)
             }
-            Some((module, ModuleKind::Jit)) => generated(profile, module, sampled, debug_dirs),
+            Some((module, ModuleKind::Jit)) => {
+                generated(profile, module, sampled, debug_dirs, hints)
+            }
             Some((_, ModuleKind::Kernel)) => Err(anyhow!(
                 "it is a kernel function, whose code a profile does not hold\n  annotate a function of a program"
             )),
@@ -172,9 +175,13 @@ fn generated(
     module: &Module,
     sampled: Sampled,
     debug_dirs: &[PathBuf],
+    hints: &[RuntimeHint],
 ) -> Result<Vec<Part>> {
+    let is_trampoline = |name: &str| {
+        hints.iter().any(|hint| matches!(hint, RuntimeHint::InterpreterTrampolines { prefix } if name.starts_with(prefix)))
+    };
     ensure!(
-        !sampled.iter().all(|it| full_name(profile, it.0).starts_with("py::")),
+        !sampled.iter().all(|(location, _)| is_trampoline(full_name(profile, location))),
         "it is interpreted, so it has no machine code\n  annotate the interpreter's own functions"
     );
     let isa = if profile.recording.architecture == "aarch64" {
@@ -225,7 +232,7 @@ fn generated(
         String::new()
     } else {
         format!(
-            ", or give --debug-dir a folder with {} as it was then; asking .NET again rewrites it",
+            ", or give --debug-dir a folder with {} as it was then; attaching to its runtime again may rewrite it",
             module.file_name()
         )
     };

@@ -19,7 +19,7 @@ use rustc_hash::FxHashSet;
 pub use sources::Sources;
 
 use bpfprof_binary::symbols::Frame;
-use bpfprof_profile::Profile;
+use bpfprof_profile::{Profile, RuntimeHint};
 
 use disassemble::{Flow, Instruction};
 use tally::Tally;
@@ -83,11 +83,16 @@ impl Part {
 }
 
 impl Annotation {
-    pub fn of(profile: &Profile, wanted: &str, debug_dirs: &[PathBuf]) -> Result<Self> {
+    pub fn of(
+        profile: &Profile,
+        wanted: &str,
+        debug_dirs: &[PathBuf],
+        hints: &[RuntimeHint],
+    ) -> Result<Self> {
         let (name, locations, mut notes) = select::function(profile, wanted)?;
         let tallies = tally::of(profile, &locations);
         let weight = tallies.iter().map(|(_, tally)| tally.weight()).sum();
-        let mut parts = bodies::parts(profile, tallies, debug_dirs, &mut notes)?;
+        let mut parts = bodies::parts(profile, tallies, debug_dirs, hints, &mut notes)?;
         parts.iter_mut().for_each(Part::follow_jumps);
         parts.sort_by_key(|part| std::cmp::Reverse(part.weight()));
         let recording = &profile.recording;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use bpfprof_formats::summary::DEFAULT_RUNTIME_HINTS as RUNTIME_HINTS; // ALIAS
 use bpfprof_profile::merge;
 
 use super::debug_dirs::DebugDirs;
@@ -39,7 +40,7 @@ pub fn run(args: &Args) -> Result<()> {
     let annotation = |path: &Path| {
         let mut profile = load(path)?;
         later::add_names(&mut profile, debug_dirs)?;
-        Annotation::of(&profile, &args.function, debug_dirs)
+        Annotation::of(&profile, &args.function, debug_dirs, RUNTIME_HINTS)
             .with_context(|| format!("in {}", path.display()))
     };
     let after = annotation(&args.profile)?;

@@ -5,10 +5,10 @@ use bpfprof_profile::Value;
 use bpfprof_profile::view::{Group, Interrupts};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
-/// Each choice's word, its value, and its line of help if it needs one.
-type Choices<T> = &'static [(&'static str, T, &'static str)];
+/// A choice's word on the command line, its value, and its line of help, which may be empty.
+type Choice<T> = (&'static str, T, &'static str);
 
-pub const FORMATS: Choices<Format> = &[
+pub const FORMATS: [Choice<Format>; 8] = [
     ("svg", Format::Svg, ""),
     ("html", Format::Html, ""),
     ("folded", Format::Folded, ""),
@@ -19,13 +19,13 @@ pub const FORMATS: Choices<Format> = &[
     ("markdown", Format::Markdown, ""),
 ];
 
-pub const INTERRUPTS: Choices<Interrupts> = &[
+pub const INTERRUPTS: [Choice<Interrupts>; 3] = [
     ("split", Interrupts::Split, "Under roots of their own"),
     ("inline", Interrupts::Inline, "On top of the task that they interrupted, as perf draws them"),
     ("hide", Interrupts::Hide, "Left out"),
 ];
 
-pub const GROUPS: Choices<Group> = &[
+pub const GROUPS: [Choice<Group>; 7] = [
     ("pod", Group::Pod, ""),
     ("container", Group::Container, ""),
     ("process", Group::Process, ""),
@@ -35,13 +35,14 @@ pub const GROUPS: Choices<Group> = &[
     ("none", Group::None, ""),
 ];
 
-pub const VALUES: Choices<Value> = &[
-    ("cpu", Value::Cpu, "On the CPU"),
-    ("off-cpu", Value::OffCpu, "Asleep, or waiting for a CPU"),
-    ("wall", Value::Wall, "Both"),
-];
+pub fn values() -> impl Iterator<Item = Choice<Value>> {
+    Value::all().map(|value| (value.name(), value, value.help()))
+}
 
-pub fn one_of<T: Copy + Send + Sync>(choices: Choices<T>) -> impl TypedValueParser<Value = T> {
+pub fn one_of<T: Copy + Send + Sync + 'static>(
+    choices: impl IntoIterator<Item = Choice<T>>,
+) -> impl TypedValueParser<Value = T> {
+    let choices = Vec::from_iter(choices);
     let possible = choices.iter().map(|&(word, _, help)| match help {
         "" => PossibleValue::new(word),
         _ => PossibleValue::new(word).help(help),

@@ -85,7 +85,7 @@ pub fn run(args: &Args) -> Result<u8> {
     let draws = outputs.formats().any(|format| matches!(format, Format::Svg | Format::Html));
     let both = if draws { both_sides(sides)? } else { Profile::default() };
     let mut drawing = args.show.unnarrowed(Cow::Owned(both));
-    drawing.options.value = Value::Cpu;
+    drawing.options.value = Value::CPU;
     let difference = Difference::new(
         drawing,
         &comparison,
@@ -96,19 +96,6 @@ pub fn run(args: &Args) -> Result<u8> {
     outputs.write_summary(|| &comparison);
     outputs.finish()?;
     args.fail_above.map_or(Ok(0), |limit| gate(&comparison, limit, failure))
-}
-
-/// Makes time off the CPU comparable as if a clock had sampled it at the profile's rate.
-fn count_as_events(run: &mut Profile, value: Value) {
-    if value != Value::Cpu {
-        let period = if run.recording.is_clock() { run.recording.period() as f64 } else { 1e7 };
-        for row in &mut run.rows {
-            let nanoseconds = std::mem::take(&mut row.off_cpu)
-                + if value == Value::Wall { row.events } else { 0 };
-            (row.events, row.samples) = (nanoseconds, (nanoseconds as f64 / period).round() as u64);
-        }
-        run.recording.off_cpu = false;
-    }
 }
 
 fn names(paths: &[PathBuf]) -> String {
@@ -129,7 +116,7 @@ fn side(args: &Args, paths: &[PathBuf]) -> Result<Vec<Profile>> {
         if let Cow::Owned(narrowed) = args.show.drawing(run).profile {
             *run = narrowed;
         }
-        count_as_events(run, args.show.options().value);
+        run.resample_as_cpu(args.show.options().value);
     }
     Ok(runs)
 }

@@ -48,6 +48,6 @@ pub fn run(args: &Args) -> Result<()> {
         log::info!("no samples are left to show{why}");
     }
     outputs.write_drawings(|format, out| format.write(&drawing, out));
-    outputs.write_summary(|| Summary::of(&drawing.profile));
+    outputs.write_summary(|| Summary::new(&drawing.profile, drawing.runtime_hints));
     outputs.finish()
 }

@@ -4,10 +4,11 @@ use std::borrow::Cow;
 use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
+use bpfprof_formats::summary::DEFAULT_RUNTIME_HINTS as RUNTIME_HINTS; // ALIAS
 use bpfprof_formats::{Drawing, Format};
 use bpfprof_profile::view::{self, Group, Half, Interrupts};
-use bpfprof_profile::{Profile, Recording, Value};
+use bpfprof_profile::{Descriptor, Profile, Recording, Value};
 
 use super::Usage;
 use super::choices::{self, one_of};
@@ -48,7 +49,7 @@ pub struct Show {
     #[arg(long)]
     no_inline: bool,
     /// Which time to show, of a profile taken with --off-cpu
-    #[arg(long, value_name = "WHICH", default_value = "cpu", value_parser = one_of(choices::VALUES))]
+    #[arg(long, value_name = "WHICH", default_value = "cpu", value_parser = one_of(choices::values()))]
     value: Value,
     /// Merge stacks from the leaf
     #[arg(long)]
@@ -89,13 +90,19 @@ impl Show {
     }
 
     pub fn check_value(&self, recording: &Recording) -> Result<()> {
-        let why = match recording.off_cpu {
-            true => {
+        if let Some(missing) = recording.missing_sample_type(self.value) {
+            let Descriptor { title, record_option, .. } = missing.descriptor();
+            bail!(Usage(format!(
+                "--value needs {title} in every profile\n  record with {record_option}"
+            )));
+        }
+        ensure!(
+            recording.can_show(self.value),
+            Usage(
                 "--value wall adds up time, and this event is not time\n  record with -e cpu-clock"
-            }
-            false => "--value needs time off the CPU in every profile\n  record with --off-cpu",
-        };
-        ensure!(recording.has(self.value), Usage(why.into()));
+                    .into()
+            )
+        );
         Ok(())
     }
 
@@ -107,6 +114,7 @@ impl Show {
     pub fn unnarrowed<'a>(&'a self, profile: Cow<'a, Profile>) -> Drawing<'a> {
         let mut drawing = Drawing::new(profile, self.options(), self.title.as_deref());
         drawing.inverted = self.inverted;
+        drawing.runtime_hints = RUNTIME_HINTS;
         drawing
     }
 

@@ -60,8 +60,7 @@ pub fn profile(stacks: &[(&str, u64)]) -> Profile {
             cpu: Some(index as u32 % 2),
             slice: Slice { start: 0, length: 2_000_000_000 },
             samples: *samples,
-            events: samples * 10_000_000,
-            off_cpu: 0,
+            values: Values::of(SampleType::Cpu, samples * 10_000_000),
         });
     }
     Profile {

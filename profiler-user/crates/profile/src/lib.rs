@@ -9,6 +9,8 @@ mod list;
 pub mod merge;
 mod recording;
 pub mod rows;
+mod runtime_hint;
+mod sample_type;
 pub mod text;
 pub mod view;
 
@@ -20,6 +22,9 @@ pub use list::{Id, Interner, List};
 pub use recording::{
     Attached, FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate, Recording, Warning,
 };
+
+pub use runtime_hint::RuntimeHint;
+pub use sample_type::{Descriptor, SampleType, SampleTypes, Value, Values};
 
 use interrupts::Interrupt;
 
@@ -43,11 +48,21 @@ pub struct Row {
     /// `None` once CPUs have been merged.
     pub cpu: Option<u32>,
     pub slice: Slice,
+    /// How many samples of the perf event the row adds up. It is 0 in a row of another sample type.
     pub samples: u64,
-    /// The sum of the samples' periods, in the event's unit.
-    pub events: u64,
-    /// Nanoseconds, for a stack that is blocked. Such a row has no samples and no events.
-    pub off_cpu: u64,
+    pub values: Values,
+}
+
+impl Row {
+    /// The sum of the samples' periods, in the unit of the perf event.
+    pub fn events(&self) -> u64 {
+        self.values[SampleType::Cpu]
+    }
+
+    /// Whether the row has no value of any sample type other than [`SampleType::Cpu`].
+    pub fn is_cpu_only(&self) -> bool {
+        SampleType::optional().all(|sample_type| self.values[sample_type] == 0)
+    }
 }
 
 /// Nanoseconds from the start of the recording.
@@ -88,23 +103,6 @@ impl Blocked {
     pub fn marker(self) -> &'static str {
         ["[sleeping]", "[waiting for CPU]"][self as usize]
     }
-}
-
-/// Which time a graph shows.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Value {
-    /// On the CPU
-    #[default]
-    Cpu,
-    /// Asleep, or waiting for a CPU
-    OffCpu,
-    /// Both
-    Wall,
-}
-
-impl Value {
-    pub const ALL: [Self; 3] = [Self::Cpu, Self::OffCpu, Self::Wall];
 }
 
 /// What lies beyond a stack's outermost frame.
@@ -194,16 +192,33 @@ impl Profile {
 
     /// The number that a row stands for in a graph or a folded file.
     pub fn weight(&self, row: &Row) -> u64 {
-        if self.recording.weighs_samples() { row.samples } else { row.events }
+        if self.recording.weighs_samples() { row.samples } else { row.events() }
     }
 
-    /// The same for any value. The other two are in microseconds.
+    /// The weight of `row` under any `--value`, in the unit that [`Recording::unit_of`] gives.
     pub fn weight_as(&self, value: Value, row: &Row) -> u64 {
-        match value {
-            Value::Cpu => self.weight(row),
-            Value::OffCpu => (row.off_cpu + 500) / 1000,
-            Value::Wall => row.off_cpu.saturating_add(row.events).saturating_add(500) / 1000,
+        if value == Value::CPU {
+            return self.weight(row);
         }
+        let divisor = value.units().display_divisor;
+        value.sum(row.values).saturating_add(divisor / 2) / divisor
+    }
+
+    /// Rewrites the rows as if the perf event had sampled `value`, so that a comparison, which
+    /// takes its noise from counts of samples, can judge any sample type.
+    pub fn resample_as_cpu(&mut self, value: Value) {
+        if value == Value::CPU {
+            return;
+        }
+        let units = value.units();
+        let at_clock_rate = self.recording.is_clock() && units.pprof_unit == "nanoseconds";
+        let period = if at_clock_rate { self.recording.period() } else { units.nominal_period };
+        for row in &mut self.rows {
+            let sum = value.sum(row.values);
+            row.samples = (sum as f64 / period as f64).round() as u64;
+            row.values = Values::of(SampleType::Cpu, sum);
+        }
+        self.recording.sample_types = SampleTypes::default();
     }
 
     /// The summed weight of each stack.

@@ -4,8 +4,8 @@ use anyhow::{Result, bail, ensure};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    Function, Id, Interner, Line, Location, Module, Profile, Recording, Row, Slice, Stack, Task,
-    Warning,
+    Function, Id, Interner, Line, Location, Module, Profile, Recording, Row, SampleType, Slice,
+    Stack, Task, Warning,
 };
 
 #[derive(Default)]
@@ -138,14 +138,12 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
         }
     }
     all.warnings = warnings(&profiles);
-    let total = |of: fn(&Row) -> u64| {
-        builder.rows.iter().try_fold(0i64, |sum, row| sum.checked_add_unsigned(of(row)))
+    let fits = |of: &dyn Fn(&Row) -> u64| {
+        builder.rows.iter().try_fold(0i64, |sum, row| sum.checked_add_unsigned(of(row))).is_some()
     };
     ensure!(
-        total(|row| row.events)
-            .and(total(|row| row.samples))
-            .and(total(|row| row.off_cpu))
-            .is_some(),
+        fits(&|row| row.samples)
+            && SampleType::ALL.iter().all(|sample_type| fits(&|row| row.values[*sample_type])),
         "the profiles' counts are too large to add up"
     );
     Ok(builder.finish(all))
@@ -179,7 +177,7 @@ mod tests {
     fn profiles_at_different_rates_are_weighted_by_their_periods() {
         let (slow, mut fast) =
             (example::profile(&[("p;f", 10)]), example::profile(&[("p;g", 100)]));
-        (fast.recording.rate, fast.rows[0].events) = (Rate::Frequency(1000), slow.rows[0].events);
+        (fast.recording.rate, fast.rows[0].values) = (Rate::Frequency(1000), slow.rows[0].values);
         let merged = merge(vec![slow.clone(), fast]).unwrap();
         assert_eq!(
             Vec::from_iter(merged.rows.iter().map(|row| merged.weight(row))),
@@ -187,6 +185,17 @@ mod tests {
         );
         let twice = merge(vec![slow.clone(), slow]).unwrap();
         assert_eq!(Vec::from_iter(twice.stack_weights().map(|it| it.1)), [20]);
+    }
+
+    #[test]
+    fn unwind_errors_are_added_and_only_shared_sample_types_are_kept() {
+        let (mut first, mut second) = (example::mixed(), example::mixed());
+        first.recording.sample_types = SampleType::ALL.into_iter().collect();
+        first.recording.unwind_errors = [("no_rule".into(), 2), ("too_deep".into(), 1)].into();
+        second.recording.unwind_errors = [("no_rule".into(), 3)].into();
+        let merged = merge(vec![first, second]).unwrap().recording;
+        assert_eq!(merged.unwind_errors, [("no_rule".into(), 5), ("too_deep".into(), 1)].into());
+        assert!(merged.sample_types.iter().eq([SampleType::Cpu]));
     }
 
     #[test]

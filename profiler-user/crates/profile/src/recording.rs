@@ -1,8 +1,10 @@
 //! How a profile was taken, and what went wrong meanwhile.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 
-use super::Value;
+use super::{SampleType, SampleTypes, Value};
 
 /// Stands for the event of folded stacks, which name none. Their events are thousandths of a count.
 pub const FOLDED_EVENT: &str = "folded counts";
@@ -28,8 +30,11 @@ pub struct Recording {
     pub lost_samples: u64,
     /// Whether only some tasks were sampled.
     pub has_target: bool,
-    /// Whether time off the CPU was recorded too.
-    pub off_cpu: bool,
+    /// The sample types that were collected.
+    #[serde(flatten)]
+    pub sample_types: SampleTypes,
+    #[serde(skip)] // ALIAS
+    pub off_cpu: bool, // ALIAS
     /// Whether the event can land inside a hard interrupt handler.
     pub sees_hardirqs: bool,
     /// With `--irq-times`, each interrupt handler that ran.
@@ -43,6 +48,9 @@ pub struct Recording {
     pub runtime_env: Vec<String>,
     pub overhead: Option<Overhead>,
     pub warnings: Vec<Warning>,
+    /// For each reason why unwinding failed, in snake_case, the number of samples that it affected.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub unwind_errors: BTreeMap<String, u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -126,7 +134,11 @@ impl Recording {
         self.mixed_rates |= other.mixed_rates || other.rate != self.rate;
         self.foreign |= other.foreign;
         self.sees_hardirqs &= other.sees_hardirqs;
-        self.off_cpu &= other.off_cpu;
+        self.sample_types = self.sample_types.intersection(other.sample_types);
+        for (reason, count) in &other.unwind_errors {
+            let sum = self.unwind_errors.entry(reason.clone()).or_default();
+            *sum = sum.saturating_add(*count);
+        }
         self.has_target &= other.has_target;
         for (mine, theirs, several) in [
             (&mut self.host, &other.host, "several hosts"),
@@ -162,13 +174,33 @@ impl Recording {
         }
     }
 
+    /// The unit of [`super::Profile::weight_as`].
     pub fn unit_of(&self, value: Value) -> &str {
-        if value == Value::Cpu { self.unit() } else { "microseconds" }
+        if value == Value::CPU { self.unit() } else { value.units().display_unit }
     }
 
-    /// Only the clock's samples can be added to time off the CPU.
-    pub fn has(&self, value: Value) -> bool {
-        value == Value::Cpu || self.off_cpu && (value == Value::OffCpu || self.is_clock())
+    /// The name and the unit that `sample_type` has in a pprof file.
+    pub fn pprof_value_type(&self, sample_type: SampleType) -> (&str, &str) {
+        if sample_type == SampleType::Cpu && !self.is_clock() {
+            return (self.event_name(), "count");
+        }
+        let descriptor = sample_type.descriptor();
+        (descriptor.pprof_type, descriptor.pprof_unit)
+    }
+
+    pub fn has_sample_type(&self, sample_type: SampleType) -> bool {
+        self.sample_types.contains(sample_type) || self.off_cpu && sample_type == SampleType::OffCpu // ALIAS
+    }
+
+    /// Returns a sample type that `value` needs and that was not collected.
+    pub fn missing_sample_type(&self, value: Value) -> Option<SampleType> {
+        value.sample_types().iter().copied().find(|needed| !self.has_sample_type(*needed))
+    }
+
+    /// Whether the profile can be shown by `value`. Wall time also needs the event to be the clock,
+    /// since no other event can be added to time off the CPU.
+    pub fn can_show(&self, value: Value) -> bool {
+        self.missing_sample_type(value).is_none() && (value != Value::Wall || self.is_clock())
     }
 
     /// The events that a sample stands for, or 1 where that varies.

@@ -1,6 +1,6 @@
 //! Adds samples up into rows, and gives up detail when there are too many rows.
 
-use super::{Id, Row, Slice, Stack, Task};
+use super::{Id, Row, SampleType, Slice, Stack, Task, Values};
 
 const FIRST_SLICE_NANOSECONDS: u64 = 100_000_000;
 /// Comparing two profiles takes its noise from the variation between this many slices.
@@ -35,6 +35,7 @@ impl Entry {
 }
 
 pub struct Rows {
+    sample_type: SampleType,
     entries: Vec<Entry>,
     /// This many are distinct and in order.
     summed: usize,
@@ -47,7 +48,14 @@ pub struct Rows {
 
 impl Rows {
     pub fn new(limit: usize) -> Self {
+        // ALIAS
+        Self::of(SampleType::Cpu, limit) // ALIAS
+    } // ALIAS
+
+    /// Starts an empty table for values of `sample_type`, which aims to stay within `limit` rows.
+    pub fn of(sample_type: SampleType, limit: usize) -> Self {
         Self {
+            sample_type,
             entries: Vec::new(),
             summed: 0,
             slice_length: FIRST_SLICE_NANOSECONDS,
@@ -187,7 +195,9 @@ impl Rows {
         let start = u64::from(slice) * self.slice_length;
         let length = self.slice_length.min(duration.saturating_sub(start).max(1));
         let cpu = (cpu != ALL_CPUS).then_some(cpu);
-        Row { stack, task, cpu, slice: Slice { start, length }, samples, events, off_cpu: 0 }
+        let samples = if self.sample_type == SampleType::Cpu { samples } else { 0 };
+        let values = Values::of(self.sample_type, events);
+        Row { stack, task, cpu, slice: Slice { start, length }, samples, values }
     }
 }
 
@@ -204,7 +214,7 @@ mod tests {
 
     #[test]
     fn a_long_recording_gives_up_time_before_anything_else() {
-        let mut rows = Rows::new(400);
+        let mut rows = Rows::of(SampleType::Cpu, 400);
         for tick in 0..100_000 {
             rows.add(key(0, 0, tick as u32 % 2), tick * 10_000_000, 7);
             rows.shed(|task| task);
@@ -225,7 +235,7 @@ mod tests {
         fn samples_that_come_late_join_their_rows(
             samples in prop::collection::vec((0..3usize, 0..2u32, 0..5u64), 0..300),
         ) {
-            let (mut rows, mut expected) = (Rows::new(80), std::collections::BTreeMap::new());
+            let (mut rows, mut expected) = (Rows::of(SampleType::Cpu, 80), std::collections::BTreeMap::new());
             for (stack, cpu, slice) in samples {
                 let time = slice * FIRST_SLICE_NANOSECONDS;
                 rows.add(key(stack, 0, cpu), time, 7);
@@ -239,14 +249,14 @@ mod tests {
         fn shedding_keeps_each_stacks_total(
             samples in prop::collection::vec((0..3usize, 0..9usize, 0..4u32, 1..99u64), 0..300),
         ) {
-            let (mut rows, mut expected) = (Rows::new(8), [0; 3]);
+            let (mut rows, mut expected) = (Rows::of(SampleType::Cpu, 8), [0; 3]);
             for (tick, (stack, task, cpu, period)) in samples.into_iter().enumerate() {
                 rows.add(key(stack, task, cpu), tick as u64 * 50_000_000, period);
                 rows.shed(|_| Id::at(0));
                 expected[stack] += period;
             }
             let mut totals = [0; 3];
-            rows.finish(u64::MAX).iter().for_each(|row| totals[row.stack.index()] += row.events);
+            rows.finish(u64::MAX).iter().for_each(|row| totals[row.stack.index()] += row.events());
             prop_assert_eq!(totals, expected);
         }
     }

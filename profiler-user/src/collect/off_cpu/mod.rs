@@ -4,7 +4,7 @@
 //! ended, they are scaled to its exact totals and nothing else of it is kept.
 
 use bpfprof_profile::rows::{Key, Rows};
-use bpfprof_profile::{Id, Row, Slice, Stack, Task};
+use bpfprof_profile::{Id, Row, SampleType, Slice, Stack, Task, Values};
 use profiler_ebpf::wire::{self, kind, place};
 use rustc_hash::FxHashMap;
 
@@ -83,7 +83,7 @@ impl Thread {
 impl OffCpu {
     pub fn new(max_rows: usize) -> Self {
         let (threads, origins) = Default::default();
-        let [estimates, settled] = [(); 2].map(|()| Rows::new(max_rows));
+        let [estimates, settled] = [(); 2].map(|()| Rows::of(SampleType::OffCpu, max_rows));
         Self { threads, origins, estimates, settled, ended: 0, threads_at_search: 0 }
     }
 
@@ -173,10 +173,10 @@ impl OffCpu {
             let left = thread.lives.iter().map(|life| life.left).max().unwrap_or(0);
             Slice { start: left.saturating_sub(start), length: 0 }
         };
-        for Row { stack, task, cpu, slice, off_cpu, .. } in
+        for Row { stack, task, cpu, slice, values, .. } in
             scale(estimates, &origins, &ended, last_switch)
         {
-            self.settled.add(Key { stack, task, cpu }, slice.start, off_cpu);
+            self.settled.add(Key { stack, task, cpu }, slice.start, values[SampleType::OffCpu]);
         }
     }
 
@@ -203,8 +203,7 @@ impl OffCpu {
         let throughout = |_: &Thread| Slice { start: 0, length: duration };
         let mut rows =
             scale(self.estimates.finish(duration), &self.origins, &self.threads, throughout);
-        let as_time = |row: Row| Row { samples: 0, events: 0, off_cpu: row.events, ..row };
-        rows.extend(self.settled.finish(duration).into_iter().map(as_time));
+        rows.extend(self.settled.finish(duration));
         rows
     }
 }
@@ -220,7 +219,8 @@ fn scale(
     let origin = |row: &Row| origins[&(row.stack, row.task)];
     // For each origin: the estimate, the exact total, and what its rows come to.
     let mut sums = FxHashMap::<_, [u64; 3]>::default();
-    rows.iter().for_each(|row| sums.entry(origin(row)).or_default()[0] += row.events);
+    rows.iter()
+        .for_each(|row| sums.entry(origin(row)).or_default()[0] += row.values[SampleType::OffCpu]);
     for (tid, life) in threads.iter().flat_map(|(tid, it)| std::iter::repeat(*tid).zip(&it.lives)) {
         for (index, total) in life.totals.as_flattened().iter().enumerate().filter(|it| *it.1 > 0) {
             sums.entry((tid, index / 2, index % 2)).or_default()[1] += total;
@@ -229,18 +229,26 @@ fn scale(
     for row in &mut rows {
         let [estimate, exact, given] = sums.entry(origin(row)).or_default();
         let most = if origin(row).1 == place::OTHERS { MAX_STRETCH } else { f64::MAX };
-        let off_cpu = (row.events as f64 * (*exact as f64 / *estimate as f64).min(most)) as u64;
-        (*given, *row) = (*given + off_cpu, Row { samples: 0, events: 0, off_cpu, ..*row });
+        let off_cpu = (row.values[SampleType::OffCpu] as f64
+            * (*exact as f64 / *estimate as f64).min(most)) as u64;
+        (*given, row.values[SampleType::OffCpu]) = (*given + off_cpu, off_cpu);
     }
     for ((tid, _, why), [_, exact, given]) in sums {
         let thread = &threads[&tid];
         // Less than this is rounding.
         if let (Some(keys), off_cpu @ 1000..) = (thread.unknown, exact.saturating_sub(given)) {
             let (Key { stack, task, cpu }, slice) = (keys[why], slice_of_unknown(thread));
-            rows.push(Row { stack, task, cpu, slice, samples: 0, events: 0, off_cpu });
+            rows.push(Row {
+                stack,
+                task,
+                cpu,
+                slice,
+                samples: 0,
+                values: Values::of(SampleType::OffCpu, off_cpu),
+            });
         }
     }
-    rows.retain(|row| row.off_cpu > 0);
+    rows.retain(|row| row.values[SampleType::OffCpu] > 0);
     rows
 }
 

@@ -24,7 +24,11 @@ fn two_switches(place: usize, exact: u64) -> (OffCpu, wire::Blocked) {
 }
 
 fn by_stack(off_cpu: OffCpu) -> Vec<(usize, u64)> {
-    off_cpu.finish(1 << 20).iter().map(|row| (row.stack.index(), row.off_cpu)).collect()
+    off_cpu
+        .finish(1 << 20)
+        .iter()
+        .map(|row| (row.stack.index(), row.values[SampleType::OffCpu]))
+        .collect()
 }
 
 #[test]

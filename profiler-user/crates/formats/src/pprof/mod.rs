@@ -87,7 +87,7 @@ mod tests {
     use std::io::Read;
 
     use bpfprof_profile::view::Options;
-    use bpfprof_profile::{Id, Pod, example};
+    use bpfprof_profile::{Id, Pod, SampleType, Values, example};
     use proptest::prelude::*;
 
     use super::*;
@@ -111,6 +111,10 @@ mod tests {
         profile.stacks[Id::at(1)].exact = Some(Id::at(0));
         profile.stacks[Id::at(1)].kernel_truncated = true;
         profile.rows[2].cpu = None;
+        profile.recording.sample_types = SampleType::ALL.into_iter().collect();
+        profile.rows[3].values = Values::of(SampleType::OffCpu, 1234);
+        profile.rows[3].samples = 0;
+        profile.recording.unwind_errors.insert("no_rule".into(), 6);
         profile.modules[Id::at(0)].unnamed = Unnamed::FileGone;
         let pod = Pod { namespace: "prod".into(), name: "shop-1".into() };
         profile.tasks[Id::at(0)].container.as_mut().unwrap().pod = Some(pod);
@@ -171,7 +175,7 @@ mod tests {
                 *place.get_mut(&mut bytes) = byte;
             }
             if let Ok(profile) = read(&bytes) {
-                prop_assert!(Summary::of(&profile).complete_stacks.is_none_or(|share| share <= 1.0));
+                prop_assert!(Summary::new(&profile, &[]).complete_stacks.is_none_or(|share| share <= 1.0));
                 let drawing = Drawing::new(std::borrow::Cow::Owned(profile), Options::default(), None);
                 prop_assert!(Format::Svg.write(&drawing, &mut std::io::sink()).is_ok());
             }

@@ -3,8 +3,8 @@
 use anyhow::{Context, Result, ensure};
 use bpfprof_profile::text::printable;
 use bpfprof_profile::{
-    FOLDED_EVENT, Function, Id, Interner, Line, Location, Profile, Recording, Row, Slice, Stack,
-    Task,
+    FOLDED_EVENT, Function, Id, Interner, Line, Location, Profile, Recording, Row, SampleType,
+    Slice, Stack, Task, Values,
 };
 use rustc_hash::FxHashMap;
 
@@ -117,8 +117,7 @@ impl<'a> Reader<'a> {
                 cpu: None,
                 slice: Slice::default(),
                 samples,
-                events,
-                off_cpu: 0,
+                values: Values::of(SampleType::Cpu, events),
             }
         };
         Ok(Profile {

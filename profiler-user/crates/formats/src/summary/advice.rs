@@ -1,23 +1,34 @@
 //! Turns what a profile lacks into one line of advice each.
 
-use bpfprof_profile::{Id, Location, Module, Profile, Stack, StackEnd, Unnamed, Warning, text};
+use bpfprof_profile::{
+    Id, Location, Module, Profile, RuntimeHint, Stack, StackEnd, Unnamed, Warning, text,
+};
 use rustc_hash::FxHashSet;
 
 /// A fault that touches less of the profile than this is not worth a line of advice.
 const WORTH_ADVICE: f64 = 0.01;
 
 /// `ends` holds the share of each `StackEnd`.
-pub fn on_stacks(ends: [f64; 3]) -> impl Iterator<Item = Warning> {
+pub fn on_stacks(ends: [f64; 3], hints: &[RuntimeHint]) -> impl Iterator<Item = Warning> {
+    let jit_options = String::from_iter(hints.iter().filter_map(|hint| match hint {
+        RuntimeHint::FramePointerOption { runtime, option } => {
+            Some(format!("; {runtime}: {option}"))
+        }
+        _ => None,
+    }));
     let advice = [
         (
             StackEnd::Broken,
             "broken-stacks",
-            "could not be walked to their root; code with no unwind table, and all code under --unwind fp, needs frame pointers (-fno-omit-frame-pointer; JVM: -XX:+PreserveFramePointer), and a new process's first stacks must be under 128 KiB",
+            format!(
+                "could not be walked to their root; code with no unwind table, and all code under --unwind fp, needs frame pointers (-fno-omit-frame-pointer{jit_options}), and a new process's first stacks must be under 128 KiB"
+            ),
         ),
         (
             StackEnd::Truncated,
             "truncated-stacks",
-            "were too deep or past --memory-limit; their inner frames stand under [truncated]",
+            "were too deep or past --memory-limit; their inner frames stand under [truncated]"
+                .to_owned(),
         ),
     ];
     advice.into_iter().filter_map(move |(end, code, advice)| {
@@ -28,7 +39,11 @@ pub fn on_stacks(ends: [f64; 3]) -> impl Iterator<Item = Warning> {
 }
 
 /// `unnamed` holds each module's share of unnamed frames, largest first.
-pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec<Warning> {
+pub fn on_names(
+    profile: &Profile,
+    unnamed: &[(Option<Id<Module>>, f64)],
+    hints: &[RuntimeHint],
+) -> Vec<Warning> {
     let mut by_reason = std::collections::BTreeMap::<Unnamed, (f64, Vec<&Module>)>::new();
     for (module, share) in unnamed {
         let module = module.map(|id| &profile.modules[id]);
@@ -46,7 +61,12 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
     }
     let advise = |(reason, (share, files)): (Unnamed, (f64, Vec<&Module>))| {
         let flags = Vec::from_iter(files.iter().map(|module| module.remedy.as_str())).join("; ");
-        let is_precompiled = files.iter().all(|module| module.path.ends_with(".dll"));
+        let precompiled = hints.iter().find_map(|hint| match hint {
+            RuntimeHint::PrecompiledFiles { extension, advice } => {
+                files.iter().all(|module| module.path.ends_with(extension)).then_some(advice)
+            }
+            _ => None,
+        });
         let remedies =
             files.iter().map(|module| format!("{} ({})", module.file_name(), remedy(module)));
         let remedies = text::printable(&Vec::from_iter(remedies).join(", "));
@@ -60,9 +80,7 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
             ),
             Unnamed::BetweenSymbols => (
                 "between-symbols",
-                format!(
-                    "no symbol of {files} covers them; in assembly, give functions a .size"
-                ),
+                format!("no symbol of {files} covers them; in assembly, give functions a .size"),
             ),
             Unnamed::FileGone => {
                 ("file-gone", format!("{files} could not be found after its process ended"))
@@ -72,34 +90,40 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
                 format!("{files} was rewritten in place; replace files by renaming"),
             ),
             Unnamed::NoCodeMap => ("runtime-names", text::printable(&flags)),
-            Unnamed::FileUnreadable if is_precompiled => (
-                "runtime-names",
-                format!("{files} is precompiled .NET code; start it with DOTNET_ReadyToRun=0"),
-            ),
-            Unnamed::FileUnreadable => {
-                ("file-unreadable", format!("{files} is damaged, too large or not an ELF file"))
-            }
+            Unnamed::FileUnreadable => match precompiled {
+                Some(advice) => ("runtime-names", format!("{files} {advice}")),
+                None => {
+                    ("file-unreadable", format!("{files} is damaged, too large or not an ELF file"))
+                }
+            },
             Unnamed::Denied => (
                 "file-denied",
                 format!(
                     "{files} may not be opened; use sudo, or add CAP_SYS_PTRACE and CAP_DAC_READ_SEARCH"
                 ),
             ),
-            Unnamed::OutsideAnyFile => (
-                "outside-any-file",
-                "they are in no file that we know of, as code from a JIT compiler is; have it write /tmp/perf-PID.map or a jitdump file. Go before 1.21 also hides a frame where it calls C".to_owned(),
-            ),
-            Unnamed::OpenFileLimit => (
-                "resource-limit",
-                "bpfprof could open no more files; raise `ulimit -n`".to_owned(),
-            ),
+            Unnamed::OutsideAnyFile => {
+                let mut advice = "they are in no file that we know of, as code from a JIT compiler is; have it write /tmp/perf-PID.map or a jitdump file".to_owned();
+                for hint in hints {
+                    if let RuntimeHint::FrameOutsideFiles { sentence } = hint {
+                        advice += &format!(". {sentence}");
+                    }
+                }
+                ("outside-any-file", advice)
+            }
+            Unnamed::OpenFileLimit => {
+                ("resource-limit", "bpfprof could open no more files; raise `ulimit -n`".to_owned())
+            }
             Unnamed::ProcessLimit => (
                 "resource-limit",
-                "bpfprof could start no worker; raise `ulimit -u`, or the cgroup's pids.max".to_owned(),
+                "bpfprof could start no worker; raise `ulimit -u`, or the cgroup's pids.max"
+                    .to_owned(),
             ),
             Unnamed::MemoryLimit => (
                 "resource-limit",
-                format!("{files} could not be read, and memory is limited; raise `ulimit -v` or `ulimit -d`"),
+                format!(
+                    "{files} could not be read, and memory is limited; raise `ulimit -v` or `ulimit -d`"
+                ),
             ),
             Unnamed::Interrupted => {
                 ("interrupted", format!("a signal came before {files} had been read"))
@@ -114,20 +138,14 @@ pub fn on_names(profile: &Profile, unnamed: &[(Option<Id<Module>>, f64)]) -> Vec
 }
 
 /// For the interpreters that ran and showed none of their own functions.
-pub fn on_interpreters(profile: &Profile) -> Vec<Warning> {
-    const EVALUATORS: [(&str, &str); 2] = [
-        (
-            "_PyEval_EvalFrameDefault",
-            "Python 3.12 and later name their functions when started with -X perf or PYTHONPERFSUPPORT=1, and a /tmp that they can write to",
-        ),
-        (
-            "execute_ex",
-            "PHP's functions are named under --unwind auto, in versions 8.0 to 8.5 without thread safety",
-        ),
-    ];
+pub fn on_interpreters(profile: &Profile, hints: &[RuntimeHint]) -> Vec<Warning> {
+    let loops = Vec::from_iter(hints.iter().filter_map(|hint| match *hint {
+        RuntimeHint::InterpreterLoop { function, advice } => Some((function, advice)),
+        _ => None,
+    }));
     let evaluator_in = |location: &Location| {
         let name = &profile.functions[location.lines.last()?.function].name;
-        EVALUATORS.iter().position(|(evaluator, _)| evaluator == name)
+        loops.iter().position(|(evaluator, _)| evaluator == name)
     };
     let evaluators = Vec::from_iter(profile.locations.iter().map(evaluator_in));
     if profile.recording.foreign || evaluators.iter().all(Option::is_none) {
@@ -141,7 +159,7 @@ pub fn on_interpreters(profile: &Profile) -> Vec<Warning> {
     // A process that has any names lacks them only while it starts.
     let named_rows = profile.rows.iter().filter(|row| stacks[row.stack.index()].1);
     let named = FxHashSet::from_iter(named_rows.map(|row| profile.tasks[row.task].pid));
-    let (mut total, mut bare) = (0, [0; EVALUATORS.len()]);
+    let (mut total, mut bare) = (0, vec![0; loops.len()]);
     for row in &profile.rows {
         total += profile.weight(row);
         if let Some(index) =
@@ -158,7 +176,7 @@ pub fn on_interpreters(profile: &Profile) -> Vec<Warning> {
         );
         (share >= WORTH_ADVICE).then(|| Warning::new("runtime-names", message))
     };
-    EVALUATORS.iter().enumerate().filter_map(advise).collect()
+    loops.iter().enumerate().filter_map(advise).collect()
 }
 
 /// What to install for a file that lacks symbols.

@@ -2,14 +2,37 @@
 
 mod advice;
 
+use std::collections::BTreeMap;
+
 use bpfprof_profile::text::ratio;
 use bpfprof_profile::view::Mode;
 use bpfprof_profile::{
     Attached, Blocked, Container, Handler, Id, Location, Module, Overhead, Profile, Recording,
-    StackEnd, Warning,
+    RuntimeHint, SampleType, StackEnd, Warning,
 };
 use rustc_hash::FxHashMap;
 use serde::Serialize;
+
+// ALIAS: from here to the end of the constant. `runtimes` supplies these.
+pub const DEFAULT_RUNTIME_HINTS: &[RuntimeHint] = &[
+    RuntimeHint::InterpreterLoop {
+        function: "_PyEval_EvalFrameDefault",
+        advice: "Python 3.12 and later name their functions when started with -X perf or PYTHONPERFSUPPORT=1, and a /tmp that they can write to",
+    },
+    RuntimeHint::InterpreterTrampolines { prefix: "py::" },
+    RuntimeHint::InterpreterLoop {
+        function: "execute_ex",
+        advice: "PHP's functions are named under --unwind auto, in versions 8.0 to 8.5 without thread safety",
+    },
+    RuntimeHint::PrecompiledFiles {
+        extension: ".dll",
+        advice: "is precompiled .NET code; start it with DOTNET_ReadyToRun=0",
+    },
+    RuntimeHint::FramePointerOption { runtime: "JVM", option: "-XX:+PreserveFramePointer" },
+    RuntimeHint::FrameOutsideFiles {
+        sentence: "Go before 1.21 also hides a frame where it calls C",
+    },
+];
 
 /// Serializes as `--summary` promises. Shares are `None` where they could not be measured.
 #[derive(Debug, Serialize)]
@@ -22,6 +45,8 @@ pub struct Summary {
     pub shares: Shares,
     pub complete_stacks: Option<f64>,
     pub named_frames: Option<f64>,
+    /// For each reason why unwinding failed, the number of samples that it affected.
+    pub unwind_errors: BTreeMap<String, u64>,
     pub overhead: Option<Overhead>,
     pub warnings: Vec<Warning>,
     /// The busiest first.
@@ -80,6 +105,12 @@ impl Shares {
 
 impl Summary {
     pub fn of(profile: &Profile) -> Self {
+        // ALIAS
+        Self::new(profile, DEFAULT_RUNTIME_HINTS) // ALIAS
+    } // ALIAS
+
+    /// Summarizes `profile`. `hints` make the advice in the warnings specific to each runtime.
+    pub fn new(profile: &Profile, hints: &[RuntimeHint]) -> Self {
         let recording = &profile.recording;
         let (mut modes, mut ends) = ([0u64; 4], [0u64; 3]);
         let mut locations = vec![0u64; profile.locations.len()];
@@ -103,19 +134,23 @@ impl Summary {
         let unnamed = unnamed_shares(profile, &locations);
 
         let mut warnings = recording.warnings.clone();
-        warnings.extend(advice::on_stacks(ends.map(|weight| ratio(weight, total).unwrap_or(0.0))));
-        warnings.extend(advice::on_names(profile, &unnamed));
-        warnings.extend(advice::on_interpreters(profile));
+        warnings.extend(advice::on_stacks(
+            ends.map(|weight| ratio(weight, total).unwrap_or(0.0)),
+            hints,
+        ));
+        warnings.extend(advice::on_names(profile, &unnamed, hints));
+        warnings.extend(advice::on_interpreters(profile, hints));
         Self {
             event: recording.event.clone(),
             duration_seconds: recording.seconds(),
             samples: profile.rows.iter().map(|row| row.samples).sum(),
             lost_samples: recording.lost_samples,
-            event_count: profile.rows.iter().map(|row| row.events).sum(),
+            event_count: profile.rows.iter().map(|row| row.events()).sum(),
             shares: Shares::of(recording, modes),
             complete_stacks: measured(ends[StackEnd::Root as usize]),
             named_frames: (total > 0 && !recording.foreign)
                 .then(|| (1.0 - unnamed.iter().map(|(_, share)| share).sum::<f64>()).max(0.0)),
+            unwind_errors: recording.unwind_errors.clone(),
             overhead: recording.overhead,
             warnings,
             containers: container_shares(profile, total),
@@ -125,13 +160,13 @@ impl Summary {
             )
             .filter(|_| recording.has_target),
             throttled_seconds: recording.throttled_seconds,
-            off_cpu: recording.off_cpu.then(|| {
+            off_cpu: recording.has_sample_type(SampleType::OffCpu).then(|| {
                 let [sleeping_seconds, waiting_seconds] = Blocked::ALL.map(|why| {
                     let rows = profile
                         .rows
                         .iter()
                         .filter(|row| profile.stacks[row.stack].blocked == Some(why));
-                    rows.map(|row| row.off_cpu).sum::<u64>() as f64 / 1e9
+                    rows.map(|row| row.values[SampleType::OffCpu]).sum::<u64>() as f64 / 1e9
                 });
                 OffCpu { sleeping_seconds, waiting_seconds }
             }),
@@ -143,7 +178,7 @@ impl Summary {
 }
 
 fn container_shares(profile: &Profile, total: u64) -> Vec<ContainerShare> {
-    let mut weights = std::collections::BTreeMap::<_, u64>::new();
+    let mut weights = BTreeMap::<_, u64>::new();
     for row in profile.rows.iter().filter(|row| profile.stacks[row.stack].interrupt.is_none()) {
         if let Some(container) = &profile.tasks[row.task].container {
             *weights.entry(container).or_default() += profile.weight(row);
@@ -185,7 +220,7 @@ mod tests {
 
     #[test]
     fn shares_are_null_where_the_event_cannot_see() {
-        let summary = Summary::of(&example::mixed());
+        let summary = Summary::new(&example::mixed(), &[]);
         let (user, kernel, softirq) = (Some(0.56), Some(0.24), Some(0.15));
         assert_eq!(summary.shares, Shares { user, kernel, softirq, hardirq: None });
         assert_eq!((summary.samples, summary.complete_stacks), (100, Some(0.94)));
@@ -196,8 +231,24 @@ mod tests {
     }
 
     #[test]
+    fn advice_about_a_runtime_comes_only_from_its_hints() {
+        let profile = example::profile(&[("p;main;eval", 9), ("p;[broken stack];eval", 1)]);
+        let messages = |hints| {
+            let warnings = Summary::new(&profile, hints).warnings;
+            Vec::from_iter(warnings.into_iter().map(|warning| warning.message))
+        };
+        let hinted = messages(&[
+            RuntimeHint::InterpreterLoop { function: "eval", advice: "pass --names" },
+            RuntimeHint::FramePointerOption { runtime: "Toy", option: "--fp" },
+        ]);
+        assert!(hinted[0].contains("(-fno-omit-frame-pointer; Toy: --fp)"), "{hinted:?}");
+        assert!(hinted[1].starts_with("100.0% of") && hinted[1].ends_with(": pass --names"));
+        assert_eq!(messages(&[]).len(), 1);
+    }
+
+    #[test]
     fn nothing_is_claimed_of_an_empty_profile() {
-        let summary = Summary::of(&example::profile(&[]));
+        let summary = Summary::new(&example::profile(&[]), &[]);
         assert_eq!(
             (summary.shares.user, summary.complete_stacks, summary.named_frames),
             (None, None, None)

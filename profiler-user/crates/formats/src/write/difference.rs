@@ -5,7 +5,7 @@ use std::borrow::Cow;
 use anyhow::Result;
 use bpfprof_profile::compare::{Change, Comparison};
 use bpfprof_profile::view::Frame;
-use bpfprof_profile::{Profile, merge};
+use bpfprof_profile::{Profile, SampleType, merge};
 use rustc_hash::FxHashMap;
 
 use super::Drawing;
@@ -28,10 +28,10 @@ pub fn both_sides(sides: [Vec<Profile>; 2]) -> Result<Profile> {
     let mut halves = Vec::new();
     for runs in sides {
         let mut half = merge::merge(runs)?;
-        let total: f64 = half.rows.iter().map(|row| row.events as f64).sum();
-        half.rows
-            .iter_mut()
-            .for_each(|row| row.events = (row.events as f64 / total * SIDE_WEIGHT).ceil() as u64);
+        let total: f64 = half.rows.iter().map(|row| row.events() as f64).sum();
+        for row in &mut half.rows {
+            row.values[SampleType::Cpu] = (row.events() as f64 / total * SIDE_WEIGHT).ceil() as u64;
+        }
         half.recording.mixed_rates = true;
         halves.push(half);
     }

@@ -17,9 +17,9 @@ pub fn write(drawing: &Drawing) -> Result<Vec<u8>> {
     let (profile, recording) = (&*drawing.profile, &drawing.profile.recording);
     let sum =
         |of: fn(&bpfprof_profile::Row) -> u64| profile.rows.iter().map(of).sum::<u64>().max(1);
-    let mean_period = sum(|row| row.events) as f64 / sum(|row| row.samples) as f64;
+    let mean_period = sum(|row| row.events()) as f64 / sum(|row| row.samples) as f64;
     let interval = fx::SamplingInterval::from_nanos(
-        if recording.is_clock() && drawing.options.value == Value::Cpu {
+        if recording.is_clock() && drawing.options.value == Value::CPU {
             mean_period as u64
         } else {
             1_000_000
@@ -69,17 +69,24 @@ pub fn write(drawing: &Drawing) -> Result<Vec<u8>> {
                 .slice
                 .start
                 .saturating_add(row.slice.length / in_slice.len() as u64 * index as u64);
-            let weight = if drawing.options.value != Value::Cpu {
-                (profile.weight_as(drawing.options.value, row) as f64 * 1000.0
-                    / interval.nanos().max(1) as f64)
-                    .round()
+            let weight = if drawing.options.value != Value::CPU {
+                let value = drawing.options.value;
+                let weight = profile.weight_as(value, row) as f64;
+                match value.units() {
+                    // The viewer takes a weight for a number of sampling intervals.
+                    units if units.pprof_unit == "nanoseconds" => {
+                        (weight * units.display_divisor as f64 / interval.nanos().max(1) as f64)
+                            .round()
+                    }
+                    _ => weight,
+                }
             } else if recording.weighs_samples() {
                 row.samples as f64
             } else {
-                (row.events as f64 / mean_period).round()
+                (row.events() as f64 / mean_period).round()
             };
             let cpu = if recording.is_clock() {
-                CpuDelta::from_nanos(row.events)
+                CpuDelta::from_nanos(row.events())
             } else {
                 CpuDelta::ZERO
             };

@@ -16,8 +16,8 @@ use std::cell::OnceCell;
 use std::io::Write;
 use std::path::Path;
 
-use bpfprof_profile::Profile;
 use bpfprof_profile::view::{self, View};
+use bpfprof_profile::{Profile, RuntimeHint};
 
 pub use difference::{Difference, both_sides};
 use table::Table;
@@ -54,12 +54,22 @@ pub struct Drawing<'a> {
     pub title: Option<&'a str>,
     /// Draw downwards.
     pub inverted: bool,
+    /// Makes the advice in the page's notes specific to each runtime.
+    pub runtime_hints: &'a [RuntimeHint],
     view: OnceCell<View>,
 }
 
 impl<'a> Drawing<'a> {
     pub fn new(profile: Cow<'a, Profile>, options: view::Options, title: Option<&'a str>) -> Self {
-        Self { profile, stored: None, options, title, inverted: false, view: OnceCell::new() }
+        Self {
+            profile,
+            stored: None,
+            options,
+            title,
+            inverted: false,
+            runtime_hints: &[],
+            view: OnceCell::new(),
+        }
     }
 
     pub fn title(&self) -> String {

@@ -4,7 +4,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use bpfprof_profile::interrupts::Context;
-use bpfprof_profile::{Id, Profile, Row, Stack, StackEnd, Task};
+use bpfprof_profile::{Id, Profile, Recording, Row, SampleType, Stack, StackEnd, Task};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use indexmap::IndexSet;
@@ -26,6 +26,10 @@ const LABELS_FIELD: u32 = 3;
 const MARKED_ENDS: [StackEnd; 2] = [StackEnd::Truncated, StackEnd::Broken];
 
 pub fn write(profile: &Profile) -> Result<Vec<u8>> {
+    let recording = &profile.recording;
+    let sample_types =
+        SampleType::ALL.into_iter().filter(|known| recording.has_sample_type(*known)); // ALIAS
+    let recording = &Recording { sample_types: sample_types.collect(), ..recording.clone() }; // ALIAS
     let mut strings = Strings::new();
     let mut gzip = GzEncoder::new(Vec::new(), Compression::new(2));
 
@@ -33,7 +37,8 @@ pub fn write(profile: &Profile) -> Result<Vec<u8>> {
     let tasks =
         Vec::from_iter(profile.tasks.iter().map(|task| encoded(&strings.task_labels(task))));
     let (mut of_stacks, mut of_slices) = (FxHashMap::default(), FxHashMap::default());
-    let (mut batch, mut sample, mut locations) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut batch, mut sample) = (Vec::new(), Vec::new());
+    let (mut locations, mut values) = (Vec::new(), Vec::new());
     for row in &profile.rows {
         let stack = &profile.stacks[row.stack];
         locations.clear();
@@ -41,14 +46,14 @@ pub fn write(profile: &Profile) -> Result<Vec<u8>> {
         // Other viewers know nothing of our labels, so a gap is also a frame.
         let marker = MARKED_ENDS.iter().position(|end| *end == stack.end);
         locations.extend(marker.map(|index| (profile.locations.len() + 1 + index) as u64));
-        let values = [row.samples, row.events, row.off_cpu].map(|value| value as i64);
+        values.clear();
+        values.push(row.samples as i64);
+        values.extend(
+            recording.sample_types.iter().map(|sample_type| row.values[sample_type] as i64),
+        );
         sample.clear();
         uint64::encode_packed(LOCATIONS_FIELD, &locations, &mut sample);
-        int64::encode_packed(
-            VALUES_FIELD,
-            &values[..2 + usize::from(profile.recording.off_cpu)],
-            &mut sample,
-        );
+        int64::encode_packed(VALUES_FIELD, &values, &mut sample);
         sample.extend_from_slice(&tasks[row.task.index()]);
         let frameless = of_stacks.entry(Stack { frames: Vec::new(), ..*stack });
         sample.extend_from_slice(
@@ -63,7 +68,7 @@ pub fn write(profile: &Profile) -> Result<Vec<u8>> {
         }
     }
     gzip.write_all(&batch)?;
-    gzip.write_all(&all_but_samples(profile, strings)?.encode_to_vec())?;
+    gzip.write_all(&all_but_samples(profile, recording, strings)?.encode_to_vec())?;
     Ok(gzip.finish()?)
 }
 
@@ -78,8 +83,11 @@ fn number<T>(id: Id<T>) -> u64 {
     id.index() as u64 + 1
 }
 
-fn all_but_samples(profile: &Profile, mut strings: Strings) -> Result<proto::Profile> {
-    let recording = &profile.recording;
+fn all_but_samples(
+    profile: &Profile,
+    recording: &Recording,
+    mut strings: Strings,
+) -> Result<proto::Profile> {
     let mut out = proto::Profile::default();
     out.mappings.extend(profile.modules.with_ids().map(|(id, module)| proto::Mapping {
         id: number(id),
@@ -126,14 +134,14 @@ fn all_but_samples(profile: &Profile, mut strings: Strings) -> Result<proto::Pro
         out.locations.push(proto::Location { id, lines, ..Default::default() });
     }
 
-    let events = match recording.is_clock() {
-        true => strings.value_type("cpu", "nanoseconds"),
-        false => strings.value_type(recording.event_name(), "count"),
-    };
+    let (name, unit) = recording.pprof_value_type(SampleType::Cpu);
+    let events = strings.value_type(name, unit);
     out.default_sample_type = events.name;
-    out.sample_types = vec![strings.value_type("samples", "count"), events.clone()];
-    out.sample_types
-        .extend(recording.off_cpu.then(|| strings.value_type("off_cpu", "nanoseconds")));
+    out.sample_types.push(strings.value_type("samples", "count"));
+    for sample_type in recording.sample_types.iter() {
+        let (name, unit) = recording.pprof_value_type(sample_type);
+        out.sample_types.push(strings.value_type(name, unit));
+    }
     out.period_type = Some(events);
     out.period = recording.period() as i64;
     out.time_nanos = recording.start_unix_nanoseconds;

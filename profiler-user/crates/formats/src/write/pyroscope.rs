@@ -65,7 +65,7 @@ pub fn request(profile: &Profile, own: &[(String, String)]) -> Result<Option<Vec
     let mut services = BTreeMap::<Labels, IndexMap<Shown, u64, FxBuildHasher>>::new();
     for rows in by_task.into_values().filter(|rows| !rows.is_empty()) {
         let stacks = services.entry(labels(profile, rows[0].0, own)).or_default();
-        rows.into_iter().for_each(|(row, shown)| *stacks.entry(shown).or_default() += row.events);
+        rows.into_iter().for_each(|(row, shown)| *stacks.entry(shown).or_default() += row.events());
     }
     let series = |(labels, stacks): (Labels, _)| {
         let pprof = pprof(&profile.recording, &frames, stacks).encode_to_vec();

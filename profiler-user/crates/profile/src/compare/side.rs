@@ -65,7 +65,7 @@ impl Side {
             let leaves =
                 shown.into_iter().map(|it| it?.iter().rfind(|id| frames[**id].is_code()).copied());
             let mut functions = FxHashMap::default();
-            for (row, leaf) in run.rows.iter().zip(leaves).filter(|(row, _)| row.events > 0) {
+            for (row, leaf) in run.rows.iter().zip(leaves).filter(|(row, _)| row.events() > 0) {
                 let Some(leaf) = leaf else { continue };
                 let function = *functions
                     .entry(leaf)
@@ -76,9 +76,9 @@ impl Side {
                 side.functions.entry(function).or_default().add(
                     block,
                     row.samples.max(1),
-                    row.events,
+                    row.events(),
                 );
-                side.all.add(block, row.samples.max(1), row.events);
+                side.all.add(block, row.samples.max(1), row.events());
             }
         }
         side

@@ -1,7 +1,7 @@
 //! Seeded simulations, in which the truth is known.
 
 use super::*;
-use crate::{Row, Slice, example};
+use crate::{Row, SampleType, Slice, Values, example};
 
 const SHARES: [f64; 8] = [0.25, 0.3, 0.2, 0.1, 0.08, 0.05, 0.019, 0.001];
 
@@ -31,7 +31,7 @@ impl Random {
                 profile.rows.push(Row {
                     slice: Slice { start, length: 1 },
                     samples,
-                    events: samples * 7,
+                    values: Values::of(SampleType::Cpu, samples * 7),
                     ..row
                 });
             }

@@ -36,7 +36,7 @@ impl Default for Options {
             inlined: true,
             lines: false,
             reverse: false,
-            value: Value::Cpu,
+            value: Value::CPU,
         }
     }
 }
@@ -181,7 +181,9 @@ impl View {
         let (mut namer, mut known) = (Namer::new(profile, options), FxHashMap::default());
         let by_cpu = options.group_by.contains(&Group::Cpu);
         let shown = |row: &super::Row| {
-            (options.value != Value::Cpu || row.off_cpu == 0).then_some(())?;
+            if options.value == Value::CPU && !row.is_cpu_only() {
+                return None;
+            }
             let frames =
                 || namer.stack(&profile.stacks[row.stack], row.task, row.cpu).map(Shown::from);
             known

@@ -3,17 +3,17 @@
 use std::borrow::Cow;
 
 use anyhow::{Context, Result, bail};
-use bpfprof_profile::{Rate, Recording};
+use bpfprof_profile::{Rate, Recording, SampleType};
 use rustc_hash::FxHashSet;
 
 use crate::pprof::{FACTS_COMMENT, Facts, VERSION, VERSION_COMMENT, proto};
 use crate::read::budget::Budget;
 
-/// Places among a sample's values.
+/// Where each quantity is among a sample's values.
 pub struct Columns {
+    /// The count of samples, which another tool's profile may lack.
     pub samples: Option<usize>,
-    pub weight: usize,
-    pub off_cpu: Option<usize>,
+    pub values: Vec<(SampleType, usize)>,
 }
 
 /// `None` if bpfprof did not write it. `pprof -proto` keeps the comments of each file that it merges.
@@ -47,9 +47,20 @@ pub fn ours(
         }
     }
     let mut facts = all.context(damaged)?;
-    facts.recording.off_cpu &= head.sample_types.len() > 2;
-    let off_cpu = facts.recording.off_cpu.then_some(2);
-    Ok(Some((facts, Columns { samples: Some(0), weight: 1, off_cpu })))
+    // The first two columns are always the count of samples and the perf event.
+    let column_of = |sample_type: SampleType| {
+        if sample_type == SampleType::Cpu {
+            return Some((sample_type, 1));
+        }
+        let is_it = |column: &usize| {
+            let name = strings.get(head.sample_types[*column].name as usize);
+            name.is_some_and(|name| name == sample_type.descriptor().pprof_type)
+        };
+        Some((sample_type, (2..head.sample_types.len()).find(is_it)?))
+    };
+    let values = Vec::from_iter(facts.recording.sample_types.iter().filter_map(column_of));
+    facts.recording.sample_types = values.iter().map(|(sample_type, _)| *sample_type).collect();
+    Ok(Some((facts, Columns { samples: Some(0), values })))
 }
 
 /// What can be said of another tool's profile. As in pprof, its default type is its weight.
@@ -70,5 +81,8 @@ pub fn foreign(head: &proto::Profile, strings: &[Cow<str>]) -> (Facts, Columns) 
         duration_nanoseconds: head.duration_nanos.max(0) as u64,
         ..Recording::default()
     };
-    (Facts { recording, modules: Vec::new() }, Columns { samples, weight, off_cpu: None })
+    (
+        Facts { recording, modules: Vec::new() },
+        Columns { samples, values: vec![(SampleType::Cpu, weight)] },
+    )
 }

@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use bpfprof_profile::demangle::{demangle, is_mangled};
 use bpfprof_profile::{
     FOLDED_EVENT, Function, Id, Interner, Line, Location, Module, Profile, Row, Slice, Stack,
+    Values,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -45,8 +46,10 @@ pub fn read(bytes: &[u8], budget: &mut Budget) -> Result<Option<Profile>> {
 }
 
 fn have_one_period(rows: &[Row]) -> bool {
-    let mut counts =
-        rows.iter().map(|row| [row.samples, row.events].map(u128::from)).filter(|it| *it != [0; 2]);
+    let mut counts = rows
+        .iter()
+        .map(|row| [row.samples, row.events()].map(u128::from))
+        .filter(|it| *it != [0; 2]);
     let Some([samples, events]) = counts.next() else { return true };
     samples > 0 && counts.all(|other| other[0] * events == other[1] * samples)
 }
@@ -165,7 +168,7 @@ impl Reader<'_> {
             (FxHashMap::default(), FxHashSet::default(), [0i64; 2]);
         for sample in message.samples() {
             let sample = sample.context(DAMAGED)?;
-            let [samples, events, off_cpu] = values(&sample, columns, &mut totals)?;
+            let (samples, values) = values(&sample, columns, &mut totals)?;
             let labels =
                 Labels { labels: if self.is_ours { &sample.labels } else { &[] }, strings };
             // Every sample of ours has this label, so another tool's profile was merged in.
@@ -200,27 +203,34 @@ impl Reader<'_> {
             let time = |key| labels.number(key).unwrap_or(0).min(i64::MAX as u64);
             let slice =
                 Slice { start: time(label::SLICE_START), length: time(label::SLICE_LENGTH) };
-            rows.push(Row { stack, task, cpu, slice, samples, events, off_cpu });
+            rows.push(Row { stack, task, cpu, slice, samples, values });
         }
         (self.profile.stacks, self.profile.tasks) = (stacks.into_list(), tasks.into_list());
         Ok(())
     }
 }
 
-/// A row's samples, events and time off the CPU. They are added to `totals`, so that no later sum can overflow.
-fn values(sample: &proto::Sample, columns: &Columns, totals: &mut [i64; 2]) -> Result<[u64; 3]> {
-    let value = |column: Option<usize>, default| {
-        column.map_or(Some(default), |index| sample.values.get(index).copied()).context(DAMAGED)
+/// Reads a sample's count and values. `totals` holds the running sum of the counts and that of all
+/// the values, and is checked here so that no later sum can overflow.
+fn values(
+    sample: &proto::Sample,
+    columns: &Columns,
+    totals: &mut [i64; 2],
+) -> Result<(u64, Values)> {
+    let [sample_total, value_total] = totals;
+    let column = |index: usize| sample.values.get(index).copied().context(DAMAGED);
+    let checked = |value: i64, total: &mut i64| {
+        ensure!(
+            value >= 0,
+            "it has negative values, so it is a difference of profiles, such as `pprof -base` and `-diff_base` write\n  give the two profiles themselves to `bpfprof diff`"
+        );
+        *total = total.checked_add(value).context("its values add up to more than 2^63")?;
+        Ok(value as u64)
     };
-    let values =
-        [value(columns.samples, 1)?, value(Some(columns.weight), 0)?, value(columns.off_cpu, 0)?];
-    ensure!(
-        values.iter().all(|value| *value >= 0),
-        "it has negative values, so it is a difference of profiles, such as `pprof -base` and `-diff_base` write\n  give the two profiles themselves to `bpfprof diff`"
-    );
-    for (total, value) in [0, 1, 1].into_iter().zip(values) {
-        totals[total] =
-            totals[total].checked_add(value).context("its values add up to more than 2^63")?;
+    let samples = checked(columns.samples.map_or(Ok(1), column)?, sample_total)?;
+    let mut values = Values::default();
+    for &(sample_type, index) in &columns.values {
+        values[sample_type] = checked(column(index)?, value_total)?;
     }
-    Ok(values.map(|value| value as u64))
+    Ok((samples, values))
 }

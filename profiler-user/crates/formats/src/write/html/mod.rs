@@ -4,7 +4,7 @@
 use anyhow::Result;
 use bpfprof_profile::text::{frame, printable};
 use bpfprof_profile::view::{self, Group, Mode};
-use bpfprof_profile::{Interner, Stack, Value as Time};
+use bpfprof_profile::{Interner, Stack, Value as ShownValue};
 use serde_json::{Value, json};
 
 use super::{Difference, Drawing};
@@ -52,21 +52,22 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
             .iter()
             .map(|task| GROUPS.map(|group| group.name(task, None).map(|it| name(&it)))),
     );
-    let summary = difference.is_none().then(|| Summary::of(profile));
+    let summary = difference.is_none().then(|| Summary::new(profile, drawing.runtime_hints));
     let warnings = summary.iter().flat_map(|it| &it.warnings).map(|it| printable(&it.message));
     let about = format!("{} · {}", recording.host, recording.describe_sampling());
+    let values = Vec::from_iter(ShownValue::all().filter(|value| recording.can_show(*value)));
     let mut page = json!({
         "title": difference.map_or_else(|| drawing.title(), |it| printable(&it.title())),
         "about": printable(difference.map_or(about.trim_start_matches(" · "), |it| &it.about)),
-        "values": Vec::from_iter(Time::ALL.iter().filter(|it| recording.has(**it)).map(word)),
-        "unit": printable(recording.unit()),
+        "values": Vec::from_iter(values.iter().map(|value| value.name())),
+        "units": Vec::from_iter(values.iter().map(|value| printable(recording.unit_of(*value)))),
         "notes": difference.map_or_else(|| warnings.collect(), |it| it.notes.clone()),
         // Another tool says nothing of losses, or of where the CPU was.
         "summary": summary.as_ref().filter(|_| !recording.foreign),
         "managed": Vec::from_iter(profile.locations.with_ids().filter(|it| profile.is_managed(it.1)).map(|it| it.0.index())),
         "changes": difference.map(|it| &it.comparison.functions),
         "start": {
-            "value": word(&options.value),
+            "value": options.value.name(),
             "split": options.split,
             "interrupts": word(&options.interrupts),
             "inlined": options.inlined,
@@ -76,20 +77,17 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
         },
     });
     // These are large, and `json!` would copy them.
-    let wall = |row: &bpfprof_profile::Row| {
-        if recording.off_cpu { profile.weight_as(Time::Wall, row) } else { 0 }
-    };
     let row = |row: &bpfprof_profile::Row| {
         let [start, length] = [row.slice.start, row.slice.length].map(|it| it.div_ceil(1_000_000));
-        json!([
-            row.stack.index(),
-            row.task.index(),
-            row.cpu,
-            start,
-            length,
-            profile.weight(row),
-            wall(row)
-        ])
+        let fields = [
+            json!(row.stack.index()),
+            json!(row.task.index()),
+            json!(row.cpu),
+            json!(start),
+            json!(length),
+        ];
+        let weights = values.iter().map(|value| json!(profile.weight_as(*value, row)));
+        Value::from_iter(fields.into_iter().chain(weights))
     };
     page["rows"] = profile.rows.iter().map(row).collect();
     page["stacks"] = profile.stacks.iter().map(stack).collect();

@@ -49,7 +49,7 @@ function goToMatch(step) {
 
 /** @param {TreeNode} node */
 function describe(node) {
-  const weight = data.changes ? "" : `${node.weight.toLocaleString("en")} ${state.value === "cpu" ? data.unit : "microseconds"}, `;
+  const weight = data.changes ? "" : `${node.weight.toLocaleString("en")} ${data.units[data.values.indexOf(state.value)] ?? ""}, `;
   const change = (node.frame & 7) >= USER ? changes.get(functionOf(node.frame)) : undefined;
   return `${weight}${percent(node.weight / root.weight || 0)} of all${change ? `; own cost ${inWords(change)}` : ""}`;
 }

@@ -33,8 +33,12 @@ function label(text, kind) {
   return (labels.get(text) ?? 0) * 8 + kind;
 }
 
-/** @param {Data["rows"][number]} row @param {string} value */
-const amountOf = (row, value) => (value === "cpu" ? row[5] : value === "wall" || data.stacks[row[0]][7] ? row[6] : 0);
+/** Returns a row's weight under a choice of `--value`, or 0 if the profile lacks that value.
+ * @param {Data["rows"][number]} row @param {string} value */
+function amountOf(row, value) {
+  const index = data.values.indexOf(value);
+  return index < 0 ? 0 : (row[5 + index] ?? 0);
+}
 
 // The address keeps frames by number, so these get theirs in a fixed order.
 for (const text of ["all", ...MODES, "[truncated]", "[broken stack]", "[off-cpu]", "[sleeping]", "[waiting for CPU]"]) label(text, GROUP);

@@ -2,10 +2,10 @@
 interface Data {
   title: string;
   about: string;
-  /** Of time on the CPU. */
-  unit: string;
-  /** What `--value` could be. */
+  /** The choices of `--value` that the profile can show. */
   values: string[];
+  /** The unit of each of `values`. */
+  units: string[];
   notes: string[];
   summary: {
     samples: number;
@@ -34,8 +34,8 @@ interface Data {
     kernelTruncated: boolean,
     blocked: string | null,
   ][];
-  /** Times are in milliseconds. */
-  rows: [stack: number, task: number, cpu: number | null, start: number, length: number, weight: number, microseconds: number][];
+  /** Times are in milliseconds. A row has one weight for each of `values`. */
+  rows: [stack: number, task: number, cpu: number | null, start: number, length: number, ...weights: number[]][];
 }
 
 interface Change {
