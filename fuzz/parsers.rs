@@ -1,25 +1,26 @@
 //! The parsers of binary input that are ours and not a library's.
 #![no_main]
 
-#[path = "../profiler-user/src/jit/dump.rs"]
-mod dump;
-#[path = "../profiler-user/src/jit/entry.rs"]
-mod entry;
+#[path = "../profiler-user/crates/runtimes/src/jit/jitdump.rs"]
+mod jitdump;
 #[path = "../profiler-user/crates/binary/src/symbols/pclntab.rs"]
 mod pclntab;
-#[path = "../profiler-user/src/jit/perf_map.rs"]
+#[path = "../profiler-user/crates/runtimes/src/jit/perf_map.rs"]
 mod perf_map;
 #[path = "../profiler-user/crates/binary/src/symbols/plt.rs"]
 mod plt;
+#[path = "../profiler-user/crates/runtimes/src/jit/symbol.rs"]
+mod symbol;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     perf_map::parse(bytes);
-    if let Some(header) = dump::Header::parse(bytes) {
-        header.entries(&bytes[dump::HEADER_BYTES..], header.first_record + header.id.len() as u64);
+    if let Some(header) = jitdump::JitdumpHeader::parse(bytes) {
+        header
+            .symbols(&bytes[jitdump::HEADER_BYTES..], header.first_record + header.id.len() as u64);
     }
     plt::x86_64(bytes, u64::MAX - 64, 16);
     plt::arm64(bytes, u64::MAX - 64);
-    if let Some(table) = pclntab::Table::parse(bytes) {
+    if let Some(table) = pclntab::Pclntab::parse(bytes) {
         table.is_function_data(bytes);
         if let Some(function) = table.function(0) {
             let sizes = function.frame_sizes().count();

@@ -11,7 +11,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: 60
     container:
       # The guests' kernels come from Debian 12's packages, and the tests load BPF programs.
       image: rust:1.95-bookworm
@@ -20,8 +20,7 @@ jobs:
       - uses: actions/checkout@v4
       - run: git config --global --add safe.directory '*'
       - uses: mamba-org/setup-micromamba@v2
-      - run: cargo xtask test
-      - run: cargo xtask dist
+      - run: .ci/run
       - uses: actions/upload-artifact@v4
         with:
           name: packages

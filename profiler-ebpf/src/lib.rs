@@ -1,8 +1,12 @@
-//! What the BPF program and userspace must agree on. The program itself is in `program/`.
+//! The code that the BPF program and userspace share: [`abi`] has the types that cross between
+//! them, and [`unwind`] has the steps of a stack walk. The program itself is the binary in
+//! `program/`.
 #![cfg_attr(not(test), no_std)]
-#![forbid(unsafe_code)]
+#![cfg_attr(not(target_arch = "bpf"), forbid(unsafe_code))]
+#![cfg_attr(target_arch = "bpf", feature(asm_experimental_arch))]
 
-pub mod config;
-pub mod tables;
+pub mod abi;
+mod barrier;
 pub mod unwind;
-pub mod wire;
+
+pub use barrier::barrier;

@@ -1,19 +1,14 @@
-//! bpfprof, a whole-system CPU profiler for Linux. ARCHITECTURE.md is the map of these folders.
+//! bpfprof is a whole-system CPU profiler for Linux. This crate has its command line and its terminal
+//! output. ARCHITECTURE.md describes the library crates that do the rest.
 
 mod annotate;
-mod capture;
-mod collect;
 mod commands;
-mod http;
-mod jit;
-mod musl;
-mod os;
-mod process;
-mod symbols;
-mod target;
 mod ui;
-mod unwind;
-mod worker;
+
+/// musl's own allocator spends most of its time giving memory back to the kernel.
+#[cfg(target_env = "musl")]
+#[global_allocator]
+static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
 
 fn main() -> std::process::ExitCode {
     commands::run().into()

@@ -11,6 +11,7 @@ mod core {
     mod stacks;
     mod targets;
     mod threads;
+    mod unwind_errors;
     mod unwinding;
 }
 

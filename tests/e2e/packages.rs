@@ -1,4 +1,4 @@
-//! Each way to install, tried from outside the checkout.
+//! Tries each way to install bpfprof, from outside the checkout.
 
 use std::path::Path;
 

@@ -1,4 +1,4 @@
-//! Busy for a moment in a generic Rust function.
+//! Spends a moment in a generic Rust function.
 
 mod shop {
     #[inline(never)]

@@ -20,7 +20,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// `command` is bpfprof. Returns once it is sampling.
+    /// Starts an agent with `command`, which must run bpfprof. Returns once it is sampling.
     pub fn start(mut command: Command, arguments: &[&str]) -> Self {
         command.args(["agent", "--metrics", "127.0.0.1:0"]).args(arguments);
         let mut child = command.stderr(Stdio::piped()).spawn().unwrap();
@@ -42,7 +42,7 @@ impl Agent {
             .unwrap_or_else(|| panic!("no {series} in {page}"))
     }
 
-    /// Returns its messages since it started.
+    /// Stops the agent, and returns what it printed.
     pub fn stop(mut self) -> String {
         running::signal(&self.child, Signal::TERM);
         let mut text = String::new();
@@ -59,7 +59,8 @@ impl Drop for Agent {
     }
 }
 
-/// The profiles in an agent's folder, the oldest first.
+/// Returns the profiles in an agent's folder, the oldest first. One that the agent removes
+/// meanwhile is skipped.
 pub fn kept(folder: &Path) -> Vec<proto::Profile> {
     let read = |path: std::path::PathBuf| {
         let mut bytes = Vec::new();
@@ -70,7 +71,7 @@ pub fn kept(folder: &Path) -> Vec<proto::Profile> {
     };
     let paths = folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
     let mut profiles = Vec::from_iter(
-        paths.filter(|it| it.to_str().unwrap().ends_with("Z.pb.gz")).filter_map(read),
+        paths.filter(|path| path.to_str().unwrap().ends_with("Z.pb.gz")).filter_map(read),
     );
     profiles.sort_by_key(|profile| profile.time_nanos);
     profiles
@@ -113,7 +114,9 @@ pub fn survive_outage(binary: &Path, interval: &str, outage: Duration) -> usize 
     let (taken, finished) = (server.taken(), kept(folder.path()));
     assert!(taken.is_sorted_by(|a, b| a < b), "{taken:?}");
     assert!(
-        finished.iter().all(|it| it.samples.is_empty() || taken.contains(&it.time_nanos)),
+        finished
+            .iter()
+            .all(|profile| profile.samples.is_empty() || taken.contains(&profile.time_nanos)),
         "{taken:?}"
     );
     finished.len()

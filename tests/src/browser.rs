@@ -30,7 +30,7 @@ pub fn evaluate(page: &Path, fragment: &str, script: &str) -> Value {
         "--window-size=1200,800",
         "--dump-dom",
     ]);
-    // As root, Chromium does not start with its sandbox.
+    // Chromium refuses to start as root unless its sandbox is off.
     chromium.args(rustix::process::geteuid().is_root().then_some("--no-sandbox"));
     chromium.arg(format!("--user-data-dir={}/data", folder.path().display()));
     let dom = succeed(chromium.arg(format!("file://{}#{fragment}", copy.display())));

@@ -7,7 +7,7 @@ pub struct Cgroup {
     pub folder: PathBuf,
 }
 
-/// The test's own cgroup in the hierarchy of this v1 controller, or in v2 for `""`.
+/// Returns the test's own cgroup in the hierarchy of this v1 controller, or in v2 for `""`.
 pub fn own_path(controller: &str) -> Option<String> {
     let memberships = std::fs::read_to_string("/proc/self/cgroup").unwrap();
     memberships.lines().find_map(|line| {
@@ -20,7 +20,9 @@ fn own_folder(controller: &str) -> Option<PathBuf> {
     let mounts = std::fs::read_to_string("/proc/mounts").unwrap();
     let point = mounts.lines().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
         [_, point, "cgroup2", ..] if controller.is_empty() => Some(point),
-        [_, point, "cgroup", options, ..] if options.split(',').any(|it| it == controller) => {
+        [_, point, "cgroup", options, ..]
+            if options.split(',').any(|option| option == controller) =>
+        {
             Some(point)
         }
         _ => None,
@@ -29,7 +31,7 @@ fn own_folder(controller: &str) -> Option<PathBuf> {
 }
 
 impl Cgroup {
-    /// One under v2 and one under v1, as far as the machine has them.
+    /// Creates one cgroup under v2 and one under v1, as far as the machine has those hierarchies.
     pub fn in_each_version(name: &str) -> Vec<Self> {
         let cgroups: Vec<Self> = ["", "cpu"]
             .into_iter()
@@ -53,7 +55,7 @@ impl Cgroup {
         self.folder.to_str().unwrap()
     }
 
-    /// A command that is in the cgroup before it is `program`.
+    /// Returns a command that joins the cgroup and then executes `program`.
     pub fn command(&self, program: &str, arguments: &[&str]) -> Command {
         let mut command = Command::new("sh");
         command

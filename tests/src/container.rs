@@ -9,7 +9,7 @@ use tempfile::TempDir;
 use crate::programs::Program;
 use crate::{Running, cgroup, random_id, scratch};
 
-/// Every container has its program here, whichever it is.
+/// Every container has its program at this path, whichever program it is.
 const PROGRAM_PATH: &str = "/app";
 
 /// A runc with a state folder of its own.
@@ -17,7 +17,7 @@ pub struct Runtime {
     state: TempDir,
 }
 
-/// What a container is made from.
+/// An OCI bundle: the root file system and the configuration of a container.
 pub struct Bundle {
     folder: TempDir,
     pub config: Value,
@@ -78,7 +78,7 @@ impl Runtime {
         command
     }
 
-    /// A command that runs a container to its end.
+    /// Returns a command that runs a container until it exits.
     pub fn run_command(&self, id: &str, bundle: &Bundle) -> Command {
         let folder: &Path = bundle.folder.path();
         std::fs::write(folder.join("config.json"), bundle.config.to_string()).unwrap();
@@ -93,7 +93,7 @@ impl Runtime {
         Container { runtime: self, id: id.to_owned(), process, _bundle: bundle }
     }
 
-    /// A busy container with an id and a cgroup as Docker gives them.
+    /// Starts a busy container, with an id and a cgroup name as Docker gives them.
     pub fn run_like_docker(&self, program: Program) -> Container<'_> {
         let id = random_id();
         self.run(&id, Bundle::new(program, "600", &format!("docker-{id}.scope")))

@@ -5,7 +5,8 @@ use std::process::Command;
 
 use crate::Running;
 
-/// It is mounted in a namespace of its own, and so goes when its process does.
+/// A small tmpfs. It is mounted in a namespace of its own, and so is removed when the process that
+/// holds it ends.
 pub struct SmallDisk {
     pub path: String,
     _holder: Running,

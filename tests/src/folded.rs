@@ -1,6 +1,9 @@
-//! Questions to a profile in folded form.
+//! Queries on a profile in folded form.
 
 use std::fmt;
+
+/// No share is computed from fewer samples than this.
+pub const MIN_SAMPLES: u64 = 20;
 
 pub struct Folded {
     pub text: String,
@@ -20,34 +23,41 @@ impl Folded {
         })
     }
 
+    /// Fails on an empty profile, of which every claim that something is absent would hold.
+    #[track_caller]
     pub fn weight_where(&self, holds: impl Fn(&[&str]) -> bool) -> u64 {
+        assert!(!self.text.is_empty(), "there are no samples");
         self.stacks().filter(|(frames, _)| holds(frames)).map(|(_, weight)| weight).sum()
     }
 
     pub fn total(&self) -> u64 {
-        self.weight_where(|_| true)
+        self.stacks().map(|(_, weight)| weight).sum()
     }
 
-    /// The weight of the stacks that pass through these frames.
+    /// Returns the weight of the stacks that pass through these frames.
+    #[track_caller]
     pub fn under(&self, path: &[&str]) -> u64 {
         self.weight_where(|frames| passes(frames, path))
     }
 
-    /// The weight of the stacks in which each of these frames calls the next.
+    /// Returns the weight of the stacks in which each of these frames calls the next.
+    #[track_caller]
     pub fn along(&self, calls: &[&str]) -> u64 {
         self.weight_where(|frames| frames.windows(calls.len()).any(|window| window == calls))
     }
 
+    #[track_caller]
     pub fn share(&self, weight: u64) -> f64 {
-        assert!(self.total() > 0, "there are no samples");
+        assert!(self.total() >= MIN_SAMPLES, "too few samples to show a share:\n{self}");
         weight as f64 / self.total() as f64
     }
 
+    #[track_caller]
     pub fn share_under(&self, path: &[&str]) -> f64 {
         self.share(self.under(path))
     }
 
-    /// The stacks that pass through these frames.
+    /// Returns the stacks that pass through these frames.
     pub fn only(&self, path: &[&str]) -> Self {
         let kept =
             self.text.lines().zip(self.stacks()).filter(|(_, (frames, _))| passes(frames, path));
@@ -62,7 +72,7 @@ impl Folded {
     }
 }
 
-/// The heaviest stacks, for a failing test's message.
+/// Shows the heaviest stacks, for a failing test's message.
 impl fmt::Display for Folded {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let mut stacks: Vec<_> = self.stacks().collect();
@@ -74,7 +84,8 @@ impl fmt::Display for Folded {
     }
 }
 
-/// Allows four standard errors, and two points for the program's own bookkeeping.
+/// Asserts that a measured share is the expected one, within four standard errors plus two
+/// percentage points for the program's own bookkeeping.
 #[track_caller]
 pub fn assert_share(what: &str, measured: f64, expected: f64, samples: u64) {
     assert!(samples >= 100, "{samples} samples cannot show a share");

@@ -5,13 +5,13 @@ use std::net::{TcpListener, TcpStream};
 use std::sync::{Arc, Mutex};
 
 pub struct Mock {
-    /// As `host:port`.
+    /// The server's address, as `host:port`.
     pub address: String,
     heads: Arc<Mutex<Vec<String>>>,
 }
 
 impl Mock {
-    /// `answer` gets each request's head and its connection.
+    /// Starts the server. `answer` is given each request's head and its connection.
     pub fn start(
         answer: impl Fn(&str, &mut TcpStream) -> std::io::Result<()> + Send + 'static,
     ) -> Self {
@@ -30,7 +30,7 @@ impl Mock {
         mock
     }
 
-    /// The request line and the headers of each request so far.
+    /// Returns the request line and the headers of each request so far.
     pub fn heads(&self) -> Vec<String> {
         self.heads.lock().unwrap().clone()
     }

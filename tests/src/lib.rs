@@ -1,5 +1,5 @@
-//! What the end-to-end tests are written with: programs whose profile is known, a way to record
-//! them with the release binary, and containers to put them in.
+//! The harness of the end-to-end tests: programs whose profile is known, a way to record them with
+//! the release binary, and containers to put them in.
 
 pub mod agent;
 pub mod browser;
@@ -34,13 +34,13 @@ pub fn in_guest() -> bool {
     std::env::var_os(programs::PREBUILT_VARIABLE).is_some()
 }
 
-/// The first bound, or in a guest the second. Under emulation, userspace can fall behind the
-/// sampler for a large part of a short recording.
-pub fn bound(on_host: f64, emulated: f64) -> f64 {
-    if in_guest() { emulated } else { on_host }
+/// Returns the size of a workload: the first number on the host, and the second in a guest, where
+/// emulation makes everything slower. The bounds that a test asserts are the same in both.
+pub fn workload(on_host: f64, emulated: f64) -> String {
+    if in_guest() { emulated } else { on_host }.to_string()
 }
 
-/// A temporary folder that other users can read.
+/// Creates a temporary folder that other users can read.
 pub fn scratch() -> tempfile::TempDir {
     let folder = tempfile::tempdir().unwrap();
     std::fs::set_permissions(&folder, PermissionsExt::from_mode(0o755)).unwrap();
@@ -87,12 +87,12 @@ pub fn sh(folder: impl AsRef<Path>, script: &str, words: &[&str]) -> String {
     succeed(Command::new("sh").args(["-ec", script]).args(words).current_dir(folder))
 }
 
-/// The path of `name` in `folder`, as an argument.
+/// Returns the path of `name` in `folder`, as text for an argument.
 pub fn within(folder: impl AsRef<Path>, name: &str) -> String {
     folder.as_ref().join(name).to_str().unwrap().to_owned()
 }
 
-/// 64 hex digits, as a container's id has.
+/// Returns 64 random hexadecimal digits, as in a container's id.
 pub fn random_id() -> String {
     let mut bytes = [0; 32];
     rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::INSECURE).unwrap();

@@ -63,9 +63,11 @@ impl Managed {
         Self(format!("exec php $BUILT/busy.php {seconds}"))
     }
 
-    /// A command that runs it with a `/tmp` of its own, since runtimes leave their files there.
+    /// Returns a command line that runs the program with a `/tmp` of its own, since runtimes leave
+    /// their files there.
     pub fn words(&self) -> [String; 5] {
-        // The checkout may be in the /tmp that is hidden.
+        // The folders are bound under /dev/shm first, because the checkout may be in the /tmp that
+        // gets hidden.
         let script = format!(
             "export BUILT=/dev/shm/built RUNTIMES=/dev/shm/runtimes HOME=/tmp; mount -t tmpfs none /dev/shm
             mkdir $BUILT $RUNTIMES; mount --bind {} $BUILT; mount --bind {} $RUNTIMES
@@ -80,13 +82,15 @@ impl Managed {
         Running::spawn(Command::new(program).args(arguments))
     }
 
-    /// A container that borrows the host's programs, has a `/tmp` of its own, and is not root's.
+    /// Returns the bundle of a container that borrows the host's programs, has a `/tmp` of its own,
+    /// and does not run as root.
     pub fn bundle(&self, id: &str) -> Bundle {
         let mut bundle = Bundle::new(ALPHA, "", &format!("docker-{id}.scope"));
         let mounts = bundle.config["mounts"].as_array_mut().unwrap();
         mounts.push(json!({"destination": "/tmp", "type": "tmpfs", "source": "tmpfs"}));
         let (node, runtimes) = (sh("/", "readlink -f $(command -v node)", &[]), runtimes());
-        let lent = ["/usr", "/etc", "/bin", "/lib", "/lib64"].map(|it| (Path::new(it), it));
+        let lent =
+            ["/usr", "/etc", "/bin", "/lib", "/lib64"].map(|folder| (Path::new(folder), folder));
         let own = [
             (built(), "/built"),
             (&runtimes, "/runtimes"),

@@ -1,4 +1,4 @@
-//! Writes pprof files as another tool might, or as nobody should.
+//! Writes pprof files as another tool would, and hostile ones.
 
 use std::io::Write;
 use std::path::Path;
@@ -17,7 +17,7 @@ pub fn write(path: impl AsRef<Path>, profile: &Profile) {
     std::fs::write(path, gzip(&profile.encode_to_vec())).unwrap();
 }
 
-/// A CPU profile as Go writes it, with one sample of one function.
+/// Returns a CPU profile as Go writes it, with one stack of one function.
 pub fn of_cpu(function: &str, samples: i64, period: i64) -> Profile {
     let clock = ValueType { name: 3, unit: 4 };
     Profile {
@@ -45,7 +45,7 @@ fn location(id: u64, frames: usize) -> Location {
     }
 }
 
-/// Writes small, legal files that stand for gigabytes, and returns their names.
+/// Writes small, valid files that expand to gigabytes, and returns their names.
 pub fn write_bombs(folder: &Path) -> [&'static str; 4] {
     let mut names = of_cpu(&"A".repeat(1 << 20), 1, 1);
     names.functions.extend((2..10_000).map(|id| Function { id, name: 5, ..Function::default() }));
@@ -62,7 +62,7 @@ pub fn write_bombs(folder: &Path) -> [&'static str; 4] {
     inlined.samples = (2..2000).map(sample).collect();
     write(folder.join("inlined"), &inlined);
 
-    // A gzip file may be several, one after another.
+    // A gzip file may consist of several members, one after another.
     let frames = gzip((";f".repeat(60_000) + " 1\n").as_bytes());
     let lines =
         (0..1000).flat_map(|root| [gzip(root.to_string().as_bytes()), frames.clone()].concat());

@@ -18,18 +18,36 @@ pub struct Program {
     pub go: Go,
 }
 
+/// Makes a test for each Go compiler out of a function that takes a [`Go`]. All but the first run only
+/// with `--matrix`, which selects the ignored tests that have `matrix_` in their names.
+#[macro_export]
+macro_rules! test_with_each_go {
+    ($test:ident) => {
+        mod $test {
+            #[test]
+            fn debian() {
+                super::$test($crate::programs::Go::Old);
+            }
+
+            #[test]
+            #[ignore = "runs with `cargo xtask test --matrix`"]
+            fn matrix_conda_forge() {
+                super::$test($crate::programs::Go::New);
+            }
+        }
+    };
+}
+
 /// Go's compilers differ in what they inline and how they lay code out, so its tests run with two.
 #[derive(Clone, Copy, Debug)]
 pub enum Go {
-    /// Debian's.
+    /// Debian's compiler.
     Old,
-    /// conda-forge's, at the version that `cargo xtask test` pins.
+    /// conda-forge's compiler, at the version that `cargo xtask test --matrix` pins.
     New,
 }
 
 impl Go {
-    pub const BOTH: [Self; 2] = [Self::Old, Self::New];
-
     pub fn path(self) -> String {
         match self {
             Self::Old => "/usr/lib/go/bin/go".into(),
@@ -115,9 +133,10 @@ impl Program {
 
     pub fn build(self, architecture: &str, folder: &Path) {
         std::fs::create_dir_all(folder).unwrap();
-        // Test processes that run side by side may each build it.
-        let draft = tempfile::tempdir_in(folder).unwrap();
-        let output = draft.path().join(self.name);
+        // The program is built in a temporary folder, because test processes that run in parallel
+        // may each build it.
+        let build_folder = tempfile::tempdir_in(folder).unwrap();
+        let output = build_folder.path().join(self.name);
         let gnu = |compiler: &str| {
             let mut command = Command::new(format!("{architecture}-linux-gnu-{compiler}"));
             command.args(["-O1", "-fno-omit-frame-pointer", "-mno-omit-leaf-frame-pointer"]);

@@ -1,4 +1,4 @@
-//! A stand-in for a Pyroscope server, on loopback.
+//! A mock Pyroscope server on loopback.
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Read, Write};
@@ -11,7 +11,7 @@ use prost::Message;
 #[path = "../../profiler-user/crates/formats/src/pprof/proto.rs"]
 pub mod proto;
 
-/// Stand for statuses: it hangs up without an answer, or never answers.
+/// These pseudo-statuses make the server hang up without a response, or never respond.
 pub const DOWN: u16 = 0;
 pub const STALLED: u16 = 1;
 
@@ -34,7 +34,7 @@ pub struct Series {
 #[derive(Clone, Debug)]
 pub struct Request {
     pub line: String,
-    /// With names in lower case.
+    /// The request's headers, with their names in lower case.
     pub headers: BTreeMap<String, String>,
     pub series: Vec<Series>,
     pub status: u16,
@@ -48,7 +48,7 @@ pub struct Server {
 
 fn read(client: &TcpStream, status: u16) -> Option<Request> {
     let mut reader = BufReader::new(client);
-    let mut lines = (&mut reader).lines().map_while(Result::ok).take_while(|it| !it.is_empty());
+    let mut lines = (&mut reader).lines().map_while(Result::ok).take_while(|line| !line.is_empty());
     let line = lines.next()?;
     let header = |line: String| {
         line.split_once(": ").map(|(name, value)| (name.to_lowercase(), value.to_owned()))
@@ -61,8 +61,12 @@ fn read(client: &TcpStream, status: u16) -> Option<Request> {
     let fields = |bytes: &Vec<u8>| Fields::decode(&bytes[..]).unwrap();
     let text = |bytes: &[Vec<u8>]| String::from_utf8(bytes[0].clone()).unwrap();
     let series = |series: Fields| {
-        let labels =
-            series.first.iter().map(fields).map(|it| (text(&it.first), text(&it.second))).collect();
+        let labels = series
+            .first
+            .iter()
+            .map(fields)
+            .map(|pair| (text(&pair.first), text(&pair.second)))
+            .collect();
         let raw = fields(&series.second[0]);
         Series {
             labels,
@@ -91,7 +95,8 @@ impl Server {
                 if status == STALLED {
                     stalled.push(client);
                 } else if let Some(request) = read(&client, status).filter(|_| status != DOWN) {
-                    // Some servers quote what they refuse.
+                    // The response quotes the credentials, as some servers do when they refuse a
+                    // request.
                     let body = request.headers.get("authorization").cloned().unwrap_or_default();
                     requests.lock().unwrap().push(request);
                     let _ = write!(
@@ -113,12 +118,12 @@ impl Server {
         self.requests.lock().unwrap().clone()
     }
 
-    /// The start of each interval that it took, in the order of their coming.
+    /// Returns the start of each interval that the server accepted, in the order of their arrival.
     pub fn taken(&self) -> Vec<i64> {
         self.requests()
             .iter()
-            .filter(|it| it.status == 200)
-            .map(|it| it.series[0].pprof.time_nanos)
+            .filter(|request| request.status == 200)
+            .map(|request| request.series[0].pprof.time_nanos)
             .collect()
     }
 }
@@ -128,18 +133,26 @@ impl Series {
         str::from_utf8(&self.pprof.strings[index as usize]).unwrap()
     }
 
-    /// Its stacks in folded form.
+    /// Returns the series' stacks in folded form.
     pub fn folded(&self) -> crate::Folded {
         let name = |id: &u64| {
             let function =
-                self.pprof.locations.iter().find(|it| it.id == *id).unwrap().lines[0].function;
-            self.text(self.pprof.functions.iter().find(|it| it.id == function).unwrap().name)
+                self.pprof.locations.iter().find(|location| location.id == *id).unwrap().lines[0]
+                    .function;
+            self.text(
+                self.pprof
+                    .functions
+                    .iter()
+                    .find(|candidate| candidate.id == function)
+                    .unwrap()
+                    .name,
+            )
         };
-        let line = |it: &proto::Sample| {
+        let line = |sample: &proto::Sample| {
             format!(
                 "{} {}\n",
-                Vec::from_iter(it.locations.iter().rev().map(name)).join(";"),
-                it.values[0]
+                Vec::from_iter(sample.locations.iter().rev().map(name)).join(";"),
+                sample.values[0]
             )
         };
         crate::Folded { text: self.pprof.samples.iter().map(line).collect() }

@@ -10,6 +10,7 @@ use rustix::process::Signal;
 use serde_json::Value;
 use tempfile::TempDir;
 
+use crate::folded::MIN_SAMPLES;
 use crate::{Folded, running, scratch, succeed, target_dir};
 
 /// Names the binary to test. Without it, the tests build one.
@@ -34,7 +35,7 @@ pub fn binary() -> &'static Path {
     })
 }
 
-/// `program`, with none of the variables that change what bpfprof does.
+/// Returns a command for `program`, with none of the variables that change what bpfprof does.
 pub fn plain(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Command::new(program);
     for variable in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "DEBUGINFOD_URLS", "BPFPROF_LOG"] {
@@ -60,7 +61,7 @@ pub fn bpfprof(arguments: &[&str]) -> Command {
     command
 }
 
-/// Records to the end.
+/// Runs a recording to its end.
 #[track_caller]
 pub fn record(arguments: &[&str]) -> Recorded {
     Recorder::start(arguments).wait()
@@ -107,7 +108,7 @@ impl Recorder {
         recorder
     }
 
-    /// Returns once it has printed a line that has `words`.
+    /// Returns once bpfprof has printed a line that has `words`.
     #[track_caller]
     pub fn wait_for_message(&mut self, words: &str) {
         while !self.earlier_messages.contains(words) {
@@ -116,12 +117,12 @@ impl Recorder {
         }
     }
 
-    /// The pids of its children that run this worker.
+    /// Returns the pids of bpfprof's children that run this worker.
     pub fn workers(&self, subcommand: &str) -> Vec<String> {
         let read = |path: PathBuf| std::fs::read_to_string(path).unwrap_or_default();
         let threads = std::fs::read_dir(format!("/proc/{}/task", self.child.id())).unwrap();
         let children =
-            String::from_iter(threads.flatten().map(|it| read(it.path().join("children"))));
+            String::from_iter(threads.flatten().map(|thread| read(thread.path().join("children"))));
         let is_worker =
             |pid: &&str| read(format!("/proc/{pid}/cmdline").into()).contains(subcommand);
         children.split_whitespace().filter(is_worker).map(str::to_owned).collect()
@@ -164,7 +165,7 @@ impl Drop for Recorder {
 pub struct Recorded {
     pub folded: Folded,
     pub summary: Value,
-    /// Its standard error.
+    /// What bpfprof wrote to standard error.
     pub messages: String,
     pub folder: TempDir,
 }
@@ -174,7 +175,7 @@ impl Recorded {
         self.folder.path().join("out.pb.gz").to_str().unwrap().to_owned()
     }
 
-    /// The stored profile, folded with these options.
+    /// Returns the stored profile as `report` folds it with these options.
     #[track_caller]
     pub fn view(&self, options: &[&str]) -> Folded {
         Folded {
@@ -184,11 +185,26 @@ impl Recorded {
         }
     }
 
-    /// One number of the summary, as in `shares/kernel`.
+    /// Returns one number of the summary, as in `shares/kernel`. A share needs enough samples.
     #[track_caller]
     pub fn figure(&self, path: &str) -> f64 {
+        if ["complete_stacks", "named_frames"].contains(&path) || path.contains("share") {
+            assert!(self.samples() >= MIN_SAMPLES, "too few samples for {path}: {}", self.summary);
+        }
         let value = self.summary.pointer(&format!("/{path}")).and_then(Value::as_f64);
         value.unwrap_or_else(|| panic!("no {path} in {}", self.summary))
+    }
+
+    /// Asserts that at least this share of the stacks is complete.
+    #[track_caller]
+    pub fn assert_complete(&self, share: f64) {
+        let (found, errors) = (self.figure("complete_stacks"), &self.summary["unwind_errors"]);
+        let broken = self.folded.only(&["[broken stack]"]);
+        assert!(
+            found >= share,
+            "only {found:.3} of {} stacks are complete: {errors}\n{broken}",
+            self.samples()
+        );
     }
 
     pub fn mebibytes(&self) -> f64 {
@@ -200,7 +216,7 @@ impl Recorded {
     }
 
     pub fn warning(&self, code: &str) -> Option<&str> {
-        self.summary["warnings"].as_array()?.iter().find(|it| it["code"] == code)?["message"]
+        self.summary["warnings"].as_array()?.iter().find(|warning| warning["code"] == code)?["message"]
             .as_str()
     }
 

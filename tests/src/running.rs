@@ -1,4 +1,4 @@
-//! A process that a test started, and that ends with it.
+//! A process that a test started, and that is killed when the test ends.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Command, Stdio};
@@ -8,12 +8,12 @@ use rustix::process::{Pid, Signal, kill_process};
 pub struct Running {
     pub child: Child,
     output: BufReader<ChildStdout>,
-    /// What it printed when it was ready.
+    /// The line that the program printed when it was ready.
     pub first_line: String,
 }
 
 impl Running {
-    /// Waits for its first line.
+    /// Starts a program, and waits for its first line.
     pub fn start(program: &str, arguments: &[&str]) -> Self {
         Self::spawn(Command::new(program).args(arguments))
     }
@@ -38,12 +38,12 @@ impl Running {
         self.child.id().to_string()
     }
 
-    /// Lets a program that waits for a line go on.
+    /// Writes a line to a program that is waiting for one.
     pub fn release(&mut self) {
         self.child.stdin.as_mut().unwrap().write_all(b"\n").unwrap();
     }
 
-    /// Returns what else it had printed. It must still be running.
+    /// Kills the program, which must still be running, and returns the rest of its output.
     pub fn kill_and_read(&mut self) -> String {
         assert_eq!(self.child.try_wait().unwrap(), None, "it has ended");
         self.child.kill().unwrap();

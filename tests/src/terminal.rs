@@ -66,7 +66,7 @@ impl Terminal {
         self.emulator.lock().unwrap().screen().contents()
     }
 
-    /// Waits until these texts are on screen in this order, and returns all that is.
+    /// Waits until these texts are on the screen in this order, and returns the whole screen.
     #[track_caller]
     pub fn expect(&self, texts: &[&str]) -> String {
         let deadline = Instant::now() + Duration::from_secs(20);

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 
 use crate::install;
-use crate::shell::{Run, cargo, command, workspace};
+use crate::shell::{CommandExt, cargo, command, workspace};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Architecture {
@@ -33,18 +33,20 @@ impl Architecture {
     }
 }
 
-/// The binary that is shipped, and the end-to-end tests, which then run anywhere too.
+/// The static binary that is shipped, and the end-to-end tests, which are static too so that they
+/// run in a guest.
 #[derive(Clone)]
-pub struct Static {
+pub struct StaticBuild {
     pub binary: PathBuf,
     pub tests: PathBuf,
 }
 
 const BUILD_BINARY: &str = "build --release --package bpfprof";
 
-/// Asks cargo only the first time, so that a later call never waits for another build.
-pub fn statically(architecture: Architecture) -> Result<Static> {
-    static BUILT: [OnceLock<Static>; 2] = [const { OnceLock::new() }; 2];
+/// Builds for one architecture. Only the first call runs cargo, so that a later call never waits
+/// for another build.
+pub fn statically(architecture: Architecture) -> Result<StaticBuild> {
+    static BUILT: [OnceLock<StaticBuild>; 2] = [const { OnceLock::new() }; 2];
     let built = &BUILT[architecture as usize];
     if let Some(built) = built.get() {
         return Ok(built.clone());
@@ -54,16 +56,17 @@ pub fn statically(architecture: Architecture) -> Result<Static> {
         "test --no-run --package bpfprof-tests --test e2e",
         &[architecture],
     )?)?;
-    Ok(built.get_or_init(|| Static { binary, tests }).clone())
+    Ok(built.get_or_init(|| StaticBuild { binary, tests }).clone())
 }
 
-/// Our own crate takes minutes on one core, so the architectures are quicker side by side.
+/// Builds both architectures in one call of cargo, which keeps all cores busy.
 pub fn statically_for_all() -> Result<()> {
     for_musl(BUILD_BINARY, &Architecture::ALL)?.run()?;
     Architecture::ALL.into_iter().try_for_each(|architecture| statically(architecture).map(drop))
 }
 
-/// The only C, in the TLS library, needs no libc, so the GNU compiler and Rust's own linker serve.
+/// Returns a cargo command for musl. The only C code, in the TLS library, needs no libc, so the GNU
+/// compiler and Rust's own linker are enough.
 fn for_musl(words: &str, architectures: &[Architecture]) -> Result<Command> {
     let linking =
         ["-Clinker=rust-lld", "-Clink-arg=-zpack-relative-relocs", "-Clink-arg=--icf=safe"];
@@ -90,7 +93,10 @@ fn for_musl(words: &str, architectures: &[Architecture]) -> Result<Command> {
 }
 
 pub fn optimized_unit_tests() -> Result<PathBuf> {
-    executable(&mut for_musl("test --release --no-run --package bpfprof", &[Architecture::NATIVE])?)
+    executable(&mut for_musl(
+        "test --release --no-run --package bpfprof-linux",
+        &[Architecture::NATIVE],
+    )?)
 }
 
 pub fn release() -> Result<PathBuf> {
@@ -111,7 +117,8 @@ pub fn remap_flags() -> Result<Vec<String>> {
     Ok(local_paths()?.into_iter().map(flag).collect())
 }
 
-/// Folders of this machine, each with what stands for it. Later entries win.
+/// Returns the folders of this machine that must not appear in a build, each with its replacement.
+/// Later entries win.
 pub fn local_paths() -> Result<Vec<(String, &'static str)>> {
     let cargo_home = std::env::var("CARGO_HOME").context("run this through `cargo xtask`")?;
     let mut paths = vec![

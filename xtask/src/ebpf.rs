@@ -9,16 +9,19 @@ use sha2::{Digest, Sha256};
 
 use crate::build::{Architecture, local_paths, remap_flags};
 use crate::install;
-use crate::shell::{Run, cargo, command, on_path, target_dir, workspace};
+use crate::shell::{CommandExt, cargo, command, on_path, target_dir, workspace};
 
 const LINKER_VERSION: &str = "0.13.0";
 
+/// Each variant of the program: what its file name ends in, and its cargo features.
+const VARIANTS: [(&str, &str); 2] = [("", "program"), ("-preallocate", "program,preallocate")];
+
 pub fn build() -> Result<()> {
     let llvm = install_tools()?;
-    for architecture in Architecture::ALL.map(Architecture::gnu) {
-        for_bpf("build", architecture)?.run()?;
+    for (architecture, (suffix, features)) in builds() {
+        for_bpf("build", architecture, features)?.run()?;
         let built = build_dir(architecture).join("bpfel-unknown-none/bpf/bpfprof-bpf");
-        let object = objects().join(format!("{architecture}.bpf.o"));
+        let object = objects().join(format!("{architecture}{suffix}.bpf.o"));
         Command::new(llvm.join("llvm-objcopy"))
             .arg("--strip-debug")
             .arg(built)
@@ -29,13 +32,21 @@ pub fn build() -> Result<()> {
             ensure!(!text.contains(&local), "{} holds the path {local}", object.display());
         }
     }
-    Ok(fs::write(objects().join("source.sha256"), source_digest()?)?)
+    Ok(fs::write(objects().join("source.sha256"), inputs_digest()?)?)
+}
+
+fn builds() -> impl Iterator<Item = (&'static str, (&'static str, &'static str))> {
+    Architecture::ALL
+        .into_iter()
+        .flat_map(|architecture| VARIANTS.map(|variant| (architecture.gnu(), variant)))
 }
 
 pub fn clippy() -> Result<()> {
     install::rustup("component", &["rust-src"])?;
     for architecture in Architecture::ALL.map(Architecture::gnu) {
-        for_bpf("clippy", architecture)?.args(["--quiet", "--", "-D", "warnings"]).run()?;
+        for_bpf("clippy", architecture, "program")?
+            .args(["--quiet", "--", "-D", "warnings"])
+            .run()?;
     }
     Ok(())
 }
@@ -65,24 +76,31 @@ fn install_tools() -> Result<PathBuf> {
     Ok(folder.into())
 }
 
-fn for_bpf(verb: &str, architecture: &str) -> Result<Command> {
-    let mut flags = vec![format!("--cfg=bpf_target_arch=\"{architecture}\"")];
-    flags.push("-Clink-arg=--btf".into());
-    flags.extend(remap_flags()?);
-    let mut command = cargo(verb);
+/// Returns cargo's arguments and rustc's flags, without those that depend on this machine.
+fn build_flags(architecture: &str, features: &str) -> (String, [String; 2]) {
+    (
+        format!(
+            "--package profiler-ebpf --features {features} --profile bpf --target bpfel-unknown-none -Zbuild-std=core"
+        ),
+        [format!("--cfg=bpf_target_arch=\"{architecture}\""), "-Clink-arg=--btf".into()],
+    )
+}
+
+fn for_bpf(verb: &str, architecture: &str, features: &str) -> Result<Command> {
+    let (arguments, flags) = build_flags(architecture, features);
+    let mut command = cargo(&format!("{verb} {arguments} --target-dir"));
     command
-        .args("--package profiler-ebpf --features program --profile bpf".split(' '))
-        .args(["--target", "bpfel-unknown-none", "-Zbuild-std=core", "--target-dir"])
         .arg(build_dir(architecture))
         // The BPF target ships no `core`, and building one is an unstable feature of cargo.
         .env("RUSTC_BOOTSTRAP", "1")
-        .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+        .env("CARGO_ENCODED_RUSTFLAGS", [&flags[..], &remap_flags()?].concat().join("\x1f"));
     Ok(command)
 }
 
-/// Compiler flags that keep this machine's folders out of what is built.
-fn source_digest() -> Result<String> {
-    let mut files = Vec::new();
+/// Returns a hash of all that the objects are built from: the sources, the versions that the lock
+/// file gives to their dependencies, the cargo profiles, the flags and the linker's version.
+fn inputs_digest() -> Result<String> {
+    let mut files = vec![workspace().join("profiler-ebpf/Cargo.toml")];
     let mut folders = vec![workspace().join("profiler-ebpf/src")];
     while let Some(folder) = folders.pop() {
         for entry in fs::read_dir(folder)? {
@@ -95,11 +113,26 @@ fn source_digest() -> Result<String> {
     for file in files {
         digest.update(fs::read(file)?);
     }
+    let tree = "tree --quiet --locked --package profiler-ebpf --target bpfel-unknown-none --edges normal,build --prefix none";
+    for line in cargo(tree).read()?.lines() {
+        // What follows the name and the version may be a local path.
+        line.split(' ').take(2).for_each(|word| digest.update(word));
+    }
+    let manifest: toml::Table = fs::read_to_string(workspace().join("Cargo.toml"))?.parse()?;
+    let mut profiles = ["release", "bpf"].map(|name| manifest["profile"][name].clone());
+    // These overrides are all for packages that only userspace depends on.
+    profiles[0].as_table_mut().context("no release profile")?.remove("package");
+    digest.update(serde_json::to_string(&profiles)?);
+    for (architecture, (_, features)) in builds() {
+        let (arguments, flags) = build_flags(architecture, features);
+        digest.update(arguments + &flags.concat());
+    }
+    digest.update(LINKER_VERSION);
     Ok(format!("{:x}\n", digest.finalize()))
 }
 
 #[test]
-fn the_committed_objects_were_built_from_the_present_source() {
+fn the_committed_objects_were_built_from_the_present_inputs() {
     let built_from = fs::read_to_string(objects().join("source.sha256")).unwrap();
-    assert_eq!(built_from, source_digest().unwrap(), "run `cargo xtask build-ebpf`");
+    assert_eq!(built_from, inputs_digest().unwrap(), "run `cargo xtask build-ebpf`");
 }

@@ -2,12 +2,12 @@
 
 use anyhow::{Result, ensure};
 
-use crate::shell::{Run, as_root, command, on_path, target_dir};
+use crate::shell::{CommandExt, as_root, command, on_path, target_dir};
 
 /// Something that a task needs: a program on `PATH` or an absolute path, and its Debian package.
-pub type Need<'a> = (&'a str, &'a str);
+pub type Requirement<'a> = (&'a str, &'a str);
 
-pub fn packages(needs: &[Need]) -> Result<()> {
+pub fn packages(needs: &[Requirement]) -> Result<()> {
     let missing = needs.iter().filter(|(file, _)| !on_path(file));
     let missing: Vec<&str> = missing.map(|(_, package)| *package).collect();
     if missing.is_empty() {
@@ -29,7 +29,7 @@ pub fn packages(needs: &[Need]) -> Result<()> {
     Ok(())
 }
 
-/// Programs that Debian 12 lacks, in a folder of `target`.
+/// Installs programs that Debian 12 lacks into a folder of `target`.
 pub fn from_conda_forge(name: &str, packages: &[&str], from_pypi: &[&str]) -> Result<()> {
     let (folder, wanted) = (target_dir().join(name), [packages, from_pypi].concat().join(" "));
     let receipt = folder.join("installed");
@@ -51,7 +51,7 @@ pub fn from_conda_forge(name: &str, packages: &[&str], from_pypi: &[&str]) -> Re
     Ok(std::fs::write(receipt, wanted)?)
 }
 
-/// `kind` is `component` or `target`.
+/// Installs missing rustup items. `kind` is `component` or `target`.
 pub fn rustup(kind: &str, names: &[&str]) -> Result<()> {
     let installed = command(&format!("rustup {kind} list --installed")).read()?;
     for name in names {

@@ -7,6 +7,7 @@ mod ebpf;
 mod guest;
 mod install;
 mod shell;
+mod snapshot;
 mod stress;
 mod test;
 
@@ -17,19 +18,21 @@ use clap::Parser;
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
-enum Task {
+enum XtaskCommand {
     /// Build bpfprof and run it with these arguments, through sudo when needed
     #[command(disable_help_flag = true)]
-    Run {
+    CommandExt {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         arguments: Vec<OsString>,
     },
-    /// Install what the tests need, and run the lints and every test
+    /// Install what the tests need, and run the lints and the tests
     Test(test::Args),
     /// Measure bpfprof against its peers on the same load
     Bench(bench::Args),
     /// Check that bpfprof stays right on a host at its worst
     Stress(stress::Args),
+    /// Save the stacks of test programs as snapshots, which replay without root
+    Snapshot(snapshot::Args),
     /// Rebuild the committed BPF objects from their source
     BuildEbpf,
     /// Make a tarball and a .deb of the static binary for each architecture, in target/dist
@@ -37,14 +40,15 @@ enum Task {
 }
 
 fn main() -> anyhow::Result<()> {
-    match Task::parse() {
+    match XtaskCommand::parse() {
         // clap drops a leading `--`, which bpfprof needs to see.
-        Task::Run { .. } => run(std::env::args_os().skip(2).collect()),
-        Task::Test(args) => test::run(&args),
-        Task::Bench(args) => bench::run(&args),
-        Task::Stress(args) => stress::run(&args),
-        Task::BuildEbpf => ebpf::build(),
-        Task::Dist => dist::build().map(|folder| println!("{}", folder.display())),
+        XtaskCommand::CommandExt { .. } => run(std::env::args_os().skip(2).collect()),
+        XtaskCommand::Test(args) => test::run(&args),
+        XtaskCommand::Bench(args) => bench::run(&args),
+        XtaskCommand::Stress(args) => stress::run(&args),
+        XtaskCommand::Snapshot(args) => snapshot::run(&args),
+        XtaskCommand::BuildEbpf => ebpf::build(),
+        XtaskCommand::Dist => dist::build().map(|folder| println!("{}", folder.display())),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Running other programs.
+//! Runs other programs.
 
 use std::ffi::OsStr;
 use std::path::Path;
@@ -11,7 +11,7 @@ pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask is in the workspace")
 }
 
-/// A program and its fixed arguments, split at spaces.
+/// Returns a command for a program and its fixed arguments, which are split at spaces.
 pub fn command(words: &str) -> Command {
     let mut words = words.split_whitespace();
     let mut command = Command::new(words.next().expect("a command has a program"));
@@ -29,7 +29,8 @@ pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
 }
 
-/// `program`, through sudo unless we are root, with the given `NAME=value` variables.
+/// Returns a command that runs `program` as root, through sudo if needed, with the given
+/// `NAME=value` variables.
 pub fn as_root(variables: &[String], program: impl AsRef<OsStr>) -> Command {
     let mut command = command(if is_root() { "env" } else { "sudo env" });
     // sudo resets these, and tests and benchmarks compile programs.
@@ -46,14 +47,14 @@ pub fn on_path(program: &str) -> bool {
         .any(|folder| folder.join(program).is_file())
 }
 
-pub trait Run {
+pub trait CommandExt {
     /// Runs to the end, and fails unless the program succeeds.
     fn run(&mut self) -> Result<()>;
     /// Like `run`, and returns the program's standard output.
     fn read(&mut self) -> Result<String>;
 }
 
-impl Run for Command {
+impl CommandExt for Command {
     fn run(&mut self) -> Result<()> {
         let status = self.status().with_context(|| format!("cannot start {self:?}"))?;
         ensure!(status.success(), "{self:?} ended with {status}");

@@ -1,20 +1,20 @@
-//! The whole check: formatting, lints, unit tests and end-to-end tests.
+//! The two tiers of tests. The default tier is for every change, and `--matrix` runs the slow rest.
 
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bpfprof_tests::recording::BINARY_VARIABLE;
 
-use crate::build::{Architecture, Static};
-use crate::guest::{GUESTS, Guest};
-use crate::install::{self, Need};
-use crate::shell::{Run, as_root, cargo, command, workspace};
+use crate::build::{Architecture, StaticBuild};
+use crate::guest::GUESTS;
+use crate::install::{self, Requirement};
+use crate::shell::{CommandExt, as_root, cargo, command, workspace};
 use crate::{build, dist, ebpf};
 
 /// The tests know what these versions do, so they take them from Debian and not from the caller's path.
 const SYSTEM_PATH: &str = "/usr/lib/jvm/default-java/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
-const HOST_NEEDS: &[Need] = &[
+const HOST_NEEDS: &[Requirement] = &[
     ("/usr/bin/gcc", "gcc"),
     ("/usr/bin/g++", "g++"),
     ("/usr/sbin/runc", "runc"),
@@ -44,7 +44,7 @@ const HOST_NEEDS: &[Need] = &[
     ("/usr/share/doc/libc6-dbg/copyright", "libc6-dbg"),
 ];
 
-const GUEST_NEEDS: &[Need] = &[
+const GUEST_NEEDS: &[Requirement] = &[
     ("qemu-system-x86_64", "qemu-system-x86"),
     ("qemu-system-aarch64", "qemu-system-arm"),
     ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
@@ -56,16 +56,29 @@ const GUEST_NEEDS: &[Need] = &[
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Part {
+    /// rustfmt, clippy, and eslint and tsc on the page's script
     Lints,
+    /// Unit tests and the replay of snapshots, which need no root
     Unit,
+    /// End-to-end tests on this machine
     Host,
+    /// End-to-end tests with the other versions of runtimes
+    Versions,
+    /// End-to-end tests in QEMU guests
     Guests,
+    /// Tests of the tarballs and the .deb files
     Packages,
 }
 
+const DEFAULT_TIER: &[Part] = &[Part::Lints, Part::Unit, Part::Host];
+const MATRIX_TIER: &[Part] = &[Part::Versions, Part::Guests, Part::Packages];
+
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run only these parts
+    /// Run the second tier instead: other runtime versions, guests and packages
+    #[arg(long, conflicts_with_all = ["only", "guest"])]
+    matrix: bool,
+    /// Run only these parts, of either tier
     #[arg(long, value_delimiter = ',')]
     only: Vec<Part>,
     /// Run the end-to-end tests in this guest, and nothing else
@@ -76,76 +89,80 @@ pub struct Args {
 }
 
 impl Args {
-    fn wants(&self, part: Part) -> bool {
-        match self.guest {
-            Some(_) => part == Part::Guests,
-            None => self.only.is_empty() || self.only.contains(&part),
-        }
-    }
-
-    fn guests(&self) -> Result<()> {
-        let filters = if self.guest.is_some() { &self.filters[..] } else { &[] };
-        let named = |guest: &&Guest| self.guest.as_ref().is_none_or(|name| name == guest.name);
-        if self.wants(Part::Guests) {
-            GUESTS.iter().filter(named).try_for_each(|guest| guest.test(filters))
-        } else {
-            Ok(())
+    fn parts(&self) -> &[Part] {
+        match (&self.guest, &self.only[..], self.matrix) {
+            (Some(_), ..) => &[Part::Guests],
+            (None, [], false) => DEFAULT_TIER,
+            (None, [], true) => MATRIX_TIER,
+            (None, only, _) => only,
         }
     }
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let needs = [(Part::Host, HOST_NEEDS), (Part::Guests, GUEST_NEEDS)];
-    install::packages(&Vec::from_iter(
-        needs.iter().filter(|it| args.wants(it.0)).flat_map(|it| it.1).copied(),
-    ))?;
-    if args.wants(Part::Lints) || args.wants(Part::Host) {
-        install::packages(&[("npm", "npm")])?;
-        npm("install --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error")
-            .run()?;
-    }
-    if args.wants(Part::Host) {
-        install::from_conda_forge(
-            "runtimes",
-            &["dotnet-sdk=10", "dotnet-runtime=10", "python=3.12", "pip"],
-            &["pyroscope-io==1.4.0"],
-        )?;
-        install::from_conda_forge("go", &["go-nocgo=1.26"], &[])?;
-    }
-    if args.wants(Part::Lints) {
-        // libFuzzer is C++.
-        install::packages(&[("c++", "g++")])?;
-        install::rustup("component", &["rustfmt", "clippy"])?;
-        cargo("fmt --all --check").run()?;
-        command(
-            "rustfmt --check --edition 2024 tests/programs/mangled.rs tests/programs/varied.rs",
-        )
+    args.parts().iter().try_for_each(|part| match part {
+        Part::Lints => lints(),
+        Part::Unit => cargo("test --quiet --locked --workspace --exclude bpfprof-tests").run(),
+        Part::Host => host(&args.filters),
+        Part::Versions => versions(),
+        Part::Guests => guests(args),
+        Part::Packages => {
+            dist::build()?;
+            on_host()?.args(["--ignored", "packages::"]).run()
+        }
+    })
+}
+
+fn lints() -> Result<()> {
+    // libFuzzer is C++.
+    install::packages(&[("c++", "g++")])?;
+    install::rustup("component", &["rustfmt", "clippy"])?;
+    install_viewer_tools()?;
+    cargo("fmt --all --check").run()?;
+    command("rustfmt --check --edition 2024 tests/programs/mangled.rs tests/programs/varied.rs")
         .current_dir(workspace())
         .run()?;
+    cargo("clippy --quiet --locked --workspace --all-targets -- -D warnings").run()?;
+    cargo("build --quiet --locked --package bpfprof-fuzz").run()?;
+    ebpf::clippy()?;
+    npm("run --silent check").run()
+}
+
+fn host(filters: &[String]) -> Result<()> {
+    install::packages(HOST_NEEDS)?;
+    install_viewer_tools()?;
+    install::from_conda_forge(
+        "runtimes",
+        &["dotnet-sdk=10", "dotnet-runtime=10", "python=3.12", "pip"],
+        &["pyroscope-io==1.4.0"],
+    )?;
+    on_host()?.args(["--skip", "guest::", "--skip", "packages::"]).args(filters).run()
+}
+
+fn versions() -> Result<()> {
+    install::packages(HOST_NEEDS)?;
+    install::from_conda_forge("go", &["go-nocgo=1.26"], &[])?;
+    on_host()?.args(["--ignored", "::matrix_"]).run()
+}
+
+/// Nothing else runs beside a guest, because a busy host pauses its CPUs and spoils its counts.
+fn guests(args: &Args) -> Result<()> {
+    install::packages(GUEST_NEEDS)?;
+    match &args.guest {
+        Some(name) => GUESTS
+            .iter()
+            .filter(|guest| guest.name == name)
+            .try_for_each(|guest| guest.test(&args.filters)),
+        None => {
+            build::statically_for_all()?;
+            GUESTS.iter().try_for_each(|guest| guest.test(&[]))
+        }
     }
-    let boots_all = args.wants(Part::Guests) && args.guest.is_none();
-    if boots_all {
-        build::statically_for_all()?;
-    }
-    // A guest leaves most of a core idle, which is enough for all that only needs the compiler.
-    std::thread::scope(|scope| {
-        let compiling = scope.spawn(|| {
-            if boots_all {
-                // This thread's children inherit its priority.
-                rustix::process::nice(19)?;
-            }
-            with_the_compiler(args)
-        });
-        args.guests().and(compiling.join().expect("a failed step is an error"))
-    })?;
-    if args.wants(Part::Host) {
-        on_host()?.args(["--skip", "guest::", "--skip", "packages::"]).args(&args.filters).run()?;
-    }
-    if args.wants(Part::Packages) {
-        dist::build()?;
-        on_host()?.args(["--ignored", "packages::"]).run()?;
-    }
-    Ok(())
+}
+
+fn install_viewer_tools() -> Result<()> {
+    install::packages(&[("npm", "npm")])?;
+    npm("install --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error").run()
 }
 
 fn npm(words: &str) -> Command {
@@ -154,29 +171,10 @@ fn npm(words: &str) -> Command {
     npm
 }
 
-fn with_the_compiler(args: &Args) -> Result<()> {
-    if args.wants(Part::Lints) {
-        cargo("clippy --quiet --locked --workspace --all-targets -- -D warnings").run()?;
-        cargo("build --quiet --locked --package bpfprof-fuzz").run()?;
-        ebpf::clippy()?;
-        npm("run --silent check").run()?;
-    }
-    if args.wants(Part::Unit) {
-        // Printed in one piece, so that a guest's lines do not run through it.
-        let output = cargo("test --quiet --locked --workspace --exclude bpfprof-tests").output()?;
-        print!(
-            "{}{}",
-            String::from_utf8_lossy(&output.stderr),
-            String::from_utf8_lossy(&output.stdout)
-        );
-        ensure!(output.status.success(), "the unit tests failed");
-    }
-    Ok(())
-}
-
-/// A command that runs the end-to-end tests here, on the binary that is shipped.
+/// Returns a command that runs the end-to-end tests on this machine, with the binary that is
+/// shipped.
 fn on_host() -> Result<Command> {
-    let Static { binary, tests } = build::statically(Architecture::NATIVE)?;
+    let StaticBuild { binary, tests } = build::statically(Architecture::NATIVE)?;
     let variables = [
         format!("{BINARY_VARIABLE}={}", binary.display()),
         format!("PATH={SYSTEM_PATH}:{}", std::env::var("PATH")?),

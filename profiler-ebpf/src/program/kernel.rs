@@ -1,37 +1,21 @@
-//! Safe ways to read kernel memory and to loop, in the forms that the verifier accepts.
+//! Safe wrappers for kernel memory, per-CPU maps and the clock.
 
-use core::ffi::c_void;
-
-use aya_ebpf::helpers::{bpf_loop, bpf_probe_read_kernel, bpf_probe_read_user, generated};
+use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
+use aya_ebpf::helpers::{bpf_probe_read_kernel, generated};
 use aya_ebpf::maps::PerCpuArray;
 
-/// Reads memory now, whatever the compiler thinks is in it.
-#[inline(always)]
-pub fn fresh<T: Copy>(field: &T) -> T {
-    // SAFETY: a reference is valid to read.
-    unsafe { core::ptr::read_volatile(field) }
-}
+/// The flags of the large hash maps that only userspace adds to. Such a map should take memory only
+/// as it fills, but before Linux 6.1 a perf event's program may use only preallocated maps.
+///
+/// An insertion can then fail for lack of memory. Userspace offers a process's mappings or a
+/// cgroup's entry again later, and walks through a table that was left out stay deferred.
+pub const GROWING_MAP: u32 = if cfg!(feature = "preallocate") { 0 } else { BPF_F_NO_PREALLOC };
 
-/// Hides a value's origin, so that the compiler keeps a bounds check that the verifier needs and
-/// makes it on the register that is then used.
-#[inline(always)]
-pub fn opaque(mut value: usize) -> usize {
-    // SAFETY: adds zero to a register.
-    unsafe { core::arch::asm!("{0} += 0", inout(reg) value, options(nomem, nostack)) };
-    value
-}
-
-/// `0..count`, for a loop that is not unrolled. The time to load a program grows with its length.
-#[inline(always)]
-pub fn rolled(count: usize) -> core::ops::Range<usize> {
-    0..opaque(count)
-}
-
-/// A kernel pointer whose type the verifier knows, so that reading a member is a plain load.
+/// A kernel pointer whose BTF type the verifier knows, so that reading a member is a plain load.
 #[derive(Clone, Copy)]
-pub struct Typed(pub *const u8);
+pub struct BtfPtr(pub *const u8);
 
-impl Typed {
+impl BtfPtr {
     #[inline(always)]
     pub fn read<T: Copy>(self, offset: u32) -> T {
         // SAFETY: the verifier checks the offset against the kernel's BTF, and a load that faults
@@ -39,6 +23,7 @@ impl Typed {
         unsafe { self.0.wrapping_add(offset as usize).cast::<T>().read_volatile() }
     }
 
+    /// Reads the pointer at `offset`. Returns `None` if it is null.
     #[inline(always)]
     pub fn follow(self, offset: u32) -> Option<Self> {
         let pointer: *const u8 = self.read(offset);
@@ -46,29 +31,32 @@ impl Typed {
     }
 }
 
-/// A kernel pointer that is only a number to the verifier. Each read calls a helper.
+/// A kernel pointer that the verifier sees as a plain number, so that each read through it calls
+/// `bpf_probe_read_kernel`.
 #[derive(Clone, Copy)]
-pub struct Untyped(pub u64);
+pub struct ProbeReadPtr(pub u64);
 
-impl Untyped {
-    /// Zero if the memory cannot be read.
+impl ProbeReadPtr {
+    /// Returns zero if the memory cannot be read.
     #[inline(always)]
     pub fn read<T: Default>(self, offset: u32) -> T {
         // SAFETY: the helper checks the address, and `T` is only ever an integer.
         unsafe { bpf_probe_read_kernel(self.member(offset).0 as *const T) }.unwrap_or_default()
     }
 
+    /// Reads the pointer at `offset`.
     #[inline(always)]
     pub fn follow(self, offset: u32) -> Self {
         Self(self.read(offset))
     }
 
+    /// The address of the member at `offset`.
     #[inline(always)]
     pub fn member(self, offset: u32) -> Self {
         Self(self.0.wrapping_add(offset.into()))
     }
 
-    /// Copies the string that starts here, leaving the bytes after its terminator as they are.
+    /// Copies the C string at this address. The bytes of `into` after its NUL stay as they are.
     #[inline(always)]
     pub fn read_string<const N: usize>(self, into: &mut [u8; N]) {
         // SAFETY: the helper checks the address and writes at most `N` bytes.
@@ -78,43 +66,18 @@ impl Untyped {
     }
 }
 
-/// This CPU's value in a one-entry map. The kernel never re-enters a program on one CPU, and a sample
-/// keeps out of the maps that a switch of tasks shares with it while `Counters::is_busy`.
+/// Returns this CPU's value in a per-CPU map of one entry.
 #[inline(always)]
 pub fn on_this_cpu<T>(map: &PerCpuArray<T>) -> Option<&'static mut T> {
-    // SAFETY: nothing else uses the value during this run, as said above.
+    // SAFETY: nothing else uses the value during this run. The kernel never re-enters a program on
+    // one CPU, and the CPU probe leaves the maps that it shares with the context switch probe alone
+    // while `CpuCounters::is_busy` is set.
     map.get_ptr_mut(0).map(|value| unsafe { &mut *value })
 }
 
-/// The body of a loop that the verifier checks once, however often it runs.
-pub trait Loop {
-    /// Returns whether to go on.
-    fn round(&mut self) -> bool;
-
-    #[inline(always)]
-    fn repeat(&mut self, at_most: u32)
-    where
-        Self: Sized,
-    {
-        extern "C" fn callback<L: Loop>(_index: u64, state: &mut L) -> u64 {
-            // Older verifiers must see a literal 0 or 1 here.
-            opaque(usize::from(!state.round())) as u64 & 1
-        }
-        // SAFETY: the callback has the signature that the helper calls, and `self` outlives it.
-        unsafe {
-            bpf_loop(at_most, callback::<Self> as *mut c_void, (&raw mut *self).cast(), 0);
-        }
-    }
-}
-
+/// Nanoseconds on `CLOCK_MONOTONIC`.
 #[inline(always)]
 pub fn now() -> u64 {
     // SAFETY: the helper takes no arguments.
     unsafe { generated::bpf_ktime_get_ns() }
-}
-
-#[inline(always)]
-pub fn read_user<T>(address: u64) -> Option<T> {
-    // SAFETY: the helper checks the address, and `T` is only ever integers.
-    unsafe { bpf_probe_read_user(address as *const T) }.ok()
 }

@@ -1,33 +1,32 @@
-//! The BPF program. `sample` runs on each perf event; the tracepoints in `marks` keep its filter
-//! current. Licensed MIT OR GPL-2.0-only: the kernel lends its stack helpers to GPL code alone.
+//! The BPF program. [`probes`] has the entry points that take samples. Each of them asks [`filter`]
+//! whether the task is wanted, fills in a [`record`], has [`stack`] walk the stacks, and sends the
+//! result through [`ring`].
+//!
+//! This folder is licensed MIT OR GPL-2.0-only, because the kernel allows only GPL-compatible
+//! programs to call its stack helpers.
 #![no_std]
 #![no_main]
-#![feature(asm_experimental_arch)]
 
-/// One field of [`CONFIG`]. The volatile read keeps the compiler from folding in the zeros below.
+/// Reads one field of [`CONFIG`]. The read is volatile, so that the compiler does not fold in the
+/// zeros that userspace replaces at load time.
 macro_rules! config {
     ($($field:tt)+) => {
-        $crate::kernel::fresh(&$crate::CONFIG.$($field)+)
+        $crate::verifier::read_once(&$crate::CONFIG.$($field)+)
     };
 }
 
 mod arch;
-mod cgroup;
-mod describe;
-mod interpreters;
-mod interrupts;
+mod filter;
 mod kernel;
-mod marks;
+mod log;
+mod probes;
 mod record;
 mod ring;
-mod rules;
-mod sample;
-mod switches;
+mod stack;
 mod task;
-mod walk;
-mod window;
+mod verifier;
 
-use profiler_ebpf::config::Config;
+use profiler_ebpf::abi::Config;
 
 #[unsafe(no_mangle)]
 // SAFETY: `Config` is `Zeroable`.

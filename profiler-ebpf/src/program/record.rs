@@ -1,70 +1,80 @@
-//! The record of one stack, which a sample and a switch of tasks both fill in and send.
+//! The record of one sample, which every probe that takes samples fills in and sends.
 
 use aya_ebpf::helpers::generated;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
-use profiler_ebpf::config::CgroupIds;
-use profiler_ebpf::unwind::WalkEnd;
-use profiler_ebpf::wire::{Counters, MAX_KERNEL_FRAMES, MAX_USER_FRAMES, SampleHeader, kind};
+use profiler_ebpf::abi::{
+    CgroupIds, CpuCounters, MAX_KERNEL_FRAMES, MAX_USER_FRAMES, SampleHeader, WalkEnd, record_kind,
+};
+use profiler_ebpf::barrier;
 
-use crate::kernel::{Typed, now, on_this_cpu, opaque};
+use crate::kernel::{BtfPtr, now, on_this_cpu};
 use crate::ring;
-use crate::task::{self, Ids};
+use crate::task::{self, TaskIds};
 
 #[map]
-static COUNTERS: PerCpuArray<Counters> = PerCpuArray::with_max_entries(1, 0);
+static COUNTERS: PerCpuArray<CpuCounters> = PerCpuArray::with_max_entries(1, 0);
 
-/// A record is far larger than the 512 bytes of a BPF stack.
+/// A record is built in a map, because it is far larger than the 512 bytes of a BPF stack.
 #[map]
-static RECORD: PerCpuArray<Record> = PerCpuArray::with_max_entries(1, 0);
+static RECORD: PerCpuArray<SampleRecord> = PerCpuArray::with_max_entries(1, 0);
 
 #[repr(C)]
-pub struct Record {
+pub struct SampleRecord {
     pub header: SampleHeader,
     pub frames: [u64; MAX_KERNEL_FRAMES + MAX_USER_FRAMES],
 }
 
-impl Record {
+impl SampleRecord {
     #[inline(always)]
     pub fn frame_count(&self) -> usize {
         usize::from(self.header.kernel_frames) + usize::from(self.header.user_frames)
     }
 
-    /// Has the kernel walk one half into the frames from `first` on, and returns how many it found.
+    /// Has `bpf_get_stack` write the kernel stack or the user stack to the frames from index `first`
+    /// on. Returns how many frames it found.
     #[inline(always)]
-    pub fn walk_in_kernel(&mut self, event: Typed, first: usize, flags: u32) -> u16 {
-        let first = opaque(first);
+    pub fn get_stack(&mut self, context: BtfPtr, first: usize, flags: u32) -> u16 {
+        let first = barrier(first);
         if first > MAX_KERNEL_FRAMES {
             return 0;
         }
         let into = self.frames.as_mut_ptr().wrapping_add(first).cast();
         let room = MAX_KERNEL_FRAMES as u32 * 8;
         // SAFETY: `room` bytes from `first` are within the frames.
-        let bytes = unsafe { generated::bpf_get_stack(event.0 as _, into, room, flags.into()) };
+        let bytes = unsafe { generated::bpf_get_stack(context.0 as _, into, room, flags.into()) };
         (bytes.max(0) as u64 / 8) as u16
     }
 }
 
 #[inline(always)]
-pub fn counters() -> Option<&'static mut Counters> {
+pub fn counters() -> Option<&'static mut CpuCounters> {
     on_this_cpu(&COUNTERS)
 }
 
-/// This CPU's record, with who the task is.
+/// Returns this CPU's record, with the time and the task's ids, names and cgroups filled in.
 #[inline(always)]
-pub fn begin(task: Typed, ids: Ids, cgroups: &CgroupIds, time: u64) -> Option<&'static mut Record> {
+pub fn begin(
+    task: BtfPtr,
+    ids: TaskIds,
+    cgroups: &CgroupIds,
+    time: u64,
+) -> Option<&'static mut SampleRecord> {
     let record = on_this_cpu(&RECORD)?;
     let header = &mut record.header;
-    (header.kind, header.time) = (kind::SAMPLE, time);
+    (header.kind, header.time) = (record_kind::SAMPLE, time);
+    (header.flags, header.softirq, header.exact_address) = (0, 0, 0);
     (header.pid, header.tid, header.cgroups) = (ids.pid, ids.tid, *cgroups);
     task::copy_name(task, &mut header.thread_name);
-    task::copy_name(task.follow(config!(layout.task_group_leader))?, &mut header.process_name);
+    task::copy_name(task.follow(config!(offsets.task_group_leader))?, &mut header.process_name);
     Some(record)
 }
 
+/// Sends the record and counts it. A deferred sample wakes userspace, so that the missing tables
+/// arrive soon.
 #[inline(always)]
-pub fn send(record: &Record, counters: &mut Counters) {
-    let deferred = record.header.walk_end == WalkEnd::Deferred as u8;
+pub fn send(record: &SampleRecord, counters: &mut CpuCounters) {
+    let deferred = record.header.walk_end == WalkEnd::Deferred.to_byte();
     counters.deferred += u64::from(deferred);
     if ring::send(record, size_of::<SampleHeader>() + record.frame_count() * 8, deferred) {
         counters.sent += 1;

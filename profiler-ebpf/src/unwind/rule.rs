@@ -1,40 +1,53 @@
+//! The compact unwind rule into which userspace compiles DWARF CFI and Go's tables.
+
 use bytemuck::{Pod, Zeroable};
 
-/// How to find the caller from one instruction on. The CFA is the caller's stack pointer.
+/// How to find the caller's registers, for a range of instructions. The CFA (canonical frame
+/// address) is the caller's stack pointer.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Rule {
-    /// In a table, the offset within its page at which the rule begins.
+    /// In a table, the offset within the page of the first instruction that the rule applies to.
     pub start: u16,
-    /// One of [`base`].
+    /// One of the constants in [`base`].
     pub base: u8,
-    /// What that says it is.
+    /// A parameter whose meaning depends on `base`.
     pub operand: u8,
+    /// The offset of the CFA from the base.
     pub cfa: i32,
-    /// Where the frame pointer is saved, from the CFA; 0 if it is unchanged.
+    /// The offset from the CFA at which the frame pointer is saved, or 0 if it is unchanged.
     pub fp: i32,
-    /// The same for [`super::Registers::extra`]. x86-64's return address is just below the CFA.
+    /// The offset from the CFA at which [`super::Registers::extra`] is saved, or 0 if it is
+    /// unchanged. The return address needs no offset on x86-64, where it is just below the CFA.
     pub extra: i32,
 }
 
 impl Rule {
-    /// For code that has no table, by one of [`crate::tables::generated`].
-    pub const fn of_generated(kind: u64) -> Self {
-        Self { operand: kind as u8, ..Self::plain(base::GUESS) }
+    /// A rule with no operand and no offsets.
+    pub const fn from_base(base: u8) -> Self {
+        Self { start: 0, base, operand: 0, cfa: 0, fp: 0, extra: 0 }
     }
 
-    /// On x86-64, a guess for a sampled instruction is wrong while the frame is being made or has
-    /// been left. `code` is the byte before the instruction and its first three.
+    /// The rule for code that a JIT compiler made. `kind` is one of [`crate::abi::jit_code`].
+    pub const fn for_jit_code(kind: u64) -> Self {
+        Self { operand: kind as u8, ..Self::from_base(base::FP_FALLBACK) }
+    }
+
+    /// Corrects the frame-pointer fallback for an x86-64 sample that landed in a prologue or an
+    /// epilogue, where the frame pointer is the caller's. `code` is the byte before the sampled
+    /// instruction, and then the instruction's first three bytes.
     #[inline(always)]
-    pub fn with_frame_edges(self, code: [u8; 4]) -> Self {
-        let just_called = Self { cfa: 8, ..Self::plain(base::SP) };
+    pub fn adjusted_for_prologue(self, code: [u8; 4]) -> Self {
+        let just_called = Self { cfa: 8, ..Self::from_base(base::SP) };
         match code {
-            // Before `push %rbp; mov %rsp, %rbp`, between the two, and at `ret`.
+            // The sample is at the push of `push %rbp; mov %rsp, %rbp`, or at a `ret`.
             [_, 0x55, 0x48, 0x89 | 0x8b] | [_, 0xc3, ..] => just_called,
+            // The sample is between that push and that move.
             [0x55, 0x48, 0x89, 0xe5] | [0x55, 0x48, 0x8b, 0xec] => {
                 Self { cfa: 16, fp: -16, ..just_called }
             }
-            // Erlang loops by tail calls: a jump or a count after `leave`, and a function's first jump.
+            // Erlang loops by tail calls, so it is often sampled without a frame: at the jump or the
+            // reduction count that follows `leave`, or at the jump that starts a function.
             [0xc9, 0xe9 | 0xeb, ..] | [0xc9, 0x41, 0xff, 0xce] | [_, 0xeb, 0x06, 0x90]
                 if self.operand != 0 =>
             {
@@ -43,43 +56,44 @@ impl Rule {
             _ => self,
         }
     }
-
-    pub const fn plain(base: u8) -> Self {
-        Self { start: 0, base, operand: 0, cfa: 0, fp: 0, extra: 0 }
-    }
 }
 
-/// What a [`Rule`] counts from.
+/// The kinds of [`Rule`]. Most of them name the register from which the CFA is computed.
 pub mod base {
-    /// No table covers the instruction, so hope that the frame pointer is one. With an
-    /// `operand`, it may lead to another stack.
-    pub const GUESS: u8 = 0;
+    /// No table covers the instruction, so the walk assumes that the code keeps a frame pointer. A
+    /// nonzero `operand` allows that pointer to lead to another stack.
+    pub const FP_FALLBACK: u8 = 0;
     pub const SP: u8 = 1;
     pub const FP: u8 = 2;
     pub const RBX: u8 = 3;
-    /// The CFA counts from register `operand`, which only the innermost frame has.
+    /// The CFA is an offset from register `operand`, which is known only in the innermost frame.
     pub const REGISTER: u8 = 4;
-    /// As `SP`, with the return address in register `operand`: `vfork` keeps it there.
+    /// Like `SP`, but the return address is in register `operand`, where `vfork` keeps it.
     pub const RETURN_IN_REGISTER: u8 = 5;
-    /// A realigned frame: the CFA is stored at `cfa` from the frame pointer, which is saved at `fp`
-    /// from itself.
+    /// The function has realigned its stack. The CFA is stored at offset `cfa` from the frame
+    /// pointer, and the caller's frame pointer at offset `fp` from it.
     pub const STORED_BY_FP: u8 = 6;
-    /// The CFA, less `operand`, is stored at `cfa` from the stack pointer.
+    /// The CFA, minus `operand`, is stored at offset `cfa` from the stack pointer.
     pub const STORED_BY_SP: u8 = 7;
-    /// An x86-64 PLT entry, which has pushed a word from its byte `operand` on.
+    /// The code is a 16-byte x86-64 PLT entry, which has pushed a word from its byte `operand` on.
     pub const PLT: u8 = 8;
-    /// The kernel's frame under a signal handler.
+    /// The frame is the one that the kernel pushes before it runs a signal handler.
     pub const SIGNAL: u8 = 9;
-    /// As `SP`. Go saves the frame pointer at a fixed place, but does not say from when on.
+    /// Like `SP`, for Go. Go saves the frame pointer at a fixed place, but its tables do not say
+    /// from which instruction on.
     pub const GO: u8 = 10;
-    /// Go has switched stacks, and the frame pointer leads back to the other one.
+    /// Go has switched stacks, and the frame pointer leads back to the previous one.
     pub const GO_SWITCH: u8 = 11;
-    /// The same without a frame of its own, so that its caller's address is lost.
+    /// Go has switched stacks in a function that has no frame, so its return address is lost.
     pub const GO_BARE_SWITCH: u8 = 12;
+    /// The frame is the outermost.
     pub const ROOT: u8 = 13;
-    /// The table says something that these cannot.
-    pub const UNKNOWN: u8 = 14;
-    /// Just after the system call that makes a thread. Register `operand` has its result, which is
-    /// 0 in the new thread, where this frame is the root. In the parent, the rule is as `SP`.
+    /// The unwind table has a rule that no other kind here can express.
+    pub const UNSUPPORTED: u8 = 14;
+    /// The instruction follows the system call that creates a thread, whose result is in register
+    /// `operand`. In the new thread the result is 0 and the frame is the outermost. In the parent
+    /// the rule is like `SP`.
     pub const CLONE: u8 = 15;
+    /// The address is in no executable mapping. No table holds this rule: a lookup gives it.
+    pub const UNMAPPED: u8 = 16;
 }

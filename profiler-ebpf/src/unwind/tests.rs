@@ -1,27 +1,36 @@
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::*;
+use super::native::step;
+use super::{Isa, Memory, Registers, Rule, SampledRegisters, base};
+use crate::abi::UnwindError::{self, *};
+use crate::abi::jit_code::{ON_OWN_STACK, PLAIN};
 
-const BASE: u64 = 0x7000;
+/// The address of the first word of a `Vec` that stands for memory.
+pub const BASE: u64 = 0x7000;
 
-impl Thread for Vec<u64> {
-    fn register(&mut self, index: u8) -> Option<u64> {
-        Some(BASE + 8 * u64::from(index))
-    }
-
-    fn word(&mut self, address: u64) -> Option<u64> {
-        self.get(usize::try_from(address.checked_sub(BASE)? / 8).ok()?).copied()
+impl Memory for Vec<u64> {
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
+        let bytes: &[u8] = bytemuck::cast_slice(self);
+        into.copy_from_slice(bytes.get(address.checked_sub(BASE)? as usize..)?.get(..into.len())?);
+        Some(())
     }
 }
 
-fn walk(isa: Isa, fp: u64, mut stack: Vec<u64>) -> (Vec<u64>, WalkEnd) {
+impl SampledRegisters for Vec<u64> {
+    fn register(&mut self, index: u8) -> Option<u64> {
+        Some(BASE + 8 * u64::from(index))
+    }
+}
+
+/// Walks by frame pointers, and returns the callers and the reason for stopping.
+fn walk(isa: Isa, fp: u64, mut stack: Vec<u64>) -> (Vec<u64>, UnwindError) {
     let mut registers = Registers { pc: 1, sp: BASE, fp, ..Registers::default() };
     let mut callers = Vec::new();
     loop {
-        match step(isa, &Rule::default(), &registers, &mut stack) {
-            Ok(caller) => registers = caller,
-            Err(end) => return (callers, end),
+        match step(isa, &Rule::from_base(base::FP_FALLBACK), &registers, &mut stack) {
+            Ok(caller) => registers = caller.expect("only a table marks the outermost frame"),
+            Err(error) => return (callers, error),
         }
         callers.push(registers.pc);
     }
@@ -30,13 +39,13 @@ fn walk(isa: Isa, fp: u64, mut stack: Vec<u64>) -> (Vec<u64>, WalkEnd) {
 #[test]
 fn a_chain_is_followed_to_its_zero() {
     let stack = vec![BASE + 24, 0xa, 7, 0, 0xb];
-    assert_eq!(walk(Isa::X86_64, BASE, stack), (vec![0xa, 0xb], WalkEnd::ZeroFramePointer));
+    assert_eq!(walk(Isa::X86_64, BASE, stack), (vec![0xa, 0xb], ZeroFramePointer));
 }
 
 #[test]
 fn a_32_bit_chain_has_narrow_records() {
     let stack = vec![(BASE + 12) << 32, 0xa, 0xb];
-    assert_eq!(walk(Isa::X86, BASE + 4, stack), (vec![0xa, 0xb], WalkEnd::ZeroFramePointer));
+    assert_eq!(walk(Isa::X86, BASE + 4, stack), (vec![0xa, 0xb], ZeroFramePointer));
 }
 
 #[test]
@@ -47,8 +56,14 @@ fn a_signature_is_not_part_of_a_return_address() {
 
 #[test]
 fn what_cannot_be_a_frame_is_not_read_as_one() {
-    for fp in [1, BASE - 16, BASE + 4, BASE + 64, u64::MAX - 7] {
-        assert_eq!(walk(Isa::X86_64, fp, vec![0, 0xa, 0]), (vec![], WalkEnd::Lost), "{fp:#x}");
+    for (fp, error) in [
+        (1, NoRule),
+        (BASE - 16, NoRule),
+        (BASE + 4, NoRule),
+        (BASE + 64, UnreadableStack),
+        (u64::MAX - 7, NoRule),
+    ] {
+        assert_eq!(walk(Isa::X86_64, fp, vec![0, 0xa, 0]), (vec![], error), "{fp:#x}");
     }
 }
 
@@ -74,11 +89,13 @@ fn rule(base: u8, operand: u8, [cfa, fp, extra]: [i32; 3]) -> Rule {
     Rule { start: 0, base, operand, cfa, fp, extra }
 }
 
-/// The caller's pc, sp and fp, on a stack whose word N is 0x100 + N, but for word 1.
-fn caller(isa: Isa, rule: Rule, callee: Registers) -> Result<[u64; 3], WalkEnd> {
+/// Returns the caller's pc, sp and fp. Word N of the stack is 0x100 + N, except that word 1 is an
+/// address in the stack.
+fn caller(isa: Isa, rule: Rule, callee: Registers) -> Result<Option<[u64; 3]>, UnwindError> {
     let mut stack = Vec::from_iter(0x100..0x180);
     stack[1] = BASE + 64;
-    step(isa, &rule, &callee, &mut stack).map(|it| [it.pc, it.sp, it.fp])
+    let caller = step(isa, &rule, &callee, &mut stack)?;
+    Ok(caller.map(|caller| [caller.pc, caller.sp, caller.fp]))
 }
 
 #[test]
@@ -97,24 +114,40 @@ fn each_kind_of_x86_64_rule_finds_the_caller() {
         (rule(base::PLT, 11, [8, 0, 0]), [BASE + 64, BASE + 16, same]),
         (rule(base::GO, 0, [32, 0, 0]), [0x103, BASE + 32, 0x102]),
         (rule(base::GO, 0, [40, 0, 0]), [0x104, BASE + 40, same]),
-        (Rule::plain(base::SIGNAL), [0x115, 0x114, 0x10f]),
+        (Rule::from_base(base::SIGNAL), [0x115, 0x114, 0x10f]),
     ] {
-        assert_eq!(caller(Isa::X86_64, rule, SAMPLED), Ok(expected), "{rule:?}");
+        assert_eq!(caller(Isa::X86_64, rule, SAMPLED), Ok(Some(expected)), "{rule:?}");
     }
+    assert_eq!(caller(Isa::X86_64, Rule::from_base(base::ROOT), SAMPLED), Ok(None));
+}
+
+#[test]
+fn each_way_that_a_step_fails_has_its_own_error() {
     let outer = Registers { flags: 0, ..SAMPLED };
-    assert_eq!(caller(Isa::X86_64, rule(base::REGISTER, 5, [8, 0, 0]), outer), Err(WalkEnd::Lost));
-    assert_eq!(caller(Isa::X86_64, Rule::plain(base::ROOT), outer), Err(WalkEnd::Root));
+    for (rule, error) in [
+        (Rule::from_base(base::UNSUPPORTED), UnsupportedRule),
+        (Rule::from_base(u8::MAX), UnsupportedRule),
+        (Rule::from_base(base::UNMAPPED), OutsideMappings),
+        (rule(base::REGISTER, 5, [8, 0, 0]), UnknownRegister),
+        (rule(base::CLONE, 5, [8, 0, 0]), UnknownRegister),
+        (rule(base::SP, 0, [-8, 0, 0]), NoProgress),
+        (rule(base::SP, 0, [12, 0, 0]), MisalignedFrame),
+        (rule(base::SP, 0, [1 << 20, 0, 0]), UnreadableStack),
+    ] {
+        assert_eq!(caller(Isa::X86_64, rule, outer), Err(error), "{rule:?}");
+    }
+    assert_eq!(walk(Isa::X86_64, BASE, vec![BASE + 16, 0]), (vec![], ZeroReturnAddress));
 }
 
 #[test]
 fn on_arm64_only_an_interrupted_frame_has_its_caller_in_the_link_register() {
-    let (leaf, outer) = (Rule::plain(base::SP), Registers { flags: 0, ..SAMPLED });
-    assert_eq!(caller(Isa::Arm64, leaf, SAMPLED), Ok([SAMPLED.extra, BASE, SAMPLED.fp]));
-    assert_eq!(caller(Isa::Arm64, leaf, outer), Err(WalkEnd::Lost));
-    let after_guess = Registers { flags: Registers::SP_UNKNOWN, ..SAMPLED };
+    let (leaf, outer) = (Rule::from_base(base::SP), Registers { flags: 0, ..SAMPLED });
+    assert_eq!(caller(Isa::Arm64, leaf, SAMPLED), Ok(Some([SAMPLED.extra, BASE, SAMPLED.fp])));
+    assert_eq!(caller(Isa::Arm64, leaf, outer), Err(UnknownRegister));
+    let after_fallback = Registers { flags: Registers::SP_UNKNOWN, ..SAMPLED };
     assert_eq!(
-        caller(Isa::Arm64, rule(base::SP, 0, [48, -48, -40]), after_guess),
-        Ok([0x103, BASE + 64, 0x102])
+        caller(Isa::Arm64, rule(base::SP, 0, [48, -48, -40]), after_fallback),
+        Ok(Some([0x103, BASE + 64, 0x102]))
     );
 }
 
@@ -124,14 +157,13 @@ proptest! {
     #[test]
     fn no_table_rule_steps_down_the_stack(base in 1..9u8, operand: u8, offsets: [i32; 3], arm: bool) {
         let found = caller(if arm { Isa::Arm64 } else { Isa::X86_64 }, rule(base, operand, offsets), SAMPLED);
-        prop_assert!(found.is_err() || found.is_ok_and(|[_, sp, _]| sp >= BASE));
+        prop_assert!(found.is_err() || matches!(found, Ok(Some([_, sp, _])) if sp >= BASE));
     }
 }
 
 #[test]
-fn generated_code_has_no_frame_at_its_edges() {
-    use crate::tables::generated::{ON_OWN_STACK, PLAIN};
-    let cfa = |kind, code| Rule::of_generated(kind).with_frame_edges(code).cfa;
+fn jit_code_has_no_frame_in_its_prologue_and_epilogue() {
+    let cfa = |kind, code| Rule::for_jit_code(kind).adjusted_for_prologue(code).cfa;
     let (push, between, body) =
         ([0, 0x55, 0x48, 0x89], [0x55, 0x48, 0x89, 0xe5], [0xe5, 0x48, 0x89, 0xc3]);
     assert_eq!([push, between, body].map(|code| cfa(PLAIN, code)), [8, 16, 0]);

@@ -4,29 +4,30 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use bpfprof_linux::jit::open_jitdump;
+use bpfprof_linux::symbols::open_code;
 use bpfprof_profile::text::count;
 use bpfprof_profile::{Id, Location, Module, ModuleKind, Profile, RuntimeHint};
 use object::Architecture;
 
-use super::disassemble::{self, Flow, Instruction, Isa, Target};
-use super::tally::Tally;
-use super::{Part, Row};
-use crate::jit::stored::Dump;
-use crate::symbols::open_code;
+use super::disassemble::{self, BranchTarget, Flow, Instruction, InstructionSet};
+use super::tally::LocationWeights;
+use super::{CodePart, InstructionRow};
 
 const MAX_FUNCTION_BYTES: usize = 1 << 20;
 
-type Sampled<'a> = Vec<(&'a Location, Tally)>;
+type SampledPart<'a> = Vec<(&'a Location, LocationWeights)>;
 
-/// Fails only if the function's code is in none of its modules.
+/// Disassembles each part of the function that has samples. Fails only if its code is found in none
+/// of its modules.
 pub fn parts(
     profile: &Profile,
-    tallies: Vec<(Id<Location>, Tally)>,
+    tallies: Vec<(Id<Location>, LocationWeights)>,
     debug_dirs: &[PathBuf],
     hints: &[RuntimeHint],
     notes: &mut Vec<String>,
-) -> Result<Vec<Part>> {
-    let mut by_module = BTreeMap::<_, Sampled>::new();
+) -> Result<Vec<CodePart>> {
+    let mut by_module = BTreeMap::<_, SampledPart>::new();
     for (id, tally) in tallies {
         let location = &profile.locations[id];
         by_module.entry(location.module.map(Id::index)).or_default().push((location, tally));
@@ -70,21 +71,21 @@ pub fn parts(
 }
 
 fn rows(
-    isa: Isa,
+    isa: InstructionSet,
     code: &[u8],
     start: u64,
-    mut row: impl FnMut(Row, Option<Target>) -> Row,
-) -> Result<Vec<Row>> {
+    mut row: impl FnMut(InstructionRow, Option<BranchTarget>) -> InstructionRow,
+) -> Result<Vec<InstructionRow>> {
     ensure!(
         code.len() <= MAX_FUNCTION_BYTES,
         "it has {} bytes of code, and the limit is 1 MiB",
         count(code.len() as u64)
     );
-    // Go counts its padding as part of a function.
-    let padding = if isa == Isa::Arm64 {
+    // Go counts the padding after a function as part of the function.
+    let padding = if isa == InstructionSet::Arm64 {
         0
     } else {
-        code.iter().rev().take_while(|it| **it == 0xcc).count().saturating_sub(1)
+        code.iter().rev().take_while(|byte| **byte == 0xcc).count().saturating_sub(1)
     };
     let code = &code[..code.len() - padding];
     let bare = |instruction: Instruction| {
@@ -94,14 +95,14 @@ fn rows(
             Flow::Call(target) => Some(target),
             _ if is_inside => None,
             Flow::Jump(target) => Some(target),
-            _ => instruction.target().map(Target::Direct),
+            _ => instruction.target().map(BranchTarget::Direct),
         };
         row(
-            Row {
+            InstructionRow {
                 instruction,
                 frames: Vec::new(),
                 target: None,
-                tally: Tally::default(),
+                tally: LocationWeights::default(),
                 only_follows: false,
             },
             target,
@@ -119,27 +120,27 @@ fn full_name<'a>(profile: &'a Profile, location: &Location) -> &'a str {
 fn in_file(
     profile: &Profile,
     module: &Module,
-    sampled: Sampled,
+    sampled: SampledPart,
     debug_dirs: &[PathBuf],
     notes: &mut Vec<String>,
-) -> Result<Vec<Part>> {
+) -> Result<Vec<CodePart>> {
     let mut code = open_code(module, debug_dirs)?;
     let isa = match code.architecture() {
-        Some(Architecture::X86_64) => Isa::X86 { bits: 64 },
-        Some(Architecture::I386) => Isa::X86 { bits: 32 },
-        Some(Architecture::Aarch64) => Isa::Arm64,
+        Some(Architecture::X86_64) => InstructionSet::X86 { bits: 64 },
+        Some(Architecture::I386) => InstructionSet::X86 { bits: 32 },
+        Some(Architecture::Aarch64) => InstructionSet::Arm64,
         _ => bail!("{} is not x86 or arm64 code", module.path),
     };
     if module.build_id.is_empty() {
         let own = profile
             .locations
             .iter()
-            .filter(|it| it.module.is_some_and(|id| profile.modules[id] == *module));
-        for location in own.filter(|it| !it.lines.is_empty()) {
+            .filter(|location| location.module.is_some_and(|id| profile.modules[id] == *module));
+        for location in own.filter(|location| !location.lines.is_empty()) {
             let frames =
                 code.address_of(location.offset).map(|at| code.frames(at)).unwrap_or_default();
             ensure!(
-                frames.last().is_some_and(|it| it.full_name == full_name(profile, location))
+                frames.last().is_some_and(|frame| frame.full_name == full_name(profile, location))
                     && frames[0].line == location.lines[0].number,
                 "{} has no build id, and its functions are not where the sampled ones were\n  give --debug-dir a folder that holds the build that ran",
                 module.path
@@ -157,13 +158,13 @@ fn in_file(
         if let std::collections::btree_map::Entry::Vacant(part) = parts.entry(start) {
             let rows = rows(isa, &Vec::from(bytes), start, |row, target| {
                 let target = match target {
-                    Some(Target::Direct(to)) => code.frames(to).pop().map(|frame| frame.name),
-                    Some(Target::Slot(slot)) => code.name_in_slot(slot),
+                    Some(BranchTarget::Direct(to)) => code.frames(to).pop().map(|frame| frame.name),
+                    Some(BranchTarget::Slot(slot)) => code.name_in_slot(slot),
                     _ => None,
                 };
-                Row { frames: code.frames(row.instruction.address), target, ..row }
+                InstructionRow { frames: code.frames(row.instruction.address), target, ..row }
             })?;
-            part.insert(Part { title: module.path.clone(), rows });
+            part.insert(CodePart { title: module.path.clone(), rows });
         }
         parts.entry(start).and_modify(|part| part.add(address, tally));
     }
@@ -173,10 +174,10 @@ fn in_file(
 fn generated(
     profile: &Profile,
     module: &Module,
-    sampled: Sampled,
+    sampled: SampledPart,
     debug_dirs: &[PathBuf],
     hints: &[RuntimeHint],
-) -> Result<Vec<Part>> {
+) -> Result<Vec<CodePart>> {
     let is_trampoline = |name: &str| {
         hints.iter().any(|hint| matches!(hint, RuntimeHint::InterpreterTrampolines { prefix } if name.starts_with(prefix)))
     };
@@ -185,23 +186,23 @@ fn generated(
         "it is interpreted, so it has no machine code\n  annotate the interpreter's own functions"
     );
     let isa = if profile.recording.architecture == "aarch64" {
-        Isa::Arm64
+        InstructionSet::Arm64
     } else {
-        Isa::X86 { bits: 64 }
+        InstructionSet::X86 { bits: 64 }
     };
-    let dump = Dump::open(module, debug_dirs);
+    let dump = open_jitdump(module, debug_dirs);
     let name_at = |address: u64| {
         let kept = || {
             module
                 .listings
                 .iter()
-                .find(|it| address.wrapping_sub(it.address) < it.code.len() as u64)
+                .find(|listing| address.wrapping_sub(listing.address) < listing.code.len() as u64)
         };
         let function = || {
             profile
                 .functions
                 .iter()
-                .find(|it| kept().is_some_and(|kept| kept.full_name == it.full_name))
+                .find(|listing| kept().is_some_and(|kept| kept.full_name == listing.full_name))
         };
         dump.as_ref()
             .and_then(|dump| dump.name_at(address))
@@ -210,21 +211,21 @@ fn generated(
     let mut parts = BTreeMap::new();
     for (location, tally) in sampled {
         let name = full_name(profile, location);
-        let kept = module.listings.iter().filter(|it| it.full_name == name).cloned();
+        let kept = module.listings.iter().filter(|listing| listing.full_name == name).cloned();
         let mut listings = kept.chain(dump.iter().flat_map(|dump| dump.listings(name)));
-        let Some(listing) =
-            listings.find(|it| location.offset.wrapping_sub(it.address) < it.code.len() as u64)
-        else {
+        let Some(listing) = listings.find(|listing| {
+            location.offset.wrapping_sub(listing.address) < listing.code.len() as u64
+        }) else {
             continue;
         };
         if let std::collections::btree_map::Entry::Vacant(part) =
             parts.entry((listing.address, name))
         {
             let rows = rows(isa, &listing.code, listing.address, |row, target| match target {
-                Some(Target::Direct(to)) => Row { target: name_at(to), ..row },
+                Some(BranchTarget::Direct(to)) => InstructionRow { target: name_at(to), ..row },
                 _ => row,
             })?;
-            part.insert(Part { title: name.into(), rows });
+            part.insert(CodePart { title: name.into(), rows });
         }
         parts.entry((listing.address, name)).and_modify(|part| part.add(location.offset, tally));
     }

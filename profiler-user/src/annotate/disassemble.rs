@@ -1,19 +1,19 @@
-//! Machine code as text, and where each instruction leads.
+//! Disassembles machine code, and finds where each instruction passes control to.
 
 use iced_x86::{FlowControl, Formatter, Mnemonic};
 use yaxpeax_arch::{Decoder, U8Reader};
 use yaxpeax_arm::armv8::a64::InstDecoder;
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Isa {
+pub enum InstructionSet {
     X86 { bits: u32 },
     Arm64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Target {
+pub enum BranchTarget {
     Direct(u64),
-    /// Through the pointer at this address.
+    /// The target is the pointer that is stored at this address.
     Slot(u64),
     Computed,
 }
@@ -21,9 +21,9 @@ pub enum Target {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Flow {
     Next,
-    Call(Target),
-    Jump(Target),
-    /// A jump that may not be taken.
+    Call(BranchTarget),
+    Jump(BranchTarget),
+    /// A conditional jump.
     Branch(u64),
     Return,
     SystemCall,
@@ -39,18 +39,18 @@ pub struct Instruction {
 impl Instruction {
     pub fn target(&self) -> Option<u64> {
         match self.flow {
-            Flow::Call(Target::Direct(to)) | Flow::Jump(Target::Direct(to)) | Flow::Branch(to) => {
-                Some(to)
-            }
+            Flow::Call(BranchTarget::Direct(to))
+            | Flow::Jump(BranchTarget::Direct(to))
+            | Flow::Branch(to) => Some(to),
             _ => None,
         }
     }
 }
 
-pub fn all(isa: Isa, code: &[u8], address: u64) -> Vec<Instruction> {
+pub fn all(isa: InstructionSet, code: &[u8], address: u64) -> Vec<Instruction> {
     match isa {
-        Isa::X86 { bits } => x86(bits, code, address),
-        Isa::Arm64 => (0..)
+        InstructionSet::X86 { bits } => x86(bits, code, address),
+        InstructionSet::Arm64 => (0..)
             .zip(code.as_chunks().0)
             .map(|(index, word)| arm64(*word, address.wrapping_add(4 * index)))
             .collect(),
@@ -62,31 +62,33 @@ fn x86(bits: u32, code: &[u8], address: u64) -> Vec<Instruction> {
     let options = formatter.options_mut();
     options.set_uppercase_hex(false);
     options.set_branch_leading_zeros(false);
-    let convert = |it: iced_x86::Instruction| {
-        let indirect = if it.is_ip_rel_memory_operand() {
-            Target::Slot(it.ip_rel_memory_address())
+    let convert = |decoded: iced_x86::Instruction| {
+        let indirect = if decoded.is_ip_rel_memory_operand() {
+            BranchTarget::Slot(decoded.ip_rel_memory_address())
         } else {
-            Target::Computed
+            BranchTarget::Computed
         };
-        let flow = match it.flow_control() {
+        let flow = match decoded.flow_control() {
             _ if matches!(
-                it.mnemonic(),
+                decoded.mnemonic(),
                 Mnemonic::Syscall | Mnemonic::Sysenter | Mnemonic::Int
             ) =>
             {
                 Flow::SystemCall
             }
-            FlowControl::Call => Flow::Call(Target::Direct(it.near_branch_target())),
+            FlowControl::Call => Flow::Call(BranchTarget::Direct(decoded.near_branch_target())),
             FlowControl::IndirectCall => Flow::Call(indirect),
-            FlowControl::UnconditionalBranch => Flow::Jump(Target::Direct(it.near_branch_target())),
+            FlowControl::UnconditionalBranch => {
+                Flow::Jump(BranchTarget::Direct(decoded.near_branch_target()))
+            }
             FlowControl::IndirectBranch => Flow::Jump(indirect),
-            FlowControl::ConditionalBranch => Flow::Branch(it.near_branch_target()),
+            FlowControl::ConditionalBranch => Flow::Branch(decoded.near_branch_target()),
             FlowControl::Return => Flow::Return,
             _ => Flow::Next,
         };
         let mut text = String::new();
-        formatter.format(&it, &mut text);
-        Instruction { address: it.ip(), text, flow }
+        formatter.format(&decoded, &mut text);
+        Instruction { address: decoded.ip(), text, flow }
     };
     iced_x86::Decoder::with_ip(bits, code, address, iced_x86::DecoderOptions::NONE)
         .into_iter()
@@ -96,25 +98,27 @@ fn x86(bits: u32, code: &[u8], address: u64) -> Vec<Instruction> {
 
 fn arm64(bytes: [u8; 4], address: u64) -> Instruction {
     let word = u32::from_le_bytes(bytes);
-    // A signed count of instructions, in `width` bits from bit `low`.
+    // A branch's distance is a signed count of instructions, in `width` bits that start at bit
+    // `low`.
     let to = |low: u32, width: u32| {
         address
             .wrapping_add_signed(i64::from((word << (32 - low - width)) as i32 >> (32 - width)) * 4)
     };
     let flow = match word {
-        _ if word >> 26 == 0b10_0101 => Flow::Call(Target::Direct(to(0, 26))),
-        _ if word >> 26 == 0b00_0101 => Flow::Jump(Target::Direct(to(0, 26))),
+        _ if word >> 26 == 0b10_0101 => Flow::Call(BranchTarget::Direct(to(0, 26))),
+        _ if word >> 26 == 0b00_0101 => Flow::Jump(BranchTarget::Direct(to(0, 26))),
         _ if word >> 24 == 0x54 || word >> 25 & 0x3f == 0b01_1010 => Flow::Branch(to(5, 19)),
         _ if word >> 25 & 0x3f == 0b01_1011 => Flow::Branch(to(5, 14)),
         _ if word >> 25 == 0b110_1011 => {
-            [Flow::Jump(Target::Computed), Flow::Call(Target::Computed), Flow::Return]
+            [Flow::Jump(BranchTarget::Computed), Flow::Call(BranchTarget::Computed), Flow::Return]
                 [(word >> 21 & 3).min(2) as usize]
         }
         _ if word & 0xffe0_001f == 0xd400_0001 => Flow::SystemCall,
         _ => Flow::Next,
     };
     let decoded = InstDecoder::default().decode(&mut U8Reader::new(&bytes));
-    let text = decoded.map_or_else(|_| format!(".inst {word:#010x}"), |it| it.to_string());
+    let text = decoded
+        .map_or_else(|_| format!(".inst {word:#010x}"), |instruction| instruction.to_string());
     let mut instruction = Instruction { address, text, flow };
     if let (Some(target), Some(at)) = (instruction.target(), instruction.text.rfind('$')) {
         instruction.text.replace_range(at.., &format!("{target:#x}"));

@@ -1,10 +1,10 @@
-//! One function's samples, by instruction and source line. Reads binaries, jitdump files and
-//! source files, and imports `jit` and above.
+//! Shows one function's samples by instruction and source line. It reads binaries, jitdump files
+//! and source files.
 
-mod beside;
 mod bodies;
 mod disassemble;
 mod select;
+mod side_by_side;
 mod sources;
 mod tally;
 #[cfg(test)]
@@ -14,15 +14,12 @@ mod text;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use rustc_hash::FxHashSet;
-
-pub use sources::Sources;
-
-use bpfprof_binary::symbols::Frame;
+use bpfprof_binary::symbols::SymbolFrame;
 use bpfprof_profile::{Profile, RuntimeHint};
-
 use disassemble::{Flow, Instruction};
-use tally::Tally;
+use rustc_hash::FxHashSet;
+pub use sources::SourceFiles;
+use tally::LocationWeights;
 
 pub struct Annotation {
     pub name: String,
@@ -32,36 +29,37 @@ pub struct Annotation {
     pub unit: String,
     pub event: String,
     pub has_skid: bool,
-    /// Its compilations, copies and cold parts, the hottest first.
-    pub parts: Vec<Part>,
+    /// The function's JIT compilations, copies and cold parts, the hottest first.
+    pub parts: Vec<CodePart>,
     pub notes: Vec<String>,
 }
 
-pub struct Part {
+pub struct CodePart {
     pub title: String,
-    pub rows: Vec<Row>,
+    pub rows: Vec<InstructionRow>,
 }
 
-pub struct Row {
+pub struct InstructionRow {
     pub instruction: Instruction,
-    /// Innermost first.
-    pub frames: Vec<Frame>,
-    /// Where it calls or jumps to, outside the part.
+    /// The source frames of the instruction, innermost first.
+    pub frames: Vec<SymbolFrame>,
+    /// The function that the instruction calls or jumps to, if that is outside this part.
     pub target: Option<String>,
-    pub tally: Tally,
-    /// Whether the instruction before it is the only one that leads to it.
+    pub tally: LocationWeights,
+    /// Whether this instruction can be reached only from the one before it.
     pub only_follows: bool,
 }
 
-impl Part {
+impl CodePart {
     fn weight(&self) -> u64 {
         self.rows.iter().map(|row| row.tally.weight()).sum()
     }
 
-    fn add(&mut self, address: u64, mut tally: Tally) {
+    fn add(&mut self, address: u64, mut tally: LocationWeights) {
         let index =
             self.rows.partition_point(|row| row.instruction.address <= address).saturating_sub(1);
-        // From the kernel's walker, and in older profiles, a system call's address is the one after it.
+        // The kernel's walker, and older profiles, give a system call the address of the next
+        // instruction.
         if let Some(before) = index.checked_sub(1).map(|index| &mut self.rows[index])
             && before.instruction.flow == Flow::SystemCall
         {
@@ -93,10 +91,11 @@ impl Annotation {
         let tallies = tally::of(profile, &locations);
         let weight = tallies.iter().map(|(_, tally)| tally.weight()).sum();
         let mut parts = bodies::parts(profile, tallies, debug_dirs, hints, &mut notes)?;
-        parts.iter_mut().for_each(Part::follow_jumps);
+        parts.iter_mut().for_each(CodePart::follow_jumps);
         parts.sort_by_key(|part| std::cmp::Reverse(part.weight()));
         let recording = &profile.recording;
-        // Faults and switches happen at an instruction, and counters overflow some time after one.
+        // Page faults and context switches happen at an exact instruction, whereas a counter's
+        // interrupt comes some time after it.
         let is_exact = ["page-faults", "context-switches"].contains(&recording.event_name())
             || profile.stacks.iter().any(|stack| stack.exact.is_some());
         Ok(Self {

@@ -1,4 +1,4 @@
-//! Finds the function that a name means.
+//! Finds the function that a name on the command line means.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +15,7 @@ struct Candidate<'a> {
     weight: u64,
 }
 
-/// Returns its name, the locations in its own code, and what the user should know of the choice.
+/// Returns the function's name, the locations in its code, and notes for the user about the choice.
 pub fn function(
     profile: &Profile,
     wanted: &str,
@@ -26,7 +26,8 @@ pub fn function(
             weights[id.index()] = weights[id.index()].saturating_add(weight);
         }
     }
-    // By whole name. A JIT's tiers differ in theirs, and are one function.
+    // Candidates are keyed by full name. The tiers of a JIT function have different full names, so
+    // those are keyed by short name.
     let mut all = BTreeMap::<&str, Candidate>::new();
     for (id, location) in profile.locations.with_ids() {
         let Some(function) = location.lines.last().map(|line| &profile.functions[line.function])
@@ -40,22 +41,27 @@ pub fn function(
         candidate.locations.push(id);
         candidate.weight = candidate.weight.saturating_add(weights[id.index()]);
     }
-    let wanted =
-        ["_[j]", "_[i]", "_[k]"].iter().find_map(|it| wanted.strip_suffix(it)).unwrap_or(wanted);
-    let inlines = |it: &Candidate| {
-        let mut lines =
-            it.locations.iter().flat_map(|id| profile.locations[*id].lines.iter().rev().skip(1));
+    let wanted = ["_[j]", "_[i]", "_[k]"]
+        .iter()
+        .find_map(|suffix| wanted.strip_suffix(suffix))
+        .unwrap_or(wanted);
+    let inlines = |candidate: &Candidate| {
+        let mut lines = candidate
+            .locations
+            .iter()
+            .flat_map(|id| profile.locations[*id].lines.iter().rev().skip(1));
         lines.any(|line| profile.functions[line.function].name == wanted)
     };
-    type Test<'a> = &'a dyn Fn(&str, &Candidate) -> bool;
-    let tests: [Test; 4] = [
-        &|whole, _| whole == wanted,
-        &|_, it| it.name == wanted,
-        &|_, it| inlines(it),
-        &|whole, it| it.name.contains(wanted) || whole.contains(wanted),
+    type NameMatcher<'a> = &'a dyn Fn(&str, &Candidate) -> bool;
+    let tests: [NameMatcher; 4] = [
+        &|full_name, _| full_name == wanted,
+        &|_, candidate| candidate.name == wanted,
+        &|_, candidate| inlines(candidate),
+        &|full_name, candidate| candidate.name.contains(wanted) || full_name.contains(wanted),
     ];
-    let matches =
-        tests.map(|test| Vec::from_iter(all.iter().filter(|(whole, it)| test(whole, it))));
+    let matches = tests.map(|test| {
+        Vec::from_iter(all.iter().filter(|(full_name, candidate)| test(full_name, candidate)))
+    });
     let Some((test, mut found)) =
         matches.into_iter().enumerate().find(|(_, found)| !found.is_empty())
     else {
@@ -65,15 +71,15 @@ pub fn function(
         );
     };
     let (wanted, is_inlined) = (printable(wanted), test == 2);
-    if let [(whole, only)] = found[..] {
+    if let [(full_name, only)] = found[..] {
         let note = is_inlined.then(|| format!("{wanted} ran only inlined in this function."));
-        return Ok((whole.to_string(), only.locations.clone(), Vec::from_iter(note)));
+        return Ok((full_name.to_string(), only.locations.clone(), Vec::from_iter(note)));
     }
-    found.sort_by_key(|(_, it)| std::cmp::Reverse(it.weight));
+    found.sort_by_key(|(_, candidate)| std::cmp::Reverse(candidate.weight));
     let listed: String = found
         .iter()
         .take(MAX_LISTED)
-        .map(|(whole, _)| format!("\n  {}", printable(whole)))
+        .map(|(full_name, _)| format!("\n  {}", printable(full_name)))
         .collect();
     let more =
         found.len().checked_sub(MAX_LISTED + 1).map(|rest| format!("\n  and {} more", rest + 1));

@@ -1,29 +1,28 @@
-//! Lines of source files.
+//! Reads lines of source files.
 
 use std::io::Read;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 
+use bpfprof_linux::os::files::{open_path, reopen_regular};
 use rustc_hash::FxHashMap;
-
-use crate::os::files::{locate, open_regular};
 
 const MAX_FILE_BYTES: u64 = 16 << 20;
 
-pub struct Sources<'a> {
+pub struct SourceFiles<'a> {
     folders: &'a [PathBuf],
     files: FxHashMap<String, Option<Vec<String>>>,
 }
 
-impl<'a> Sources<'a> {
+impl<'a> SourceFiles<'a> {
     pub fn new(folders: &'a [PathBuf]) -> Self {
         Self { folders, files: FxHashMap::default() }
     }
 
-    /// Empty if the file is not found.
+    /// Returns one line of a source file. It is empty if the file is not found.
     pub fn line(&mut self, file: &str, number: u32) -> &str {
         let lines = self.files.entry(file.into()).or_insert_with(|| {
-            // The path from the build machine, with more and more of its start left off.
+            // The path is that of the build machine, so ever shorter suffixes of it are tried.
             let ends = file.match_indices('/').map(|(at, _)| file[at..].trim_start_matches('/'));
             let ends = [file.trim_start_matches('/')].into_iter().chain(ends);
             let moved =
@@ -39,10 +38,12 @@ impl<'a> Sources<'a> {
     }
 }
 
+/// Returns `None` if the file cannot be read. The listing then shows line numbers without their
+/// text.
 fn read(path: &Path) -> Option<Vec<String>> {
-    let located = locate(path).ok()?;
-    let (file, mut bytes) = (open_regular(located.as_fd()).ok()?, Vec::new());
-    // The files of procfs, some of which never end, have no size.
+    let located = open_path(path).ok()?;
+    let (file, mut bytes) = (reopen_regular(located.as_fd()).ok()?, Vec::new());
+    // Reading stops at the file's stated size, because some files of procfs never end.
     let size = file.metadata().ok()?.len().min(MAX_FILE_BYTES);
     file.take(size).read_to_end(&mut bytes).ok()?;
     Some(

@@ -1,19 +1,19 @@
-//! Listings for people: one, or two side by side.
+//! Formats an annotated listing as text.
 
 use std::collections::BTreeMap;
 
-use bpfprof_profile::text::ratio;
-use bpfprof_profile::text::{columns, count, percent, printable};
+use bpfprof_profile::text::{columns, count, percent, printable, ratio};
 
-use super::disassemble::{Flow, Target};
-use super::{Annotation, Part, Row, Sources};
+use super::disassemble::{BranchTarget, Flow};
+use super::{Annotation, CodePart, InstructionRow, SourceFiles};
 
-/// A longer listing shows only this much around each sampled instruction.
-const WHOLE_UP_TO_ROWS: usize = 200;
+/// A listing with more rows than this shows only the instructions around the sampled ones.
+const MAX_UNSHORTENED_ROWS: usize = 200;
 const CONTEXT_ROWS: usize = 8;
 const HOTTEST_LINES: usize = 5;
-/// From this share on, an instruction's samples are traced to the one before it.
-const WORTH_BLAME: f64 = 0.05;
+/// If an instruction has at least this share of the samples, the one before it is marked as the
+/// likely cause.
+const MIN_SHARE_FOR_SKID: f64 = 0.05;
 
 pub(super) fn words(text: &str) -> Vec<String> {
     text.split(',').map(str::to_owned).collect()
@@ -23,7 +23,7 @@ pub(super) fn finish(lines: Vec<String>) -> String {
     lines.iter().map(|line| printable(line) + "\n").collect()
 }
 
-/// Keeps the lines near those that matter, and marks each gap.
+/// Keeps only the lines near those that are flagged, and marks each gap.
 pub(super) fn shortened(
     lines: Vec<(bool, Vec<String>)>,
     full: bool,
@@ -32,10 +32,10 @@ pub(super) fn shortened(
     let is_near = |at: usize| {
         lines[at.saturating_sub(CONTEXT_ROWS)..lines.len().min(at + CONTEXT_ROWS + 1)]
             .iter()
-            .any(|it| it.0)
+            .any(|line| line.0)
     };
     let kept = Vec::from_iter(
-        (0..lines.len()).map(|at| (at, full || lines.len() <= WHOLE_UP_TO_ROWS || is_near(at))),
+        (0..lines.len()).map(|at| (at, full || lines.len() <= MAX_UNSHORTENED_ROWS || is_near(at))),
     );
     let run = |run: &[(usize, bool)]| match run[0].1 {
         true => Vec::from_iter(run.iter().map(|(at, _)| lines[*at].1.clone())),
@@ -56,14 +56,15 @@ impl Annotation {
     }
 
     pub(super) fn heading(&self) -> String {
-        let own = self.parts.iter().flat_map(|part| &part.rows).map(|row| row.tally.own).sum();
+        let self_weight =
+            self.parts.iter().flat_map(|part| &part.rows).map(|row| row.tally.self_weight).sum();
         let of_all = percent(ratio(self.weight, self.whole).unwrap_or(0.0));
         format!(
             "{}: {} {} ({of_all} of the profile), {} in its own code",
             self.name,
             count(self.weight),
             self.unit,
-            count(own)
+            count(self_weight)
         )
     }
 
@@ -78,19 +79,21 @@ impl Annotation {
                 self.event
             ),
         };
-        let shown: u64 = self.parts.iter().map(Part::weight).sum();
+        let shown: u64 = self.parts.iter().map(CodePart::weight).sum();
         let lacking = (shown < self.weight)
             .then(|| format!("{} is in code that was not found.", self.share(self.weight - shown)));
         [skid].into_iter().chain(lacking).chain(self.notes.iter().cloned()).collect()
     }
 
-    /// The instruction, where it leads, and whether it is to blame for the next one's samples.
-    pub(super) fn describe(&self, part: &Part, index: usize) -> String {
-        let Row { instruction, target, tally, .. } = &part.rows[index];
+    /// Describes an instruction: its text, its target, and whether skid has moved its samples to
+    /// the next one.
+    pub(super) fn describe(&self, part: &CodePart, index: usize) -> String {
+        let InstructionRow { instruction, target, tally, .. } = &part.rows[index];
         let mut text = instruction.text.clone();
         text.extend(target.as_ref().map(|name| format!(" <{name}>")));
         if let Flow::Call(target) = instruction.flow {
-            text += if matches!(target, Target::Direct(_)) { " (direct)" } else { " (indirect)" };
+            text +=
+                if matches!(target, BranchTarget::Direct(_)) { " (direct)" } else { " (indirect)" };
         }
         let mut seen =
             Vec::from_iter(tally.callees.iter().filter(|(name, _)| Some(*name) != target.as_ref()));
@@ -101,33 +104,34 @@ impl Annotation {
                 Vec::from_iter(seen.iter().take(3).map(|(name, _)| name.as_str())).join(", ")
             );
         }
-        let next = part
-            .rows
-            .get(index + 1)
-            .filter(|it| self.has_skid && ratio(it.tally.own, self.weight) >= Some(WORTH_BLAME));
+        let next = part.rows.get(index + 1).filter(|next| {
+            self.has_skid && ratio(next.tally.self_weight, self.weight) >= Some(MIN_SHARE_FOR_SKID)
+        });
         if let Some(next) =
             next.filter(|_| matches!(instruction.flow, Flow::Next | Flow::Branch(_)))
         {
             let how = if next.only_follows { "likely" } else { "this or a jump is the" };
-            text += &format!("  <- {how} cost of the {} below", self.share(next.tally.own));
+            text += &format!("  <- {how} cost of the {} below", self.share(next.tally.self_weight));
         }
         text
     }
 
-    /// Each line's share as it was sampled, and with skid taken back by one instruction.
-    fn hottest_lines(&self, sources: &mut Sources) -> Vec<Vec<String>> {
+    /// Returns each source line's share as it was sampled, and its share if skid is corrected by
+    /// one instruction.
+    fn hottest_lines(&self, sources: &mut SourceFiles) -> Vec<Vec<String>> {
         let mut by_line = BTreeMap::<_, [u64; 2]>::new();
         for part in &self.parts {
             for (index, row) in part.rows.iter().enumerate() {
-                let (all, own) = (row.tally.weight(), row.tally.own);
+                let (all, self_weight) = (row.tally.weight(), row.tally.self_weight);
                 let [sampled, likely] = by_line.entry(source(row, sources)).or_default();
-                (*sampled, *likely) = (*sampled + all, *likely + all - own);
+                (*sampled, *likely) = (*sampled + all, *likely + all - self_weight);
                 let cause = &part.rows[index - usize::from(self.has_skid && row.only_follows)];
-                by_line.entry(source(cause, sources)).or_default()[1] += own;
+                by_line.entry(source(cause, sources)).or_default()[1] += self_weight;
             }
         }
-        let mut by_line =
-            Vec::from_iter(by_line.into_iter().filter(|it| !it.0.is_empty() && it.1 != [0; 2]));
+        let mut by_line = Vec::from_iter(
+            by_line.into_iter().filter(|entry| !entry.0.is_empty() && entry.1 != [0; 2]),
+        );
         by_line.sort_by_key(|(_, [sampled, likely])| {
             std::cmp::Reverse((*sampled.max(likely), *likely))
         });
@@ -140,7 +144,7 @@ impl Annotation {
             .collect()
     }
 
-    pub fn text(&self, sources: &mut Sources, full: bool) -> String {
+    pub fn text(&self, sources: &mut SourceFiles, full: bool) -> String {
         let mut lines = [vec![self.heading()], self.remarks()].concat();
         let hottest = self.hottest_lines(sources);
         lines.extend(
@@ -154,13 +158,14 @@ impl Annotation {
         }
         for part in &self.parts {
             let mut last_source = String::new();
-            let row = |(index, row): (usize, &Row)| {
-                let (here, calls) = (source(row, sources), row.tally.weight() - row.tally.own);
+            let row = |(index, row): (usize, &InstructionRow)| {
+                let (here, calls) =
+                    (source(row, sources), row.tally.weight() - row.tally.self_weight);
                 let is_new = std::mem::replace(&mut last_source, here.clone()) != here
                     || row.tally.weight() > 0;
                 let address = format!("{:x}", row.instruction.address);
                 let cells = vec![
-                    self.share(row.tally.own),
+                    self.share(row.tally.self_weight),
                     self.share(calls),
                     address,
                     self.describe(part, index),
@@ -178,7 +183,7 @@ impl Annotation {
                 ),
             ]);
             lines.extend(columns(
-                &[vec![words("own,calls,address,instruction,source")], rows].concat(),
+                &[vec![words("self,calls,address,instruction,source")], rows].concat(),
                 |column| column < 3,
             ));
         }
@@ -186,11 +191,13 @@ impl Annotation {
     }
 }
 
-fn source(row: &Row, sources: &mut Sources) -> String {
-    let place = |frame: &bpfprof_binary::symbols::Frame| {
+fn source(row: &InstructionRow, sources: &mut SourceFiles) -> String {
+    let place = |frame: &bpfprof_binary::symbols::SymbolFrame| {
         format!("{}:{}", frame.file.rsplit('/').next().unwrap_or_default(), frame.line)
     };
-    let Some(innermost) = row.frames.first().filter(|it| it.line > 0) else { return String::new() };
+    let Some(innermost) = row.frames.first().filter(|frame| frame.line > 0) else {
+        return String::new();
+    };
     let text: String = sources.line(&innermost.file, innermost.line).chars().take(80).collect();
     let inlined = row
         .frames

@@ -3,13 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use bpfprof_formats::summary::DEFAULT_RUNTIME_HINTS as RUNTIME_HINTS; // ALIAS
+use bpfprof_linux::symbols::offline;
 use bpfprof_profile::merge;
 
 use super::debug_dirs::DebugDirs;
-use super::input::load;
-use crate::annotate::{Annotation, Sources};
-use crate::symbols::later;
+use super::input::{advise_on_mismatch, load};
+use crate::annotate::{Annotation, SourceFiles};
 use crate::ui::{self, Verbosity};
 
 #[derive(clap::Args)]
@@ -39,16 +38,16 @@ pub fn run(args: &Args) -> Result<()> {
     let debug_dirs = args.debug_dirs.checked()?;
     let annotation = |path: &Path| {
         let mut profile = load(path)?;
-        later::add_names(&mut profile, debug_dirs)?;
-        Annotation::of(&profile, &args.function, debug_dirs, RUNTIME_HINTS)
+        offline::symbolize(&mut profile, debug_dirs)?;
+        Annotation::of(&profile, &args.function, debug_dirs, bpfprof_runtimes::hints())
             .with_context(|| format!("in {}", path.display()))
     };
     let after = annotation(&args.profile)?;
     let text = match args.diff.as_deref().map(annotation).transpose()? {
-        None => after.text(&mut Sources::new(&args.source_dirs), args.full),
+        None => after.text(&mut SourceFiles::new(&args.source_dirs), args.full),
         Some(before) => {
-            merge::check_same_event([&*before.event, &after.event])?;
-            before.text_beside(&after, args.full)
+            merge::check_same_event([&*before.event, &after.event]).map_err(advise_on_mismatch)?;
+            before.side_by_side(&after, args.full)
         }
     };
     ui::print(text).map(drop)

@@ -8,16 +8,9 @@ use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 /// A choice's word on the command line, its value, and its line of help, which may be empty.
 type Choice<T> = (&'static str, T, &'static str);
 
-pub const FORMATS: [Choice<Format>; 8] = [
-    ("svg", Format::Svg, ""),
-    ("html", Format::Html, ""),
-    ("folded", Format::Folded, ""),
-    ("pprof", Format::Pprof, ""),
-    ("speedscope", Format::Speedscope, ""),
-    ("firefox", Format::Firefox, ""),
-    ("text", Format::Text, ""),
-    ("markdown", Format::Markdown, ""),
-];
+pub fn formats() -> impl Iterator<Item = Choice<Format>> {
+    Format::ALL.into_iter().map(|format| (format.writer().name, format, ""))
+}
 
 pub const INTERRUPTS: [Choice<Interrupts>; 3] = [
     ("split", Interrupts::Split, "Under roots of their own"),

@@ -3,8 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Result, anyhow};
-
-use crate::os::files::check_folder;
+use bpfprof_linux::os::files::check_folder;
 
 #[derive(clap::Args)]
 pub struct DebugDirs {

@@ -1,25 +1,25 @@
-//! `bpfprof diff`: what changed, and how sure that is.
+//! `bpfprof diff`: shows what changed between profiles, and whether the change is significant.
 
 use std::borrow::Cow;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use bpfprof_formats::{Difference, Format, both_sides};
+use bpfprof_formats::{Difference, both_sides};
+use bpfprof_linux::symbols::offline;
 use bpfprof_profile::compare::{Change, Comparison, MIN_GATED_SAMPLES};
 use bpfprof_profile::demangle::stable_name;
-use bpfprof_profile::merge;
 use bpfprof_profile::text::{count, percent, printable};
-use bpfprof_profile::{Profile, Value};
+use bpfprof_profile::{Profile, Value, merge};
 
-use super::Usage;
+use super::UsageError;
 use super::debug_dirs::DebugDirs;
-use super::input::load_all;
-use super::show::{Fallback, Show};
-use crate::symbols::later;
+use super::input::{advise_on_mismatch, load_all};
+use super::output_options::{DefaultOutput, OutputOptions};
 use crate::ui::{self, Verbosity};
 
-/// The change that advice on the number of samples aims at, without `--fail-above`.
-const USUAL_AIM: f64 = 0.05;
+/// Without `--fail-above`, the advice on the number of samples aims at showing a change of this
+/// size.
+const DEFAULT_CHANGE_TO_DETECT: f64 = 0.05;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,7 +41,7 @@ pub struct Args {
     #[command(flatten)]
     debug_dirs: DebugDirs,
     #[command(flatten)]
-    show: Show,
+    output: OutputOptions,
     #[command(flatten)]
     verbosity: Verbosity,
 }
@@ -49,8 +49,8 @@ pub struct Args {
 fn fraction(text: &str) -> Result<f64, &'static str> {
     let number = text.strip_suffix('%').unwrap_or(text).parse::<f64>().ok();
     number
-        .filter(|it| it.is_finite() && *it >= 0.0)
-        .map(|it| it / 100.0)
+        .filter(|percentage| percentage.is_finite() && *percentage >= 0.0)
+        .map(|percentage| percentage / 100.0)
         .ok_or("write a percentage, as in 5 or 5%")
 }
 
@@ -62,10 +62,10 @@ pub fn run(args: &Args) -> Result<u8> {
     } else {
         args.pair.split_at(1)
     };
-    let mut outputs = args.show.outputs(Fallback::Comparison, &[before, after].concat())?;
+    let mut outputs = args.output.outputs(DefaultOutput::Comparison, &[before, after].concat())?;
     ensure!(
-        outputs.formats().all(|format| format.shows_comparisons()),
-        Usage(
+        outputs.formats().all(|format| format.writer().write_diff.is_some()),
+        UsageError(
             "a comparison cannot be written in that format\n  use text, markdown, svg or html"
                 .into()
         )
@@ -73,18 +73,19 @@ pub fn run(args: &Args) -> Result<u8> {
     let sides = [side(args, before)?, side(args, after)?];
     merge::check_same_event(
         sides.iter().flatten().filter(|run| !run.is_blank()).map(|run| &*run.recording.event),
-    )?;
-    let comparison = Comparison::of(&sides[0], &sides[1], &args.show.options(), args.absolute)
+    )
+    .map_err(advise_on_mismatch)?;
+    let comparison = Comparison::of(&sides[0], &sides[1], &args.output.options(), args.absolute)
         .context("a side has no samples; record for longer, or filter less")?;
 
     let regressions = args.fail_above.map(|limit| comparison.regressions(limit, args.absolute));
     let failure =
-        args.fail_above.zip(regressions.filter(|it| !it.is_empty())).map(|(limit, names)| {
+        args.fail_above.zip(regressions.filter(|names| !names.is_empty())).map(|(limit, names)| {
             format!("regression of more than {}: {}", percent(limit), names.join(", "))
         });
-    let draws = outputs.formats().any(|format| matches!(format, Format::Svg | Format::Html));
+    let draws = outputs.formats().any(|format| format.writer().is_picture);
     let both = if draws { both_sides(sides)? } else { Profile::default() };
-    let mut drawing = args.show.unnarrowed(Cow::Owned(both));
+    let mut drawing = args.output.unfiltered(Cow::Owned(both));
     drawing.options.value = Value::CPU;
     let difference = Difference::new(
         drawing,
@@ -92,7 +93,7 @@ pub fn run(args: &Args) -> Result<u8> {
         format!("From {} to {} · widths are the mean of both", names(before), names(after)),
         notes(args, &comparison, failure.as_deref()),
     );
-    outputs.write_drawings(|format, out| format.write_difference(&difference, out));
+    outputs.write_drawings(|format, out| format.write_diff(&difference, out));
     outputs.write_summary(|| &comparison);
     outputs.finish()?;
     args.fail_above.map_or(Ok(0), |limit| gate(&comparison, limit, failure))
@@ -108,15 +109,18 @@ fn names(paths: &[PathBuf]) -> String {
 }
 
 fn side(args: &Args, paths: &[PathBuf]) -> Result<Vec<Profile>> {
-    let (mut runs, debug_dirs) = (load_all(paths, &args.show.narrow)?, args.debug_dirs.checked()?);
+    let (mut runs, debug_dirs) =
+        (load_all(paths, &args.output.filter)?, args.debug_dirs.checked()?);
     for run in &mut runs {
-        args.show.check_value(&run.recording)?;
-        later::add_names(run, debug_dirs)?;
-        run.functions.iter_mut().for_each(|it| it.name = stable_name(&it.name).to_owned());
-        if let Cow::Owned(narrowed) = args.show.drawing(run).profile {
-            *run = narrowed;
+        args.output.check_value(&run.recording)?;
+        offline::symbolize(run, debug_dirs)?;
+        run.functions
+            .iter_mut()
+            .for_each(|function| function.name = stable_name(&function.name).to_owned());
+        if let Cow::Owned(filtered) = args.output.drawing(run).profile {
+            *run = filtered;
         }
-        run.resample_as_cpu(args.show.options().value);
+        run.resample_as_cpu(args.output.options().value);
     }
     Ok(runs)
 }
@@ -130,25 +134,25 @@ fn notes(args: &Args, comparison: &Comparison, failure: Option<&str>) -> Vec<Str
             "{before} samples before and {after} after. The total changed by {:+.1}%.",
             comparison.total_change * 100.0
         ),
-        format!("Each function's own cost is judged {against}, with 1% false alarms in all."),
+        format!("Each function's self cost is judged {against}, with 1% false alarms in all."),
     ];
-    notes.extend(comparison.smallest_visible_change.map(|it| {
-        format!("The smallest change that these samples could show is {}.", percent(it))
+    notes.extend(comparison.smallest_visible_change.map(|change| {
+        format!("The smallest change that these samples could show is {}.", percent(change))
     }));
-    let aim = args.fail_above.filter(|it| *it > 0.0).unwrap_or(USUAL_AIM);
-    notes.extend(comparison.samples_needed(aim).map(|it| {
-        format!("To show {} would take about {} samples a side.", percent(aim), count(it))
+    let aim = args.fail_above.filter(|limit| *limit > 0.0).unwrap_or(DEFAULT_CHANGE_TO_DETECT);
+    notes.extend(comparison.samples_needed(aim).map(|needed| {
+        format!("To show {} would take about {} samples a side.", percent(aim), count(needed))
     }));
     notes.splice(..0, failure.map(|failure| format!("The gate failed, with a {failure}.")));
-    let is_unsteady = |it: &&Change| {
-        !it.significant
-            && it.share_after.max(it.share_before) > 0.05
-            && it.change.is_some_and(|it| it.ln_1p().abs() > 0.4)
+    let is_unsteady = |function: &&Change| {
+        !function.significant
+            && function.share_after.max(function.share_before) > 0.05
+            && function.change.is_some_and(|function| function.ln_1p().abs() > 0.4)
     };
-    notes.extend(comparison.functions.iter().find(is_unsteady).map(|it| {
+    notes.extend(comparison.functions.iter().find(is_unsteady).map(|function| {
         format!(
             "{} varies too much to judge. Leave a start-up out with --from, or give several runs.",
-            printable(&it.name)
+            printable(&function.name)
         )
     }));
     if comparison.assumes_independence {

@@ -1,18 +1,18 @@
-//! `bpfprof doctor`: tries what a recording needs, and says how to mend what fails.
+//! `bpfprof doctor`: tries what a recording needs, and says how to fix what fails.
 
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bpfprof_linux::capture::{Capture, CaptureOptions, Record, SamplingEvent};
+use bpfprof_linux::containers::{Hierarchy, cgroupfs};
+use bpfprof_linux::filter::{CgroupFilter, Target, TargetRequest, cpus};
+use bpfprof_linux::os::{capabilities, limits};
+use bpfprof_linux::preflight::{self, KernelVersion, PreflightError};
+use bpfprof_pipeline::Event;
 use bpfprof_profile::Rate;
 use bpfprof_profile::text::printable;
 use rustix::thread::CapabilitySet;
 use serde::Serialize;
-
-use crate::capture::host::{self, Obstacle, Version};
-use crate::capture::{Capture, Counter, Event, Settings};
-use crate::os::{capabilities, limits};
-use crate::symbols::kernel;
-use crate::target::{self, Cgroups, Hierarchy, Request, Target, cpus};
 
 const RATE: Rate = Rate::Frequency(99);
 
@@ -30,34 +30,34 @@ pub struct Args {
 #[serde(rename_all = "lowercase")]
 enum Status {
     Ok,
-    /// Recording works, and shows less.
+    /// Recording works, but the profile will show less.
     Warn,
     Fail,
-    /// It needs something that failed.
+    /// The check depends on one that failed.
     Skip,
 }
 
 #[derive(Serialize)]
-struct Check {
+struct CheckResult {
     name: &'static str,
     status: Status,
     detail: String,
     fix: Option<String>,
 }
 
-/// What a check found, or what stands in the way.
-type Finding = Result<String, Obstacle>;
+/// The detail of a check that passed, or the cause and the fix of one that did not.
+type CheckOutcome = Result<String, PreflightError>;
 
 #[derive(Default)]
-struct Checks(Vec<Check>);
+struct Checks(Vec<CheckResult>);
 
 impl Checks {
-    /// An obstacle gives the check the status `otherwise`.
-    fn add(&mut self, name: &'static str, otherwise: Status, finding: Finding) {
+    /// Adds a check, whose status is `otherwise` if it did not pass.
+    fn add(&mut self, name: &'static str, otherwise: Status, finding: CheckOutcome) {
         self.0.push(match finding {
-            Ok(detail) => Check { name, status: Status::Ok, detail, fix: None },
-            Err(Obstacle { cause, fix }) => {
-                Check { name, status: otherwise, detail: cause, fix: Some(fix) }
+            Ok(detail) => CheckResult { name, status: Status::Ok, detail, fix: None },
+            Err(PreflightError { cause, fix }) => {
+                CheckResult { name, status: otherwise, detail: cause, fix: Some(fix) }
             }
         });
     }
@@ -66,11 +66,11 @@ impl Checks {
         &mut self,
         name: &'static str,
         otherwise: Status,
-        find: impl FnOnce() -> Finding,
+        find: impl FnOnce() -> CheckOutcome,
     ) {
         if self.failed() {
             let detail = "not tried, because of the failure above".into();
-            return self.0.push(Check { name, status: Status::Skip, detail, fix: None });
+            return self.0.push(CheckResult { name, status: Status::Skip, detail, fix: None });
         }
         self.add(name, otherwise, find());
     }
@@ -83,48 +83,60 @@ impl Checks {
 /// Returns the exit status: 1 if recording cannot work.
 pub fn run(args: &Args) -> Result<u8> {
     use Status::{Fail, Warn};
-    host::raise_open_file_limit();
+    preflight::raise_open_file_limit();
     limits::check_open_files()?;
-    let (mut checks, sampler) = (Checks::default(), capabilities::raise());
-    let said = |text: &str| text.to_owned();
-    checks.add("kernel", Fail, host::check_kernel().map(|()| format!("Linux {}", host::release())));
-    checks.add("btf", Fail, host::check_btf().map(|()| said(host::BTF_PATH)));
+    let (mut checks, raised) = (Checks::default(), capabilities::raise());
+    let detail = |text: &str| text.to_owned();
+    checks.add(
+        "kernel",
+        Fail,
+        preflight::check_kernel().map(|()| format!("Linux {}", preflight::kernel_release())),
+    );
+    checks.add("btf", Fail, preflight::check_btf().map(|()| detail(preflight::BTF_PATH)));
     checks.add(
         "lockdown",
         Fail,
-        host::check_lockdown().map(|()| said("does not forbid reading kernel stacks")),
+        preflight::check_lockdown().map(|()| detail("does not forbid reading kernel stacks")),
     );
-    checks.add("privileges", Fail, host::check_privileges().map(|()| said("enough to record")));
+    checks.add(
+        "privileges",
+        Fail,
+        preflight::check_privileges().map(|()| detail("enough to record")),
+    );
     checks.add_unless_failed("perf-events", Fail, || {
-        let paranoid = host::sysctl("kernel.perf_event_paranoid").unwrap_or_default();
-        open(Counter::CLOCK)
+        let paranoid = preflight::sysctl("kernel.perf_event_paranoid").unwrap_or_default();
+        open(SamplingEvent::CLOCK)
             .map(|()| format!("they open, with kernel.perf_event_paranoid at {paranoid}"))
     });
-    checks.add_unless_failed("bpf", Fail, || sample_once().map_err(Obstacle::from_error));
+    checks.add_unless_failed("bpf", Fail, || sample_once().map_err(PreflightError::from_error));
     checks.add_unless_failed("pmu", Warn, || {
-        open(Counter::CYCLES).map(|()| said("cycles can be sampled"))
+        open(SamplingEvent::CYCLES).map(|()| detail("cycles can be sampled"))
     });
-    let limit = host::sysctl("kernel.perf_event_max_sample_rate").unwrap_or_default();
+    let limit = preflight::sysctl("kernel.perf_event_max_sample_rate").unwrap_or_default();
     checks.add(
         "sample-rate",
         Warn,
-        host::check_rate(Rate::Frequency(999)).map(|()| format!("up to {limit} Hz")),
+        preflight::check_rate(Rate::Frequency(999)).map(|()| format!("up to {limit} Hz")),
     );
-    let walker = Version::running().check_user_reads();
+    let walker = KernelVersion::running().check_user_reads();
     checks.add(
         "user-stacks",
         Warn,
-        walker.map(|()| said("this kernel is not one of those that can freeze")),
+        walker.map(|()| detail("this kernel is not one of those that can freeze")),
     );
     checks.add(
         "kernel-names",
         Warn,
-        kernel::check().map(|()| said("/proc/kallsyms shows addresses")),
+        preflight::check_kernel_symbols().map(|()| detail("/proc/kallsyms shows addresses")),
     );
     checks.add("process-names", Warn, process_names());
     checks.add("cgroups", Warn, cgroup_mode());
-    drop(sampler);
-    checks.add("containers", Warn, containers(&args.runtime_roots).map_err(Obstacle::from_error));
+    drop(raised);
+    checks.add(
+        "containers",
+        Warn,
+        containers(&args.runtime_roots).map_err(PreflightError::from_error),
+    );
 
     let text = if args.json {
         serde_json::to_string_pretty(
@@ -137,53 +149,55 @@ pub fn run(args: &Args) -> Result<u8> {
     Ok(checks.failed().into())
 }
 
-fn line(check: &Check) -> String {
+fn line(check: &CheckResult) -> String {
     let status = ["ok", "warn", "FAIL", "skip"][check.status as usize];
     let fix = check.fix.as_ref().map_or(String::new(), |fix| format!("; {fix}"));
     printable(&format!("{status:<5} {:<14} {}{fix}", check.name, check.detail))
 }
 
-fn open(counter: Counter) -> Result<(), Obstacle> {
-    let cpu = cpus::online().map_err(Obstacle::from_error)?.iter().next().unwrap_or(0);
-    counter.open(RATE, cpu).map(drop).map_err(|error| counter.explain(error))
+fn open(event: SamplingEvent) -> Result<(), PreflightError> {
+    let cpu = cpus::online().map_err(PreflightError::from_error)?.iter().next().unwrap_or(0);
+    event.open(RATE, cpu).map(drop).map_err(|error| event.explain(error))
 }
 
-/// Loads the real program, and spins until it has sampled us.
+/// Loads the real BPF program, and spins until it has sampled this process.
 fn sample_once() -> Result<String> {
-    let target =
-        Target::resolve(Request { pids: vec![std::process::id()], ..Request::default() }, None)?;
+    let target = Target::resolve(
+        TargetRequest { pids: vec![std::process::id()], ..TargetRequest::default() },
+        None,
+    )?;
     let hierarchies = &Hierarchy::for_containers();
-    let settings = Settings { hierarchies, ..Settings::plain(&target, RATE) };
+    let options = CaptureOptions { hierarchies, ..CaptureOptions::cpu_clock(&target, RATE) };
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let _inside = runtime.enter();
-    let mut capture = Capture::open(&settings)?;
-    capture.start();
+    let mut capture = Capture::open(&options)?;
+    capture.set_sampling(true);
     let (start, mut sampled) = (std::time::Instant::now(), false);
     while !sampled && start.elapsed().as_secs() < 5 {
-        capture.drain(|_, event| sampled |= matches!(event, Event::Sample(_)));
+        capture.drain(|_, record| sampled |= matches!(record, Record::Event(Event::Sample(_))));
     }
     anyhow::ensure!(sampled, "the program loads, and took no sample in 5 s");
     Ok("the program loads and takes samples".into())
 }
 
-fn process_names() -> Finding {
-    if let Some(obstacle) = host::outside_pid_namespace() {
-        return Err(obstacle);
+fn process_names() -> CheckOutcome {
+    if let Some(error) = preflight::outside_pid_namespace() {
+        return Err(error);
     }
-    match host::has(CapabilitySet::SYS_PTRACE) {
+    match preflight::has_capability(CapabilitySet::SYS_PTRACE) {
         true => Ok("every user's processes can be read".into()),
-        false => Err(host::without_ptrace()),
+        false => Err(preflight::without_ptrace()),
     }
 }
 
-fn cgroup_mode() -> Finding {
-    let mounts = target::cgroup_mounts();
+fn cgroup_mode() -> CheckOutcome {
+    let mounts = cgroupfs::mounts();
     let v2 = mounts.iter().filter(|mount| mount.hierarchy == Hierarchy::V2).count();
     match (v2 > 0, mounts.len() > v2) {
         (true, true) => Ok("hybrid".into()),
         (true, false) => Ok("v2".into()),
         (false, true) => Ok("v1".into()),
-        (false, false) => Err(Obstacle::new(
+        (false, false) => Err(PreflightError::new(
             "none is mounted, which --cgroup needs",
             "sudo mount -t cgroup2 none /sys/fs/cgroup",
         )),
@@ -191,19 +205,26 @@ fn cgroup_mode() -> Finding {
 }
 
 fn containers(runtime_roots: &[PathBuf]) -> Result<String> {
-    let mut cgroups = Cgroups::resolve(&Request::default(), runtime_roots)?;
+    let mut cgroups = CgroupFilter::new(&TargetRequest::default(), runtime_roots)?;
     let running = cgroups.running_containers();
     let nameless = running.iter().filter(|container| container.name.is_empty()).count();
     if nameless > 0 {
-        let cause = format!("{nameless} of {} running have an id and no name", running.len());
-        return Err(Obstacle::new(
+        let mut cause = format!("{nameless} of {} running have an id and no name", running.len());
+        if let Some(errors) = cgroups.container_index().describe_errors() {
+            cause += &format!(", and some container state could not be read ({errors})");
+        }
+        return Err(PreflightError::new(
             cause,
             "run as root, or record with --runtime-root DIR for the runtime's data folder",
         )
         .into());
     }
-    let found: Vec<String> =
-        cgroups.runtime_roots().iter().map(|root| root.display().to_string()).collect();
+    let found: Vec<String> = cgroups
+        .container_index()
+        .state_dirs_in_use()
+        .iter()
+        .map(|root| root.display().to_string())
+        .collect();
     Ok(match found.is_empty() {
         true => "no runtime's state was found".into(),
         false => format!("{} running; state in {}", running.len(), found.join(", ")),

@@ -1,4 +1,4 @@
-//! Lengths of time, as options take them.
+//! Parses lengths of time on the command line.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ const UNITS: [(&str, f64); 6] =
     [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86_400.0), ("", 1.0)];
 const MAX_SECONDS: f64 = 3650.0 * 86_400.0;
 
-/// May be zero.
+/// Parses a length of time that may be zero.
 pub fn offset(text: &str) -> Result<Duration, &'static str> {
     let unit_starts = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
     let (number, unit) = text.split_at(unit_starts);
@@ -19,13 +19,15 @@ pub fn offset(text: &str) -> Result<Duration, &'static str> {
 }
 
 pub fn positive(text: &str) -> Result<Duration, &'static str> {
-    Some(offset(text)?).filter(|it| !it.is_zero()).ok_or("it must be more than zero, as in 30s")
+    Some(offset(text)?)
+        .filter(|length| !length.is_zero())
+        .ok_or("it must be more than zero, as in 30s")
 }
 
 #[test]
 fn every_documented_spelling_parses_and_nothing_odd_does() {
     let milliseconds =
-        ["30", "30s", "500ms", "1.5m", "1h", ".5"].map(|it| positive(it).unwrap().as_millis());
+        ["30", "30s", "500ms", "1.5m", "1h", ".5"].map(|text| positive(text).unwrap().as_millis());
     assert_eq!(milliseconds, [30_000, 30_000, 500, 90_000, 3_600_000, 500]);
     for bad in
         ["", "0", "0s", "-1", "s", "1x", "1e9", "inf", "NaN", "1..2", "1 s", &"9".repeat(400)]

@@ -5,29 +5,44 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bpfprof_formats::read;
-use bpfprof_profile::{Profile, merge};
+use bpfprof_linux::os::limits;
+use bpfprof_profile::Profile;
+use bpfprof_profile::merge::{self, EventMismatch};
 
-use super::narrow::Narrow;
-use super::shelf;
-use crate::os::limits;
+use super::filter_options::FilterOptions;
+use super::rolling_folder;
 
 /// How many of a folder's profiles are in memory at once, before they are merged.
 const MERGED_AT_ONCE: usize = 128;
 
-/// An agent's folder is one profile, of which only the files in `narrow`'s range of time are read.
-pub fn load_all(paths: &[PathBuf], narrow: &Narrow) -> Result<Vec<Profile>> {
+/// Reads each path as one profile. Of an agent's folder, only the files in `filter`'s range of time
+/// are read and merged.
+pub fn load_all(paths: &[PathBuf], filter: &FilterOptions) -> Result<Vec<Profile>> {
     paths
         .iter()
-        .map(|path| if path.is_dir() { load_folder(path, narrow) } else { load_file(path) })
+        .map(|path| if path.is_dir() { load_folder(path, filter) } else { load_file(path) })
         .collect()
 }
 
 pub fn load(path: &Path) -> Result<Profile> {
-    merge::merge(load_all(&[path.into()], &Narrow::default())?)
+    merge_all(load_all(&[path.into()], &FilterOptions::default())?)
 }
 
-fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
-    let files = shelf::list(folder, shelf::PROFILE)
+pub fn merge_all(profiles: Vec<Profile>) -> Result<Profile> {
+    merge::merge(profiles).map_err(advise_on_mismatch)
+}
+
+/// Adds the fix to an [`EventMismatch`], and returns any other error as it is.
+pub fn advise_on_mismatch(error: anyhow::Error) -> anyhow::Error {
+    if error.is::<EventMismatch>() {
+        anyhow!("{error}\n  record them with the same -e")
+    } else {
+        error
+    }
+}
+
+fn load_folder(folder: &Path, filter: &FilterOptions) -> Result<Profile> {
+    let files = rolling_folder::list(folder, rolling_folder::PROFILE_ENDING)
         .with_context(|| format!("cannot read {}", folder.display()))?;
     let (Some(first), Some(last)) = (files.first(), files.last()) else {
         bail!(
@@ -36,14 +51,15 @@ fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
         );
     };
     let origin = first.start.as_nanosecond();
-    let range = narrow.range(origin as i64);
+    let range = filter.range(origin as i64);
     let begun =
         |time: i128| files.partition_point(|file| file.start.as_nanosecond() - origin <= time);
     let mut parts = Vec::new();
     for some in
         files[begun(range.start).saturating_sub(1)..begun(range.end).max(1)].chunks(MERGED_AT_ONCE)
     {
-        // The agent removes old files as we read.
+        // A file that cannot be read is skipped with a note, because the agent may remove old files
+        // meanwhile.
         let skip = |error: &anyhow::Error| {
             log::info!("{}", error.to_string().lines().next().unwrap_or_default())
         };
@@ -51,7 +67,7 @@ fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
             some.iter()
                 .filter_map(|file| load_file(&folder.join(&file.name)).inspect_err(skip).ok()),
         );
-        parts.extend((!profiles.is_empty()).then(|| merge::merge(profiles)).transpose()?);
+        parts.extend((!profiles.is_empty()).then(|| merge_all(profiles)).transpose()?);
     }
     ensure!(
         !parts.is_empty(),
@@ -60,7 +76,7 @@ fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
         first.start,
         last.start
     );
-    let mut profile = merge::merge(parts)?;
+    let mut profile = merge_all(parts)?;
     if range.end <= 0
         || range.start
             > last.start.as_nanosecond() - origin
@@ -68,7 +84,7 @@ fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
     {
         log::info!("{} has profiles from {} to {}", folder.display(), first.start, last.start);
     }
-    if narrow.has_offsets() {
+    if filter.has_offsets() {
         // Offsets count from the oldest file, which may not have been read.
         let delay = (profile.recording.start_unix_nanoseconds - origin as i64).max(0);
         profile.rows.iter_mut().for_each(|row| row.slice.start += delay as u64);
@@ -78,7 +94,8 @@ fn load_folder(folder: &Path, narrow: &Narrow) -> Result<Profile> {
 }
 
 fn load_file(path: &Path) -> Result<Profile> {
-    let profile = read_bytes(path).and_then(|bytes| read::profile(&bytes, limits::memory_bytes()));
+    let profile =
+        read_bytes(path).and_then(|bytes| read::profile(&bytes, limits::available_memory_bytes()));
     let profile = profile.map_err(|error| {
         let fix = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
             Some(ErrorKind::PermissionDenied) => {

@@ -1,4 +1,4 @@
-//! The command line, and the wiring of each subcommand. May import every other folder.
+//! The command line, and the wiring of each subcommand.
 
 mod agent;
 mod annotate;
@@ -7,26 +7,29 @@ mod debug_dirs;
 mod diff;
 mod doctor;
 mod duration;
+mod filter_options;
 mod input;
 mod live;
-mod narrow;
 mod output;
+mod output_options;
 mod record;
 mod report;
-mod shelf;
-mod show;
+mod rolling_folder;
+mod sample_type_options;
 mod size;
+mod target_options;
 mod top;
 
 use std::ffi::OsString;
 use std::fmt;
 
 use anyhow::{Context, bail};
+use bpfprof_linux::os::launch::LaunchError;
+use bpfprof_linux::os::{capabilities, limits, signals, threads};
+use bpfprof_linux::{jit, symbols, unwind};
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::os::{capabilities, limits, signals, threads};
-use crate::target::LaunchError;
-use crate::{jit, symbols, ui, unwind};
+use crate::ui;
 
 const EXAMPLES: &str = "\
 Examples:
@@ -68,13 +71,13 @@ enum Action {
     Manual { folder: std::path::PathBuf },
 }
 
-/// Wrong usage that clap cannot see.
+/// A usage error that clap cannot detect.
 #[derive(Debug)]
-struct Usage(String);
+struct UsageError(String);
 
-impl std::error::Error for Usage {}
+impl std::error::Error for UsageError {}
 
-impl fmt::Display for Usage {
+impl fmt::Display for UsageError {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str(&self.0)
     }
@@ -90,8 +93,9 @@ const WORKERS: [(&str, Serve); 3] = [
 /// Returns the exit status.
 pub fn run() -> u8 {
     let words = Vec::from_iter(std::env::args_os());
-    // A worker need not pay for building the whole command line.
-    if let Some((_, serve)) = WORKERS.iter().find(|it| words.len() == 2 && words[1] == it.0) {
+    // A worker starts here, so that it need not pay for building clap's whole command line.
+    if let Some((_, serve)) = WORKERS.iter().find(|worker| words.len() == 2 && words[1] == worker.0)
+    {
         return serve().inspect_err(ui::error).is_err().into();
     }
     if let Err(error) = capabilities::restrict_to_user() {
@@ -102,7 +106,8 @@ pub fn run() -> u8 {
     threads::watch_for_panics();
     let cli = Cli::parse_from(with_subcommand_first(words));
     let action = cli.action.unwrap_or(Action::Record(cli.record.into()));
-    // A command's own status is passed on, so ours must differ from its usual ones.
+    // A recorded command's exit status is passed on, so our own failure must have a status that
+    // commands rarely use.
     let failure =
         if matches!(&action, Action::Record(args) if args.runs_command()) { 125 } else { 1 };
     let result = perform(action).and_then(|status| match threads::first_panic() {
@@ -111,12 +116,12 @@ pub fn run() -> u8 {
         }
         None => Ok(status),
     });
-    crate::worker::wait_for_the_dying();
-    result.map_err(limits::explain).unwrap_or_else(|error| {
+    bpfprof_linux::worker::reap_killed_workers();
+    result.map_err(limits::blame_open_file_limit).unwrap_or_else(|error| {
         ui::error(&error);
         match error.downcast_ref::<LaunchError>() {
             Some(launch) => launch.status(),
-            None if error.is::<Usage>() => 2,
+            None if error.is::<UsageError>() => 2,
             None => failure,
         }
     })
@@ -134,7 +139,7 @@ impl Action {
 
 fn perform(action: Action) -> anyhow::Result<u8> {
     if !action.samples() {
-        capabilities::drop_for_good().context("cannot drop capabilities")?;
+        capabilities::drop_permanently().context("cannot drop capabilities")?;
     }
     match action {
         Action::Record(args) => record::run(&args),
@@ -158,7 +163,7 @@ fn perform(action: Action) -> anyhow::Result<u8> {
 /// Lets `-q` and `-v` stand before a subcommand too.
 fn with_subcommand_first(mut words: Vec<OsString>) -> Vec<OsString> {
     let is_verbosity =
-        |word: &&OsString| ["-q", "-v", "--quiet", "--verbose"].iter().any(|it| *word == it);
+        |word: &&OsString| ["-q", "-v", "--quiet", "--verbose"].iter().any(|flag| *word == flag);
     let first = 1 + words.iter().skip(1).take_while(is_verbosity).count();
     if first > 1
         && words.get(first).is_some_and(|word| Cli::command().find_subcommand(word).is_some())

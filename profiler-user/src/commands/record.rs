@@ -4,23 +4,25 @@ use std::ffi::OsString;
 use std::time::Duration;
 
 use anyhow::Result;
-use bpfprof_formats::Format;
 use bpfprof_formats::summary::Summary;
-use bpfprof_profile::view::{Options, View};
-use bpfprof_profile::{Recording, Value};
+use bpfprof_linux::capture::SamplingEvent;
+use bpfprof_linux::os::launch::launch;
+use bpfprof_linux::os::signals::ShutdownGuard;
+use bpfprof_linux::os::user::{User, can_write};
+use bpfprof_linux::{preflight, worker};
+use bpfprof_profile::view::{FoldedStacks, ViewOptions};
+use bpfprof_profile::{Recording, SampleType, Value};
+use bpfprof_runtimes::environment;
 use rustix::process::{Resource, Rlimit, getrlimit};
 
-use super::live::{self, DEFAULT_HERTZ, Ending, Plan, Sampling, Session};
-use super::show::{Fallback, Show};
-use super::{Usage, duration};
-use crate::capture::{Counter, host};
-use crate::os::signals::Finishing;
-use crate::target::{self, User};
+use super::live::{self, DEFAULT_HERTZ, SamplingOptions, Session, SessionOptions, StopCondition};
+use super::output_options::{DefaultOutput, OutputOptions};
+use super::sample_type_options::SampleTypeOptions;
+use super::{UsageError, duration};
 use crate::ui::progress::Progress;
 use crate::ui::{self, Verbosity};
-use crate::{jit, worker};
 
-/// A command may be short, and then only it pays for the samples.
+/// The default rate for a command is higher, because a command may be short and nothing else is sampled.
 const COMMAND_HERTZ: u64 = 997;
 const REDRAW_EVERY: Duration = Duration::from_millis(200);
 
@@ -31,10 +33,9 @@ pub struct Args {
     #[arg(short, long, value_name = "T", value_parser = duration::positive, allow_hyphen_values = true)]
     duration: Option<Duration>,
     #[command(flatten)]
-    sampling: Sampling,
-    /// Also record time spent asleep or waiting for a CPU; --value shows it
-    #[arg(long)]
-    off_cpu: bool,
+    sampling: SamplingOptions,
+    #[command(flatten)]
+    sample_types: SampleTypeOptions,
     /// Also time each interrupt handler exactly, with tracepoints
     #[arg(long)]
     irq_times: bool,
@@ -51,7 +52,7 @@ pub struct Args {
     #[arg(last = true, value_name = "COMMAND")]
     command: Vec<OsString>,
     #[command(flatten)]
-    show: Show,
+    output: OutputOptions,
     #[command(flatten)]
     verbosity: Verbosity,
 }
@@ -71,81 +72,72 @@ pub fn run(args: &Args) -> Result<u8> {
 
 /// `open_files` is the limit that we were started with, which a command gets.
 async fn record(args: &Args, open_files: Rlimit) -> Result<u8> {
-    // Where privilege is missing too, getting it is the fix for a folder that may not be written.
-    let outputs = args.show.outputs(Fallback::GraphAndProfile, &[]);
+    // If a folder may not be written and privilege is missing too, the advice should be to use sudo.
+    let outputs = args.output.outputs(DefaultOutput::GraphAndProfile, &[]);
     let mut outputs = outputs.or_else(|error| {
-        if error.is::<Usage>() {
+        if error.is::<UsageError>() {
             Err(error)
         } else {
-            host::check_privileges()?;
+            preflight::check_privileges()?;
             Err(error)
         }
     })?;
-    let event = args.sampling.event.unwrap_or(Counter::CLOCK).to_string();
-    args.show.check_value(&Recording { event, off_cpu: args.off_cpu, ..Recording::default() })?;
-    let target = args.sampling.target(args.command.first())?;
-    let mut ending = Ending::new(&target.request)?;
+    let event = args.sampling.event.unwrap_or(SamplingEvent::CLOCK).to_string();
+    let sample_types = args.sample_types.0;
+    args.output.check_value(&Recording { event, sample_types, ..Recording::default() })?;
+    let target = args.sampling.resolve_target(args.command.first())?;
+    let mut stop = StopCondition::new(&target.request)?;
     let hertz = if target.command.is_some() { COMMAND_HERTZ } else { DEFAULT_HERTZ };
-    let view = args.show.options();
-    let keeps_lines = outputs.formats().any(|it| matches!(it, Format::Pprof | Format::Html));
-    let plan = Plan {
+    let view = args.output.options();
+    let keeps_lines = outputs.formats().any(|format| format.writer().keeps_debug_info);
+    let options = SessionOptions {
         default_hertz: hertz,
-        wants_time: args.off_cpu,
+        wants_time: sample_types.contains(SampleType::OffCpu),
         wants_lines: view.lines || view.inlined || keeps_lines,
         irq_times: args.irq_times,
         keep_code: args.keep_code,
-        off_cpu: args.off_cpu,
+        sample_types,
         verbose: args.verbosity.verbose,
     };
-    let mut session = Session::open(&args.sampling, &target, &plan)?;
+    let mut session = Session::open(&args.sampling, &target, &options)?;
     let notices = session.notices().to_vec();
 
-    session.start();
-    ending.start(args.duration);
-    let user = User::behind_sudo().filter(|_| !args.as_root);
+    session.start(None);
+    stop.start(args.duration);
+    let user = User::from_sudo().filter(|_| !args.as_root);
     // Beside another target, the command is only a timer.
     let is_sampled = args.runs_command() && !target.request.selects_tasks();
     let variables = if is_sampled && !args.no_runtime_env {
-        jit::environment(
+        environment::for_command(
             |name| std::env::var_os(name),
-            |folder| target::can_write(user.as_ref(), folder),
+            |folder| can_write(user.as_ref(), folder),
         )
     } else {
         Vec::new()
     };
     if args.runs_command() {
-        let launch = || {
-            target::launch(
-                &args.command,
-                &variables,
-                user.as_ref(),
-                open_files,
-                outputs.use_stdout(),
-            )
-        };
-        ending.wait_for(if target.command.is_some() {
-            session.marks().sample_child(launch)
+        let start_command =
+            || launch(&args.command, &variables, user.as_ref(), open_files, outputs.use_stdout());
+        stop.stop_with(if target.command.is_some() {
+            session.pid_filter().sample_child(start_command)
         } else {
-            launch()
+            start_command()
         }?);
     }
-    worker::take_short_turns();
+    worker::use_short_time_slice();
     notices.iter().for_each(|notice| log::info!("{}", notice.message));
     // A command has the terminal to itself.
     let progress = Progress::new(args.duration, !args.verbosity.quiet && !args.runs_command());
     loop {
         tokio::select! {
             biased;
-            () = ending.arrived() => break,
-            () = session.wants_draining() => session.pump(),
+            // A session without intervals returns only when it is time to stop.
+            _ = session.next_profiles(&mut stop) => break,
             () = tokio::time::sleep(REDRAW_EVERY), if progress.is_shown() => {}
         }
         progress.update(session.samples());
-        if ending.targets_are_gone(session.marks()) {
-            break;
-        }
     }
-    let finishing = Finishing::begin();
+    let finishing = ShutdownGuard::begin();
     progress.finishing();
     let (mut profiles, meter) = session.finish();
     let mut profile = profiles.pop().unwrap_or_default();
@@ -154,15 +146,19 @@ async fn record(args: &Args, open_files: Rlimit) -> Result<u8> {
     profile.recording.runtime_env = variables.iter().map(|(name, _)| (*name).into()).collect();
     let others = profile.recording.overhead.unwrap_or_default();
     profile.recording.overhead = Some(meter.total(others));
-    let mut drawing = args.show.drawing(&profile);
+    let mut drawing = args.output.drawing(&profile);
     drawing.stored = Some(&profile);
     outputs.write_drawings(|format, out| format.write(&drawing, out));
-    let summary = Summary { overhead: Some(meter.total(others)), ..Summary::of(&profile) };
+    let summary = Summary {
+        overhead: Some(meter.total(others)),
+        ..Summary::new(&profile, drawing.runtime_hints)
+    };
     outputs.write_summary(|| &summary);
     if !args.verbosity.quiet {
         // The rest of the summary is about time on the CPU.
-        let on_cpu = (view.value != Value::Cpu)
-            .then(|| View::of(&drawing.profile, &Options { value: Value::Cpu, ..view }));
+        let on_cpu = (view.value != Value::CPU).then(|| {
+            FoldedStacks::of(&drawing.profile, &ViewOptions { value: Value::CPU, ..view })
+        });
         ui::say(&ui::summary::text(
             &profile,
             &summary,
@@ -173,7 +169,7 @@ async fn record(args: &Args, open_files: Rlimit) -> Result<u8> {
     }
     // From here on, signals are the command's.
     drop(finishing);
-    let status = ending.command_status().await;
+    let status = stop.command_status().await;
     // Freeing a large profile piece by piece would only put off our exit.
     std::mem::forget(drawing);
     std::mem::forget(profile);

@@ -4,13 +4,13 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bpfprof_formats::summary::Summary;
-use bpfprof_profile::merge;
+use bpfprof_linux::filter::stored;
+use bpfprof_linux::symbols::offline;
 
 use super::debug_dirs::DebugDirs;
-use super::input::load_all;
-use super::show::{Fallback, Show};
-use crate::symbols::later;
-use crate::target::{Request, stored};
+use super::input::{load_all, merge_all};
+use super::output_options::{DefaultOutput, OutputOptions};
+use super::target_options::TargetOptions;
 use crate::ui::Verbosity;
 
 #[derive(clap::Args)]
@@ -21,24 +21,25 @@ pub struct Args {
     #[command(flatten)]
     debug_dirs: DebugDirs,
     #[command(flatten)]
-    request: Request,
+    target: TargetOptions,
     #[command(flatten)]
-    show: Show,
+    output: OutputOptions,
     #[command(flatten)]
     verbosity: Verbosity,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     args.verbosity.install_logger();
-    let mut outputs = args.show.outputs(Fallback::Table, &args.profiles)?;
-    let mut profile = merge::merge(load_all(&args.profiles, &args.show.narrow)?)?;
+    let mut outputs = args.output.outputs(DefaultOutput::Table, &args.profiles)?;
+    let mut profile = merge_all(load_all(&args.profiles, &args.output.filter)?)?;
     let is_blank = profile.is_blank();
-    args.show.check_value(&profile.recording)?;
-    if args.request.describe().is_some() {
-        profile = stored::select(&profile, &args.request)?;
+    args.output.check_value(&profile.recording)?;
+    let request = args.target.request();
+    if request.describe().is_some() {
+        profile = stored::select(&profile, &request)?;
     }
-    later::add_names(&mut profile, args.debug_dirs.checked()?)?;
-    let drawing = args.show.drawing(&profile);
+    offline::symbolize(&mut profile, args.debug_dirs.checked()?)?;
+    let drawing = args.output.drawing(&profile);
     if drawing.profile.rows.is_empty() && !is_blank {
         let why = if profile.recording.foreign {
             "; another tool's profile has no times, processes or containers"

@@ -6,19 +6,21 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bpfprof_formats as formats;
+use bpfprof_linux::filter::{TargetRequest, stored};
+use bpfprof_linux::os::signals::ShutdownGuard;
+use bpfprof_linux::symbols::offline;
 use bpfprof_profile::{Profile, merge};
 use ratatui::crossterm::event::Event;
 use rustix::process::{Signal, getpid, kill_process};
 use tokio::signal::unix::SignalKind;
 
-use super::live::{self, DEFAULT_HERTZ, Ending, Plan, Sampling, Session};
+use super::live::{
+    self, DEFAULT_HERTZ, IntervalSchedule, SamplingOptions, Session, SessionOptions, StopCondition,
+};
 use super::output::Destination;
-use super::{duration, input, shelf};
-use crate::os::signals::Finishing;
-use crate::symbols::later;
-use crate::target::{Request, stored};
+use super::{duration, input, rolling_folder};
 use crate::ui::top::terminal::{self, Terminal};
-use crate::ui::top::{Screen, Wish, plain_tables};
+use crate::ui::top::{Screen, ScreenAction, plain_tables};
 use crate::ui::{self, Verbosity};
 
 const REFRESH: Duration = Duration::from_secs(1);
@@ -34,7 +36,7 @@ pub struct Args {
     #[arg(short, long, value_name = "T", value_parser = duration::positive)]
     duration: Option<Duration>,
     #[command(flatten)]
-    sampling: Sampling,
+    sampling: SamplingOptions,
 }
 
 impl Args {
@@ -44,41 +46,22 @@ impl Args {
 }
 
 /// The running session, and its last intervals.
-struct Live {
+struct LiveView {
     session: Session,
-    cuts: tokio::time::Interval,
     window: VecDeque<Profile>,
-    length: usize,
+    window_length: usize,
 }
 
-impl Live {
-    /// Samples until there is a new profile to show. `None` once the targets have ended.
-    async fn next(&mut self, ending: &mut Ending) -> Result<Option<Profile>> {
-        while !ending.targets_are_gone(self.session.marks()) {
-            tokio::select! {
-                biased;
-                () = ending.arrived() => break,
-                _ = self.cuts.tick() => self.session.cut(false),
-                () = self.session.wants_draining() => {}
-            }
-            self.session.pump();
-            let newest = self.session.take_profiles();
-            if !newest.is_empty() {
-                self.window.extend(newest);
-                self.window.drain(..self.window.len().saturating_sub(self.length));
-                return merge::merge(self.window.iter().cloned().collect()).map(Some);
-            }
-        }
-        Ok(None)
-    }
-}
-
-async fn next(live: &mut Option<Live>, ending: &mut Ending) -> Result<Option<Profile>> {
-    if let Some(live) = live {
-        return live.next(ending).await;
-    }
-    ending.arrived().await;
-    Ok(None)
+/// Samples until there is a new profile to show. Returns `None` when it is time to stop.
+async fn next(live: &mut Option<LiveView>, stop: &mut StopCondition) -> Result<Option<Profile>> {
+    let Some(LiveView { session, window, window_length }) = live else {
+        stop.reached().await;
+        return Ok(None);
+    };
+    let Some(newest) = session.next_profiles(stop).await else { return Ok(None) };
+    window.extend(newest);
+    window.drain(..window.len().saturating_sub(*window_length));
+    merge::merge(window.iter().cloned().collect()).map(Some)
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -90,78 +73,89 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 async fn watch(args: &Args) -> Result<()> {
-    let (mut profile, mut live, request) = (Profile::default(), None, &args.sampling.request);
-    let mut ending;
+    let (mut profile, mut live, request) =
+        (Profile::default(), None, &args.sampling.target.request());
+    let mut stop;
     if let Some(path) = &args.profile {
         profile = input::load(path)?;
         if request.describe().is_some() {
             profile = stored::select(&profile, request)?;
         }
-        later::add_names(&mut profile, args.sampling.debug_dirs.checked()?)?;
-        ending = Ending::new(&Request::default())?;
+        offline::symbolize(&mut profile, args.sampling.debug_dirs.checked()?)?;
+        stop = StopCondition::new(&TargetRequest::default())?;
     } else {
-        let target = args.sampling.target(None)?;
-        ending = Ending::new(request)?;
-        let plan = Plan { default_hertz: DEFAULT_HERTZ, wants_lines: true, ..Plan::default() };
-        let mut session = Session::open(&args.sampling, &target, &plan)?;
-        session.start();
-        live = Some(Live {
-            session,
-            cuts: live::every(REFRESH / 2, REFRESH),
-            window: VecDeque::new(),
-            length: args.window.into(),
-        });
+        let target = args.sampling.resolve_target(None)?;
+        stop = StopCondition::new(request)?;
+        let options = SessionOptions {
+            default_hertz: DEFAULT_HERTZ,
+            wants_lines: true,
+            ..SessionOptions::default()
+        };
+        let mut session = Session::open(&args.sampling, &target, &options)?;
+        session.start(Some(IntervalSchedule {
+            first: REFRESH / 2,
+            length: REFRESH,
+            refresh_jit_symbols: false,
+        }));
+        live =
+            Some(LiveView { session, window: VecDeque::new(), window_length: args.window.into() });
     }
-    ending.start(args.duration);
+    stop.start(args.duration);
     let is_terminal = ui::can_draw_on(std::io::stdout());
     let print = |profile: Profile| ui::print(plain_tables(profile));
     let result = match (is_terminal, &live) {
-        (true, _) => interact(Screen::new(profile), &mut live, &mut ending).await,
+        (true, _) => interact(Screen::new(profile), &mut live, &mut stop).await,
         (false, None) => print(profile).map(drop),
         (false, Some(_)) => loop {
-            let Some(profile) = next(&mut live, &mut ending).await? else { break Ok(()) };
+            let Some(profile) = next(&mut live, &mut stop).await? else { break Ok(()) };
             match print(profile) {
                 Ok(true) => {}
                 ended => break ended.map(drop),
             }
         },
     };
-    // This also leaves the runtimes that were asked as they were found.
-    let _finishing = Finishing::begin();
+    // Finishing the session also detaches from the runtimes that were attached to.
+    let _shutdown = ShutdownGuard::begin();
     drop(live.map(|live| live.session.finish()));
     result
 }
 
-async fn interact(mut screen: Screen, live: &mut Option<Live>, ending: &mut Ending) -> Result<()> {
+async fn interact(
+    mut screen: Screen,
+    live: &mut Option<LiveView>,
+    stop: &mut StopCondition,
+) -> Result<()> {
     let take =
         || Terminal::take().context("cannot use this terminal; for plain tables, add `| cat`");
     let (mut terminal, mut events) = (take()?, terminal::events()?);
     let mut quit = tokio::signal::unix::signal(SignalKind::quit())?;
     while terminal.draw(&mut screen).is_ok() {
-        let wish = tokio::select! {
-            profile = next(live, ending) => profile?.map_or(Some(Wish::Quit), |it| { screen.show(it); None }),
-            _ = quit.recv() => Some(Wish::Quit),
+        let action = tokio::select! {
+            profile = next(live, stop) => profile?.map_or(Some(ScreenAction::Quit), |profile| { screen.show(profile); None }),
+            _ = quit.recv() => Some(ScreenAction::Quit),
             // A terminal can go without a signal, and then only drawing tells.
             () = tokio::time::sleep(2 * REFRESH) => None,
             event = events.recv() => match event {
                 // Keys that are held down are drawn together.
                 Some(Event::Key(key)) => screen.press(key).or_else(|| {
+                    // An error only means that no more keys are waiting.
                     let waiting = std::iter::from_fn(|| events.try_recv().ok());
                     waiting.filter_map(|event| event.as_key_event()).find_map(|key| screen.press(key))
                 }),
                 Some(_) => None,
-                None => Some(Wish::Quit),
+                None => Some(ScreenAction::Quit),
             },
         };
-        match wish {
+        match action {
             None => {}
-            Some(Wish::Quit) => break,
-            Some(Wish::Save) => {
+            Some(ScreenAction::Quit) => break,
+            Some(ScreenAction::Save) => {
                 screen.message =
                     save(&screen.shown()).unwrap_or_else(|error| format!("cannot save: {error:#}"))
             }
-            Some(Wish::Suspend) => {
+            Some(ScreenAction::Suspend) => {
                 drop(terminal);
+                // A process may always signal itself.
                 let _ = kill_process(getpid(), Signal::TSTP);
                 terminal = take()?;
             }
@@ -171,6 +165,7 @@ async fn interact(mut screen: Screen, live: &mut Option<Live>, ending: &mut Endi
 }
 
 fn save(profile: &Profile) -> Result<String> {
-    let name = format!("top-{}.pb.gz", jiff::Timestamp::now().strftime(shelf::NAME));
+    let name =
+        format!("top-{}.pb.gz", jiff::Timestamp::now().strftime(rolling_folder::TIME_FORMAT));
     Ok(format!("saved {}", Destination::check(name.as_ref())?.store(&formats::stored(profile)?)?))
 }

@@ -104,7 +104,7 @@ impl log::Log for Logger {
         };
         // The message overwrites the progress bar, which is then redrawn on the next line.
         let clear = if can_draw_on(std::io::stderr()) { "\r\x1b[K" } else { "" };
-        say(&format!("{clear}{label} {}", printable(&record.args().to_string())));
+        say(&format!("{clear}{label} {}", printable(record.args().to_string().trim_end())));
     }
 
     fn flush(&self) {}

@@ -20,7 +20,8 @@ impl Progress {
         } else {
             ProgressDrawTarget::hidden()
         };
-        let bar = ProgressBar::with_draw_target(duration.map(|it| it.as_millis() as u64), target);
+        let bar =
+            ProgressBar::with_draw_target(duration.map(|length| length.as_millis() as u64), target);
         let template = if duration.is_some() { "[{bar:30}] {wide_msg}" } else { "{wide_msg}" };
         if let Ok(style) = ProgressStyle::with_template(template) {
             bar.set_style(style.progress_chars("=> "));
@@ -37,7 +38,8 @@ impl Progress {
             return;
         }
         let (elapsed, samples) = (self.start.elapsed(), count(samples));
-        let of = self.duration.map_or(String::new(), |it| format!(" of {}", it.as_secs_f64()));
+        let of =
+            self.duration.map_or(String::new(), |length| format!(" of {}", length.as_secs_f64()));
         self.bar.set_position(elapsed.as_millis() as u64);
         self.bar.set_message(format!(
             "{:.1}{of} s, {samples} samples (Ctrl-C stops)",

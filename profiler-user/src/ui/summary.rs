@@ -1,20 +1,20 @@
 //! The few lines that end a recording.
 
 use bpfprof_formats::summary::Summary;
-use bpfprof_profile::text::ratio;
-use bpfprof_profile::text::{count, percent, printable};
-use bpfprof_profile::view::{View, hottest};
+use bpfprof_profile::text::{count, percent, printable, ratio};
+use bpfprof_profile::view::{FoldedStacks, hottest};
 use bpfprof_profile::{HandlerKind, Profile, Warning};
 
 use super::{Style, styled};
 
 const HOTTEST: usize = 5;
 
-/// Leaves out the warnings that were `shown` as notices at the start.
+/// Formats the summary. It leaves out the warnings that were already `shown` as notices at the
+/// start.
 pub fn text(
     profile: &Profile,
     summary: &Summary,
-    view: &View,
+    view: &FoldedStacks,
     written: &[String],
     shown: &[Warning],
 ) -> String {
@@ -28,7 +28,10 @@ pub fn text(
     row("samples", format!("{}, {} lost", count(summary.samples), count(summary.lost_samples)));
     if summary.samples > 0 {
         let shares = &summary.shares;
-        row("shares", shares.named().map(|(mode, it)| format!("{mode} {}", share(it))).join(", "));
+        row(
+            "shares",
+            shares.named().map(|(mode, part)| format!("{mode} {}", share(part))).join(", "),
+        );
         if let Some(interrupts) = summary.target_interrupt_share {
             let kind = if shares.hardirq.is_some() { "interrupts" } else { "softirqs" };
             row("target", format!("{} of its time on the CPU went to {kind}", percent(interrupts)));
@@ -47,8 +50,8 @@ pub fn text(
                 format!("{:>6} {name}", share(ratio(own, total))),
             );
         }
-        let (whole, named) = (share(summary.complete_stacks), share(summary.named_frames));
-        row("quality", format!("{whole} of stacks whole, {named} of frames named"));
+        let (complete, named) = (share(summary.complete_stacks), share(summary.named_frames));
+        row("quality", format!("{complete} of stacks complete, {named} of frames symbolized"));
     }
     for (rank, handler) in summary.interrupts.iter().flatten().take(2 * HOTTEST).enumerate() {
         let kind = if handler.kind == HandlerKind::Softirq { "softirq" } else { "hardirq" };
@@ -74,7 +77,8 @@ pub fn text(
         );
     }
     if !summary.attached.is_empty() {
-        let each = summary.attached.iter().map(|it| format!("{} {}", it.runtime, it.pid));
+        let each =
+            summary.attached.iter().map(|process| format!("{} {}", process.runtime, process.pid));
         row("attached", Vec::from_iter(each).join(", "));
     }
     if !summary.runtime_env.is_empty() {
@@ -82,7 +86,7 @@ pub fn text(
     }
     if let Some(cost) = summary.overhead {
         row(
-            "cost",
+            "overhead",
             format!(
                 "{:.2} s of CPU, {} MiB of memory",
                 cost.cpu_seconds,

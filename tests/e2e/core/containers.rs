@@ -1,6 +1,6 @@
 use bpfprof_tests::container::{Bundle, Runtime};
 use bpfprof_tests::programs::{ALPHA, BETA, GAMMA};
-use bpfprof_tests::{Recorder, Running, assert_refused, bound, bpfprof, random_id, record};
+use bpfprof_tests::{Recorder, Running, assert_refused, bpfprof, random_id, record, workload};
 use serde_json::json;
 
 #[test]
@@ -27,14 +27,11 @@ fn of_two_containers_and_the_host_only_the_one_asked_for_shows() {
             [function]
         );
         let unwanted = |total| (recorded.total(total) - recorded.samples()) as f64;
-        assert!(
-            unwanted("sent") < unwanted("runs") * bound(0.5, 1.0),
-            "the kernel does the filtering"
-        );
+        assert!(unwanted("sent") < unwanted("runs") * 0.5, "the kernel does the filtering");
     }
 }
 
-/// A bundle whose cgroup says nothing of its container.
+/// Returns a bundle whose cgroup's name does not reveal its container.
 fn bundle(program: bpfprof_tests::programs::Program, seconds: &str) -> Bundle {
     Bundle::new(program, seconds, &random_id()[..12])
 }
@@ -62,7 +59,7 @@ fn a_name_follows_its_container_through_an_exec_and_a_restart() {
     ]);
     Running::spawn(&mut runtime.command(&["exec", "web", "/later", "0.5"])).wait();
     drop(first);
-    runtime.run("web", bundle(GAMMA, &bound(1.0, 3.0).to_string())).process.wait();
+    runtime.run("web", bundle(GAMMA, &workload(1.0, 3.0))).process.wait();
     let recorded = recorder.stop();
     let folded = recorded.view(&["--interrupts", "inline"]);
     assert_eq!(folded.share_under(&["[container web]"]), 1.0, "{folded}");
@@ -110,8 +107,8 @@ fn the_whole_machine_ranks_containers_that_came_and_went() {
     let recorder = Recorder::start(&["-e", "cpu-clock", "--runtime-root", runtime.root()]);
     let (short, long) =
         (format!("short-{}", &random_id()[..6]), format!("long-{}", &random_id()[..6]));
-    runtime.run(&short, bundle(ALPHA, &bound(0.5, 2.5).to_string())).process.wait();
-    runtime.run(&long, bundle(BETA, &bound(2.0, 4.0).to_string())).process.wait();
+    runtime.run(&short, bundle(ALPHA, &workload(0.5, 2.5))).process.wait();
+    runtime.run(&long, bundle(BETA, &workload(2.0, 4.0))).process.wait();
     let recorded = recorder.stop();
     assert!(
         recorded.folded.under(&[&format!("[container {short}]"), "app", "alpha_work"]) > 25,
@@ -122,7 +119,7 @@ fn the_whole_machine_ranks_containers_that_came_and_went() {
         .as_array()
         .unwrap()
         .iter()
-        .map(|it| it["name"].as_str().unwrap());
+        .map(|container| container["name"].as_str().unwrap());
     assert_eq!(
         Vec::from_iter(ranked.filter(|name| *name == short || *name == long)),
         [&long, &short]
@@ -130,13 +127,14 @@ fn the_whole_machine_ranks_containers_that_came_and_went() {
 }
 
 #[test]
-fn time_lost_to_a_cpu_limit_is_told() {
+fn time_lost_to_a_cpu_limit_is_reported() {
     let runtime = Runtime::default();
     let mut limited = bundle(ALPHA, "600");
     limited.config["linux"]["resources"] = json!({"cpu": {"quota": 20_000, "period": 100_000}});
     let _container = runtime.run("slow", limited);
     let recorded = record(&["-d", "3", "--runtime-root", runtime.root(), "--container", "slow"]);
-    // Four fifths of the time, less what it spends waiting for a busy CPU.
+    // The limit throttles four fifths of the time, less what the container spends waiting for a
+    // busy CPU.
     assert!((0.8..2.8).contains(&recorded.figure("throttled_seconds")), "{}", recorded.summary);
     assert!(recorded.warning("throttled").is_some());
 }

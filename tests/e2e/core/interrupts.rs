@@ -36,20 +36,23 @@ fn softirq_work_is_not_charged_to_the_sender() {
 fn timed_and_sampled_softirq_shares_agree() {
     let recorded = record(&["-e", "cpu-clock", "--irq-times", "--", &UDP.path(), "4"]);
     let handlers = recorded.summary["interrupts"].as_array().unwrap();
-    let receive =
-        handlers.iter().find(|it| it["kind"] == "softirq" && it["name"] == "NET_RX").unwrap();
+    let receive = handlers
+        .iter()
+        .find(|handler| handler["kind"] == "softirq" && handler["name"] == "NET_RX")
+        .unwrap();
     let figure = |key: &str| receive[key].as_f64().unwrap();
     let timed = figure("seconds") / 4.0;
     let sampled = recorded.folded.share_under(&["[softirq]", "NET_RX"]);
     println!("NET_RX: {timed:.3} timed, {sampled:.3} sampled");
-    // Under emulation the ratio can reach 2.6, perhaps since the timer falls unevenly on the code.
-    let allowed = bpfprof_tests::bound(0.8, 0.3)..bpfprof_tests::bound(1.2, 4.0);
-    assert!(allowed.contains(&(timed / sampled)), "{timed} against {sampled}");
+    assert!((0.8..1.2).contains(&(timed / sampled)), "{timed} against {sampled}");
     assert!(
         figure("count") > 1000.0
             && figure("longest_seconds") >= figure("seconds") / figure("count")
     );
-    assert!(handlers.iter().any(|it| it["kind"] == "hardirq"), "the timer ticks on a busy CPU");
+    assert!(
+        handlers.iter().any(|handler| handler["kind"] == "hardirq"),
+        "the timer ticks on a busy CPU"
+    );
     assert!(recorded.warning("hardirq-not-visible").is_none());
     assert!(
         recorded.figure("target_interrupt_share") >= sampled
@@ -65,17 +68,17 @@ fn the_samplers_own_interrupt_never_shows() {
     assert!(
         ["perf_swevent_hrtimer", "hrtimer_interrupt", "__perf_event_overflow"]
             .iter()
-            .all(|it| !whole.contains(it)),
+            .all(|name| !whole.contains(name)),
         "{whole}"
     );
     let hard = recorded.summary["interrupts"]
         .as_array()
         .unwrap()
         .iter()
-        .filter(|it| it["kind"] == "hardirq");
+        .filter(|handler| handler["kind"] == "hardirq");
     let count: u64 = hard
-        .filter(|it| it["name"].as_str().unwrap().contains("timer"))
-        .map(|it| it["count"].as_u64().unwrap())
+        .filter(|handler| handler["name"].as_str().unwrap().contains("timer"))
+        .map(|handler| handler["count"].as_u64().unwrap())
         .sum();
     assert!(count < recorded.samples() / 2, "{}", recorded.messages);
 }

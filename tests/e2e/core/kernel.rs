@@ -10,7 +10,7 @@ fn bpf_programs_have_the_names_of_their_time() {
         let under = folded.only(&[caller]);
         let weight = |name| {
             under.weight_where(|frames| {
-                frames.iter().any(|it| it.starts_with("bpf_prog_") && it.ends_with(name))
+                frames.iter().any(|frame| frame.starts_with("bpf_prog_") && frame.ends_with(name))
             })
         };
         assert!(under.share(weight(own)) > 0.3 && weight(other) == 0, "{under}");

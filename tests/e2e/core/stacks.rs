@@ -1,6 +1,6 @@
 use bpfprof_tests::folded::assert_share;
 use bpfprof_tests::programs::{ALPHA, DEEP, SHARES, SYSCALLS};
-use bpfprof_tests::{bound, record};
+use bpfprof_tests::record;
 
 #[test]
 fn each_function_gets_its_share_under_its_caller() {
@@ -19,7 +19,7 @@ fn each_function_gets_its_share_under_its_caller() {
             recorded.samples(),
         );
     }
-    assert!(recorded.figure("complete_stacks") > bound(0.95, 0.8), "{}", recorded.folded);
+    recorded.assert_complete(0.95);
 }
 
 #[test]
@@ -45,7 +45,7 @@ fn system_calls_stand_in_the_kernel_tower_under_their_callers() {
         samples,
     );
     assert_share("compute", split.share_under(&["syscalls", "main", "compute"]), 0.5, samples);
-    // It reads its clock by a system call, which is slow in an emulator.
+    // The program reads its clock by a system call, which is slow in an emulator.
     assert!(split.only(&["compute"]).share_under(&["[user]"]) > 0.7, "{split}");
     assert_eq!(split.only(&["[user]"]).text.matches("_[k]").count(), 0);
     assert!(split.only(&["[kernel]"]).share_under(&["get_random_bytes_user_[k]"]) > 0.7, "{split}");
@@ -55,8 +55,8 @@ fn system_calls_stand_in_the_kernel_tower_under_their_callers() {
 }
 
 #[test]
-fn a_deep_stack_comes_out_whole() {
-    for (depth, unwind, at_least) in [(300, "auto", bound(0.98, 0.8)), (1000, "fp", 1.0)] {
+fn a_deep_stack_comes_out_complete() {
+    for (depth, unwind, at_least) in [(300, "auto", 0.98), (1000, "fp", 1.0)] {
         let recorded =
             record(&["-F", "99", "--unwind", unwind, "--", &DEEP.path(), "1", &depth.to_string()]);
         let calls = [vec!["main"], vec!["descend"; depth], vec!["bottom"]].concat();
@@ -71,8 +71,8 @@ fn a_deep_stack_comes_out_whole() {
 
 #[test]
 fn a_stack_past_the_limit_keeps_its_inner_frames_and_says_so() {
-    // On a slow machine, the first copies of so large a stack may find no room.
-    for (unwind, at_least) in [("auto", bound(0.9, 0.4)), ("fp", 1.0)] {
+    // The first snapshots of so large a stack may find no room in the ring.
+    for (unwind, at_least) in [("auto", 0.9), ("fp", 1.0)] {
         let recorded = record(&["-F", "99", "--unwind", unwind, "--", &DEEP.path(), "1", "5000"]);
         let calls = [vec!["deep", "[truncated]"], vec!["descend"; 1023], vec!["bottom"]].concat();
         recorded.folded.only(&["bottom"]).assert_mostly(at_least, &calls);
@@ -86,7 +86,7 @@ fn a_stack_past_the_limit_keeps_its_inner_frames_and_says_so() {
 #[test]
 fn the_kernels_walker_serves_where_ours_must_not_run() {
     let shallow = record(&["--kernel-walker", "--", &DEEP.path(), "0.5", "2"]);
-    // This walker skips the caller of a function that is in its prologue.
+    // The kernel's walker skips the caller of a function that is in its prologue.
     shallow.folded.only(&["bottom"]).assert_mostly(0.98, &["main", "descend", "descend", "bottom"]);
     assert_eq!(shallow.folded.under(&["[broken stack]", "bottom"]), 0, "{}", shallow.folded);
     let deep = record(&["--kernel-walker", "--", &DEEP.path(), "0.5", "300"]);

@@ -4,7 +4,7 @@ use bpfprof_tests::cgroup::Cgroup;
 use bpfprof_tests::programs::{ALPHA, BETA, FAMILY, GAMMA};
 use bpfprof_tests::{Folded, Recorder, Running, random_id, record, scratch, succeed};
 
-/// Which of these functions have samples.
+/// Returns, for each function, whether it has samples.
 fn seen<const N: usize>(folded: &Folded, functions: [&str; N]) -> [bool; N] {
     functions.map(|function| folded.under(&[function]) > 0)
 }
@@ -43,11 +43,7 @@ fn a_pid_comes_with_its_threads_and_later_children() {
         recorded.folded
     );
     assert_eq!(recorded.total("sent"), recorded.samples(), "the kernel does the filtering");
-    assert!(
-        recorded.figure("complete_stacks") > bpfprof_tests::bound(0.9, 0.7),
-        "{}",
-        recorded.folded
-    );
+    recorded.assert_complete(0.9);
     let thread = format!("[thread helper {}]", family.first_line);
     assert!(recorded.view(&["--group-by", "process,thread"]).along(&["family", &thread]) > 0);
 }
@@ -68,7 +64,7 @@ fn a_name_is_whole_and_matches_later_processes() {
         succeed(Command::new("cp").args([&program, &path]));
         path
     };
-    // The second is longer than a process name can be, so only its executable has it.
+    // The second name is longer than a process name can be, so it can match only the executable.
     let (short, long) = (&random_id()[..8], &random_id()[..30]);
     let _old = Running::start(&copy(ALPHA.path(), short), &["600"]);
     let _near_miss = Running::start(&copy(GAMMA.path(), &format!("{short}x")), &["600"]);

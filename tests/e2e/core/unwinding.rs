@@ -1,9 +1,10 @@
 //! Stacks through code that has no frame pointers.
 
 use bpfprof_tests::programs::FRAMES;
-use bpfprof_tests::{Folded, bound, record};
+use bpfprof_tests::{Folded, record};
 
-/// The user halves of one of the program's modes, nearly all of which must be whole.
+/// Records one mode of the program and returns its user stacks, nearly all of which must be
+/// complete.
 fn stacks(name: &str) -> Folded {
     let recorded = record(&[
         "-e",
@@ -17,40 +18,32 @@ fn stacks(name: &str) -> Folded {
         name,
         "1",
     ]);
-    assert!(
-        recorded.figure("complete_stacks") >= bound(0.98, 0.8),
-        "{name}\n{}",
-        recorded.folded.only(&["[broken stack]"])
-    );
+    recorded.assert_complete(0.98);
     recorded.folded
 }
 
-/// The stacks in `function` whose walk did not fail.
-fn whole(folded: &Folded, function: &str) -> Folded {
+/// Returns the stacks in `function` whose walk did not fail.
+fn complete(folded: &Folded, function: &str) -> Folded {
     let lines = folded.text.lines().filter(|line| !line.contains("[broken stack]"));
     Folded { text: lines.map(|line| format!("{line}\n")).collect() }.only(&[function])
 }
 
-/// Asserts that every whole stack in the last of `calls` has exactly these callers.
+/// Asserts that every complete stack in the last of `calls` has exactly these callers.
 #[track_caller]
 fn assert_always(folded: &Folded, calls: &[&str]) {
-    whole(folded, calls[calls.len() - 1]).assert_mostly(1.0, calls);
+    complete(folded, calls[calls.len() - 1]).assert_mostly(1.0, calls);
 }
 
 #[test]
-fn a_stack_through_libc_is_whole_from_the_first_sample() {
+fn a_stack_through_libc_is_complete_from_the_first_sample() {
     let recorded = record(&["-e", "cpu-clock", "--no-inline", "--", &FRAMES.path(), "sort", "2"]);
-    let sorting = whole(&recorded.folded, "compare");
+    let sorting = complete(&recorded.folded, "compare");
     assert_eq!(
         sorting.share_under(&["_start", "main", "outer", "inner", "qsort_r", "compare"]),
         1.0,
         "{sorting}"
     );
-    assert!(
-        recorded.figure("complete_stacks") >= bound(0.995, 0.9),
-        "{}",
-        recorded.folded.only(&["[broken stack]"])
-    );
+    recorded.assert_complete(0.995);
     assert!(recorded.total("deferred") < recorded.samples() * 3 / 4, "the kernel does the walking");
 
     let by_frame_pointers = record(&["--unwind", "fp", "--", &FRAMES.path(), "sort", "0.3"]).folded;
@@ -68,18 +61,19 @@ fn a_prologue_an_epilogue_and_a_bare_leaf_keep_their_caller() {
 fn wrappers_stubs_and_the_vdso_keep_their_caller() {
     let folded = stacks("library");
     assert_always(&folded, &["main", "library_calls", "getppid"]);
-    assert!(folded.share_under(&["_start", "main", "library_calls"]) > bound(0.9, 0.6), "{folded}");
+    assert!(folded.share_under(&["_start", "main", "library_calls"]) > 0.9, "{folded}");
 }
 
 #[test]
 fn a_signal_handler_stands_on_what_it_interrupted() {
     let calls = ["_start", "main", "with_signal", "interrupted", "raise", "handler", "work"];
-    assert_eq!(whole(&stacks("signal"), "work").share_under(&calls), 1.0);
-    // Until the kernel has the tables, it sends only the stack that the handler is on.
+    assert_eq!(complete(&stacks("signal"), "work").share_under(&calls), 1.0);
+    // Until the BPF program has the unwind tables, it sends a snapshot of only the handler's
+    // alternate stack.
     let alternate = record(&["-F", "199", "--no-inline", "--", &FRAMES.path(), "alternate", "2"])
         .folded
         .only(&["work"]);
-    assert!(alternate.share_under(&calls) > bound(0.8, 0.3), "{alternate}");
+    assert!(alternate.share_under(&calls) > 0.8, "{alternate}");
 }
 
 #[test]

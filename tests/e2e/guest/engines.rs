@@ -1,4 +1,5 @@
-//! Debian's Docker, containerd and Podman. They make cgroups and firewall rules of their own.
+//! Debian's Docker, containerd and Podman. They run in a guest because they make cgroups and
+//! firewall rules of their own.
 
 use std::process::{Child, Command, Stdio};
 
@@ -30,7 +31,7 @@ impl Drop for Daemon {
     }
 }
 
-/// A root file system that holds a busy `/app`.
+/// Creates a root file system that holds a busy program as `/app`.
 fn root() -> (tempfile::TempDir, String) {
     let folder = scratch();
     std::fs::copy(ALPHA.path(), folder.path().join("app")).unwrap();
@@ -81,7 +82,8 @@ fn containerd_containers_are_found_by_name() {
 
 const PODMAN: &str = "podman --cgroup-manager cgroupfs --events-backend file --storage-driver vfs";
 
-/// `podman` is how to call it.
+/// Asserts that a Podman container is found by its name. `podman` is the command line that runs
+/// Podman.
 fn assert_podman_finds(podman: &str, options: &str, name: &str, root: &str) {
     let run =
         format!("{podman} run --network none {options} --name {name} --rootfs {root} /app 600");
@@ -102,7 +104,7 @@ fn podman_containers_are_found_by_name() {
 #[ignore = "runs in the engines guest"]
 fn rootless_podman_containers_are_found_by_name() {
     let (_folder, root) = root();
-    // What systemd does for a user who logs in.
+    // This sets up what systemd would for a user who logs in.
     succeed(&mut shell(&format!(
         "mkdir -p /sys/fs/cgroup/user/shell /run/user/1000 /home/user
          chown -R 1000:1000 /sys/fs/cgroup/user /run/user/1000 /home/user {root}"

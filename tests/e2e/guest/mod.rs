@@ -1,5 +1,5 @@
-//! Tests that change the machine, or need one unlike the host. `cargo xtask test` runs each module
-//! in the guests that suit it.
+//! Tests that change the machine, or need one unlike the host. `cargo xtask test --matrix` runs
+//! each module in the guests that suit it.
 
 mod engines;
 mod exact;

@@ -14,11 +14,13 @@ use super::Setting;
 const CAP_PERFMON: u32 = 38;
 const CAP_BPF: u32 = 39;
 
-/// A copy of bpfprof as `setcap cap_bpf,cap_perfmon+ep` leaves it, to be run by nobody.
+/// Returns a command that runs, as the user `nobody`, a copy of bpfprof with `setcap
+/// cap_bpf,cap_perfmon+ep`.
 fn with_two_capabilities(folder: &TempDir) -> Command {
     let copy = folder.path().join("bpfprof");
     std::fs::copy(binary(), &copy).unwrap();
-    // `vfs_cap_data`: revision 2 and effective; then permitted and inheritable, low words first.
+    // This is a `vfs_cap_data`: revision 2 with the effective flag, then the permitted and
+    // inheritable sets, low words first.
     let words = [0x0200_0001, 0, 0, 1u32 << (CAP_PERFMON - 32) | 1 << (CAP_BPF - 32), 0];
     let value = words.map(u32::to_le_bytes).concat();
     rustix::fs::setxattr(&copy, "security.capability", &value, rustix::fs::XattrFlags::empty())
@@ -46,8 +48,8 @@ fn two_capabilities_are_enough_for_ones_own_program() {
         Recorder::start_with(with_two_capabilities(&folder), &["-d", "1", "-p", &roots.pid()])
             .wait();
     assert!(
-        recorded.samples() > 0 && recorded.messages.contains("CAP_SYS_PTRACE")
-            || recorded.folded.under(&["alpha_work"]) > 0,
+        recorded.folded.share_under(&["alpha_work"]) > 0.5
+            || recorded.messages.contains("CAP_SYS_PTRACE"),
         "{}",
         recorded.messages
     );
@@ -117,7 +119,7 @@ fn a_cpu_that_comes_online_joins_each_time() {
     let offline = Setting::offline(1);
     let recorder = Recorder::start(&["--name", "alpha", "--name", "beta"]);
     let run_on = |cpu, program: String| {
-        // CPUs are looked for once a second.
+        // bpfprof looks for new CPUs once a second.
         std::thread::sleep(Duration::from_secs(2));
         Running::start("taskset", &["-c", cpu, &program, "0.5"]).wait();
     };
@@ -135,10 +137,10 @@ fn a_cpu_that_comes_online_joins_each_time() {
 #[test]
 #[ignore = "needs a machine that is otherwise idle: runs in the 6.1 guest"]
 fn a_softirq_on_an_idle_cpu_counts_though_the_idle_loop_does_not() {
-    // Packet steering has the idle CPU 1 receive what CPU 0 sends.
+    // Receive packet steering makes the idle CPU 1 receive what CPU 0 sends.
     let _steering = Setting::new("/sys/class/net/lo/queues/rx-0/rps_cpus", "2");
     let _sender = Running::start("taskset", &["-c", "0", &UDP.path(), "600"]);
-    // On CPU 1, bpfprof itself could keep it from being idle.
+    // bpfprof is pinned to CPU 0, so that it does not keep CPU 1 from being idle.
     let on_cpu_0 = |arguments| {
         let mut command = plain("taskset");
         command.args(["-c", "0"]).arg(binary());
@@ -160,7 +162,7 @@ fn a_softirq_on_an_idle_cpu_counts_though_the_idle_loop_does_not() {
 
 #[test]
 #[ignore = "loads a kernel module: runs in the 6.1 guest"]
-fn a_module_that_is_loaded_mid_run_is_named() {
+fn a_module_that_is_loaded_mid_run_is_symbolized() {
     super::assert_in_guest();
     let folder = scratch();
     let script = "cd $0; rmmod overlay; sleep 0.5; insmod /modules/overlay.ko; mkdir a b c; touch a/file

@@ -13,7 +13,8 @@ use tempfile::TempDir;
 
 const SECRET: &str = "s3cret-word";
 
-/// An agent that pushes a busy process's profiles, and what it needs to go on.
+/// Starts an agent that pushes a busy process's profiles. Its folder and its target must outlive
+/// it.
 fn pushing(url: &str, options: &[&str]) -> (Agent, TempDir, Running) {
     let (folder, target, mut command) =
         (scratch(), Running::start(&ALPHA.path(), &["600"]), bpfprof(&[]));
@@ -66,8 +67,11 @@ pyroscope.shutdown()";
     let [theirs, ours] = [theirs, ours].map(|server| first_request(&server));
     agent.stop();
     let alike = |request: &Request| {
-        let series =
-            request.series.iter().find(|it| it.labels["service_name"] != "interrupts").unwrap();
+        let series = request
+            .series
+            .iter()
+            .find(|series| series.labels["service_name"] != "interrupts")
+            .unwrap();
         let kinds = series.pprof.sample_types.iter().chain(&series.pprof.period_type);
         (
             request.line.clone(),
@@ -75,7 +79,7 @@ pyroscope.shutdown()";
                 .map(|name| request.headers[name].clone()),
             ["__name__", "env"].map(|name| series.labels[name].clone()),
             Vec::from_iter(
-                kinds.map(|it| format!("{} {}", series.text(it.name), series.text(it.unit))),
+                kinds.map(|kind| format!("{} {}", series.text(kind.name), series.text(kind.unit))),
             ),
             Vec::from_iter(series.id.split('-').map(str::len)),
             series.pprof.time_nanos / 1_000_000_000_000_000,
@@ -83,7 +87,7 @@ pyroscope.shutdown()";
         )
     };
     assert_eq!(alike(&ours), alike(&theirs));
-    let series = ours.series.iter().find(|it| it.labels.contains_key("container")).unwrap();
+    let series = ours.series.iter().find(|series| series.labels.contains_key("container")).unwrap();
     assert!(
         container.id.starts_with(&series.labels["service_name"])
             && series.labels["host"] == sh("/", "uname -n", &[]).trim()
@@ -115,8 +119,10 @@ fn a_busy_server_is_asked_again_and_a_refusal_is_reported_once_without_the_secre
         "{messages}"
     );
     let (refused, busy): (Vec<_>, Vec<_>) =
-        server.requests().into_iter().partition(|it| it.status == 401);
-    assert!(busy.iter().chain(&refused[..1]).all(|it| it.series[0].id == first.series[0].id));
+        server.requests().into_iter().partition(|request| request.status == 401);
+    assert!(
+        busy.iter().chain(&refused[..1]).all(|request| request.series[0].id == first.series[0].id)
+    );
     assert!(
         refused.is_sorted_by(|a, b| a.series[0].pprof.time_nanos < b.series[0].pprof.time_nanos)
     );
@@ -187,7 +193,8 @@ fn the_folder_has_no_gaps_is_read_by_time_and_stays_in_bounds() {
         profiles.len() >= 6
             && profiles
                 .windows(2)
-                .all(|it| (it[0].time_nanos + it[0].duration_nanos - it[1].time_nanos).abs()
+                .all(|pair| (pair[0].time_nanos + pair[0].duration_nanos - pair[1].time_nanos)
+                    .abs()
                     < 5_000_000)
     );
     let report = |options: &[&str]| Folded {
@@ -195,11 +202,13 @@ fn the_folder_has_no_gaps_is_read_by_time_and_stays_in_bounds() {
     };
     let all = report(&[]);
     assert!(
-        ["alpha_work", "beta_work"].iter().all(|it| (260..340).contains(&all.under(&[it]))),
+        ["alpha_work", "beta_work"]
+            .iter()
+            .all(|function| (260..340).contains(&all.under(&[function]))),
         "{all}"
     );
     let last_of_alpha =
-        profiles.iter().rfind(|it| it.strings.contains(&b"alpha_work".to_vec())).unwrap();
+        profiles.iter().rfind(|profile| profile.strings.contains(&b"alpha_work".to_vec())).unwrap();
     let between = last_of_alpha.time_nanos + last_of_alpha.duration_nanos;
     let offset = format!("{}ms", (between - profiles[0].time_nanos) / 1_000_000);
     let date = sh(

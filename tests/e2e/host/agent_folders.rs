@@ -56,7 +56,8 @@ fn links_that_appear_while_the_agent_runs_are_not_followed() {
     ];
     let agent = Agent::start(bpfprof(&[]), &options);
     wait_until("some are spooled", || agent.metric("bpfprof_spooled_intervals") >= 3.0);
-    // What the link leads to would pass for a request, so the server would take it.
+    // The link leads to a valid request, so the server would accept it if the agent followed the
+    // link.
     let script = "mkdir victim; mv kept moved; ln -s victim kept; last=$(ls moved/spool-*/*.push | sed -n 3p); mv $last elsewhere; ln -s $PWD/elsewhere $last";
     sh(&folder, script, &[]);
     server.answer_with(200);

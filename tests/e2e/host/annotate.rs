@@ -13,22 +13,27 @@ fn listing(recorded: &Recorded, options: &[&str]) -> String {
     text
 }
 
-/// The largest share that lies between a backward jump and its target, in the hottest part.
+/// Returns the largest share of samples between a backward jump and its target, in the hottest part
+/// of a listing.
 fn share_in_a_loop(listing: &str) -> f64 {
     let lines = listing.lines().skip_while(|line| !line.contains("address  instruction")).skip(1);
     let row = |line: &str| {
         let (shares, rest): (Vec<_>, Vec<_>) =
-            line.split_whitespace().take(4).partition(|it| it.ends_with('%'));
-        let own =
-            shares.first().and_then(|it| it.trim_matches(['%', '>']).parse().ok()).unwrap_or(0.0);
+            line.split_whitespace().take(4).partition(|word| word.ends_with('%'));
+        let own = shares
+            .first()
+            .and_then(|share| share.trim_matches(['%', '>']).parse().ok())
+            .unwrap_or(0.0);
         let hex = |text: &str| u64::from_str_radix(text.trim_start_matches("0x"), 16).ok();
-        let jump = rest.get(2).filter(|_| rest[1].starts_with(['j', 'b'])).and_then(|it| hex(it));
+        let jump =
+            rest.get(2).filter(|_| rest[1].starts_with(['j', 'b'])).and_then(|word| hex(word));
         Some((hex(rest.first()?)?, own / 100.0, jump))
     };
     let rows: Vec<(u64, f64, Option<u64>)> =
         lines.take_while(|line| !line.is_empty()).filter_map(row).collect();
-    let between =
-        |start, end| rows.iter().filter(|it| (start..=end).contains(&it.0)).map(|it| it.1).sum();
+    let between = |start, end| {
+        rows.iter().filter(|row| (start..=end).contains(&row.0)).map(|row| row.1).sum()
+    };
     rows.iter().filter_map(|(at, _, jump)| Some(between((*jump)?, *at))).fold(0.0, f64::max)
 }
 
@@ -38,8 +43,8 @@ fn has_line(listing: &str, words: &[&str]) -> bool {
 
 #[test]
 fn a_c_loop_has_its_samples_its_source_and_the_blame_for_skid() {
-    let [before, after] =
-        [DIRECT, INDIRECT].map(|it| record(&["-e", "cpu-clock", "--", &it.path(), "0.5"]));
+    let [before, after] = [DIRECT, INDIRECT]
+        .map(|program| record(&["-e", "cpu-clock", "--", &program.path(), "0.5"]));
     let text = listing(&before, &["count"]);
     assert!(share_in_a_loop(&text) >= 0.9 && text.contains("has skid"));
     assert!(has_line(

@@ -21,8 +21,12 @@ fn the_gate_names_the_function_that_was_slowed_at_any_rate() {
         (Some(3), "regression of more than 30.0%: parse")
     );
     let summary: serde_json::Value = serde_json::from_slice(&failed.stdout).unwrap();
-    let parse =
-        summary["functions"].as_array().unwrap().iter().find(|it| it["name"] == "parse").unwrap();
+    let parse = summary["functions"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|function| function["name"] == "parse")
+        .unwrap();
     assert!(
         (0.6..1.5).contains(&parse["change"].as_f64().unwrap())
             && summary["total_change"].as_f64().unwrap().abs() < 0.2,

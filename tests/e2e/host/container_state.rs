@@ -1,4 +1,5 @@
-//! Where the runtimes' state is found, and that no folder of it holds a recording up.
+//! Where the container runtimes' state is found, and that a folder which hangs does not hold up a
+//! recording.
 
 use std::process::Command;
 
@@ -10,7 +11,8 @@ use bpfprof_tests::{Recorder, Running, scratch};
 /// A shell function that writes Podman's state for container `$2` under the folder `$1`.
 const WRITE_STATE: &str = r#"state() { mkdir -p $1/overlay-containers; echo "[{\"id\":\"$2\",\"names\":[\"moved-web\"]}]" > $1/overlay-containers/containers.json; }"#;
 
-/// bpfprof, once `script` has run in a mount namespace with an `/etc` of its own. `$ID` is `id`.
+/// Returns a command that runs `script` and then bpfprof, in a mount namespace with an `/etc` of
+/// its own. The script gets `id` as `$ID`.
 fn after(script: &str, id: &str, unshare: &[&str]) -> Command {
     let script = format!(
         "{WRITE_STATE}; mkdir -p layers; mount -t tmpfs none layers; cd layers; mkdir upper work
@@ -44,7 +46,8 @@ fn an_absolute_link_under_the_hosts_root_stays_under_it() {
     for (link, option) in
         [("storage", ""), ("other", "--runtime-root=/proc/1/root/var/lib/containers/other")]
     {
-        // Here pid 1 has another root than bpfprof, as the host has for a container.
+        // Here pid 1 has a different root from bpfprof, as it does when bpfprof runs in a
+        // container.
         let script = format!(
         "{WRITE_STATE}; rm -rf host; mkdir -p host/var/lib/containers; cp $1 host/app
         state host/elsewhere $2; ln -s /elsewhere host/var/lib/containers/{link}
@@ -69,7 +72,7 @@ fn an_absolute_link_under_the_hosts_root_stays_under_it() {
 fn a_folder_that_hangs_costs_only_its_own_names() {
     let runtime = Runtime::default();
     let container = runtime.run_like_docker(ALPHA);
-    // Nobody answers for this file system. It is the first root that is read.
+    // This FUSE file system has no server, so reading it hangs. It is the first root that is read.
     let script = r#"mkdir hung; exec 3<> /dev/fuse; mount -i -c -t fuse -o fd=3,rootmode=40000,user_id=0,group_id=0 none $PWD/hung
         state data $ID; printf '[storage]\ngraphroot = "%s"\nrunroot = "%s"\n' $PWD/hung/storage $PWD/data > /etc/containers/storage.conf"#;
     let options = ["-d", "4", "-F", "4999", "--name", "app"];

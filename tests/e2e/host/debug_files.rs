@@ -1,4 +1,4 @@
-//! Each source of names.
+//! Each source of symbols and debug info.
 
 use bpfprof_tests::container::{Bundle, Runtime};
 use bpfprof_tests::programs::{Go, INLINED, Program, source};
@@ -16,7 +16,8 @@ pub fn assert_has_dwarf(recorded: &Recorded, options: &[&str]) {
     recorded.view(&[options, &["--lines"]].concat()).assert_mostly(0.85, &LINES);
 }
 
-/// A folder with a copy of the program as `app`, after `script`. `$0` is its source.
+/// Copies the program into a new folder as `app`, and runs `script` there with the program's source
+/// as `$0`.
 pub fn prepared(script: &str) -> TempDir {
     let folder = scratch();
     sh(
@@ -99,7 +100,7 @@ fn an_address_outside_every_symbol_gets_no_neighbours_name() {
 }
 
 #[test]
-fn a_stored_profile_is_named_later_from_a_debug_dir() {
+fn a_stored_profile_is_symbolized_offline_from_a_debug_dir() {
     let folder = prepared(&format!(
         "{SPLIT}; mkdir -p elsewhere/deep; mv app.debug elsewhere/deep/any-name"
     ));
@@ -124,14 +125,13 @@ fn a_containers_debug_file_is_found_inside_it() {
     assert_has_dwarf(&record(&["-d", "1", "-F", "499", "--container", &id]), &[]);
 }
 
-#[test]
-fn a_stripped_go_program_has_names_lines_and_inlined_frames() {
+bpfprof_tests::test_with_each_go!(a_stripped_go_program_has_names_lines_and_inlined_frames);
+fn a_stripped_go_program_has_names_lines_and_inlined_frames(go: Go) {
     for program in [
         Program::new("go-stripped", "inlined.go", "-ldflags=-s"),
         Program::new("go-stripped-pie", "inlined.go", "-ldflags=-s -buildmode=pie"),
     ]
-    .into_iter()
-    .flat_map(|program| Go::BOTH.map(|go| program.built_by(go)))
+    .map(|program| program.built_by(go))
     {
         let recorded = record(&["--", &program.path()]);
         recorded.folded.assert_mostly(0.5, &["main.digest", "main.mix_[i]"]);

@@ -42,9 +42,10 @@ fn elfutils_server_names_a_recording_and_a_stored_profile() {
     );
     wait_until("the server has read its folder", || {
         let mut metrics = String::new();
-        let asked = TcpStream::connect(&address).and_then(|mut it| {
-            it.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
-                .and_then(|()| it.read_to_string(&mut metrics))
+        let asked = TcpStream::connect(&address).and_then(|mut stream| {
+            stream
+                .write_all(b"GET /metrics HTTP/1.0\r\n\r\n")
+                .and_then(|()| stream.read_to_string(&mut metrics))
         });
         asked.is_ok() && metrics.contains("found_debuginfo_total")
     });
@@ -89,7 +90,7 @@ fn a_download_that_is_slow_but_moving_arrives_with_its_headers_after_a_redirect(
     let debug_file = std::fs::read(folder.path().join("app.debug")).unwrap();
     let store = Mock::start(move |_, client| {
         write!(client, "HTTP/1.1 200 OK\r\nContent-Length: {}\r\n\r\n", debug_file.len())?;
-        // Together these take twice `DEBUGINFOD_TIMEOUT`.
+        // Together, these pauses take twice `DEBUGINFOD_TIMEOUT`.
         debug_file.chunks(debug_file.len() / 10).try_for_each(|part| {
             std::thread::sleep(std::time::Duration::from_millis(400));
             client.write_all(part)

@@ -96,7 +96,7 @@ fn at_the_memory_limit_stacks_lose_outer_frames_and_totals_stay() {
         &target.pid(),
     ]);
     assert!(
-        recorded.warning("detail-merged").is_some_and(|it| it.contains("outer frames")),
+        recorded.warning("detail-merged").is_some_and(|message| message.contains("outer frames")),
         "{}",
         recorded.messages
     );

@@ -1,5 +1,5 @@
-//! What bpfprof holds stays in bounds, whatever the profiled program does. `cargo xtask stress`
-//! measures the same loads for longer.
+//! bpfprof's memory and open files stay bounded, whatever the profiled program does. `cargo xtask
+//! stress` measures the same loads for longer.
 
 use bpfprof_tests::disk::SmallDisk;
 use bpfprof_tests::programs::{CHURN, FIRST_PLUGIN};
@@ -50,7 +50,7 @@ fn ended_threads_are_merged_and_keep_their_time_off_the_cpu() {
     });
     assert!(many.mebibytes() < few.mebibytes() + 12.0, "{}\n{}", few.messages, many.messages);
     assert!(
-        many.warning("detail-merged").is_some_and(|it| it.contains("threads")),
+        many.warning("detail-merged").is_some_and(|message| message.contains("threads")),
         "{}",
         many.messages
     );

@@ -1,4 +1,4 @@
-//! A bad file costs its own names and nothing else.
+//! A damaged or hostile file loses its own symbols, and affects nothing else.
 
 use std::os::unix::fs::FileExt;
 
@@ -89,7 +89,8 @@ fn no_link_leads_out_of_a_container() {
 #[test]
 fn enormous_dwarf_costs_lines_and_keeps_names_and_memory() {
     let folder = prepared("");
-    // Grows `.debug_info` to 2 GiB of a sparse file, by its size in the table of sections.
+    // This grows `.debug_info` to 2 GiB of a sparse file, by changing its size in the section
+    // table.
     let path = folder.path().join("app");
     let index: u64 =
         sh(&folder, r"readelf -SW app | sed -n 's/ *\[ *\([0-9]*\)\] \.debug_info .*/\1/p'", &[])
@@ -105,5 +106,22 @@ fn enormous_dwarf_costs_lines_and_keeps_names_and_memory() {
     let recorded = record_app(&folder, &[]);
     recorded.folded.assert_mostly(0.9, &["main", "digest"]);
     assert!(recorded.warning("debug-info-budget").unwrap().contains("app"));
+    let counted = recorded.figure("unwind_errors/debug_info_over_budget") as u64;
+    assert!(counted >= recorded.folded.under(&["digest"]), "{}", recorded.summary);
     assert!(recorded.figure("overhead/peak_rss_bytes") < 200e6);
+}
+
+#[test]
+fn damaged_dwarf_keeps_names_and_is_counted() {
+    let garbage = "head -c 4000 /dev/zero | tr '\\0' '\\177' > garbage";
+    for section in [".debug_info", ".debug_abbrev", ".debug_line"] {
+        let folder =
+            prepared(&format!("{garbage}; objcopy --update-section {section}=garbage app"));
+        let recorded = record_app(&folder, &[]);
+        recorded.folded.assert_mostly(0.9, &["main", "digest"]);
+        let counted = recorded.figure("unwind_errors/damaged_debug_info") as u64;
+        assert!(counted >= recorded.folded.under(&["digest"]), "{section}\n{}", recorded.summary);
+    }
+    let sound = record_app(&prepared(""), &[]);
+    assert!(sound.summary["unwind_errors"].get("damaged_debug_info").is_none());
 }

@@ -11,7 +11,7 @@ fn record_inside(namespaces: &[&str], arguments: &[&str]) -> (Folded, Value) {
     let mut bundle = Bundle::new(BETA, "0", &random_id()[..12]);
     let (root, config) = (bundle.root(), &mut bundle.config);
     let capabilities = ["SYS_ADMIN", "SYS_PTRACE", "SYSLOG", "DAC_OVERRIDE", "IPC_LOCK"]
-        .map(|it| format!("CAP_{it}"));
+        .map(|name| format!("CAP_{name}"));
     config["process"]["capabilities"] =
         json!({"bounding": capabilities, "effective": capabilities, "permitted": capabilities});
     config["process"]["args"] =

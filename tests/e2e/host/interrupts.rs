@@ -35,7 +35,7 @@ fn the_inline_view_agrees_with_perf() {
         let theirs = samples.iter().filter(has).count() as f64 / samples.len() as f64;
         let share = ours.share_under(&["udp", &format!("{function}_[k]")]);
         println!("{function}: {share:.3}, and by perf {theirs:.3}");
-        // Both sides have sampling error.
+        // Both tools have sampling error, so the tolerance is that of half as many samples.
         assert_share(function, share, theirs, samples.len() as u64 / 2);
     }
 }
@@ -46,7 +46,10 @@ fn a_cgroup_that_is_no_container_has_its_interrupts_timed() {
         let _sender = Running::spawn(&mut cgroup.command(&UDP.path(), &["600"]));
         let recorded = record(&["--cgroup", cgroup.path(), "--irq-times", "-d", "1"]);
         let handlers = recorded.summary["interrupts"].as_array().unwrap();
-        let receive = handlers.iter().find(|it| it["name"] == "NET_RX");
-        assert!(receive.is_some_and(|it| it["count"].as_u64() > Some(1000)), "{handlers:?}");
+        let receive = handlers.iter().find(|handler| handler["name"] == "NET_RX");
+        assert!(
+            receive.is_some_and(|handler| handler["count"].as_u64() > Some(1000)),
+            "{handlers:?}"
+        );
     }
 }

@@ -1,9 +1,9 @@
-//! Perf maps and jitdump files, from a JIT compiler that is ours.
+//! Perf maps and jitdump files, written by a small JIT compiler among the test programs.
 
 use bpfprof_tests::programs::{JIT, Program};
 use bpfprof_tests::{Recorded, record, scratch, within};
 
-/// `script` runs as pid 1 of a namespace with an empty `/tmp`, in which the program is.
+/// Records `script`, which runs as pid 1 of a namespace whose `/tmp` holds only the program.
 fn record_script(script: &str) -> Recorded {
     let (program, script) = (
         JIT.path(),
@@ -41,7 +41,7 @@ fn a_jitdump_file_serves_in_a_root_that_has_no_tmp() {
 }
 
 #[test]
-fn a_map_that_is_stale_or_a_strangers_or_no_file_names_nothing() {
+fn a_map_that_is_stale_or_another_users_or_no_file_names_nothing() {
     // Without randomization, the first run's map has the right addresses for the second.
     let map = "setarch -R /tmp/jit map 0.01; mv /tmp/perf-*.map /tmp/perf-1.map";
     let recorded =
@@ -59,7 +59,11 @@ fn a_map_that_is_stale_or_a_strangers_or_no_file_names_nothing() {
             "{harm}\n{}",
             recorded.folded
         );
-        assert!(recorded.warning("outside-any-file").is_some_and(|it| it.contains("perf-PID.map")));
+        assert!(
+            recorded
+                .warning("outside-any-file")
+                .is_some_and(|message| message.contains("perf-PID.map"))
+        );
     }
 }
 
@@ -71,7 +75,9 @@ fn past_the_limit_of_names_only_the_later_ones_are_lost() {
     folded.only(&["late"]).assert_mostly(0.9, &["late", "run", "[unknown]"]);
     assert_eq!(folded.under(&["late", "first_[j]"]), 0, "{folded}");
     assert!(
-        recorded.warning("runtime-names").is_some_and(|it| it.contains("limit of 128 MiB")),
+        recorded
+            .warning("runtime-names")
+            .is_some_and(|message| message.contains("limit of 128 MiB")),
         "{}",
         recorded.messages
     );
@@ -85,7 +91,9 @@ fn once_a_map_cannot_be_read_its_old_names_are_not_used() {
     folded.only(&["early"]).assert_mostly(0.9, &["early", "run", "first_[j]"]);
     assert!(folded.under(&["late"]) > 100 && folded.under(&["late", "first_[j]"]) == 0, "{folded}");
     assert!(
-        recorded.warning("runtime-names").is_some_and(|it| it.contains("could not be read")),
+        recorded
+            .warning("runtime-names")
+            .is_some_and(|message| message.contains("could not be read")),
         "{}",
         recorded.messages
     );

@@ -1,11 +1,12 @@
-//! Low resource limits, other clocks, and faults of our own.
+//! Low resource limits, time namespaces, and panics in bpfprof's own threads.
 
 use bpfprof_tests::agent::{Agent, kept};
 use bpfprof_tests::programs::ALPHA;
 use bpfprof_tests::recording::{binary, plain};
 use bpfprof_tests::{Recorder, Running, bpfprof, scratch, sh, text, within};
 
-/// At each limit, a recording either has its names or says which limit it met. Both must happen.
+/// Asserts that at each value of a limit, a recording is either symbolized or says which limit it
+/// met. Both outcomes must occur.
 fn assert_limit_is_named(
     wrapper: impl Fn(u32) -> String,
     limits: impl Iterator<Item = u32>,
@@ -46,7 +47,7 @@ fn a_low_limit_on_open_files_is_named() {
 
 #[test]
 fn a_low_limit_on_processes_is_named() {
-    // Root has no such limit. The user is one that nothing else runs as.
+    // The limit does not apply to root, so the test uses a user id that nothing else runs as.
     let (user, set) =
         (3_000_000 + std::process::id(), "+bpf,+perfmon,+sys_ptrace,+dac_read_search");
     let wrapper = |limit| {
@@ -96,7 +97,7 @@ fn a_panic_on_any_thread_ends_a_recording_which_is_stored() {
 #[test]
 fn a_panic_on_any_thread_ends_the_agent_which_stores_its_last_interval() {
     let target = Running::start(&ALPHA.path(), &["600"]);
-    for thread in ["symbols", "delivery", "push"] {
+    for thread in ["symbols", "store", "push"] {
         let (folder, mut command) = (scratch(), bpfprof(&[]));
         command.env("BPFPROF_TEST_PANIC", thread);
         let options = [

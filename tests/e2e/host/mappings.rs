@@ -49,7 +49,7 @@ fn two_containers_with_different_programs_at_one_path_get_their_own_names() {
 }
 
 #[test]
-fn binaries_on_overlayfs_and_in_a_chroot_are_named_however_short_their_lives() {
+fn binaries_on_overlayfs_and_in_a_chroot_are_symbolized_however_short_their_lives() {
     let folder = scratch();
     let script = "cd $0; mkdir lower top merged; cp $1 lower/app; mount -t tmpfs none top; mkdir top/upper top/work
         mount -t overlay -o lowerdir=lower,upperdir=top/upper,workdir=top/work none merged; cp $2 merged/new
@@ -109,12 +109,12 @@ fn a_reused_pid_has_the_names_of_its_time() {
 }
 
 #[test]
-fn a_program_that_never_had_a_path_is_named() {
+fn a_program_that_never_had_a_path_is_symbolized() {
     trick(&["memfd", &ALPHA.path()]).assert_mostly(0.9, &["main", "alpha_work"]);
 }
 
 #[test]
-fn a_process_whose_first_thread_has_ended_is_named() {
+fn a_process_whose_first_thread_has_ended_is_symbolized() {
     let mut orphan = Running::start(&TRICKS.path(), &["orphan"]);
     let recorder = Recorder::start(&["-F", "499", "-p", &orphan.pid()]);
     write!(orphan.child.stdin.take().unwrap(), "\n{}\n", FIRST_PLUGIN.path()).unwrap();
@@ -124,7 +124,7 @@ fn a_process_whose_first_thread_has_ended_is_named() {
 }
 
 #[test]
-fn every_way_of_linking_is_named() {
+fn every_way_of_linking_is_symbolized() {
     for program in [
         Program::new("fixed-address", "hot.c", "-DHOT=work -no-pie"),
         Program::new("static-pie", "hot.c", "-DHOT=work -static-pie"),
@@ -157,7 +157,7 @@ fn time_in_the_vdso_has_a_name_or_says_vdso() {
     let folded = trick(&["clock"]);
     let in_vdso = folded.weight_where(|frames| {
         frames.contains(&"[vdso]")
-            || frames.iter().filter(|it| it.contains("clock_gettime")).count() > 1
+            || frames.iter().filter(|frame| frame.contains("clock_gettime")).count() > 1
     });
     assert!(folded.share(in_vdso) > 0.5 && folded.under(&["[unknown]"]) == 0, "{folded}");
 }
@@ -179,7 +179,7 @@ fn a_plt_stub_is_named_after_its_callee() {
 }
 
 #[test]
-fn five_thousand_files_are_named_with_a_thousand_descriptors() {
+fn five_thousand_files_are_symbolized_with_a_thousand_descriptors() {
     let folder = scratch();
     for number in 0..5000 {
         std::fs::copy(FIRST_PLUGIN.path(), within(&folder, &format!("{number}.so"))).unwrap();
@@ -197,11 +197,11 @@ fn five_thousand_files_are_named_with_a_thousand_descriptors() {
         frame
             .trim_matches(['[', ']'])
             .strip_suffix(".so")
-            .is_some_and(|it| it.parse::<u32>().is_ok())
+            .is_some_and(|stem| stem.parse::<u32>().is_ok())
     };
     // Only the libraries' start-up code has symbols without sizes.
     let in_plugins = folded.weight_where(|frames| {
-        frames.iter().any(unnamed) && !frames.iter().any(|it| it.contains("dl"))
+        frames.iter().any(unnamed) && !frames.iter().any(|frame| frame.contains("dl"))
     });
     assert!(folded.share(in_plugins) < 0.01, "{folded}");
 }

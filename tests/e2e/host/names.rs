@@ -21,7 +21,7 @@ fn rust_names_are_demangled_in_both_manglings() {
 }
 
 #[test]
-fn processes_that_live_twenty_milliseconds_are_named() {
+fn processes_that_live_twenty_milliseconds_are_symbolized() {
     let script = format!("for round in $(seq 200); do {} 0.02; done", ALPHA.path());
     let folded = record(&["--", "sh", "-c", &script]).folded.only(&["alpha"]);
     folded.assert_mostly(0.9, &["main", "alpha_work"]);

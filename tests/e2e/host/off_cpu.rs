@@ -2,7 +2,7 @@ use bpfprof_tests::browser::evaluate;
 use bpfprof_tests::programs::{ALPHA, BLOCKS};
 use bpfprof_tests::{Folded, Recorded, assert_refused, bpfprof, record, succeed};
 
-/// The first thread's wall time.
+/// Returns the stacks of the main thread, weighted by wall time.
 fn wall(recorded: &Recorded) -> Folded {
     recorded.view(&["--value", "wall", "--interrupts", "inline"]).only(&["main"])
 }
@@ -11,7 +11,7 @@ fn wall(recorded: &Recorded) -> Folded {
 fn a_quarter_of_computing_and_three_of_sleeping_or_of_a_lock_show_as_that() {
     for (how, function) in [("sleep", "doze"), ("lock", "wait_for_lock")] {
         let wall = wall(&record(&["--off-cpu", "--", &BLOCKS.path(), how, "2"]));
-        // What other tests take from it is neither.
+        // Time spent waiting for a CPU depends on the other tests, so it is left out.
         let whole = (wall.total() - wall.under(&["[waiting for CPU]"])) as f64;
         let computing = (wall.under(&["compute"]) - wall.under(&["compute", "[waiting for CPU]"]))
             as f64

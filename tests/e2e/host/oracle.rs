@@ -1,4 +1,4 @@
-//! Sampled addresses of real binaries, against llvm-symbolizer.
+//! Compares the symbols of sampled addresses in real binaries with llvm-symbolizer's.
 
 use bpfprof_tests::programs::{Go, Program};
 use bpfprof_tests::{record, scratch, sh, text};
@@ -6,20 +6,25 @@ use serde_json::Value;
 
 use super::stored::{self, proto};
 
-/// Innermost first: each function's whole name, its file's name and its line.
+/// The frames at one address, innermost first. Each is a function's full name, its file's name and
+/// its line.
 type Chain = Vec<(String, String, i64)>;
 
 fn file_name(path: &str) -> String {
     path.rsplit('/').next().unwrap().to_owned()
 }
 
-/// The linked addresses that were sampled in the file whose path ends in `module`, and that path.
+/// Records a program. Returns the path of the file that ends in `module`, and the frames at each
+/// linked address that was sampled in it.
 fn sampled(program: Program, module: &str) -> (String, Vec<(u64, Chain)>) {
     let recorded = record(&["-e", "cpu-clock", "-F", "10000", "--", &program.path()]);
     let profile = stored::read(&recorded);
     let string = |index: u64| text(&profile.strings[index as usize]);
-    let mapping =
-        profile.mappings.iter().find(|it| string(it.file_name).ends_with(module)).unwrap();
+    let mapping = profile
+        .mappings
+        .iter()
+        .find(|mapping| string(mapping.file_name).ends_with(module))
+        .unwrap();
     let path = string(mapping.file_name);
     let code = sh("/", "readelf -lW $0 | grep 'LOAD.* R E '", &[&path]);
     let field =
@@ -28,11 +33,13 @@ fn sampled(program: Program, module: &str) -> (String, Vec<(u64, Chain)>) {
         let function = &profile.functions[line.function as usize - 1];
         (string(function.system_name), file_name(&string(function.file)), line.number)
     };
-    let locations = profile.locations.iter().filter(|it| it.mapping == mapping.id);
+    let locations = profile.locations.iter().filter(|location| location.mapping == mapping.id);
     (
         path,
         locations
-            .map(|it| (it.address - field(1) + field(2), it.lines.iter().map(frame).collect()))
+            .map(|location| {
+                (location.address - field(1) + field(2), location.lines.iter().map(frame).collect())
+            })
             .collect(),
     )
 }
@@ -46,9 +53,9 @@ fn by_llvm(path: &str, addresses: &[(u64, Chain)]) -> Vec<Chain> {
         "llvm-symbolizer --output-style=JSON --functions=short --obj=$0 < list",
         &[path],
     );
-    let frame = |it: &Value| {
-        let field = |key: &str| it[key].as_str().unwrap().to_owned();
-        (field("FunctionName"), file_name(&field("FileName")), it["Line"].as_i64().unwrap())
+    let frame = |symbol: &Value| {
+        let field = |key: &str| symbol[key].as_str().unwrap().to_owned();
+        (field("FunctionName"), file_name(&field("FileName")), symbol["Line"].as_i64().unwrap())
     };
     let chain = |line| {
         serde_json::from_str::<Value>(line).unwrap()["Symbol"]
@@ -61,7 +68,8 @@ fn by_llvm(path: &str, addresses: &[(u64, Chain)]) -> Vec<Chain> {
     answers.lines().map(chain).collect()
 }
 
-/// llvm-symbolizer's short name is the last part of ours, but for its type arguments.
+/// Whether two names mean one function. llvm-symbolizer's short name is the last part of ours,
+/// apart from type arguments.
 fn is_same_function(ours: &str, theirs: &str, aliases: &str) -> bool {
     let bare = |name: &str| {
         name.replace(' ', "").trim_start_matches("__GI_").trim_start_matches('_').to_owned()
@@ -70,8 +78,8 @@ fn is_same_function(ours: &str, theirs: &str, aliases: &str) -> bool {
     let address = |name: &str| {
         aliases
             .lines()
-            .find(|it| it.split([' ', '@']).nth(2) == name.split('@').next())
-            .map(|it| it[..16].to_owned())
+            .find(|line| line.split([' ', '@']).nth(2) == name.split('@').next())
+            .map(|line| line[..16].to_owned())
     };
     bare(ours).contains(&last)
         // DWARF numbers Rust's closures, and their symbols do not.
@@ -100,7 +108,7 @@ fn ten_thousand_sampled_addresses_agree_with_llvm_symbolizer() {
             }
             compared += 1;
             let same = |(ours, theirs): (&(String, String, i64), &(String, String, i64))| {
-                // A file means nothing without a line.
+                // File names are compared only where there is a line.
                 ours.2 == theirs.2
                     && (ours.2 == 0 || ours.1 == theirs.1)
                     && is_same_function(&ours.0, &theirs.0, &aliases)
@@ -126,8 +134,10 @@ fn ten_thousand_sampled_addresses_agree_with_llvm_symbolizer() {
         }
         println!("{module}: {compared} addresses");
     }
-    let some =
-        differences.iter().step_by(differences.len() / 12 + 1).map(|it| format!("{it:.900}"));
+    let some = differences
+        .iter()
+        .step_by(differences.len() / 12 + 1)
+        .map(|difference| format!("{difference:.900}"));
     println!("{} differ:\n{}", differences.len(), Vec::from_iter(some).join("\n"));
     // Each run samples other addresses, and may meet an oddity of llvm-symbolizer's.
     assert!(differences.len() <= 3);

@@ -1,4 +1,4 @@
-//! What other tools write, and what they read.
+//! bpfprof reads what other tools write, and other tools read what it writes.
 
 use std::path::Path;
 
@@ -9,26 +9,24 @@ use bpfprof_tests::{
 };
 use serde_json::Value;
 
-#[test]
-fn gos_own_profile_is_read_packed_or_not_from_a_file_or_a_pipe() {
-    for go in Go::BOTH {
-        let (folder, program) =
-            (scratch(), Program::new("own-profile", "own_profile.go", "").built_by(go));
-        let words = [binary().to_str().unwrap(), &program.path()];
-        let text = sh(&folder, "$1 cpu; $0 report cpu -o -", &words);
-        assert_eq!(sh(&folder, "zcat < cpu | $0 report - -o -", &words), text);
-        assert_eq!(sh(&folder, "$0 report cpu -o - | gzip | $0 report - -o -", &words), text);
-        let folded = Folded { text };
-        folded.assert_mostly(0.8, &["runtime.main", "main.main", "main.busy"]);
-        assert!(
-            succeed(
-                go.command()
-                    .args(["tool", "pprof", "-top", "-sample_index=samples", "cpu"])
-                    .current_dir(&folder)
-            )
-            .contains(&format!("of {} total", folded.total()))
-        );
-    }
+bpfprof_tests::test_with_each_go!(gos_own_profile_is_read_packed_or_not_from_a_file_or_a_pipe);
+fn gos_own_profile_is_read_packed_or_not_from_a_file_or_a_pipe(go: Go) {
+    let (folder, program) =
+        (scratch(), Program::new("own-profile", "own_profile.go", "").built_by(go));
+    let words = [binary().to_str().unwrap(), &program.path()];
+    let text = sh(&folder, "$1 cpu; $0 report cpu -o -", &words);
+    assert_eq!(sh(&folder, "zcat < cpu | $0 report - -o -", &words), text);
+    assert_eq!(sh(&folder, "$0 report cpu -o - | gzip | $0 report - -o -", &words), text);
+    let folded = Folded { text };
+    folded.assert_mostly(0.8, &["runtime.main", "main.main", "main.busy"]);
+    assert!(
+        succeed(
+            go.command()
+                .args(["tool", "pprof", "-top", "-sample_index=samples", "cpu"])
+                .current_dir(&folder)
+        )
+        .contains(&format!("of {} total", folded.total()))
+    );
 }
 
 #[test]
@@ -72,10 +70,11 @@ fn speedscope_and_firefox_files_hold_the_whole_profile() {
     let shown: Value =
         serde_json::from_str(&sh(folder, open, &[modules.to_str().unwrap()])).unwrap();
     let functions = shown["functions"].as_array().unwrap();
-    let softirq = functions.iter().find(|it| it["name"] == "net_rx_action_[k]").unwrap();
-    // It opens on the busiest thread.
+    let softirq =
+        functions.iter().find(|function| function["name"] == "net_rx_action_[k]").unwrap();
+    // The Firefox Profiler opens on the busiest thread.
     let by_thread = recorded.view(&["--group-by", "thread", "--interrupts", "inline"]);
-    let own: u64 = functions.iter().map(|it| it["selfSamples"].as_u64().unwrap()).sum();
+    let own: u64 = functions.iter().map(|function| function["selfSamples"].as_u64().unwrap()).sum();
     let is_that_thread = |thread: &str| {
         by_thread.under(&[thread]) == own
             && softirq["totalSamples"] == by_thread.under(&[thread, "net_rx_action_[k]"])
@@ -97,7 +96,8 @@ fn open_hands_the_page_to_the_browser() {
             .current_dir(&folder),
     );
     wait_until("the page is opened", || {
-        std::fs::read_to_string(folder.path().join("opened")).is_ok_and(|it| it.contains("<canvas"))
+        std::fs::read_to_string(folder.path().join("opened"))
+            .is_ok_and(|page| page.contains("<canvas"))
     });
     assert_refused(
         &bpfprof(&["report", "in", "--open"]).current_dir(&folder).output().unwrap(),

@@ -19,7 +19,7 @@ fn record_in(folder: impl AsRef<Path>, options: &[&str]) -> Output {
 fn names(folder: impl AsRef<Path>) -> Vec<String> {
     let entries = folder.as_ref().read_dir().unwrap();
     let mut names: Vec<String> =
-        entries.map(|it| it.unwrap().file_name().into_string().unwrap()).collect();
+        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
     names.sort();
     names
 }
@@ -81,7 +81,7 @@ fn standard_output_that_cannot_be_written_is_a_failure() {
 #[test]
 fn a_full_disk_leaves_the_previous_files_intact() {
     let (folder, target) = (scratch(), Running::start(&ALPHA.path(), &["600"]));
-    // Room for the two previous files and a profile, and not for a picture.
+    // The file system has room for the two previous files and a profile, but not for a flame graph.
     let script = r#"mount -t tmpfs -o size=20k,mode=755 none "$1" && cd "$1" || exit
         echo before | tee flamegraph.svg > profile.pb.gz
         "$0" -q -d 300ms -p "$2"; echo "status $?"; ls -A; cat flamegraph.svg profile.pb.gz
@@ -104,7 +104,7 @@ fn a_full_disk_leaves_the_previous_files_intact() {
 }
 
 #[test]
-fn in_a_shared_folder_links_and_strangers_files_are_refused() {
+fn in_a_shared_folder_links_and_other_users_files_are_refused() {
     let (shared, private) = (scratch(), scratch());
     fs::set_permissions(&shared, PermissionsExt::from_mode(0o1777)).unwrap();
     let victim = private.path().join("victim");

@@ -124,3 +124,23 @@ fn odd_names_stay_text_in_every_output() {
         assert!(!(["svg", "markdown"].contains(&format) && text.contains("<img")), "{format}");
     }
 }
+
+#[test]
+fn search_in_the_svg_counts_the_frames_that_are_too_thin_to_draw() {
+    let (folder, page) = page_of(
+        "main;parse 799000\nmain;needle;needle 1000\nmain;render;draw 199940\nmain;render;needle;pin 60\n",
+    );
+    let svg = succeed(bpfprof(&["report", "in", "--format", "svg"]).current_dir(&folder));
+    assert!(!svg.contains("<title>pin"));
+    std::fs::write(&page, format!("<body>{svg}</body>")).unwrap();
+    let script = "init();
+        const matched = (term) => { search(term); return matchedtxt.textContent; };
+        const seen = ['pin', 'needle', 'main|pin'].map(matched);
+        const zoomTo = (name) => zoom([...frames.children].find((box) => box.textContent.startsWith(name)));
+        zoomTo('render'); seen.push(matched('needle'));
+        unzoom(); zoomTo('parse'); seen.push(matched('parse|pin'));
+        return seen;";
+    let expected =
+        ["0.006", "0.1", "100.0", "0.03", "100"].map(|share| format!("Matched: {share}%"));
+    assert_eq!(evaluate(&page, "", script), json!(expected));
+}

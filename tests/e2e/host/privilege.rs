@@ -1,4 +1,5 @@
-//! Capabilities that a user has on loan are for sampling, and for nothing that the user names.
+//! Capabilities that a user is given for bpfprof serve only for sampling, and never for a path that
+//! the user names.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -16,15 +17,15 @@ use super::debug_files::SPLIT;
 use super::sandbox::{assert_worker_modes_have_nothing, status};
 
 const NOBODY: u32 = 65534;
-/// All that docs/hosts.md advises.
+/// These are all the capabilities that docs/hosts.md advises.
 const CAPABILITIES: &str = "bpf,perfmon,syslog,sys_ptrace,dac_read_search,checkpoint_restore";
 const SECRET: &str = "MARKER-of-a-secret";
 
-/// A folder with a copy of bpfprof that has the capabilities, a folder `own` that is nobody's, and
-/// `closed/secret`, which anyone could read if they could enter `closed`.
-struct Host(TempDir);
+/// A folder with three things: a copy of bpfprof that has the capabilities, a folder `own` that
+/// belongs to `nobody`, and `closed/secret`, which anyone could read if they could enter `closed`.
+struct LendingHost(TempDir);
 
-impl Host {
+impl LendingHost {
     fn new() -> Self {
         let folder = scratch();
         let script = "cp $0 plain; cp $0 capable; chgrp 65534 capable; chmod 750 capable; setcap $1+ep capable
@@ -44,7 +45,8 @@ impl Host {
         command
     }
 
-    /// As a service manager lends them.
+    /// Returns a command that gets the capabilities through the ambient set, as from a service
+    /// manager.
     fn by_ambient_set(&self) -> Command {
         let (mut command, set) =
             (plain("setpriv"), format!("+{}", CAPABILITIES.replace(',', ",+")));
@@ -64,7 +66,7 @@ impl Host {
 
 #[test]
 fn no_option_opens_what_the_user_could_not() {
-    let host = Host::new();
+    let host = LendingHost::new();
     let (secret, closed) = (host.path("closed/secret"), host.path("closed"));
     sh(&closed, "mkdir inner", &[]);
     let (inner, agent) = (
@@ -98,10 +100,10 @@ fn no_option_opens_what_the_user_could_not() {
 }
 
 #[test]
-fn other_users_processes_are_named_and_a_command_gets_no_capability() {
-    let host = Host::new();
+fn other_users_processes_are_symbolized_and_a_command_gets_no_capability() {
+    let host = LendingHost::new();
     let roots = Running::start(&host.path("closed/app"), &["600"]);
-    for command in [Host::by_file, Host::by_ambient_set] {
+    for command in [LendingHost::by_file, LendingHost::by_ambient_set] {
         let recorded =
             Recorder::start_with(command(&host), &["-d", "1", "-F", "499", "-p", &roots.pid()])
                 .wait();
@@ -120,7 +122,7 @@ fn other_users_processes_are_named_and_a_command_gets_no_capability() {
 
 #[test]
 fn the_paths_in_a_users_own_program_lead_to_nothing_of_roots() {
-    let host = Host::new();
+    let host = LendingHost::new();
     let script = format!(
         r#"cp $1 app; {SPLIT}; objcopy --add-gnu-debuglink=app.debug app; mv app.debug $0/closed; ln -s $0/closed/app.debug .
         printf '#line 1 "%s"\nvoid hot(void) {{ for (volatile long n = 0; n < 2e8; n++); }}\nint main() {{ hot(); }}' $0/closed/secret | gcc -g -x c - -o lines
@@ -139,7 +141,7 @@ fn the_paths_in_a_users_own_program_lead_to_nothing_of_roots() {
 
 #[test]
 fn a_token_file_that_comes_to_lead_to_our_own_descriptors_is_not_read() {
-    let (host, server) = (Host::new(), Server::start());
+    let (host, server) = (LendingHost::new(), Server::start());
     let roots = Running::start(&host.path("closed/app"), &["600"]);
     sh(host.path("own"), "echo mine > token", &[]);
     let options = [
@@ -175,7 +177,7 @@ fn a_token_file_that_comes_to_lead_to_our_own_descriptors_is_not_read() {
 
 #[test]
 fn what_does_not_sample_gives_up_its_capabilities_before_it_reads() {
-    let host = Host::new();
+    let host = LendingHost::new();
     let permitted = |mut command: Command| {
         let mut child = command
             .args(["report", "-q", "-"])
@@ -186,14 +188,14 @@ fn what_does_not_sample_gives_up_its_capabilities_before_it_reads() {
         let pid = child.id().to_string();
         wait_until("it reads", || {
             std::fs::read_to_string(format!("/proc/{pid}/wchan"))
-                .is_ok_and(|it| it.contains("pipe"))
+                .is_ok_and(|wait_channel| wait_channel.contains("pipe"))
         });
         let set = u64::from_str_radix(&status(&pid, "CapPrm"), 16).unwrap();
         assert!(child.wait().unwrap().success());
         set
     };
     assert_eq!([permitted(host.by_file()), permitted(host.by_ambient_set())], [0, 0]);
-    // Root keeps its rights to files, which are all below CAP_SYS_ADMIN.
+    // Root keeps the capabilities for file access, which all have lower numbers than CAP_SYS_ADMIN.
     assert_eq!(permitted(bpfprof(&[])) >> 21, 0);
     assert_worker_modes_have_nothing(|| host.by_file());
 }

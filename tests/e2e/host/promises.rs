@@ -29,7 +29,8 @@ fn copy_of_pinned() -> TempDir {
     folder
 }
 
-/// Keys may be added, and messages for people may be reworded.
+/// Asserts that `now` has all that `then` had. Keys may be added, and messages for people may be
+/// reworded.
 #[track_caller]
 fn assert_has_all_of(now: &Value, then: &Value, path: &str) {
     match (now, then) {
@@ -97,7 +98,8 @@ fn an_agent_takes_over_the_folder_and_sends_the_spool() {
         sh(&folder, "find agent -name \"*$0\" | wc -l", &[ending]).trim().parse::<usize>().unwrap()
     };
     let (spooled, kept) = (count(".push"), count(".pb.gz"));
-    // The spool is found by the server's address, so the stand-in acts as its proxy.
+    // A spool is found by its server's address, so the mock server acts as a proxy for the original
+    // address.
     command.env("http_proxy", &server.url).current_dir(&folder);
     let options = "--name no-such-name --interval 1h --output-dir agent --max-age 3650d --push http://pyroscope.example:4040 --tenant team";
     let agent = Agent::start(command, &Vec::from_iter(options.split(' ')));
@@ -113,7 +115,7 @@ fn an_agent_takes_over_the_folder_and_sends_the_spool() {
     }
 }
 
-/// Each line's status, and its words.
+/// Returns the expected exit status and the command line from each line of the pinned list.
 fn commands() -> Vec<(i32, String)> {
     let command = |line: &str| {
         line.split_once(' ').map(|(status, words)| (status.parse().unwrap(), words.to_owned()))

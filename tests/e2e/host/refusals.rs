@@ -46,7 +46,7 @@ fn without_privilege_the_error_gives_both_ways_to_get_it() {
     let folder = scratch();
     let copy = folder.path().join("bpfprof");
     bpfprof_tests::succeed(plain("cp").arg(binary()).arg(&copy));
-    // Nor may it write here, but sudo would mend that too.
+    // The user may not write to this folder either, but sudo would fix that too.
     let output =
         plain(&copy).uid(65534).gid(65534).current_dir(&folder).args(["-d", "1"]).output().unwrap();
     assert_refused(&output, 1, &["sudo bpfprof", "sudo setcap cap_bpf,cap_perfmon+ep"]);
@@ -69,7 +69,7 @@ fn a_kernel_that_cannot_work_is_told_in_one_line() {
         let lines = bpfprof_tests::text(&doctor.stdout);
         assert!(
             doctor.status.code() == Some(1)
-                && lines.lines().any(|it| it.starts_with("FAIL") && it.contains(cause)),
+                && lines.lines().any(|line| line.starts_with("FAIL") && line.contains(cause)),
             "{lines}"
         );
     }

@@ -11,12 +11,12 @@ const JAVA: [&str; 2] = ["Busy.caller_[j]", "Busy.hot_[j]"];
 const DOTNET: [&str; 2] = ["Busy::Caller_[j]", "Busy::Hot_[j]"];
 const FRAME_POINTERS: &str = "-XX:+PreserveFramePointer";
 
-/// The samples of the thread that has the most.
+/// Returns the stacks of the thread that has the most samples.
 fn busy_thread(recorded: &Recorded) -> Folded {
     let folded = recorded.view(&["--group-by", "thread", "--interrupts", "hide"]);
     let threads =
         std::collections::BTreeSet::from_iter(folded.stacks().map(|(frames, _)| frames[0]));
-    folded.only(&[threads.into_iter().max_by_key(|it| folded.under(&[it])).unwrap()])
+    folded.only(&[threads.into_iter().max_by_key(|thread| folded.under(&[thread])).unwrap()])
 }
 
 #[track_caller]
@@ -62,7 +62,7 @@ fn assert_named_everywhere(program: &Managed, path: &[&str]) -> [Recorded; 2] {
 #[track_caller]
 fn assert_advised(recorded: &Recorded, flag: &str) {
     assert!(
-        recorded.warning("runtime-names").is_some_and(|it| it.contains(flag)),
+        recorded.warning("runtime-names").is_some_and(|message| message.contains(flag)),
         "{}",
         recorded.messages
     );
@@ -70,7 +70,7 @@ fn assert_advised(recorded: &Recorded, flag: &str) {
 }
 
 #[test]
-fn a_running_jvm_is_asked_for_its_methods_and_its_interrupts_stand_apart() {
+fn a_running_jvm_is_attached_to_for_its_methods_and_its_interrupts_stand_apart() {
     for recorded in assert_named_everywhere(&Managed::java(FRAME_POINTERS, 600), &JAVA) {
         assert_eq!(recorded.summary["attached"][0]["runtime"], "JVM");
         let folded = &recorded.folded;
@@ -84,8 +84,9 @@ fn a_running_jvm_is_asked_for_its_methods_and_its_interrupts_stand_apart() {
 }
 
 #[test]
-fn a_jvm_that_is_not_to_be_asked_is_left_alone() {
-    // A signal would end the first, and make the second print its threads.
+fn a_jvm_that_must_not_be_attached_to_is_left_alone() {
+    // The signal that starts an attach would kill the first JVM, and make the second print its
+    // threads.
     for (flags, options, advice) in [
         ("-Xrs -XX:+DisableAttachMechanism", &[][..], "DisableAttachMechanism"),
         ("-XX:+DisableAttachMechanism -XX:-UsePerfData", &[], "DisableAttachMechanism"),
@@ -134,9 +135,9 @@ fn php_keeps_its_functions_under_its_jit() {
 }
 
 #[test]
-fn node_is_named_by_its_map_or_its_dump() {
+fn node_is_symbolized_by_its_map_or_its_dump() {
     let path = ["caller_[j]", "hot_[j]"];
-    // Optimized code may have inlined the pair, and a runtime's map does not say so.
+    // Inlining is turned off, because a perf map does not describe inlined functions.
     assert_named_everywhere(
         &Managed::node(
             "--perf-basic-prof --interpreted-frames-native-stack --no-turbo-inlining",
@@ -144,7 +145,7 @@ fn node_is_named_by_its_map_or_its_dump() {
         ),
         &path,
     );
-    // The dump is complete only at Node's end.
+    // Node completes its jitdump file only when it exits.
     let dumping =
         Managed::node("--perf-prof --interpreted-frames-native-stack --no-turbo-inlining", 2);
     let busy = busy_thread(&record_command(&dumping, &["--no-runtime-env"]));
@@ -200,7 +201,7 @@ fn php_functions_stand_among_the_native_ones() {
 }
 
 #[test]
-fn php_fpm_is_named_though_each_request_frees_its_functions() {
+fn php_fpm_is_symbolized_though_each_request_frees_its_functions() {
     let script = r#"printf '[global]\nerror_log=/tmp/log\n[www]\nlisten=/tmp/socket\npm=static\npm.max_children=1\n' > conf
         php-fpm8.2 -n -R -y conf -p /tmp -F & until test -S socket; do sleep 0.05; done; echo
         for n in $(seq 50); do SECONDS=0.05 SCRIPT_FILENAME=$BUILT/busy.php REQUEST_METHOD=GET cgi-fcgi -bind -connect socket > page; done
@@ -222,21 +223,16 @@ fn an_unknown_php_keeps_its_native_frames() {
     assert_advised(&recorded, "8.0 to 8.5");
 }
 
-#[test]
-fn stripped_go_has_its_inlined_frames_in_a_container() {
-    for go in Go::BOTH {
-        let id = random_id();
-        let bundle = Managed("echo; while /app 2> /dev/null; do :; done".into()).bundle(&id);
-        let program =
-            Program::new("go-inlined-stripped", "inlined.go", "-ldflags=-s").built_by(go).path();
-        std::fs::copy(program, bundle.root().join("app")).unwrap();
-        let recorded = record_bundle(&id, bundle, "1");
-        let app = recorded.view(&["-U"]).only(&["app"]);
-        assert!(
-            app.share_under(&["main.main", "main.digest", "main.mix_[i]"]) >= 0.9,
-            "{go:?}\n{app}"
-        );
-    }
+bpfprof_tests::test_with_each_go!(stripped_go_has_its_inlined_frames_in_a_container);
+fn stripped_go_has_its_inlined_frames_in_a_container(go: Go) {
+    let id = random_id();
+    let bundle = Managed("echo; while /app 2> /dev/null; do :; done".into()).bundle(&id);
+    let program =
+        Program::new("go-inlined-stripped", "inlined.go", "-ldflags=-s").built_by(go).path();
+    std::fs::copy(program, bundle.root().join("app")).unwrap();
+    let recorded = record_bundle(&id, bundle, "1");
+    let app = recorded.view(&["-U"]).only(&["app"]);
+    assert!(app.share_under(&["main.main", "main.digest", "main.mix_[i]"]) >= 0.9, "{go:?}\n{app}");
 }
 
 #[test]

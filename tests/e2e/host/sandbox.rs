@@ -1,4 +1,4 @@
-//! A worker that a file has taken over can do nothing else.
+//! A worker that a hostile file has taken over can reach nothing outside its sandbox.
 
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
@@ -18,7 +18,7 @@ pub fn status(pid: &str, field: &str) -> String {
         .to_owned()
 }
 
-/// Waits until it has both of its filters.
+/// Waits until a worker has both of its seccomp filters, and asserts that it has no capabilities.
 #[track_caller]
 pub fn assert_is_sandboxed(pid: &str) {
     let inherited: u32 = status("self", "Seccomp_filters").parse().unwrap();
@@ -45,8 +45,10 @@ fn a_worker_can_open_no_file_socket_or_process_and_its_errors_are_shown() {
     );
     let recorder = Recorder::start(&["-F", "499", "-p", &target.pid()]);
     target.release();
-    wait_until("every worker runs", || WORKERS.iter().all(|it| !recorder.workers(it).is_empty()));
-    // The workers then have nothing to do, and wait in a system call.
+    wait_until("every worker runs", || {
+        WORKERS.iter().all(|worker| !recorder.workers(worker).is_empty())
+    });
+    // With the target stopped, the workers have nothing to do and wait in a system call.
     bpfprof_tests::running::signal(&target.child, rustix::process::Signal::STOP);
     std::thread::sleep(std::time::Duration::from_secs(3));
     let inject = Program::new("inject", "inject.c", "").path();
@@ -56,14 +58,14 @@ fn a_worker_can_open_no_file_socket_or_process_and_its_errors_are_shown() {
         assert_is_sandboxed(pid);
         let outcomes = attempts(pid);
         assert_eq!(
-            Vec::from_iter(outcomes.lines().filter(|it| !it.ends_with(" refused"))),
+            Vec::from_iter(outcomes.lines().filter(|line| !line.ends_with(" refused"))),
             ["write made"]
         );
         assert_eq!(
             std::fs::read(format!("/proc/{pid}/environ"))
                 .unwrap()
                 .windows(5)
-                .filter(|it| it == b"HOME=")
+                .filter(|window| window == b"HOME=")
                 .count(),
             0
         );

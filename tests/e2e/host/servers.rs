@@ -7,17 +7,18 @@ use bpfprof_tests::{Recorded, Recorder, Running, record, scratch, sh, wait_until
 
 #[track_caller]
 fn assert_whole(what: &str, recorded: &Recorded) {
-    let whole = recorded.figure("complete_stacks");
-    println!("{what}: {whole:.4} of {} stacks are whole", recorded.samples());
+    let complete = recorded.figure("complete_stacks");
+    println!("{what}: {complete:.4} of {} stacks are complete", recorded.samples());
     assert!(
-        recorded.samples() > 300 && whole >= 0.99,
-        "{whole}\n{}",
+        recorded.samples() > 300 && complete >= 0.99,
+        "{complete}\n{}",
         recorded.view(&["-U"]).only(&["[broken stack]"])
     );
 }
 
-/// `server` ends by running the server on port `$0`, and `load` is a client of it.
-fn assert_whole_under_load(what: &str, server: &str, load: &str) {
+/// Asserts that a server's stacks are complete under load. The script `server` must end by running
+/// the server on port `$0`, and the script `load` is its client.
+fn assert_complete_under_load(what: &str, server: &str, load: &str) {
     let (folder, port) =
         (scratch(), TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port());
     let mut command = Command::new("sh");
@@ -37,7 +38,7 @@ fn assert_whole_under_load(what: &str, server: &str, load: &str) {
 #[test]
 fn redis_under_redis_benchmark() {
     let server = "exec redis-server --bind 127.0.0.1 --port $0 --save ''";
-    assert_whole_under_load(
+    assert_complete_under_load(
         "Redis",
         server,
         "redis-benchmark -p $0 -q -n 60000 -t set,get,lpush,zadd",
@@ -49,7 +50,7 @@ fn nginx_under_wrk() {
     let server = r#"echo hello > index.html
         echo "daemon off; master_process off; pid pid; events {} http { access_log access; server { listen 127.0.0.1:$0; root .; } }" > conf
         exec nginx -p . -c conf -e stderr"#;
-    assert_whole_under_load("nginx", server, "wrk -d 3 -t 1 -c 16 http://127.0.0.1:$0/");
+    assert_complete_under_load("nginx", server, "wrk -d 3 -t 1 -c 16 http://127.0.0.1:$0/");
 }
 
 #[test]
@@ -59,7 +60,7 @@ fn postgresql_under_pgbench() {
         exec $as_nobody $bin/postgres -D data -p $0 -h 127.0.0.1 -k '' -F";
     let load = "export PGHOST=127.0.0.1 PGPORT=$0 PGUSER=test PGDATABASE=postgres
         until pg_isready -q; do sleep 0.1; done; pgbench -q -i; pgbench -T 3 -c 4";
-    assert_whole_under_load("PostgreSQL", server, load);
+    assert_complete_under_load("PostgreSQL", server, load);
 }
 
 #[test]

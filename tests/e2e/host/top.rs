@@ -96,7 +96,7 @@ fn without_a_terminal_it_prints_a_table_each_second() {
         Vec::from_iter(text.split("function\n").skip(1).map(|rest| rest.lines().next().unwrap()));
     assert!(
         firsts.len() >= 2
-            && firsts.iter().all(|it| it.ends_with("alpha_work"))
+            && firsts.iter().all(|line| line.ends_with("alpha_work"))
             && !text.contains('\x1b'),
         "{text}"
     );

@@ -6,7 +6,7 @@ use bpfprof_tests::{Folded, Recorder, Running, record, scratch, sh, succeed, wai
 use super::stored;
 
 #[test]
-fn processes_that_live_for_milliseconds_get_whole_stacks() {
+fn processes_that_live_for_milliseconds_get_complete_stacks() {
     let script = format!("for round in $(seq 300); do {} sort 0.004; done", FRAMES.path());
     let folded = record(&["-U", "--", "sh", "-c", &script]).folded.only(&["frames"]);
     assert!(folded.share_under(&["[broken stack]"]) < 0.01, "{}", folded.only(&["[broken stack]"]));
@@ -14,19 +14,15 @@ fn processes_that_live_for_milliseconds_get_whole_stacks() {
 }
 
 #[test]
-fn a_first_stack_is_whole_across_large_frames() {
+fn a_first_stack_is_complete_across_large_frames() {
     let program = Program::new("untouched", "untouched.c", "").path();
     let folded =
         record(&["--", "sh", "-c", "for round in $(seq 50); do $0; done", &program]).folded;
     assert!(folded.only(&["brief"]).share_under(&["_start", "main"]) > 0.97, "{folded}");
 }
 
-#[test]
-fn go_keeps_its_callers_in_leaves_and_through_c() {
-    Go::BOTH.into_iter().for_each(assert_go_keeps_its_callers);
-}
-
-fn assert_go_keeps_its_callers(go: Go) {
+bpfprof_tests::test_with_each_go!(go_keeps_its_callers_in_leaves_and_through_c);
+fn go_keeps_its_callers_in_leaves_and_through_c(go: Go) {
     let recorded =
         record(&["-U", "--", &Program::new("go-calls", "calls.go", "").built_by(go).path()]);
     let folded = &recorded.folded;
@@ -36,8 +32,7 @@ fn assert_go_keeps_its_callers(go: Go) {
         &["runtime.goexit", "runtime.main", "main.main", "main.brief", "main.leaf"],
     );
     folded.only(&["main.brief"]).assert_mostly(0.98, &["main.main", "main.brief"]);
-    // The clock's code switches stacks.
-    // Compilers differ in which of its callers they inline.
+    // Go reads the clock on another stack. Compilers differ in which of its callers they inline.
     let clock =
         Folded { text: folded.only(&["main.main", "runtime.nanotime1"]).text.replace("_[i]", "") };
     assert!(clock.total() > 100, "{folded}");
@@ -46,7 +41,8 @@ fn assert_go_keeps_its_callers(go: Go) {
         1.0,
         "{clock}"
     );
-    // Until the kernel has the tables, it sends only C's stack and not the goroutine's.
+    // Until the BPF program has the unwind tables, it sends a snapshot of only C's stack and not
+    // the goroutine's.
     assert!(
         folded.only(&["c_leaf"]).share_under(&["main.main", "main.inC", "c_work", "c_leaf"]) > 0.9,
         "{folded}"
@@ -67,7 +63,7 @@ fn tables_in_debug_frame_serve_too() {
 }
 
 #[test]
-fn code_with_frame_pointers_and_no_tables_is_whole() {
+fn code_with_frame_pointers_and_no_tables_is_complete() {
     let program = Program::new("no-tables", "deep.c", "-fno-asynchronous-unwind-tables");
     let folded = record(&["--", &program.path(), "0.3", "2"]).folded.only(&["bottom"]);
     assert_eq!(
@@ -114,8 +110,9 @@ fn damaged_tables_cost_only_that_files_stacks() {
 fn tens_of_thousands_of_distinct_stacks_stay_distinct() {
     let program = Program::new("branches", "branches.c", "");
     let recorded = record(&["-e", "context-switches", "-c", "1", "-U", "--", &program.path()]);
-    let is_full =
-        |frames: &[&str]| frames.iter().filter(|it| ["left", "right"].contains(it)).count() == 16;
+    let is_full = |frames: &[&str]| {
+        frames.iter().filter(|frame| ["left", "right"].contains(frame)).count() == 16
+    };
     let distinct = recorded.folded.stacks().filter(|(frames, _)| is_full(frames)).count();
     // A sleep whose time is up before it begins causes no switch.
     assert!(
@@ -125,7 +122,7 @@ fn tens_of_thousands_of_distinct_stacks_stay_distinct() {
 }
 
 #[test]
-fn stacks_stay_whole_while_tables_are_evicted() {
+fn stacks_stay_complete_while_tables_are_evicted() {
     let program = Program::new("wide", "wide.c", "").path();
     let recorded = record(&["-e", "context-switches", "-c", "1", "-U", "--", &program]);
     assert!(recorded.messages.contains("the oldest are evicted"), "{}", recorded.messages);
@@ -134,7 +131,8 @@ fn stacks_stay_whole_while_tables_are_evicted() {
     naps.assert_mostly(0.99, &["main", "pages", "nap"]);
 }
 
-/// The command prints a line and waits for one, twice.
+/// Asserts that bpfprof and gdb find the same frames. The command must print a line and wait for
+/// one, twice.
 fn assert_walk_agrees_with_gdb(command: &mut Command) {
     let mut process = Running::spawn(command);
     let recorder = Recorder::start(&["-e", "context-switches", "-c", "1", "-t", &process.pid()]);
@@ -144,8 +142,9 @@ fn assert_walk_agrees_with_gdb(command: &mut Command) {
     wait_until("it waits for input", is_asleep);
     let profile = stored::read(&recorder.stop());
 
-    // A frame's address is compared within its page, which loading does not change. Each lies within
-    // a call, the innermost within a system call, and gdb gives the address after that.
+    // Only a frame's offset in its page is compared, since that does not depend on the load
+    // address. bpfprof's addresses lie within a call or system call instruction, and gdb's come
+    // after it.
     let script = "python f = gdb.newest_frame()\npython exec(\"while f:\\n if f.type() not in (gdb.INLINE_FRAME, gdb.TAILCALL_FRAME): print('frame', (f.pc() - 1) % 4096)\\n f = f.older()\")";
     let mut gdb = Command::new("gdb");
     gdb.args([
@@ -162,12 +161,14 @@ fn assert_walk_agrees_with_gdb(command: &mut Command) {
     let theirs: Vec<u64> =
         output.lines().filter_map(|line| line.strip_prefix("frame ")?.parse().ok()).collect();
     let is_user = |location: &&stored::proto::Location| {
-        let mapping = profile.mappings.iter().find(|it| it.id == location.mapping);
-        mapping.is_none_or(|it| !profile.strings[it.file_name as usize].starts_with(b"[kernel"))
+        let mapping = profile.mappings.iter().find(|mapping| mapping.id == location.mapping);
+        mapping.is_none_or(|mapping| {
+            !profile.strings[mapping.file_name as usize].starts_with(b"[kernel")
+        })
     };
     let stacks = profile.samples.iter().map(|sample| {
         let locations = sample.locations.iter().map(|id| &profile.locations[*id as usize - 1]);
-        Vec::from_iter(locations.filter(is_user).map(|it| it.address % 4096))
+        Vec::from_iter(locations.filter(is_user).map(|location| location.address % 4096))
     });
     let ours = Vec::from_iter(stacks);
     println!("{} frames", theirs.len());

@@ -1,4 +1,4 @@
-//! What `top` costs, and how the agent bears an outage and twenty minutes of churn.
+//! Measures the overhead of `top`, and how the agent bears an outage and twenty minutes of churn.
 
 use std::path::Path;
 use std::process::Command;
@@ -26,7 +26,7 @@ pub fn top(binary: &Path) -> Result<()> {
         .split("function")
         .nth(1)
         .and_then(|rest| rest.lines().nth(1))
-        .is_some_and(|it| it.contains("alpha_work"));
+        .is_some_and(|line| line.contains("alpha_work"));
     println!(
         "\ntop shows the hot function after {seconds:.2} s{}",
         verdict(2.0, is_first && seconds <= 2.0)
@@ -69,7 +69,8 @@ pub fn soak(binary: &Path) -> Result<()> {
     for minute in 1..=SOAK_MINUTES {
         let mut readings = Vec::new();
         while start.elapsed().as_secs() < 60 * minute {
-            // Each bundle has a copy of its own, which is a new file to hold and to name.
+            // Each container has its own copy of the program, which is a new file for the agent to
+            // hold open and to symbolize.
             let id = random_id();
             let bundle = Bundle::new(ALPHA, "0.1", &format!("docker-{id}.scope"));
             runtime.run_command(&id, &bundle).output()?;
@@ -85,12 +86,13 @@ pub fn soak(binary: &Path) -> Result<()> {
             std::thread::sleep(Duration::from_millis(300));
         }
         let [memory, descriptors] =
-            [0, 1].map(|which| readings.iter().map(|it| it[which]).fold(0.0, f64::max));
+            [0, 1].map(|which| readings.iter().map(|reading| reading[which]).fold(0.0, f64::max));
         println!("  {minute:>6}  {containers:>10}  {memory:>5.1}  {descriptors:>11}");
         levels.push([memory, descriptors]);
     }
     for (which, name) in ["memory", "descriptors"].iter().enumerate() {
-        let highest = |minutes: &[[f64; 2]]| minutes.iter().map(|it| it[which]).fold(0.0, f64::max);
+        let highest =
+            |minutes: &[[f64; 2]]| minutes.iter().map(|minute| minute[which]).fold(0.0, f64::max);
         let ratio = highest(&levels[15..]) / highest(&levels[5..10]);
         println!(
             "  {name} in the last five minutes, over that in the second five: {ratio:.2}{}",

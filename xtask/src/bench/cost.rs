@@ -1,4 +1,4 @@
-//! What a run of a tool costs, measured from outside and the same way for every tool.
+//! Measures a tool's overhead from outside, in the same way for every tool.
 
 use std::io::Read;
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -14,20 +14,21 @@ const PERF_EVENT_PROGRAM: u64 = 7;
 const WATCH_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Clone, Copy, Default)]
-pub struct Cost {
-    /// Of the tool's processes, in user and kernel mode.
+pub struct Overhead {
+    /// The CPU time of the tool's processes, in user and kernel mode.
     pub cpu_seconds: f64,
     pub bpf_seconds: f64,
     pub bpf_runs: u64,
-    /// When its sampler last ran: halfway between the look that saw it and the one before.
+    /// When the tool's BPF program last ran, estimated as halfway between the poll that saw it and
+    /// the poll before.
     pub last_run: Option<SystemTime>,
     /// The largest sum, at one moment, of the processes' memory, perf buffers and BPF maps.
     pub peak_bytes: u64,
-    /// The CPU time that it took to watch it, which is not the tool's.
+    /// The CPU time that this measurement took, which is not the tool's.
     pub watcher_seconds: f64,
 }
 
-/// Has the kernel time BPF programs for as long as the descriptor is open.
+/// Makes the kernel time BPF programs for as long as the returned descriptor is open.
 pub fn enable_bpf_statistics() -> Result<OwnedFd> {
     // SAFETY: the request is one integer, which the kernel only reads.
     let fd = unsafe { libc::syscall(libc::SYS_bpf, BPF_ENABLE_STATS, &0u32, size_of::<u32>()) };
@@ -36,8 +37,8 @@ pub fn enable_bpf_statistics() -> Result<OwnedFd> {
     Ok(unsafe { OwnedFd::from_raw_fd(fd as i32) })
 }
 
-/// Runs a shell script in `folder`. Also returns when it ended.
-pub fn measure(script: &str, folder: &Path) -> Result<(Cost, SystemTime)> {
+/// Runs a shell script in `folder`, and returns its overhead and the time at which it ended.
+pub fn measure(script: &str, folder: &Path) -> Result<(Overhead, SystemTime)> {
     measure_every(WATCH_INTERVAL, script, folder)
 }
 
@@ -45,7 +46,7 @@ pub fn measure_every(
     interval: Duration,
     script: &str,
     folder: &Path,
-) -> Result<(Cost, SystemTime)> {
+) -> Result<(Overhead, SystemTime)> {
     let _statistics = enable_bpf_statistics()?;
     let mut messages = tempfile::tempfile()?;
     let before = WHO.map(cpu_seconds);
@@ -57,7 +58,7 @@ pub fn measure_every(
     let mut child = shell.stdout(Stdio::null()).stderr(messages.try_clone()?).spawn()?;
     let root = child.id();
     let waiter = std::thread::spawn(move || (child.wait(), SystemTime::now()));
-    let (mut cost, mut looked) = (Cost::default(), SystemTime::now());
+    let (mut cost, mut looked) = (Overhead::default(), SystemTime::now());
     while !waiter.is_finished() {
         let (runs, now) = (cost.bpf_runs, SystemTime::now());
         watch(root, &mut cost);
@@ -71,7 +72,8 @@ pub fn measure_every(
     let mut text = String::new();
     std::io::Seek::rewind(&mut messages).and_then(|()| messages.read_to_string(&mut text))?;
     ensure!(status?.success(), "`{script}` failed:\n{text}");
-    [cost.cpu_seconds, cost.watcher_seconds] = [0, 1].map(|it| cpu_seconds(WHO[it]) - before[it]);
+    [cost.cpu_seconds, cost.watcher_seconds] =
+        [0, 1].map(|index| cpu_seconds(WHO[index]) - before[index]);
     Ok((cost, ended))
 }
 
@@ -96,7 +98,8 @@ fn field(text: &str, name: &str) -> Option<u64> {
     })
 }
 
-/// The contents of `name` in each entry of a folder, or of each entry itself.
+/// Reads the file `name` in each entry of a folder, or with an empty name, each entry itself. Tasks
+/// that end meanwhile are skipped.
 fn read_each(folder: String, name: &str) -> impl Iterator<Item = String> {
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter_map(move |entry| {
@@ -104,9 +107,9 @@ fn read_each(folder: String, name: &str) -> impl Iterator<Item = String> {
     })
 }
 
-/// A page that processes share is split among them. BPF maps are counted by their descriptors,
-/// but for the arrays that are written through a mapping, which keep none.
-fn own_memory(smaps: &str) -> u64 {
+/// Returns a process's memory, with each shared page split among its users. BPF maps are counted
+/// elsewhere by their descriptors, except for the memory-mapped arrays, which keep none.
+fn memory_without_bpf_maps(smaps: &str) -> u64 {
     let (mut counted, mut kilobytes) = ("Pss", 0);
     for line in smaps.lines() {
         if !line.starts_with(|first: char| first.is_ascii_uppercase()) {
@@ -122,9 +125,9 @@ fn own_memory(smaps: &str) -> u64 {
     kilobytes * 1024
 }
 
-/// Of a tool that is still running: its CPU time until now, and its memory now.
-pub fn so_far(root: u32) -> Cost {
-    let mut cost = Cost::default();
+/// Returns the CPU time so far and the present memory of a tool that is still running.
+pub fn so_far(root: u32) -> Overhead {
+    let mut cost = Overhead::default();
     for pid in watch(root, &mut cost) {
         let nanoseconds = |text: String| text.split(' ').next()?.parse::<f64>().ok();
         cost.cpu_seconds += read_each(format!("/proc/{pid}/task"), "/schedstat")
@@ -135,8 +138,8 @@ pub fn so_far(root: u32) -> Cost {
     cost
 }
 
-/// Returns the processes that it found.
-fn watch(root: u32, cost: &mut Cost) -> Vec<u32> {
+/// Adds the present state of the process tree under `root` to `cost`, and returns its processes.
+fn watch(root: u32, cost: &mut Overhead) -> Vec<u32> {
     let mut found = Vec::new();
     let (mut pids, mut bytes, mut nanoseconds, mut runs) = (vec![root], 0, 0, 0);
     let mut maps = std::collections::BTreeMap::new();
@@ -145,8 +148,9 @@ fn watch(root: u32, cost: &mut Cost) -> Vec<u32> {
         for children in read_each(format!("/proc/{pid}/task"), "/children") {
             pids.extend(children.split_whitespace().filter_map(|pid| pid.parse::<u32>().ok()));
         }
-        bytes +=
-            own_memory(&std::fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap_or_default());
+        bytes += memory_without_bpf_maps(
+            &std::fs::read_to_string(format!("/proc/{pid}/smaps")).unwrap_or_default(),
+        );
         for info in read_each(format!("/proc/{pid}/fdinfo"), "") {
             maps.extend(field(&info, "map_id").zip(field(&info, "memlock")));
             nanoseconds += field(&info, "run_time_ns").unwrap_or(0);

@@ -1,13 +1,14 @@
-//! The time to a flame graph with inlined frames, for a program with much DWARF: bpfprof itself.
+//! Measures the time to a flame graph with inlined frames for a program with much DWARF: bpfprof
+//! itself.
 
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use bpfprof_tests::Running;
 
-use super::loads::{Kind, Load, SERVICE};
+use super::loads::{Load, LoadKind, SERVICE};
 use super::{Args, spread, tools};
-use crate::shell::{Run, cargo, command, target_dir};
+use crate::shell::{CommandExt, cargo, command, target_dir};
 
 fn folder() -> PathBuf {
     target_dir().join("debug-build")
@@ -38,7 +39,7 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
         format!("{} -a -F 999 -- ./timer", binary.display()),
         tools::perf_script("-g -F 999", "--inline"),
     ];
-    let nothing_else = Load::start(Kind::Idle)?;
+    let nothing_else = Load::start(LoadKind::Idle)?;
     let seconds =
         |script| anyhow::Ok(tools::run(script, args.seconds, &nothing_else)?.seconds_after);
     let pairs: Vec<_> = (0..args.rounds)

@@ -1,4 +1,5 @@
-//! The whole cost of `bpfprof --duration 30`, and what its summary says of that.
+//! Measures the total overhead of `bpfprof --duration 30`, and compares it with what its summary
+//! says.
 
 use std::path::Path;
 use std::time::Duration;
@@ -8,14 +9,14 @@ use serde_json::Value;
 
 use super::Args;
 use super::cost::{self, MEBIBYTE};
-use super::loads::{Kind, Load};
+use super::loads::{Load, LoadKind};
 use super::spread::{Spread, verdict};
 
-/// CPU seconds and MiB: as the summary says, and as measured.
+/// Returns the CPU seconds and the MiB, each as the summary says and as measured from outside.
 fn run_once(binary: &Path) -> Result<[[f64; 2]; 2]> {
     let folder = tempfile::tempdir()?;
     let script = format!("{} -d 30 --summary summary.json", binary.display());
-    // The watcher is profiled too. At its usual pace it would be a second load, with its own costs.
+    // The measuring process is profiled too. At its usual polling rate it would be a second load.
     let (cost, _) = cost::measure_every(Duration::from_millis(250), &script, folder.path())?;
     let summary: Value =
         serde_json::from_slice(&std::fs::read(folder.path().join("summary.json"))?)?;
@@ -27,7 +28,7 @@ fn run_once(binary: &Path) -> Result<[[f64; 2]; 2]> {
 }
 
 pub fn whole_cost(args: &Args, binary: &Path) -> Result<()> {
-    let _load = Load::start(Kind::Service)?;
+    let _load = Load::start(LoadKind::Service)?;
     let rounds: Vec<_> = (0..args.rounds).map(|_| run_once(binary)).collect::<Result<_>>()?;
     let cpus = std::thread::available_parallelism()?.get() as f64;
     let percents =
@@ -39,7 +40,7 @@ pub fn whole_cost(args: &Args, binary: &Path) -> Result<()> {
     );
     for (index, what) in ["CPU, s", "memory, MiB"].into_iter().enumerate() {
         let [said, measured] =
-            [0, 1].map(|by| Spread::of(rounds.iter().map(|it| it[index][by])).median());
+            [0, 1].map(|by| Spread::of(rounds.iter().map(|round| round[index][by])).median());
         let error = said / measured - 1.0;
         println!(
             "  {what}: the summary says {said:.2} and {measured:.2} was measured, off by {error:+.2}{}",

@@ -7,16 +7,16 @@ use anyhow::Result;
 use bpfprof_tests::programs::MIX;
 use serde_json::Value;
 
-use crate::shell::Run;
+use crate::shell::CommandExt;
 
 const PAIRS: usize = 20;
 
-/// The functions that `diff` flags when `parse` is made `factor` times as slow.
+/// Returns the functions that `diff` flags when `parse` is made `factor` times as slow.
 fn flagged(binary: &Path, factor: &str) -> Result<Vec<String>> {
     let folder = tempfile::tempdir()?;
     let run = |words: &str| Command::new(binary).args(words.split(' ')).current_dir(&folder).read();
     for (name, factor) in [("before", "1"), ("after", factor)] {
-        // 60,000 samples.
+        // Two seconds at this rate give 60,000 samples.
         run(&format!("-q -e cpu-clock -F 30011 -o {name}.pb.gz -- {} 2 {factor}", MIX.path()))?;
     }
     let summary: Value =
@@ -25,8 +25,8 @@ fn flagged(binary: &Path, factor: &str) -> Result<Vec<String>> {
         .as_array()
         .into_iter()
         .flatten()
-        .filter(|it| it["significant"] == true);
-    Ok(significant.filter_map(|it| it["name"].as_str().map(str::to_owned)).collect())
+        .filter(|function| function["significant"] == true);
+    Ok(significant.filter_map(|function| function["name"].as_str().map(str::to_owned)).collect())
 }
 
 pub fn run(binary: &Path) -> Result<()> {
@@ -37,7 +37,7 @@ pub fn run(binary: &Path) -> Result<()> {
     ] {
         let found: Vec<Vec<String>> =
             (0..PAIRS).map(|_| flagged(binary, factor)).collect::<Result<_>>()?;
-        let wrong = Vec::from_iter(found.iter().filter(|it| *it != right));
+        let wrong = Vec::from_iter(found.iter().filter(|flagged| *flagged != right));
         let count = PAIRS - wrong.len();
         let verdict = super::spread::verdict(target as f64, count >= target);
         println!("  {count} {what}{verdict}  others: {wrong:?}");

@@ -1,4 +1,4 @@
-//! What runs while the tools are measured.
+//! The workloads that run while the tools are measured.
 
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
@@ -9,13 +9,13 @@ use bpfprof_tests::{Running, wait_until, within};
 use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::TempDir;
 
-use crate::shell::{Run, command};
+use crate::shell::{CommandExt, command};
 
 pub const SERVICE: Program = Program::new("service", "service.c", "");
 const BARE_SERVICE: Program = Program::new("service-bare", "service.c", "-O2 -fomit-frame-pointer");
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-pub enum Kind {
+pub enum LoadKind {
     /// Thousands of distinct stacks, with frame pointers
     Service,
     /// The same without them
@@ -28,14 +28,14 @@ pub enum Kind {
 pub struct Load {
     /// The process that does the work, if there is just one.
     pub pid: Option<String>,
-    /// Each leads a process group of its own.
+    /// Each of these processes leads a process group of its own.
     processes: Vec<Running>,
     redis_port: Option<String>,
     folder: TempDir,
 }
 
 impl Load {
-    pub fn start(kind: Kind) -> Result<Self> {
+    pub fn start(kind: LoadKind) -> Result<Self> {
         let cpus = std::thread::available_parallelism()?.get();
         let mut load = Self {
             pid: None,
@@ -45,11 +45,11 @@ impl Load {
         };
         std::fs::write(load.folder.path().join("progress"), "")?;
         match kind {
-            Kind::Service | Kind::BareService => {
-                let program = if kind == Kind::Service { SERVICE } else { BARE_SERVICE }.path();
+            LoadKind::Service | LoadKind::BareService => {
+                let program = if kind == LoadKind::Service { SERVICE } else { BARE_SERVICE }.path();
                 (0..cpus).for_each(|_| load.add("exec $0 86400 progress", &program));
             }
-            Kind::Redis => {
+            LoadKind::Redis => {
                 let port = TcpListener::bind("127.0.0.1:0")?.local_addr()?.port().to_string();
                 load.add(
                     "echo; exec redis-server --bind 127.0.0.1 --port $0 --save '' > log",
@@ -61,11 +61,11 @@ impl Load {
                 load.add("echo; exec redis-benchmark -p $0 -q -l -n 2000 -t set,get,zadd -r 1000 > /dev/null", &port);
                 (load.pid, load.redis_port) = (Some(load.processes[0].pid()), Some(port));
             }
-            Kind::Build => {
+            LoadKind::Build => {
                 let script = "echo; while :; do for file in $0/[d-f]*.c $0/[s-t]*.c; do gcc -w -O2 -c -o /dev/null $file; echo >> progress; done; done";
                 (0..cpus).for_each(|_| load.add(script, &source("").to_string_lossy()));
             }
-            Kind::Idle => {}
+            LoadKind::Idle => {}
         }
         Ok(load)
     }
@@ -77,7 +77,7 @@ impl Load {
             .push(Running::spawn(shell.args(["-c", script, word]).current_dir(&self.folder)));
     }
 
-    /// The work that it has done, in units of its own.
+    /// Returns the work that the load has done so far, in a unit that depends on the load.
     pub fn progress(&self) -> Result<f64> {
         let Some(port) = &self.redis_port else {
             return Ok(std::fs::metadata(within(&self.folder, "progress"))?.len() as f64);

@@ -17,20 +17,20 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 
 use crate::build::Architecture;
-use crate::shell::{Run, as_root, cargo, is_root, target_dir};
+use crate::shell::{CommandExt, as_root, cargo, is_root, target_dir};
 use crate::{build, install};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
-enum Part {
+enum Benchmark {
     /// From the start to a flame graph, against every peer on every load
     Peers,
-    /// The whole cost of a recording with the defaults, and what its summary says of that
+    /// The total overhead of a recording with the defaults, and what its summary says of that
     Defaults,
     /// The BPF program's time for a sample, against the kernel's walker
     Walker,
     /// A flame graph with inlined frames of a large debug build, against perf
     DebugBuild,
-    /// Large folded files against inferno, and a large page in Chromium
+    /// Large folded files against inferno, and a large HTML page in Chromium
     Reports,
     /// How often `diff` finds a real change, and how often one that is not there
     Diff,
@@ -44,10 +44,10 @@ enum Part {
 pub struct Args {
     /// Run only these parts
     #[arg(long, value_delimiter = ',')]
-    only: Vec<Part>,
+    only: Vec<Benchmark>,
     /// Compare the peers only on these loads
     #[arg(long, value_delimiter = ',')]
-    loads: Vec<loads::Kind>,
+    loads: Vec<loads::LoadKind>,
     /// How often each tool runs; they alternate
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -60,8 +60,8 @@ pub struct Args {
 }
 
 impl Args {
-    fn wants(&self, part: Part) -> bool {
-        self.only.is_empty() && part != Part::Soak || self.only.contains(&part)
+    fn wants(&self, part: Benchmark) -> bool {
+        self.only.is_empty() && part != Benchmark::Soak || self.only.contains(&part)
     }
 }
 
@@ -69,28 +69,28 @@ pub fn run(args: &Args) -> Result<()> {
     let Some(binary) = &args.binary else { return prepare_and_run_as_root(args) };
     ensure!(is_root(), "the benchmark needs root");
 
-    if args.wants(Part::Peers) {
+    if args.wants(Benchmark::Peers) {
         peers::compare(args, binary)?;
     }
-    if args.wants(Part::Walker) {
+    if args.wants(Benchmark::Walker) {
         walker::compare(args, binary)?;
     }
-    if args.wants(Part::Defaults) {
+    if args.wants(Benchmark::Defaults) {
         defaults::whole_cost(args, binary)?;
     }
-    if args.wants(Part::Reports) {
+    if args.wants(Benchmark::Reports) {
         reports::compare(args, binary)?;
     }
-    if args.wants(Part::Diff) {
+    if args.wants(Benchmark::Diff) {
         diff_trial::run(binary)?;
     }
-    if args.wants(Part::Top) {
+    if args.wants(Benchmark::Top) {
         always_on::top(binary)?;
     }
-    if args.wants(Part::Soak) {
+    if args.wants(Benchmark::Soak) {
         always_on::soak(binary)?;
     }
-    if args.wants(Part::DebugBuild) {
+    if args.wants(Benchmark::DebugBuild) {
         debug_build::compare(args, binary)?;
     }
     Ok(())
@@ -107,14 +107,14 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
     if !tools.join("bin/inferno-flamegraph").exists() {
         cargo("install inferno --locked --version 0.12.8 --root").arg(&tools).run()?;
     }
-    if args.wants(Part::Peers) {
+    if args.wants(Benchmark::Peers) {
         install::packages(&[("bpftrace", "bpftrace"), ("redis-server", "redis-server")])?;
         install::from_conda_forge("peers", &["samply=0.13"], &[])?;
         if !tools.join("bin/probee").exists() {
             cargo("install profile-bee --locked --version 0.3.13 --no-default-features --features tui --root").arg(&tools).run()?;
         }
     }
-    if args.wants(Part::DebugBuild) {
+    if args.wants(Benchmark::DebugBuild) {
         debug_build::build()?;
     }
     let path = format!(
@@ -123,7 +123,8 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
         std::env::var("PATH")?,
         target_dir().join("peers/bin").display()
     );
-    // It is sampled too, while it watches the tools. A debug build would be their largest job.
+    // xtask is sampled too while it measures the tools. In a debug build, it would be their largest
+    // job.
     let watcher = build::executable(&mut cargo("build --release --package xtask"))?;
     let mut again = as_root(&[path], watcher);
     again

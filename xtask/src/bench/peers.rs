@@ -1,4 +1,5 @@
-//! Every tool on every load, and the targets that follow from that.
+//! Runs every tool on every load, and checks bpfprof's ratios to the best peers against their
+//! targets.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -8,27 +9,28 @@ use clap::ValueEnum;
 
 use super::Args;
 use super::cost::MEBIBYTE;
-use super::loads::{Kind, Load};
+use super::loads::{Load, LoadKind};
 use super::spread::{Spread, verdict};
-use super::tools::{self, ALL, Outcome, Tool};
+use super::tools::{self, ALL, Tool, ToolRun};
 
-/// A peer's stacks count as equally whole if they are within this share of ours.
-const AS_WHOLE: f64 = 0.05;
+/// A peer counts as unwinding equally well if its share of complete stacks is within this much of
+/// ours.
+const COMPLETE_TOLERANCE: f64 = 0.05;
 
-type Measure = fn(&Outcome) -> f64;
-const CPU: Measure = |it| it.cost.cpu_seconds;
-const IN_BPF: Measure = |it| it.cost.bpf_seconds;
-const ALL_CPU: Measure = |it| it.cost.cpu_seconds + it.cost.bpf_seconds;
-const BEFORE: Measure = |it| it.seconds_before;
-const AFTER: Measure = |it| it.seconds_after;
-const MEMORY: Measure = |it| it.cost.peak_bytes as f64 / MEBIBYTE;
-const WHOLE: Measure = |it| it.whole;
+type Measure = fn(&ToolRun) -> f64;
+const CPU: Measure = |run| run.cost.cpu_seconds;
+const IN_BPF: Measure = |run| run.cost.bpf_seconds;
+const ALL_CPU: Measure = |run| run.cost.cpu_seconds + run.cost.bpf_seconds;
+const BEFORE: Measure = |run| run.seconds_before;
+const AFTER: Measure = |run| run.seconds_after;
+const MEMORY: Measure = |run| run.cost.peak_bytes as f64 / MEBIBYTE;
+const COMPLETE: Measure = |run| run.complete;
 
 /// Each tool's rounds, in the order of [`Tool`].
-struct Results(Vec<Vec<Outcome>>);
+struct Results(Vec<Vec<ToolRun>>);
 
 impl Results {
-    /// Not a number for a tool that did not run.
+    /// Returns the median over a tool's rounds, or NaN if the tool did not run.
     fn median(&self, tool: Tool, measure: Measure) -> f64 {
         let rounds = &self.0[tool as usize];
         if rounds.is_empty() { f64::NAN } else { Spread::of(rounds.iter().map(measure)).median() }
@@ -36,7 +38,7 @@ impl Results {
 
     fn judge(&self, what: &str, measure: Measure, ours: Tool, peers: &[Tool], target: f64) {
         let best = peers.iter().map(|peer| (self.median(*peer, measure), ALL[*peer as usize].1));
-        match best.filter(|it| it.0.is_finite()).min_by(|a, b| a.0.total_cmp(&b.0)) {
+        match best.filter(|peer| peer.0.is_finite()).min_by(|a, b| a.0.total_cmp(&b.0)) {
             Some((theirs, name)) => {
                 let ratio = self.median(ours, measure) / theirs;
                 println!("  {what}: {ratio:.2} of {name}'s{}", verdict(target, ratio <= target));
@@ -48,7 +50,7 @@ impl Results {
 
 pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     let mut refusing = std::collections::BTreeSet::new();
-    for &kind in if args.loads.is_empty() { Kind::value_variants() } else { &args.loads } {
+    for &kind in if args.loads.is_empty() { LoadKind::value_variants() } else { &args.loads } {
         let load = Load::start(kind)?;
         for hertz in [99, 999] {
             let (mut results, mut paces) = (Results(vec![Vec::new(); ALL.len()]), Vec::new());
@@ -58,7 +60,8 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
                 paces.push((load.progress()? - progress) / start.elapsed().as_secs_f64());
                 for (tool, name) in ALL {
                     let script = tool.script(binary, hertz, args.seconds, &load);
-                    match script.map(|it| tools::run(&it, args.seconds, &load)).transpose() {
+                    match script.map(|script| tools::run(&script, args.seconds, &load)).transpose()
+                    {
                         Ok(outcome) => results.0[tool as usize].extend(outcome),
                         Err(error) if [Tool::Ours, Tool::OursByPointers].contains(&tool) => {
                             return Err(error);
@@ -70,8 +73,10 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
                     }
                 }
             }
-            let name =
-                kind.to_possible_value().map(|it| it.get_name().to_owned()).unwrap_or_default();
+            let name = kind
+                .to_possible_value()
+                .map(|value| value.get_name().to_owned())
+                .unwrap_or_default();
             println!("\n{name} at {hertz} Hz, for {} s", args.seconds);
             print(&results, Spread::of(paces).median());
             judge(&results, kind);
@@ -80,29 +85,32 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     Ok(())
 }
 
-fn print(results: &Results, usual_pace: f64) {
+fn print(results: &Results, unprofiled_rate: f64) {
     println!(
         "  {:<20}{:>8}{:>8}{:>8}{:>8}{:>8}{:>8}{:>8}",
-        "", "CPU s", "BPF s", "start s", "end s", "MiB", "slowed", "whole"
+        "", "CPU s", "BPF s", "start s", "end s", "MiB", "slowed", "complete"
     );
     for (tool, name) in ALL.into_iter().filter(|(tool, _)| !results.0[*tool as usize].is_empty()) {
-        let [cpu, bpf, before, after, memory, pace, whole] =
-            [CPU, IN_BPF, BEFORE, AFTER, MEMORY, |it| it.pace, WHOLE]
-                .map(|it| results.median(tool, it));
-        let [slowed, whole] = [1.0 - pace / usual_pace, whole].map(|it| it * 100.0);
-        println!("{}", format!("  {name:<20}{cpu:>8.3}{bpf:>8.3}{before:>8.2}{after:>8.2}{memory:>8.0}{slowed:>7.0}%{whole:>7.0}%").replace("NaN", "  -"));
+        let [cpu, bpf, before, after, memory, progress_rate, complete] =
+            [CPU, IN_BPF, BEFORE, AFTER, MEMORY, |run| run.progress_rate, COMPLETE]
+                .map(|measure| results.median(tool, measure));
+        let [slowed, complete] =
+            [1.0 - progress_rate / unprofiled_rate, complete].map(|share| share * 100.0);
+        println!("{}", format!("  {name:<20}{cpu:>8.3}{bpf:>8.3}{before:>8.2}{after:>8.2}{memory:>8.0}{slowed:>7.0}%{complete:>7.0}%").replace("NaN", "  -"));
     }
 }
 
-fn judge(results: &Results, kind: Kind) {
+fn judge(results: &Results, kind: LoadKind) {
     let peers = Vec::from_iter(ALL[2..].iter().map(|(tool, _)| *tool));
-    // Where no peer's stacks are as whole as ours, the one that comes nearest sets the bar.
-    let wholes = peers.iter().map(|peer| results.median(*peer, WHOLE));
-    let bar = wholes.fold(0.0, f64::max).min(results.median(Tool::Ours, WHOLE)) - AS_WHOLE;
-    let is_as_whole = |peer: &Tool| results.median(*peer, WHOLE) >= bar || kind == Kind::Idle;
+    // If no peer has as many complete stacks as bpfprof, the one that comes nearest sets the bar.
+    let complete_shares = peers.iter().map(|peer| results.median(*peer, COMPLETE));
+    let bar = complete_shares.fold(0.0, f64::max).min(results.median(Tool::Ours, COMPLETE))
+        - COMPLETE_TOLERANCE;
+    let is_as_whole =
+        |peer: &Tool| results.median(*peer, COMPLETE) >= bar || kind == LoadKind::Idle;
     let perfs = [Tool::Perf, Tool::PerfDwarf];
     results.judge(
-        "CPU, against the cheapest as whole",
+        "CPU, against the cheapest as complete",
         CPU,
         Tool::Ours,
         &Vec::from_iter(peers.iter().copied().filter(is_as_whole)),
@@ -113,7 +121,7 @@ fn judge(results: &Results, kind: Kind) {
     results.judge("start", BEFORE, Tool::Ours, &perfs, 1.0);
     results.judge("memory with fp", MEMORY, Tool::OursByPointers, &[Tool::Perf], 1.0);
     results.judge("memory with auto", MEMORY, Tool::Ours, &[Tool::BeeDwarf], 0.5);
-    if kind == Kind::BareService {
+    if kind == LoadKind::BareService {
         results.judge(
             "all CPU without frame pointers",
             ALL_CPU,

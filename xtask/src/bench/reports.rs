@@ -1,4 +1,4 @@
-//! Large inputs to `report`.
+//! Measures `report` on large inputs.
 
 use std::fmt::Write;
 use std::path::Path;
@@ -9,8 +9,8 @@ use bpfprof_tests::browser;
 
 use super::{Args, cost, spread};
 
-/// Distinct stacks of 25 frames and about 500 bytes, as a large service has: few near the root, and
-/// branching towards the leaves.
+/// Generates distinct stacks of 25 frames and about 500 bytes. As in a large service, they share
+/// their outer frames and branch towards the leaves.
 fn folded(stacks: u64) -> String {
     let mut text = String::new();
     for stack in 0..stacks {
@@ -53,12 +53,12 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
         spread::heading(&format!("{megabytes} MB of folded stacks to an SVG"), "bpfprof", name);
         spread::row(
             "time, s",
-            &Vec::from_iter(rounds.iter().map(|it| (it[0].0, it[peer].0))),
+            &Vec::from_iter(rounds.iter().map(|round| (round[0].0, round[peer].0))),
             targets[0],
         );
         spread::row(
             "peak memory, MiB",
-            &Vec::from_iter(rounds.iter().map(|it| (it[0].1, it[peer].1))),
+            &Vec::from_iter(rounds.iter().map(|round| (round[0].1, round[peer].1))),
             targets[1],
         );
     }

@@ -1,4 +1,4 @@
-//! Repeated measurements.
+//! Summarizes repeated measurements.
 
 pub struct Spread(Vec<f64>);
 
@@ -18,7 +18,7 @@ pub fn heading(title: &str, ours: &str, peer: &str) {
     println!("\n{title}\n  {:<38}{ours:>10}{peer:>10}   ratio: median (least to most)", "");
 }
 
-/// One line of a table. Each pair is ours and the peer's from one round.
+/// Prints one line of a table. Each pair has bpfprof's figure and the peer's from one round.
 pub fn row(measure: &str, pairs: &[(f64, f64)], target: Option<f64>) {
     let ours = Spread::of(pairs.iter().map(|pair| pair.0)).median();
     let peer = Spread::of(pairs.iter().map(|pair| pair.1)).median();

@@ -8,10 +8,11 @@ use anyhow::{Context, Result};
 use bpfprof_tests::Folded;
 use serde_json::Value;
 
-use super::cost::{self, Cost};
+use super::cost::{self, Overhead};
 use super::loads::Load;
 
-/// A stack is whole if it has one of these, since the tools differ in how much start code they show.
+/// A stack counts as complete if it has one of these functions, since the tools differ in how much
+/// start code they show.
 const ROOTS: [&str; 8] = [
     "main",
     "__libc_start_main",
@@ -36,15 +37,16 @@ pub enum Tool {
 }
 
 #[derive(Clone, Copy)]
-pub struct Outcome {
-    pub cost: Cost,
-    /// From its start until it samples, if it can tell.
+pub struct ToolRun {
+    pub cost: Overhead,
+    /// The time from the tool's start until it samples, or NaN if that cannot be measured.
     pub seconds_before: f64,
-    /// From the end of sampling to the flame graph.
+    /// The time from the end of sampling until the flame graph is written.
     pub seconds_after: f64,
-    pub whole: f64,
-    /// The load's progress a second, while the tool ran, without the watcher's share of the CPUs.
-    pub pace: f64,
+    pub complete: f64,
+    /// The load's progress a second while the tool ran, corrected for the CPU time that measuring
+    /// took.
+    pub progress_rate: f64,
 }
 
 pub const ALL: [(Tool, &str); 8] = [
@@ -58,7 +60,8 @@ pub const ALL: [(Tool, &str); 8] = [
     (Tool::BeeDwarf, "profile-bee dwarf"),
 ];
 
-/// inferno fails where there are no samples, as on an idle machine.
+/// The exit status is ignored because inferno fails when there are no samples, as on an idle
+/// machine.
 const TO_GRAPH: &str = "tee out.folded | { inferno-flamegraph > out.svg || true; }";
 /// bpftrace prints `@[kernel stack, user stack, name]: count`, with a line for each frame.
 const FOLD_BPFTRACE: &str = r#"awk '/^@/ {s = ""} /^    / {sub(/\+[0-9]+$/, "", $1); s = $1 ";" s} /\]: [0-9]+$/ {print s "x", $NF}'"#;
@@ -72,7 +75,8 @@ pub fn perf_script(record: &str, script: &str) -> String {
 }
 
 impl Tool {
-    /// `None` if it cannot do the job: samply follows one process, not a machine.
+    /// Returns the shell script that runs the tool, or `None` if it cannot profile this load:
+    /// samply follows one process, not a machine.
     pub fn script(self, binary: &Path, hertz: u32, seconds: u32, load: &Load) -> Option<String> {
         let ours = |more| {
             format!(
@@ -80,7 +84,7 @@ impl Tool {
                 binary.display()
             )
         };
-        // It needs tracefs, which is mounted for it alone.
+        // profile-bee needs tracefs, which is mounted in a namespace for it alone.
         let bee = |dwarf| {
             format!(
                 "unshare --mount sh -c 'mount -t tracefs none /sys/kernel/tracing; exec probee -f {hertz} -t {seconds}000 --skip-idle --dwarf {dwarf} -o out.svg -o out.folded'"
@@ -106,8 +110,9 @@ impl Tool {
     }
 }
 
-/// A tool that can run a command samples for as long as `timer` does, which notes its own times.
-pub fn run(script: &str, seconds: u32, load: &Load) -> Result<Outcome> {
+/// Runs a tool's script. A tool that can run a command samples for as long as the command `timer`
+/// runs, which writes down when it began and ended.
+pub fn run(script: &str, seconds: u32, load: &Load) -> Result<ToolRun> {
     let folder = tempfile::tempdir()?;
     let timer = format!("#!/bin/sh\ndate +%s%N > began; sleep {seconds}; date +%s%N > ended\n");
     std::fs::write(folder.path().join("timer"), timer)?;
@@ -118,7 +123,7 @@ pub fn run(script: &str, seconds: u32, load: &Load) -> Result<Outcome> {
     let (progress, start, clock) = (load.progress()?, SystemTime::now(), Instant::now());
     let (cost, done) = cost::measure(script, folder.path())?;
     let watching = cost.watcher_seconds / std::thread::available_parallelism()?.get() as f64;
-    let pace = (load.progress()? - progress) / (clock.elapsed().as_secs_f64() - watching);
+    let progress_rate = (load.progress()? - progress) / (clock.elapsed().as_secs_f64() - watching);
     let read = |name: &str| std::fs::read_to_string(folder.path().join(name)).ok();
     let time = |name| Some(UNIX_EPOCH + Duration::from_nanos(read(name)?.trim().parse().ok()?));
     let ended = time("ended").or(cost.last_run).context("the tool took no sample")?;
@@ -143,21 +148,21 @@ pub fn run(script: &str, seconds: u32, load: &Load) -> Result<Outcome> {
                 .unwrap_or_default(),
         )
     };
-    Ok(Outcome {
+    Ok(ToolRun {
         cost,
         seconds_before: time("began")
-            .and_then(|it| it.duration_since(start).ok())
-            .map_or(f64::NAN, |it| it.as_secs_f64()),
+            .and_then(|began| began.duration_since(start).ok())
+            .map_or(f64::NAN, |delay| delay.as_secs_f64()),
         seconds_after: done.duration_since(ended).unwrap_or_default().as_secs_f64(),
-        whole: folded.weight_where(|frames| frames.iter().any(is_root)) as f64
+        complete: folded.weight_where(|frames| frames.iter().any(is_root)) as f64
             / folded.total() as f64,
-        pace,
+        progress_rate,
     })
 }
 
 /// samply writes a Firefox profile of addresses, and their names in a second file.
 fn fold_samply(profile: &Value, symbols: &Value) -> Option<String> {
-    let index = |value: &Value| value.as_u64().map(|it| it as usize);
+    let index = |value: &Value| value.as_u64().map(|number| number as usize);
     let mut text = String::new();
     for thread in profile["threads"].as_array()? {
         let name = |stack: usize| {
@@ -170,11 +175,11 @@ fn fold_samply(profile: &Value, symbols: &Value) -> Option<String> {
             let table = &symbols["data"]
                 .as_array()?
                 .iter()
-                .find(|it| it["debug_name"] == *library)?["symbol_table"];
+                .find(|entry| entry["debug_name"] == *library)?["symbol_table"];
             let address = index(&thread["frameTable"]["address"][frame])?;
-            let holds = |it: &&Value| {
-                index(&it["rva"])
-                    .zip(index(&it["size"]))
+            let holds = |symbol: &&Value| {
+                index(&symbol["rva"])
+                    .zip(index(&symbol["size"]))
                     .is_some_and(|(start, size)| (start..start + size).contains(&address))
             };
             symbols["string_table"][index(&table.as_array()?.iter().find(holds)?["symbol"])?]
@@ -186,7 +191,7 @@ fn fold_samply(profile: &Value, symbols: &Value) -> Option<String> {
             });
             text += &format!(
                 "{} 1\n",
-                Vec::from_iter(stacks.map(|it| name(it).unwrap_or("?"))).join(";")
+                Vec::from_iter(stacks.map(|stack| name(stack).unwrap_or("?"))).join(";")
             );
         }
     }

@@ -1,4 +1,4 @@
-//! The BPF program's time for one sample, with our walk and with the kernel's.
+//! Measures the BPF program's time for one sample, with bpfprof's walk and with the kernel's.
 
 use std::path::Path;
 
@@ -8,7 +8,8 @@ use bpfprof_tests::programs::DEEP;
 
 use super::{Args, cost, spread};
 
-/// By the kernel's statistics. The program has its CPU to itself, so each run is a sample of it.
+/// Reads the time for one run from the kernel's BPF statistics. The workload has its CPU to itself,
+/// so every run samples it.
 fn nanoseconds(binary: &Path, options: &str) -> Result<f64> {
     let script =
         format!("taskset -c 1 {} -d 1.5 -F 999 --cpu 0 -o out.folded {options}", binary.display());
@@ -28,7 +29,7 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
             names[1],
         );
         for (depth, target) in [32, 100, 300].into_iter().zip(targets) {
-            // `main`, its caller and `bottom` are frames too.
+            // `main`, its caller and `bottom` count towards the depth too.
             let _load = Running::start(
                 "taskset",
                 &["-c", "0", &DEEP.path(), "86400", &(depth - 3).to_string()],

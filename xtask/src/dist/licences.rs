@@ -1,4 +1,4 @@
-//! The notices of everything that is built into the binary.
+//! Collects the licence notices of everything that is built into the binary.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 
 use crate::build::Architecture;
-use crate::shell::{Run, cargo};
+use crate::shell::{CommandExt, cargo};
 
 const PREFACE: &str = "\
 bpfprof includes the Rust standard library (MIT OR Apache-2.0, copyright The Rust Project
@@ -32,7 +32,7 @@ pub fn of_dependencies(architecture: Architecture) -> Result<String> {
     let metadata: Value =
         serde_json::from_str(&cargo("metadata --locked --format-version 1").read()?)?;
     let mut text = PREFACE.to_owned();
-    // Many packages share one text.
+    // Many packages share one licence text, which is then printed once.
     let mut notices = BTreeMap::<String, Vec<String>>::new();
     for package in metadata["packages"].as_array().context("cargo lists no packages")? {
         let field = |key: &str| package[key].as_str().unwrap_or_default();

@@ -9,7 +9,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::build::{self, Architecture};
-use crate::shell::{Run, command, target_dir, workspace};
+use crate::shell::{CommandExt, command, target_dir, workspace};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -51,7 +51,8 @@ fn write(path: &Path, content: impl AsRef<[u8]>) -> Result<()> {
     Ok(fs::write(path, content)?)
 }
 
-/// `native` is a build that runs here, and prints the texts.
+/// Installs the binary and its documents under `prefix`. `native` is a build that runs on this
+/// machine, and generates the manual and the completions.
 fn lay_out(prefix: &Path, binary: &Path, native: &Path) -> Result<()> {
     command("install -D").arg(binary).arg(prefix.join("bin/bpfprof")).run()?;
     for (shell, path) in [

@@ -8,11 +8,11 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::build::Architecture;
-use crate::shell::{Run, command, target_dir};
+use crate::shell::{CommandExt, command, target_dir};
 
 pub struct Kernel {
     pub image: PathBuf,
-    /// Holds `lib/modules`.
+    /// The folder that holds `lib/modules`.
     pub folder: PathBuf,
 }
 
@@ -48,7 +48,8 @@ fn apt(architecture: Architecture, program: &str) -> Result<Command> {
     Ok(with_options(program))
 }
 
-/// A folder named `name` with the packages that `download` puts in the folder that it is given.
+/// Returns a cached folder called `name`, into which the packages that `download` fetches are
+/// unpacked.
 fn unpacked(
     architecture: Architecture,
     name: &str,
@@ -75,7 +76,7 @@ fn unpacked(
     Ok(folder)
 }
 
-/// The packages and all that they depend on.
+/// Returns a folder with the packages and all their dependencies unpacked in it.
 pub fn packages(architecture: Architecture, names: &[&str]) -> Result<PathBuf> {
     unpacked(architecture, &names.join("+"), |into| {
         let mut apt =

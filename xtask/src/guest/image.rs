@@ -11,7 +11,7 @@ use bpfprof_tests::recording::BINARY_VARIABLE;
 use super::Guest;
 use super::debian::{self, Kernel};
 use crate::build;
-use crate::shell::{Run, command};
+use crate::shell::{CommandExt, command};
 
 /// The modules that tests load, where the kernel has them as modules.
 const MODULES: [&str; 1] = ["overlay"];

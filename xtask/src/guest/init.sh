@@ -45,16 +45,6 @@ fi
 echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent
 
 echo "Linux $(uname -r) on $(nproc) $(uname -m) CPUs, cgroup $CGROUPS"
-run() { /e2e --include-ignored --test-threads 1 --color never "$@"; }
-set -o pipefail
-run $TESTS | tee /log
-status=$?
-failed=$(sed -n '/^failures:$/,$s/^    \([a-z_0-9]*::[a-z_0-9:]*\)$/\1/p' /log)
-# The host can pause an emulated CPU for long enough to spoil a count, but hardly twice.
-if [ "$(echo $failed | wc -w)" -ge 1 ] && [ "$(echo $failed | wc -w)" -le 3 ]; then
-    echo "TRYING AGAIN:" $failed
-    run --exact $failed
-    status=$?
-fi
-echo "guest status $status"
+/e2e --include-ignored --test-threads 1 --color never $TESTS
+echo "guest status $?"
 poweroff -f

@@ -1,7 +1,7 @@
 //! Runs the end-to-end tests in QEMU guests: other kernels, another architecture, and whatever must
 //! not be done to the host.
 
-mod debian;
+pub mod debian;
 mod image;
 mod qemu;
 
@@ -12,20 +12,21 @@ use crate::build::Architecture;
 pub struct Guest {
     pub name: &'static str,
     pub architecture: Architecture,
-    /// A Debian meta-package.
+    /// The Debian meta-package of the guest's kernel.
     kernel: &'static str,
     /// QEMU's options for the CPUs.
     machine: &'static str,
-    /// `v1`, `v2` or `hybrid`.
+    /// The cgroup layout: `v1`, `v2` or `hybrid`.
     cgroups: &'static str,
-    /// Debian packages, beside busybox. With none, the guest has no libc either.
+    /// The Debian packages to install beside busybox. With none, the guest has no libc either.
     packages: &'static [&'static str],
     /// The tests to run, by parts of their names.
     tests: &'static [&'static str],
 }
 
 const RUNC: &[&str] = &["runc", "libgcc-s1"];
-/// Emulated runc is slow. These depend on no kernel or CPU, so the host and one guest run them.
+/// runc is slow under emulation. These tests depend on no kernel or CPU, so only the host and one
+/// guest run them.
 const FEWER_CONTAINERS: &str =
     "--skip a_name_follows_its_container --skip a_pod_is_all --skip ranks_containers";
 
@@ -88,7 +89,7 @@ pub const GUESTS: &[Guest] = &[
 ];
 
 impl Guest {
-    /// With `filters`, runs those tests instead of its own.
+    /// Boots the guest and runs its tests, or with `filters`, only the tests that match.
     pub fn test(&self, filters: &[String]) -> Result<()> {
         println!("\nguest {}", self.name);
         let tests = if filters.is_empty() { self.tests.join(" ") } else { filters.join(" ") };

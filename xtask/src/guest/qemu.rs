@@ -1,4 +1,4 @@
-//! Boots a guest, with no network and no help from KVM.
+//! Boots a guest, with no network and without KVM.
 
 use std::io::{BufRead, BufReader};
 use std::path::Path;
@@ -24,8 +24,8 @@ pub fn boot(guest: &Guest, kernel: &Path, image: &Path) -> Result<bool> {
     Ok(false)
 }
 
-/// `None` if the kernel died of an `int3`. It patches its own code through one, and an emulated CPU
-/// can still run that after it has been removed.
+/// Returns `None` if the guest's kernel died of an `int3`. The kernel patches its own code through
+/// one, and an emulated CPU can still run that instruction after it has been removed.
 fn boot_once(guest: &Guest, kernel: &Path, image: &Path) -> Result<Option<bool>> {
     let console = match guest.architecture {
         Architecture::X86_64 => "ttyS0",

@@ -1,4 +1,4 @@
-//! Programs that make mappings, files, threads and names without end.
+//! Trials with programs that make mappings, files, threads and JIT symbols without end.
 
 use std::time::Duration;
 
@@ -16,15 +16,15 @@ pub fn mappings() -> Outcome {
     let all = [("keep", "12"), ("unmap", "12"), ("unmap", "120")].map(|(mode, seconds)| {
         record(&["--memory-limit", "8M", "--", &CHURN.path(), mode, seconds])
     });
-    let is_within = |it: &Recorded| {
-        it.mebibytes() < 100.0
-            && cores(it) < 0.1
-            && it.total("dropped") == 0
-            && it.warning("lost-mappings").is_none()
+    let is_within = |recorded: &Recorded| {
+        recorded.mebibytes() < 100.0
+            && cores(recorded) < 0.1
+            && recorded.total("dropped") == 0
+            && recorded.warning("lost-mappings").is_none()
     };
-    let [kept, short, long] = all
-        .each_ref()
-        .map(|it| format!("{:.0} MiB and {:.3} of a core", it.mebibytes(), cores(it)));
+    let [kept, short, long] = all.each_ref().map(|recorded| {
+        format!("{:.0} MiB and {:.3} of a core", recorded.mebibytes(), cores(recorded))
+    });
     let figures =
         format!("kept: {kept}; unmapped at once: {short}, and for ten times as long {long}");
     (all.iter().all(is_within) && all[2].mebibytes() <= 1.2 * all[1].mebibytes(), figures)
@@ -48,26 +48,26 @@ pub fn deleted() -> Outcome {
         std::thread::sleep(Duration::from_millis(10));
     }
     let recorded = recorder.wait();
-    let named = recorded.folded.only(&["call"]).share_under(&["first_work"]);
+    let symbolized = recorded.folded.only(&["call"]).share_under(&["first_work"]);
     let figures = format!(
-        "at most {} KiB are held; {named:.3} of the libraries' samples are named; {:.0} MiB",
+        "at most {} KiB are held; {symbolized:.3} of the libraries' samples are symbolized; {:.0} MiB",
         most >> 10,
         recorded.mebibytes()
     );
-    (most < 1 << 20 && named > 0.95, figures)
+    (most < 1 << 20 && symbolized > 0.95, figures)
 }
 
 pub fn threads() -> Outcome {
     let [few, many] = ["12000", "120000"].map(|count| {
         record(&["--off-cpu", "--memory-limit", "4M", "--", &CHURN.path(), "threads", count])
     });
-    let whole = many.figure("complete_stacks");
+    let complete = many.figure("complete_stacks");
     let figures = format!(
-        "{:.0} MiB, against {:.0} MiB for a tenth of them, with a limit of 4M; {whole:.4} of stacks whole",
+        "{:.0} MiB, against {:.0} MiB for a tenth of them, with a limit of 4M; {complete:.4} of stacks complete",
         many.mebibytes(),
         few.mebibytes()
     );
-    (many.mebibytes() <= few.mebibytes() + 4.0 && whole > 0.995, figures)
+    (many.mebibytes() <= few.mebibytes() + 4.0 && complete > 0.995, figures)
 }
 
 pub fn big_map() -> Outcome {
@@ -76,7 +76,7 @@ pub fn big_map() -> Outcome {
     let kept = recorded.folded.only(&["early"]).share_under(&["first_[j]"]);
     let wrong = recorded.folded.under(&["late", "first_[j]"]);
     let figures = format!(
-        "{kept:.3} of the samples in its first function are named, and {wrong} past the limit are wrong; {:.0} MiB",
+        "{kept:.3} of the samples in its first function are symbolized, and {wrong} past the limit are wrong; {:.0} MiB",
         recorded.mebibytes()
     );
     (kept > 0.95 && wrong == 0 && recorded.mebibytes() < 256.0, figures)

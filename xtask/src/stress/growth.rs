@@ -1,4 +1,5 @@
-//! How cost grows with what is on the host, and with the recording.
+//! Trials of how the overhead grows with the load on the host, and with the length of the
+//! recording.
 
 use std::time::Instant;
 
@@ -22,7 +23,8 @@ pub fn crowds() -> Outcome {
             holds &= own.total() > 500 && own.share_under(&["_start", "main", "work"]) > 0.95;
             seconds
         });
-        // A tenth of the crowd may cost less than the noise in starting at all.
+        // The cost of a tenth of the load may be less than the noise in start-up time, so it has a
+        // floor.
         holds &= all - none <= 12.0 * (tenth - none).max(0.02);
         figures.push(format!(
             "{what}: starts in {none:.2}, {tenth:.2} and {all:.2} s with none, a tenth and all"
@@ -31,13 +33,14 @@ pub fn crowds() -> Outcome {
     (holds, figures.join("\n  "))
 }
 
-/// `bits` gives the number of distinct stacks, as a power of two.
+/// Records a program that has 2 to the power of `bits` distinct stacks.
 fn of_stacks(bits: &str, options: &[&str]) -> Recorded {
     let target = Running::start(&CROWD.path(), &["stacks", bits]);
     record(&[&["-e", "cpu-clock", "-p", &target.pid()], options].concat())
 }
 
-/// The least of several recordings, in MiB, with its number of stacks; and the most over the least.
+/// Records several times. Returns the least memory in MiB, that recording's number of stacks, and
+/// the ratio of the most memory to the least.
 fn memory_of(recordings: usize, bits: &str, options: &[&str]) -> (f64, f64, f64) {
     let mut all = Vec::from_iter((0..recordings).map(|_| {
         let recorded = of_stacks(bits, options);

@@ -1,4 +1,4 @@
-//! Stored profiles that are much larger than usual.
+//! Trials with stored profiles that are much larger than usual.
 
 use std::time::{Duration, Instant};
 
@@ -24,17 +24,22 @@ pub fn expansion() -> Result<Outcome> {
     Ok((holds, format!("refused under a cap of 1 GiB: {}", figures.join(", "))))
 }
 
-/// Each key is timed from its sending until the screen has changed.
+/// Times each key of `top`, from when it is sent until the screen has changed.
 pub fn keys() -> Result<Outcome> {
     const ROUNDS: usize = 9;
     let folder = scratch();
-    let line = |it: u64| {
-        format!("main;part{};group{};f{it} {}\n", it % 20, it % 1000, 900 + it * 7919 % 200)
+    let line = |number: u64| {
+        format!(
+            "main;part{};group{};f{number} {}\n",
+            number % 20,
+            number % 1000,
+            900 + number * 7919 % 200
+        )
     };
     std::fs::write(folder.path().join("wide"), String::from_iter((0..50_000).map(line)))?;
     let mut top = Terminal::start(bpfprof(&["top", "wide"]).current_dir(&folder));
     top.expect(&["function", "f"]);
-    // Each of these changes the text, and together they come back to where they began.
+    // Each of these keys changes the screen, and together they come back to where they began.
     let keys = [
         "\x1b[6~", "\x1b[F", "o", "\r", "\x7f", "o", "/", "7", "\x7f", "\r", "3", "\r", "4", "j",
         "\x7f", "1",

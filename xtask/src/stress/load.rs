@@ -1,4 +1,4 @@
-//! More samples, processes and recordings than usual.
+//! Trials with more samples, processes and recordings than usual.
 
 use std::process::Command;
 
@@ -13,27 +13,27 @@ pub fn fast() -> Outcome {
     let load = Vec::from_iter((0..cpus).map(|_| Running::start(&DEEP.path(), &["600", "95"])));
     let pids = Vec::from_iter(load.iter().map(Running::pid)).join(",");
     let recorded = record(&["-d", "10", "-F", "10000", "-e", "cpu-clock", "-p", &pids]);
-    let (lost, whole) = (recorded.figure("lost_samples"), recorded.figure("complete_stacks"));
+    let (lost, complete) = (recorded.figure("lost_samples"), recorded.figure("complete_stacks"));
     let figures = format!(
-        "{} samples, {} dropped, {} skipped by the kernel, {whole:.4} whole",
+        "{} samples, {} dropped, {} skipped by the kernel, {complete:.4} complete",
         recorded.samples(),
         recorded.total("dropped"),
         recorded.total("skipped")
     );
-    (lost == 0.0 && recorded.samples() as usize > 80_000 * cpus && whole > 0.99, figures)
+    (lost == 0.0 && recorded.samples() as usize > 80_000 * cpus && complete > 0.99, figures)
 }
 
 pub fn churn() -> Outcome {
     let recorded = record(&["--", &CROWD.path(), "spawn", "60"]);
     let short = recorded.view(&["-U"]).only(&["crowd"]);
-    let named = short.share(short.weight_where(|frames| {
+    let symbolized = short.share(short.weight_where(|frames| {
         !frames[frames.len() - 1].starts_with('[') && !frames.contains(&"[unknown]")
     }));
     let rate = 60_000.0 / recorded.figure("duration_seconds");
     (
-        named >= 0.99 && rate > 950.0,
+        symbolized >= 0.99 && rate > 950.0,
         format!(
-            "{rate:.0} processes a second; {named:.4} of their {} samples named, {:.4} of stacks whole",
+            "{rate:.0} processes a second; {symbolized:.4} of their {} samples symbolized, {:.4} of stacks complete",
             short.total(),
             recorded.figure("complete_stacks")
         ),
@@ -59,7 +59,7 @@ pub fn together() -> Outcome {
             .fold(0.0, f64::max)
     });
     (
-        errors.iter().all(|it| *it < 0.03),
+        errors.iter().all(|error| *error < 0.03),
         format!("each one's largest error in a known share: {errors:.3?}"),
     )
 }

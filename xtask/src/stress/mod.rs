@@ -1,17 +1,17 @@
 //! Trials of bpfprof on a host at its worst. Each prints what it measured, and whether that holds.
 
 mod churn;
+mod fault_injection;
 mod growth;
 mod inputs;
 mod load;
-mod upsets;
 
 use anyhow::{Result, ensure};
 use bpfprof_tests::recording::BINARY_VARIABLE;
 use clap::ValueEnum;
 
 use crate::build::{self, Architecture};
-use crate::shell::{Run, as_root};
+use crate::shell::{CommandExt, as_root};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Trial {
@@ -56,7 +56,7 @@ pub struct Args {
     only: Vec<Trial>,
 }
 
-/// Whether it held, and the figures.
+/// Whether a trial met its target, and the figures that it measured.
 type Outcome = (bool, String);
 const UNIT_TESTS_VARIABLE: &str = "BPFPROF_UNIT_TESTS";
 
@@ -81,7 +81,7 @@ pub fn run(args: &Args) -> Result<()> {
     for trial in trials {
         let (holds, figures) = match trial {
             Trial::Fast => load::fast(),
-            Trial::Stopped => upsets::stopped(),
+            Trial::Stopped => fault_injection::stopped(),
             Trial::Churn => load::churn(),
             Trial::Crowds => growth::crowds(),
             Trial::Memory => growth::memory(),
@@ -91,13 +91,13 @@ pub fn run(args: &Args) -> Result<()> {
             Trial::Threads => churn::threads(),
             Trial::BigMap => churn::big_map(),
             Trial::Expansion => inputs::expansion()?,
-            Trial::FullSpool => upsets::full_spool(),
+            Trial::FullSpool => fault_injection::full_spool(),
             Trial::Keys => inputs::keys()?,
-            Trial::Killed => upsets::killed()?,
+            Trial::Killed => fault_injection::killed()?,
             Trial::Together => load::together(),
             Trial::Replay => load::replay()?,
         };
-        let about = trial.to_possible_value().and_then(|it| Some(it.get_help()?.to_string()));
+        let about = trial.to_possible_value().and_then(|value| Some(value.get_help()?.to_string()));
         println!(
             "{}: {}\n  {figures}",
             about.unwrap_or_default(),

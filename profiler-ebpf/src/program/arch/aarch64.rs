@@ -1,52 +1,52 @@
 use profiler_ebpf::unwind::{Isa, Registers};
 
-use crate::kernel::Typed;
+use crate::kernel::BtfPtr;
 
-// Offsets in `struct user_pt_regs`, which are ABI.
+// Offsets in `struct user_pt_regs`, which are part of the kernel's ABI.
 const X29: u32 = 29 * 8;
 const X30: u32 = 30 * 8;
 const SP: u32 = 31 * 8;
 pub const PC: u32 = 32 * 8;
 const PSTATE: u32 = 33 * 8;
-/// How much of it holds general registers.
-pub const SAVED_BYTES: u32 = 32 * 8;
-/// In `struct bpf_perf_event_data`, the period follows the registers.
+/// How many bytes at the start of `pt_regs` hold general registers.
+pub const REGISTER_BYTES: u32 = 32 * 8;
+/// The offset of the period in `struct bpf_perf_event_data`, where it follows the registers.
 pub const PERIOD: u32 = 34 * 8;
-/// In the kernel's own `struct pt_regs`, this follows them and the first argument.
+/// The offset of `syscallno` in the kernel's `struct pt_regs`, after the user registers and `orig_x0`.
 const SYSTEM_CALL_NUMBER: u32 = 35 * 8;
 
 const PSTATE_LEVEL: u64 = 0xf;
 const PSTATE_32_BIT: u64 = 0x10;
 
-/// `svc 0`
+/// The bytes of the instruction `svc 0`.
 pub const SYSTEM_CALL: [u8; 4] = [0x01, 0, 0, 0xd4];
 
 pub const NATIVE: Isa = Isa::Arm64;
-/// What a 32-bit task's stack is walked as, if it can be. 32-bit Arm has no one frame layout.
+/// The instruction set of a 32-bit task, if its stack can be walked. 32-bit Arm has no single frame layout.
 pub const COMPAT: Option<Isa> = None;
 
 #[inline(always)]
-pub fn in_user_mode(event: Typed) -> bool {
+pub fn in_user_mode(event: BtfPtr) -> bool {
     event.read::<u64>(PSTATE) & PSTATE_LEVEL == 0
 }
 
 #[inline(always)]
-pub fn is_in_system_call(saved: Typed) -> bool {
-    saved.read::<i32>(SYSTEM_CALL_NUMBER) >= 0
+pub fn is_in_system_call(pt_regs: BtfPtr) -> bool {
+    pt_regs.read::<i32>(SYSTEM_CALL_NUMBER) >= 0
 }
 
 #[inline(always)]
-pub fn is_32_bit(saved: Typed) -> bool {
-    saved.read::<u64>(PSTATE) & PSTATE_32_BIT != 0
+pub fn is_32_bit(pt_regs: BtfPtr) -> bool {
+    pt_regs.read::<u64>(PSTATE) & PSTATE_32_BIT != 0
 }
 
 #[inline(always)]
-pub fn registers(saved: Typed) -> Registers {
+pub fn registers(pt_regs: BtfPtr) -> Registers {
     Registers {
-        pc: saved.read(PC),
-        sp: saved.read(SP),
-        fp: saved.read(X29),
-        extra: saved.read(X30),
+        pc: pt_regs.read(PC),
+        sp: pt_regs.read(SP),
+        fp: pt_regs.read(X29),
+        extra: pt_regs.read(X30),
         flags: Registers::SAMPLED | Registers::INTERRUPTED,
     }
 }

@@ -1,44 +1,45 @@
 //! The bytes of one ELF file.
 
 use std::fs::File;
-use std::io::{Read, Write};
+use std::io::{self, Read, Write};
 use std::ops::Deref;
 use std::rc::Rc;
 
-use bpfprof_profile::Segment;
+use bpfprof_profile::{Segment, Unnamed};
 use gimli::{EndianReader, LittleEndian};
 use object::{CompressionFormat, Object, ObjectSection, ObjectSegment, SegmentFlags};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 const MAX_MINI_DEBUG_INFO_BYTES: u64 = 128 << 20;
 
 #[derive(Debug)]
 enum Bytes {
     Mapped(memmap2::Mmap),
-    Unpacked(Vec<u8>),
+    InMemory(Vec<u8>),
 }
 
 #[derive(Clone, Debug)]
-pub struct Shared(Rc<Bytes>);
+pub struct SharedBytes(Rc<Bytes>);
 
-impl Deref for Shared {
+impl Deref for SharedBytes {
     type Target = [u8];
     fn deref(&self) -> &[u8] {
         match &*self.0 {
             Bytes::Mapped(bytes) => bytes,
-            Bytes::Unpacked(bytes) => bytes,
+            Bytes::InMemory(bytes) => bytes,
         }
     }
 }
 
 // SAFETY: the bytes are behind an `Rc` and never move, whatever becomes of the handle.
-unsafe impl gimli::StableDeref for Shared {}
+unsafe impl gimli::StableDeref for SharedBytes {}
 // SAFETY: a clone points at the same bytes.
-unsafe impl gimli::CloneStableDeref for Shared {}
+unsafe impl gimli::CloneStableDeref for SharedBytes {}
 
-pub type Section = EndianReader<LittleEndian, Shared>;
+pub type Section = EndianReader<LittleEndian, SharedBytes>;
 
 pub fn section_of(bytes: Vec<u8>) -> Section {
-    Section::new(Shared(Rc::new(Bytes::Unpacked(bytes))), LittleEndian)
+    Section::new(SharedBytes(Rc::new(Bytes::InMemory(bytes))), LittleEndian)
 }
 
 pub fn empty_section() -> Section {
@@ -49,27 +50,55 @@ pub fn hex(bytes: &[u8]) -> String {
     hex::encode(&bytes[..bytes.len().min(64)])
 }
 
+/// An ELF file of any architecture, mapped or in memory.
 pub struct Image {
-    pub file: File,
-    pub bytes: Shared,
+    /// The file that is mapped. It is `None` for an image that was made from bytes.
+    file: Option<File>,
+    pub bytes: SharedBytes,
+    /// The GNU build id in hexadecimal. It is empty if the file has none.
     pub build_id: String,
 }
 
 impl Image {
-    pub fn of(file: File) -> Option<Self> {
-        // SAFETY: a file that changes under us ends the worker at worst, and its stamp is checked
-        // again before an answer is believed.
-        let bytes = Shared(Rc::new(Bytes::Mapped(unsafe { memmap2::Mmap::map(&file) }.ok()?)));
-        let build_id =
-            hex(object::File::parse(&*bytes).ok()?.build_id().ok().flatten().unwrap_or_default());
-        Some(Self { file, bytes, build_id })
+    /// Maps a file into memory. Fails if it cannot be mapped or is not ELF.
+    pub fn map(file: File) -> Result<Self, Unnamed> {
+        // SAFETY: if the file changes while it is mapped, the worst result is that the worker
+        // crashes. Its size and modification time are checked again before a response is used.
+        let mapped = unsafe { memmap2::Mmap::map(&file) }.or(Err(Unnamed::FileUnreadable))?;
+        Self::parse(Bytes::Mapped(mapped), Some(file))
     }
 
+    /// Takes the content of a file. Fails if that is not ELF.
+    pub fn from_bytes(bytes: Vec<u8>) -> Result<Self, Unnamed> {
+        Self::parse(Bytes::InMemory(bytes), None)
+    }
+
+    fn parse(bytes: Bytes, file: Option<File>) -> Result<Self, Unnamed> {
+        let bytes = SharedBytes(Rc::new(bytes));
+        let elf = object::File::parse(&*bytes).or(Err(Unnamed::FileUnreadable))?;
+        // A damaged note counts as no build id, since the symbols may still be sound.
+        let build_id = hex(elf.build_id().unwrap_or_default().unwrap_or_default());
+        Ok(Self { file, bytes, build_id })
+    }
+
+    /// Returns a descriptor with the image's content, for a library that cannot read from memory.
+    pub(crate) fn descriptor(&self) -> io::Result<File> {
+        if let Some(file) = &self.file {
+            return file.try_clone();
+        }
+        let mut file = File::from(memfd_create("symbols", MemfdFlags::CLOEXEC)?);
+        file.write_all(&self.bytes)?;
+        Ok(file)
+    }
+
+    /// Parses the headers again. The constructor has parsed them once, so this returns `None` only if
+    /// the file has been overwritten since.
     pub fn elf(&self) -> Option<object::File<'_>> {
         object::File::parse(&*self.bytes).ok()
     }
 
-    /// The executable ones, or all if there are none: a loader may map any of them to run.
+    /// Returns the executable segments, or all segments if none is executable, because a loader may
+    /// map any of them to run.
     pub fn segments(&self) -> Vec<Segment> {
         let Some(elf) = self.elf() else { return Vec::new() };
         let mut segments: Vec<_> = elf.segments().take(64).collect();
@@ -77,26 +106,29 @@ impl Image {
         if segments.iter().any(|segment| runs(segment.flags())) {
             segments.retain(|segment| runs(segment.flags()));
         }
-        let plain = |it: &object::Segment| Segment {
-            file_offset: it.file_range().0,
-            size: it.file_range().1,
-            linked_address: it.address(),
+        let plain = |segment: &object::Segment| Segment {
+            file_offset: segment.file_range().0,
+            size: segment.file_range().1,
+            linked_address: segment.address(),
         };
         segments.iter().map(plain).collect()
     }
 
     pub fn has(&self, name: &str) -> bool {
-        self.unpacked_size(name) > 0
+        self.decompressed_size(name) > 0
     }
 
-    pub fn unpacked_size(&self, name: &str) -> u64 {
+    /// Returns a section's size after decompression, or 0 if it is missing or its header is
+    /// damaged.
+    pub fn decompressed_size(&self, name: &str) -> u64 {
         let size = || {
             Some(self.elf()?.section_by_name(name)?.compressed_file_range().ok()?.uncompressed_size)
         };
         size().unwrap_or(0)
     }
 
-    /// A section's content, unpacked.
+    /// Returns a section's content, decompressed. It is `None` if the section is missing or
+    /// damaged.
     pub fn section(&self, name: &str) -> Option<Section> {
         let elf = self.elf()?;
         let section = elf.section_by_name(name)?;
@@ -109,16 +141,18 @@ impl Image {
         })
     }
 
-    /// A section's zlib stream, if it is packed that way.
+    /// Returns a section's zlib stream, or `None` if it is not compressed that way, in which case
+    /// [`Self::section`] reads it.
     pub fn deflated(&self, name: &str) -> Option<Section> {
         let range = self.elf()?.section_by_name(name)?.compressed_file_range().ok()?;
         let stream =
-            range.data(&*self.bytes).ok().filter(|it| it.format == CompressionFormat::Zlib)?;
+            range.data(&*self.bytes).ok().filter(|data| data.format == CompressionFormat::Zlib)?;
         let start = range.offset as usize;
         Some(Section::new(self.bytes.clone(), LittleEndian).range(start..start + stream.data.len()))
     }
 
-    /// The small ELF file of symbols that Fedora and Android pack into a stripped one.
+    /// Returns the small ELF file of symbols that Fedora and Android embed in a stripped one. If it
+    /// is damaged, its addresses are counted as having no symbols.
     pub fn mini_debug_info(&self) -> Option<Self> {
         let packed = self.section(".gnu_debugdata")?;
         let mut bytes = Vec::new();
@@ -126,9 +160,6 @@ impl Image {
             .take(MAX_MINI_DEBUG_INFO_BYTES)
             .read_to_end(&mut bytes)
             .ok()?;
-        let mut file =
-            File::from(rustix::fs::memfd_create("symbols", rustix::fs::MemfdFlags::CLOEXEC).ok()?);
-        file.write_all(&bytes).ok()?;
-        Self::of(file)
+        Self::from_bytes(bytes).ok()
     }
 }

@@ -1,9 +1,9 @@
-//! A `Profile` to and from bytes. It opens nothing.
+//! Reads a `Profile` from bytes and writes it to bytes, in every format. This crate opens no file.
 
 mod pprof;
 pub mod read;
 pub mod summary;
 mod write;
 
-pub use write::pprof::write as stored;
-pub use write::{Difference, Drawing, Format, both_sides, pyroscope};
+pub use write::pprof::encode as stored;
+pub use write::{Difference, Drawing, Format, FormatWriter, both_sides, pyroscope};

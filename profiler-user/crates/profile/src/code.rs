@@ -1,4 +1,4 @@
-//! Where code is and what it is called.
+//! Modules, locations and functions: where code is and what it is called.
 
 use serde::{Deserialize, Serialize};
 
@@ -11,16 +11,39 @@ pub struct Module {
     pub kind: ModuleKind,
     /// The path as the process saw it, or a name in brackets.
     pub path: String,
-    /// In hex; empty if there is none.
+    /// The GNU build id in hexadecimal. It is empty if there is none.
     pub build_id: String,
-    /// Where its code was linked. With these, a debug file alone can name its addresses.
+    /// The addresses at which the file's code was linked. With these, a separate debug file is
+    /// enough to symbolize the module's offsets.
     pub segments: Vec<Segment>,
-    /// Why those of its addresses that have no name have none.
+    /// The reason why the module's unsymbolized locations have no symbol.
     pub unnamed: Unnamed,
-    /// For JIT code, what would give it names.
+    /// The reason why some of the file's debug info could not be used. It is not stored, since a
+    /// recording counts its samples under this reason in `Recording::unwind_errors`.
+    pub debug_info_error: Option<DebugInfoError>,
+    /// For JIT code, the advice that tells the user how to get it symbolized.
     pub remedy: String,
-    /// For JIT code under `--keep-code`.
+    /// For JIT code, the machine code that `--keep-code` stored.
     pub listings: Vec<Listing>,
+}
+
+/// Why a file's functions have their names but lack source lines and inlined frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum DebugInfoError {
+    /// The DWARF could not be parsed.
+    Damaged,
+    /// The DWARF was left unread for lack of time or memory.
+    OverBudget,
+}
+
+impl DebugInfoError {
+    /// The name of the reason in the summary, which scripts rely on.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Damaged => "damaged_debug_info",
+            Self::OverBudget => "debug_info_over_budget",
+        }
+    }
 }
 
 /// One compilation of a JIT function.
@@ -38,7 +61,8 @@ pub enum ModuleKind {
     #[default]
     File,
     Kernel,
-    /// One process's. Its path is its jitdump file's if it has one, and its offsets are addresses.
+    /// The JIT code of one process. The module's path is that of its jitdump file if it has one,
+    /// and its offsets are virtual addresses.
     Jit,
     Interpreted,
 }
@@ -51,7 +75,7 @@ pub enum Unnamed {
     /// The file is stripped.
     #[default]
     NoSymbols,
-    /// It has all its symbols, and none covers the address.
+    /// The file has a full symbol table, and no symbol covers the address.
     BetweenSymbols,
     /// The file could not be found again once its process had ended.
     FileGone,
@@ -63,7 +87,7 @@ pub enum Unnamed {
     Denied,
     KernelHidden,
     OutsideAnyFile,
-    /// A runtime that we know made the code, and gave no name for it.
+    /// A known runtime generated the code, and wrote no symbol for it.
     NoCodeMap,
     /// The profiler was at its limit of open files.
     OpenFileLimit,
@@ -71,8 +95,29 @@ pub enum Unnamed {
     ProcessLimit,
     /// The file could not be read under a low limit on memory, and may well be sound.
     MemoryLimit,
-    /// A signal cut the naming short.
+    /// A signal interrupted symbolization.
     Interrupted,
+}
+
+impl Unnamed {
+    /// The name of the reason in the summary, which scripts rely on.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::NoSymbols => "no_symbols",
+            Self::BetweenSymbols => "between_symbols",
+            Self::FileGone => "file_gone",
+            Self::FileChanged => "file_changed",
+            Self::FileUnreadable => "file_unreadable",
+            Self::Denied => "denied",
+            Self::KernelHidden => "kernel_hidden",
+            Self::OutsideAnyFile => "outside_any_file",
+            Self::NoCodeMap => "no_code_map",
+            Self::OpenFileLimit => "open_file_limit",
+            Self::ProcessLimit => "process_limit",
+            Self::MemoryLimit => "memory_limit",
+            Self::Interrupted => "interrupted",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -84,16 +129,19 @@ pub struct Segment {
 
 impl Segment {
     pub fn file_offset(segments: &[Self], linked_address: u64) -> Option<u64> {
-        segments.iter().find_map(|it| {
-            let within = linked_address.checked_sub(it.linked_address).filter(|at| *at < it.size);
-            it.file_offset.checked_add(within?)
+        segments.iter().find_map(|segment| {
+            let within =
+                linked_address.checked_sub(segment.linked_address).filter(|at| *at < segment.size);
+            segment.file_offset.checked_add(within?)
         })
     }
 
     pub fn linked_address(segments: &[Self], file_offset: u64) -> Option<u64> {
-        segments.iter().find_map(|it| {
-            it.linked_address.checked_add(
-                file_offset.checked_sub(it.file_offset).filter(|within| *within < it.size)?,
+        segments.iter().find_map(|segment| {
+            segment.linked_address.checked_add(
+                file_offset
+                    .checked_sub(segment.file_offset)
+                    .filter(|within| *within < segment.size)?,
             )
         })
     }
@@ -108,29 +156,30 @@ impl Module {
 /// One instruction, and the functions that it belongs to.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Location {
-    /// `None` outside any file.
+    /// This is `None` for an address outside any module.
     pub module: Option<Id<Module>>,
-    /// From the start of the file, of the kernel's text, or of the kernel module or BPF program.
-    /// For a caller, this is within its call instruction.
+    /// The offset from the start of the file, of the kernel's text, or of the kernel module or BPF
+    /// program. For a caller, the offset is within its call instruction.
     pub offset: u64,
-    /// Innermost first: all but the last were inlined. Empty if the address has no name.
+    /// The functions at this address, innermost first, so that all but the last were inlined. The
+    /// list is empty if the address is unsymbolized.
     pub lines: Vec<Line>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Line {
     pub function: Id<Function>,
-    /// 0 if unknown.
+    /// The line number, or 0 if it is unknown.
     pub number: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Function {
-    /// Short enough for a graph.
+    /// The demangled name, shortened to fit a flame graph.
     pub name: String,
-    /// With its parameters and type arguments, where the language has them.
+    /// The demangled name with its parameters and type arguments, where the language has them.
     pub full_name: String,
-    /// The source file; empty if unknown.
+    /// The path of the source file. It is empty if it is unknown.
     pub file: String,
 }
 

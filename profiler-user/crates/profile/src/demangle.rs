@@ -7,10 +7,10 @@ use super::text::MAX_NAME_BYTES;
 /// A name longer than this loses its type arguments.
 const READABLE_BYTES: usize = 60;
 
-/// What compilers add to the name of a function's specialised copy, before a number.
+/// Compilers add one of these, and then a number, to the name of a function's specialized copy.
 const CLONE_KINDS: [&str; 6] = [".llvm", ".isra", ".constprop", ".part", ".lto_priv", ".__uniq"];
 
-/// A name for a graph, and the whole name.
+/// Returns a symbol's short name for a graph, and its full demangled name.
 pub fn demangle(symbol: &str) -> (String, String) {
     let symbol = &symbol[..symbol.floor_char_boundary(MAX_NAME_BYTES)];
     // glibc calls its own functions by hidden aliases.
@@ -20,7 +20,7 @@ pub fn demangle(symbol: &str) -> (String, String) {
     (short, full[..full.floor_char_boundary(MAX_NAME_BYTES)].to_owned())
 }
 
-/// A name that another tool demangled, without what differs from build to build.
+/// Returns a name that another tool has demangled without the suffixes that differ between builds.
 pub fn stable_name(name: &str) -> &str {
     let name = without_suffixes(name);
     let is_hash =
@@ -44,18 +44,19 @@ fn without_suffixes(symbol: &str) -> &str {
 }
 
 fn rust(symbol: &str) -> Option<(String, String)> {
-    // The alternate form has no hash.
+    // The alternate format leaves out the symbol's hash.
     let name = format!("{:#}", rustc_demangle::try_demangle(symbol).ok()?);
     Some((name.clone(), name))
 }
 
 fn cpp(symbol: &str) -> Option<(String, String)> {
+    // A symbol that does not parse is shown as it is, so no name is lost.
     let parsed = Symbol::new(symbol.starts_with("_Z").then_some(symbol)?).ok()?;
     let short = parsed.demangle_with_options(&DemangleOptions::new().no_params().no_return_type());
     Some((short.ok()?, parsed.demangle().ok()?))
 }
 
-/// Leaves `operator<`, `->`, and Rust's `<Type as Trait>` as they are.
+/// Removes type arguments, but leaves `operator<`, `->` and Rust's `<Type as Trait>` as they are.
 fn without_type_arguments(name: &str) -> String {
     let mut kept = String::new();
     let mut depth = 0usize;
@@ -88,7 +89,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn names_are_short_and_the_whole_name_is_kept() {
+    fn names_are_short_and_the_full_name_is_kept() {
         for (symbol, short, full) in [
             ("main", "main", "main"),
             ("parse.isra.0.constprop.12", "parse", "parse.isra.0.constprop.12"),

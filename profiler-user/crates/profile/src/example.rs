@@ -9,8 +9,9 @@ pub fn seeded() -> Config {
     Config { rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-/// Each stack is its process, then frames outermost first: `name_[k]` in the kernel, `?` unnamed,
-/// and a leading `[truncated]` or `[broken stack]`. The process `web` is in a container.
+/// Builds a profile from folded stacks. Each starts with its process, followed by its frames,
+/// outermost first. `name_[k]` is a kernel frame, `?` is unsymbolized, and the first frame may be
+/// `[truncated]` or `[broken stack]`. The process `web` is in a container.
 pub fn profile(stacks: &[(&str, u64)]) -> Profile {
     let recording = Recording {
         host: "box".into(),
@@ -36,7 +37,7 @@ pub fn profile(stacks: &[(&str, u64)]) -> Profile {
                 continue;
             }
             let (name, module) =
-                frame.strip_suffix("_[k]").map_or((frame, file), |it| (it, kernel));
+                frame.strip_suffix("_[k]").map_or((frame, file), |name| (name, kernel));
             roles.extend((module == kernel).then(|| Role::of(name)));
             let line = (name != "?")
                 .then(|| Line { function: functions.intern(Function::named(name)), number: 0 });
@@ -72,7 +73,7 @@ pub fn profile(stacks: &[(&str, u64)]) -> Profile {
     }
 }
 
-/// One of each kind of stack.
+/// Returns a profile with one stack of each kind.
 pub fn mixed() -> Profile {
     profile(&[
         ("web;main;parse", 50),

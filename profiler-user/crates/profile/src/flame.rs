@@ -1,51 +1,47 @@
-//! Where the boxes of a flame graph go.
+//! Lays out the boxes of a flame graph for the terminal.
 
 use std::ops::Range;
 
 use super::Id;
-use super::view::{Frame, View};
+use super::view::{FoldedStacks, Frame};
 
-/// Narrower frames are left out, as a share of the whole.
+/// Frames with less than this share of the total weight are left out.
 const MIN_WIDTH: f64 = 0.0001;
 
 #[derive(Debug, PartialEq)]
-pub struct Placed {
-    /// `None` for the root.
+pub struct FlameBox {
+    /// This is `None` for the root box.
     pub frame: Option<Id<Frame>>,
     pub depth: u32,
     pub start: u64,
     pub weight: u64,
 }
 
-/// Boxes of one width that stand on each other. Most of a large graph is thin towers.
+/// Boxes of equal width that stand on each other. Most of a large graph consists of thin towers.
 struct Tower<'a> {
-    /// A stack that passes through all of them.
+    /// A stack that passes through all of the tower's boxes.
     frames: &'a [Id<Frame>],
-    /// Counted from the frames that stand on the root.
+    /// The tower's indices in that stack. Level 0 stands directly on the root.
     levels: Range<usize>,
     start: u64,
     weight: u64,
 }
 
-pub struct Layout<'a> {
-    view: &'a View,
+pub struct FlameLayout<'a> {
+    view: &'a FoldedStacks,
     towers: Vec<Tower<'a>>,
 }
 
-impl<'a> Layout<'a> {
-    /// Neighbours are in the order of their names. Own time comes before callees.
-    pub fn of(view: &'a View) -> Self {
-        Self::with_ranks(view, &Self::ranks(view))
+impl<'a> FlameLayout<'a> {
+    /// Lays out the stacks. Neighbors are in the order of their names, and self time comes before
+    /// callees.
+    pub fn of(view: &'a FoldedStacks) -> Self {
+        Self::with_ranks(view, &view.frame_ranks())
     }
 
-    /// The order of the frames, which does not depend on the weights.
-    pub fn ranks(view: &View) -> Vec<u32> {
-        view.frames.ranks(|frame| (frame.name.as_str(), frame.kind as u8))
-    }
-
-    pub fn with_ranks(view: &'a View, ranks: &[u32]) -> Self {
+    pub fn with_ranks(view: &'a FoldedStacks, ranks: &[u32]) -> Self {
         let (least, mut towers) = ((view.total() as f64 * MIN_WIDTH) as u64, Vec::new());
-        // Each stack with the rank of its frame at the level that is being sorted.
+        // Each stack is paired with the rank of its frame at the level that is being sorted.
         let mut stacks = Vec::from_iter(
             view.stacks.iter().filter(|stack| stack.1 > 0).map(|stack| (None, stack)),
         );
@@ -74,19 +70,14 @@ impl<'a> Layout<'a> {
         Self { view, towers }
     }
 
-    /// That of the highest box.
-    pub fn depth(&self) -> u32 {
-        self.towers.iter().map(|tower| tower.levels.end as u32).max().unwrap_or(0)
-    }
-
-    /// The root comes first, and neighbours come from left to right.
-    pub fn boxes(&self) -> impl Iterator<Item = Placed> {
-        let root = Placed { frame: None, depth: 0, start: 0, weight: self.view.total() };
+    /// Returns the boxes. The root comes first, and neighbors come from left to right.
+    pub fn boxes(&self) -> impl Iterator<Item = FlameBox> {
+        let root = FlameBox { frame: None, depth: 0, start: 0, weight: self.view.total() };
         let above =
             self.towers.iter().flat_map(move |&Tower { frames, ref levels, start, weight }| {
                 levels.clone().map(move |level| {
                     let frame = self.view.drawn_at(frames, level);
-                    Placed { frame, depth: level as u32 + 1, start, weight }
+                    FlameBox { frame, depth: level as u32 + 1, start, weight }
                 })
             });
         std::iter::once(root).chain(above)
@@ -96,13 +87,13 @@ impl<'a> Layout<'a> {
 #[test]
 fn each_box_stands_on_its_caller_and_narrow_ones_are_left_out() {
     let stacks = [("p;b;c", 30_000), ("p;b", 10_000), ("p;a;x", 20_000), ("p;a;x;thin", 1)];
-    let view = View::of(&crate::example::profile(&stacks), &Default::default());
-    let said = |it: Placed| {
-        let name = it.frame.map_or("all", |id| &view.frames[id].name);
-        (name, it.depth, it.start, it.weight)
+    let view = FoldedStacks::of(&crate::example::profile(&stacks), &Default::default());
+    let describe = |placed: FlameBox| {
+        let name = placed.frame.map_or("all", |id| &view.frames[id].name);
+        (name, placed.depth, placed.start, placed.weight)
     };
     assert_eq!(
-        Vec::from_iter(Layout::of(&view).boxes().map(said)),
+        Vec::from_iter(FlameLayout::of(&view).boxes().map(describe)),
         [
             ("all", 0, 0, 60_001),
             ("p", 1, 0, 60_001),

@@ -1,4 +1,5 @@
-//! Tells from a kernel stack's names whose work the CPU was doing.
+//! Tells from the symbols of a kernel stack whether the CPU was running a task, a softirq, a
+//! hardirq or an NMI.
 
 /// The kernel's softirq vectors in its own order, each with the functions that only it runs. A
 /// handler may leave the stack by a tail call, so what it calls is listed too.
@@ -55,14 +56,14 @@ impl Vector {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Context {
-    /// With no vector, the CPU was between handlers.
+    /// The vector is `None` if the CPU was between two handlers.
     Softirq(Option<Vector>),
     Hardirq,
     Nmi,
 }
 
 impl Context {
-    /// The frame beneath `[softirq]` or `[hardirq]`.
+    /// Returns the name of the frame that follows `[softirq]` or `[hardirq]` in a graph.
     pub fn label(self) -> Option<&'static str> {
         match self {
             Self::Softirq(vector) => vector.map(Vector::name),
@@ -76,22 +77,24 @@ impl Context {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Interrupt {
     pub context: Context,
-    /// How many of the stack's inner frames are its own.
+    /// How many of the stack's innermost frames belong to the interrupt.
     pub frames: usize,
 }
 
-/// What a kernel function's presence on a stack says.
+/// What a kernel function's presence on a stack says about interrupts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Role {
     #[default]
     Ordinary,
     HardirqEntry,
     NmiEntry,
-    /// A page fault or another exception: the work of whoever caused it.
+    /// The entry of a page fault or another exception, whose work is charged to the code that
+    /// caused it.
     ExceptionEntry,
     SoftirqLoop,
     SoftirqHandler(Vector),
-    /// The handler has returned. What runs now (preemption, signals) is the interrupted code's.
+    /// The handler has returned. What runs now, such as preemption or signal delivery, is charged
+    /// to the interrupted code.
     Return,
     /// An exec is under way, so the saved user registers may be those of the program that is gone.
     Loader,
@@ -99,7 +102,7 @@ pub enum Role {
 
 impl Role {
     pub fn of(symbol: &str) -> Self {
-        // The compiler's clones are `name.isra.0`, `name.cold` and the like.
+        // The compiler names its clones of a function `name.isra.0`, `name.cold` and the like.
         let name = symbol.split('.').next().unwrap_or_default();
         let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
         match name {
@@ -144,16 +147,18 @@ impl Role {
     }
 }
 
-/// Whether the frame outside this function was interrupted, and so holds no return address.
+/// Whether the next frame outside this function was interrupted, so that its address is not a
+/// return address.
 pub fn saves_registers(symbol: &str) -> bool {
     matches!(Role::of(symbol), Role::HardirqEntry | Role::NmiEntry | Role::ExceptionEntry)
         && (symbol.starts_with("asm_")
             || symbol.starts_with("el1h_") && !symbol.ends_with("handler"))
 }
 
-/// The interrupt that a stack's innermost frame runs in. `roles` is innermost first.
+/// Returns the interrupt that a stack's innermost frame runs in. `roles` is innermost first.
 pub fn classify(roles: &[Role]) -> Option<Interrupt> {
-    // What has been entered and not left, outermost first. `None` is an exception.
+    // This lists the interrupts that have been entered and not left, outermost first. `None` stands
+    // for an exception.
     let mut entered: Vec<Option<Interrupt>> = Vec::new();
     let mut previous = Role::Ordinary;
     for (index, &role) in roles.iter().enumerate().rev() {
@@ -182,7 +187,8 @@ pub fn classify(roles: &[Role]) -> Option<Interrupt> {
 mod tests {
     use super::*;
 
-    /// The context of a stack written outermost first, and the outermost frame that it owns.
+    /// Classifies a stack that is written outermost first. Returns its context and the outermost
+    /// frame that belongs to that context.
     fn classified(stack: &str) -> String {
         let names: Vec<&str> = stack.split_whitespace().rev().collect();
         let roles: Vec<Role> = names.iter().map(|name| Role::of(name)).collect();

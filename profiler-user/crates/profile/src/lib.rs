@@ -17,7 +17,9 @@ pub mod view;
 #[cfg(any(test, feature = "example"))]
 pub mod example;
 
-pub use code::{Function, Line, Listing, Location, Module, ModuleKind, Segment, Unnamed};
+pub use code::{
+    DebugInfoError, Function, Line, Listing, Location, Module, ModuleKind, Segment, Unnamed,
+};
 pub use list::{Id, Interner, List};
 pub use recording::{
     Attached, FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate, Recording, Warning,
@@ -45,7 +47,7 @@ pub struct Profile {
 pub struct Row {
     pub stack: Id<Stack>,
     pub task: Id<Task>,
-    /// `None` once CPUs have been merged.
+    /// This is `None` once the rows of different CPUs have been merged.
     pub cpu: Option<u32>,
     pub slice: Slice,
     /// How many samples of the perf event the row adds up. It is 0 in a row of another sample type.
@@ -65,26 +67,26 @@ impl Row {
     }
 }
 
-/// Nanoseconds from the start of the recording.
+/// A span of time, in nanoseconds from the start of the recording.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Slice {
     pub start: u64,
     pub length: u64,
 }
 
-/// A whole stack: interrupt handlers, the kernel code that they interrupted, and the user code.
+/// A stack, made of interrupt handlers, the kernel code that they interrupted, and the user code.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Stack {
-    /// Innermost first.
+    /// The frames, innermost first.
     pub frames: Vec<Id<Location>>,
     /// How many of the frames are the kernel's.
     pub kernel_frames: usize,
-    /// Whether the kernel half lacks its outer frames.
+    /// Whether the kernel stack lacks its outer frames.
     pub kernel_truncated: bool,
     pub end: StackEnd,
     pub interrupt: Option<Interrupt>,
-    /// The instruction that a precise event blames. The stack was taken a moment later, perhaps in
-    /// another function, so joining the two could invent a call.
+    /// The instruction that a precise event reported. The stack was taken a moment later, perhaps
+    /// in another function, so joining the two could invent a call.
     pub exact: Option<Id<Location>>,
     pub blocked: Option<Blocked>,
 }
@@ -99,7 +101,7 @@ pub enum Blocked {
 impl Blocked {
     pub const ALL: [Self; 2] = [Self::Sleeping, Self::Waiting];
 
-    /// The frame on top of its stack.
+    /// Returns the name of the frame that is drawn on top of the blocked thread's stack.
     pub fn marker(self) -> &'static str {
         ["[sleeping]", "[waiting for CPU]"][self as usize]
     }
@@ -108,17 +110,17 @@ impl Blocked {
 /// What lies beyond a stack's outermost frame.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum StackEnd {
-    /// Nothing: the stack is whole.
+    /// There are no more frames: the stack is complete.
     #[default]
     Root,
-    /// Frames past the depth limit.
+    /// There are more frames, past the depth limit.
     Truncated,
-    /// Unknown: the walk failed.
+    /// The walk failed, so the outer frames are unknown.
     Broken,
 }
 
 impl StackEnd {
-    /// The frame that stands where the missing ones would be.
+    /// Returns the name of the frame that stands where the missing ones would be.
     pub fn marker(self) -> Option<&'static str> {
         match self {
             Self::Root => None,
@@ -132,7 +134,7 @@ impl StackEnd {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Task {
     pub pid: u32,
-    /// 0 once a process's threads have been merged.
+    /// This is 0 once the threads of a process have been merged.
     pub tid: u32,
     pub process: String,
     pub thread: String,
@@ -145,7 +147,7 @@ pub struct Task {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Container {
     pub id: String,
-    /// Empty if the runtime's state gave none.
+    /// The container's name. It is empty if the container runtime's state gave none.
     pub name: String,
     pub pod: Option<Pod>,
 }
@@ -167,7 +169,7 @@ impl Container {
         if self.name.is_empty() { self.short_id() } else { &self.name }
     }
 
-    /// What a person would call it.
+    /// Returns the name by which outputs show the container.
     pub fn label(&self) -> String {
         let name = self.name_or_id();
         match &self.pod {
@@ -178,16 +180,22 @@ impl Container {
 }
 
 impl Profile {
-    /// Whether it comes from a file with nothing in it, which goes with a profile of any event.
+    /// Whether the profile was read from an empty file. Such a profile can be merged with one of
+    /// any event.
     pub fn is_blank(&self) -> bool {
         self.rows.is_empty() && self.recording.event == FOLDED_EVENT
     }
 
-    /// Whether it is a named function of a managed runtime.
+    /// Whether a location is in a symbolized function of a JIT compiler or an interpreter.
     pub fn is_managed(&self, location: &Location) -> bool {
         let kind = location.module.map(|id| self.modules[id].kind);
         matches!(kind, Some(ModuleKind::Jit | ModuleKind::Interpreted))
             && !location.lines.is_empty()
+    }
+
+    /// Returns why a location in `module` is unsymbolized, if it is.
+    pub fn why_unnamed(&self, module: Option<Id<Module>>) -> Unnamed {
+        module.map_or(Unnamed::OutsideAnyFile, |id| self.modules[id].unnamed)
     }
 
     /// The number that a row stands for in a graph or a folded file.
@@ -221,7 +229,7 @@ impl Profile {
         self.recording.sample_types = SampleTypes::default();
     }
 
-    /// The summed weight of each stack.
+    /// Returns each stack with the summed weight of its rows.
     pub fn stack_weights(&self) -> impl Iterator<Item = (&Stack, u64)> {
         let mut weights = vec![0u64; self.stacks.len()];
         for row in &self.rows {

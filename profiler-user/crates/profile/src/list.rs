@@ -1,4 +1,4 @@
-//! Lists whose indices say what they index.
+//! Lists with typed indices.
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
@@ -21,7 +21,7 @@ impl<T> Id<T> {
     }
 }
 
-// Deriving these would ask the same of `T`.
+// Deriving these traits would require them of `T` too.
 impl<T> Copy for Id<T> {}
 impl<T> Clone for Id<T> {
     fn clone(&self) -> Self {
@@ -58,7 +58,7 @@ impl<T> List<T> {
         self.0.iter().enumerate().map(|(index, item)| (Id::at(index), item))
     }
 
-    /// For each item, where it would be if they were sorted by `key`.
+    /// Returns, for each item, the position that it would have if the items were sorted by `key`.
     pub fn ranks<'a, K: Ord>(&'a self, key: impl Fn(&'a T) -> K) -> Vec<u32> {
         let mut sorted = Vec::from_iter(self.0.iter().map(key).zip(0u32..));
         sorted.sort_unstable_by(|a, b| a.0.cmp(&b.0));

@@ -9,19 +9,19 @@ use super::{
 };
 
 #[derive(Default)]
-struct Builder {
+struct ProfileBuilder {
     modules: Interner<Module>,
     functions: Interner<Function>,
     locations: Interner<Location>,
     stacks: Interner<Stack>,
     tasks: Interner<Task>,
     rows: Vec<Row>,
-    /// The modules of the profile that is being added.
+    /// Maps the module ids of the profile that is being added to those of the result.
     copied: FxHashMap<Id<Module>, Id<Module>>,
 }
 
-impl Builder {
-    /// `delay` is added to the rows' times.
+impl ProfileBuilder {
+    /// Copies `rows` of the profile `from`, with `delay` added to their times.
     fn add<'a>(&mut self, from: &Profile, rows: impl Iterator<Item = &'a Row>, delay: u64) {
         let (mut locations, mut stacks, mut tasks) =
             (FxHashMap::default(), FxHashMap::default(), FxHashMap::default());
@@ -63,10 +63,10 @@ impl Builder {
 
     fn finish(self, recording: Recording) -> Profile {
         let (mut modules, functions) = (self.modules.into_list(), self.functions.into_list());
-        let names = FxHashSet::from_iter(functions.iter().map(|it| &it.full_name));
-        modules
-            .iter_mut()
-            .for_each(|module| module.listings.retain(|it| names.contains(&it.full_name)));
+        let names = FxHashSet::from_iter(functions.iter().map(|function| &function.full_name));
+        modules.iter_mut().for_each(|module| {
+            module.listings.retain(|listing| names.contains(&listing.full_name))
+        });
         Profile {
             recording,
             modules,
@@ -79,32 +79,43 @@ impl Builder {
     }
 }
 
-/// No name that only the dropped rows used is kept.
+/// Returns a profile with only the `wanted` rows. No name that only the other rows used is kept.
 pub fn keep(profile: &Profile, mut wanted: impl FnMut(&Row) -> bool) -> Profile {
-    let mut builder = Builder::default();
+    let mut builder = ProfileBuilder::default();
     builder.add(profile, profile.rows.iter().filter(|row| wanted(row)), 0);
     builder.finish(profile.recording.clone())
 }
+
+/// The error for two profiles that sampled different events, and so can be neither merged nor compared.
+#[derive(Debug)]
+pub struct EventMismatch(String, String);
+
+impl std::fmt::Display for EventMismatch {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "one profile sampled {} and another {}, which do not go together", self.0, self.1)
+    }
+}
+
+impl std::error::Error for EventMismatch {}
 
 pub fn check_same_event<'a>(events: impl IntoIterator<Item = &'a str>) -> Result<()> {
     let mut events = events.into_iter();
     let first = events.next().unwrap_or_default();
     match events.find(|event| *event != first) {
-        Some(other) => bail!(
-            "one profile sampled {first} and another {other}, which do not go together\n  record them with the same -e"
-        ),
+        Some(other) => bail!(EventMismatch(first.into(), other.into())),
         None => Ok(()),
     }
 }
 
-/// One of each kind. Where their words differ, as their counts do, it says that it is one of several.
+/// Returns one warning for each code. If the profiles word it differently, for example with
+/// different counts, the first is kept and marked as one of several.
 fn warnings(profiles: &[Profile]) -> Vec<Warning> {
     const ONE_OF_SEVERAL: &str = " (in one of the merged profiles that say so)";
     let has_samples = profiles.iter().any(|profile| !profile.rows.is_empty());
     let all = profiles.iter().flat_map(|profile| &profile.recording.warnings);
     let mut kept = Vec::<Warning>::new();
-    for warning in all.filter(|it| !(has_samples && it.code == "no-samples")) {
-        match kept.iter_mut().find(|it| it.code == warning.code) {
+    for warning in all.filter(|warning| !(has_samples && warning.code == "no-samples")) {
+        match kept.iter_mut().find(|earlier| earlier.code == warning.code) {
             Some(first) if first != warning && !first.message.ends_with(ONE_OF_SEVERAL) => {
                 first.message += ONE_OF_SEVERAL
             }
@@ -115,7 +126,8 @@ fn warnings(profiles: &[Profile]) -> Vec<Warning> {
     kept
 }
 
-/// Rates may differ, since each row knows its periods. There must be at least one profile.
+/// Merges one or more profiles. Their rates may differ, since each row carries the sum of its
+/// periods.
 pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
     if !profiles.iter().all(Profile::is_blank) {
         profiles.retain(|profile| !profile.is_blank());
@@ -125,7 +137,7 @@ pub fn merge(mut profiles: Vec<Profile>) -> Result<Profile> {
     }
     profiles.sort_by_key(|profile| profile.recording.start_unix_nanoseconds);
     check_same_event(profiles.iter().map(|profile| &*profile.recording.event))?;
-    let (mut builder, mut all) = (Builder::default(), profiles[0].recording.clone());
+    let (mut builder, mut all) = (ProfileBuilder::default(), profiles[0].recording.clone());
     for (index, profile) in profiles.iter().enumerate() {
         let one = &profile.recording;
         builder.add(
@@ -184,7 +196,7 @@ mod tests {
             [100_000_000; 2]
         );
         let twice = merge(vec![slow.clone(), slow]).unwrap();
-        assert_eq!(Vec::from_iter(twice.stack_weights().map(|it| it.1)), [20]);
+        assert_eq!(Vec::from_iter(twice.stack_weights().map(|weighted| weighted.1)), [20]);
     }
 
     #[test]
@@ -202,13 +214,16 @@ mod tests {
     fn different_events_are_refused() {
         let mut cycles = example::mixed();
         cycles.recording.event = "cycles".into();
-        assert!(merge(vec![example::mixed(), cycles]).unwrap_err().to_string().contains("same -e"));
+        assert!(merge(vec![example::mixed(), cycles]).unwrap_err().is::<EventMismatch>());
     }
 
     #[test]
     fn what_is_dropped_leaves_no_name_behind() {
         let kept = keep(&example::mixed(), |row| row.samples == 50);
-        assert_eq!(Vec::from_iter(kept.functions.iter().map(|it| &it.name)), ["parse", "main"]);
+        assert_eq!(
+            Vec::from_iter(kept.functions.iter().map(|function| &function.name)),
+            ["parse", "main"]
+        );
         assert_eq!(kept.tasks.len(), 1);
     }
 }

@@ -6,22 +6,24 @@ use serde::{Deserialize, Serialize};
 
 use super::{SampleType, SampleTypes, Value};
 
-/// Stands for the event of folded stacks, which name none. Their events are thousandths of a count.
+/// The event name that is given to folded stacks, which name none. One such event is a thousandth
+/// of a folded count.
 pub const FOLDED_EVENT: &str = "folded counts";
 
-/// Stored as JSON in the profile, so a field may be added with a default but never renamed.
+/// The settings and the losses of a recording. It is stored as JSON in the profile, so a field may
+/// be added with a default but never renamed.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Recording {
     pub host: String,
     pub kernel: String,
     pub architecture: String,
-    /// As `-e` would take it.
+    /// The perf event, spelled as `-e` takes it.
     pub event: String,
     pub rate: Rate,
-    /// Whether another tool took it, so that it has stacks and weights and nothing else.
+    /// Whether another tool recorded the profile, so that it has only stacks and weights.
     pub foreign: bool,
-    /// Whether profiles of other rates were merged into it.
+    /// Whether profiles of different sampling rates were merged.
     pub mixed_rates: bool,
     /// What was sampled, in words.
     pub target: String,
@@ -33,15 +35,13 @@ pub struct Recording {
     /// The sample types that were collected.
     #[serde(flatten)]
     pub sample_types: SampleTypes,
-    #[serde(skip)] // ALIAS
-    pub off_cpu: bool, // ALIAS
     /// Whether the event can land inside a hard interrupt handler.
     pub sees_hardirqs: bool,
-    /// With `--irq-times`, each interrupt handler that ran.
+    /// With `--irq-times`, the time of each interrupt handler that ran.
     pub handlers: Option<Vec<Handler>>,
     /// How long CPU limits held the target back, summed over CPUs.
     pub throttled_seconds: Option<f64>,
-    /// The detail that was given up to bound the number of rows.
+    /// The kinds of detail that were given up to bound the number of rows.
     pub merged: Vec<String>,
     pub attached: Vec<Attached>,
     /// The names of the variables that were set for the command's runtime.
@@ -56,9 +56,9 @@ pub struct Recording {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Rate {
-    /// Samples a second on each CPU.
+    /// The number of samples a second on each CPU.
     Frequency(u64),
-    /// Events a sample.
+    /// The number of events between two samples.
     Period(u64),
 }
 
@@ -68,7 +68,8 @@ impl Default for Rate {
     }
 }
 
-/// The exact time of one softirq vector, device or system interrupt, without what interrupted it.
+/// The exact time of one softirq vector, device interrupt or system interrupt, without the
+/// interrupts that were nested in it.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Handler {
     pub kind: HandlerKind,
@@ -85,17 +86,17 @@ pub enum HandlerKind {
     Hardirq,
 }
 
-/// A process that was asked for its names.
+/// A process whose runtime bpfprof attached to, to get its JIT symbols.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Attached {
     pub pid: u32,
     pub runtime: String,
 }
 
-/// What the profiler itself cost.
+/// The profiler's own use of CPU time and memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Overhead {
-    /// In userspace and in the BPF program.
+    /// The CPU time in userspace and in the BPF program together.
     pub cpu_seconds: f64,
     pub peak_rss_bytes: u64,
 }
@@ -113,7 +114,7 @@ impl std::ops::Add for Overhead {
 /// Something that hurt the profile, and what to do about it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Warning {
-    /// Scripts rely on it: `docs/summary.md` lists them.
+    /// A stable identifier, which scripts rely on. `docs/summary.md` lists the codes.
     pub code: String,
     pub message: String,
 }
@@ -125,7 +126,7 @@ impl Warning {
 }
 
 impl Recording {
-    /// Makes this describe the sum of both recordings, apart from their warnings.
+    /// Adds the figures of another recording to this one's. Warnings are merged elsewhere.
     pub fn absorb(&mut self, other: &Self) {
         (self.overhead, self.handlers, self.throttled_seconds) = (None, None, None);
         self.duration_nanoseconds =
@@ -150,7 +151,7 @@ impl Recording {
         }
     }
 
-    /// The event without its modifiers.
+    /// Returns the event's name without modifiers such as `:u`.
     pub fn event_name(&self) -> &str {
         self.event.split(':').next().unwrap_or_default()
     }
@@ -159,12 +160,12 @@ impl Recording {
         matches!(self.event.strip_prefix("cpu-clock").map(str::as_bytes), Some([] | [b':', ..]))
     }
 
-    /// Whether all samples have one period, so that counting them is weighting them.
+    /// Whether all samples have the same period, so that a count of samples can serve as a weight.
     pub fn weighs_samples(&self) -> bool {
         !self.mixed_rates && (self.is_clock() || matches!(self.rate, Rate::Period(_)))
     }
 
-    /// What [`super::Profile::weight`] counts.
+    /// Returns the unit of [`super::Profile::weight`].
     pub fn unit(&self) -> &str {
         match (self.weighs_samples(), self.is_clock()) {
             (true, _) => "samples",
@@ -189,7 +190,7 @@ impl Recording {
     }
 
     pub fn has_sample_type(&self, sample_type: SampleType) -> bool {
-        self.sample_types.contains(sample_type) || self.off_cpu && sample_type == SampleType::OffCpu // ALIAS
+        self.sample_types.contains(sample_type)
     }
 
     /// Returns a sample type that `value` needs and that was not collected.
@@ -203,7 +204,7 @@ impl Recording {
         self.missing_sample_type(value).is_none() && (value != Value::Wall || self.is_clock())
     }
 
-    /// The events that a sample stands for, or 1 where that varies.
+    /// Returns the number of events that a sample stands for, or 1 if that varies.
     pub fn period(&self) -> u64 {
         match self.rate {
             Rate::Period(events) => events,
@@ -216,7 +217,7 @@ impl Recording {
         self.duration_nanoseconds as f64 / 1e9
     }
 
-    /// The event, the rate and the duration, in words.
+    /// Describes the event, the rate and the duration in words.
     pub fn describe_sampling(&self) -> String {
         if self.foreign {
             return self.event.clone();

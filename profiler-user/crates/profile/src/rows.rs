@@ -3,32 +3,34 @@
 use super::{Id, Row, SampleType, Slice, Stack, Task, Values};
 
 const FIRST_SLICE_NANOSECONDS: u64 = 100_000_000;
-/// Comparing two profiles takes its noise from the variation between this many slices.
+/// Time slices are not merged below this number, because a comparison estimates its noise from the
+/// variation between slices.
 const MIN_SLICES: u64 = 32;
 pub const MAX_ROWS: usize = 200_000;
-/// Samples are listed as they come, and equal ones are added up after at least this many.
+/// Samples are appended as they come, and equal ones are added up after at least this many.
 const BATCH: usize = 4096;
 const ALL_CPUS: u32 = u32::MAX;
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Key {
+pub struct RowKey {
     pub stack: Id<Stack>,
     pub task: Id<Task>,
     pub cpu: Option<u32>,
 }
 
-/// Half the size of an entry in a hash map, and most of what a long recording holds.
+/// A row in half the memory that an entry of a hash map would take. These rows are most of a long
+/// recording's memory.
 #[derive(Clone, Copy)]
-struct Entry {
+struct PackedRow {
     slice: u32,
     stack: Id<Stack>,
     task: Id<Task>,
     cpu: u32,
     samples: u64,
-    events: u64,
+    value: u64,
 }
 
-impl Entry {
+impl PackedRow {
     fn order(&self) -> (u32, usize, usize, u32) {
         (self.slice, self.stack.index(), self.task.index(), self.cpu)
     }
@@ -36,9 +38,9 @@ impl Entry {
 
 pub struct Rows {
     sample_type: SampleType,
-    entries: Vec<Entry>,
-    /// This many are distinct and in order.
-    summed: usize,
+    entries: Vec<PackedRow>,
+    /// The first this many entries are distinct and sorted. The rest have been added since.
+    sorted_length: usize,
     slice_length: u64,
     last_slice: u64,
     limit: usize,
@@ -47,17 +49,12 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn new(limit: usize) -> Self {
-        // ALIAS
-        Self::of(SampleType::Cpu, limit) // ALIAS
-    } // ALIAS
-
     /// Starts an empty table for values of `sample_type`, which aims to stay within `limit` rows.
     pub fn of(sample_type: SampleType, limit: usize) -> Self {
         Self {
             sample_type,
             entries: Vec::new(),
-            summed: 0,
+            sorted_length: 0,
             slice_length: FIRST_SLICE_NANOSECONDS,
             last_slice: 0,
             limit,
@@ -66,67 +63,69 @@ impl Rows {
         }
     }
 
-    /// `time` counts from the start of the recording.
-    pub fn add(&mut self, Key { stack, task, cpu }: Key, time: u64, period: u64) {
+    /// Adds a sample. `time` counts from the start of the recording.
+    pub fn add(&mut self, RowKey { stack, task, cpu }: RowKey, time: u64, period: u64) {
         let cpu = cpu.filter(|_| !self.cpus_merged).unwrap_or(ALL_CPUS);
         let slice = u32::try_from(time / self.slice_length).unwrap_or(u32::MAX);
         self.last_slice = self.last_slice.max(slice.into());
-        self.entries.push(Entry { slice, stack, task, cpu, samples: 1, events: period });
-        if self.entries.len() - self.summed > BATCH.max(self.summed / 8).min(self.limit / 8) {
+        self.entries.push(PackedRow { slice, stack, task, cpu, samples: 1, value: period });
+        if self.entries.len() - self.sorted_length
+            > BATCH.max(self.sorted_length / 8).min(self.limit / 8)
+        {
             self.sum();
         }
     }
 
-    /// Only the slices that the new entries fall in are sorted again.
+    /// Adds up equal entries. Only the time slices that the new entries fall in are sorted again.
     fn sum(&mut self) {
-        let (old, new) = self.entries.split_at(self.summed);
+        let (old, new) = self.entries.split_at(self.sorted_length);
         let Some(earliest) = new.iter().map(|entry| entry.slice).min() else { return };
         let mut last = old.partition_point(|entry| entry.slice < earliest);
-        self.entries[last..].sort_unstable_by_key(Entry::order);
+        self.entries[last..].sort_unstable_by_key(PackedRow::order);
         for index in last + 1..self.entries.len() {
             let (entry, sum) = (self.entries[index], &mut self.entries[last]);
             if entry.order() == sum.order() {
-                (sum.samples, sum.events) =
-                    (sum.samples + entry.samples, sum.events + entry.events);
+                (sum.samples, sum.value) = (sum.samples + entry.samples, sum.value + entry.value);
             } else {
                 last += 1;
                 self.entries[last] = entry;
             }
         }
-        self.summed = last + 1;
-        self.entries.truncate(self.summed);
+        self.sorted_length = last + 1;
+        self.entries.truncate(self.sorted_length);
     }
 
-    /// Adds each nanosecond of a stretch of time, `weight` times, to its own slice.
-    pub fn add_stretch(&mut self, key: Key, mut stretch: std::ops::Range<u64>, weight: u64) {
-        while !stretch.is_empty() {
-            let end = (stretch.start + 1).next_multiple_of(self.slice_length).min(stretch.end);
-            self.add(key, stretch.start, (end - stretch.start).saturating_mul(weight));
-            stretch.start = end;
+    /// Spreads a span of time over the slices that it covers, counting each nanosecond `weight`
+    /// times.
+    pub fn add_span(&mut self, key: RowKey, mut span: std::ops::Range<u64>, weight: u64) {
+        while !span.is_empty() {
+            let end = (span.start + 1).next_multiple_of(self.slice_length).min(span.end);
+            self.add(key, span.start, (end - span.start).saturating_mul(weight));
+            span.start = end;
         }
     }
 
     /// Keeps the rows within their limit by merging slices, then CPUs, then threads.
     /// `merged_task` gives the task that a thread which has ended may be folded into.
-    pub fn shed(&mut self, mut merged_task: impl FnMut(Id<Task>) -> Id<Task>) {
-        if self.summed <= self.limit {
+    pub fn enforce_limit(&mut self, mut merged_task: impl FnMut(Id<Task>) -> Id<Task>) {
+        if self.sorted_length <= self.limit {
             return;
         }
         let low = self.limit * 3 / 4;
-        while self.summed > low && self.last_slice >= 2 * MIN_SLICES {
+        while self.sorted_length > low && self.last_slice >= 2 * MIN_SLICES {
             self.merge_slices();
         }
-        if self.summed > low && !self.cpus_merged {
+        if self.sorted_length > low && !self.cpus_merged {
             self.merge_cpus();
         }
-        if self.summed > low {
+        if self.sorted_length > low {
             self.sum();
-            let before = self.summed;
+            let before = self.sorted_length;
             self.merge(|entry| entry.task = merged_task(entry.task));
-            self.threads_merged |= self.summed < before;
+            self.threads_merged |= self.sorted_length < before;
         }
-        // What is left are distinct stacks, which are never merged.
-        self.limit = self.limit.max(self.summed * 4 / 3);
+        // The remaining rows are distinct stacks, which are never merged, so the limit has to grow.
+        self.limit = self.limit.max(self.sorted_length * 4 / 3);
     }
 
     fn merge_slices(&mut self) {
@@ -140,14 +139,14 @@ impl Rows {
         self.merge(|entry| entry.cpu = ALL_CPUS);
     }
 
-    fn merge(&mut self, change: impl FnMut(&mut Entry)) {
+    fn merge(&mut self, change: impl FnMut(&mut PackedRow)) {
         self.entries.iter_mut().for_each(change);
-        self.summed = 0;
+        self.sorted_length = 0;
         self.sum();
     }
 
-    /// Gives up the detail of time and CPUs that `other` has, whose rows are to be added.
-    pub fn merge_as_much_as(&mut self, other: &Self) {
+    /// Merges time slices and CPUs as far as `other` has, so that its rows can be added to this table.
+    pub fn coarsen_like(&mut self, other: &Self) {
         while self.slice_length < other.slice_length {
             self.merge_slices();
         }
@@ -163,25 +162,26 @@ impl Rows {
     /// Removes the rows that `is_taken` picks, and returns them.
     pub fn take(&mut self, is_taken: impl Fn(Id<Stack>, Id<Task>) -> bool) -> Vec<Row> {
         self.sum();
-        let taken = Vec::from_iter(self.entries.extract_if(.., |it| is_taken(it.stack, it.task)));
-        self.summed = self.entries.len();
+        let taken =
+            Vec::from_iter(self.entries.extract_if(.., |row| is_taken(row.stack, row.task)));
+        self.sorted_length = self.entries.len();
         taken.iter().map(|entry| self.row(entry, u64::MAX)).collect()
     }
 
-    /// The detail that any of them gave up.
+    /// Names the kinds of detail that any of the tables has given up to stay within its limit.
     pub fn merged(all: &[&Self]) -> Vec<String> {
-        let flags = |it: &Self| {
-            [it.slice_length > FIRST_SLICE_NANOSECONDS, it.cpus_merged, it.threads_merged]
+        let flags = |rows: &Self| {
+            [rows.slice_length > FIRST_SLICE_NANOSECONDS, rows.cpus_merged, rows.threads_merged]
         };
         ["time slices", "CPUs", "threads"]
             .into_iter()
             .enumerate()
-            .filter(|(index, _)| all.iter().any(|it| flags(it)[*index]))
+            .filter(|(index, _)| all.iter().any(|rows| flags(rows)[*index]))
             .map(|(_, what)| what.to_owned())
             .collect()
     }
 
-    /// `duration` ends the last slice.
+    /// Returns the rows. The last time slice is cut short at the recording's `duration`.
     pub fn finish(mut self, duration: u64) -> Vec<Row> {
         self.sum();
         self.entries.iter().map(|entry| self.row(entry, duration)).collect()
@@ -189,14 +189,14 @@ impl Rows {
 
     fn row(
         &self,
-        &Entry { slice, stack, task, cpu, samples, events }: &Entry,
+        &PackedRow { slice, stack, task, cpu, samples, value }: &PackedRow,
         duration: u64,
     ) -> Row {
         let start = u64::from(slice) * self.slice_length;
         let length = self.slice_length.min(duration.saturating_sub(start).max(1));
         let cpu = (cpu != ALL_CPUS).then_some(cpu);
         let samples = if self.sample_type == SampleType::Cpu { samples } else { 0 };
-        let values = Values::of(self.sample_type, events);
+        let values = Values::of(self.sample_type, value);
         Row { stack, task, cpu, slice: Slice { start, length }, samples, values }
     }
 }
@@ -208,8 +208,8 @@ mod tests {
     use super::*;
     use crate::example::seeded;
 
-    fn key(stack: usize, task: usize, cpu: u32) -> Key {
-        Key { stack: Id::at(stack), task: Id::at(task), cpu: Some(cpu) }
+    fn key(stack: usize, task: usize, cpu: u32) -> RowKey {
+        RowKey { stack: Id::at(stack), task: Id::at(task), cpu: Some(cpu) }
     }
 
     #[test]
@@ -217,7 +217,7 @@ mod tests {
         let mut rows = Rows::of(SampleType::Cpu, 400);
         for tick in 0..100_000 {
             rows.add(key(0, 0, tick as u32 % 2), tick * 10_000_000, 7);
-            rows.shed(|task| task);
+            rows.enforce_limit(|task| task);
         }
         assert_eq!(Rows::merged(&[&rows]), ["time slices"]);
         let rows = rows.finish(1_000_000_000_000);
@@ -241,18 +241,18 @@ mod tests {
                 rows.add(key(stack, 0, cpu), time, 7);
                 *expected.entry((time, stack, Some(cpu))).or_insert(0) += 1;
             }
-            let said = |it: &Row| ((it.slice.start, it.stack.index(), it.cpu), it.samples);
-            prop_assert!(rows.finish(u64::MAX).iter().map(said).eq(expected));
+            let key_and_samples = |row: &Row| ((row.slice.start, row.stack.index(), row.cpu), row.samples);
+            prop_assert!(rows.finish(u64::MAX).iter().map(key_and_samples).eq(expected));
         }
 
         #[test]
-        fn shedding_keeps_each_stacks_total(
+        fn merging_rows_keeps_each_stacks_total(
             samples in prop::collection::vec((0..3usize, 0..9usize, 0..4u32, 1..99u64), 0..300),
         ) {
             let (mut rows, mut expected) = (Rows::of(SampleType::Cpu, 8), [0; 3]);
             for (tick, (stack, task, cpu, period)) in samples.into_iter().enumerate() {
                 rows.add(key(stack, task, cpu), tick as u64 * 50_000_000, period);
-                rows.shed(|_| Id::at(0));
+                rows.enforce_limit(|_| Id::at(0));
                 expected[stack] += period;
             }
             let mut totals = [0; 3];

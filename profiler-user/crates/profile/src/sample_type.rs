@@ -32,6 +32,8 @@ pub struct Descriptor {
     pub title: &'static str,
     /// The option of `record` that collects the type.
     pub record_option: &'static str,
+    /// The help for that option.
+    pub record_help: &'static str,
     /// The unit of the weights in graphs and tables.
     pub display_unit: &'static str,
     /// How many of `pprof_unit` make one `display_unit`.
@@ -43,6 +45,7 @@ pub struct Descriptor {
 
 impl SampleType {
     /// Every type, in the order of the variants, which is also the order of a pprof file's values.
+    /// A BPF probe gives the type of its samples as a position in this list.
     pub const ALL: [Self; 2] = [Self::Cpu, Self::OffCpu];
 
     pub const fn descriptor(self) -> &'static Descriptor {
@@ -55,6 +58,7 @@ impl SampleType {
                 help: "On the CPU",
                 title: "time on the CPU",
                 record_option: "-e cpu-clock",
+                record_help: "",
                 display_unit: "nanoseconds",
                 display_divisor: 1,
                 nominal_period: 10_000_000,
@@ -66,6 +70,7 @@ impl SampleType {
                 help: "Asleep, or waiting for a CPU",
                 title: "time off the CPU",
                 record_option: "--off-cpu",
+                record_help: "Also record time spent asleep or waiting for a CPU; --value shows it",
                 display_unit: "microseconds",
                 display_divisor: 1000,
                 nominal_period: 10_000_000,
@@ -184,8 +189,6 @@ pub enum Value {
 
 impl Value {
     pub const CPU: Self = Self::Of(SampleType::Cpu);
-    #[allow(non_upper_case_globals)] // ALIAS
-    pub const Cpu: Self = Self::CPU; // ALIAS
 
     pub fn all() -> impl Iterator<Item = Self> {
         SampleType::ALL.into_iter().map(Self::Of).chain([Self::Wall])

@@ -1,33 +1,35 @@
-//! Text for people, from numbers and from names that strangers chose.
+//! Formats numbers for people, and makes untrusted names safe to print.
 
-/// Longer names are cut. Real ones reach a few thousand bytes in template-heavy C++.
+/// Longer names are cut to this length. Real ones reach a few thousand bytes in template-heavy C++.
 pub const MAX_NAME_BYTES: usize = 8192;
-/// A longer cell does not widen its column.
+/// A table cell that is longer than this does not widen its column.
 const MAX_COLUMN: usize = 64;
 
-/// Whether a terminal, an XML parser or a line reader would act on it.
-fn acts(c: char) -> bool {
+/// Whether a terminal, an XML parser or a line reader would treat the character as more than text.
+fn is_unsafe(c: char) -> bool {
     c.is_control()
-        // Line separators, overrides of the writing direction, and what XML forbids.
+        // These are the line separators, the overrides of the writing direction, and the characters
+        // that XML forbids.
         || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
 }
 
-/// The same JSON, with escapes for what [`printable`] would leave out. JSON has them for ASCII's.
+/// Escapes the characters in `json` that [`printable`] would remove. A JSON writer has already
+/// escaped those in ASCII.
 pub fn inert_json(json: &str) -> String {
-    let inert = |c| if c > '~' && acts(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
+    let inert = |c| if c > '~' && is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() };
     json.chars().map(inert).collect()
 }
 
-/// `text` without anything that [`acts`].
+/// Returns `text` without the characters for which [`is_unsafe`] holds.
 pub fn printable(text: &str) -> String {
     let kept = &text[..text.floor_char_boundary(MAX_NAME_BYTES)];
     if kept.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
         return kept.to_owned();
     }
-    kept.chars().map(|c| if acts(c) { '?' } else { c }).collect()
+    kept.chars().map(|c| if is_unsafe(c) { '?' } else { c }).collect()
 }
 
-/// A name as one frame of a folded stack: never empty, and without the separator.
+/// Makes a name fit to be one frame of a folded stack: never empty, and without the separator.
 pub fn frame(name: &str) -> String {
     let mut name = printable(name);
     if name.contains(';') {
@@ -48,12 +50,12 @@ pub fn frame(name: &str) -> String {
     }
 }
 
-/// A fixed-size kernel string.
+/// Decodes a fixed-size string from the kernel, which ends at its first NUL byte.
 pub fn until_nul(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
 }
 
-/// With thousands separators.
+/// Formats a number with thousands separators.
 pub fn count(number: u64) -> String {
     let digits = number.to_string();
     let mut text = String::new();
@@ -66,12 +68,13 @@ pub fn count(number: u64) -> String {
     text
 }
 
-/// The share that `part` is of `whole`, unless that is zero.
-pub fn ratio(part: u64, whole: u64) -> Option<f64> {
-    (whole > 0).then(|| part as f64 / whole as f64)
+/// Returns `part` divided by `total`, or `None` if `total` is zero.
+pub fn ratio(part: u64, total: u64) -> Option<f64> {
+    (total > 0).then(|| part as f64 / total as f64)
 }
 
-/// To one decimal, and never rounded to all or to nothing.
+/// Formats a share as a percentage with one decimal. A share that is not exactly 0 or 1 is never
+/// rounded to either.
 pub fn percent(share: f64) -> String {
     match share * 100.0 {
         percent if percent > 0.0 && percent < 0.05 => "<0.1%".to_owned(),
@@ -80,10 +83,10 @@ pub fn percent(share: f64) -> String {
     }
 }
 
-/// The lines of a table. Numbers are aligned right.
+/// Returns the lines of a table. The columns for which `is_number` holds are aligned right.
 pub fn columns(rows: &[Vec<String>], is_number: impl Fn(usize) -> bool) -> Vec<String> {
     let width = |column: usize| {
-        rows.iter().filter_map(|row| row.get(column)).map(|it| it.chars().count()).max()
+        rows.iter().filter_map(|row| row.get(column)).map(|cell| cell.chars().count()).max()
     };
     let widths = Vec::from_iter((0..).map_while(width).map(|width| width.min(MAX_COLUMN)));
     let cell = |(column, (text, width)): (usize, (&String, &usize))| match is_number(column) {

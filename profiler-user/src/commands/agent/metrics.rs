@@ -1,22 +1,21 @@
-//! What the agent counts, and its page for Prometheus.
+//! The agent's counters, and the page that serves them to Prometheus.
 
 use std::fmt::Write;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use bpfprof_linux::procfs;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::Semaphore;
-
-use crate::target::procfs;
 
 const MAX_CLIENTS: usize = 16;
 const TIME_FOR_A_CLIENT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub enum Metric {
-    Intervals,
+    IntervalSchedule,
     Samples,
     LostSamples,
     Pushed,
@@ -28,7 +27,8 @@ pub enum Metric {
     SpooledBytes,
 }
 
-/// In the order of [`Metric`]. A series with no help shares that of the one before it.
+/// The name and the help of each series, in the order of [`Metric`]. A series with no help shares
+/// that of the one before it.
 const SERIES: [(&str, &str); 10] = [
     ("intervals_total", "Intervals that were recorded."),
     ("samples_total", "Samples in them."),
@@ -46,7 +46,7 @@ const SERIES: [(&str, &str); 10] = [
 pub struct Metrics([AtomicU64; SERIES.len()]);
 
 impl Metrics {
-    /// Returns the value before.
+    /// Adds to a counter, and returns its previous value.
     pub fn add(&self, metric: Metric, amount: u64) -> u64 {
         self.0[metric as usize].fetch_add(amount, Ordering::Relaxed)
     }
@@ -72,12 +72,13 @@ impl Metrics {
             (
                 "process_resident_memory_bytes",
                 "Memory, without the workers'.",
-                procfs::resident_bytes().map(|it| it as f64),
+                procfs::resident_bytes().map(|bytes| bytes as f64),
             ),
             (
                 "process_open_fds",
                 "Open descriptors.",
-                std::fs::read_dir("/proc/self/fd").ok().map(|it| it.count() as f64),
+                // A figure that cannot be read is left off the page.
+                std::fs::read_dir("/proc/self/fd").ok().map(|entries| entries.count() as f64),
             ),
         ];
         let mut page = String::new();

@@ -1,9 +1,10 @@
 //! `bpfprof agent`: records without gaps, and hands each interval to a server, a folder or both.
 
-mod delivery;
+mod exporter;
 mod metrics;
-mod pusher;
-mod server;
+mod pyroscope;
+mod spool;
+mod store;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -12,21 +13,24 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bpfprof_formats::pyroscope::MAX_LABEL_BYTES;
+use bpfprof_linux::os::signals::ShutdownGuard;
+use bpfprof_linux::preflight;
 use bpfprof_profile::text::count;
-
-use super::live::{self, Ending, Plan, Sampling, Session};
-use super::shelf::Shelf;
-use super::{duration, size};
-use crate::capture::host;
-use crate::os::signals::Finishing;
-use crate::ui::{self, Verbosity};
-use delivery::{Delivery, Places};
+use exporter::Exporter;
 use metrics::{Metric, Metrics};
-use pusher::Pusher;
-use server::Server;
+use pyroscope::{PushOptions, Pyroscope};
+use spool::Spool;
+use store::{Destinations, StoreThread};
+
+use super::live::{
+    self, IntervalSchedule, SamplingOptions, Session, SessionOptions, StopCondition,
+};
+use super::rolling_folder::RollingFolder;
+use super::{duration, size};
+use crate::ui::{self, Verbosity};
 
 const DEFAULT_HERTZ: u64 = 19;
-/// From intervals this long on, a JVM lists its code for each one.
+/// With intervals at least this long, a runtime that lists its code on request does so for each one.
 const LONG_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
@@ -44,68 +48,66 @@ pub struct Args {
     /// Keep a rolling window of profiles in this folder, which report reads
     #[arg(long, value_name = "DIR")]
     output_dir: Option<PathBuf>,
-    /// The most that they may take: 500M, 2G
+    /// The most disk space that the profiles in that folder may take: 500M, 2G
     #[arg(long, value_name = "SIZE", default_value = "1G", requires = "output_dir", value_parser = size::bytes)]
     max_size: u64,
-    /// How long they are kept
+    /// How long the profiles in that folder are kept
     #[arg(long, value_name = "T", default_value = "7d", requires = "output_dir", value_parser = duration::positive)]
     max_age: Duration,
     #[command(flatten)]
-    server: server::Options,
+    push: PushOptions,
     /// Add this label to every series (repeatable)
     #[arg(long = "label", value_name = "K=V", value_parser = label, requires = "push")]
     labels: Vec<(String, String)>,
     /// Where profiles wait for the server [default: under --output-dir, or else /var/lib/bpfprof]
     #[arg(long, value_name = "DIR", requires = "push")]
     spool_dir: Option<PathBuf>,
-    /// The most that they may take there
+    /// The most disk space that the waiting profiles may take
     #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = size::bytes)]
     spool_size: u64,
     #[command(flatten)]
-    sampling: Sampling,
+    sampling: SamplingOptions,
     #[command(flatten)]
     verbosity: Verbosity,
 }
 
 fn interval(text: &str) -> Result<Duration, &'static str> {
     Some(duration::offset(text)?)
-        .filter(|it| it.as_millis() >= 100)
+        .filter(|length| length.as_millis() >= 100)
         .ok_or("it must be at least 100ms")
 }
 
 fn label(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
-    let is_name = name.starts_with(|it: char| !it.is_ascii_digit())
+    let is_name = name.starts_with(|first: char| !first.is_ascii_digit())
         && !name.starts_with("__")
         && name.len() <= 1024
-        && name.chars().all(|it| it.is_ascii_alphanumeric() || it == '_');
-    is_name
-        .then_some(())
-        .ok_or("a name has letters, digits and _, and starts with neither a digit nor __")?;
-    (1..=MAX_LABEL_BYTES)
-        .contains(&value.len())
-        .then(|| (name.into(), value.into()))
-        .ok_or("a value has 1 to 2,048 bytes")
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+    if !is_name {
+        return Err("a name has letters, digits and _, and starts with neither a digit nor __");
+    } else if !(1..=MAX_LABEL_BYTES).contains(&value.len()) {
+        return Err("a value has 1 to 2,048 bytes");
+    }
+    Ok((name.into(), value.into()))
 }
 
 impl Args {
-    /// Each server and tenant has its own, so that no profile goes to another than it was meant for.
-    fn spool(&self, url: &str) -> Result<Shelf> {
-        let usual = || match rustix::process::geteuid().is_root() {
+    /// Returns an exporter for each server that the options name.
+    fn exporters(&self) -> Result<Vec<Box<dyn Exporter>>> {
+        let mut exporters: Vec<Box<dyn Exporter>> = Vec::new();
+        if let Some(url) = &self.push.push {
+            exporters.push(Box::new(Pyroscope::new(url, &self.push, self.labels.clone())?));
+        }
+        Ok(exporters)
+    }
+
+    /// Returns the folder that holds the spools.
+    fn spool_parent(&self) -> PathBuf {
+        let default = || match rustix::process::geteuid().is_root() {
             true => PathBuf::from("/var/lib/bpfprof"),
             false => std::env::home_dir().unwrap_or_default().join(".local/state/bpfprof"),
         };
-        let mut whose = flate2::Crc::new();
-        whose.update(
-            format!(
-                "{} {}",
-                url.trim_end_matches('/'),
-                self.server.tenant.as_deref().unwrap_or("")
-            )
-            .as_bytes(),
-        );
-        let folder = self.spool_dir.clone().or(self.output_dir.clone()).unwrap_or_else(usual);
-        Shelf::open_spool(&folder, &format!("spool-{:08x}", whose.sum()), self.spool_size)
+        self.spool_dir.clone().or(self.output_dir.clone()).unwrap_or_else(default)
     }
 }
 
@@ -115,27 +117,26 @@ pub fn run(args: &Args) -> Result<()> {
 }
 
 async fn record(args: &Args) -> Result<()> {
-    let server = args
-        .server
-        .push
-        .as_deref()
-        .map(|url| Server::new(url, &args.server).map(|it| (url, it)))
-        .transpose()?;
-    let target = args.sampling.target(None)?;
-    let mut ending = Ending::new(&target.request)?;
-    // Where privilege is missing too, getting it is the fix for a folder that may not be written.
-    host::check(args.sampling.rate(DEFAULT_HERTZ))?;
-    let open = |folder| Shelf::open_for_profiles(folder, args.max_size, args.max_age);
+    let exporters = args.exporters()?;
+    let target = args.sampling.resolve_target(None)?;
+    let mut stop = StopCondition::new(&target.request)?;
+    // If a folder may not be written and privilege is missing too, the advice should be to use sudo.
+    preflight::check(args.sampling.rate(DEFAULT_HERTZ))?;
+    let open = |folder| RollingFolder::open_for_profiles(folder, args.max_size, args.max_age);
     let folder = args.output_dir.as_deref().map(open).transpose()?;
-    let spool = server.map(|(url, server)| args.spool(url).map(|it| (server, it))).transpose()?;
-    let plan = Plan {
+    let open_spool = |exporter: Box<dyn Exporter>| {
+        Spool::open_folder(&args.spool_parent(), &*exporter, args.spool_size)
+            .map(|folder| (exporter, folder))
+    };
+    let spool_folders = exporters.into_iter().map(open_spool).collect::<Result<Vec<_>>>()?;
+    let options = SessionOptions {
         default_hertz: DEFAULT_HERTZ,
         wants_time: true,
         wants_lines: true,
         verbose: args.verbosity.verbose,
-        ..Plan::default()
+        ..SessionOptions::default()
     };
-    let mut session = Session::open(&args.sampling, &target, &plan)?;
+    let mut session = Session::open(&args.sampling, &target, &options)?;
 
     let metrics = Arc::new(Metrics::default());
     if let Some(address) = args.metrics {
@@ -146,37 +147,26 @@ async fn record(args: &Args) -> Result<()> {
         log::info!("metrics are at http://{}/metrics", listener.local_addr()?);
         tokio::spawn(metrics.clone().serve(listener));
     }
-    let start = |(server, spool)| Pusher::start(server, spool, metrics.clone());
-    let pusher = spool.map(start).transpose()?;
-    let delivery = Delivery::start(Places {
-        folder,
-        pusher,
-        labels: args.labels.clone(),
-        metrics: metrics.clone(),
-    })?;
+    let start_spool = |(exporter, folder)| Spool::start(exporter, folder, metrics.clone());
+    let spools = spool_folders.into_iter().map(start_spool).collect::<Result<_, _>>()?;
+    let store = StoreThread::start(Destinations { folder, spools }, metrics.clone())?;
 
-    session.start();
-    ending.start(args.duration);
-    log::info!("profiling {} every {} s", target.describe(), args.interval.as_secs_f64());
-    let mut cuts = live::every(args.interval, args.interval);
-    while !ending.targets_are_gone(session.marks()) {
-        tokio::select! {
-            biased;
-            () = ending.arrived() => break,
-            _ = cuts.tick() => session.cut(args.interval >= LONG_INTERVAL),
-            () = session.wants_draining() => {}
-        }
-        session.pump();
-        session.take_profiles().into_iter().for_each(|profile| delivery.add(profile));
+    let (length, refresh_jit_symbols) = (args.interval, args.interval >= LONG_INTERVAL);
+    session.start(Some(IntervalSchedule { first: length, length, refresh_jit_symbols }));
+    stop.start(args.duration);
+    log::info!("profiling {} every {} s", target.describe(), length.as_secs_f64());
+    while let Some(profiles) = session.next_profiles(&mut stop).await {
+        profiles.into_iter().for_each(|profile| store.add(profile));
     }
-    let _finishing = Finishing::begin();
-    session.finish().0.into_iter().for_each(|profile| delivery.add(profile));
-    delivery.finish();
+    let _shutdown = ShutdownGuard::begin();
+    session.finish().0.into_iter().for_each(|profile| store.add(profile));
+    store.finish();
     if !args.verbosity.quiet {
         let dropped = [Metric::DroppedFull, Metric::DroppedRefused, Metric::DroppedUnwritten]
-            .map(|it| metrics.get(it));
+            .map(|metric| metrics.get(metric));
         let [intervals, pushed, spooled] =
-            [Metric::Intervals, Metric::Pushed, Metric::Spooled].map(|it| count(metrics.get(it)));
+            [Metric::IntervalSchedule, Metric::Pushed, Metric::Spooled]
+                .map(|metric| count(metrics.get(metric)));
         ui::say(&format!(
             "Intervals: {intervals} recorded, {pushed} pushed, {spooled} left in the spool, {} dropped",
             count(dropped.iter().sum())
@@ -188,5 +178,7 @@ async fn record(args: &Args) -> Result<()> {
 #[test]
 fn labels_are_checked() {
     assert_eq!(label("env=a=b"), Ok(("env".into(), "a=b".into())));
-    assert!(["env", "=a", "1a=b", "__name__=x", "a-b=c", "a="].iter().all(|it| label(it).is_err()));
+    assert!(
+        ["env", "=a", "1a=b", "__name__=x", "a-b=c", "a="].iter().all(|text| label(text).is_err())
+    );
 }

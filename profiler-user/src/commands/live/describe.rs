@@ -1,24 +1,24 @@
 //! Completes what a profile says of its recording, with the warnings that follow from it.
 
+use bpfprof_linux::capture::{Capture, Totals};
+use bpfprof_linux::os::{limits, threads};
 use bpfprof_profile::text::count;
 use bpfprof_profile::{Overhead, Profile, Recording, Warning};
 
-use crate::capture::{Capture, Totals};
-use crate::os::{limits, threads};
-
-/// Adds what the collector does not know: the settings, and the losses since those `reported`.
+/// Adds what the recorder does not know: the settings in `common`, and the losses since those that
+/// were last `reported`.
 pub fn describe(
     profile: &mut Profile,
     common: &Recording,
     capture: &Capture,
     reported: &mut Totals,
 ) {
-    let (seen, all) = (std::mem::take(&mut profile.recording), capture.totals());
-    let [runs, dropped, skipped, unfollowed, lost_records] = [
+    let (recorded, all) = (std::mem::take(&mut profile.recording), capture.totals());
+    let [runs, dropped, skipped, untracked_switches, lost_records] = [
         (all.runs, reported.runs),
         (all.dropped, reported.dropped),
         (all.skipped, reported.skipped),
-        (all.unfollowed, reported.unfollowed),
+        (all.untracked_switches, reported.untracked_switches),
         (all.lost_records, reported.lost_records),
     ]
     .map(|(now, before)| now.saturating_sub(before));
@@ -26,26 +26,27 @@ pub fn describe(
     let in_bpf = Overhead { cpu_seconds: all.bpf_nanoseconds as f64 / 1e9, peak_rss_bytes: 0 };
     let recording = &mut profile.recording;
     *recording = Recording {
-        start_unix_nanoseconds: seen.start_unix_nanoseconds,
-        duration_nanoseconds: seen.duration_nanoseconds,
+        start_unix_nanoseconds: recorded.start_unix_nanoseconds,
+        duration_nanoseconds: recorded.duration_nanoseconds,
         lost_samples: dropped + skipped,
         handlers: common.handlers.as_ref().map(|_| capture.handlers()),
-        throttled_seconds: seen.throttled_seconds,
-        merged: seen.merged,
-        attached: seen.attached,
-        overhead: seen.overhead.map(|workers| workers + in_bpf),
-        warnings: [&capture.notices[..], &common.warnings, &seen.warnings].concat(),
+        throttled_seconds: recorded.throttled_seconds,
+        merged: recorded.merged,
+        unwind_errors: recorded.unwind_errors,
+        attached: recorded.attached,
+        overhead: recorded.overhead.map(|workers| workers + in_bpf),
+        warnings: [&capture.notices[..], &common.warnings, &recorded.warnings].concat(),
         ..common.clone()
     };
     recording.warnings.extend(loss_warnings(&Totals {
         runs,
         dropped,
         skipped,
-        unfollowed,
+        untracked_switches,
         lost_records,
         ..all
     }));
-    recording.warnings.extend(limits::take_met().map(|limit| {
+    recording.warnings.extend(limits::take_hit_limits().map(|limit| {
         let limit = limit.to_string().replace("\n ", ";");
         Warning::new(
             "resource-limit",
@@ -91,9 +92,9 @@ fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
         count(totals.skipped),
         count(totals.skipped + totals.runs)
     );
-    let unfollowed = format!(
+    let untracked_switches = format!(
         "{} switches were of threads past the limit of 32,768, whose time off the CPU is missing; select fewer",
-        count(totals.unfollowed)
+        count(totals.untracked_switches)
     );
     let lost_records = format!(
         "{} records other than samples found their buffer full, so some stacks are broken, or lack their interpreter's frames, their container or their time off the CPU; lower -F, or give bpfprof more CPU",
@@ -101,7 +102,7 @@ fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
     );
     [
         (totals.lost_records, "lost-records", lost_records),
-        (totals.unfollowed, "too-many-threads", unfollowed),
+        (totals.untracked_switches, "too-many-threads", untracked_switches),
         (totals.dropped, "lost-samples", dropped),
         (totals.skipped, "skipped-samples", skipped),
     ]

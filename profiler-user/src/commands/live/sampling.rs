@@ -4,18 +4,19 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bpfprof_linux::capture::SamplingEvent;
+use bpfprof_linux::filter::Target;
+use bpfprof_linux::os::capabilities;
+use bpfprof_linux::preflight;
 use bpfprof_profile::Rate;
 
-use crate::capture::{Counter, host};
 use crate::commands::debug_dirs::DebugDirs;
 use crate::commands::size;
-use crate::jit::Attach;
-use crate::os::capabilities;
-use crate::target::{Request, Target};
+use crate::commands::target_options::TargetOptions;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to sample")]
-pub struct Sampling {
+pub struct SamplingOptions {
     /// Samples a second on each CPU [default: 99; 997 for a command; 19 for agent]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
     frequency: Option<u64>,
@@ -24,9 +25,9 @@ pub struct Sampling {
     period: Option<u64>,
     /// cycles, cpu-clock, instructions, cache-misses, branch-misses, page-faults or context-switches, perhaps with :u (user only), :k (kernel only) or :p (least skid) [default: cycles, or else cpu-clock; cpu-clock for agent and --off-cpu]
     #[arg(short, long, value_name = "E")]
-    pub event: Option<Counter>,
+    pub event: Option<SamplingEvent>,
     #[command(flatten)]
-    pub request: Request,
+    pub target: TargetOptions,
     /// The whole machine, even with a COMMAND
     #[arg(short, long)]
     all: bool,
@@ -63,21 +64,34 @@ pub enum Unwind {
     Fp,
 }
 
-impl Sampling {
-    pub fn target(&self, command: Option<&OsString>) -> Result<Target> {
-        let command_is_target = !self.all && self.request.describe().is_none();
-        let _sampler = capabilities::raise();
-        Target::resolve(self.request.clone(), command.filter(|_| command_is_target))
+/// Which processes `--attach` allows us to attach to.
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Attach {
+    /// Those that a target option or a command selects
+    Targets,
+    /// Also in a recording of the whole machine
+    All,
+    /// Only read the symbols that runtimes write by themselves
+    None,
+}
+
+impl SamplingOptions {
+    pub fn resolve_target(&self, command: Option<&OsString>) -> Result<Target> {
+        let request = self.target.request();
+        let command_is_target = !self.all && request.describe().is_none();
+        let _raised = capabilities::raise();
+        Target::resolve(request, command.filter(|_| command_is_target))
     }
 
     pub fn may_attach(&self, target: &Target) -> bool {
         self.attach == Attach::All || self.attach == Attach::Targets && target.selects_tasks()
     }
 
-    /// A default gives way to the kernel's limit. A rate that was asked for does not.
+    /// Returns the sampling rate. The default is lowered to the kernel's limit, but a rate that the
+    /// user gave is not.
     pub fn rate(&self, default_hertz: u64) -> Rate {
-        let limit =
-            host::sysctl("kernel.perf_event_max_sample_rate").map_or(u64::MAX, |it| it as u64);
+        let limit = preflight::sysctl("kernel.perf_event_max_sample_rate")
+            .map_or(u64::MAX, |hertz| hertz as u64);
         self.period.map_or(
             Rate::Frequency(self.frequency.unwrap_or(default_hertz.min(limit))),
             Rate::Period,

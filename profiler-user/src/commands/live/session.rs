@@ -1,186 +1,219 @@
-//! A capture and its collector, from loading the program to the finished profile.
+//! One live session, from loading the BPF program to the finished profiles.
 
 use std::time::Duration;
 
 use anyhow::Result;
-use bpfprof_profile::{Profile, Recording, Warning};
-use tokio::time::Instant;
+use bpfprof_linux::capture::{
+    Capture, CaptureOptions, IrqTracing, PidFilter, SamplingEvent, Totals,
+};
+use bpfprof_linux::filter::{CgroupFilter, Target};
+use bpfprof_linux::jit::JitOptions;
+use bpfprof_linux::os::{capabilities, limits, threads};
+use bpfprof_linux::preflight;
+use bpfprof_linux::recorder::{Recorder, RecorderOptions};
+use bpfprof_linux::symbols::Symbolizer;
+use bpfprof_profile::{Profile, Recording, SampleTypes, Warning};
+use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-use super::cost::Meter;
 use super::describe::describe;
-use super::sampling::{Sampling, Unwind};
-use crate::capture::{Capture, Counter, Marks, Settings, Totals, Tracing, host};
-use crate::collect::{Collector, Keep};
-use crate::jit::{self, Jit};
-use crate::os::{capabilities, limits, threads};
-use crate::symbols::{Namer, kernel};
-use crate::target::{Cgroups, Target};
+use super::overhead::OverheadMeter;
+use super::sampling::{SamplingOptions, Unwind};
+use super::stop::{StopCondition, or_never};
 
-/// While more than sampling is going on, the buffers are drained at least this often,
-const LONGEST_WAIT: Duration = Duration::from_millis(100);
-/// and at most this often, however many processes start.
-const SHORTEST_WAIT: Duration = Duration::from_millis(4);
+/// While more than samples are arriving, the buffers are drained at least this often.
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
+/// The buffers are drained at most this often, however many processes start.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(4);
+/// The buffers are drained this often while an interval is being ended.
+const ENDING_POLL_INTERVAL: Duration = Duration::from_millis(15);
 
-/// While an interval is being ended.
-const CUTTING_WAIT: Duration = Duration::from_millis(15);
-
-/// What the subcommand decides.
+/// The choices that the subcommand makes.
 #[derive(Default)]
-pub struct Plan {
+pub struct SessionOptions {
     pub default_hertz: u64,
-    /// Without `-e`, sample the clock even where there are cycles, since time is what is needed.
+    /// Whether to sample `cpu-clock` by default even where there are cycles, because time is needed.
     pub wants_time: bool,
+    /// Whether to read source lines and inlined frames.
     pub wants_lines: bool,
     pub irq_times: bool,
     pub keep_code: bool,
-    pub off_cpu: bool,
+    pub sample_types: SampleTypes,
     pub verbose: bool,
 }
 
+/// How a session is cut into one profile after another.
+pub struct IntervalSchedule {
+    pub first: Duration,
+    pub length: Duration,
+    /// Whether the runtimes that list their code on request are attached to for each interval.
+    pub refresh_jit_symbols: bool,
+}
+
 pub struct Session {
-    capture: Capture,
-    collector: Collector,
-    /// What is true of every interval.
+    recorder: Recorder,
+    /// The settings, which are the same in every interval.
     recording: Recording,
-    /// As of the last profile.
+    /// The BPF program's counters as of the last profile.
     reported: Totals,
-    last_drained: Instant,
+    last_poll: Instant,
+    /// The timer that ends each interval, and [`IntervalSchedule::refresh_jit_symbols`].
+    cuts: Option<(Interval, bool)>,
 }
 
 impl Session {
-    pub fn open(sampling: &Sampling, target: &Target, plan: &Plan) -> Result<Self> {
-        let rate = sampling.rate(plan.default_hertz);
-        host::check(rate)?;
+    pub fn open(
+        sampling: &SamplingOptions,
+        target: &Target,
+        options: &SessionOptions,
+    ) -> Result<Self> {
+        let rate = sampling.rate(options.default_hertz);
+        preflight::check(rate)?;
         let debug_dirs = sampling.debug_dirs.checked()?;
-        let cgroups = Cgroups::resolve(&target.request, &sampling.runtime_roots)?;
-        let namer = Namer::start(debug_dirs, plan.wants_lines)?;
-        // All that the user named has been looked at.
-        let _sampler = capabilities::raise();
-        let text_start = kernel::text_start();
-        let mut capture = Capture::open(&Settings {
+        let cgroups = CgroupFilter::new(&target.request, &sampling.runtime_roots)?;
+        let symbolizer = Symbolizer::start(debug_dirs, options.wants_lines)?;
+        // Every path that the user gave has been opened, so lent capabilities may now be used.
+        let _raised = capabilities::raise();
+        let kernel_text_start = preflight::kernel_text_start();
+        let capture = Capture::open(&CaptureOptions {
             target,
             hierarchies: cgroups.hierarchies(),
-            counter: sampling.event.or(plan.wants_time.then_some(Counter::CLOCK)),
-            off_cpu: plan.off_cpu,
+            event: sampling.event.or(options.wants_time.then_some(SamplingEvent::CLOCK)),
             rate,
-            tracing: match (plan.irq_times, text_start.is_none()) {
-                (true, _) => Tracing::Time,
-                (_, true) => Tracing::Follow,
-                _ => Tracing::Off,
+            sample_types: options.sample_types,
+            irq_tracing: match (options.irq_times, kernel_text_start) {
+                (true, _) => IrqTracing::Time,
+                // Without kernel symbols, only the tracepoints can tell interrupts apart.
+                (false, None) => IrqTracing::Track,
+                (false, Some(_)) => IrqTracing::Off,
             },
             use_tables: sampling.unwind == Unwind::Auto,
             kernel_walker: sampling.kernel_walker,
-            verbose: plan.verbose,
+            verbose: options.verbose,
         })?;
-        let describer = capture.program.describer()?;
-        let describe = Box::new(move |address| describer.describe(address));
-        let kernel = kernel::Symbols::new(describe, text_start, kernel::loaded_modules());
-        let uname = rustix::system::uname();
+        let hidden_symbols = preflight::check_kernel_symbols().err();
         let recording = Recording {
-            host: uname.nodename().to_string_lossy().into_owned(),
-            kernel: host::release(),
+            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            kernel: preflight::kernel_release(),
             architecture: std::env::consts::ARCH.into(),
-            event: capture.counter.to_string(),
+            event: capture.event.to_string(),
             rate,
             target: target.describe(),
-            off_cpu: plan.off_cpu,
+            sample_types: options.sample_types,
             has_target: target.selects_tasks(),
-            handlers: plan.irq_times.then(Vec::new),
-            sees_hardirqs: capture.counter.sees_hardirqs(),
+            handlers: options.irq_times.then(Vec::new),
+            sees_hardirqs: capture.event.sees_hardirqs(),
             warnings: Vec::from_iter(
-                kernel::check().err().map(|it| it.as_warning("kernel-names-hidden")),
+                hidden_symbols.map(|error| error.as_warning("kernel-names-hidden")),
             ),
             ..Recording::default()
         };
-        let jit = Jit::new(jit::Settings {
-            may_ask: sampling.may_attach(target),
-            keep_code: plan.keep_code,
-        });
-        let keep = Keep {
-            idle: sampling.idle,
-            bytes: sampling.memory_limit.min(limits::memory_bytes() / 4) as usize,
+        let options = RecorderOptions {
+            keep_idle: sampling.idle,
+            budget_bytes: sampling.memory_limit.min(limits::available_memory_bytes() / 4) as usize,
+            kernel_text_start,
+            jit: JitOptions {
+                may_attach: sampling.may_attach(target),
+                keep_code: options.keep_code,
+            },
         };
-        let collector = Collector::new(target, cgroups, kernel, keep, namer, jit, &mut capture)?;
+        let recorder = Recorder::new(target, capture, cgroups, symbolizer, options)?;
         Ok(Self {
-            capture,
-            collector,
+            recorder,
             recording,
             reported: Totals::default(),
-            last_drained: Instant::now(),
+            last_poll: Instant::now(),
+            cuts: None,
         })
     }
 
-    /// What the user should know before the recording runs.
+    /// Returns what the user should know before the recording runs.
     pub fn notices(&self) -> &[Warning] {
-        &self.capture.notices
+        &self.recorder.capture().notices
     }
 
-    pub fn marks(&self) -> &Marks {
-        &self.capture.program.marks
+    pub fn pid_filter(&self) -> &PidFilter {
+        &self.recorder.capture().program.pid_filter
     }
 
     pub fn samples(&self) -> u64 {
-        self.collector.count()
+        self.recorder.samples()
     }
 
-    pub fn start(&mut self) {
-        let _sampler = capabilities::raise();
-        self.collector.start(&mut self.capture);
+    /// Starts sampling. Without `intervals`, the whole session is one profile.
+    pub fn start(&mut self, intervals: Option<IntervalSchedule>) {
+        let _raised = capabilities::raise();
+        self.recorder.start();
         log::debug!("sampling has started");
+        self.cuts = intervals.map(|IntervalSchedule { first, length, refresh_jit_symbols }| {
+            let mut timer = tokio::time::interval_at(Instant::now() + first, length);
+            timer.set_missed_tick_behavior(MissedTickBehavior::Skip);
+            (timer, refresh_jit_symbols)
+        });
     }
 
-    pub async fn wants_draining(&self) {
-        // This blocks, since a thread that slept in tokio would be woken by every record.
-        let rest = || std::thread::sleep(SHORTEST_WAIT.saturating_sub(self.last_drained.elapsed()));
-        let latest = match self.collector.calm_until() {
-            _ if self.collector.is_cutting() => self.last_drained + CUTTING_WAIT,
-            // Waking up costs more than the samples of a low rate do.
-            Some(time) => time.into(),
-            None => {
-                rest();
-                self.last_drained + LONGEST_WAIT
+    /// The session loop. It samples until some intervals are complete and returns their profiles, or
+    /// returns `None` when it is time to stop. Dropping the future loses nothing.
+    pub async fn next_profiles(&mut self, stop: &mut StopCondition) -> Option<Vec<Profile>> {
+        while !stop.have_targets_exited(self.pid_filter()) {
+            let Self { recorder, cuts, last_poll, .. } = self;
+            let cut = cuts.as_mut().map(async |(timer, refresh_jit_symbols)| {
+                timer.tick().await;
+                *refresh_jit_symbols
+            });
+            tokio::select! {
+                biased;
+                () = stop.reached() => break,
+                refresh_jit_symbols = or_never(cut) => recorder.cut(refresh_jit_symbols),
+                () = wait_until_poll_is_due(recorder, *last_poll) => {}
             }
-        };
-        let _ = tokio::time::timeout_at(latest, self.capture.wake.notified()).await;
-        rest();
+            let _raised = capabilities::raise();
+            self.last_poll = Instant::now();
+            self.recorder.poll();
+            let mut profiles = self.recorder.take_profiles();
+            for profile in &mut profiles {
+                describe(profile, &self.recording, self.recorder.capture(), &mut self.reported);
+            }
+            if !profiles.is_empty() {
+                return Some(profiles);
+            }
+        }
+        None
     }
 
-    pub fn pump(&mut self) {
-        let _sampler = capabilities::raise();
-        self.last_drained = Instant::now();
-        self.collector.pump(&mut self.capture);
-    }
-
-    pub fn cut(&mut self, asks_runtimes: bool) {
-        self.collector.cut(asks_runtimes);
-    }
-
-    /// The intervals that have ended and have their names.
-    pub fn take_profiles(&mut self) -> Vec<Profile> {
-        let _sampler = capabilities::raise();
-        let mut profiles = self.collector.take_profiles(&mut self.capture);
-        profiles
-            .iter_mut()
-            .for_each(|it| describe(it, &self.recording, &self.capture, &mut self.reported));
-        profiles
-    }
-
-    /// The intervals that are left, of which there is at least one. The last has the overhead of the
-    /// BPF program and the workers.
-    pub fn finish(mut self) -> (Vec<Profile>, Meter) {
-        let _sampler = capabilities::raise();
-        let workers = self.collector.stop(&mut self.capture);
-        let mut meter = Meter::at_end_of_sampling(self.capture.bytes_of_rings());
-        let mut profiles = self.collector.finish(workers);
-        profiles
-            .iter_mut()
-            .for_each(|it| describe(it, &self.recording, &self.capture, &mut self.reported));
+    /// Stops sampling, and returns the remaining profiles, of which there is at least one. The last
+    /// has the overhead of the BPF program and the workers.
+    pub fn finish(mut self) -> (Vec<Profile>, OverheadMeter) {
+        let _raised = capabilities::raise();
+        let workers = self.recorder.stop();
+        let mut meter = OverheadMeter::at_end_of_sampling(self.recorder.capture().bytes_of_rings());
+        let (mut profiles, mut capture) = self.recorder.finish(workers);
+        for profile in &mut profiles {
+            describe(profile, &self.recording, &capture, &mut self.reported);
+        }
         log::debug!("{:?}", self.reported);
-        let mut capture = self.capture;
         capture.close_rings();
         meter.note_closed_rings();
-        // Closing events and maps waits for other CPUs, which drawing need not.
+        // Closing events and maps waits for other CPUs, and the outputs need not wait for that. If no
+        // thread can be started, they are closed here.
         let _ = threads::spawn("close", move || drop(capture));
         (profiles, meter)
     }
+}
+
+async fn wait_until_poll_is_due(recorder: &Recorder, last_poll: Instant) {
+    // This blocks the thread, because one that slept in tokio would be woken by every record.
+    let keep_min_interval =
+        || std::thread::sleep(MIN_POLL_INTERVAL.saturating_sub(last_poll.elapsed()));
+    let deadline = match recorder.idle_until() {
+        _ if recorder.is_ending_interval() => last_poll + ENDING_POLL_INTERVAL,
+        // Waking up costs more than the samples of a low rate do.
+        Some(time) => time.into(),
+        None => {
+            keep_min_interval();
+            last_poll + MAX_POLL_INTERVAL
+        }
+    };
+    // Either a wake-up or the deadline makes the poll due.
+    let _ = tokio::time::timeout_at(deadline, recorder.capture().wake.notified()).await;
+    keep_min_interval();
 }

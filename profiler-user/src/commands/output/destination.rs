@@ -1,4 +1,5 @@
-//! One place to write to. We may be root in a folder where others can plant links.
+//! One file or stream to write an output to. bpfprof may be root in a folder where other users can
+//! plant links.
 
 use std::ffi::OsString;
 use std::fs::File;
@@ -9,40 +10,41 @@ use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use bpfprof_linux::os::TemporaryFile;
 use rustix::fs::{
     AtFlags, FileType, Mode, OFlags, Stat, fstat, openat, readlinkat, renameat, statat,
 };
 
 use super::folder::{self, MAX_LINKS, is_ours};
 use super::interruptible::Stream;
-use crate::os::TemporaryFile;
 
 pub struct Destination {
     path: PathBuf,
-    kind: Kind,
+    kind: DestinationKind,
 }
 
-enum Kind {
+enum DestinationKind {
     Stdout,
-    /// A device or a pipe: written to, never replaced.
+    /// A device or a pipe, which is written to and never replaced.
     Stream(File),
-    File(Entry),
+    File(FolderEntry),
 }
 
 /// A name in a folder that is held open, so that no later change to the path can redirect it.
-struct Entry {
+struct FolderEntry {
     folder: OwnedFd,
     name: OsString,
 }
 
 #[derive(PartialEq)]
-pub enum Identity {
+pub enum FileIdentity {
     Stdout,
     Existing { device: u64, inode: u64 },
     New { device: u64, folder: u64, name: OsString },
 }
 
-impl Identity {
+impl FileIdentity {
+    /// Returns `None` if there is no such file, which then cannot clash with an output.
     pub fn of_file(path: &Path) -> Option<Self> {
         path.metadata().ok().map(|file| Self::Existing { device: file.dev(), inode: file.ino() })
     }
@@ -61,7 +63,8 @@ impl fmt::Display for Destination {
 impl Destination {
     pub fn check(path: &Path) -> Result<Self> {
         let is_stdout = ["-", "/dev/stdout"].iter().any(|name| path == Path::new(name));
-        let kind = if is_stdout { Ok(Kind::Stdout) } else { Kind::find(path) };
+        let kind =
+            if is_stdout { Ok(DestinationKind::Stdout) } else { DestinationKind::find(path) };
         let kind = kind.map_err(|error| {
             anyhow!("cannot write {}: {error}\n  name a file in a folder that exists and that you may write to", path.display())
         })?;
@@ -69,25 +72,32 @@ impl Destination {
     }
 
     pub fn is_stdout(&self) -> bool {
-        matches!(self.kind, Kind::Stdout)
+        matches!(self.kind, DestinationKind::Stdout)
     }
 
-    /// Whether it is a pipe, a terminal or the like, whose reader can hold us up.
+    /// Whether this is a pipe, a terminal or the like, whose reader can block our writes.
     pub fn is_stream(&self) -> bool {
-        !matches!(self.kind, Kind::File(_))
+        !matches!(self.kind, DestinationKind::File(_))
     }
 
-    /// `None` for what may take any number of outputs.
-    pub fn identity(&self) -> Option<Identity> {
+    /// Identifies the file, so that two outputs to one file can be refused. It is `None` for a
+    /// stream, which may take any number of outputs.
+    pub fn identity(&self) -> Option<FileIdentity> {
         match &self.kind {
-            Kind::Stdout => Some(Identity::Stdout),
-            Kind::Stream(_) => None,
-            Kind::File(entry) => Some(match (entry.status(), fstat(&entry.folder).ok()?) {
-                (Some(file), _) => Identity::Existing { device: file.st_dev, inode: file.st_ino },
-                (None, it) => {
-                    Identity::New { device: it.st_dev, folder: it.st_ino, name: entry.name.clone() }
-                }
-            }),
+            DestinationKind::Stdout => Some(FileIdentity::Stdout),
+            DestinationKind::Stream(_) => None,
+            DestinationKind::File(entry) => {
+                Some(match (entry.status(), fstat(&entry.folder).ok()?) {
+                    (Some(file), _) => {
+                        FileIdentity::Existing { device: file.st_dev, inode: file.st_ino }
+                    }
+                    (None, it) => FileIdentity::New {
+                        device: it.st_dev,
+                        folder: it.st_ino,
+                        name: entry.name.clone(),
+                    },
+                })
+            }
         }
     }
 
@@ -96,37 +106,39 @@ impl Destination {
         self.stage(true, |out| Ok(out.write_all(profile)?))?.replace()
     }
 
-    /// Has `write` fill it. A file gets its name only afterwards.
+    /// Lets `write` produce the output. A file is written under a temporary name until the result
+    /// is committed.
     pub fn stage(
         &self,
         is_private: bool,
         write: impl FnOnce(&mut dyn Write) -> Result<()>,
-    ) -> Result<Staged<'_>> {
+    ) -> Result<StagedOutput<'_>> {
         let streamed = match &self.kind {
-            Kind::Stdout => write(&mut Stream::new(io::stdout().as_fd())),
-            Kind::Stream(file) => write(&mut Stream::new(file.as_fd())),
-            Kind::File(entry) => {
-                let mut draft = folder::new_file(&entry.folder, is_private)?;
-                write(&mut draft.file)?;
-                return Ok(Staged { path: &self.path, draft: Some((entry, draft)) });
+            DestinationKind::Stdout => write(&mut Stream::new(io::stdout().as_fd())),
+            DestinationKind::Stream(file) => write(&mut Stream::new(file.as_fd())),
+            DestinationKind::File(entry) => {
+                let mut temporary = folder::new_file(&entry.folder, is_private)?;
+                write(&mut temporary.file)?;
+                return Ok(StagedOutput { path: &self.path, temporary: Some((entry, temporary)) });
             }
         };
-        // A reader such as `head` has had enough.
+        // A reader such as `head` may close the pipe early, which is not an error.
         let is_closed = |error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe;
         match streamed {
             Err(error) if !error.downcast_ref().is_some_and(is_closed) => Err(error),
-            _ => Ok(Staged { path: &self.path, draft: None }),
+            _ => Ok(StagedOutput { path: &self.path, temporary: None }),
         }
     }
 }
 
-impl Kind {
+impl DestinationKind {
     fn find(path: &Path) -> Result<Self> {
-        let mut entry = Entry::open(rustix::fs::CWD, path)?;
+        let mut entry = FolderEntry::open(rustix::fs::CWD, path)?;
         for _ in 0..MAX_LINKS {
             let Some(status) = entry.status() else { return entry.into_file() };
             let kind = FileType::from_raw_mode(status.st_mode);
-            // Links under /proc stand for open descriptors, as `>(command)` makes.
+            // Links under /proc stand for open descriptors, such as those that the shell's
+            // `>(command)` makes.
             let is_descriptor =
                 rustix::fs::fstatfs(&entry.folder)?.f_type == rustix::fs::PROC_SUPER_MAGIC;
             if !is_descriptor && folder::is_shared(&entry.folder)? {
@@ -145,7 +157,7 @@ impl Kind {
                 FileType::Symlink if !is_descriptor => {
                     let target = readlinkat(&entry.folder, &entry.name, Vec::new())?.into_bytes();
                     let target: OsString = std::os::unix::ffi::OsStringExt::from_vec(target);
-                    entry = Entry::open(&entry.folder, Path::new(&target))?;
+                    entry = FolderEntry::open(&entry.folder, Path::new(&target))?;
                 }
                 _ => {
                     let follow = if is_descriptor { OFlags::APPEND } else { OFlags::NOFOLLOW };
@@ -160,44 +172,48 @@ impl Kind {
     }
 }
 
-impl Entry {
+impl FolderEntry {
     fn open(base: impl AsFd, path: &Path) -> Result<Self> {
         let name =
             path.file_name().filter(|_| !path.as_os_str().as_encoded_bytes().ends_with(b"/"));
         let name = name.context("it is a folder")?.to_owned();
         ensure!(name.len() <= 255, io::Error::from(rustix::io::Errno::NAMETOOLONG));
         let folder =
-            path.parent().filter(|it| !it.as_os_str().is_empty()).unwrap_or(Path::new("."));
+            path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
         let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
         Ok(Self { folder: openat(base, folder, flags, Mode::empty())?, name })
     }
 
+    /// Returns `None` if nothing has this name yet.
     fn status(&self) -> Option<Stat> {
         statat(&self.folder, &self.name, AtFlags::SYMLINK_NOFOLLOW).ok()
     }
 
-    fn into_file(self) -> Result<Kind> {
+    fn into_file(self) -> Result<DestinationKind> {
         folder::try_writing(&self.folder)?;
-        Ok(Kind::File(self))
+        Ok(DestinationKind::File(self))
     }
 }
 
-/// Output that has been written in full. Each way to finish it returns the name that it got.
-pub struct Staged<'a> {
+/// An output that has been written in full. Each method that commits it returns the name that the
+/// file got.
+pub struct StagedOutput<'a> {
     path: &'a Path,
-    draft: Option<(&'a Entry, TemporaryFile<'a>)>,
+    temporary: Option<(&'a FolderEntry, TemporaryFile<'a>)>,
 }
 
-impl Staged<'_> {
+impl StagedOutput<'_> {
     pub fn replace(self) -> Result<String> {
-        if let Some((entry, draft)) = self.draft {
-            draft.publish(&entry.name)?;
+        if let Some((entry, temporary)) = self.temporary {
+            temporary.publish(&entry.name)?;
         }
         Ok(self.path.display().to_string())
     }
 
     pub fn replace_keeping_old(self) -> Result<String> {
-        if let Some((entry, _)) = self.draft.as_ref().filter(|it| it.0.status().is_some()) {
+        if let Some((entry, _)) =
+            self.temporary.as_ref().filter(|pending| pending.0.status().is_some())
+        {
             let mut old = entry.name.clone();
             old.push(".old");
             renameat(&entry.folder, &entry.name, &entry.folder, old)?;
@@ -205,13 +221,16 @@ impl Staged<'_> {
         self.replace()
     }
 
-    /// Leaves a file that has the name already, and takes `new-NAME` instead.
-    pub fn place_beside(mut self) -> Result<String> {
-        let Some((entry, draft)) = self.draft.take_if(|it| it.0.status().is_some()) else {
+    /// Commits the output without replacing anything. If the name is taken, the output becomes
+    /// `new-NAME`.
+    pub fn commit_without_replacing(mut self) -> Result<String> {
+        let Some((entry, temporary)) =
+            self.temporary.take_if(|pending| pending.0.status().is_some())
+        else {
             return self.replace();
         };
         let beside = format!("new-{}", entry.name.display());
-        draft.publish(beside.as_ref())?;
+        temporary.publish(beside.as_ref())?;
         Ok(beside)
     }
 }

@@ -1,4 +1,5 @@
-//! Folders that we write to. We may be root where others can plant links.
+//! Opens and creates the folders that outputs go to. bpfprof may be root where other users can
+//! plant links.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, Write};
@@ -7,15 +8,14 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use bpfprof_linux::os::TemporaryFile;
+use bpfprof_linux::os::files::{open_path, open_path_nofollow};
+use bpfprof_linux::os::user::User;
 use rustix::fs::{
     AtFlags, FileType, Gid, Mode, OFlags, PROC_SUPER_MAGIC, Stat, Uid, chownat, fstat, fstatfs,
     mkdirat, openat, readlinkat,
 };
 use rustix::io::Errno;
-
-use crate::os::TemporaryFile;
-use crate::os::files::{locate, locate_entry};
-use crate::target::User;
 
 pub const MAX_LINKS: usize = 16;
 
@@ -23,22 +23,23 @@ pub fn is_ours(file: &Stat) -> bool {
     let us = [
         Some(0),
         Some(rustix::process::geteuid().as_raw()),
-        User::behind_sudo().map(|user| user.uid),
+        User::from_sudo().map(|user| user.uid),
     ];
     us.contains(&Some(file.st_uid))
 }
 
-/// Whether others can put entries in it.
+/// Whether other users can create entries in the folder.
 pub fn is_shared(folder: &OwnedFd) -> io::Result<bool> {
     let folder = fstat(folder)?;
     Ok(folder.st_mode & 0o022 != 0 || !is_ours(&folder))
 }
 
-/// Points at the folder at `path`, and makes what is missing of it. A link on the way is followed
-/// only if nobody else could have put it there. If the last folder is new, `owner` gets it.
+/// Opens the folder at `path` with `O_PATH`, and creates any of it that is missing. A link on the
+/// way is followed only if no other user could have put it there. If the last folder is new, it is
+/// given to `owner`.
 pub fn make_path(path: &Path, owner: Option<&User>) -> Result<OwnedFd> {
     let reversed = |path: &Path| Vec::from_iter(path.iter().rev().map(OsStr::to_owned));
-    let (mut folder, mut names, mut links) = (locate(".")?, reversed(path), 0);
+    let (mut folder, mut names, mut links) = (open_path(".")?, reversed(path), 0);
     while let Some(name) = names.pop() {
         let (entry, is_new) = locate_or_make(&folder, &name)?;
         let status = fstat(&entry)?;
@@ -70,14 +71,15 @@ pub fn make_path(path: &Path, owner: Option<&User>) -> Result<OwnedFd> {
     Ok(folder)
 }
 
-/// Points at the folder `name` within `parent`, which is made if it is missing and may be no link.
+/// Opens the folder `name` within `parent` with `O_PATH`, and creates it if it is missing. A link
+/// is refused.
 pub fn make_entry(parent: &OwnedFd, name: &str) -> Result<OwnedFd> {
     as_folder(locate_or_make(parent, name.as_ref())?.0)
 }
 
-/// Also returns whether it had to be made.
+/// Opens or creates one folder, and also returns whether it was created.
 fn locate_or_make(parent: &OwnedFd, name: &OsStr) -> io::Result<(OwnedFd, bool)> {
-    match locate_entry(parent, name) {
+    match open_path_nofollow(parent, name) {
         Err(Errno::NOENT) => {}
         found => return Ok((found?, false)),
     }
@@ -85,7 +87,7 @@ fn locate_or_make(parent: &OwnedFd, name: &OsStr) -> io::Result<(OwnedFd, bool)>
         Err(Errno::EXIST) => false,
         made => made.map(|()| true)?,
     };
-    Ok((locate_entry(parent, name)?, is_new))
+    Ok((open_path_nofollow(parent, name)?, is_new))
 }
 
 fn as_folder(entry: OwnedFd) -> Result<OwnedFd> {
@@ -95,22 +97,22 @@ fn as_folder(entry: OwnedFd) -> Result<OwnedFd> {
     Ok(entry)
 }
 
-/// Proves by trying that a file can be made here.
+/// Checks that a file can be created in the folder, by creating one.
 pub fn try_writing(folder: &OwnedFd) -> io::Result<()> {
     TemporaryFile::create(folder, 0o600)?.file.write_all(b"\n")
 }
 
-/// A new file that belongs to the user who ran sudo.
+/// Creates a temporary file that belongs to the user who ran sudo.
 pub fn new_file(folder: &OwnedFd, is_private: bool) -> io::Result<TemporaryFile<'_>> {
     let temporary = TemporaryFile::create(folder, if is_private { 0o600 } else { 0o666 })?;
-    if let Some(user) = User::behind_sudo() {
-        // Some file systems have no owners.
+    if let Some(user) = User::from_sudo() {
+        // Some file systems have no owners, so a failure is ignored.
         let _ = std::os::unix::fs::fchown(&temporary.file, Some(user.uid), Some(user.gid));
     }
     Ok(temporary)
 }
 
-/// Writes a private file whole. Whatever had its name is replaced, and not followed.
+/// Writes a private file atomically. Whatever had its name is replaced, and a link is not followed.
 pub fn store(folder: &OwnedFd, name: &str, bytes: &[u8]) -> io::Result<()> {
     let mut temporary = new_file(folder, true)?;
     temporary.file.write_all(bytes)?;

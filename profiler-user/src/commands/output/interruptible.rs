@@ -3,22 +3,21 @@
 use std::io::{self, Write};
 use std::os::fd::BorrowedFd;
 
+use bpfprof_linux::os::signals;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::{FileType, fstat};
 use rustix::io::Errno;
-
-use crate::os::signals;
 
 fn cut_short() -> io::Error {
     io::Error::other("a signal cut it short")
 }
 
-/// Fails a little while after a signal has told us to hurry.
-pub struct WhileThereIsTime<W>(pub W);
+/// A writer that starts to fail shortly after a signal has asked bpfprof to exit.
+pub struct InterruptibleWriter<W>(pub W);
 
-impl<W: Write> Write for WhileThereIsTime<W> {
+impl<W: Write> Write for InterruptibleWriter<W> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        if signals::is_out_of_time() { Err(cut_short()) } else { self.0.write(bytes) }
+        if signals::is_past_grace_period() { Err(cut_short()) } else { self.0.write(bytes) }
     }
 
     fn flush(&mut self) -> io::Result<()> {
@@ -29,24 +28,26 @@ impl<W: Write> Write for WhileThereIsTime<W> {
 /// A pipe or a terminal, whose reader may have stalled. A signal ends the wait for it.
 pub struct Stream<'a> {
     fd: BorrowedFd<'a>,
-    /// This much can be written without blocking, once any can.
+    /// This many bytes can be written without blocking, once `poll` says that any can.
     at_once: usize,
 }
 
 impl<'a> Stream<'a> {
     pub fn new(fd: BorrowedFd<'a>) -> Self {
-        let is_file = fstat(fd).is_ok_and(|it| FileType::from_raw_mode(it.st_mode).is_file());
+        let is_file =
+            fstat(fd).is_ok_and(|status| FileType::from_raw_mode(status.st_mode).is_file());
         Self { fd, at_once: if is_file { usize::MAX } else { libc::PIPE_BUF } }
     }
 }
 
 impl Write for Stream<'_> {
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        let wait = signals::LOOK_EVERY.try_into().ok();
+        // The interval is a small constant, so it always converts.
+        let wait = signals::POLL_INTERVAL.try_into().ok();
         while let Ok(0) | Err(Errno::INTR) =
             poll(&mut [PollFd::new(&self.fd, PollFlags::OUT)], wait.as_ref())
         {
-            if signals::is_out_of_time() {
+            if signals::is_past_grace_period() {
                 return Err(cut_short());
             }
         }

@@ -1,4 +1,4 @@
-//! Writes a command's results, each whole or not at all.
+//! Writes a command's output files, each either completely or not at all.
 
 mod destination;
 pub mod folder;
@@ -10,15 +10,14 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Result, bail, ensure};
-
 use bpfprof_formats::Format;
+use bpfprof_linux::os::signals;
 use bpfprof_profile::text::inert_json;
 pub use destination::Destination;
+use destination::{FileIdentity, StagedOutput};
+use interruptible::InterruptibleWriter;
 
-use super::Usage;
-use crate::os::signals;
-use destination::{Identity, Staged};
-use interruptible::WhileThereIsTime;
+use super::UsageError;
 
 pub struct Outputs {
     drawings: Vec<(Destination, Format)>,
@@ -46,13 +45,14 @@ impl Outputs {
             written: Vec::new(),
             failures: Vec::new(),
         };
-        let inputs: Vec<Identity> =
-            inputs.iter().filter_map(|path| Identity::of_file(path)).collect();
+        let inputs: Vec<FileIdentity> =
+            inputs.iter().filter_map(|path| FileIdentity::of_file(path)).collect();
         let mut earlier = Vec::new();
         for destination in outputs.destinations() {
             let Some(identity) = destination.identity() else { continue };
-            let clash =
-                |what| Usage(format!("{destination} is {what}\n  give the output another name"));
+            let clash = |what| {
+                UsageError(format!("{destination} is {what}\n  give the output another name"))
+            };
             ensure!(!inputs.contains(&identity), clash("both an input and an output"));
             ensure!(!earlier.contains(&identity), clash("named as two outputs"));
             earlier.push(identity);
@@ -80,17 +80,18 @@ impl Outputs {
         self.destinations().any(Destination::is_stdout)
     }
 
-    /// One that fails does not stop the others.
+    /// Writes every drawing with `draw`. One that fails does not stop the others.
     pub fn write_drawings(&mut self, draw: impl Fn(Format, &mut dyn Write) -> Result<()>) {
         let drawings = std::mem::take(&mut self.drawings);
         let stage = |index: usize| {
             let (destination, format) = &drawings[index];
             destination.stage(format.is_private(), |out| match format {
                 Format::Pprof => draw(*format, out),
-                _ => draw(*format, &mut WhileThereIsTime(out)),
+                _ => draw(*format, &mut InterruptibleWriter(out)),
             })
         };
-        // A signal may end us at any moment, so the profile comes first and what can stall last.
+        // A signal may end bpfprof at any moment, so the profile is written first and the streams,
+        // which can block, last.
         let mut order = Vec::from_iter(0..drawings.len());
         order.sort_by_key(|index| {
             (drawings[*index].0.is_stream(), drawings[*index].1 != Format::Pprof)
@@ -98,15 +99,19 @@ impl Outputs {
         let mut outcomes = BTreeMap::new();
         if self.keeps_previous {
             let staged = Vec::from_iter(order.iter().map(|index| (*index, stage(*index))));
-            // Half of a new pair must not break up the previous pair.
+            // If one file of the default pair failed, the other must not replace half of the
+            // previous pair.
             let is_complete = staged.iter().all(|(_, staged)| staged.is_ok());
-            let place =
-                if is_complete { Staged::replace_keeping_old } else { Staged::place_beside };
+            let place = if is_complete {
+                StagedOutput::replace_keeping_old
+            } else {
+                StagedOutput::commit_without_replacing
+            };
             outcomes
                 .extend(staged.into_iter().map(|(index, staged)| (index, staged.and_then(place))));
         } else {
             outcomes.extend(
-                order.iter().map(|index| (*index, stage(*index).and_then(Staged::replace))),
+                order.iter().map(|index| (*index, stage(*index).and_then(StagedOutput::replace))),
             );
         }
         for ((destination, format), outcome) in drawings.iter().zip(outcomes.into_values()) {
@@ -126,7 +131,7 @@ impl Outputs {
                 let json = inert_json(&serde_json::to_string_pretty(&summary())?);
                 Ok(out.write_all((json + "\n").as_bytes())?)
             };
-            let outcome = destination.stage(false, write).and_then(Staged::replace);
+            let outcome = destination.stage(false, write).and_then(StagedOutput::replace);
             self.note(&destination, outcome);
         }
     }
@@ -143,7 +148,7 @@ impl Outputs {
         if !self.failures.is_empty() {
             let is_too_large =
                 |failure: &String| failure.contains(&format!("(os error {})", libc::EFBIG));
-            let fix = match signals::is_hurried() {
+            let fix = match signals::is_cancelled() {
                 true => "`bpfprof report` can draw it from a stored profile",
                 false if self.failures.iter().all(is_too_large) => "raise `ulimit -f`",
                 false => "make room, or name another place with -o",

@@ -1,17 +1,18 @@
-//! `--open`.
+//! `--open`: shows an output in a browser.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
 
-use crate::target::User;
+use bpfprof_linux::os::user::User;
 
-/// Never as root under sudo: a browser is not for that.
+/// Starts the browser. Under sudo, it runs as the user who ran sudo and never as root.
 pub fn in_browser(file: &str) {
-    let program =
-        std::env::var_os("BROWSER").filter(|it| !it.is_empty()).unwrap_or("xdg-open".into());
+    let program = std::env::var_os("BROWSER")
+        .filter(|browser| !browser.is_empty())
+        .unwrap_or("xdg-open".into());
     let mut command = Command::new(&program);
     command.arg(std::path::absolute(file).unwrap_or(file.into())).process_group(0);
-    if let Some(user) = User::behind_sudo() {
+    if let Some(user) = User::from_sudo() {
         command.uid(user.uid).gid(user.gid).envs(user.home().map(|home| ("HOME", home)));
     }
     if let Err(error) =

@@ -1,7 +1,6 @@
 //! Lays the screen out, at any size.
 
-use bpfprof_profile::text::ratio;
-use bpfprof_profile::text::{percent, printable};
+use bpfprof_profile::text::{percent, printable, ratio};
 use ratatui::Frame;
 use ratatui::layout::Constraint::{Fill, Length};
 use ratatui::layout::{Layout, Rect};
@@ -17,12 +16,12 @@ arrows, j k    move; PgUp, PgDn, Home and End too
 Enter          a function's callers and callees; only this container or process; zoom
 Esc            back
 /              search
-o              order by own or by total time
+o              order by self or by total time
 p, space       pause
 s              save what is shown as a profile
 ?              these keys
 q, Ctrl-C      quit";
-/// A lower window gives all its lines to the table.
+/// A window with fewer lines than this shows no bars, and gives all its lines to the table.
 const LINES_FOR_BARS: u16 = 14;
 
 fn bar(share: f64, width: u16) -> String {
@@ -93,12 +92,12 @@ impl Screen {
     fn draw_table(&mut self, frame: &mut Frame, area: Rect) {
         let (total, bar_width) = (self.model.total, if area.width < 70 { 0 } else { 10 });
         let (first, name, barred) = match (self.tab, self.trail.last()) {
-            (Tab::Functions, None) => ("own", "function".into(), usize::from(self.by_total)),
-            (Tab::Functions, Some(function)) => ("own", format!("around {function}"), 1),
+            (Tab::Functions, None) => ("self", "function".into(), usize::from(self.by_total)),
+            (Tab::Functions, Some(function)) => ("self", format!("around {function}"), 1),
             (Tab::Containers, _) => ("kernel", "container".into(), 1),
             _ => ("kernel", "process".into(), 1),
         };
-        let row = |item: &lists::Item| {
+        let row = |item: &lists::ListItem| {
             let shares = item.weights.map(|weight| ratio(weight, total).unwrap_or(0.0));
             let [first, all] = shares.map(|share| Line::from(percent(share)).right_aligned());
             let name =
@@ -116,7 +115,7 @@ impl Screen {
             Line::default(),
             Line::from(name),
         ]);
-        // Only the rows that fit are made.
+        // Only the rows that fit on the screen are formatted.
         let lines = usize::from(area.height.saturating_sub(1)).max(1);
         let first_visible =
             self.first_visible.clamp((self.cursor + 1).saturating_sub(lines), self.cursor);

@@ -1,35 +1,36 @@
 //! The flame graph tab, drawn downwards.
 
-use bpfprof_profile::flame::Placed;
-use bpfprof_profile::text::percent;
-use bpfprof_profile::text::ratio;
-use bpfprof_profile::view::{Frame, Kind, View};
+use bpfprof_profile::flame::FlameBox;
+use bpfprof_profile::text::{percent, ratio};
+use bpfprof_profile::view::{FoldedStacks, Frame, FrameKind};
 use ratatui::buffer::Buffer;
 use ratatui::crossterm::event::KeyCode;
 use ratatui::layout::Rect;
 use ratatui::style::{Color, Style};
 
-use super::model::Model;
+use super::model::ProfileIndex;
 
-/// The selected box, by the frames from the root to it, which outlast a refresh.
+/// The selected box. It is identified by the frames from the root to it, so that it survives a
+/// refresh.
 #[derive(Default)]
-pub struct Place {
+pub struct Selection {
     path: Vec<Frame>,
     /// The depth of the box that fills the width.
     zoom: usize,
 }
 
-fn children<'a>(all: &'a [Placed], parent: &Placed) -> impl Iterator<Item = &'a Placed> {
+fn children<'a>(all: &'a [FlameBox], parent: &FlameBox) -> impl Iterator<Item = &'a FlameBox> {
     let (depth, within) = (parent.depth + 1, parent.start..parent.start + parent.weight);
-    all.iter().filter(move |it| it.depth == depth && within.contains(&it.start))
+    all.iter().filter(move |placed| placed.depth == depth && within.contains(&placed.start))
 }
 
-impl Place {
-    /// The boxes along the path, from the root, as far as they are still there.
-    fn follow<'a>(&self, all: &'a [Placed], view: &View) -> Vec<&'a Placed> {
+impl Selection {
+    /// Returns the boxes along the selected path, from the root, as far as they still exist.
+    fn follow<'a>(&self, all: &'a [FlameBox], view: &FoldedStacks) -> Vec<&'a FlameBox> {
         let mut boxes = vec![&all[0]];
         for frame in &self.path {
-            let is_next = |it: &&Placed| it.frame.is_some_and(|id| view.frames[id] == *frame);
+            let is_next =
+                |placed: &&FlameBox| placed.frame.is_some_and(|id| view.frames[id] == *frame);
             let Some(next) = children(all, boxes[boxes.len() - 1]).find(is_next) else { break };
             boxes.push(next);
         }
@@ -40,7 +41,7 @@ impl Place {
         std::mem::take(&mut self.zoom) > 0
     }
 
-    pub fn press(&mut self, key: KeyCode, model: &Model) {
+    pub fn press(&mut self, key: KeyCode, model: &ProfileIndex) {
         let (all, view) = (model.boxes(), &model.view);
         let mut boxes = self.follow(all, view);
         let (depth, here) = (boxes.len() - 1, boxes[boxes.len() - 1]);
@@ -48,29 +49,38 @@ impl Place {
         let (kept, next) = match key {
             KeyCode::Up | KeyCode::Char('k') => (depth.max(1), None),
             KeyCode::Down | KeyCode::Char('j') => {
-                (depth + 1, children(all, here).max_by_key(|it| it.weight))
+                (depth + 1, children(all, here).max_by_key(|child| child.weight))
             }
-            KeyCode::Left | KeyCode::Char('h') => {
-                (depth, siblings().filter(|it| it.start < here.start).last().or(Some(here)))
-            }
+            KeyCode::Left | KeyCode::Char('h') => (
+                depth,
+                siblings().filter(|sibling| sibling.start < here.start).last().or(Some(here)),
+            ),
             KeyCode::Right | KeyCode::Char('l') => {
-                (depth, siblings().find(|it| it.start > here.start).or(Some(here)))
+                (depth, siblings().find(|sibling| sibling.start > here.start).or(Some(here)))
             }
             KeyCode::Enter => return self.zoom = depth,
             _ => return,
         };
         boxes.truncate(kept);
         boxes.extend(next);
-        self.path = boxes.iter().filter_map(|it| Some(view.frames[it.frame?].clone())).collect();
+        self.path =
+            boxes.iter().filter_map(|placed| Some(view.frames[placed.frame?].clone())).collect();
         self.zoom = self.zoom.min(self.path.len());
     }
 
-    /// Returns a line about the selected box.
-    pub fn draw(&self, model: &Model, search: &str, area: Rect, buffer: &mut Buffer) -> String {
+    /// Draws the graph, and returns a status line about the selected box.
+    pub fn draw(
+        &self,
+        model: &ProfileIndex,
+        search: &str,
+        area: Rect,
+        buffer: &mut Buffer,
+    ) -> String {
         let (all, view, search) = (model.boxes(), &model.view, search.to_lowercase());
         let boxes = self.follow(all, view);
         let (zoomed, selected) = (boxes[self.zoom.min(boxes.len() - 1)], boxes[boxes.len() - 1]);
-        let name = |it: &Placed| it.frame.map_or("all".into(), |id| view.frames[id].folded());
+        let name =
+            |placed: &FlameBox| placed.frame.map_or("all".into(), |id| view.frames[id].folded());
         let top = (selected.depth + 1).saturating_sub(area.height.into()).max(zoomed.depth);
         let column = |at: u64| {
             (at.saturating_sub(zoomed.start).min(zoomed.weight) as f64
@@ -81,23 +91,23 @@ impl Place {
         for (index, it) in all
             .iter()
             .enumerate()
-            .filter(|(_, it)| (top..top + u32::from(area.height)).contains(&it.depth))
+            .filter(|(_, placed)| (top..top + u32::from(area.height)).contains(&placed.depth))
         {
             let (x, width) =
                 (column(it.start), usize::from(column(it.start + it.weight) - column(it.start)));
             if width == 0 {
                 continue;
             }
-            // Two shades of each hue keep neighbours apart.
-            let shades = match it.frame.map_or(Kind::Group, |id| view.frames[id].kind) {
+            // Two shades of each hue keep neighboring boxes apart.
+            let shades = match it.frame.map_or(FrameKind::Group, |id| view.frames[id].kind) {
                 _ if !search.is_empty() && name(it).to_lowercase().contains(&search) => [141, 147],
-                Kind::User => [215, 222],
-                Kind::Inlined => [228, 229],
-                Kind::Managed => [79, 115],
-                Kind::Kernel => [75, 117],
-                Kind::Interrupt => [175, 218],
-                Kind::Group => [250, 253],
-                Kind::Gap => [209, 210],
+                FrameKind::User => [215, 222],
+                FrameKind::Inlined => [228, 229],
+                FrameKind::Managed => [79, 115],
+                FrameKind::Kernel => [75, 117],
+                FrameKind::Interrupt => [175, 218],
+                FrameKind::Group => [250, 253],
+                FrameKind::Gap => [209, 210],
             };
             let style = Style::new().fg(Color::Indexed(16)).bg(Color::Indexed(shades[index % 2]));
             let style = if it == selected { Style::new().reversed().bold() } else { style };

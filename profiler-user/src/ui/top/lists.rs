@@ -2,54 +2,54 @@
 
 use std::cmp::Reverse;
 
-use bpfprof_profile::text::percent;
-use bpfprof_profile::text::ratio;
+use bpfprof_profile::text::{percent, ratio};
 use bpfprof_profile::view::Mode;
 use bpfprof_profile::{Id, Profile};
 
 use super::Tab;
-use super::model::{Model, Name};
+use super::model::{Name, ProfileIndex};
 
 const PLAIN_FUNCTIONS: usize = 20;
 const PLAIN_OWNERS: usize = 5;
 
 #[derive(Clone, Copy)]
-pub struct Item {
-    /// `caller` or `callee`, beside a function that was drilled into.
+pub struct ListItem {
+    /// In the list for a function that was drilled into, this is `caller` or `callee`.
     pub role: &'static str,
     pub name: Id<Name>,
-    /// Own and total time; for a container or a process, time in the kernel and total time.
+    /// A function's self and total weight. For a container or a process, its weight in the kernel
+    /// and its total weight.
     pub weights: [u64; 2],
 }
 
-/// Two weights for each of the model's names.
-struct Tally(Vec<[u64; 2]>);
+/// The two weights of [`ListItem::weights`] for each of the model's names.
+struct NameWeights(Vec<[u64; 2]>);
 
-impl Tally {
-    fn new(model: &Model) -> Self {
+impl NameWeights {
+    fn new(model: &ProfileIndex) -> Self {
         Self(vec![[0; 2]; model.names.len()])
     }
 
-    /// To the total, and if `counts_first`, to the first weight too.
+    /// Adds `weight` to a name's total, and with `counts_first`, to its first weight too.
     fn add(&mut self, name: Id<Name>, weight: u64, counts_first: bool) {
         let [first, total] = &mut self.0[name.index()];
         (*first, *total) = (*first + weight * u64::from(counts_first), *total + weight);
     }
 
-    /// The largest `order` first, and then by name.
+    /// Returns the items by falling `order`, and then by name.
     fn sorted(
         self,
-        model: &Model,
+        model: &ProfileIndex,
         role: &'static str,
         order: impl Fn([u64; 2]) -> [u64; 2],
-    ) -> Vec<Item> {
+    ) -> Vec<ListItem> {
         let used = model.names.with_ids().zip(&self.0).filter(|(_, weights)| weights[1] > 0);
         let mut keys = Vec::from_iter(
             used.map(|((id, name), weights)| (Reverse(order(*weights)), name.rank, id)),
         );
         keys.sort_unstable_by_key(|(weights, rank, _)| (*weights, *rank));
         keys.into_iter()
-            .map(|(.., name)| Item { role, name, weights: self.0[name.index()] })
+            .map(|(.., name)| ListItem { role, name, weights: self.0[name.index()] })
             .collect()
     }
 }
@@ -58,9 +58,9 @@ fn by_total([_, total]: [u64; 2]) -> [u64; 2] {
     [total, 0]
 }
 
-/// Each stack that is shown: its functions, innermost first, and its weight.
+/// Returns each stack that is shown, as its functions, innermost first, and its weight.
 fn stacks(
-    model: &Model,
+    model: &ProfileIndex,
 ) -> impl Iterator<Item = (impl DoubleEndedIterator<Item = Id<Name>> + Clone, u64)> {
     let shown = model.view.stacks.iter().filter(|(_, weight)| *weight > 0);
     shown.map(|(frames, weight)| {
@@ -68,25 +68,34 @@ fn stacks(
     })
 }
 
-pub fn functions(model: &Model, is_by_total: bool) -> Vec<Item> {
-    let (mut tally, mut last_seen_in) = (Tally::new(model), vec![u32::MAX; model.names.len()]);
+pub fn functions(model: &ProfileIndex, is_by_total: bool) -> Vec<ListItem> {
+    let (mut tally, mut last_seen_in) =
+        (NameWeights::new(model), vec![u32::MAX; model.names.len()]);
     for ((functions, weight), number) in stacks(model).zip(0..) {
         for (depth, function) in functions.enumerate() {
-            // Recursion counts once.
+            // A recursive function counts once in each stack.
             if std::mem::replace(&mut last_seen_in[function.index()], number) != number {
                 tally.add(function, weight, depth == 0);
             }
         }
     }
-    tally.sorted(model, "", |[own, total]| if is_by_total { [total, own] } else { [own, total] })
+    tally.sorted(
+        model,
+        "",
+        |[self_weight, total]| {
+            if is_by_total { [total, self_weight] } else { [self_weight, total] }
+        },
+    )
 }
 
-/// Who calls a function, and whom it calls, with the time spent through that very call.
-pub fn neighbours(model: &Model, function: &str) -> Vec<Item> {
+/// Returns a function's callers and callees, each with the weight of the stacks that have that very
+/// call.
+pub fn neighbours(model: &ProfileIndex, function: &str) -> Vec<ListItem> {
     let Some(function) = model.find(function) else { return Vec::new() };
-    let (mut callers, mut callees) = (Tally::new(model), Tally::new(model));
+    let (mut callers, mut callees) = (NameWeights::new(model), NameWeights::new(model));
     for (stack, weight) in stacks(model) {
-        // In a recursion, the innermost call has the callee and the outermost the caller.
+        // For a recursive function, the callee is taken from its innermost frame and the caller
+        // from its outermost.
         let Some(depth) = stack.clone().position(|name| name == function) else { continue };
         if let Some(callee) = stack.clone().take(depth).last() {
             callees.add(callee, weight, depth == 1);
@@ -98,29 +107,29 @@ pub fn neighbours(model: &Model, function: &str) -> Vec<Item> {
     [callers.sorted(model, "caller", by_total), callees.sorted(model, "callee", by_total)].concat()
 }
 
-pub(super) fn owners(model: &Model, tab: Tab) -> Vec<Item> {
-    let mut tally = Tally::new(model);
+pub(super) fn owners(model: &ProfileIndex, tab: Tab) -> Vec<ListItem> {
+    let mut tally = NameWeights::new(model);
     for row in model.rows.iter().filter(|row| row.is_shown) {
         tally.add(row.owner(tab), row.weight, row.mode != Mode::User);
     }
     tally.sorted(model, "", by_total)
 }
 
-/// What is printed where there is no terminal.
+/// Returns the tables that `top` prints when its output is not a terminal.
 pub fn plain_tables(profile: Profile) -> String {
-    let model = Model::new(profile);
+    let model = ProfileIndex::new(profile);
     let modes = (model.shares.named())
         .map(|(mode, share)| format!("{mode} {}", share.map_or("unseen".into(), percent)));
     let mut text = format!("{}\n{}\n", model.heading, modes.join(", "));
     for ([first, name], items, rows) in [
-        (["own", "function"], functions(&model, false), PLAIN_FUNCTIONS),
+        (["self", "function"], functions(&model, false), PLAIN_FUNCTIONS),
         (["kernel", "container"], owners(&model, Tab::Containers), PLAIN_OWNERS),
         (["kernel", "process"], owners(&model, Tab::Processes), PLAIN_OWNERS),
     ] {
         text += &format!("\n{first:>7} {:>7}  {name}\n", "total");
         for item in items.iter().take(rows) {
             let [first, total] =
-                item.weights.map(|it| percent(ratio(it, model.total).unwrap_or(0.0)));
+                item.weights.map(|weight| percent(ratio(weight, model.total).unwrap_or(0.0)));
             text += &format!("{first:>7} {total:>7}  {}\n", model.names[item.name].text);
         }
     }
@@ -130,34 +139,38 @@ pub fn plain_tables(profile: Profile) -> String {
 #[cfg(test)]
 mod tests {
     use bpfprof_profile::example;
-    use bpfprof_profile::view::{View, costs};
+    use bpfprof_profile::view::{FoldedStacks, costs};
 
     use super::*;
 
-    fn said(model: &Model, items: Vec<Item>) -> Vec<(String, [u64; 2])> {
+    fn said(model: &ProfileIndex, items: Vec<ListItem>) -> Vec<(String, [u64; 2])> {
         let label =
-            |item: &Item| [item.role, &model.names[item.name].text].join(" ").trim().to_owned();
+            |item: &ListItem| [item.role, &model.names[item.name].text].join(" ").trim().to_owned();
         items.iter().map(|item| (label(item), item.weights)).collect()
     }
 
     #[test]
     fn the_functions_of_what_is_shown_are_those_of_the_report() {
-        let mut model = Model::new(example::mixed());
+        let mut model = ProfileIndex::new(example::mixed());
         for owner in
             [None, Some((Tab::Containers, "shop".into())), Some((Tab::Containers, "[host]".into()))]
         {
             model.show_only(owner.as_ref());
-            let report = costs(&View::of(&model.shown(), &Default::default()));
+            let report = costs(&FoldedStacks::of(&model.shown(), &Default::default()));
             assert!(!report.is_empty());
-            let report = Vec::from_iter(report.into_iter().map(|it| (it.name, [it.own, it.total])));
+            let report = Vec::from_iter(
+                report.into_iter().map(|cost| (cost.name, [cost.self_weight, cost.total])),
+            );
             assert_eq!(said(&model, functions(&model, false)), report);
         }
     }
 
     #[test]
     fn a_recursion_has_its_outermost_caller_and_its_innermost_callee() {
-        let model =
-            Model::new(example::profile(&[("p;main;walk;walk", 3), ("p;main;walk;walk;visit", 4)]));
+        let model = ProfileIndex::new(example::profile(&[
+            ("p;main;walk;walk", 3),
+            ("p;main;walk;walk;visit", 4),
+        ]));
         let expected = [("caller main".into(), [3, 7]), ("callee visit".into(), [4, 4])];
         assert_eq!(said(&model, neighbours(&model, "walk")), expected);
     }

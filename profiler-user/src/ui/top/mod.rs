@@ -6,14 +6,11 @@ mod lists;
 mod model;
 pub mod terminal;
 
-use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
-
-pub use lists::plain_tables;
-
 use bpfprof_profile::Profile;
-
-use lists::Item;
-use model::Model;
+use lists::ListItem;
+pub use lists::plain_tables;
+use model::ProfileIndex;
+use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Tab {
@@ -31,7 +28,7 @@ const TABS: [(Tab, &str); 4] = [
 ];
 
 /// What a key asks of the caller.
-pub enum Wish {
+pub enum ScreenAction {
     Quit,
     Save,
     Suspend,
@@ -40,18 +37,18 @@ pub enum Wish {
 pub struct Screen {
     /// The newest profile, which waits here while the screen is paused.
     newer: Option<Profile>,
-    model: Model,
+    model: ProfileIndex,
     entered: Option<(Tab, String)>,
-    /// The functions that were drilled into, the last being the one on screen.
+    /// The functions that were drilled into. The last is the one on screen.
     trail: Vec<String>,
     tab: Tab,
     /// The tab's rows, and those of them that match the search.
-    all_items: Vec<Item>,
-    items: Vec<Item>,
-    /// Indices of `items`: the selected one, and the first on screen.
+    all_items: Vec<ListItem>,
+    items: Vec<ListItem>,
+    /// The index in `items` of the selected row, and that of the first row on screen.
     cursor: usize,
     first_visible: usize,
-    flame: flame::Place,
+    flame: flame::Selection,
     search: String,
     is_typing: bool,
     is_paused: bool,
@@ -64,7 +61,7 @@ impl Screen {
     pub fn new(profile: Profile) -> Self {
         let mut screen = Self {
             newer: None,
-            model: Model::new(profile),
+            model: ProfileIndex::new(profile),
             entered: None,
             trail: Vec::new(),
             tab: Tab::Functions,
@@ -72,7 +69,7 @@ impl Screen {
             items: Vec::new(),
             cursor: 0,
             first_visible: 0,
-            flame: flame::Place::default(),
+            flame: flame::Selection::default(),
             search: String::new(),
             is_typing: false,
             is_paused: false,
@@ -84,13 +81,14 @@ impl Screen {
         screen
     }
 
-    /// Below the first row, the selection stays with its name as rows move.
+    /// Shows a new profile. Unless the first row is selected, the selection follows its name as the
+    /// rows move.
     pub fn show(&mut self, profile: Profile) {
         if self.is_paused {
             return self.newer = Some(profile);
         }
         let selected = self.selected().filter(|_| self.cursor > 0);
-        self.model = Model::new(profile);
+        self.model = ProfileIndex::new(profile);
         self.model.show_only(self.entered.as_ref());
         self.list();
         let selected = selected.and_then(|(role, name)| Some((role, self.model.find(&name)?)));
@@ -98,7 +96,7 @@ impl Screen {
         self.cursor = moved_to.unwrap_or(self.cursor).min(self.items.len().saturating_sub(1));
     }
 
-    /// What is left of the profile for the container or process that was entered.
+    /// Returns the profile, filtered to the container or process that the user has entered.
     pub fn shown(&self) -> Profile {
         self.model.shown()
     }
@@ -122,7 +120,7 @@ impl Screen {
 
     fn apply_search(&mut self) {
         let search = self.search.to_lowercase();
-        let matches = |item: &&Item| {
+        let matches = |item: &&ListItem| {
             search.is_empty() || self.model.names[item.name].lowercase.contains(&search)
         };
         self.items = self.all_items.iter().filter(matches).copied().collect();
@@ -140,13 +138,14 @@ impl Screen {
             self.trail.push(name);
         } else {
             (self.entered, self.trail, self.flame) =
-                (Some((self.tab, name)), Vec::new(), flame::Place::default());
+                (Some((self.tab, name)), Vec::new(), flame::Selection::default());
             self.model.show_only(self.entered.as_ref());
         }
         self.open(Tab::Functions);
     }
 
-    /// Undoes the last of: a search, a zoom, a function, a container or process.
+    /// Undoes one step: the search if there is one, or else the zoom, the function, or the
+    /// container or process.
     fn back(&mut self) {
         let went = !std::mem::take(&mut self.search).is_empty()
             || self.tab == Tab::Flame && self.flame.zoom_out()
@@ -169,22 +168,22 @@ impl Screen {
         self.apply_search();
     }
 
-    pub fn press(&mut self, key: KeyEvent) -> Option<Wish> {
+    pub fn press(&mut self, key: KeyEvent) -> Option<ScreenAction> {
         self.message.clear();
         let (at, last) = (self.cursor, self.items.len().saturating_sub(1));
         let mut go = |to: usize| self.cursor = to.min(last);
         match key.code {
             KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => {
-                return Some(Wish::Quit);
+                return Some(ScreenAction::Quit);
             }
             KeyCode::Char('z') if key.modifiers == KeyModifiers::CONTROL => {
-                return Some(Wish::Suspend);
+                return Some(ScreenAction::Suspend);
             }
             code if self.is_typing => self.type_into_search(code),
-            KeyCode::Char('q') => return Some(Wish::Quit),
+            KeyCode::Char('q') => return Some(ScreenAction::Quit),
             _ if std::mem::take(&mut self.shows_help) => {}
             KeyCode::Char('?') => self.shows_help = true,
-            KeyCode::Char('s') => return Some(Wish::Save),
+            KeyCode::Char('s') => return Some(ScreenAction::Save),
             KeyCode::Char('/') => self.is_typing = true,
             KeyCode::Char('p' | ' ') => {
                 self.is_paused ^= true;

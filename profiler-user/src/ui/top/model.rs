@@ -1,49 +1,49 @@
-//! A profile, indexed once so that no key has to go over its names again.
+//! An index of a profile, built once so that no key press has to compare its names again.
 
 use std::cell::OnceCell;
 
 use bpfprof_formats::summary::Shares;
-use bpfprof_profile::flame::{Layout, Placed};
+use bpfprof_profile::flame::{FlameBox, FlameLayout};
 use bpfprof_profile::text::{count, printable};
-use bpfprof_profile::view::{Mode, Options, View};
+use bpfprof_profile::view::{FoldedStacks, Mode, ViewOptions};
 use bpfprof_profile::{Id, Interner, List, Profile, Row, Task, merge};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::Tab;
 
-/// That of a function, a container or a process.
+/// The name of a function, a container or a process.
 pub struct Name {
     pub text: String,
     pub lowercase: String,
-    /// Its place in alphabetical order.
+    /// The name's position in alphabetical order.
     pub rank: u32,
 }
 
 /// What the screen needs of one of the profile's rows.
 pub struct IndexedRow {
-    /// An index into the view's stacks.
+    /// An index into the folded stacks.
     stack: Option<u32>,
-    /// Its container, and its process.
+    /// The names of the row's container and of its process.
     owners: [Id<Name>; 2],
     pub mode: Mode,
     pub weight: u64,
     pub is_shown: bool,
 }
 
-pub struct Model {
+pub struct ProfileIndex {
     pub profile: Profile,
     pub names: List<Name>,
-    /// For each of the view's frames that is code.
+    /// For each frame, the name of its function. It is `None` for a frame that is not code.
     pub functions: Vec<Option<Id<Name>>>,
     pub rows: Vec<IndexedRow>,
-    /// Its stacks have the weights of the rows that are shown, and so may have none.
-    pub view: View,
+    /// The stacks, with the weights of only the rows that are shown. A weight may so be zero.
+    pub view: FoldedStacks,
     pub total: u64,
     pub heading: String,
     pub shares: Shares,
     frame_ranks: Vec<u32>,
-    boxes: OnceCell<Vec<Placed>>,
+    boxes: OnceCell<Vec<FlameBox>>,
 }
 
 impl IndexedRow {
@@ -52,21 +52,23 @@ impl IndexedRow {
     }
 }
 
-/// `None` stands for an interrupt, whose work is not that of the task that it landed on.
+/// Returns the names of a task's container and process. `None` stands for an interrupt, whose work
+/// is not that of the task that it landed on.
 fn owners(task: Option<&Task>) -> [String; 2] {
     let Some(task) = task else { return ["[interrupts]"; 2].map(String::from) };
-    let container = task.container.as_ref().map(|it| it.label());
+    let container = task.container.as_ref().map(|container| container.label());
     let within = container.as_ref().map_or(String::new(), |label| format!(" in {label}"));
     [container.unwrap_or("[host]".into()), format!("{} ({}){within}", task.process, task.pid)]
-        .map(|it| printable(&it))
+        .map(|name| printable(&name))
 }
 
-impl Model {
+impl ProfileIndex {
     pub fn new(profile: Profile) -> Self {
-        let (frames, shown) = View::by_row(&profile, &Options::default());
+        let (frames, shown) = FoldedStacks::by_row(&profile, &ViewOptions::default());
         let mut texts = Interner::default();
         let mut name = |text: String| Id::<Name>::at(texts.intern(text).index());
-        let functions = frames.iter().map(|it| it.is_code().then(|| name(it.folded()))).collect();
+        let functions =
+            frames.iter().map(|frame| frame.is_code().then(|| name(frame.folded()))).collect();
         let (mut stacks, mut by_task) =
             (IndexSet::<_, FxBuildHasher>::default(), FxHashMap::default());
         let index = |(row, frames): (&Row, Option<_>)| {
@@ -83,7 +85,7 @@ impl Model {
             }
         };
         let rows = profile.rows.iter().zip(shown).map(index).collect();
-        let view = View {
+        let view = FoldedStacks {
             frames,
             stacks: stacks.iter().map(|frames| (frames.to_vec(), 0)).collect(),
             reverse: false,
@@ -96,7 +98,7 @@ impl Model {
             names: texts.into_iter().zip(ranks).map(name).collect(),
             functions,
             rows,
-            frame_ranks: Layout::ranks(&view),
+            frame_ranks: view.frame_ranks(),
             view,
             total: 0,
             heading: String::new(),
@@ -112,7 +114,7 @@ impl Model {
         self.names.with_ids().find(|(_, name)| name.text == text).map(|(id, _)| id)
     }
 
-    /// Shows the rows of one container or process, or else all.
+    /// Shows only the rows of one container or process, or with `None`, all rows.
     pub fn show_only(&mut self, owner: Option<&(Tab, String)>) {
         let owner = owner.map(|(tab, text)| (*tab, self.find(text)));
         let (mut modes, mut samples) = ([0; 4], 0);
@@ -137,10 +139,11 @@ impl Model {
             (self.view.total(), Shares::of(recording, modes), OnceCell::new());
     }
 
-    /// The flame graph's, with its root first.
-    pub fn boxes(&self) -> &[Placed] {
-        self.boxes
-            .get_or_init(|| Layout::with_ranks(&self.view, &self.frame_ranks).boxes().collect())
+    /// Returns the boxes of the flame graph, with the root first.
+    pub fn boxes(&self) -> &[FlameBox] {
+        self.boxes.get_or_init(|| {
+            FlameLayout::with_ranks(&self.view, &self.frame_ranks).boxes().collect()
+        })
     }
 
     pub fn shown(&self) -> Profile {

@@ -1,19 +1,20 @@
-//! Takes over the terminal, and gives it back however we end.
+//! Takes over the terminal, and restores it however the process ends.
 
 use std::io::{self, Write};
 
+use bpfprof_linux::os::limits::Limit;
+use bpfprof_linux::os::threads;
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
 use ratatui::crossterm::{cursor, execute, terminal};
 use tokio::sync::mpsc;
 
 use super::Screen;
-use crate::os::limits::Limit;
-use crate::os::threads;
 
 pub struct Terminal(std::mem::ManuallyDrop<DefaultTerminal>);
 
-/// After a hang-up there is nothing to restore, and nowhere to say so.
+/// Restores the terminal. Errors are ignored, since after a hang-up there is nothing to restore and
+/// nowhere to report it.
 fn restore() {
     let _ = terminal::disable_raw_mode();
     let _ = execute!(io::stdout(), terminal::LeaveAlternateScreen, cursor::Show);
@@ -21,7 +22,8 @@ fn restore() {
 
 impl Terminal {
     pub fn take() -> io::Result<Self> {
-        // A panic's message would vanish with the screen that it was printed on.
+        // The hook restores the terminal first, because a panic's message would vanish with the
+        // alternate screen.
         static HOOK: std::sync::Once = std::sync::Once::new();
         HOOK.call_once(|| {
             let usual = std::panic::take_hook();
@@ -48,14 +50,14 @@ impl Terminal {
     }
 }
 
-/// ratatui's own would panic if it could not print.
+/// This replaces ratatui's own `Drop`, which would panic if it could not print.
 impl Drop for Terminal {
     fn drop(&mut self) {
         restore();
     }
 }
 
-/// Keys and changes of size. It ends if the terminal does.
+/// Returns a channel of key presses and changes of size. It closes when the terminal does.
 pub fn events() -> Result<mpsc::Receiver<Event>, Limit> {
     let (sender, events) = mpsc::channel(64);
     let thread = threads::spawn("keys", move || {

@@ -1,4 +1,4 @@
-//! The machine code of a stored profile's file, from a copy of that very build.
+//! Reads the machine code of a stored profile's module from a file of the same build.
 
 use std::fs::File;
 use std::path::Path;
@@ -7,31 +7,36 @@ use anyhow::{Result, bail};
 use bpfprof_profile::{Module, Segment, Unnamed};
 use object::{Architecture, Object};
 
-use super::protocol::{Description, Frame};
-use super::{Binary, Image, Search, Wanted, stubs};
+use super::protocol::{BinaryDescription, SymbolFrame};
+use super::{Binary, DebugFileSearch, FileRequest, Image, stubs};
 
-pub struct Code {
+pub struct MachineCode {
     binary: Binary,
-    search: Search,
+    search: DebugFileSearch,
 }
 
-impl Code {
+impl MachineCode {
     /// A file with no build id is taken by its name, and the caller has to check it.
-    /// `open` opens the candidates, of which some are in as many `folders` of debug files.
+    /// `open` opens the candidate files, and `folders` is the number of `--debug-dir` folders.
     pub fn open(
         module: &Module,
         folders: usize,
-        open: impl Fn(Wanted) -> Result<File, Unnamed> + 'static,
+        open: impl Fn(FileRequest) -> Result<File, Unnamed> + 'static,
     ) -> Result<Self> {
-        let description =
-            Description { path: module.path.clone().into(), folders, ..Description::default() };
-        let search = Search::new(&description, open);
+        let description = BinaryDescription {
+            path: module.path.clone().into(),
+            folders,
+            ..BinaryDescription::default()
+        };
+        let search = DebugFileSearch::new(&description, open);
         let path = Path::new(&module.path);
         // A separate debug file has the section, and none of its bytes.
         let has_code =
-            |image: &Image| image.section(".text").is_some_and(|it| !it.bytes().is_empty());
-        let found =
-            search.near(path).filter(|it| it.build_id == module.build_id && has_code(it)).last();
+            |image: &Image| image.section(".text").is_some_and(|text| !text.bytes().is_empty());
+        let found = search
+            .near(path)
+            .filter(|file| file.build_id == module.build_id && has_code(file))
+            .last();
         let Some(image) = found.or_else(|| search.by_build_id(&module.build_id, has_code)) else {
             let (wanted, fix) = (
                 &module.build_id,
@@ -57,7 +62,7 @@ impl Code {
         Segment::linked_address(&self.binary.segments, file_offset)
     }
 
-    /// The start and the bytes of the function, or the part of one, that holds the address.
+    /// Returns the start and the bytes of the function, or the part of one, that holds the address.
     pub fn body(&self, address: u64) -> Option<(u64, &[u8])> {
         let in_go = || {
             let table = self.binary.go.as_ref()?.table()?;
@@ -69,7 +74,7 @@ impl Code {
         };
         let extent =
             self.binary.symbols.iter().find_map(|table| Some(table.with_extent(address)?.1));
-        let extent = extent.or_else(in_go).filter(|it| it.contains(&address))?;
+        let extent = extent.or_else(in_go).filter(|extent| extent.contains(&address))?;
         let bytes = self
             .binary
             .image
@@ -79,13 +84,13 @@ impl Code {
         Some((extent.start, bytes.get(..(extent.end - extent.start) as usize)?))
     }
 
-    /// Innermost first.
-    pub fn frames(&mut self, address: u64) -> Vec<Frame> {
+    /// Returns the frames at a linked address, innermost first.
+    pub fn frames(&mut self, address: u64) -> Vec<SymbolFrame> {
         let offset = Vec::from_iter(Segment::file_offset(&self.binary.segments, address));
         self.binary.symbolize(&offset, &self.search).frames.pop().unwrap_or_default()
     }
 
-    /// The function whose address the dynamic linker puts at `slot`.
+    /// Returns the function whose address the dynamic linker puts into the GOT slot at `slot`.
     pub fn name_in_slot(&self, slot: u64) -> Option<String> {
         self.binary.callee(stubs::in_slot(&self.binary.image.as_ref()?.elf()?, slot)?)
     }

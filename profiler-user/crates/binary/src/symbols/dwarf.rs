@@ -1,5 +1,5 @@
-//! Functions, inlined calls and lines from DWARF, through addr2line. blazesym would follow a
-//! binary's links to other files by itself, outside the process's root.
+//! Functions, inlined calls and lines from DWARF, through addr2line. ARCHITECTURE.md says why blazesym
+//! does not do this.
 
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -10,17 +10,18 @@ use addr2line::{LookupContinuation, LookupResult, SplitDwarfLoad};
 use gimli::{DwarfPackage, SectionId};
 use object::Object;
 
-use super::Source;
-use super::info::Info;
-use super::search::Search;
+use super::RawFrame;
+use super::info::DebugInfoSection;
+use super::search::DebugFileSearch;
 use super::units::Units;
 use crate::image::{Image, Section, empty_section, hex};
 
-/// The most that one file's DWARF may unpack to.
+/// The limit on the size of one file's DWARF after decompression.
 pub const MAX_BYTES: u64 = 768 << 20;
 const MAX_INLINED_DEPTH: usize = 256;
 
-/// Location lists and type units say nothing about which function an address is in.
+/// The sections that are loaded. Location lists and type units say nothing about which function an
+/// address is in.
 const NEEDED: [SectionId; 12] = [
     SectionId::DebugAbbrev,
     SectionId::DebugAddr,
@@ -36,8 +37,8 @@ const NEEDED: [SectionId; 12] = [
     SectionId::DebugTuIndex,
 ];
 
-pub fn unpacked_size(image: &Image) -> u64 {
-    NEEDED.iter().fold(0, |sum, id| sum.saturating_add(image.unpacked_size(id.name())))
+pub fn decompressed_size(image: &Image) -> u64 {
+    NEEDED.iter().fold(0, |sum, id| sum.saturating_add(image.decompressed_size(id.name())))
 }
 
 fn loader(image: &Image, split: bool) -> impl Fn(SectionId) -> gimli::Result<Section> {
@@ -45,9 +46,19 @@ fn loader(image: &Image, split: bool) -> impl Fn(SectionId) -> gimli::Result<Sec
         let name = if split { id.dwo_name() } else { Some(id.name()) };
         // A package's index refers to every section, and fails if one is missing.
         let name = name.filter(|name| {
-            (split || NEEDED.contains(&id)) && image.unpacked_size(name) <= MAX_BYTES
+            (split || NEEDED.contains(&id)) && image.decompressed_size(name) <= MAX_BYTES
         });
         Ok(name.and_then(|name| image.section(name)).unwrap_or_else(empty_section))
+    }
+}
+
+/// The error for DWARF that cannot be parsed.
+#[derive(Clone, Copy)]
+pub struct DamagedDwarf;
+
+impl From<gimli::Error> for DamagedDwarf {
+    fn from(_: gimli::Error) -> Self {
+        Self
     }
 }
 
@@ -57,61 +68,80 @@ pub struct Dwarf {
 }
 
 impl Dwarf {
-    /// The build id of a supplement that is not found is added to `wanted`.
-    pub fn open(image: &Image, search: &Search, wanted: &mut Vec<String>) -> Option<Self> {
+    /// If the file refers to a dwz supplement that is not found, its build id is added to `wanted`.
+    pub fn open(
+        image: &Image,
+        search: &DebugFileSearch,
+        wanted: &mut Vec<String>,
+    ) -> Result<Self, DamagedDwarf> {
         let load = loader(image, false);
         let without_info =
             |id| if id == SectionId::DebugInfo { Ok(empty_section()) } else { load(id) };
-        let mut dwarf = gimli::Dwarf::load(without_info).ok()?;
-        if let Ok(Some((path, id))) = image.elf()?.gnu_debugaltlink() {
+        let mut dwarf = gimli::Dwarf::load(without_info)?;
+        if let Ok(Some((path, id))) = image.elf().ok_or(DamagedDwarf)?.gnu_debugaltlink() {
             let (path, id) = (Path::new(OsStr::from_bytes(path)), hex(id));
             match search
                 .near(path)
-                .find(|it| it.build_id == id)
+                .find(|candidate| candidate.build_id == id)
                 .or_else(|| search.by_build_id(&id, |_| true))
             {
-                Some(supplement) => dwarf.load_sup(loader(&supplement, false)).ok()?,
+                Some(supplement) => dwarf.load_sup(loader(&supplement, false))?,
                 None => wanted.push(id),
             }
         }
+        // A package that does not load is passed over, and its units are looked for in `.dwo` files.
         let package = search
             .dwarf_packages()
-            .find_map(|it| DwarfPackage::load(loader(&it, true), empty_section()).ok());
-        Some(Self { units: Units::new(dwarf, Info::of(image)), package })
+            .find_map(|package| DwarfPackage::load(loader(&package, true), empty_section()).ok());
+        Ok(Self { units: Units::new(dwarf, DebugInfoSection::of(image)), package })
     }
 
-    /// Innermost first. A function's name is empty where DWARF has only the line.
-    pub fn find(&self, address: u64, search: &Search) -> Option<Vec<Source>> {
-        let context = self.units.holding(address)?;
+    /// Returns the frames at an address, innermost first, or none if no unit covers it. A function's
+    /// name is empty where DWARF has only the line.
+    pub fn find(
+        &self,
+        address: u64,
+        search: &DebugFileSearch,
+    ) -> Result<Vec<RawFrame>, DamagedDwarf> {
+        let Some(context) = self.units.holding(address)? else { return Ok(Vec::new()) };
         let mut lookup = context.find_frames(address);
         let mut frames = loop {
             match lookup {
-                LookupResult::Output(frames) => break frames.ok()?,
+                LookupResult::Output(frames) => break frames?,
                 LookupResult::Load { load, continuation } => {
                     lookup = continuation.resume(self.split_unit(&load, search).map(Arc::new))
                 }
             }
         };
         let mut found = Vec::new();
-        while let Some(frame) = frames.next().ok()? {
-            let function = frame.function.as_ref().and_then(|function| function.raw_name().ok());
-            found.push(Source {
+        while let Some(frame) = frames.next()? {
+            let function =
+                frame.function.as_ref().map(|function| function.raw_name()).transpose()?;
+            found.push(RawFrame {
                 function: function.unwrap_or_default().into_owned(),
-                file: frame.location.as_ref().and_then(|it| it.file).unwrap_or_default().to_owned(),
-                line: frame.location.and_then(|it| it.line).unwrap_or(0),
+                file: frame
+                    .location
+                    .as_ref()
+                    .and_then(|location| location.file)
+                    .unwrap_or_default()
+                    .to_owned(),
+                line: frame.location.and_then(|location| location.line).unwrap_or(0),
             });
         }
-        (found.len() <= MAX_INLINED_DEPTH).then_some(found)
+        if found.len() > MAX_INLINED_DEPTH { Err(DamagedDwarf) } else { Ok(found) }
     }
 
-    /// The part of a unit that `-gsplit-dwarf` left in a package or a file of its own.
+    /// Finds the part of a unit that `-gsplit-dwarf` left in a package or in a `.dwo` file. A candidate
+    /// that does not parse is passed over like one of another build, and the unit keeps its lines.
     fn split_unit(
         &self,
         load: &SplitDwarfLoad<Section>,
-        search: &Search,
+        search: &DebugFileSearch,
     ) -> Option<gimli::Dwarf<Section>> {
-        let packaged =
-            self.package.as_ref().and_then(|it| it.find_cu(load.dwo_id, &load.parent).ok()?);
+        let packaged = self
+            .package
+            .as_ref()
+            .and_then(|package| package.find_cu(load.dwo_id, &load.parent).ok()?);
         packaged.or_else(|| {
             let part = |section: &Section| Path::new(OsStr::from_bytes(section.bytes())).to_owned();
             let path = load

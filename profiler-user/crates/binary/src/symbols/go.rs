@@ -1,19 +1,20 @@
-//! Finds the parts of a Go binary's own tables.
+//! Finds a Go binary's `pclntab`, and the parts of `moduledata` that are needed to read it. If they
+//! are missing or damaged, the file is symbolized like any other.
 
 use std::ops::Range;
 
 use object::{Object, ObjectSection};
 
-use super::Source;
-use super::pclntab::Table;
-use crate::image::{Image, Shared};
+use super::RawFrame;
+use super::pclntab::Pclntab;
+use crate::image::{Image, SharedBytes};
 
-/// Words of the runtime's `moduledata`, whose first word points at the table.
+/// These are indices of words in the runtime's `moduledata`, whose first word points at the table.
 const TEXT_WORD: usize = 22;
 const FUNCTION_DATA_WORDS: Range<usize> = 38..48;
 
-pub struct Go {
-    bytes: Shared,
+pub struct GoTables {
+    bytes: SharedBytes,
     table: Range<usize>,
     text_start: u64,
     function_data: Option<Range<usize>>,
@@ -24,23 +25,23 @@ fn file_range(section: &object::Section) -> Option<Range<usize>> {
     Some(start..start + section.data().ok()?.len())
 }
 
-impl Go {
+impl GoTables {
     pub fn open(image: &Image) -> Option<Self> {
         let elf = image.elf()?;
         let (table, address) = find_table(&elf)?;
-        let parsed = Table::parse(&image.bytes[table.clone()])?;
+        let parsed = Pclntab::parse(&image.bytes[table.clone()])?;
         let from_address = |address: u64| {
-            let section = elf
-                .sections()
-                .find(|it| address.wrapping_sub(it.address()) < it.size() && it.address() != 0)?;
+            let section = elf.sections().find(|section| {
+                address.wrapping_sub(section.address()) < section.size() && section.address() != 0
+            })?;
             let range = file_range(&section)?;
             Some(range.start + (address - section.address()) as usize..range.end)
         };
         let module = module_data(&elf, address).unwrap_or_default();
         let mut candidates =
             FUNCTION_DATA_WORDS.filter_map(|index| from_address(*module.get(index)?));
-        let function_data = candidates.find(|it| {
-            image.bytes.get(it.clone()).is_some_and(|data| parsed.is_function_data(data))
+        let function_data = candidates.find(|range| {
+            image.bytes.get(range.clone()).is_some_and(|data| parsed.is_function_data(data))
         });
         let text_start = module.get(TEXT_WORD).copied().unwrap_or(parsed.text_start);
         (text_start != 0).then(|| Self {
@@ -51,8 +52,8 @@ impl Go {
         })
     }
 
-    pub fn table(&self) -> Option<Table<'_>> {
-        let mut table = Table::parse(&self.bytes[self.table.clone()])?;
+    pub fn table(&self) -> Option<Pclntab<'_>> {
+        let mut table = Pclntab::parse(&self.bytes[self.table.clone()])?;
         table.text_start = self.text_start;
         Some(table)
     }
@@ -61,14 +62,14 @@ impl Go {
         self.function_data.is_some()
     }
 
-    pub(super) fn find(&self, address: u64) -> Option<Vec<Source>> {
+    pub(super) fn find(&self, address: u64) -> Option<Vec<RawFrame>> {
         let (table, data) =
             (self.table()?, self.function_data.clone().map(|range| &self.bytes[range]));
         let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
         let calls = table.find(address, data)?.into_iter();
         Some(
             calls
-                .map(|call| Source {
+                .map(|call| RawFrame {
                     function: text(call.function),
                     file: text(call.file),
                     line: call.line,
@@ -78,18 +79,18 @@ impl Go {
     }
 }
 
-/// The table's place in the file, and its address.
+/// Returns the table's range in the file, and its linked address.
 fn find_table(elf: &object::File) -> Option<(Range<usize>, u64)> {
     if let Some(section) =
         [".gopclntab", ".data.rel.ro.gopclntab"].iter().find_map(|name| elf.section_by_name(name))
     {
         return Some((file_range(&section)?, section.address()));
     }
-    // An external linker merges it into a larger section.
+    // An external linker merges the table into a larger section, which has to be searched.
     elf.section_by_name(".go.buildinfo")?;
     let section = elf.section_by_name(".data.rel.ro")?;
     let (range, data) = (file_range(&section)?, section.data().ok()?);
-    let at = (0..data.len()).step_by(8).find(|at| Table::parse(&data[*at..]).is_some())?;
+    let at = (0..data.len()).step_by(8).find(|at| Pclntab::parse(&data[*at..]).is_some())?;
     Some((range.start + at..range.end, section.address().checked_add(at as u64)?))
 }
 
@@ -111,10 +112,10 @@ fn module_data(elf: &object::File, table_address: u64) -> Option<Vec<u64>> {
 mod tests {
     use proptest::prelude::*;
 
-    use super::super::pclntab::Call;
+    use super::super::pclntab::GoFrame;
     use super::*;
 
-    /// `main.run` at 0x1000, of 16 bytes and 16 of padding, with `main.add` inlined at bytes 4 to 8.
+    /// Builds a table for `main.run` at 0x1000, of 16 bytes and 16 of padding, with `main.add` inlined at bytes 4 to 8.
     fn example() -> (Vec<u8>, Vec<u8>) {
         let words =
             |words: &[u32]| Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes()));
@@ -142,8 +143,8 @@ mod tests {
     #[test]
     fn an_inlined_call_has_its_own_line_and_its_callers() {
         let (bytes, data) = example();
-        let table = Table::parse(&bytes).unwrap();
-        let call = |function: &'static str, line| Call {
+        let table = Pclntab::parse(&bytes).unwrap();
+        let call = |function: &'static str, line| GoFrame {
             function: function.as_bytes(),
             file: b"run.go",
             line,
@@ -172,7 +173,7 @@ mod tests {
         ) {
             let mut bytes = example().0;
             changes.into_iter().for_each(|(place, byte)| *place.get_mut(&mut bytes) = byte);
-            if let Some(table) = Table::parse(&bytes) {
+            if let Some(table) = Pclntab::parse(&bytes) {
                 prop_assert!((0x1000..0x1020).filter_map(|at| table.find(at, Some(&data))).all(|calls| calls.len() <= 257));
             }
         }

@@ -1,4 +1,4 @@
-//! Names from one ELF file and the debug files that belong to it.
+//! Symbolizes offsets in one ELF file, with the help of the debug files that belong to it.
 
 mod code;
 mod dwarf;
@@ -14,88 +14,107 @@ mod units;
 
 use std::time::{Duration, Instant};
 
-pub use code::Code;
-pub use go::Go;
-pub use protocol::{Description, Frame, SYSTEM_FOLDER, Symbolized, Wanted};
-pub use search::Search;
+pub use code::MachineCode;
+pub use go::GoTables;
+pub use protocol::{BinaryDescription, FileRequest, SYSTEM_FOLDER, SymbolFrame, Symbolized};
+pub use search::DebugFileSearch;
 pub use symbol_table::file_being_opened;
 
 use bpfprof_profile::demangle::{demangle, is_mangled};
 use bpfprof_profile::text::MAX_NAME_BYTES;
-use bpfprof_profile::{Segment, Unnamed};
+use bpfprof_profile::{DebugInfoError, Segment, Unnamed};
 
 use crate::Image;
-use dwarf::Dwarf;
+use dwarf::{DamagedDwarf, Dwarf};
 use stubs::Callee;
 use symbol_table::SymbolTable;
 
-/// For one file's DWARF, over a whole recording. Past it, addresses get their function's name alone.
-const TIME_FOR_DWARF: Duration = Duration::from_secs(10);
+/// The time that one file's DWARF may take over a whole recording. Past it, addresses get only their
+/// function's name.
+const DWARF_TIME_BUDGET: Duration = Duration::from_secs(10);
 
-/// One function at an address, by its name in the file.
+/// One frame at an address, before its name is demangled.
 #[derive(Default)]
-struct Source {
+struct RawFrame {
     function: String,
     file: String,
     line: u32,
 }
 
+/// The sources of symbols for one ELF file.
 pub struct Binary {
     pub build_id: String,
     segments: Vec<Segment>,
-    /// The file that has the code, or for a stored profile whichever was found.
+    /// The mapped file itself, or for a stored profile, the debug file that was found.
     image: Option<Image>,
-    /// The file's own first: an exported name is the one that people know.
+    /// The mapped file's table comes first, because an exported name is the one that people know.
     symbols: Vec<SymbolTable>,
-    go: Option<Go>,
+    go: Option<GoTables>,
     dwarf: Option<Dwarf>,
     dwarf_time: Duration,
     is_stripped: bool,
-    over_budget: bool,
+    debug_info_error: Option<DebugInfoError>,
+    /// The build ids of debug files that would help, and were not found.
     wanted: Vec<String>,
 }
 
 impl Binary {
-    /// Unless the file `is_at_hand`, all that there is of it is its build id.
+    /// Opens the mapped file and its debug files. Without `has_file`, only debug files are opened, by
+    /// the build id in `description`.
     pub fn open(
-        is_at_hand: bool,
-        description: &Description,
-        search: &Search,
+        has_file: bool,
+        description: &BinaryDescription,
+        search: &DebugFileSearch,
     ) -> Result<Self, Unnamed> {
-        let own = is_at_hand.then(|| search.image(Wanted::Binary)).transpose()?;
-        Ok(Self::of(own, description, search))
+        let mapped = has_file.then(|| search.image(FileRequest::Binary)).transpose()?;
+        Ok(Self::of(mapped, description, search))
     }
 
-    fn of(own: Option<Image>, description: &Description, search: &Search) -> Self {
-        let start = Instant::now();
-        let build_id = own.as_ref().map_or(&description.build_id, |it| &it.build_id).clone();
-        let segments = own.as_ref().map_or_else(|| description.segments.clone(), Image::segments);
-        let has_dwarf = |image: &&Image| image.has(".debug_info");
-        let separate = match own.as_ref().filter(has_dwarf) {
-            Some(_) => None,
-            None => search.debug_file(own.as_ref(), &build_id),
-        };
-        let images = || own.iter().chain(&separate);
-        let mini = images().find_map(Image::mini_debug_info);
-        let go = images().find_map(Go::open);
+    /// Reads only `image`, and looks for no separate debug file. Pass [`DebugFileSearch::nowhere`] to
+    /// [`Self::symbolize`].
+    pub fn from_image(image: Image) -> Self {
+        Self::of(Some(image), &BinaryDescription::default(), &DebugFileSearch::nowhere())
+    }
 
-        let (mut dwarf, mut over_budget, mut wanted) = (None, false, Vec::new());
+    fn of(
+        mapped: Option<Image>,
+        description: &BinaryDescription,
+        search: &DebugFileSearch,
+    ) -> Self {
+        let start = Instant::now();
+        let build_id =
+            mapped.as_ref().map_or(&description.build_id, |image| &image.build_id).clone();
+        let segments =
+            mapped.as_ref().map_or_else(|| description.segments.clone(), Image::segments);
+        let has_dwarf = |image: &&Image| image.has(".debug_info");
+        let separate = match mapped.as_ref().filter(has_dwarf) {
+            Some(_) => None,
+            None => search.debug_file(mapped.as_ref(), &build_id),
+        };
+        let images = || mapped.iter().chain(&separate);
+        let mini = images().find_map(Image::mini_debug_info);
+        let go = images().find_map(GoTables::open);
+
+        let (mut dwarf, mut debug_info_error, mut wanted) = (None, None, Vec::new());
         match images().find(has_dwarf) {
-            // Go's own table says the same as its DWARF, and needs no unpacking.
-            _ if go.as_ref().is_some_and(Go::has_inlined_calls)
-                && !images().any(|it| it.has(".dynamic")) => {}
-            _ if description.symbols_suffice && images().any(|it| it.has(".symtab")) => {}
+            // Go's own table says the same as its DWARF, and needs no decompression.
+            _ if go.as_ref().is_some_and(GoTables::has_inlined_calls)
+                && !images().any(|image| image.has(".dynamic")) => {}
+            _ if description.skip_lines && images().any(|image| image.has(".symtab")) => {}
             Some(image)
-                if description.names_only || dwarf::unpacked_size(image) > dwarf::MAX_BYTES =>
+                if description.skip_dwarf || dwarf::decompressed_size(image) > dwarf::MAX_BYTES =>
             {
-                over_budget = true
+                debug_info_error = Some(DebugInfoError::OverBudget)
             }
-            Some(image) => dwarf = Dwarf::open(image, search, &mut wanted),
+            Some(image) => match Dwarf::open(image, search, &mut wanted) {
+                Ok(opened) => dwarf = Some(opened),
+                Err(DamagedDwarf) => debug_info_error = Some(DebugInfoError::Damaged),
+            },
             None => wanted.push(build_id.clone()),
         }
         let symbols = images().chain(&mini).filter_map(SymbolTable::open).collect();
-        let is_stripped = !images().any(|it| it.has(".symtab"));
-        let image = own.or(separate);
+        let is_stripped = !images().any(|image| image.has(".symtab"));
+        let image = mapped.or(separate);
         Self {
             build_id,
             segments,
@@ -105,22 +124,22 @@ impl Binary {
             dwarf,
             dwarf_time: start.elapsed(),
             is_stripped,
-            over_budget,
+            debug_info_error,
             wanted,
         }
     }
 
-    pub fn symbolize(&mut self, file_offsets: &[u64], search: &Search) -> Symbolized {
-        let frame = |source: Source| {
-            let (name, full_name) = demangle(&source.function);
-            let file = source.file[..source.file.floor_char_boundary(MAX_NAME_BYTES)].to_owned();
-            Frame { name, full_name, file, line: source.line }
+    pub fn symbolize(&mut self, file_offsets: &[u64], search: &DebugFileSearch) -> Symbolized {
+        let frame = |raw: RawFrame| {
+            let (name, full_name) = demangle(&raw.function);
+            let file = raw.file[..raw.file.floor_char_boundary(MAX_NAME_BYTES)].to_owned();
+            SymbolFrame { name, full_name, file, line: raw.line }
         };
         let mut frames = Vec::new();
         for &offset in file_offsets {
             let address = Segment::linked_address(&self.segments, offset);
-            let sources = address.and_then(|address| self.sources(address, search));
-            frames.push(sources.into_iter().flatten().map(frame).collect());
+            let raw_frames = address.and_then(|address| self.raw_frames(address, search));
+            frames.push(raw_frames.into_iter().flatten().map(frame).collect());
         }
         let (build_id, segments, wanted) =
             (self.build_id.clone(), self.segments.clone(), self.wanted.clone());
@@ -130,7 +149,7 @@ impl Binary {
             frames,
             wanted,
             is_stripped: self.is_stripped,
-            over_budget: self.over_budget,
+            debug_info_error: self.debug_info_error,
         }
     }
 
@@ -142,25 +161,27 @@ impl Binary {
             .or_else(|| tables.find_map(|table| table.label(address)))
     }
 
-    /// Innermost first.
-    fn sources(&mut self, address: u64, search: &Search) -> Option<Vec<Source>> {
+    /// Returns the frames at a linked address, innermost first.
+    fn raw_frames(&mut self, address: u64, search: &DebugFileSearch) -> Option<Vec<RawFrame>> {
         let in_go = self.go.as_ref().and_then(|go| go.find(address));
         if in_go.is_some()
-            && (self.dwarf.is_none() || self.go.as_ref().is_some_and(Go::has_inlined_calls))
+            && (self.dwarf.is_none() || self.go.as_ref().is_some_and(GoTables::has_inlined_calls))
         {
             return in_go;
         }
         let symbol = self.symbol(address).map(str::to_owned);
-        // No unit has the linker's stubs, and it takes all of them to find that out.
+        // PLT stubs are tried before DWARF. No compilation unit covers them, and finding that out
+        // would mean reading every unit.
         if let (None, None) = (&in_go, &symbol)
             && let Some(function) = self.stub(address)
         {
-            return Some(vec![Source { function, ..Source::default() }]);
+            return Some(vec![RawFrame { function, ..RawFrame::default() }]);
         }
-        let mut sources = self.in_dwarf(address, search).unwrap_or_default();
-        let mut outermost = sources.pop().unwrap_or_default();
-        // DWARF gives a function with no linkage name without its namespace, and knows a C function
-        // by its inner alias. A symbol such as `parse.cold` is only a part of DWARF's `parse`.
+        let mut raw_frames = self.in_dwarf(address, search).unwrap_or_default();
+        let mut outermost = raw_frames.pop().unwrap_or_default();
+        // The symbol is preferred where DWARF has no linkage name, because DWARF then lacks the
+        // namespace, or has a C function's internal alias. The exception is a symbol such as
+        // `parse.cold`, which is only a part of DWARF's `parse`.
         if let Some(symbol) = symbol
             && !is_mangled(&outermost.function)
             && (outermost.function.is_empty() || is_mangled(&symbol) || !symbol.contains('.'))
@@ -170,21 +191,27 @@ impl Binary {
         if outermost.function.is_empty() {
             return in_go;
         }
-        if sources.iter().any(|inlined| inlined.function.is_empty()) {
-            sources.clear();
+        if raw_frames.iter().any(|inlined| inlined.function.is_empty()) {
+            raw_frames.clear();
         }
-        sources.push(outermost);
-        Some(sources)
+        raw_frames.push(outermost);
+        Some(raw_frames)
     }
 
-    fn in_dwarf(&mut self, address: u64, search: &Search) -> Option<Vec<Source>> {
+    fn in_dwarf(&mut self, address: u64, search: &DebugFileSearch) -> Option<Vec<RawFrame>> {
         let start = Instant::now();
         let found = self.dwarf.as_ref()?.find(address, search);
         self.dwarf_time += start.elapsed();
-        if self.dwarf_time > TIME_FOR_DWARF {
-            (self.dwarf, self.over_budget) = (None, true);
+        if self.dwarf_time > DWARF_TIME_BUDGET {
+            (self.dwarf, self.debug_info_error) = (None, Some(DebugInfoError::OverBudget));
         }
-        found
+        match found {
+            Ok(frames) => Some(frames),
+            Err(DamagedDwarf) => {
+                self.debug_info_error.get_or_insert(DebugInfoError::Damaged);
+                None
+            }
+        }
     }
 
     fn stub(&self, address: u64) -> Option<String> {

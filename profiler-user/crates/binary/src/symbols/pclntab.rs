@@ -1,5 +1,8 @@
-//! Go's table of functions, lines and inlined calls, which even a stripped binary keeps. Reads the
-//! layouts of Go 1.18 and later. It stands alone, so that the fuzzer can build it.
+//! Reads Go's `pclntab`: the table of functions, lines and inlined calls that even a stripped
+//! binary keeps. It supports the layouts of Go 1.18 and later. This file imports nothing of the
+//! crate, so that the fuzzer can build it.
+//!
+//! A damaged table makes a lookup return `None`, and the address is then counted as unsymbolized.
 
 const MAGIC_1_18: u32 = 0xffff_fff0;
 const MAGIC_1_20: u32 = 0xffff_fff1;
@@ -17,8 +20,8 @@ fn string(table: &[u8], offset: u32) -> Option<&[u8]> {
     Some(&rest[..rest.iter().take(MAX_NAME_BYTES).position(|byte| *byte == 0)?])
 }
 
-pub struct Table<'a> {
-    /// What the functions' entries count from. Go 1.26 leaves it 0 here.
+pub struct Pclntab<'a> {
+    /// The address that the functions' entries count from. Go 1.26 leaves this field 0.
     pub text_start: u64,
     has_start_lines: bool,
     instruction_bytes: u32,
@@ -31,21 +34,21 @@ pub struct Table<'a> {
 }
 
 #[derive(Debug, PartialEq)]
-pub struct Call<'a> {
+pub struct GoFrame<'a> {
     pub function: &'a [u8],
     pub file: &'a [u8],
     pub line: u32,
 }
 
-pub struct Function<'a> {
-    table: &'a Table<'a>,
-    /// From the start of the text.
+pub struct GoFunction<'a> {
+    table: &'a Pclntab<'a>,
+    /// The function's offset from the start of the text.
     pub entry: u32,
     pub size: u32,
     record: &'a [u8],
 }
 
-impl<'a> Table<'a> {
+impl<'a> Pclntab<'a> {
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let magic = word(bytes, 0).filter(|magic| [MAGIC_1_18, MAGIC_1_20].contains(magic))?;
         let &[0, 0, instruction_bytes @ (1 | 2 | 4), width @ (4 | 8)] = bytes.get(4..8)? else {
@@ -73,71 +76,77 @@ impl<'a> Table<'a> {
         })
     }
 
-    pub fn function(&self, index: usize) -> Option<Function<'_>> {
-        (index < self.count).then_some(())?;
+    pub fn function(&self, index: usize) -> Option<GoFunction<'_>> {
+        if index >= self.count {
+            return None;
+        }
         let (entry, next) =
             (word(self.functions, index * 8)?, word(self.functions, index * 8 + 8)?);
         let record = self.functions.get(word(self.functions, index * 8 + 4)? as usize..)?;
-        Some(Function { table: self, entry, size: next.checked_sub(entry)?, record })
+        Some(GoFunction { table: self, entry, size: next.checked_sub(entry)?, record })
     }
 
-    /// The index of the last function that starts at or before `offset`, or else 0.
+    /// Returns the index of the last function that starts at or before `offset`, or else 0.
     pub fn index_at(&self, offset: u32) -> usize {
         let entries = &self.functions.as_chunks::<8>().0[..self.count];
         entries.partition_point(|entry| word(entry, 0) <= Some(offset)).saturating_sub(1)
     }
 
-    /// Innermost first. `function_data` holds the trees of inlined calls; without it there is only
-    /// the function that was compiled.
-    pub fn find(&self, address: u64, function_data: Option<&'a [u8]>) -> Option<Vec<Call<'_>>> {
+    /// Returns the calls at an address, innermost first. `function_data` holds the trees of inlined
+    /// calls. Without it, only the outermost function is returned.
+    pub fn find(&self, address: u64, function_data: Option<&'a [u8]>) -> Option<Vec<GoFrame<'_>>> {
         let offset = u32::try_from(address.checked_sub(self.text_start)?).ok()?;
         let function = self.function(self.index_at(offset))?;
         let mut pc = offset.checked_sub(function.entry).filter(|pc| *pc < function.size)?;
-        // The padding after a function has no line.
+        // This rejects the padding after a function, which has no line.
         function.place(pc)?;
         let mut calls = Vec::new();
         while let Some(index) = function.inline_index(pc) {
             let Some(data) = function_data.filter(|_| calls.len() < MAX_INLINED_DEPTH) else {
-                // The line would be the inlined function's, under another's name.
-                return Some(vec![Call { function: function.name()?, file: b"", line: 0 }]);
+                // The table's line may be that of an inlined function, so it is left out.
+                return Some(vec![GoFrame { function: function.name()?, file: b"", line: 0 }]);
             };
             let ((name, parent_pc), (file, line)) =
                 (function.inlined(data, index)?, function.place(pc)?);
-            calls.push(Call { function: name, file, line });
+            calls.push(GoFrame { function: name, file, line });
             pc = parent_pc;
         }
         let (file, line) = function.place(pc)?;
-        calls.push(Call { function: function.name()?, file, line });
+        calls.push(GoFrame { function: function.name()?, file, line });
         Some(calls)
     }
 
-    /// Whether `data` is where the trees of inlined calls are. Go moves the pointer to it about.
+    /// Whether `data` holds the trees of inlined calls. Go's versions keep the pointer to them in
+    /// different fields, so each candidate is tested.
     pub fn is_function_data(&self, data: &[u8]) -> bool {
         let functions = (0..self.count.min(2000)).filter_map(|index| self.function(index));
         let mut with_trees =
             functions.filter(|function| function.inline_tree().is_some()).take(100).peekable();
         with_trees.peek().is_some()
-            && with_trees
-                .all(|it| it.inlined(data, 0).is_some_and(|(name, _)| name.contains(&b'.')))
+            && with_trees.all(|function| {
+                function.inlined(data, 0).is_some_and(|(name, _)| name.contains(&b'.'))
+            })
     }
 }
 
-impl<'a> Function<'a> {
+impl<'a> GoFunction<'a> {
     pub fn name(&self) -> Option<&'a [u8]> {
         string(self.table.names, word(self.record, 4)?)
     }
 
-    /// Whether nothing calls this function.
+    /// Whether the function is the outermost frame of a stack, by Go's `TOPFRAME` flag.
     pub fn is_outermost(&self) -> bool {
         self.record.get(self.fixed_size() - 3).is_some_and(|flags| flags & 1 != 0)
     }
 
-    /// Whether it sets the stack pointer in a way that [`Self::frame_sizes`] does not tell.
+    /// Whether the function sets the stack pointer in a way that [`Self::frame_sizes`] does not
+    /// describe.
     pub fn switches_stacks(&self) -> bool {
         self.record.get(self.fixed_size() - 3).is_some_and(|flags| flags & 2 != 0)
     }
 
-    /// How far the stack pointer has moved since the call, and up to which byte of the function.
+    /// Returns each distance of the stack pointer from its value at the call, with the offset in
+    /// the function up to which that distance holds.
     pub fn frame_sizes(&self) -> impl Iterator<Item = (i32, u32)> + use<'a> {
         self.runs(word(self.record, 16).unwrap_or(0))
     }
@@ -146,7 +155,8 @@ impl<'a> Function<'a> {
         if self.table.has_start_lines { 44 } else { 40 }
     }
 
-    /// The table of values by instruction that starts at `start`: each value, and where it ends.
+    /// Decodes the pc-value table that starts at `start`. Each item is a value and the offset up to
+    /// which it holds.
     fn runs(&self, start: u32) -> impl Iterator<Item = (i32, u32)> + use<'a> {
         let mut rest = self
             .table
@@ -191,24 +201,31 @@ impl<'a> Function<'a> {
     }
 
     fn inline_index(&self, pc: u32) -> Option<u32> {
-        (self.pc_tables()? > PCDATA_INLINE_INDEX).then_some(())?;
+        if self.pc_tables()? <= PCDATA_INLINE_INDEX {
+            return None;
+        }
         self.value(word(self.record, self.fixed_size() + 4 * PCDATA_INLINE_INDEX)?, pc)
     }
 
     fn inline_tree(&self) -> Option<usize> {
-        (usize::from(*self.record.get(self.fixed_size() - 1)?) > FUNCDATA_INLINE_TREE)
-            .then_some(())?;
+        if usize::from(*self.record.get(self.fixed_size() - 1)?) <= FUNCDATA_INLINE_TREE {
+            return None;
+        }
         let offset =
             word(self.record, self.fixed_size() + 4 * (self.pc_tables()? + FUNCDATA_INLINE_TREE))?;
         (offset != u32::MAX).then_some(offset as usize)
     }
 
-    /// An inlined function's name, and an instruction that has the line of the call to it.
+    /// Returns an inlined function's name, and the offset of an instruction that has the line of
+    /// the call to it.
     fn inlined(&self, data: &[u8], index: u32) -> Option<(&'a [u8], u32)> {
         let (size, name_at) = if self.table.has_start_lines { (16, 4) } else { (20, 12) };
         let at = self.inline_tree()? + index as usize * size + name_at;
         let name = word(data, at)?;
-        (*self.table.names.get(name.checked_sub(1)? as usize)? == 0).then_some(())?;
+        // A real name starts just after the NUL that ends the one before it.
+        if *self.table.names.get(name.checked_sub(1)? as usize)? != 0 {
+            return None;
+        }
         Some((string(self.table.names, name)?, word(data, at + 4).filter(|pc| *pc < self.size)?))
     }
 }

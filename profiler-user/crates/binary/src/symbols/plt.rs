@@ -1,9 +1,9 @@
-//! The stubs through which a program calls its libraries. They have no symbols, so each is decoded
-//! to find the slot that it jumps through. It stands alone, so that the fuzzer can build it.
+//! Decodes PLT stubs, which have no symbols, to find the GOT slot that each jumps through. This file
+//! imports nothing of the crate, so that the fuzzer can build it.
 
 use std::ops::Range;
 
-/// A stub's addresses, and its slot's.
+/// A stub's range of addresses, and the address of its GOT slot.
 pub type Stub = (Range<u64>, u64);
 
 /// Each entry starts with `jmp *slot(%rip)`, perhaps after `endbr64` and a `bnd` prefix.
@@ -24,7 +24,9 @@ pub fn x86_64(code: &[u8], address: u64, entry_size: usize) -> Vec<Stub> {
 pub fn arm64(code: &[u8], address: u64) -> Vec<Stub> {
     let stub = |(index, pair): (usize, &[[u8; 4]])| {
         let (adrp, load) = (u32::from_le_bytes(pair[0]), u32::from_le_bytes(pair[1]));
-        (adrp & 0x9f00_001f == 0x9000_0010 && load & 0xffc0_03ff == 0xf940_0211).then_some(())?;
+        if adrp & 0x9f00_001f != 0x9000_0010 || load & 0xffc0_03ff != 0xf940_0211 {
+            return None;
+        }
         let start = address.checked_add(index as u64 * 4)?;
         let pages = ((adrp >> 3 & 0x1f_fffc | adrp >> 29 & 3) << 11) as i32 >> 11;
         let page = (start & !0xfff).wrapping_add_signed(i64::from(pages) << 12);

@@ -1,7 +1,8 @@
 //! Finds the files that hold a binary's debug info.
 //!
 //! A path that the binary gives is followed only within its process's root. In our own folders a
-//! file is looked up by build id or by bare name. Either way it is used only if it is of that build.
+//! file is looked up by build id or by bare name. Either way, it is used only if it is of the same build.
+//! Most candidates do not exist, so one that cannot be opened is simply passed over.
 
 use std::cell::RefCell;
 use std::ffi::OsStr;
@@ -14,20 +15,20 @@ use bpfprof_profile::Unnamed;
 use object::Object;
 use rustc_hash::FxHashMap;
 
-use super::protocol::Description;
-use super::protocol::{SYSTEM_FOLDER, Wanted};
+use super::protocol::BinaryDescription;
+use super::protocol::{FileRequest, SYSTEM_FOLDER};
 use crate::image::Image;
 
 /// A file with no build id is checked by reading all of it.
 const MAX_CHECKSUMMED_BYTES: usize = 1 << 30;
 
-/// By build id, the numbers of a folder's files.
-type Index = FxHashMap<String, Vec<usize>>;
-type Open = dyn Fn(Wanted) -> Result<File, Unnamed>;
+/// Maps a build id to the numbers of the files in one folder that have it.
+type BuildIdIndex = FxHashMap<String, Vec<usize>>;
+type OpenFile = dyn Fn(FileRequest) -> Result<File, Unnamed>;
 
-pub struct Search {
-    open: Box<Open>,
-    /// The binary's, within the root.
+pub struct DebugFileSearch {
+    open: Box<OpenFile>,
+    /// The binary's path, within its process's root.
     path: PathBuf,
     folders: std::ops::Range<usize>,
 }
@@ -36,30 +37,35 @@ fn path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
 }
 
-impl Search {
+impl DebugFileSearch {
     pub fn new(
-        description: &Description,
-        open: impl Fn(Wanted) -> Result<File, Unnamed> + 'static,
+        description: &BinaryDescription,
+        open: impl Fn(FileRequest) -> Result<File, Unnamed> + 'static,
     ) -> Self {
         let (path, folders) = (path(&description.path).to_owned(), 0..description.folders);
         Self { open: Box::new(open), path, folders }
     }
 
-    pub fn image(&self, wanted: Wanted) -> Result<Image, Unnamed> {
-        Image::of((self.open)(wanted)?).ok_or(Unnamed::FileUnreadable)
+    /// A search that finds no file.
+    pub fn nowhere() -> Self {
+        Self::new(&BinaryDescription::default(), |_| Err(Unnamed::FileGone))
+    }
+
+    pub fn image(&self, wanted: FileRequest) -> Result<Image, Unnamed> {
+        Image::map((self.open)(wanted)?)
     }
 
     pub fn in_root(&self, path: &Path) -> Option<Image> {
-        self.image(Wanted::InRoot(path.into())).ok()
+        self.image(FileRequest::InRoot(path.into())).ok()
     }
 
-    /// The files that `path`, taken from the binary's folder, may mean.
+    /// Returns the files that `path` may mean, when it is taken relative to the binary's folder.
     pub fn near(&self, path: &Path) -> impl Iterator<Item = Image> {
         let name = path.file_name().unwrap_or_default().to_owned();
         let in_root = [self.path.with_file_name("").join(path), self.path.with_file_name(&name)];
         let in_root = in_root.into_iter().filter_map(|path| self.in_root(&path));
         let in_folder =
-            move |folder| self.image(Wanted::InFolder { folder, path: name.clone() }).ok();
+            move |folder| self.image(FileRequest::InFolder { folder, path: name.clone() }).ok();
         in_root.chain(self.folders.clone().filter_map(in_folder))
     }
 
@@ -67,21 +73,24 @@ impl Search {
         Vec::from_iter(self.near(&self.path.with_added_extension("dwp"))).into_iter()
     }
 
-    /// Files of this build: `usable` says which are good enough.
+    /// Returns the first file with this build id for which `usable` holds.
     pub fn by_build_id(&self, id: &str, usable: impl Fn(&Image) -> bool) -> Option<Image> {
-        id.bytes().all(|byte| byte.is_ascii_hexdigit()).then_some(())?;
+        if !id.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return None;
+        }
         let (first, rest) = id.split_at_checked(2)?;
         let standard = format!(".build-id/{first}/{rest}.debug");
         let system = Path::new(SYSTEM_FOLDER).join(&standard);
         let in_cache = format!("{id}/debuginfo");
         let guessed = self.folders.clone().flat_map(|folder| {
-            [&standard, &in_cache].map(|path| Wanted::InFolder { folder, path: path.into() })
+            [&standard, &in_cache].map(|path| FileRequest::InFolder { folder, path: path.into() })
         });
         let indexed = self.folders.clone().flat_map(|folder| {
             let numbers = self.index(folder).get(id).cloned().unwrap_or_default();
-            numbers.into_iter().map(move |number| Wanted::Listed { folder, number })
+            numbers.into_iter().map(move |number| FileRequest::Listed { folder, number })
         });
-        let ours = guessed.chain([Wanted::InSystemFolder(standard.clone().into())]).chain(indexed);
+        let ours =
+            guessed.chain([FileRequest::InSystemFolder(standard.clone().into())]).chain(indexed);
         let ours = ours.filter_map(|wanted| self.image(wanted).ok());
         self.in_root(&system)
             .into_iter()
@@ -89,11 +98,11 @@ impl Search {
             .find(|image| image.build_id == id && usable(image))
     }
 
-    /// The separate debug file of a binary, of which `image` is at hand or only `build_id` known.
+    /// Finds the separate debug file of a binary. `image` is `None` if only its build id is known.
     pub fn debug_file(&self, image: Option<&Image>, build_id: &str) -> Option<Image> {
-        (self.by_build_id(build_id, |it| it.has(".debug_info")))
+        (self.by_build_id(build_id, |file| file.has(".debug_info")))
             .or_else(|| self.by_debug_link(image?))
-            .or_else(|| self.by_build_id(build_id, |it| it.has(".symtab")))
+            .or_else(|| self.by_build_id(build_id, |file| file.has(".symtab")))
             // Even a stripped copy has what the process's own file would have given.
             .or_else(|| self.by_build_id(build_id, |_| true).filter(|_| image.is_none()))
     }
@@ -114,19 +123,19 @@ impl Search {
                 crc.sum() == checksum
             }
         };
-        // A link often has the name of the binary itself.
+        // A debug link often has the name of the binary itself, which must not count as its debug file.
         let mut found =
             self.near(name).chain(elsewhere.iter().filter_map(|path| self.in_root(path)));
-        found.find(|it| (it.has(".debug_info") || it.has(".symtab")) && belongs(it))
+        found.find(|file| (file.has(".debug_info") || file.has(".symtab")) && belongs(file))
     }
 
-    /// The ELF files under a folder. A process has one list of folders, and reads each of them once.
-    fn index(&self, folder: usize) -> Rc<Index> {
-        thread_local!(static INDEXES: RefCell<FxHashMap<usize, Rc<Index>>> = RefCell::default());
+    /// Indexes the ELF files under a folder. A worker has one list of folders, and reads each of them once.
+    fn index(&self, folder: usize) -> Rc<BuildIdIndex> {
+        thread_local!(static INDEXES: RefCell<FxHashMap<usize, Rc<BuildIdIndex>>> = RefCell::default());
         let read = || {
-            let mut index = Index::default();
+            let mut index = BuildIdIndex::default();
             for number in 0.. {
-                match self.image(Wanted::Listed { folder, number }) {
+                match self.image(FileRequest::Listed { folder, number }) {
                     Ok(image) => index.entry(image.build_id).or_default().push(number),
                     Err(Unnamed::FileUnreadable) => {}
                     Err(_) => break,

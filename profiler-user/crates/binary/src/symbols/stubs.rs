@@ -1,4 +1,5 @@
-//! Names PLT stubs after the functions that they lead to.
+//! Names PLT stubs after the functions that they lead to. A stub whose relocation cannot be read is
+//! counted as unsymbolized.
 
 use std::ops::Range;
 
@@ -11,7 +12,7 @@ use crate::image::Image;
 
 pub enum Callee {
     Named(String),
-    /// A function of this file whose variant is chosen at load time, by its resolver's address.
+    /// An IFUNC of this file, whose variant is chosen at load time. This is its resolver's address.
     Resolver(u64),
 }
 
@@ -37,7 +38,7 @@ pub fn find(image: &Image, address: u64) -> Option<Callee> {
     in_slot(&elf, slot)
 }
 
-/// What the dynamic linker puts into a slot of the global offset table.
+/// Returns what the dynamic linker puts into a slot of the global offset table.
 pub fn in_slot(elf: &object::File, slot: u64) -> Option<Callee> {
     let (_, relocation) = elf.dynamic_relocations()?.find(|(at, _)| *at == slot)?;
     Some(match relocation.target() {

@@ -11,29 +11,31 @@ use rustc_hash::FxHashMap;
 
 use crate::image::Image;
 
-/// How many labels without a size are passed over in search of the function around them.
+/// At most this many symbols without a size are skipped in search of the function around them.
 const MAX_LABELS: usize = 64;
 
 static BEING_OPENED: AtomicI32 = AtomicI32::new(-1);
 
-/// blazesym takes only a path. While it opens one, this is the descriptor that the path stands for, so
-/// that a sandbox can hand it a copy. It may be called in a signal handler.
+/// blazesym opens files only by path. While it does, this returns the descriptor that the path stands
+/// for, so that the sandbox can answer the `open` with a copy. It may be called in a signal handler.
 pub fn file_being_opened() -> Option<RawFd> {
     Some(BEING_OPENED.load(Ordering::SeqCst)).filter(|file| *file >= 0)
 }
 
 pub struct SymbolTable {
     resolver: ElfResolver,
-    /// Where the last section ends. A symbol that reaches further is damaged.
+    /// The address at which the last section ends. A symbol that reaches further is damaged.
     end: u64,
-    /// For a function with several names, by its address, the one that its callers write.
+    /// For each function with several aliases, by its address, the name that its callers write.
     public_names: FxHashMap<u64, String>,
 }
 
 impl SymbolTable {
-    /// blazesym is built without DWARF, so it follows no link to another file.
+    /// blazesym is built without DWARF, so it follows no link to another file. If the table cannot
+    /// be read, the file's addresses are counted as unsymbolized.
     pub fn open(image: &Image) -> Option<Self> {
-        let file = image.file.as_raw_fd();
+        let descriptor = image.descriptor().ok()?;
+        let file = descriptor.as_raw_fd();
         BEING_OPENED.store(file, Ordering::SeqCst);
         let resolver = ElfResolver::open(format!("/proc/self/fd/{file}"));
         BEING_OPENED.store(-1, Ordering::SeqCst);
@@ -41,23 +43,23 @@ impl SymbolTable {
         let elf = image.elf()?;
         let end = elf
             .sections()
-            .filter(|it| it.address() != 0)
-            .map(|it| it.address().saturating_add(it.size()))
+            .filter(|section| section.address() != 0)
+            .map(|section| section.address().saturating_add(section.size()))
             .max()?;
         Some(Self { resolver, end, public_names: public_names(&elf) })
     }
 
-    /// A symbol without a size that is exactly at `address`, as a signal handler's trampoline is.
+    /// Returns a symbol without a size that is exactly at `address`, such as a signal trampoline.
     pub fn label(&self, address: u64) -> Option<&str> {
         let symbol = self.resolver.find_sym(address, &FindSymOpts::Basic).ok()?.ok()?;
         Some(symbol.name)
             .filter(|name| symbol.addr == address && !name.is_empty() && !name.starts_with('$'))
     }
 
-    /// The symbol whose extent holds `address`. One without a size holds nothing.
+    /// Returns the symbol whose extent holds `address`. A symbol without a size has no extent.
     pub fn find(&self, address: u64) -> Option<&str> {
         let (name, extent) = self.with_extent(address)?;
-        Some(self.public_names.get(&extent.start).map_or(name, |it| it))
+        Some(self.public_names.get(&extent.start).map_or(name, String::as_str))
     }
 
     pub fn with_extent(&self, address: u64) -> Option<(&str, std::ops::Range<u64>)> {
@@ -75,7 +77,8 @@ impl SymbolTable {
     }
 }
 
-/// C libraries export `read` as `__read` and `__libc_read` too, and know it by yet other names.
+/// Picks the public alias of each function. C libraries export `read` as `__read` and `__libc_read`
+/// too, and have yet other names for it internally.
 fn public_names(elf: &object::File) -> FxHashMap<u64, String> {
     const MAX_SYMBOLS: usize = 20_000;
     let mut best = FxHashMap::<u64, &str>::default();

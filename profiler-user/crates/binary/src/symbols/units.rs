@@ -9,25 +9,28 @@ use addr2line::Context;
 use gimli::{AbbreviationsCacheStrategy, DebugInfo};
 use rustc_hash::FxHashMap;
 
-use super::info::Info;
+use super::dwarf::DamagedDwarf;
+use super::info::DebugInfoSection;
 use crate::image::{Section, empty_section};
 
-pub type Opened = Option<Rc<Context<Section>>>;
+type SharedContext = Rc<Context<Section>>;
 
 pub struct Units {
-    /// All but `.debug_info`.
+    /// Every section but `.debug_info`.
     dwarf: gimli::Dwarf<Section>,
-    info: Info,
-    /// From `.debug_aranges`, in order: addresses, and the offset of their unit.
+    info: DebugInfoSection,
+    /// The address ranges from `.debug_aranges` in order, each with the offset of its unit.
     ranges: Vec<(Range<u64>, usize)>,
-    /// Whether every unit that has code is among those.
+    /// Whether `ranges` lists every unit that has code.
     are_all_listed: OnceCell<bool>,
-    single: RefCell<FxHashMap<usize, Opened>>,
-    all: OnceCell<Opened>,
+    /// The units that were opened alone, by their offsets. One that cannot be has `None`.
+    single: RefCell<FxHashMap<usize, Option<SharedContext>>>,
+    /// All units together, which are opened only when a single one will not do.
+    all: OnceCell<Result<SharedContext, DamagedDwarf>>,
 }
 
 impl Units {
-    pub fn new(dwarf: gimli::Dwarf<Section>, info: Info) -> Self {
+    pub fn new(dwarf: gimli::Dwarf<Section>, info: DebugInfoSection) -> Self {
         let (mut ranges, mut headers) = (Vec::new(), dwarf.debug_aranges.headers());
         while let Ok(Some(header)) = headers.next() {
             let mut entries = header.entries();
@@ -42,37 +45,50 @@ impl Units {
         Self { dwarf, info, ranges, are_all_listed, single, all }
     }
 
-    pub fn holding(&self, address: u64) -> Opened {
-        let begun = &self.ranges[..self.ranges.partition_point(|it| it.0.start <= address)];
+    /// Returns a context with the unit that covers `address`, or `None` if no unit does.
+    pub fn holding(&self, address: u64) -> Result<Option<SharedContext>, DamagedDwarf> {
+        let begun =
+            &self.ranges[..self.ranges.partition_point(|(range, _)| range.start <= address)];
         let single = match begun.last().filter(|(range, _)| range.contains(&address)) {
             Some(&(_, unit)) => {
                 self.single.borrow_mut().entry(unit).or_insert_with(|| self.open(unit)).clone()
             }
-            None if *self.are_all_listed.get_or_init(|| self.lists_all_code()) => return None,
+            None if *self.are_all_listed.get_or_init(|| self.lists_all_code()) => return Ok(None),
             None => None,
         };
-        single.or_else(|| self.all.get_or_init(|| self.open_all()).clone())
+        match single {
+            Some(context) => Ok(Some(context)),
+            None => self.all.get_or_init(|| self.open_all()).clone().map(Some),
+        }
     }
 
-    /// clang lists no units by default, and its objects may be linked with gcc's.
+    /// clang writes no `.debug_aranges` by default, and its objects may be linked with gcc's, so the
+    /// section may list only some units. A unit that does not parse is assumed to have code.
     fn lists_all_code(&self) -> bool {
         let listed = rustc_hash::FxHashSet::from_iter(self.ranges.iter().map(|(_, unit)| *unit));
         let has_code = |header: &gimli::UnitHeader<Section>| {
             let abbreviations = self.dwarf.abbreviations(header).ok()?;
             let root =
                 header.entries_raw(&abbreviations, None).ok()?.read_abbreviation().ok()??;
-            let says_where = [gimli::DW_AT_high_pc, gimli::DW_AT_ranges];
-            Some(root.attributes().iter().any(|it| says_where.contains(&it.name())))
+            let address_attributes = [gimli::DW_AT_high_pc, gimli::DW_AT_ranges];
+            Some(
+                root.attributes()
+                    .iter()
+                    .any(|attribute| address_attributes.contains(&attribute.name())),
+            )
         };
         let mut headers = DebugInfo::from(self.info.whole().clone()).units();
         std::iter::from_fn(|| headers.next().ok()?)
-            .all(|it| listed.contains(&it.offset().0) || has_code(&it) == Some(false))
+            .all(|header| listed.contains(&header.offset().0) || has_code(&header) == Some(false))
     }
 
-    /// `None` for a unit that refers to others.
-    fn open(&self, offset: usize) -> Opened {
-        // Each context would read all of a supplement's units.
-        self.dwarf.sup.is_none().then_some(())?;
+    /// Returns `None` for a unit that refers to others or does not parse. The caller then opens all
+    /// units, which reports any damage.
+    fn open(&self, offset: usize) -> Option<SharedContext> {
+        // With a dwz supplement, each context would read all of the supplement's units.
+        if self.dwarf.sup.is_some() {
+            return None;
+        }
         let mut alone = self.with_info(self.info.unit(offset)?);
         let header = alone.units().next().ok()??;
         let abbreviations = self.dwarf.abbreviations(&header).ok()?;
@@ -80,17 +96,22 @@ impl Units {
         while !entries.is_empty() {
             let Some(entry) = entries.read_abbreviation().ok()? else { continue };
             let outward = [gimli::DW_FORM_ref_addr, gimli::DW_FORM_indirect];
-            entry.attributes().iter().all(|it| !outward.contains(&it.form())).then_some(())?;
+            if entry.attributes().iter().any(|attribute| outward.contains(&attribute.form())) {
+                return None;
+            }
             entries.skip_attributes(entry.attributes()).ok()?;
         }
         alone.debug_aranges = empty_section().into();
         Context::from_dwarf(alone).ok().map(Rc::new)
     }
 
-    fn open_all(&self) -> Opened {
+    fn open_all(&self) -> Result<SharedContext, DamagedDwarf> {
+        if self.info.whole().bytes().is_empty() {
+            return Err(DamagedDwarf);
+        }
         let mut dwarf = self.with_info(self.info.whole().clone());
         dwarf.populate_abbreviations_cache(AbbreviationsCacheStrategy::Duplicates);
-        Context::from_dwarf(dwarf).ok().map(Rc::new)
+        Ok(Rc::new(Context::from_dwarf(dwarf)?))
     }
 
     fn with_info(&self, info: Section) -> gimli::Dwarf<Section> {

@@ -1,19 +1,21 @@
-//! One row of DWARF call frame information as a [`Rule`].
+//! Converts one row of DWARF call frame information into a [`Rule`].
 
 use gimli::{CfaRule, Register, RegisterRule, UnwindExpression, UnwindTableRow};
 use profiler_ebpf::unwind::{Isa, Rule, base};
 
-/// Where `pt_regs` keeps each of x86-64's registers, by their DWARF numbers.
-const X86_64_PLACES: [u8; 16] = [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0];
+/// Maps the DWARF number of an x86-64 register to its index in the kernel's `pt_regs`.
+const X86_64_PT_REGS_INDEX: [u8; 16] = [10, 12, 11, 5, 13, 14, 4, 19, 9, 8, 7, 6, 3, 2, 1, 0];
 
-// DWARF operations.
-const FROM_RBP: u8 = 0x76;
-const FROM_RSP: u8 = 0x77;
-const DEREFERENCE: u8 = 0x06;
-const PLUS_CONSTANT: u8 = 0x23;
-const LITERAL_0: u8 = 0x30;
+// These are opcodes of DWARF expressions.
+const DW_OP_BREG_RBP: u8 = 0x76;
+const DW_OP_BREG_RSP: u8 = 0x77;
+const DW_OP_DEREF: u8 = 0x06;
+const DW_OP_PLUS_UCONST: u8 = 0x23;
+const DW_OP_LIT0: u8 = 0x30;
 
-/// `None` for what a rule cannot say. `bytes` reads an expression.
+/// Returns `None` if a [`Rule`] cannot express the row, for example because an offset is too large.
+/// The caller then emits a rule that ends a walk with the unwind error `unsupported_rule`. `bytes`
+/// returns the bytecode of a DWARF expression.
 pub fn rule(
     isa: Isa,
     row: &UnwindTableRow<usize>,
@@ -22,15 +24,15 @@ pub fn rule(
     let is_arm = isa == Isa::Arm64;
     let [sp, fp, extra, return_address] =
         if is_arm { [31, 29, 30, 30] } else { [7, 6, 3, 16] }.map(Register);
-    let place = |Register(number)| {
+    let pt_regs_index = |Register(number)| {
         if is_arm {
             u8::try_from(number).ok()
         } else {
-            X86_64_PLACES.get(usize::from(number)).copied()
+            X86_64_PT_REGS_INDEX.get(usize::from(number)).copied()
         }
     };
     if row.register(return_address) == Some(RegisterRule::Undefined) {
-        return Some(Rule::plain(base::ROOT));
+        return Some(Rule::from_base(base::ROOT));
     }
     let mut rule = match row.cfa() {
         &CfaRule::RegisterAndOffset { register, offset } => {
@@ -40,27 +42,30 @@ pub fn rule(
                 _ if register == extra && !is_arm => base::RBX,
                 _ => base::REGISTER,
             };
-            let operand = if base == base::REGISTER { place(register)? } else { 0 };
-            Rule { operand, cfa: offset.try_into().ok()?, ..Rule::plain(base) }
+            let operand = if base == base::REGISTER { pt_regs_index(register)? } else { 0 };
+            Rule { operand, cfa: offset.try_into().ok()?, ..Rule::from_base(base) }
         }
-        CfaRule::Expression(expression) => computed_cfa(&bytes(expression)?).filter(|_| !is_arm)?,
+        CfaRule::Expression(expression) => {
+            cfa_from_expression(&bytes(expression)?).filter(|_| !is_arm)?
+        }
     };
     let saved_at = |register| match row.register(register) {
         Some(RegisterRule::Offset(offset)) => offset.try_into().ok(),
-        // Anything else leaves a wrong value, which only matters if an outer frame counts from it.
+        // With any other rule the register is not restored. That matters only if an outer frame
+        // computes its CFA from the register.
         _ => Some(0),
     };
     (rule.fp, rule.extra) = (saved_at(fp)?, saved_at(extra)?);
-    // A frame that is being realigned has its frame pointer saved where that points.
+    // A function that realigns its stack saves the caller's frame pointer at the address in `rbp`.
     if let Some(RegisterRule::Expression(expression)) = row.register(fp) {
-        let at_own_address = bytes(&expression)? == [FROM_RBP, 0];
+        let at_own_address = bytes(&expression)? == [DW_OP_BREG_RBP, 0];
         if rule.base == base::STORED_BY_FP && !at_own_address {
             return None;
         }
     }
     match row.register(return_address) {
         Some(RegisterRule::Register(register)) if rule.base == base::SP => {
-            Some(Rule { base: base::RETURN_IN_REGISTER, operand: place(register)?, ..rule })
+            Some(Rule { base: base::RETURN_IN_REGISTER, operand: pt_regs_index(register)?, ..rule })
         }
         Some(RegisterRule::Offset(offset)) if is_arm || offset == -8 => Some(rule),
         None | Some(RegisterRule::SameValue) if is_arm => Some(rule),
@@ -68,27 +73,31 @@ pub fn rule(
     }
 }
 
-/// The three expressions that compilers, linkers and OpenSSL write.
-fn computed_cfa(expression: &[u8]) -> Option<Rule> {
+/// Recognizes the three CFA expressions that compilers, linkers and OpenSSL emit on x86-64. Returns
+/// `None` for any other expression, or a malformed one.
+fn cfa_from_expression(expression: &[u8]) -> Option<Rule> {
     let (register, rest) = expression.split_first()?;
     let mut rest = gimli::EndianSlice::new(rest, gimli::LittleEndian);
     let cfa = gimli::leb128::read::signed(&mut rest).ok()?.try_into().ok()?;
     let (base, operand) = match (*register, rest.slice()) {
-        (FROM_RBP, [DEREFERENCE]) => (base::STORED_BY_FP, 0),
-        (FROM_RSP, [DEREFERENCE]) => (base::STORED_BY_SP, 0),
-        (FROM_RSP, &[DEREFERENCE, PLUS_CONSTANT, more @ ..0x80]) => (base::STORED_BY_SP, more),
-        // rsp + 8 + ((rip & 15 >= N) << 3)
-        (FROM_RSP, &[0x80, 0, 0x3f, 0x1a, n @ LITERAL_0..0x40, 0x2a, 0x33, 0x24, 0x22]) => {
-            (base::PLT, n - LITERAL_0)
+        (DW_OP_BREG_RBP, [DW_OP_DEREF]) => (base::STORED_BY_FP, 0),
+        (DW_OP_BREG_RSP, [DW_OP_DEREF]) => (base::STORED_BY_SP, 0),
+        (DW_OP_BREG_RSP, &[DW_OP_DEREF, DW_OP_PLUS_UCONST, addend @ ..0x80]) => {
+            (base::STORED_BY_SP, addend)
+        }
+        // In a PLT stub, the CFA is `rsp + 8 + ((rip & 15 >= n) << 3)`.
+        (DW_OP_BREG_RSP, &[0x80, 0, 0x3f, 0x1a, n @ DW_OP_LIT0..0x40, 0x2a, 0x33, 0x24, 0x22]) => {
+            (base::PLT, n - DW_OP_LIT0)
         }
         _ => return None,
     };
-    Some(Rule { operand, cfa, ..Rule::plain(base) })
+    Some(Rule { operand, cfa, ..Rule::from_base(base) })
 }
 
 #[test]
 fn the_usual_expressions_are_understood_and_no_others() {
-    let found = |bytes: &[u8]| computed_cfa(bytes).map(|rule| (rule.base, rule.cfa, rule.operand));
+    let found =
+        |bytes: &[u8]| cfa_from_expression(bytes).map(|rule| (rule.base, rule.cfa, rule.operand));
     assert_eq!(found(&[0x76, 0x78, 0x06]), Some((base::STORED_BY_FP, -8, 0)));
     assert_eq!(found(&[0x77, 0x98, 0x01, 0x06, 0x23, 0x08]), Some((base::STORED_BY_SP, 152, 8)));
     assert_eq!(

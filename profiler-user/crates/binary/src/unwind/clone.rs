@@ -1,27 +1,30 @@
-//! Finds the system call with which glibc starts a thread. Both threads come back from it at one
-//! address and on different stacks, which call frame information cannot say. On x86-64 glibc ends its
-//! information just before the call, and on arm64 it describes only the parent.
+//! Finds the `clone` system call with which glibc starts a thread. The parent and the child return
+//! from it at the same address but on different stacks, which CFI cannot express. On x86-64 glibc ends
+//! its CFI just before the call, and on arm64 the CFI describes only the parent.
 
 use std::ops::Range;
 
-use profiler_ebpf::unwind::{Rule, base};
+use profiler_ebpf::unwind::{Isa, Rule, base};
 
-use super::{IS_ARM, JUST_CALLED};
+use super::function_entry_rule;
 
-/// The operand is where `pt_regs` has the call's result: `x0`, or `rax`.
-pub const RULE: Rule =
-    Rule { base: base::CLONE, operand: if IS_ARM { 0 } else { 10 }, ..JUST_CALLED };
-
-/// No range is longer.
+/// No range that [`find`] returns is longer than this.
 pub const MAX_BYTES: u64 = 16;
 
-/// The offsets in `code` from each such call up to where the two threads part.
-pub fn find(code: &[u8]) -> Vec<Range<usize>> {
-    if IS_ARM { arm64(code) } else { x86_64(code) }
+/// The rule's operand is the index in `pt_regs` of the system call's result, `x0` or `rax`, by which
+/// the unwinder tells the child from the parent.
+pub fn rule(isa: Isa) -> Rule {
+    let operand = if isa == Isa::Arm64 { 0 } else { 10 };
+    Rule { base: base::CLONE, operand, ..function_entry_rule(isa) }
+}
+
+/// Returns the ranges of `code` from each `clone` call up to the branch that separates the threads.
+pub fn find(isa: Isa, code: &[u8]) -> Vec<Range<usize>> {
+    if isa == Isa::Arm64 { arm64(code) } else { x86_64(code) }
 }
 
 fn x86_64(code: &[u8]) -> Vec<Range<usize>> {
-    // `syscall; test %rax, %rax`, then a short or a long `jl`, and `je` over a `ret`.
+    // The code is `syscall; test %rax, %rax`, then a short or long `jl`, then a `je` over a `ret`.
     const CALL: [u8; 5] = [0x0f, 0x05, 0x48, 0x85, 0xc0];
     let extent = |start: usize| match code[start + CALL.len()..] {
         [0x7c, _, 0x74, 0x01, 0xc3, ..] => Some(start..start + CALL.len() + 5),
@@ -32,7 +35,7 @@ fn x86_64(code: &[u8]) -> Vec<Range<usize>> {
 }
 
 fn arm64(code: &[u8]) -> Vec<Range<usize>> {
-    // `svc 0; cmp x0, #0`, after `mov x8, #220` or `#435`, and before a `b.eq`.
+    // The code is `mov x8, #220` (clone) or `#435` (clone3), then `svc 0; cmp x0, #0`, then a `b.eq`.
     const CALL: [u8; 8] = [0x01, 0, 0, 0xd4, 0x1f, 0, 0, 0xf1];
     let word = |at: usize| Some(u32::from_le_bytes(*code.get(at..)?.first_chunk()?));
     let extent = |start: usize| {

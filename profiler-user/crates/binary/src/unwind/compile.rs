@@ -1,4 +1,4 @@
-//! Compiles the unwind rules of one page of a file, from all that the file says about its code.
+//! Compiles the unwind rules of one page of a file, from its CFI, Go's pclntab and known code patterns.
 
 use std::cell::OnceCell;
 use std::ops::Range;
@@ -6,151 +6,197 @@ use std::ops::Range;
 use bpfprof_profile::Segment;
 use gimli::{DebugFrame, EhFrame};
 use object::{Architecture, Object, ObjectKind, ObjectSection, ObjectSymbol};
-use profiler_ebpf::tables::PAGE_BYTES;
-use profiler_ebpf::unwind::{Rule, base};
+use profiler_ebpf::abi::PAGE_BYTES;
+use profiler_ebpf::unwind::{Isa, Rule, base};
 
-use super::frames::Frames;
+use super::fde::FdeTable;
 use super::range_map::RangeMap;
-use super::{IS_ARM, JUST_CALLED, clone, go};
-use crate::symbols::Go;
+use super::{HOST_ISA, clone, function_entry_rule, go};
+use crate::symbols::GoTables;
 use crate::{Image, Section};
 
-/// The code that returns from a signal handler. musl's and arm64's have no frame information.
-const SIGNAL_RETURN: &[u8] = if IS_ARM {
-    &[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4]
-} else {
-    &[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05]
-};
+/// The CFI of the dynamic linker's entry code does not mark it as the outermost frame. That code is
+/// at most this long.
+const MAX_ENTRY_CODE_BYTES: u64 = 128;
+/// A larger file is not the dynamic linker, so its exports need not be read.
+const MAX_DYNAMIC_LINKER_BYTES: usize = 2 << 20;
 
-/// The dynamic linker's start code does not say that it is a root. It is no longer than this.
-const START_CODE_BYTES: u64 = 128;
+/// Why no unwind rules can be compiled for a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum CompileError {
+    /// The file's ELF headers cannot be parsed.
+    Malformed,
+    /// The file is for neither x86-64 nor arm64, or not for the one that the caller requires.
+    UnsupportedArchitecture,
+}
 
+/// Compiles a file's unwind rules on demand, one page at a time.
 pub struct Compiler {
     image: Image,
+    isa: Isa,
     segments: Vec<Segment>,
-    /// What is known of code that often has no frame information.
-    known: Vec<(Range<u64>, Rule)>,
-    start_code: Option<u64>,
-    eh_frame: Option<Frames<EhFrame<Section>>>,
-    debug_frame: OnceCell<Option<Frames<DebugFrame<Section>>>>,
-    go: Option<Go>,
+    /// Rules for PLT stubs and vDSO functions, which often have no CFI. CFI overrides them.
+    default_rules: Vec<(Range<u64>, Rule)>,
+    /// The entry point, if the file is an executable or the dynamic linker.
+    entry_point: Option<u64>,
+    eh_frame: Option<FdeTable<EhFrame<Section>>>,
+    debug_frame: OnceCell<Option<FdeTable<DebugFrame<Section>>>>,
+    go: Option<GoTables>,
 }
 
 impl Compiler {
-    pub fn new(image: Image) -> Option<Self> {
-        let elf = image.elf()?;
-        (elf.architecture() == if IS_ARM { Architecture::Aarch64 } else { Architecture::X86_64 })
-            .then_some(())?;
-        let lazy_stub =
-            if IS_ARM { JUST_CALLED } else { Rule { base: base::PLT, operand: 11, ..JUST_CALLED } };
-        let stubs = [(".plt", lazy_stub), (".plt.sec", JUST_CALLED), (".plt.got", JUST_CALLED)];
-        let mut known = Vec::new();
-        for (section, rule) in
-            stubs.into_iter().filter_map(|(name, rule)| Some((elf.section_by_name(name)?, rule)))
-        {
-            let header =
-                if section.name() == Ok(".plt") { if IS_ARM { 32 } else { 16 } } else { 0 };
-            known.push((
-                section.address().saturating_add(header)
-                    ..section.address().saturating_add(section.size()),
-                rule,
-            ));
-        }
-        if IS_ARM {
-            known.extend(vdso_leaves(&elf, &image.bytes).map(|range| (range, JUST_CALLED)));
-        }
-        // An ordinary library's entry point is whatever comes first in it.
-        let is_linker = || {
-            elf.exports().is_ok_and(|all| {
-                all.iter().any(|it| it.name() == b"_rtld_global" || it.name() == b"_dl_debug_state")
-            })
+    /// Accepts an x86-64 or an arm64 file, whichever machine this runs on.
+    pub fn new(image: Image) -> Result<Self, CompileError> {
+        let elf = image.elf().ok_or(CompileError::Malformed)?;
+        let isa = match elf.architecture() {
+            Architecture::X86_64 => Isa::X86_64,
+            Architecture::Aarch64 => Isa::Arm64,
+            _ => return Err(CompileError::UnsupportedArchitecture),
         };
-        let starts = elf.kind() == ObjectKind::Executable
+        let mut default_rules = plt_rules(isa, &elf);
+        if isa == Isa::Arm64 {
+            let leaves = vdso_leaf_functions(&elf, &image.bytes);
+            default_rules.extend(leaves.map(|range| (range, function_entry_rule(isa))));
+        }
+        // An ordinary library's entry point means nothing: it is just the start of its code.
+        let starts_process = elf.kind() == ObjectKind::Executable
             || image.has(".interp")
-            || image.bytes.len() < 2 << 20 && is_linker();
-        let start_code = starts.then(|| elf.entry());
-        let (segments, eh_frame, go) =
-            (image.segments(), Frames::eh_frame(&image), Go::open(&image));
-        Some(Self {
-            image,
-            segments,
-            known,
-            start_code,
-            eh_frame,
+            || image.bytes.len() < MAX_DYNAMIC_LINKER_BYTES && is_dynamic_linker(&elf);
+        Ok(Self {
+            isa,
+            default_rules,
+            entry_point: starts_process.then(|| elf.entry()),
+            segments: image.segments(),
+            eh_frame: FdeTable::eh_frame(&image),
             debug_frame: OnceCell::new(),
-            go,
+            go: GoTables::open(&image),
+            image,
         })
     }
 
-    /// In order, starting with the page.
+    /// Accepts only a file that this machine runs natively. An emulator maps files of another
+    /// architecture, and their rules say nothing about the real stack.
+    pub fn for_host(image: Image) -> Result<Self, CompileError> {
+        let compiler = Self::new(image)?;
+        if compiler.isa != HOST_ISA {
+            return Err(CompileError::UnsupportedArchitecture);
+        }
+        Ok(compiler)
+    }
+
+    /// The instruction set with which the unwinder must apply this file's rules.
+    pub fn isa(&self) -> Isa {
+        self.isa
+    }
+
+    /// Returns the rules for the file offsets from `page * PAGE_BYTES` on, sorted by their offset in
+    /// the page. The first starts at 0, and each applies up to the next.
     pub fn page(&self, page: u64) -> Vec<Rule> {
         let mut rules = RangeMap::new();
-        let start = page.saturating_mul(PAGE_BYTES);
+        let page_start = page.saturating_mul(PAGE_BYTES);
+        let page_end = page_start.saturating_add(PAGE_BYTES);
         for segment in &self.segments {
-            let end = segment
-                .file_offset
-                .saturating_add(segment.size)
-                .min(start.saturating_add(PAGE_BYTES));
-            let offsets = start.max(segment.file_offset)..end;
-            let first =
-                Segment::linked_address(&[*segment], offsets.start).filter(|it| *it < 1 << 62);
-            if let (Some(first), Some(code)) =
-                (first, self.image.bytes.get(offsets.start as usize..offsets.end as usize))
-            {
-                let addresses = first..first + code.len() as u64;
-                rules.place(addresses.clone(), (offsets.start - start) as u16);
+            let segment_end = segment.file_offset.saturating_add(segment.size);
+            let offsets = page_start.max(segment.file_offset)..page_end.min(segment_end);
+            // The bound on the address keeps the sums below from overflowing.
+            let address = Segment::linked_address(&[*segment], offsets.start)
+                .filter(|address| *address < 1 << 62);
+            let code = self.image.bytes.get(offsets.start as usize..offsets.end as usize);
+            if let (Some(address), Some(code)) = (address, code) {
+                let addresses = address..address + code.len() as u64;
+                rules.set_segment(addresses.clone(), (offsets.start - page_start) as u16);
                 self.add_rules(&mut rules, addresses, code);
-                self.add_clone_rules(&mut rules, first, offsets);
+                self.add_clone_rules(&mut rules, address, offsets);
             }
         }
         rules.into_rules()
     }
 
-    /// `first` is the address of the first of `offsets`. A call may reach across their edges.
-    fn add_clone_rules(&self, rules: &mut RangeMap, first: u64, offsets: Range<u64>) {
-        let before = clone::MAX_BYTES.min(offsets.start).min(first);
+    /// `address` is the linked address of `offsets.start`. A `clone` call may straddle either end of
+    /// `offsets`, so a few bytes on both sides are searched too.
+    fn add_clone_rules(&self, rules: &mut RangeMap, address: u64, offsets: Range<u64>) {
+        let before = clone::MAX_BYTES.min(offsets.start).min(address);
         let end = (offsets.end + clone::MAX_BYTES).min(self.image.bytes.len() as u64);
-        for call in clone::find(&self.image.bytes[(offsets.start - before) as usize..end as usize])
-        {
-            let [start, end] = [call.start, call.end].map(|at| first - before + at as u64);
-            rules.insert(start..end, clone::RULE);
+        let code = &self.image.bytes[(offsets.start - before) as usize..end as usize];
+        for call in clone::find(self.isa, code) {
+            let [start, end] = [call.start, call.end].map(|at| address - before + at as u64);
+            rules.insert(start..end, clone::rule(self.isa));
         }
     }
 
+    /// Inserts the rules from each source, the most trusted last.
     fn add_rules(&self, rules: &mut RangeMap, addresses: Range<u64>, code: &[u8]) {
-        self.known.iter().for_each(|(range, rule)| rules.insert(range.clone(), *rule));
+        self.default_rules.iter().for_each(|(range, rule)| rules.insert(range.clone(), *rule));
         if let Some(go) = &self.go {
-            go::each_rule(go, &addresses, |range, rule| rules.insert(range, rule));
-        } else if let Some(frames) =
-            self.debug_frame.get_or_init(|| Frames::debug_frame(&self.image))
+            go::for_each_rule(self.isa, go, &addresses, |range, rule| rules.insert(range, rule));
+        } else if let Some(table) =
+            self.debug_frame.get_or_init(|| FdeTable::debug_frame(&self.image))
         {
-            frames.each_rule(&addresses, |range, rule| rules.insert(range, rule));
+            table.for_each_rule(self.isa, &addresses, |range, rule| rules.insert(range, rule));
         }
-        if let Some(frames) = &self.eh_frame {
-            frames.each_rule(&addresses, |range, rule| rules.insert(range, rule));
+        if let Some(table) = &self.eh_frame {
+            table.for_each_rule(self.isa, &addresses, |range, rule| rules.insert(range, rule));
         }
-        // Up to where the rule changes. With no table at all, that could take in `main`.
-        if let Some(entry) = self.start_code.filter(|entry| addresses.contains(entry))
-            && let Some(edge) = rules.first_edge(entry..entry.saturating_add(START_CODE_BYTES))
+        // The entry code is the outermost frame up to the next change of rule. If there is no change
+        // nearby, the file has no CFI, and nothing is marked because the range could include `main`.
+        if let Some(entry) = self.entry_point.filter(|entry| addresses.contains(entry))
+            && let Some(end) =
+                rules.next_boundary(entry..entry.saturating_add(MAX_ENTRY_CODE_BYTES))
         {
-            rules.insert(entry..edge, Rule::plain(base::ROOT));
+            rules.insert(entry..end, Rule::from_base(base::ROOT));
         }
-        for at in
-            memchr::memmem::find_iter(code, SIGNAL_RETURN).map(|at| addresses.start + at as u64)
-        {
-            // From the byte that the handler's return address less one is, to after the system call.
-            rules.insert(
-                at.saturating_sub(1)..at + SIGNAL_RETURN.len() as u64,
-                Rule::plain(base::SIGNAL),
-            );
+        let trampoline = sigreturn_trampoline(self.isa);
+        for offset in memchr::memmem::find_iter(code, trampoline) {
+            // The handler returns to the trampoline's first byte, and the unwinder looks up a return
+            // address minus one, so the rule starts a byte early.
+            let start = addresses.start + offset as u64;
+            let range = start.saturating_sub(1)..start + trampoline.len() as u64;
+            rules.insert(range, Rule::from_base(base::SIGNAL));
         }
     }
 }
 
-/// arm64's vDSO has no frame information. Its functions that never move the stack pointer have
-/// their caller in the link register throughout.
-fn vdso_leaves<'a>(elf: &'a object::File, bytes: &'a [u8]) -> impl Iterator<Item = Range<u64>> {
-    // `sub sp, sp, #n`, and `stp` and `str` to `[sp, #-n]!`, each as a mask and what it must leave.
+/// Returns the machine code that calls `rt_sigreturn`. It has no CFI in musl or on arm64.
+fn sigreturn_trampoline(isa: Isa) -> &'static [u8] {
+    if isa == Isa::Arm64 {
+        &[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4]
+    } else {
+        &[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05]
+    }
+}
+
+/// Returns a rule for the stubs of each PLT section. The header of `.plt` is no stub, and gets none.
+fn plt_rules(isa: Isa, elf: &object::File) -> Vec<(Range<u64>, Rule)> {
+    let on_entry = function_entry_rule(isa);
+    let (header_bytes, lazy_stub) = if isa == Isa::Arm64 {
+        (32, on_entry)
+    } else {
+        // A lazy stub has pushed a word by the time it reaches its byte 11.
+        (16, Rule { base: base::PLT, operand: 11, ..on_entry })
+    };
+    let sections =
+        [(".plt", header_bytes, lazy_stub), (".plt.sec", 0, on_entry), (".plt.got", 0, on_entry)];
+    let stubs = |(name, header_bytes, rule)| {
+        let section = elf.section_by_name(name)?;
+        let start = section.address();
+        Some((start.saturating_add(header_bytes)..start.saturating_add(section.size()), rule))
+    };
+    sections.into_iter().filter_map(stubs).collect()
+}
+
+fn is_dynamic_linker(elf: &object::File) -> bool {
+    let is_marker =
+        |export: &object::Export| matches!(export.name(), b"_rtld_global" | b"_dl_debug_state");
+    elf.exports().is_ok_and(|exports| exports.iter().any(is_marker))
+}
+
+/// Returns the functions of arm64's vDSO that never move the stack pointer. The vDSO has no CFI, but
+/// such a function keeps its return address in the link register throughout.
+fn vdso_leaf_functions<'a>(
+    elf: &'a object::File,
+    bytes: &'a [u8],
+) -> impl Iterator<Item = Range<u64>> {
+    // These (mask, value) pairs match `sub sp, sp, #n`, and `stp` and `str` to `[sp, #-n]!`.
     const MAKES_FRAME: [(u32, u32); 3] =
         [(0xff80_03ff, 0xd100_03ff), (0x3bc0_03e0, 0x2980_03e0), (0x3be0_0fe0, 0x3800_0fe0)];
     let makes_frame = |word: &[u8; 4]| {
@@ -159,12 +205,13 @@ fn vdso_leaves<'a>(elf: &'a object::File, bytes: &'a [u8]) -> impl Iterator<Item
     let functions = elf
         .dynamic_symbols()
         .take(32)
-        .filter(|it| it.name().is_ok_and(|name| name.starts_with("__kernel_")));
-    // The vDSO is linked at address 0, so an address is an offset.
-    let extents = functions.map(|it| it.address()..it.address().saturating_add(it.size()));
-    extents.filter(move |it| {
+        .filter(|symbol| symbol.name().is_ok_and(|name| name.starts_with("__kernel_")));
+    // The vDSO is linked at address 0, so its addresses are also file offsets.
+    let extents =
+        functions.map(|symbol| symbol.address()..symbol.address().saturating_add(symbol.size()));
+    extents.filter(move |extent| {
         bytes
-            .get(it.start as usize..it.end as usize)
+            .get(extent.start as usize..extent.end as usize)
             .is_some_and(|code| !code.as_chunks().0.iter().any(makes_frame))
     })
 }

@@ -1,18 +1,24 @@
-//! Compiles a binary's call frame information into the rules that the unwinder follows.
+//! Compiles a binary's call frame information (CFI) into the rules that the unwinder follows.
+//!
+//! The instruction set is taken from the file, so a file of either architecture compiles on either.
+//! This folder does no I/O.
 
 mod cfi;
 mod clone;
 mod compile;
-mod frames;
+mod fde;
 mod go;
 mod range_map;
 
 use profiler_ebpf::unwind::{Isa, Rule, base};
 
-pub use compile::Compiler;
+pub use compile::{CompileError, Compiler};
 
-const IS_ARM: bool = cfg!(target_arch = "aarch64");
-/// The instruction set of the binaries that run here.
-pub const NATIVE: Isa = if IS_ARM { Isa::Arm64 } else { Isa::X86_64 };
-/// The rule at a function's first instruction.
-const JUST_CALLED: Rule = Rule { cfa: if IS_ARM { 0 } else { 8 }, ..Rule::plain(base::SP) };
+/// The instruction set of the machine that this program runs on.
+pub const HOST_ISA: Isa = if cfg!(target_arch = "aarch64") { Isa::Arm64 } else { Isa::X86_64 };
+
+/// The rule at a function's first instruction. On x86-64 the call has pushed the return address, and
+/// on arm64 that is still in the link register.
+fn function_entry_rule(isa: Isa) -> Rule {
+    Rule { cfa: if isa == Isa::Arm64 { 0 } else { 8 }, ..Rule::from_base(base::SP) }
+}

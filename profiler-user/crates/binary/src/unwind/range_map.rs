@@ -1,66 +1,67 @@
-//! The rules of one page, added in strokes of which the later cover the earlier.
+//! Maps the bytes of one page to their unwind rules. A later insertion overrides earlier ones.
 
 use std::ops::Range;
 
-use profiler_ebpf::tables::PAGE_BYTES;
+use profiler_ebpf::abi::PAGE_BYTES;
 use profiler_ebpf::unwind::{Rule, base};
 
 /// A page of dense code has about this many rules.
-const USUAL_RUNS: usize = 2048;
-/// Strokes mostly come in order, and then touch only this many of the last runs.
-const NEAR_THE_END: usize = 4;
+const TYPICAL_RUNS: usize = 2048;
+/// Ranges are mostly inserted in ascending order, so this many runs at the end are searched first.
+const TAIL_RUNS: usize = 4;
 
 pub struct RangeMap {
-    /// What is left of each stroke, in order. The first starts with the page.
+    /// The rules, sorted by their `start`. Each applies up to the next, and the first starts at 0.
     runs: Vec<Rule>,
-    /// The addresses that can be added, and where in the page they start.
+    /// The linked addresses of the current segment within the page. Insertions are clipped to them.
     addresses: Range<u64>,
+    /// The offset in the page of the first of `addresses`.
     first_byte: u16,
 }
 
 impl RangeMap {
     pub fn new() -> Self {
-        let mut runs = Vec::with_capacity(USUAL_RUNS);
-        runs.push(Rule::plain(base::GUESS));
+        let mut runs = Vec::with_capacity(TYPICAL_RUNS);
+        runs.push(Rule::from_base(base::FP_FALLBACK));
         Self { runs, addresses: 0..0, first_byte: 0 }
     }
 
-    /// From now on, only `addresses` are added. They must fit in the page from `first_byte` on.
-    pub fn place(&mut self, addresses: Range<u64>, first_byte: u16) {
+    /// Clips later insertions to `addresses`, which must fit in the page when they start at `first_byte`.
+    pub fn set_segment(&mut self, addresses: Range<u64>, first_byte: u16) {
         (self.addresses, self.first_byte) = (addresses, first_byte);
     }
 
-    fn byte(&self, address: u64) -> u16 {
+    fn page_offset(&self, address: u64) -> u16 {
         let Range { start, end } = self.addresses;
         self.first_byte + (address.clamp(start, end) - start) as u16
     }
 
     pub fn insert(&mut self, addresses: Range<u64>, rule: Rule) {
-        let (start, end) = (self.byte(addresses.start), self.byte(addresses.end));
+        let (start, end) = (self.page_offset(addresses.start), self.page_offset(addresses.end));
         if start >= end {
             return;
         }
-        let near = self.runs.len().saturating_sub(NEAR_THE_END);
+        let near = self.runs.len().saturating_sub(TAIL_RUNS);
         let skipped = if self.runs[near].start < start { near } else { 0 };
         let from = skipped + self.runs[skipped..].partition_point(|run| run.start < start);
         let to = from + self.runs[from..].partition_point(|run| run.start <= end);
-        let (stroke, rest) = (Rule { start, ..rule }, Rule { start: end, ..self.runs[to - 1] });
+        let (inserted, rest) = (Rule { start, ..rule }, Rule { start: end, ..self.runs[to - 1] });
         if to - from == 1 {
-            self.runs[from] = stroke;
+            self.runs[from] = inserted;
             self.runs.insert(to, rest);
         } else {
-            self.runs.splice(from..to, [stroke, rest]);
+            self.runs.splice(from..to, [inserted, rest]);
         }
     }
 
-    /// Where the stroke at the first of `addresses` gives way to another, if that is among them.
-    pub fn first_edge(&self, addresses: Range<u64>) -> Option<u64> {
-        let (start, end) = (self.byte(addresses.start), self.byte(addresses.end));
+    /// Returns the address at which the run that holds `addresses.start` ends, if that is in `addresses`.
+    pub fn next_boundary(&self, addresses: Range<u64>) -> Option<u64> {
+        let (start, end) = (self.page_offset(addresses.start), self.page_offset(addresses.end));
         let next = self.runs.iter().find(|run| run.start > start)?;
         (next.start < end).then(|| self.addresses.start + u64::from(next.start - self.first_byte))
     }
 
-    /// In order, starting with the page, and each unlike the one before.
+    /// Returns the rules in order from offset 0, with equal neighbours merged.
     pub fn into_rules(mut self) -> Vec<Rule> {
         self.runs.pop_if(|last| u64::from(last.start) == PAGE_BYTES);
         self.runs.dedup_by_key(|run| Rule { start: 0, ..*run });
@@ -78,26 +79,26 @@ mod tests {
         #![proptest_config(bpfprof_profile::example::seeded())]
 
         #[test]
-        fn every_byte_has_the_rule_of_its_last_stroke(
+        fn every_byte_has_the_rule_that_was_inserted_last(
             first_byte in prop_oneof![Just(0), Just(PAGE_BYTES as u16 - 64), 0..1000u16],
-            strokes in prop::collection::vec((90..175u64, 0..24u64, 0..3i32), 0..40),
+            insertions in prop::collection::vec((90..175u64, 0..24u64, 0..3i32), 0..40),
         ) {
             let mut rules = RangeMap::new();
-            rules.place(100..164, first_byte);
+            rules.set_segment(100..164, first_byte);
             let mut bytes = vec![None; PAGE_BYTES as usize];
-            let byte = |address| usize::from(first_byte) + address as usize - 100;
-            let rule = |index: usize| Rule { cfa: strokes[index].2, ..Rule::plain(base::SP) };
-            for (index, &(start, length, _)) in strokes.iter().enumerate() {
+            let page_offset = |address| usize::from(first_byte) + address as usize - 100;
+            let rule = |index: usize| Rule { cfa: insertions[index].2, ..Rule::from_base(base::SP) };
+            for (index, &(start, length, _)) in insertions.iter().enumerate() {
                 rules.insert(start..start + length, rule(index));
-                (start.max(100)..(start + length).min(164)).for_each(|at| bytes[byte(at)] = Some(index));
+                (start.max(100)..(start + length).min(164)).for_each(|at| bytes[page_offset(at)] = Some(index));
             }
-            let edge = (110..164).find(|at| bytes[byte(*at)] != bytes[byte(110)]);
-            prop_assert_eq!(rules.first_edge(110..200), edge);
-            let each = bytes.iter().zip(0..).map(|(stroke, start)| {
-                Rule { start, ..stroke.map_or(Rule::plain(base::GUESS), rule) }
+            let edge = (110..164).find(|at| bytes[page_offset(*at)] != bytes[page_offset(110)]);
+            prop_assert_eq!(rules.next_boundary(110..200), edge);
+            let each = bytes.iter().zip(0..).map(|(inserted, start)| {
+                Rule { start, ..inserted.map_or(Rule::from_base(base::FP_FALLBACK), rule) }
             });
             let mut expected = Vec::from_iter(each);
-            expected.dedup_by_key(|it| Rule { start: 0, ..*it });
+            expected.dedup_by_key(|run| Rule { start: 0, ..*run });
             prop_assert_eq!(rules.into_rules(), expected);
         }
     }

@@ -1,5 +1,6 @@
-//! What the reader and the writer of the stored profile share. That is gzipped pprof, with our own facts in labels and comments.
-//! `docs/profile-format.md` describes it. Whatever a release wrote must stay readable.
+//! What the reader and the writer of the stored profile share. A stored profile is gzipped pprof,
+//! with bpfprof's metadata in labels and comments. `docs/profile-format.md` describes it. Whatever
+//! a release wrote must stay readable.
 
 pub mod proto;
 
@@ -8,25 +9,26 @@ use serde::{Deserialize, Serialize};
 
 pub const VERSION: u32 = 1;
 pub const VERSION_COMMENT: &str = "bpfprof format ";
-pub const FACTS_COMMENT: &str = "bpfprof recording ";
+pub const METADATA_COMMENT: &str = "bpfprof recording ";
 
-/// The system name of `[truncated]` and `[broken stack]`. No symbol can have it.
+/// The pprof system name of `[truncated]` and `[broken stack]`. No real symbol can have it.
 pub const GAP_NAME: &str = "\0gap";
 
 /// The values of the `blocked` label, in the order of `Blocked`.
 pub const BLOCKED: [&str; 2] = ["sleeping", "waiting"];
 
-/// What pprof has no field for.
+/// The data that pprof has no field for. It is stored as JSON in a comment.
 #[derive(Serialize, Deserialize)]
-pub struct Facts {
+pub struct Metadata {
     #[serde(flatten)]
     pub recording: Recording,
-    pub modules: Vec<ModuleFacts>,
+    pub modules: Vec<ModuleMetadata>,
 }
 
-/// Found by path and build id, since a tool that rewrites a profile renumbers its mappings.
+/// The metadata of one module. It is matched by path and build id, since a tool that rewrites a
+/// profile renumbers its mappings.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct ModuleFacts {
+pub struct ModuleMetadata {
     pub path: String,
     pub build_id: String,
     pub kind: ModuleKind,
@@ -38,22 +40,25 @@ pub struct ModuleFacts {
     pub listings: Vec<Listing>,
 }
 
-impl ModuleFacts {
+impl ModuleMetadata {
     pub fn of(module: &Module) -> Self {
-        let Module { kind, path, build_id, segments, unnamed, remedy, listings } = module.clone();
+        let Module { kind, path, build_id, segments, unnamed, remedy, listings, .. } =
+            module.clone();
         Self { path, build_id, kind, segments, unnamed, remedy, listings }
     }
 
-    /// About how much memory a copy takes.
+    /// Estimates how much memory a copy of this takes.
     pub fn bytes(&self) -> usize {
-        let listings =
-            self.listings.iter().map(|it| size_of_val(it) + it.full_name.len() + it.code.len());
+        let listings = self
+            .listings
+            .iter()
+            .map(|listing| size_of_val(listing) + listing.full_name.len() + listing.code.len());
         size_of_val(&self.segments[..]) + self.remedy.len() + listings.sum::<usize>()
     }
 
     pub fn module(&self) -> Module {
         let Self { path, build_id, kind, segments, unnamed, remedy, listings } = self.clone();
-        Module { kind, path, build_id, segments, unnamed, remedy, listings }
+        Module { kind, path, build_id, segments, unnamed, remedy, listings, debug_info_error: None }
     }
 }
 
@@ -86,7 +91,7 @@ pub mod label {
 mod tests {
     use std::io::Read;
 
-    use bpfprof_profile::view::Options;
+    use bpfprof_profile::view::ViewOptions;
     use bpfprof_profile::{Id, Pod, SampleType, Values, example};
     use proptest::prelude::*;
 
@@ -106,7 +111,7 @@ mod tests {
     }
 
     #[test]
-    fn a_profile_comes_back_whole() {
+    fn a_profile_survives_a_round_trip() {
         let mut profile = example::mixed();
         profile.stacks[Id::at(1)].exact = Some(Id::at(0));
         profile.stacks[Id::at(1)].kernel_truncated = true;
@@ -131,7 +136,7 @@ mod tests {
     }
 
     #[test]
-    fn a_profile_with_another_tools_part_in_it_comes_back_whole() {
+    fn a_profile_with_another_tools_part_in_it_survives_a_round_trip() {
         let mut profile = read(&write(&example::mixed()).unwrap()).unwrap();
         profile.recording.foreign = true;
         assert_eq!(read(&write(&profile).unwrap()).unwrap(), profile);
@@ -140,7 +145,10 @@ mod tests {
     #[test]
     fn inlined_frames_count_towards_the_limit_of_a_stack() {
         let mut profile = example::profile(&[(&format!("p{}", ";f".repeat(300)), 1)]);
-        profile.locations.iter_mut().for_each(|it| it.lines = it.lines.repeat(300));
+        profile
+            .locations
+            .iter_mut()
+            .for_each(|location| location.lines = location.lines.repeat(300));
         let error = read(&write(&profile).unwrap()).unwrap_err();
         assert!(error.to_string().contains("limit of 65536 frames"), "{error}");
     }
@@ -154,7 +162,7 @@ mod tests {
     #[test]
     fn deep_recursion_on_many_threads_is_within_the_budget() {
         let mut profile = example::profile(&[(&format!("p{}", ";f".repeat(1024)), 1)]);
-        profile.locations.iter_mut().for_each(|it| it.lines = it.lines.repeat(4));
+        profile.locations.iter_mut().for_each(|location| location.lines = location.lines.repeat(4));
         let (row, task) = (profile.rows[0], profile.tasks[Id::at(0)].clone());
         for tid in 0..20_000 {
             let task = profile.tasks.push(bpfprof_profile::Task { tid: 100 + tid, ..task.clone() });
@@ -176,7 +184,7 @@ mod tests {
             }
             if let Ok(profile) = read(&bytes) {
                 prop_assert!(Summary::new(&profile, &[]).complete_stacks.is_none_or(|share| share <= 1.0));
-                let drawing = Drawing::new(std::borrow::Cow::Owned(profile), Options::default(), None);
+                let drawing = Drawing::new(std::borrow::Cow::Owned(profile), ViewOptions::default(), None);
                 prop_assert!(Format::Svg.write(&drawing, &mut std::io::sink()).is_ok());
             }
         }

@@ -1,28 +1,30 @@
-//! A limit on what a profile expands to. Its parts refer to each other, so a small file can stand for
-//! any amount of memory and of drawing.
+//! Limits the memory that a profile may expand to when it is read. Its parts refer to each other,
+//! so a small file can stand for any amount of memory and of drawing.
 
 use anyhow::{Result, ensure};
 
 const FOR_ANY_FILE: u64 = 256 << 20;
-/// For each byte of a file. They are generous, since deep recursion packs very tightly.
-const FOR_A_PACKED_BYTE: u64 = 2048;
-const FOR_A_PLAIN_BYTE: u64 = 256;
-/// Drawing takes several times the memory of the profile itself.
+/// The bytes of memory that are allowed for each byte of a file. These are generous, since deep
+/// recursion compresses very well.
+const BYTES_PER_COMPRESSED_BYTE: u64 = 2048;
+const BYTES_PER_PLAIN_BYTE: u64 = 256;
+/// A profile may take the available memory divided by this, because drawing takes several times the
+/// memory of the profile itself.
 const SHARE_OF_MEMORY: u64 = 4;
 
-/// What a function, a location, a stack or a row takes beside its text and its frames.
+/// The memory that a function, a location, a stack or a row takes, without its text and its frames.
 pub const RECORD_BYTES: usize = 64;
 
-pub struct Budget {
+pub struct MemoryBudget {
     limit: u64,
     is_set_by_memory: bool,
     spent: u64,
 }
 
-impl Budget {
-    /// `memory` is the most that the process can get.
-    pub fn new(file_bytes: usize, is_packed: bool, memory: u64) -> Self {
-        let each = if is_packed { FOR_A_PACKED_BYTE } else { FOR_A_PLAIN_BYTE };
+impl MemoryBudget {
+    /// Returns the budget for a file. `memory` is the most that the process can get.
+    pub fn new(file_bytes: usize, is_compressed: bool, memory: u64) -> Self {
+        let each = if is_compressed { BYTES_PER_COMPRESSED_BYTE } else { BYTES_PER_PLAIN_BYTE };
         let (by_size, by_memory) =
             (FOR_ANY_FILE + each * file_bytes as u64, memory / SHARE_OF_MEMORY);
         Self { limit: by_size.min(by_memory), is_set_by_memory: by_memory < by_size, spent: 0 }
@@ -53,7 +55,8 @@ impl Budget {
     }
 }
 
-/// What one frame of a stack takes, in memory and when it is drawn.
+/// Estimates the memory that one frame of a stack takes, including when it is drawn. `name` is the
+/// length of its name.
 pub fn frame_bytes(name: usize) -> usize {
     16 + name / 16
 }

@@ -1,4 +1,5 @@
-//! Folded stacks as people really have them.
+//! Reads folded stacks, with the line endings, comments and fractional counts that other tools
+//! write.
 
 use anyhow::{Context, Result, ensure};
 use bpfprof_profile::text::printable;
@@ -9,25 +10,25 @@ use bpfprof_profile::{
 use rustc_hash::FxHashMap;
 
 use crate::read::MAX_DEPTH;
-use crate::read::budget::{Budget, RECORD_BYTES, frame_bytes};
+use crate::read::budget::{MemoryBudget, RECORD_BYTES, frame_bytes};
 
 /// Sums of weights must stay exact in a float.
 const MAX_TOTAL: f64 = (1u64 << 53) as f64;
 
 #[derive(Default)]
-struct Reader<'a> {
+struct FoldedReader<'a> {
     functions: Interner<Function>,
     locations: Interner<Location>,
-    /// By the text of a frame and of the inlined frames that follow it.
+    /// The locations so far, by the text of a frame and of the inlined frames that follow it.
     known: FxHashMap<&'a [u8], Id<Location>>,
     stacks: Interner<Stack>,
     weights: Vec<f64>,
 }
 
-/// `bytes` are UTF-8, with no byte-order mark.
-pub fn read(mut bytes: &[u8], budget: &mut Budget) -> Result<Profile> {
+/// Reads `bytes`, which must be UTF-8 with no byte-order mark.
+pub fn read(mut bytes: &[u8], budget: &mut MemoryBudget) -> Result<Profile> {
     let newline = if memchr::memchr(b'\n', bytes).is_some() { b'\n' } else { b'\r' };
-    let (mut reader, mut number) = (Reader::default(), 0);
+    let (mut reader, mut number) = (FoldedReader::default(), 0);
     while !bytes.is_empty() {
         let (line, rest) =
             bytes.split_at(memchr::memchr(newline, bytes).map_or(bytes.len(), |at| at + 1));
@@ -41,16 +42,17 @@ pub fn read(mut bytes: &[u8], budget: &mut Budget) -> Result<Profile> {
     reader.finish()
 }
 
-impl<'a> Reader<'a> {
-    /// Returns what it added to the profile, in bytes.
+impl<'a> FoldedReader<'a> {
+    /// Adds one line to the profile, and returns the bytes of memory that this took.
     fn line(&mut self, line: &'a [u8]) -> Result<usize> {
         let (frames, count) =
             line.split_at(line.iter().rposition(u8::is_ascii_whitespace).map_or(0, |at| at + 1));
         let weight = str::from_utf8(count)
             .ok()
-            .and_then(|it| it.parse::<f64>().ok())
-            .filter(|it| (0.0..MAX_TOTAL).contains(it));
-        // A name may start with a comment's mark too, but then has no space after it, and has a count.
+            .and_then(|text| text.parse::<f64>().ok())
+            .filter(|weight| (0.0..MAX_TOTAL).contains(weight));
+        // A name may start with a comment marker too. Such a line has no space after the marker,
+        // and ends in a count.
         let is_comment = |mark: &[u8]| match line.strip_prefix(mark) {
             Some([next, ..]) => weight.is_none() || next.is_ascii_whitespace() || *next == mark[0],
             rest => rest.is_some(),
@@ -103,8 +105,10 @@ impl<'a> Reader<'a> {
     fn finish(self) -> Result<Profile> {
         let total: f64 = self.weights.iter().sum();
         ensure!(total < MAX_TOTAL, "its counts add up to more than 2^53");
-        // Counts that are mostly fractions would be rounded away.
-        let distortion: f64 = self.weights.iter().map(|it| (it - it.round()).abs()).sum();
+        // Rounding would distort counts that are mostly fractions, so those are kept in
+        // thousandths.
+        let distortion: f64 =
+            self.weights.iter().map(|weight| (weight - weight.round()).abs()).sum();
         let mixed_rates = distortion > total / 10.0;
         let (event, target) = (FOLDED_EVENT.into(), "folded stacks".into());
         let recording =
@@ -134,7 +138,7 @@ impl<'a> Reader<'a> {
 
 #[cfg(test)]
 mod tests {
-    use bpfprof_profile::view::{Options, View};
+    use bpfprof_profile::view::{FoldedStacks, ViewOptions};
     use proptest::prelude::*;
 
     use super::*;
@@ -145,7 +149,10 @@ mod tests {
 
     fn again(text: &[u8]) -> Result<String> {
         let mut bytes = Vec::new();
-        crate::write::folded::write(&View::of(&read(text)?, &Options::default()), &mut bytes)?;
+        crate::write::folded::write(
+            &FoldedStacks::of(&read(text)?, &ViewOptions::default()),
+            &mut bytes,
+        )?;
         Ok(String::from_utf8(bytes)?)
     }
 
@@ -162,7 +169,10 @@ mod tests {
             let wide = Vec::from_iter(messy.encode_utf16().flat_map(to_bytes));
             assert_eq!(again(&wide).unwrap(), clean);
         }
-        assert_eq!([&b""[..], b"\xff\xfe", b"\r\n"].map(|it| again(it).unwrap()), ["", "", ""]);
+        assert_eq!(
+            [&b""[..], b"\xff\xfe", b"\r\n"].map(|input| again(input).unwrap()),
+            ["", "", ""]
+        );
         assert_eq!(again(b" 4\na;\xff 1\n").unwrap(), "[unknown] 4\na;\u{fffd} 1\n");
         assert_eq!(again(b"a 0.25\nb 0.001\n").unwrap(), "a 250\nb 1\n");
     }

@@ -1,4 +1,4 @@
-//! Reads whatever kind of profile some bytes are, gzipped or not.
+//! Detects the format of a profile, gzipped or not, and reads it.
 
 mod budget;
 mod folded;
@@ -11,23 +11,24 @@ use anyhow::{Context, Result, ensure};
 use bpfprof_profile::Profile;
 use flate2::read::MultiGzDecoder;
 
-use budget::Budget;
+use budget::MemoryBudget;
 
 /// The most frames in one stack.
 const MAX_DEPTH: usize = 65_536;
-/// The largest input that is read, before and after unpacking.
+/// The largest input that is read, before and after decompression.
 pub const MAX_BYTES: u64 = 1 << 30;
 
-/// `memory` is the most that the process can get. An error with a second line has its own fix there.
+/// Reads a profile. `memory` is the most that the process can get. If an error has a second line,
+/// that line gives the fix.
 pub fn profile(bytes: &[u8], memory: u64) -> Result<Profile> {
-    let is_packed = bytes.starts_with(&[0x1f, 0x8b]);
-    let mut budget = Budget::new(bytes.len(), is_packed, memory);
+    let is_compressed = bytes.starts_with(&[0x1f, 0x8b]);
+    let mut budget = MemoryBudget::new(bytes.len(), is_compressed, memory);
     let plain: Cow<[u8]> =
-        if is_packed { unpack(bytes, &mut budget)?.into() } else { bytes.into() };
+        if is_compressed { unpack(bytes, &mut budget)?.into() } else { bytes.into() };
     if let Some(profile) = pprof::read(&plain, &mut budget)? {
         return Ok(profile);
     }
-    // A pprof file has a NUL early, and so have most other binary files.
+    // A NUL byte near the start means that the file is not text. Most binary files have one.
     ensure!(
         !encoding_rs::UTF_8.decode(&plain[..plain.len().min(4096)]).0.contains('\0'),
         "it is not a pprof profile or folded stacks, or is damaged"
@@ -35,9 +36,10 @@ pub fn profile(bytes: &[u8], memory: u64) -> Result<Profile> {
     folded::read(encoding_rs::UTF_8.decode(&plain).0.as_bytes(), &mut budget)
 }
 
-fn unpack(bytes: &[u8], budget: &mut Budget) -> Result<Vec<u8>> {
-    // gzip's trailer has the size, so most bombs are refused unopened. A file that was cut short has
-    // any number there, so it is believed only if it means packing as tight as a bomb's.
+fn unpack(bytes: &[u8], budget: &mut MemoryBudget) -> Result<Vec<u8>> {
+    // gzip's trailer has the decompressed size, so most decompression bombs are refused unopened. A
+    // truncated file has an arbitrary number there, so the size is believed only if it implies a
+    // bomb's compression ratio.
     let stated = bytes.last_chunk().map_or(0, |size| u64::from(u32::from_le_bytes(*size)));
     let is_believed = (500..=1100).contains(&(stated / bytes.len() as u64));
     let too_large = "it unpacks to more than the limit of 1 GiB";

@@ -6,9 +6,9 @@ use bpfprof_profile::{
 use rustc_hash::FxHashSet;
 
 /// A fault that touches less of the profile than this is not worth a line of advice.
-const WORTH_ADVICE: f64 = 0.01;
+const MIN_SHARE_FOR_ADVICE: f64 = 0.01;
 
-/// `ends` holds the share of each `StackEnd`.
+/// Returns the warnings about incomplete stacks. `ends` holds the share of each `StackEnd`.
 pub fn on_stacks(ends: [f64; 3], hints: &[RuntimeHint]) -> impl Iterator<Item = Warning> {
     let jit_options = String::from_iter(hints.iter().filter_map(|hint| match hint {
         RuntimeHint::FramePointerOption { runtime, option } => {
@@ -34,11 +34,12 @@ pub fn on_stacks(ends: [f64; 3], hints: &[RuntimeHint]) -> impl Iterator<Item = 
     advice.into_iter().filter_map(move |(end, code, advice)| {
         let share = ends[end as usize];
         let message = format!("{} of stacks {advice}", text::percent(share));
-        (share >= WORTH_ADVICE).then(|| Warning::new(code, message))
+        (share >= MIN_SHARE_FOR_ADVICE).then(|| Warning::new(code, message))
     })
 }
 
-/// `unnamed` holds each module's share of unnamed frames, largest first.
+/// Returns the warnings about unsymbolized frames. `unnamed` holds each module's share of them,
+/// largest first.
 pub fn on_names(
     profile: &Profile,
     unnamed: &[(Option<Id<Module>>, f64)],
@@ -46,14 +47,14 @@ pub fn on_names(
 ) -> Vec<Warning> {
     let mut by_reason = std::collections::BTreeMap::<Unnamed, (f64, Vec<&Module>)>::new();
     for (module, share) in unnamed {
+        let reason = profile.why_unnamed(*module);
         let module = module.map(|id| &profile.modules[id]);
-        let reason = module.map_or(Unnamed::OutsideAnyFile, |module| module.unnamed);
         let (total, files) = by_reason.entry(reason).or_default();
         *total += share;
         let is_new = |module: &&Module| {
-            let is_like = |it: &&Module| match reason {
-                Unnamed::NoCodeMap => it.remedy == module.remedy,
-                _ => it.file_name() == module.file_name(),
+            let is_like = |other: &&Module| match reason {
+                Unnamed::NoCodeMap => other.remedy == module.remedy,
+                _ => other.file_name() == module.file_name(),
             };
             files.len() < 3 && !files.iter().any(is_like)
         };
@@ -128,16 +129,17 @@ pub fn on_names(
             Unnamed::Interrupted => {
                 ("interrupted", format!("a signal came before {files} had been read"))
             }
-            // The recording has its own warning, which knows the fix.
+            // The recorder has already added a warning about this, with the right fix.
             Unnamed::KernelHidden => return None,
         };
         let message = format!("{} of frames have no name: {advice}", text::percent(share));
-        (share >= WORTH_ADVICE).then(|| Warning::new(code, message))
+        (share >= MIN_SHARE_FOR_ADVICE).then(|| Warning::new(code, message))
     };
     by_reason.into_iter().filter_map(advise).collect()
 }
 
-/// For the interpreters that ran and showed none of their own functions.
+/// Returns a warning for each interpreter that ran without any of its interpreted functions being
+/// symbolized.
 pub fn on_interpreters(profile: &Profile, hints: &[RuntimeHint]) -> Vec<Warning> {
     let loops = Vec::from_iter(hints.iter().filter_map(|hint| match *hint {
         RuntimeHint::InterpreterLoop { function, advice } => Some((function, advice)),
@@ -156,7 +158,8 @@ pub fn on_interpreters(profile: &Profile, hints: &[RuntimeHint]) -> Vec<Warning>
         (stack.frames.iter().find_map(|id| evaluators[id.index()]), has_names)
     };
     let stacks = Vec::from_iter(profile.stacks.iter().map(survey));
-    // A process that has any names lacks them only while it starts.
+    // A process that has any interpreted frames lacks them only while it starts, so it needs no
+    // advice.
     let named_rows = profile.rows.iter().filter(|row| stacks[row.stack.index()].1);
     let named = FxHashSet::from_iter(named_rows.map(|row| profile.tasks[row.task].pid));
     let (mut total, mut bare) = (0, vec![0; loops.len()]);
@@ -174,17 +177,18 @@ pub fn on_interpreters(profile: &Profile, hints: &[RuntimeHint]) -> Vec<Warning>
             "{} of stacks show an interpreter and none of its functions: {advice}",
             text::percent(share)
         );
-        (share >= WORTH_ADVICE).then(|| Warning::new("runtime-names", message))
+        (share >= MIN_SHARE_FOR_ADVICE).then(|| Warning::new("runtime-names", message))
     };
     loops.iter().enumerate().filter_map(advise).collect()
 }
 
-/// What to install for a file that lacks symbols.
+/// Says what to install to get the symbols of a stripped file.
 fn remedy(module: &Module) -> String {
     let (name, path) = (module.file_name(), &module.path);
-    let packaged = ["/usr/", "/lib", "/bin/", "/sbin/"].iter().any(|it| path.starts_with(it))
-        && !path.starts_with("/usr/local/");
-    if ["libc.so.", "libm.so.", "ld-linux"].iter().any(|it| name.starts_with(it)) {
+    let packaged =
+        ["/usr/", "/lib", "/bin/", "/sbin/"].iter().any(|folder| path.starts_with(folder))
+            && !path.starts_with("/usr/local/");
+    if ["libc.so.", "libm.so.", "ld-linux"].iter().any(|prefix| name.starts_with(prefix)) {
         "install libc6-dbg or glibc-debuginfo".into()
     } else if packaged {
         format!("install the -dbgsym or -debuginfo package of what owns {path}")

@@ -2,39 +2,19 @@
 
 mod advice;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use bpfprof_profile::text::ratio;
 use bpfprof_profile::view::Mode;
 use bpfprof_profile::{
     Attached, Blocked, Container, Handler, Id, Location, Module, Overhead, Profile, Recording,
-    RuntimeHint, SampleType, StackEnd, Warning,
+    RuntimeHint, SampleType, Stack, StackEnd, Unnamed, Warning,
 };
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-// ALIAS: from here to the end of the constant. `runtimes` supplies these.
-pub const DEFAULT_RUNTIME_HINTS: &[RuntimeHint] = &[
-    RuntimeHint::InterpreterLoop {
-        function: "_PyEval_EvalFrameDefault",
-        advice: "Python 3.12 and later name their functions when started with -X perf or PYTHONPERFSUPPORT=1, and a /tmp that they can write to",
-    },
-    RuntimeHint::InterpreterTrampolines { prefix: "py::" },
-    RuntimeHint::InterpreterLoop {
-        function: "execute_ex",
-        advice: "PHP's functions are named under --unwind auto, in versions 8.0 to 8.5 without thread safety",
-    },
-    RuntimeHint::PrecompiledFiles {
-        extension: ".dll",
-        advice: "is precompiled .NET code; start it with DOTNET_ReadyToRun=0",
-    },
-    RuntimeHint::FramePointerOption { runtime: "JVM", option: "-XX:+PreserveFramePointer" },
-    RuntimeHint::FrameOutsideFiles {
-        sentence: "Go before 1.21 also hides a frame where it calls C",
-    },
-];
-
-/// Serializes as `--summary` promises. Shares are `None` where they could not be measured.
+/// Its JSON form is the output of `--summary`, whose keys must stay. A share is `None` if it could
+/// not be measured.
 #[derive(Debug, Serialize)]
 pub struct Summary {
     pub event: String,
@@ -45,11 +25,11 @@ pub struct Summary {
     pub shares: Shares,
     pub complete_stacks: Option<f64>,
     pub named_frames: Option<f64>,
-    /// For each reason why unwinding failed, the number of samples that it affected.
+    /// For each reason why a frame is missing or unsymbolized, the number of samples that it affected.
     pub unwind_errors: BTreeMap<String, u64>,
     pub overhead: Option<Overhead>,
     pub warnings: Vec<Warning>,
-    /// The busiest first.
+    /// The containers, by falling share.
     pub containers: Vec<ContainerShare>,
     /// With a target, the sampled share of its time on the CPU that went to interrupts.
     pub target_interrupt_share: Option<f64>,
@@ -62,14 +42,14 @@ pub struct Summary {
     pub interrupts: Option<Vec<Handler>>,
 }
 
-/// Summed over threads.
+/// The time that threads spent off the CPU, summed over all threads.
 #[derive(Debug, Serialize)]
 pub struct OffCpu {
     pub sleeping_seconds: f64,
     pub waiting_seconds: f64,
 }
 
-/// A container's own work: the interrupts that landed on it are not.
+/// A container's share of the samples, without the interrupts that landed on its tasks.
 #[derive(Debug, PartialEq, Serialize)]
 pub struct ContainerShare {
     pub name: String,
@@ -86,7 +66,8 @@ pub struct Shares {
 }
 
 impl Shares {
-    /// `weights` are in the order of [`Mode`]. Another tool does not say where the CPU was.
+    /// `weights` are in the order of [`Mode`]. All shares are `None` for another tool's profile,
+    /// which does not record the CPU's mode.
     pub fn of(recording: &Recording, weights: [u64; 4]) -> Self {
         let share = |weight| ratio(weight, weights.iter().sum()).filter(|_| !recording.foreign);
         let [user, kernel, softirq, hardirq] = weights.map(share);
@@ -104,11 +85,6 @@ impl Shares {
 }
 
 impl Summary {
-    pub fn of(profile: &Profile) -> Self {
-        // ALIAS
-        Self::new(profile, DEFAULT_RUNTIME_HINTS) // ALIAS
-    } // ALIAS
-
     /// Summarizes `profile`. `hints` make the advice in the warnings specific to each runtime.
     pub fn new(profile: &Profile, hints: &[RuntimeHint]) -> Self {
         let recording = &profile.recording;
@@ -116,20 +92,20 @@ impl Summary {
         let mut locations = vec![0u64; profile.locations.len()];
         for (stack, weight) in profile.stack_weights() {
             modes[Mode::of(stack) as usize] += weight;
-            // An interrupt's own stack is whole, whatever became of the code that it interrupted.
+            // An interrupt's own stack is complete, even if the stack of the code that it
+            // interrupted is not.
             let end = match (stack.interrupt, stack.kernel_truncated) {
                 (Some(_), _) => StackEnd::Root,
                 (None, true) => StackEnd::Truncated,
                 (None, false) => stack.end,
             };
             ends[end as usize] += weight;
-            for frame in &stack.frames[..stack.interrupt.map_or(stack.frames.len(), |it| it.frames)]
-            {
+            for frame in shown_frames(stack) {
                 locations[frame.index()] = locations[frame.index()].saturating_add(weight);
             }
         }
         let total = modes.iter().sum();
-        // Another tool does not say how a walk ended.
+        // Another tool's profile does not say how its walks ended.
         let measured = |weight| ratio(weight, total).filter(|_| !recording.foreign);
         let unnamed = unnamed_shares(profile, &locations);
 
@@ -150,7 +126,7 @@ impl Summary {
             complete_stacks: measured(ends[StackEnd::Root as usize]),
             named_frames: (total > 0 && !recording.foreign)
                 .then(|| (1.0 - unnamed.iter().map(|(_, share)| share).sum::<f64>()).max(0.0)),
-            unwind_errors: recording.unwind_errors.clone(),
+            unwind_errors: unwind_errors(profile),
             overhead: recording.overhead,
             warnings,
             containers: container_shares(profile, total),
@@ -177,6 +153,42 @@ impl Summary {
     }
 }
 
+/// Returns the recording's counts of failed walks, and beside them, for each reason why a frame is
+/// unsymbolized, the number of samples with such a frame. The second kind is counted from the rows,
+/// so that it follows filters and offline symbolization.
+fn unwind_errors(profile: &Profile) -> BTreeMap<String, u64> {
+    let mut errors = profile.recording.unwind_errors.clone();
+    // Another tool does not say why a frame is unsymbolized.
+    if profile.recording.foreign {
+        return errors;
+    }
+    let mut samples_by_stack = vec![0; profile.stacks.len()];
+    profile.rows.iter().for_each(|row| samples_by_stack[row.stack.index()] += row.samples);
+    let mut by_reason = BTreeMap::<Unnamed, u64>::new();
+    for (stack, samples) in
+        profile.stacks.iter().zip(samples_by_stack).filter(|(_, samples)| *samples > 0)
+    {
+        let locations = shown_frames(stack).iter().map(|id| &profile.locations[*id]);
+        let unsymbolized = locations.filter(|location| location.lines.is_empty());
+        for reason in
+            BTreeSet::from_iter(unsymbolized.map(|location| profile.why_unnamed(location.module)))
+        {
+            *by_reason.entry(reason).or_default() += samples;
+        }
+    }
+    errors.extend(
+        by_reason
+            .into_iter()
+            .map(|(reason, samples)| (format!("unsymbolized_{}", reason.code()), samples)),
+    );
+    errors
+}
+
+/// Returns the frames that the default view shows, which for an interrupt are only the handler's.
+fn shown_frames(stack: &Stack) -> &[Id<Location>] {
+    &stack.frames[..stack.interrupt.map_or(stack.frames.len(), |interrupt| interrupt.frames)]
+}
+
 fn container_shares(profile: &Profile, total: u64) -> Vec<ContainerShare> {
     let mut weights = BTreeMap::<_, u64>::new();
     for row in profile.rows.iter().filter(|row| profile.stacks[row.stack].interrupt.is_none()) {
@@ -196,7 +208,7 @@ fn container_shares(profile: &Profile, total: u64) -> Vec<ContainerShare> {
     weights.into_iter().filter_map(share).collect()
 }
 
-/// For each module, the share of all frames that are in it and have no name; largest first.
+/// Returns, for each module, its unsymbolized frames as a share of all frames, largest first.
 fn unnamed_shares(profile: &Profile, weights: &[u64]) -> Vec<(Option<Id<Module>>, f64)> {
     let frames =
         |(location, weight): (&Location, &u64)| location.lines.len().max(1) as f64 * *weight as f64;
@@ -225,7 +237,8 @@ mod tests {
         assert_eq!(summary.shares, Shares { user, kernel, softirq, hardirq: None });
         assert_eq!((summary.samples, summary.complete_stacks), (100, Some(0.94)));
         assert!((summary.named_frames.unwrap() - 189.0 / 195.0).abs() < 1e-9);
-        let codes: Vec<&str> = summary.warnings.iter().map(|it| it.code.as_str()).collect();
+        let codes: Vec<&str> =
+            summary.warnings.iter().map(|warning| warning.code.as_str()).collect();
         assert_eq!(codes, ["broken-stacks", "no-symbols"]);
         assert!(summary.warnings[1].message.contains("libfoo.so"));
     }
@@ -244,6 +257,16 @@ mod tests {
         assert!(hinted[0].contains("(-fno-omit-frame-pointer; Toy: --fp)"), "{hinted:?}");
         assert!(hinted[1].starts_with("100.0% of") && hinted[1].ends_with(": pass --names"));
         assert_eq!(messages(&[]).len(), 1);
+    }
+
+    #[test]
+    fn a_sample_counts_once_for_each_reason_why_it_has_unsymbolized_frames() {
+        let mut profile = example::profile(&[("p;?;main;?", 3), ("p;?", 4), ("p;main", 5)]);
+        profile.recording.unwind_errors.insert("too_deep".into(), 2);
+        assert_eq!(
+            Summary::new(&profile, &[]).unwind_errors,
+            [("too_deep".into(), 2), ("unsymbolized_no_symbols".into(), 7)].into()
+        );
     }
 
     #[test]

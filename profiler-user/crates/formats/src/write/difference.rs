@@ -10,32 +10,32 @@ use rustc_hash::FxHashMap;
 
 use super::Drawing;
 
-/// Each side of the picture weighs this much.
+/// The weights of each side are scaled to add up to this.
 const SIDE_WEIGHT: f64 = 1e9;
 
 pub struct Difference<'a> {
-    /// Both sides together, so that code which vanished has a width too.
+    /// The stacks of both sides together, so that code which vanished has a width too.
     pub drawing: Drawing<'a>,
     pub comparison: &'a Comparison,
-    /// Which profiles were compared.
+    /// A line that says which profiles were compared.
     pub about: String,
     pub notes: Vec<String>,
     changes: FxHashMap<&'a str, &'a Change>,
 }
 
-/// The two sides as one profile, in which they weigh the same.
+/// Merges the two sides into one profile, in which they weigh the same.
 pub fn both_sides(sides: [Vec<Profile>; 2]) -> Result<Profile> {
-    let mut halves = Vec::new();
+    let mut scaled_sides = Vec::new();
     for runs in sides {
-        let mut half = merge::merge(runs)?;
-        let total: f64 = half.rows.iter().map(|row| row.events() as f64).sum();
-        for row in &mut half.rows {
+        let mut scaled = merge::merge(runs)?;
+        let total: f64 = scaled.rows.iter().map(|row| row.events() as f64).sum();
+        for row in &mut scaled.rows {
             row.values[SampleType::Cpu] = (row.events() as f64 / total * SIDE_WEIGHT).ceil() as u64;
         }
-        half.recording.mixed_rates = true;
-        halves.push(half);
+        scaled.recording.mixed_rates = true;
+        scaled_sides.push(scaled);
     }
-    merge::merge(halves)
+    merge::merge(scaled_sides)
 }
 
 impl<'a> Difference<'a> {
@@ -50,7 +50,7 @@ impl<'a> Difference<'a> {
         Self { drawing, comparison, about, notes, changes }
     }
 
-    /// The change in the frame's function, if it is beyond noise.
+    /// Returns the change in the frame's function, if that change is significant.
     pub fn significant(&self, frame: &Frame) -> Option<&Change> {
         self.changes
             .get(&*frame.function())

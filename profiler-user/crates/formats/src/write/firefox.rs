@@ -1,9 +1,11 @@
 //! The Firefox Profiler's processed format, with one track for each thread.
 
+use std::io::Write;
+
 use anyhow::Result;
 use bpfprof_profile::Value;
 use bpfprof_profile::text::printable;
-use bpfprof_profile::view::{Kind, View};
+use bpfprof_profile::view::{FoldedStacks, FrameKind};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use fxprof_processed_profile::{
@@ -11,9 +13,18 @@ use fxprof_processed_profile::{
 };
 use rustc_hash::FxHashMap;
 
-use super::Drawing;
+use super::{Drawing, FormatWriter};
 
-pub fn write(drawing: &Drawing) -> Result<Vec<u8>> {
+pub const WRITER: FormatWriter =
+    FormatWriter { is_binary: true, ..FormatWriter::new("firefox", ".firefox.json.gz", write) };
+
+fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
+    let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
+    gzip.write_all(&serde_json::to_vec(&convert(drawing))?)?;
+    Ok(out.write_all(&gzip.finish()?)?)
+}
+
+fn convert(drawing: &Drawing) -> fx::Profile {
     let (profile, recording) = (&*drawing.profile, &drawing.profile.recording);
     let sum =
         |of: fn(&bpfprof_profile::Row) -> u64| profile.rows.iter().map(of).sum::<u64>().max(1);
@@ -36,7 +47,7 @@ pub fn write(drawing: &Drawing) -> Result<Vec<u8>> {
     ]
     .map(|(name, colour)| out.add_category(name, colour));
 
-    let (frames, shown) = View::by_row(profile, &drawing.options);
+    let (frames, shown) = FoldedStacks::by_row(profile, &drawing.options);
     let names = Vec::from_iter(frames.iter().map(|frame| out.intern_string(&frame.folded())));
     let mut rows = Vec::from_iter(profile.rows.iter().zip(shown));
     rows.sort_by_key(|(row, _)| row.slice);
@@ -56,15 +67,16 @@ pub fn write(drawing: &Drawing) -> Result<Vec<u8>> {
             let infos = shown.iter().map(|id| FrameInfo {
                 frame: fx::Frame::Label(names[id.index()]),
                 category_pair: match frames[*id].kind {
-                    Kind::Kernel => kernel,
-                    Kind::Interrupt => interrupt,
+                    FrameKind::Kernel => kernel,
+                    FrameKind::Interrupt => interrupt,
                     _ => user,
                 }
                 .into(),
                 flags: FrameFlags::empty(),
             });
             let stack = out.intern_stack_frames(thread, infos);
-            // Only the slice is known, so its rows are spread over it.
+            // Only the time slice of a row is known, so the rows of a slice are spread evenly over
+            // it.
             let time = row
                 .slice
                 .start
@@ -73,7 +85,7 @@ pub fn write(drawing: &Drawing) -> Result<Vec<u8>> {
                 let value = drawing.options.value;
                 let weight = profile.weight_as(value, row) as f64;
                 match value.units() {
-                    // The viewer takes a weight for a number of sampling intervals.
+                    // The Firefox Profiler reads a weight as a number of sampling intervals.
                     units if units.pprof_unit == "nanoseconds" => {
                         (weight * units.display_divisor as f64 / interval.nanos().max(1) as f64)
                             .round()
@@ -99,7 +111,5 @@ pub fn write(drawing: &Drawing) -> Result<Vec<u8>> {
             );
         }
     }
-    let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());
-    std::io::Write::write_all(&mut gzip, &serde_json::to_vec(&out)?)?;
-    Ok(gzip.finish()?)
+    out
 }

@@ -1,4 +1,6 @@
 //! The output formats, a file each.
+//!
+//! To add a format, write a file that exports a [`FormatWriter`], and list it in [`Format`] here.
 
 mod difference;
 mod firefox;
@@ -16,11 +18,11 @@ use std::cell::OnceCell;
 use std::io::Write;
 use std::path::Path;
 
-use bpfprof_profile::view::{self, View};
+use anyhow::{Context, Result};
+use bpfprof_profile::view::{self, FoldedStacks};
 use bpfprof_profile::{Profile, RuntimeHint};
 
 pub use difference::{Difference, both_sides};
-use table::Table;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -34,33 +36,113 @@ pub enum Format {
     Markdown,
 }
 
-const ENDINGS: [(&str, Format); 8] = [
-    (".html", Format::Html),
-    (".speedscope.json", Format::Speedscope),
-    (".firefox.json.gz", Format::Firefox),
-    (".md", Format::Markdown),
-    (".svg", Format::Svg),
-    (".folded", Format::Folded),
-    (".pb.gz", Format::Pprof),
-    (".txt", Format::Text),
-];
+impl Format {
+    pub const ALL: [Self; 8] = [
+        Self::Svg,
+        Self::Html,
+        Self::Folded,
+        Self::Pprof,
+        Self::Speedscope,
+        Self::Firefox,
+        Self::Text,
+        Self::Markdown,
+    ];
+
+    pub fn writer(self) -> &'static FormatWriter {
+        match self {
+            Self::Svg => &svg::WRITER,
+            Self::Html => &html::WRITER,
+            Self::Folded => &folded::WRITER,
+            Self::Pprof => &pprof::WRITER,
+            Self::Speedscope => &speedscope::WRITER,
+            Self::Firefox => &firefox::WRITER,
+            Self::Text => &table::TEXT_WRITER,
+            Self::Markdown => &table::MARKDOWN_WRITER,
+        }
+    }
+
+    /// Returns the format that the ending of a file's name selects.
+    pub fn of_file(path: &Path) -> Option<Self> {
+        let name = path.file_name()?.to_string_lossy().to_lowercase();
+        Self::ALL.into_iter().find(|format| name.ends_with(format.writer().ending))
+    }
+
+    /// Lists the endings of all formats, for a message.
+    pub fn endings() -> String {
+        Self::ALL.map(|format| format.writer().ending).join(", ")
+    }
+
+    /// Whether only its owner may read a file of this format. Binary profiles are for tools and are
+    /// private. Pictures, pages and text are made to be passed on.
+    pub fn is_private(self) -> bool {
+        self.writer().is_binary
+    }
+
+    pub fn write(self, drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
+        (self.writer().write)(drawing, out)
+    }
+
+    pub fn write_diff(self, diff: &Difference, out: &mut dyn Write) -> Result<()> {
+        self.writer().write_diff.context("a comparison has no such format")?(diff, out)
+    }
+}
+
+type WriteProfile = fn(&Drawing, &mut dyn Write) -> Result<()>;
+type WriteDiff = fn(&Difference, &mut dyn Write) -> Result<()>;
+
+/// Everything that the commands know about one output format.
+pub struct FormatWriter {
+    /// The word that `--format` takes.
+    pub name: &'static str,
+    /// The end of a file name that selects the format, in lower case.
+    pub ending: &'static str,
+    pub write: WriteProfile,
+    /// Writes the result of `diff`. It is `None` if the format cannot show a comparison.
+    pub write_diff: Option<WriteDiff>,
+    /// Whether the output is not text, and so must not go to a terminal.
+    pub is_binary: bool,
+    /// Whether the output is a flame graph that a browser can open.
+    pub is_picture: bool,
+    /// Whether the output holds source lines and inlined frames whatever the view options say, so
+    /// that a recording has to collect them.
+    pub keeps_debug_info: bool,
+}
+
+impl FormatWriter {
+    /// Describes a text format that shows one profile.
+    const fn new(name: &'static str, ending: &'static str, write: WriteProfile) -> Self {
+        Self {
+            name,
+            ending,
+            write,
+            write_diff: None,
+            is_binary: false,
+            is_picture: false,
+            keeps_debug_info: false,
+        }
+    }
+}
 
 /// A profile and how to show it.
 pub struct Drawing<'a> {
     pub profile: Cow<'a, Profile>,
-    /// What to store instead of `profile`: a recording is always stored whole.
+    /// The profile to store in place of `profile`, because a recording is always stored unfiltered.
     pub stored: Option<&'a Profile>,
-    pub options: view::Options,
+    pub options: view::ViewOptions,
     pub title: Option<&'a str>,
-    /// Draw downwards.
+    /// Whether to draw an icicle graph, with the root at the top.
     pub inverted: bool,
     /// Makes the advice in the page's notes specific to each runtime.
     pub runtime_hints: &'a [RuntimeHint],
-    view: OnceCell<View>,
+    view: OnceCell<FoldedStacks>,
 }
 
 impl<'a> Drawing<'a> {
-    pub fn new(profile: Cow<'a, Profile>, options: view::Options, title: Option<&'a str>) -> Self {
+    pub fn new(
+        profile: Cow<'a, Profile>,
+        options: view::ViewOptions,
+        title: Option<&'a str>,
+    ) -> Self {
         Self {
             profile,
             stored: None,
@@ -81,54 +163,7 @@ impl<'a> Drawing<'a> {
         self.profile.recording.unit_of(self.options.value)
     }
 
-    pub fn view(&self) -> &View {
-        self.view.get_or_init(|| View::of(&self.profile, &self.options))
-    }
-}
-
-impl Format {
-    pub fn of_file(path: &Path) -> Option<Self> {
-        let name = path.file_name()?.to_string_lossy().to_lowercase();
-        ENDINGS.iter().find(|(ending, _)| name.ends_with(ending)).map(|(_, format)| *format)
-    }
-
-    pub fn shows_comparisons(self) -> bool {
-        matches!(self, Self::Svg | Self::Html | Self::Text | Self::Markdown)
-    }
-
-    pub fn endings() -> String {
-        ENDINGS.map(|(ending, _)| ending).join(", ")
-    }
-
-    /// Whether it is a profile for tools, which only its owner may read. Pictures and pages are made
-    /// to be passed on.
-    pub fn is_private(self) -> bool {
-        matches!(self, Self::Pprof | Self::Firefox)
-    }
-
-    pub fn write(self, drawing: &Drawing, out: &mut dyn Write) -> anyhow::Result<()> {
-        let bytes = match self {
-            Self::Svg => return svg::write(drawing, out),
-            Self::Folded => return Ok(folded::write(drawing.view(), out)?),
-            Self::Pprof => pprof::write(drawing.stored.unwrap_or(&drawing.profile))?,
-            Self::Html => html::write(drawing, None)?.into_bytes(),
-            Self::Speedscope => speedscope::write(drawing)?,
-            Self::Firefox => firefox::write(drawing)?,
-            Self::Text => Table::of_costs(drawing).text().into_bytes(),
-            Self::Markdown => Table::of_costs(drawing).markdown().into_bytes(),
-        };
-        Ok(out.write_all(&bytes)?)
-    }
-
-    pub fn write_difference(self, it: &Difference, out: &mut dyn Write) -> anyhow::Result<()> {
-        let table = || Table::of_changes(it.comparison, it.notes.clone());
-        let text = match self {
-            Self::Text => table().text(),
-            Self::Markdown => table().markdown(),
-            Self::Svg => return svg::write_difference(it, out),
-            Self::Html => html::write(&it.drawing, Some(it))?,
-            _ => anyhow::bail!("a comparison has no such format"),
-        };
-        Ok(out.write_all(text.as_bytes())?)
+    pub fn view(&self) -> &FoldedStacks {
+        self.view.get_or_init(|| FoldedStacks::of(&self.profile, &self.options))
     }
 }

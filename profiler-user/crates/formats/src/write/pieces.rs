@@ -1,11 +1,12 @@
-//! Writes large text that is made of the same few pieces, without holding all of it.
+//! Writes a large text that repeats the same few pieces, without holding all of it in memory.
 
 use std::io::{self, Write};
 
 const BLOCK_BYTES: usize = 32;
 const BUFFER_BYTES: usize = 256 << 10;
 
-/// Text in blocks of one size, which are copied without a call. musl's `memcpy` is slow to start.
+/// A piece of text, padded to blocks of one size. Such blocks are copied inline, whereas musl's
+/// `memcpy` is slow for short texts.
 #[derive(Default)]
 pub struct Piece {
     blocks: Vec<[u8; BLOCK_BYTES]>,
@@ -13,12 +14,6 @@ pub struct Piece {
 }
 
 impl Piece {
-    pub fn of(parts: &[&str]) -> Self {
-        let mut piece = Self::default();
-        piece.set(parts);
-        piece
-    }
-
     pub fn set(&mut self, parts: &[&str]) {
         self.length = parts.iter().map(|part| part.len()).sum();
         self.blocks.resize(self.length.div_ceil(BLOCK_BYTES), [0; BLOCK_BYTES]);

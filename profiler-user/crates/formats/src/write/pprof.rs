@@ -12,28 +12,39 @@ use prost::Message;
 use prost::encoding::{bytes, int64, message, uint64};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::{Drawing, FormatWriter};
 use crate::pprof::{
-    BLOCKED, FACTS_COMMENT, Facts, GAP_NAME, ModuleFacts, VERSION, VERSION_COMMENT, label, proto,
+    BLOCKED, GAP_NAME, METADATA_COMMENT, Metadata, ModuleMetadata, VERSION, VERSION_COMMENT, label,
+    proto,
 };
 
 /// Samples are encoded this many bytes at a time, so that they are never all in memory.
 const BATCH_BYTES: usize = 64 << 10;
-/// Of a profile, and then of a sample.
+/// The protobuf field numbers of a profile's samples, and of a sample's fields.
 const SAMPLES_FIELD: u32 = 2;
 const LOCATIONS_FIELD: u32 = 1;
 const VALUES_FIELD: u32 = 2;
 const LABELS_FIELD: u32 = 3;
 const MARKED_ENDS: [StackEnd; 2] = [StackEnd::Truncated, StackEnd::Broken];
 
-pub fn write(profile: &Profile) -> Result<Vec<u8>> {
+pub const WRITER: FormatWriter = FormatWriter {
+    is_binary: true,
+    keeps_debug_info: true,
+    ..FormatWriter::new("pprof", ".pb.gz", write)
+};
+
+fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
+    Ok(out.write_all(&encode(drawing.stored.unwrap_or(&drawing.profile))?)?)
+}
+
+/// Returns `profile` as a gzipped pprof message.
+pub fn encode(profile: &Profile) -> Result<Vec<u8>> {
     let recording = &profile.recording;
-    let sample_types =
-        SampleType::ALL.into_iter().filter(|known| recording.has_sample_type(*known)); // ALIAS
-    let recording = &Recording { sample_types: sample_types.collect(), ..recording.clone() }; // ALIAS
     let mut strings = Strings::new();
     let mut gzip = GzEncoder::new(Vec::new(), Compression::new(2));
 
-    // A message is its fields one after another, so labels that many samples share are encoded once.
+    // A protobuf message is the concatenation of its fields, so labels that many samples share are
+    // encoded only once.
     let tasks =
         Vec::from_iter(profile.tasks.iter().map(|task| encoded(&strings.task_labels(task))));
     let (mut of_stacks, mut of_slices) = (FxHashMap::default(), FxHashMap::default());
@@ -43,7 +54,8 @@ pub fn write(profile: &Profile) -> Result<Vec<u8>> {
         let stack = &profile.stacks[row.stack];
         locations.clear();
         locations.extend(stack.frames.iter().copied().map(number));
-        // Other viewers know nothing of our labels, so a gap is also a frame.
+        // Other pprof viewers ignore our labels, so missing frames are also marked by a frame of
+        // their own.
         let marker = MARKED_ENDS.iter().position(|end| *end == stack.end);
         locations.extend(marker.map(|index| (profile.locations.len() + 1 + index) as u64));
         values.clear();
@@ -78,7 +90,7 @@ fn encoded(labels: &[proto::Label]) -> Vec<u8> {
     bytes
 }
 
-/// pprof counts from one.
+/// Converts an index to a pprof id, which counts from one.
 fn number<T>(id: Id<T>) -> u64 {
     id.index() as u64 + 1
 }
@@ -93,7 +105,7 @@ fn all_but_samples(
         id: number(id),
         file_name: strings.index(&module.path),
         build_id: strings.index(&module.build_id),
-        // Or a viewer would take names from whatever file has that path now.
+        // Without this flag, pprof would symbolize from whatever file has that path now.
         has_functions: true,
         ..Default::default()
     }));
@@ -146,10 +158,11 @@ fn all_but_samples(
     out.period = recording.period() as i64;
     out.time_nanos = recording.start_unix_nanoseconds;
     out.duration_nanos = recording.duration_nanoseconds as i64;
-    let modules = profile.modules.iter().map(ModuleFacts::of).collect();
-    let facts = serde_json::to_string(&Facts { recording: recording.clone(), modules })?;
+    let modules = profile.modules.iter().map(ModuleMetadata::of).collect();
+    let metadata = serde_json::to_string(&Metadata { recording: recording.clone(), modules })?;
     // pprof prints each comment above its reports, unless it starts with `#`.
-    let comments = [format!("{VERSION_COMMENT}{VERSION}"), format!("#{FACTS_COMMENT}{facts}")];
+    let comments =
+        [format!("{VERSION_COMMENT}{VERSION}"), format!("#{METADATA_COMMENT}{metadata}")];
     out.comments = comments.iter().map(|comment| strings.index(comment)).collect();
     out.strings = strings.into_table();
     Ok(out)
@@ -174,7 +187,8 @@ impl Strings {
         proto::ValueType { name: self.index(name), unit: self.index(unit) }
     }
 
-    /// pprof cannot tell an empty text from no label.
+    /// Returns a label for each text that is not empty, since pprof cannot tell an empty text from
+    /// a missing label.
     fn texts(&mut self, labels: &[(&str, &str)]) -> Vec<proto::Label> {
         let label = |(key, text): &(&str, &str)| proto::Label {
             key: self.index(key),
@@ -184,7 +198,7 @@ impl Strings {
         labels.iter().filter(|(_, text)| !text.is_empty()).map(label).collect()
     }
 
-    /// The unit also keeps a viewer from dropping a zero.
+    /// Returns a numeric label. Giving it a unit also keeps pprof from dropping a zero.
     fn number(&mut self, key: &str, number: u64, unit: &str) -> proto::Label {
         proto::Label { key: self.index(key), text: 0, number, unit: self.index(unit) }
     }
@@ -228,7 +242,11 @@ impl Strings {
         ]);
         for (key, count, unit) in [
             (label::KERNEL_FRAMES, stack.kernel_frames as u64, "frames"),
-            (label::INTERRUPT_FRAMES, stack.interrupt.map_or(0, |it| it.frames as u64), "frames"),
+            (
+                label::INTERRUPT_FRAMES,
+                stack.interrupt.map_or(0, |interrupt| interrupt.frames as u64),
+                "frames",
+            ),
         ] {
             labels.extend((count > 0).then(|| self.number(key, count, unit)));
         }

@@ -1,5 +1,6 @@
-//! The body of a request to Pyroscope's `push.v1.PusherService`: one small pprof profile for each
-//! service. Its frames are those that a graph shows, since the server has none of our labels' meanings.
+//! Writes the body of a request to Pyroscope's `push.v1.PusherService`: one small pprof profile for
+//! each service. The frames are those that a flame graph shows, since the server does not interpret
+//! our sample labels.
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
@@ -7,7 +8,7 @@ use std::io::Write;
 
 use anyhow::Result;
 use bpfprof_profile::text::printable;
-use bpfprof_profile::view::{self, Frame, Group, Shown, View};
+use bpfprof_profile::view::{self, FoldedStacks, Frame, FrameList, Group};
 use bpfprof_profile::{List, Profile, Recording, Row};
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -18,25 +19,25 @@ use rustc_hash::FxBuildHasher;
 use super::pprof::Strings;
 use crate::pprof::proto;
 
-/// The server refuses a whole request for one longer value.
+/// The server refuses a whole request if one label's value is longer than this.
 pub const MAX_LABEL_BYTES: usize = 2048;
 
 #[derive(Message)]
-struct Request {
+struct PushRequest {
     #[prost(message, repeated, tag = "1")]
-    series: Vec<Series>,
+    series: Vec<RawProfileSeries>,
 }
 
 #[derive(Message)]
-struct Series {
+struct RawProfileSeries {
     #[prost(message, repeated, tag = "1")]
-    labels: Vec<Label>,
+    labels: Vec<LabelPair>,
     #[prost(message, repeated, tag = "2")]
-    profiles: Vec<Raw>,
+    profiles: Vec<RawSample>,
 }
 
 #[derive(Message)]
-struct Label {
+struct LabelPair {
     #[prost(string, tag = "1")]
     name: String,
     #[prost(string, tag = "2")]
@@ -44,30 +45,32 @@ struct Label {
 }
 
 #[derive(Message)]
-struct Raw {
+struct RawSample {
     #[prost(bytes = "vec", tag = "1")]
     pprof: Vec<u8>,
     #[prost(string, tag = "2")]
     id: String,
 }
 
-type Labels = BTreeMap<String, String>;
+type SeriesLabels = BTreeMap<String, String>;
 
-/// Gzipped, or `None` with no samples. The `own` labels take the place of ours.
-pub fn request(profile: &Profile, own: &[(String, String)]) -> Result<Option<Vec<u8>>> {
-    let options = view::Options { group_by: vec![Group::Process], ..view::Options::default() };
-    let (frames, shown) = View::by_row(profile, &options);
+/// Returns the gzipped request, or `None` if there are no samples. A label in `user_labels`
+/// replaces the automatic one of the same name.
+pub fn request(profile: &Profile, user_labels: &[(String, String)]) -> Result<Option<Vec<u8>>> {
+    let options =
+        view::ViewOptions { group_by: vec![Group::Process], ..view::ViewOptions::default() };
+    let (frames, shown) = FoldedStacks::by_row(profile, &options);
     let mut by_task = IndexMap::<_, Vec<_>, FxBuildHasher>::default();
     for (row, shown) in profile.rows.iter().zip(shown) {
         let task = Some(row.task).filter(|_| profile.stacks[row.stack].interrupt.is_none());
         by_task.entry(task).or_default().extend(shown.map(|shown| (row, shown)));
     }
-    let mut services = BTreeMap::<Labels, IndexMap<Shown, u64, FxBuildHasher>>::new();
+    let mut services = BTreeMap::<SeriesLabels, IndexMap<FrameList, u64, FxBuildHasher>>::new();
     for rows in by_task.into_values().filter(|rows| !rows.is_empty()) {
-        let stacks = services.entry(labels(profile, rows[0].0, own)).or_default();
+        let stacks = services.entry(labels(profile, rows[0].0, user_labels)).or_default();
         rows.into_iter().for_each(|(row, shown)| *stacks.entry(shown).or_default() += row.events());
     }
-    let series = |(labels, stacks): (Labels, _)| {
+    let series = |(labels, stacks): (SeriesLabels, _)| {
         let pprof = pprof(&profile.recording, &frames, stacks).encode_to_vec();
         let [high, low] = [
             FxBuildHasher.hash_one((&labels, &pprof)),
@@ -75,12 +78,12 @@ pub fn request(profile: &Profile, own: &[(String, String)]) -> Result<Option<Vec
         ];
         let id = format!("{high:016x}{low:016x}");
         let id = [&id[..8], &id[8..12], &id[12..16], &id[16..20], &id[20..]].join("-");
-        Series {
-            labels: labels.into_iter().map(|(name, value)| Label { name, value }).collect(),
-            profiles: vec![Raw { pprof, id }],
+        RawProfileSeries {
+            labels: labels.into_iter().map(|(name, value)| LabelPair { name, value }).collect(),
+            profiles: vec![RawSample { pprof, id }],
         }
     };
-    let request = Request { series: services.into_iter().map(series).collect() };
+    let request = PushRequest { series: services.into_iter().map(series).collect() };
     if request.series.is_empty() {
         return Ok(None);
     }
@@ -89,17 +92,17 @@ pub fn request(profile: &Profile, own: &[(String, String)]) -> Result<Option<Vec
     Ok(Some(gzip.finish()?))
 }
 
-fn labels(profile: &Profile, row: &Row, own: &[(String, String)]) -> Labels {
+fn labels(profile: &Profile, row: &Row, user_labels: &[(String, String)]) -> SeriesLabels {
     let (task, is_interrupt) =
         (&profile.tasks[row.task], profile.stacks[row.stack].interrupt.is_some());
     let container = task.container.as_ref().filter(|_| !is_interrupt);
-    let name = container.map_or("", |it| it.name_or_id());
-    let pod = container.and_then(|it| it.pod.clone()).unwrap_or_default();
+    let name = container.map_or("", |container| container.name_or_id());
+    let pod = container.and_then(|container| container.pod.clone()).unwrap_or_default();
     let service = match () {
         () if is_interrupt => "interrupts".into(),
         () if !pod.name.is_empty() => format!("{}/{name}", pod.namespace),
         () if container.is_some() => name.into(),
-        // Each of its threads has a name of its own.
+        // Kernel threads have many different names, so they are all given one service.
         () if task.executable.is_empty()
             && profile.stacks[row.stack].frames.len()
                 == profile.stacks[row.stack].kernel_frames =>
@@ -116,8 +119,8 @@ fn labels(profile: &Profile, row: &Row, own: &[(String, String)]) -> Labels {
         ("pod", &pod.name),
         ("namespace", &pod.namespace),
     ];
-    let all = ours.into_iter().chain(own.iter().map(|(name, value)| (&**name, &**value)));
-    let mut labels = Labels::from_iter(all.map(|(name, value)| {
+    let all = ours.into_iter().chain(user_labels.iter().map(|(name, value)| (&**name, &**value)));
+    let mut labels = SeriesLabels::from_iter(all.map(|(name, value)| {
         (name.into(), printable(&value[..value.floor_char_boundary(MAX_LABEL_BYTES)]))
     }));
     labels.retain(|_, value| !value.is_empty());
@@ -127,14 +130,14 @@ fn labels(profile: &Profile, row: &Row, own: &[(String, String)]) -> Labels {
 fn pprof(
     recording: &Recording,
     frames: &List<Frame>,
-    stacks: IndexMap<Shown, u64, FxBuildHasher>,
+    stacks: IndexMap<FrameList, u64, FxBuildHasher>,
 ) -> proto::Profile {
     let (mut strings, mut names) = (Strings::new(), IndexSet::<u64, FxBuildHasher>::default());
     let kind = match recording.is_clock() {
         true => strings.value_type("cpu", "nanoseconds"),
         false => strings.value_type(&recording.event_name().replace('-', "_"), "count"),
     };
-    let sample = |(shown, events): (Shown, u64)| {
+    let sample = |(shown, events): (FrameList, u64)| {
         let number =
             |id: &_| names.insert_full(strings.index(&frames[*id].function())).0 as u64 + 1;
         proto::Sample {
@@ -173,14 +176,15 @@ fn each_service_is_one_series_and_interrupts_are_nobodys() {
         .unwrap();
     let mut plain = Vec::new();
     std::io::Read::read_to_end(&mut flate2::read::GzDecoder::new(&*body), &mut plain).unwrap();
-    let said = |series: Series| {
+    let said = |series: RawProfileSeries| {
         let samples = proto::Profile::decode(&*series.profiles[0].pprof).unwrap().samples;
-        let labels = Vec::from_iter(series.labels.into_iter().skip(1).map(|it| it.value)).join(" ");
-        (labels, samples.iter().map(|it| it.values[0] / 10_000_000).sum::<i64>())
+        let labels =
+            Vec::from_iter(series.labels.into_iter().skip(1).map(|label| label.value)).join(" ");
+        (labels, samples.iter().map(|sample| sample.values[0] / 10_000_000).sum::<i64>())
     };
     let expected =
         [("shop own shop", 50), ("own db", 26), ("own interrupts", 20), ("own kernel", 4)];
-    let series = Request::decode(&*plain).unwrap().series.into_iter().map(said);
+    let series = PushRequest::decode(&*plain).unwrap().series.into_iter().map(said);
     assert_eq!(
         Vec::from_iter(series),
         expected.map(|(labels, samples)| (labels.to_owned(), samples))

@@ -1,10 +1,15 @@
 //! speedscope's file format, as one sampled profile.
 
+use std::io::Write;
+
+use anyhow::Result;
 use serde_json::json;
 
-use super::Drawing;
+use super::{Drawing, FormatWriter};
 
-pub fn write(drawing: &Drawing) -> serde_json::Result<Vec<u8>> {
+pub const WRITER: FormatWriter = FormatWriter::new("speedscope", ".speedscope.json", write);
+
+fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
     let view = drawing.view();
     let frames = Vec::from_iter(view.frames.iter().map(|frame| json!({"name": frame.folded()})));
     let indices = |(frames, weight): &(Vec<_>, u64)| {
@@ -12,7 +17,7 @@ pub fn write(drawing: &Drawing) -> serde_json::Result<Vec<u8>> {
     };
     let (samples, weights): (Vec<Vec<usize>>, Vec<u64>) = view.stacks.iter().map(indices).unzip();
     let unit = if drawing.unit().ends_with("seconds") { drawing.unit() } else { "none" };
-    serde_json::to_vec(&json!({
+    let file = json!({
         "$schema": "https://www.speedscope.app/file-format-schema.json",
         "exporter": concat!("bpfprof@", env!("CARGO_PKG_VERSION")),
         "name": drawing.title(),
@@ -26,5 +31,6 @@ pub fn write(drawing: &Drawing) -> serde_json::Result<Vec<u8>> {
             "samples": samples,
             "weights": weights,
         }],
-    }))
+    });
+    Ok(out.write_all(&serde_json::to_vec(&file)?)?)
 }

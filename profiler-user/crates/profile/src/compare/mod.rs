@@ -9,30 +9,32 @@ use serde::Serialize;
 
 use super::{Interner, Profile, view};
 use noise::Noise;
-use side::{Costs, Side};
+use side::{BlockCosts, Side};
 
-/// The chance of any false alarm in a whole comparison.
-const FALSE_ALARMS: f64 = 0.01;
-/// With fewer samples than this on both sides together, a function could never be significant.
+/// The accepted probability that a comparison reports any false positive.
+const FALSE_POSITIVE_RATE: f64 = 0.01;
+/// A function with fewer samples than this on both sides together could never be significant, and
+/// is not tested.
 const MIN_TESTED_SAMPLES: f64 = 10.0;
-/// With fewer samples than this on a side, a gate does not pass.
+/// `--fail-above` does not pass if either side has fewer samples than this.
 pub const MIN_GATED_SAMPLES: u64 = 1000;
 /// At most this many functions are taken out of the reference.
 const MAX_ELIMINATIONS: usize = 100;
 
 #[derive(Debug, Serialize)]
 pub struct Comparison {
-    /// Of the raw cost of one run.
+    /// The relative change in the absolute cost of one run.
     pub total_change: f64,
-    /// The largest significant rise first.
+    /// The change in each function, starting with the largest significant rise.
     pub functions: Vec<Change>,
     pub samples_before: u64,
     pub samples_after: u64,
     /// The smallest rise that any function could have shown.
     pub smallest_visible_change: Option<f64>,
-    /// Whether a side has no slices of time or runs to take its noise from.
+    /// Whether a side has too few time slices or runs to estimate its noise from, so that its
+    /// samples are taken to be independent.
     pub assumes_independence: bool,
-    /// The least that the total can have risen by.
+    /// The lower confidence bound of `total_change`.
     #[serde(skip)]
     total_low: f64,
 }
@@ -40,14 +42,14 @@ pub struct Comparison {
 #[derive(Debug, Serialize)]
 pub struct Change {
     pub name: String,
-    /// `None` for a new function.
+    /// The relative change in self cost. It is `None` for a new function.
     pub change: Option<f64>,
     pub low: Option<f64>,
     pub high: Option<f64>,
     pub significant: bool,
     pub share_before: f64,
     pub share_after: f64,
-    /// For a new function, the least that its share can be.
+    /// For a new function, the lower confidence bound of its share.
     #[serde(skip)]
     share_low: f64,
 }
@@ -58,64 +60,76 @@ struct Estimate {
     noise: Noise,
 }
 
-/// What each side's costs are measured against.
-type Yardsticks = [Costs; 2];
+/// For each side, the summed cost that a function's cost is divided by.
+type Baselines = [BlockCosts; 2];
 
-fn estimate(sides: &[Side; 2], own: [&Costs; 2], against: Option<&Yardsticks>) -> Estimate {
+fn estimate(
+    sides: &[Side; 2],
+    self_cost: [&BlockCosts; 2],
+    against: Option<&Baselines>,
+) -> Estimate {
     let several_runs = sides.iter().all(|side| side.runs() > 1);
     let [before, after] = [0, 1].map(|index| {
-        let (side, yardstick) = (&sides[index], against.map(|both| &both[index]));
-        let per = yardstick.map_or(side.runs() as f64, Costs::total);
-        ((own[index].total() / per).ln(), Noise::of(side, own[index], yardstick, several_runs))
+        let (side, baseline) = (&sides[index], against.map(|both| &both[index]));
+        let per = baseline.map_or(side.runs() as f64, BlockCosts::total);
+        (
+            (self_cost[index].total() / per).ln(),
+            Noise::of(side, self_cost[index], baseline, several_runs),
+        )
     });
-    let share = (0..2).map(|index| own[index].total() / sides[index].all.total() / 2.0).sum();
+    let share = (0..2).map(|index| self_cost[index].total() / sides[index].all.total() / 2.0).sum();
     let noise = before.1 + after.1;
     let noise = if several_runs { noise } else { noise + Noise::of_drift(share) };
     Estimate { log: after.0 - before.0, noise }
 }
 
-struct Test<'a> {
+struct SignificanceTest<'a> {
     sides: &'a [Side; 2],
-    /// The chance of a false alarm for one function.
+    /// The significance level for one function, after the Bonferroni correction.
     level: f64,
-    /// The functions that count as unchanged, and their summed costs. `None` compares raw cost.
-    reference: Option<(Vec<bool>, Yardsticks)>,
+    /// Which functions are taken to be unchanged, and their summed costs. It is `None` when
+    /// absolute costs are compared.
+    reference: Option<(Vec<bool>, Baselines)>,
 }
 
-impl Test<'_> {
-    fn own(&self, function: usize) -> [&Costs; 2] {
+impl SignificanceTest<'_> {
+    fn self_cost(&self, function: usize) -> [&BlockCosts; 2] {
         self.sides.each_ref().map(|side| side.costs(function))
     }
 
-    /// The reference without the function itself.
-    fn others(&self, function: usize) -> Option<Yardsticks> {
+    /// Returns the costs of the reference without those of `function`.
+    fn others(&self, function: usize) -> Option<Baselines> {
         let (members, sums) = self.reference.as_ref()?;
         Some([0, 1].map(|index| {
             if members[function] {
-                sums[index].minus(self.own(function)[index])
+                sums[index].minus(self.self_cost(function)[index])
             } else {
                 sums[index].clone()
             }
         }))
     }
 
-    /// Takes the surest change out of the reference, again and again, so that one function's change
-    /// is not seen as the opposite change in all the others.
-    fn settle_reference(&mut self, tested: &[usize]) {
+    /// Repeatedly removes the most significant change from the reference, so that one function's
+    /// change is not seen as the opposite change in all the others.
+    fn remove_changed_from_reference(&mut self, tested: &[usize]) {
         for _ in 0..MAX_ELIMINATIONS {
             let Some((members, _)) = &self.reference else { return };
-            let estimates = tested
-                .iter()
-                .filter(|it| members[**it])
-                .map(|&it| (it, estimate(self.sides, self.own(it), self.others(it).as_ref())));
-            // Of two functions that only have each other, the rise is the change.
-            let sureness =
-                |it: &Estimate| it.log.abs() / it.noise.variance.sqrt() + it.log.signum() * 1e-6;
-            let surest = estimates
-                .filter(|(_, it)| it.log.is_finite())
-                .max_by(|a, b| sureness(&a.1).total_cmp(&sureness(&b.1)));
-            let Some((function, _)) =
-                surest.filter(|(_, it)| it.log.abs() > it.noise.margin(self.level))
+            let estimates = tested.iter().filter(|function| members[**function]).map(|&function| {
+                (
+                    function,
+                    estimate(self.sides, self.self_cost(function), self.others(function).as_ref()),
+                )
+            });
+            // If the reference has only two functions, their changes mirror each other. The small
+            // term breaks the tie in favor of the one that rose.
+            let t_statistic = |estimate: &Estimate| {
+                estimate.log.abs() / estimate.noise.variance.sqrt() + estimate.log.signum() * 1e-6
+            };
+            let most_significant = estimates
+                .filter(|(_, estimate)| estimate.log.is_finite())
+                .max_by(|a, b| t_statistic(&a.1).total_cmp(&t_statistic(&b.1)));
+            let Some((function, _)) = most_significant
+                .filter(|(_, estimate)| estimate.log.abs() > estimate.noise.margin(self.level))
             else {
                 return;
             };
@@ -126,11 +140,11 @@ impl Test<'_> {
         }
     }
 
-    /// Also returns the margin of the logarithm, where there is one.
+    /// Returns the change in one function, and the margin of error of its logarithm if it has one.
     fn change(&self, function: usize, name: String) -> (Change, Option<f64>) {
-        let (own, others) = (self.own(function), self.others(function));
+        let (self_cost, others) = (self.self_cost(function), self.others(function));
         let [share_before, share_after] =
-            [0, 1].map(|index| own[index].total() / self.sides[index].all.total());
+            [0, 1].map(|index| self_cost[index].total() / self.sides[index].all.total());
         let mut change = Change {
             name,
             change: Some(0.0),
@@ -141,9 +155,12 @@ impl Test<'_> {
             share_after,
             share_low: 0.0,
         };
-        if let Some(present) = [1, 0].into_iter().find(|index| own[1 - index].total() == 0.0) {
-            // The chance that all of its samples fell on one side by luck.
-            let samples = 1.0 / Noise::of(&self.sides[present], own[present], None, false).variance;
+        if let Some(present) = [1, 0].into_iter().find(|index| self_cost[1 - index].total() == 0.0)
+        {
+            // The function ran on one side only. That is significant if it is unlikely that all of
+            // its samples fell on that side by chance.
+            let samples =
+                1.0 / Noise::of(&self.sides[present], self_cost[present], None, false).variance;
             let [here, there] = [present, 1 - present].map(|index| self.sides[index].all.samples);
             change.significant = samples * ((here + there) / here).ln() > -(self.level / 2.0).ln();
             change.share_low =
@@ -157,14 +174,14 @@ impl Test<'_> {
                 Noise::of_drift(share_before + share_after).margin(self.level) < 1.0;
             return (change, None);
         }
-        let Estimate { log, noise } = estimate(self.sides, own, others.as_ref());
-        // With no other function to go by, nothing can be said.
+        let Estimate { log, noise } = estimate(self.sides, self_cost, others.as_ref());
+        // The reference has no other function, so no relative change can be computed.
         if !log.is_finite() {
             return (change, None);
         }
         let margin = noise.margin(self.level);
         let [low, middle, high] =
-            [log - margin, log, log + margin].map(|it| Some(it.min(100.0).exp_m1()));
+            [log - margin, log, log + margin].map(|bound| Some(bound.min(100.0).exp_m1()));
         (
             Change { change: middle, low, high, significant: log.abs() > margin, ..change },
             Some(margin),
@@ -173,34 +190,43 @@ impl Test<'_> {
 }
 
 impl Comparison {
-    /// `None` if a side has no samples. `absolute` compares raw cost.
+    /// Compares each function with the others, or with `absolute`, compares absolute costs. Returns
+    /// `None` if a side has no samples.
     pub fn of(
         before: &[Profile],
         after: &[Profile],
-        options: &view::Options,
+        options: &view::ViewOptions,
         absolute: bool,
     ) -> Option<Self> {
         let mut names = Interner::default();
         let sides = [before, after].map(|runs| Side::of(runs, options, &mut names));
-        sides.iter().all(|side| side.all.total() > 0.0).then_some(())?;
+        if sides.iter().any(|side| side.all.total() <= 0.0) {
+            return None;
+        }
         let names = names.into_list();
         let samples = |function| sides.iter().map(|side| side.costs(function).samples).sum::<f64>();
-        let tested =
-            Vec::from_iter((0..names.len()).filter(|it| samples(*it) >= MIN_TESTED_SAMPLES));
+        let tested = Vec::from_iter(
+            (0..names.len()).filter(|function| samples(*function) >= MIN_TESTED_SAMPLES),
+        );
 
-        // A function that is on one side only, and not by chance, says nothing of the typical change.
+        // A function that is on one side only, and has too many samples for that to be chance, is
+        // kept out of the reference.
         let on_both = |function| sides.iter().all(|side| side.costs(function).total() > 0.0);
         let members = Vec::from_iter(
-            (0..names.len()).map(|it| on_both(it) || samples(it) < MIN_TESTED_SAMPLES),
+            (0..names.len())
+                .map(|function| on_both(function) || samples(function) < MIN_TESTED_SAMPLES),
         );
-        let outsiders = || (0..names.len()).filter(|it| !members[*it]);
-        let sums = sides
-            .each_ref()
-            .map(|side| outsiders().fold(side.all.clone(), |sum, it| sum.minus(side.costs(it))));
-        let level = FALSE_ALARMS / (tested.len() + usize::from(absolute)).max(1) as f64;
-        let mut test =
-            Test { sides: &sides, level, reference: (!absolute).then_some((members, sums)) };
-        test.settle_reference(&tested);
+        let excluded = || (0..names.len()).filter(|function| !members[*function]);
+        let sums = sides.each_ref().map(|side| {
+            excluded().fold(side.all.clone(), |sum, function| sum.minus(side.costs(function)))
+        });
+        let level = FALSE_POSITIVE_RATE / (tested.len() + usize::from(absolute)).max(1) as f64;
+        let mut test = SignificanceTest {
+            sides: &sides,
+            level,
+            reference: (!absolute).then_some((members, sums)),
+        };
+        test.remove_changed_from_reference(&tested);
 
         let changes =
             names.into_iter().enumerate().map(|(function, name)| test.change(function, name));
@@ -222,21 +248,30 @@ impl Comparison {
                 .into_iter()
                 .flatten()
                 .reduce(f64::min)
-                .map(|it| it.min(100.0).exp_m1()),
+                .map(|margin| margin.min(100.0).exp_m1()),
             assumes_independence: sides.iter().any(|side| side.blocks() < 2),
         })
     }
 
-    /// What has risen by more than `limit`, beyond noise.
+    /// Returns the names of the functions whose lower confidence bound has risen by more than
+    /// `limit`.
     pub fn regressions(&self, limit: f64, with_total: bool) -> Vec<&str> {
-        let over = |it: &&Change| {
-            it.significant && it.low.filter(|_| it.change.is_some()).unwrap_or(it.share_low) > limit
+        let over = |function: &&Change| {
+            function.significant
+                && function.low.filter(|_| function.change.is_some()).unwrap_or(function.share_low)
+                    > limit
         };
         let total = (with_total && self.total_low > limit).then_some("the total");
-        self.functions.iter().filter(over).map(|it| it.name.as_str()).chain(total).collect()
+        self.functions
+            .iter()
+            .filter(over)
+            .map(|function| function.name.as_str())
+            .chain(total)
+            .collect()
     }
 
-    /// How many samples a side would need to show a rise of `wanted`, where these are too few.
+    /// Returns how many samples each side would need to show a rise of `wanted`, or `None` if there
+    /// are enough.
     pub fn samples_needed(&self, wanted: f64) -> Option<u64> {
         let have = self.samples_before.min(self.samples_after);
         let times = self
@@ -251,7 +286,8 @@ impl Change {
         self.change.is_none_or(|change| change > 0.0)
     }
 
-    /// Significant rises, then significant falls, then the rest by their share.
+    /// Returns a key that sorts significant rises first, then significant falls, and then the rest
+    /// by their share.
     fn rank(&self) -> (u8, f64) {
         match (self.significant, self.is_rise()) {
             (true, true) => (2, self.change.unwrap_or(1e50 * self.share_after)),
@@ -260,7 +296,7 @@ impl Change {
         }
     }
 
-    /// As in `+10.2%`, `new` or `gone`.
+    /// Formats the change as in `+10.2%`, `new` or `gone`.
     pub fn in_words(&self) -> String {
         match self.change {
             None => "new".into(),

@@ -1,25 +1,26 @@
-//! The own cost of each function in one set of runs, by blocks of time.
+//! The self cost of each function in one set of runs, by blocks of time.
 
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::view::{Options, View};
+use crate::view::{FoldedStacks, ViewOptions};
 use crate::{Interner, Profile};
 
-/// Each run's slices are joined into at most this many blocks, so that neighbours are less alike.
+/// Each run's time slices are joined into at most this many blocks, so that neighboring blocks are
+/// less correlated.
 const BLOCKS: usize = 32;
 
 #[derive(Clone, Default)]
-pub struct Costs {
-    /// Empty for a function that never ran.
+pub struct BlockCosts {
+    /// The cost in each block of time. The list is empty for a function that never ran.
     pub by_block: Vec<f64>,
     pub samples: f64,
 }
 
-impl Costs {
+impl BlockCosts {
     pub fn total(&self) -> f64 {
-        // The sum of no floats is minus zero, which would be printed so.
+        // The sum of no floats is minus zero, which would be printed with its sign.
         self.by_block.iter().sum::<f64>() + 0.0
     }
 
@@ -44,16 +45,16 @@ impl Costs {
 
 #[derive(Default)]
 pub struct Side {
-    pub all: Costs,
-    /// Each run's blocks.
+    pub all: BlockCosts,
+    /// For each run, the indices of its blocks.
     pub run_blocks: Vec<Range<usize>>,
-    functions: FxHashMap<usize, Costs>,
-    none: Costs,
+    functions: FxHashMap<usize, BlockCosts>,
+    none: BlockCosts,
 }
 
 impl Side {
-    /// Functions are matched by name, which another build keeps.
-    pub fn of(runs: &[Profile], options: &Options, names: &mut Interner<String>) -> Self {
+    /// Functions are matched by name, because their addresses differ between builds.
+    pub fn of(runs: &[Profile], options: &ViewOptions, names: &mut Interner<String>) -> Self {
         let mut side = Self::default();
         for run in runs {
             let mut starts = Vec::from_iter(run.rows.iter().map(|row| row.slice.start));
@@ -61,9 +62,10 @@ impl Side {
             starts.dedup();
             let (first, count) = (side.blocks(), starts.len().clamp(1, BLOCKS));
             side.run_blocks.push(first..first + count);
-            let (frames, shown) = View::by_row(run, options);
-            let leaves =
-                shown.into_iter().map(|it| it?.iter().rfind(|id| frames[**id].is_code()).copied());
+            let (frames, shown) = FoldedStacks::by_row(run, options);
+            let leaves = shown
+                .into_iter()
+                .map(|stack| stack?.iter().rfind(|id| frames[**id].is_code()).copied());
             let mut functions = FxHashMap::default();
             for (row, leaf) in run.rows.iter().zip(leaves).filter(|(row, _)| row.events() > 0) {
                 let Some(leaf) = leaf else { continue };
@@ -84,7 +86,7 @@ impl Side {
         side
     }
 
-    pub fn costs(&self, function: usize) -> &Costs {
+    pub fn costs(&self, function: usize) -> &BlockCosts {
         self.functions.get(&function).unwrap_or(&self.none)
     }
 

@@ -8,7 +8,7 @@ const SHARES: [f64; 8] = [0.25, 0.3, 0.2, 0.1, 0.08, 0.05, 0.019, 0.001];
 struct Random(u64);
 
 impl Random {
-    /// Close to normal, with variance 1.
+    /// Returns a random number whose distribution is close to the standard normal one.
     fn normal(&mut self) -> f64 {
         let mut uniform = || {
             self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
@@ -17,8 +17,8 @@ impl Random {
         (0..12).map(|_| uniform()).sum::<f64>() - 6.0
     }
 
-    /// 60,000 samples times `scale`. Each function's cost wanders by `wander` in each slice, and
-    /// by `drift` in each run.
+    /// Simulates a run of 60,000 samples, with each function's cost multiplied by `scale`. The
+    /// costs vary by `wander` from slice to slice, and by `drift` from run to run.
     fn run(&mut self, scale: impl Fn(usize) -> f64, wander: f64, drift: f64) -> Profile {
         let names = Vec::from_iter((0..SHARES.len()).map(|index| format!("p;f{index}")));
         let mut profile =
@@ -41,11 +41,16 @@ impl Random {
 }
 
 fn compare(before: &[Profile], after: &[Profile], absolute: bool) -> Comparison {
-    Comparison::of(before, after, &view::Options::default(), absolute).unwrap()
+    Comparison::of(before, after, &view::ViewOptions::default(), absolute).unwrap()
 }
 
 fn flagged(comparison: &Comparison) -> Vec<&str> {
-    comparison.functions.iter().filter(|it| it.significant).map(|it| it.name.as_str()).collect()
+    comparison
+        .functions
+        .iter()
+        .filter(|change| change.significant)
+        .map(|change| change.name.as_str())
+        .collect()
 }
 
 #[test]
@@ -55,13 +60,13 @@ fn a_tenth_more_in_a_quarter_is_found_alone_on_a_slower_machine() {
     let trials = Vec::from_iter((0..100).map(|_| {
         compare(&[random.run(|_| 1.0, 0.0, 0.0)], &[random.run(slower, 0.0, 0.0)], false)
     }));
-    assert!(trials.iter().filter(|it| flagged(it) == ["f0"]).count() >= 96);
-    let holds_truth =
-        |it: &&Comparison| it.functions[0].low < Some(0.1) && it.functions[0].high > Some(0.1);
+    assert!(trials.iter().filter(|trial| flagged(trial) == ["f0"]).count() >= 96);
+    let holds_truth = |trial: &&Comparison| {
+        trial.functions[0].low < Some(0.1) && trial.functions[0].high > Some(0.1)
+    };
     assert!(trials.iter().filter(holds_truth).count() >= 98);
-    assert!(trials.iter().all(
-        |it| (it.total_change - 0.3325).abs() < 0.04 && it.regressions(0.15, false).is_empty()
-    ));
+    assert!(trials.iter().all(|trial| (trial.total_change - 0.3325).abs() < 0.04
+        && trial.regressions(0.15, false).is_empty()));
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Turns a profile into the stacks of named frames that a graph or a table shows.
 
 mod costs;
-mod namer;
+mod frame_builder;
 
 use indexmap::IndexMap;
 use rustc_hash::{FxBuildHasher, FxHashMap};
@@ -9,28 +9,28 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::interrupts::Context;
 use super::{Id, List, Profile, Stack, Task, Value};
 pub use costs::{costs, hottest};
-use namer::Namer;
-pub use namer::names;
+use frame_builder::FrameBuilder;
+pub use frame_builder::names;
 
 #[derive(Clone, Debug)]
-pub struct Options {
+pub struct ViewOptions {
     pub split: bool,
-    pub half: Option<Half>,
+    pub only: Option<StackPart>,
     pub interrupts: Interrupts,
     pub group_by: Vec<Group>,
     pub inlined: bool,
     pub lines: bool,
-    /// Merge stacks from the leaf.
+    /// Whether to merge stacks from the leaf instead of from the root.
     pub reverse: bool,
     pub value: Value,
 }
 
-impl Default for Options {
+impl Default for ViewOptions {
     fn default() -> Self {
         let group_by = vec![Group::Container, Group::Process];
         Self {
             split: false,
-            half: None,
+            only: None,
             interrupts: Interrupts::Split,
             group_by,
             inlined: true,
@@ -42,7 +42,7 @@ impl Default for Options {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Half {
+pub enum StackPart {
     User,
     Kernel,
 }
@@ -95,13 +95,13 @@ impl Mode {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Kind {
-    /// Not code: a process, a container, a tower of `--split`.
+pub enum FrameKind {
+    /// A frame that groups stacks and is not code: a process, a container, or a root of `--split`.
     Group,
-    /// Stands for frames that are missing.
+    /// A marker that stands for missing frames.
     Gap,
     User,
-    /// User code that the compiler put inside its caller.
+    /// User code that the compiler inlined into its caller.
     Inlined,
     Kernel,
     /// Kernel code in a softirq or hardirq.
@@ -112,49 +112,50 @@ pub enum Kind {
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Frame {
-    /// Safe to print, and free of `;`.
+    /// The name, which is safe to print and has no `;`.
     pub name: String,
-    pub kind: Kind,
+    pub kind: FrameKind,
 }
 
 impl Frame {
     pub fn is_code(&self) -> bool {
-        !matches!(self.kind, Kind::Group | Kind::Gap)
+        !matches!(self.kind, FrameKind::Group | FrameKind::Gap)
     }
 
-    /// Its function's name, which is the same whether or not a build inlines it.
+    /// Returns the name of the frame's function, which is the same whether or not a build inlines
+    /// it.
     pub fn function(&self) -> String {
-        if self.kind == Kind::Inlined { self.name.clone() } else { self.folded() }
+        if self.kind == FrameKind::Inlined { self.name.clone() } else { self.folded() }
     }
 
-    /// As in a folded stack.
+    /// Returns the name as a folded stack spells it.
     pub fn folded(&self) -> String {
         self.name.clone() + self.suffix()
     }
 
-    /// What follows the name in a folded stack.
+    /// Returns what follows the name in a folded stack, such as `_[k]`.
     pub fn suffix(&self) -> &'static str {
         match self.kind {
-            Kind::Kernel | Kind::Interrupt => "_[k]",
-            Kind::Inlined => "_[i]",
-            Kind::Managed => "_[j]",
+            FrameKind::Kernel | FrameKind::Interrupt => "_[k]",
+            FrameKind::Inlined => "_[i]",
+            FrameKind::Managed => "_[j]",
             _ => "",
         }
     }
 }
 
-/// Outermost first.
-pub type Shown = std::rc::Rc<[Id<Frame>]>;
+/// The frames of one stack, outermost first.
+pub type FrameList = std::rc::Rc<[Id<Frame>]>;
 
-pub struct View {
+pub struct FoldedStacks {
     pub frames: List<Frame>,
     /// Distinct stacks, each outermost first, with their weights.
     pub stacks: Vec<(Vec<Id<Frame>>, u64)>,
     pub reverse: bool,
 }
 
-impl View {
-    pub fn of(profile: &Profile, options: &Options) -> Self {
+impl FoldedStacks {
+    pub fn of(profile: &Profile, options: &ViewOptions) -> Self {
         let by_cpu = options.group_by.contains(&Group::Cpu);
         let mut rows =
             IndexMap::<_, u64, _>::with_capacity_and_hasher(profile.stacks.len(), FxBuildHasher);
@@ -162,46 +163,59 @@ impl View {
             let key = (row.stack, row.task, row.cpu.filter(|_| by_cpu));
             *rows.entry(key).or_default() += profile.weight_as(options.value, row);
         }
-        let mut namer = Namer::new(profile, options);
+        let mut frame_builder = FrameBuilder::new(profile, options);
         let mut stacks = IndexMap::<_, u64, _>::with_capacity_and_hasher(rows.len(), FxBuildHasher);
         for ((stack, task, cpu), weight) in rows.into_iter().filter(|(_, weight)| *weight > 0) {
-            if let Some(frames) = namer.stack(&profile.stacks[stack], task, cpu) {
+            if let Some(frames) = frame_builder.stack(&profile.stacks[stack], task, cpu) {
                 *stacks.entry(frames).or_default() += weight;
             }
         }
         Self {
-            frames: namer.frames.into_list(),
+            frames: frame_builder.frames.into_list(),
             stacks: stacks.into_iter().collect(),
             reverse: options.reverse,
         }
     }
 
-    /// The frames of each row of the profile, or `None` where the view leaves it out.
-    pub fn by_row(profile: &Profile, options: &Options) -> (List<Frame>, Vec<Option<Shown>>) {
-        let (mut namer, mut known) = (Namer::new(profile, options), FxHashMap::default());
+    /// Returns all frames, and the stack of each row of the profile. A row that the options leave
+    /// out has `None`.
+    pub fn by_row(
+        profile: &Profile,
+        options: &ViewOptions,
+    ) -> (List<Frame>, Vec<Option<FrameList>>) {
+        let (mut frame_builder, mut known) =
+            (FrameBuilder::new(profile, options), FxHashMap::default());
         let by_cpu = options.group_by.contains(&Group::Cpu);
         let shown = |row: &super::Row| {
             if options.value == Value::CPU && !row.is_cpu_only() {
                 return None;
             }
-            let frames =
-                || namer.stack(&profile.stacks[row.stack], row.task, row.cpu).map(Shown::from);
+            let frames = || {
+                frame_builder
+                    .stack(&profile.stacks[row.stack], row.task, row.cpu)
+                    .map(FrameList::from)
+            };
             known
                 .entry((row.stack, row.task, row.cpu.filter(|_| by_cpu)))
                 .or_insert_with(frames)
                 .clone()
         };
         let rows = profile.rows.iter().map(shown).collect();
-        (namer.frames.into_list(), rows)
+        (frame_builder.frames.into_list(), rows)
     }
 
-    /// A stack's frames in the order that a graph has them, from its root.
+    /// Returns a stack's frames in the order in which a graph draws them, starting at its root.
     pub fn as_drawn(&self, frames: &[Id<Frame>]) -> impl Iterator<Item = Id<Frame>> {
         (0..frames.len()).filter_map(|level| self.drawn_at(frames, level))
     }
 
     pub fn drawn_at(&self, frames: &[Id<Frame>], level: usize) -> Option<Id<Frame>> {
         if self.reverse { frames.iter().nth_back(level) } else { frames.get(level) }.copied()
+    }
+
+    /// Returns each frame's position in the order of their names, which is how a graph orders neighbors.
+    pub fn frame_ranks(&self) -> Vec<u32> {
+        self.frames.ranks(|frame| (frame.name.as_str(), frame.kind as u8))
     }
 
     pub fn total(&self) -> u64 {

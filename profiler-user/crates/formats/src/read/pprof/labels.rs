@@ -21,12 +21,12 @@ const TASK_LABELS: [&str; 10] = [
     label::NAMESPACE,
 ];
 
-pub struct Labels<'a> {
+pub struct SampleLabels<'a> {
     pub labels: &'a [proto::Label],
     pub strings: &'a [Cow<'a, str>],
 }
 
-impl Labels<'_> {
+impl SampleLabels<'_> {
     fn string(&self, index: u64) -> &str {
         self.strings.get(index as usize).map_or("", |text| text)
     }
@@ -43,7 +43,8 @@ impl Labels<'_> {
         self.find(key).map(|label| label.number)
     }
 
-    /// What tells one task from another, without copying its texts.
+    /// Returns a key that identifies the sample's task, made of string indices so that no text is
+    /// copied.
     pub fn task_key(&self) -> [u64; TASK_LABELS.len()] {
         TASK_LABELS
             .map(|key| self.find(key).map_or(0, |label| label.text ^ label.number.rotate_left(32)))

@@ -5,24 +5,26 @@ use prost::Message as _;
 use prost::encoding::{DecodeContext, decode_key, skip_field};
 
 use crate::pprof::proto;
-use crate::read::budget::{Budget, RECORD_BYTES};
+use crate::read::budget::{MemoryBudget, RECORD_BYTES};
 
 /// The most samples, locations, functions and strings together.
 const MAX_RECORDS: usize = 16_000_000;
-/// Two bytes of a sample can decode to a label of 32. The deepest stack fits several times.
+/// The size limit of one encoded sample. Two of its bytes can decode to a label of 32 bytes. The
+/// deepest stack fits several times.
 const MAX_SAMPLE_BYTES: usize = 1 << 20;
-/// The most that a byte of any other record decodes to.
+/// One byte of any other record decodes to at most this many bytes.
 const DECODED_BYTES: usize = 8;
 const SAMPLES: u32 = 2;
 const STRINGS: u32 = 6;
 
 pub struct Message<'a> {
-    /// All but the samples.
+    /// The whole message, except for its samples.
     pub head: proto::Profile,
     bytes: &'a [u8],
 }
 
-/// Each field's tag and its bytes, key included. `None` stands for bytes that are no field.
+/// Returns each protobuf field's tag and its bytes, including the key. An item is `None` where the
+/// bytes are not a valid field.
 fn fields(mut rest: &[u8]) -> impl Iterator<Item = Option<(u32, &[u8])>> {
     std::iter::from_fn(move || {
         let start = Some(rest).filter(|rest| !rest.is_empty())?;
@@ -35,8 +37,8 @@ fn fields(mut rest: &[u8]) -> impl Iterator<Item = Option<(u32, &[u8])>> {
 }
 
 impl<'a> Message<'a> {
-    /// `None` if the bytes are not a pprof message.
-    pub fn decode(bytes: &'a [u8], budget: &mut Budget) -> Result<Option<Self>> {
+    /// Returns `None` if the bytes are not a pprof message.
+    pub fn decode(bytes: &'a [u8], budget: &mut MemoryBudget) -> Result<Option<Self>> {
         let (mut needed, mut largest_sample) = (0, 0);
         for (count, field) in fields(bytes).enumerate() {
             let Some((tag, field)) = field else { return Ok(None) };
@@ -58,7 +60,8 @@ impl<'a> Message<'a> {
         Ok(is_profile.then_some(Self { head, bytes }))
     }
 
-    /// `None` stands for one that is damaged.
+    /// Decodes the samples one at a time. An item is `None` for a damaged sample, which the caller
+    /// reports.
     pub fn samples(&self) -> impl Iterator<Item = Option<proto::Sample>> {
         let samples =
             fields(self.bytes).map_while(|field| field).filter(|(tag, _)| *tag == SAMPLES);

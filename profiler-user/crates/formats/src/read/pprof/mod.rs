@@ -1,8 +1,8 @@
 //! Turns a pprof message, ours or another tool's, into a `Profile`.
 
-mod facts;
 mod labels;
 mod message;
+mod metadata;
 
 use std::borrow::Cow;
 
@@ -14,31 +14,32 @@ use bpfprof_profile::{
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::pprof::{GAP_NAME, ModuleFacts, label, proto};
+use crate::pprof::{GAP_NAME, ModuleMetadata, label, proto};
 use crate::read::MAX_DEPTH;
-use crate::read::budget::{Budget, RECORD_BYTES, frame_bytes};
-use facts::Columns;
-use labels::Labels;
+use crate::read::budget::{MemoryBudget, RECORD_BYTES, frame_bytes};
+use labels::SampleLabels;
 use message::Message;
+use metadata::ValueColumns;
 
 const DAMAGED: &str = "it is damaged: a part refers to one that is missing";
 
-/// `None` if the bytes are not a pprof message.
-pub fn read(bytes: &[u8], budget: &mut Budget) -> Result<Option<Profile>> {
+/// Returns `None` if the bytes are not a pprof message.
+pub fn read(bytes: &[u8], budget: &mut MemoryBudget) -> Result<Option<Profile>> {
     let Some(message) = Message::decode(bytes, budget)? else { return Ok(None) };
     let head = &message.head;
-    let strings: Vec<_> = head.strings.iter().map(|it| String::from_utf8_lossy(it)).collect();
-    let ours = facts::ours(head, &strings, budget)?;
-    let is_ours = ours.is_some();
-    let (facts, columns) = ours.unwrap_or_else(|| facts::foreign(head, &strings));
-    let profile = Profile { recording: facts.recording, ..Profile::default() };
-    let mut reader = Reader { profile, strings: &strings, is_ours, budget };
-    let modules = reader.add_modules(head, &facts.modules)?;
+    let strings: Vec<_> = head.strings.iter().map(|bytes| String::from_utf8_lossy(bytes)).collect();
+    let read_bpfprof = metadata::read_bpfprof(head, &strings, budget)?;
+    let is_ours = read_bpfprof.is_some();
+    let (metadata, columns) = read_bpfprof.unwrap_or_else(|| metadata::foreign(head, &strings));
+    let profile = Profile { recording: metadata.recording, ..Profile::default() };
+    let mut reader = PprofReader { profile, strings: &strings, is_ours, budget };
+    let modules = reader.add_modules(head, &metadata.modules)?;
     let locations = reader.add_code(head, &modules)?;
     reader.add_rows(&message, &columns, &locations)?;
 
     let mut profile = reader.profile;
-    // Counting samples is weighting them only if they all have one period. In a merged file they need not.
+    // A count of samples can serve as a weight only if all samples have the same period, which in a
+    // merged file they need not.
     profile.recording.mixed_rates |= profile.recording.weighs_samples()
         && profile.recording.event != FOLDED_EVENT
         && !have_one_period(&profile.rows);
@@ -49,21 +50,23 @@ fn have_one_period(rows: &[Row]) -> bool {
     let mut counts = rows
         .iter()
         .map(|row| [row.samples, row.events()].map(u128::from))
-        .filter(|it| *it != [0; 2]);
+        .filter(|counts| *counts != [0; 2]);
     let Some([samples, events]) = counts.next() else { return true };
     samples > 0 && counts.all(|other| other[0] * events == other[1] * samples)
 }
 
-struct Reader<'a> {
+struct PprofReader<'a> {
     profile: Profile,
     strings: &'a [Cow<'a, str>],
-    /// Another tool's labels may have our keys and other meanings.
+    /// Whether bpfprof wrote the message. Another tool's labels may have the same keys and other
+    /// meanings.
     is_ours: bool,
-    budget: &'a mut Budget,
+    budget: &'a mut MemoryBudget,
 }
 
-impl Reader<'_> {
-    /// Any number of records may refer to one string, so each copy counts.
+impl PprofReader<'_> {
+    /// Copies a string. Any number of records may refer to one string, so each copy is charged to
+    /// the budget.
     fn text(&mut self, index: u64) -> Result<String> {
         let text = self.strings.get(index as usize).context(DAMAGED)?;
         self.budget.spend(text.len())?;
@@ -73,22 +76,25 @@ impl Reader<'_> {
     fn add_modules(
         &mut self,
         head: &proto::Profile,
-        facts: &[ModuleFacts],
+        metadata: &[ModuleMetadata],
     ) -> Result<FxHashMap<u64, Id<Module>>> {
-        let described = FxHashMap::from_iter(facts.iter().map(|it| ((&it.path, &it.build_id), it)));
+        let described = FxHashMap::from_iter(
+            metadata.iter().map(|module| ((&module.path, &module.build_id), module)),
+        );
         let mut modules = FxHashMap::default();
         for mapping in &head.mappings {
             let (path, build_id) = (self.text(mapping.file_name)?, self.text(mapping.build_id)?);
-            let facts = described.get(&(&path, &build_id));
-            self.budget.spend(2 * RECORD_BYTES + facts.map_or(0, |facts| facts.bytes()))?;
-            let module = facts.map(|facts| facts.module());
+            let metadata = described.get(&(&path, &build_id));
+            self.budget
+                .spend(2 * RECORD_BYTES + metadata.map_or(0, |metadata| metadata.bytes()))?;
+            let module = metadata.map(|metadata| metadata.module());
             let module = module.unwrap_or(Module { path, build_id, ..Module::default() });
             modules.insert(mapping.id, self.profile.modules.push(module));
         }
         Ok(modules)
     }
 
-    /// `None` for the frame that marks a gap.
+    /// Returns `None` for the pseudo-function that marks missing frames.
     fn function(&mut self, function: &proto::Function) -> Result<Option<Function>> {
         let (mut name, mut full_name) =
             (self.text(function.name)?, self.text(function.system_name)?);
@@ -110,7 +116,7 @@ impl Reader<'_> {
         for function in &head.functions {
             functions.insert(
                 function.id,
-                self.function(function)?.map(|it| self.profile.functions.push(it)),
+                self.function(function)?.map(|function| self.profile.functions.push(function)),
             );
         }
         for location in &head.locations {
@@ -134,16 +140,22 @@ impl Reader<'_> {
         Ok(locations)
     }
 
-    /// For each location: its frames, inlined ones included, and what they take.
+    /// Returns, for each location, its number of frames including inlined ones, and the memory that
+    /// they take.
     fn sizes(&mut self) -> Result<Vec<(usize, usize)>> {
         let Profile { modules, functions, locations, .. } = &self.profile;
         let size = |location: &Location| {
             let names = location.lines.iter().map(|line| &functions[line.function]);
-            let texts = names.clone().map(|it| it.full_name.len() + it.file.len()).sum::<usize>();
+            let texts = names
+                .clone()
+                .map(|function| function.full_name.len() + function.file.len())
+                .sum::<usize>();
             let path = location.module.map_or(0, |id| modules[id].path.len());
-            let shown = names.map(|it| frame_bytes(it.name.len())).reduce(usize::saturating_add);
+            let shown = names
+                .map(|function| frame_bytes(function.name.len()))
+                .reduce(usize::saturating_add);
             let shown = shown.unwrap_or(frame_bytes(path));
-            // Merging and drawing go over each location's texts.
+            // Merging and drawing read each location's texts, so those are charged too.
             self.budget.spend(shown + (texts + path) / 16)?;
             Ok((location.lines.len().max(1), shown))
         };
@@ -153,7 +165,7 @@ impl Reader<'_> {
     fn add_rows(
         &mut self,
         message: &Message,
-        columns: &Columns,
+        columns: &ValueColumns,
         locations: &FxHashMap<u64, Id<Location>>,
     ) -> Result<()> {
         let (sizes, strings) = (self.sizes()?, self.strings);
@@ -161,7 +173,9 @@ impl Reader<'_> {
         let mut exact = FxHashMap::default();
         if strings.iter().any(|text| text == label::EXACT_ADDRESS) {
             let path = |location: &Location| location.module.map_or("", |id| &modules[id].path);
-            exact.extend(all.with_ids().map(|(id, it)| ((path(it), it.offset), id)));
+            exact.extend(
+                all.with_ids().map(|(id, location)| ((path(location), location.offset), id)),
+            );
         }
         let (mut stacks, mut tasks) = (Interner::default(), Interner::default());
         let (mut task_ids, mut groups, mut totals) =
@@ -170,8 +184,9 @@ impl Reader<'_> {
             let sample = sample.context(DAMAGED)?;
             let (samples, values) = values(&sample, columns, &mut totals)?;
             let labels =
-                Labels { labels: if self.is_ours { &sample.labels } else { &[] }, strings };
-            // Every sample of ours has this label, so another tool's profile was merged in.
+                SampleLabels { labels: if self.is_ours { &sample.labels } else { &[] }, strings };
+            // Every sample that bpfprof writes has this label. Without it, another tool's profile
+            // has been merged in.
             recording.foreign |= labels.text(label::CONTEXT).is_empty();
 
             let exact_file = labels.text(label::EXACT_FILE);
@@ -214,7 +229,7 @@ impl Reader<'_> {
 /// the values, and is checked here so that no later sum can overflow.
 fn values(
     sample: &proto::Sample,
-    columns: &Columns,
+    columns: &ValueColumns,
     totals: &mut [i64; 2],
 ) -> Result<(u64, Values)> {
     let [sample_total, value_total] = totals;

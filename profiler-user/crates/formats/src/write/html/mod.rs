@@ -1,13 +1,15 @@
 //! The interactive page: one file that holds the viewer and the whole profile. `viewer/types.d.ts`
 //! describes the data.
 
+use std::io::Write;
+
 use anyhow::Result;
 use bpfprof_profile::text::{frame, printable};
 use bpfprof_profile::view::{self, Group, Mode};
 use bpfprof_profile::{Interner, Stack, Value as ShownValue};
 use serde_json::{Value, json};
 
-use super::{Difference, Drawing};
+use super::{Difference, Drawing, FormatWriter};
 use crate::summary::Summary;
 
 const PAGE: &str = include_str!("viewer/page.html");
@@ -23,14 +25,22 @@ const SCRIPT: &str = concat!(
 const GROUPS: [Group; 5] =
     [Group::Pod, Group::Container, Group::Process, Group::Pid, Group::Thread];
 
-pub fn write(drawing: &Drawing, difference: Option<&Difference>) -> Result<String> {
+pub const WRITER: FormatWriter = FormatWriter {
+    write_diff: Some(|diff, out| write(&diff.drawing, Some(diff), out)),
+    is_picture: true,
+    keeps_debug_info: true,
+    ..FormatWriter::new("html", ".html", |drawing, out| write(drawing, None, out))
+};
+
+fn write(drawing: &Drawing, difference: Option<&Difference>, out: &mut dyn Write) -> Result<()> {
     // With `<` escaped, no name can end the script element or open a comment in it.
     let data = serde_json::to_string(&data(drawing, difference))?.replace('<', "\\u003c");
     let page = PAGE.replace("/* style */", STYLE).replace("/* script */", SCRIPT);
-    Ok(page.replacen("\"data\"></script>", &format!("\"data\">{data}</script>"), 1))
+    let page = page.replacen("\"data\"></script>", &format!("\"data\">{data}</script>"), 1);
+    Ok(out.write_all(page.as_bytes())?)
 }
 
-/// A choice as the command line spells it.
+/// Returns an option's value as the command line spells it.
 fn word(choice: &impl serde::Serialize) -> String {
     json!(choice).as_str().unwrap_or_default().to_owned()
 }
@@ -40,45 +50,52 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
     let recording = &profile.recording;
     let mut names = Interner::default();
     let mut name = |text: &str| names.intern(frame(text)).index();
-    let every_frame = view::Options { inlined: true, ..options.clone() };
-    let locations = profile
-        .locations
-        .iter()
-        .map(|it| Vec::from_iter(view::names(profile, it, &every_frame).iter().map(|it| name(it))));
+    let every_frame = view::ViewOptions { inlined: true, ..options.clone() };
+    let locations = profile.locations.iter().map(|location| {
+        Vec::from_iter(
+            view::names(profile, location, &every_frame).iter().map(|location| name(location)),
+        )
+    });
     let locations = Vec::from_iter(locations);
     let tasks = Vec::from_iter(
         profile
             .tasks
             .iter()
-            .map(|task| GROUPS.map(|group| group.name(task, None).map(|it| name(&it)))),
+            .map(|task| GROUPS.map(|group| group.name(task, None).map(|text| name(&text)))),
     );
     let summary = difference.is_none().then(|| Summary::new(profile, drawing.runtime_hints));
-    let warnings = summary.iter().flat_map(|it| &it.warnings).map(|it| printable(&it.message));
+    let warnings = summary
+        .iter()
+        .flat_map(|summary| &summary.warnings)
+        .map(|warning| printable(&warning.message));
     let about = format!("{} · {}", recording.host, recording.describe_sampling());
     let values = Vec::from_iter(ShownValue::all().filter(|value| recording.can_show(*value)));
     let mut page = json!({
-        "title": difference.map_or_else(|| drawing.title(), |it| printable(&it.title())),
-        "about": printable(difference.map_or(about.trim_start_matches(" · "), |it| &it.about)),
+        "title": difference.map_or_else(|| drawing.title(), |difference| printable(&difference.title())),
+        "about": printable(difference.map_or(about.trim_start_matches(" · "), |difference| &difference.about)),
         "values": Vec::from_iter(values.iter().map(|value| value.name())),
         "units": Vec::from_iter(values.iter().map(|value| printable(recording.unit_of(*value)))),
-        "notes": difference.map_or_else(|| warnings.collect(), |it| it.notes.clone()),
-        // Another tool says nothing of losses, or of where the CPU was.
+        "notes": difference.map_or_else(|| warnings.collect(), |difference| difference.notes.clone()),
+        // Another tool's profile says nothing of lost samples or of the CPU's mode, so it has no
+        // summary.
         "summary": summary.as_ref().filter(|_| !recording.foreign),
-        "managed": Vec::from_iter(profile.locations.with_ids().filter(|it| profile.is_managed(it.1)).map(|it| it.0.index())),
-        "changes": difference.map(|it| &it.comparison.functions),
+        "managed": Vec::from_iter(profile.locations.with_ids().filter(|location| profile.is_managed(location.1)).map(|location| location.0.index())),
+        "changes": difference.map(|difference| &difference.comparison.functions),
         "start": {
             "value": options.value.name(),
             "split": options.split,
             "interrupts": word(&options.interrupts),
             "inlined": options.inlined,
-            "half": options.half.map_or("", |half| ["user", "kernel"][half as usize]),
+            "half": options.only.map_or("", |half| ["user", "kernel"][half as usize]),
             "group": Vec::from_iter(options.group_by.iter().map(word)).join(","),
             "reverse": options.reverse,
         },
     });
-    // These are large, and `json!` would copy them.
+    // The rows and the stacks are large, and `json!` would copy them, so they are serialized from a
+    // struct.
     let row = |row: &bpfprof_profile::Row| {
-        let [start, length] = [row.slice.start, row.slice.length].map(|it| it.div_ceil(1_000_000));
+        let [start, length] =
+            [row.slice.start, row.slice.length].map(|time| time.div_ceil(1_000_000));
         let fields = [
             json!(row.stack.index()),
             json!(row.task.index()),
@@ -99,7 +116,7 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
 fn stack(stack: &Stack) -> Value {
     let vector = stack.interrupt.and_then(|interrupt| interrupt.context.label());
     let frames = Vec::from_iter(stack.frames.iter().map(|id| id.index()));
-    let handler = stack.interrupt.map_or(0, |it| it.frames);
+    let handler = stack.interrupt.map_or(0, |interrupt| interrupt.frames);
     json!([
         frames,
         stack.kernel_frames,

@@ -1,7 +1,7 @@
-// The page's state, which lives in its address, and the controls that change it.
+// The page's state, which is kept in the fragment of its URL, and the controls that change it.
 
 /** @type {State} */
-const initial = { ...data.start, from: 0, to: 0, search: "", zoom: "", tab: "graph", sort: data.changes ? "change" : "own" };
+const initial = { ...data.start, from: 0, to: 0, search: "", zoom: "", tab: "graph", sort: data.changes ? "change" : "self" };
 const graph = element("graph", HTMLCanvasElement);
 const searchBox = element("search", HTMLInputElement);
 
@@ -51,7 +51,7 @@ function goToMatch(step) {
 function describe(node) {
   const weight = data.changes ? "" : `${node.weight.toLocaleString("en")} ${data.units[data.values.indexOf(state.value)] ?? ""}, `;
   const change = (node.frame & 7) >= USER ? changes.get(functionOf(node.frame)) : undefined;
-  return `${weight}${percent(node.weight / root.weight || 0)} of all${change ? `; own cost ${inWords(change)}` : ""}`;
+  return `${weight}${percent(node.weight / root.weight || 0)} of all${change ? `; self cost ${inWords(change)}` : ""}`;
 }
 
 function draw() {
@@ -118,7 +118,7 @@ function showFacts() {
   document.title = element("title", HTMLElement).textContent = data.title;
   element("about", HTMLElement).textContent = data.about;
   const summary = data.summary;
-  const shares = summary ? Object.entries({ user: null, kernel: null, softirq: null, ...summary.shares, "whole stacks": summary.complete_stacks, "named frames": summary.named_frames }) : [];
+  const shares = summary ? Object.entries({ user: null, kernel: null, softirq: null, ...summary.shares, "complete stacks": summary.complete_stacks, "symbolized frames": summary.named_frames }) : [];
   const counts = summary ? Object.entries({ samples: summary.samples, lost: summary.lost_samples }) : [];
   const figures = [...counts.map(([name, count]) => [name, count.toLocaleString("en")]), ...shares.map(([name, share]) => [name, share === null ? "unseen" : percent(share)])];
   for (const [name, value] of figures) element("figures", HTMLElement).appendChild(document.createElement("div")).append(withText("dt", name), withText("dd", value));
@@ -129,7 +129,7 @@ function showFacts() {
   for (const [name, colour] of data.changes ? VERDICTS : KINDS) element("legend", HTMLElement).appendChild(withText("span", name)).style.borderColor = colour;
   element("time", HTMLElement).hidden = !duration;
   element("value", HTMLSelectElement).append(...data.values.map((value) => new Option(value)));
-  // A switch that could change nothing is left out.
+  // A control is left out if it would change nothing in this profile.
   const useful = {
     value: data.values.length > 1,
     group: data.tasks.some((task) => task.some((name) => name !== null)),

@@ -1,10 +1,10 @@
 // Draws the flame graph, from the root at the top.
 
 const ROW = 19;
-/** A canvas can be only so tall. */
+/** Browsers limit the height of a canvas. */
 const MAX_ROWS = 800;
 const MATCH = "#c9b8ff";
-/** By kind. These hues stay apart under the common kinds of colour blindness. */
+/** The legend for each kind of frame. These hues stay distinct under the common kinds of colour blindness. */
 const KINDS = [
   ["process or group", "#cdd0d4"],
   ["missing frames", "#eb8a75"],
@@ -16,7 +16,7 @@ const KINDS = [
 ];
 const VERDICTS = [
   ["within noise", "#d5d8db"],
-  ["own cost rose, or new", "#ee8468"],
+  ["self cost rose, or new", "#ee8468"],
   ["fell, or gone", "#72b2ea"],
 ];
 
@@ -44,16 +44,16 @@ function prepare(canvas, height) {
   return context;
 }
 
-/** Returns what is at a point. @param {HTMLCanvasElement} canvas @param {TreeNode} focus @param {boolean[]} matching */
+/** Draws the graph, and returns a function that finds the box at a point. @param {HTMLCanvasElement} canvas @param {TreeNode} focus @param {boolean[]} matching */
 function drawGraph(canvas, focus, matching) {
-  const whole = canvas.clientWidth;
-  const rows = [[{ node: focus, x: 0, width: whole }]];
+  const fullWidth = canvas.clientWidth;
+  const rows = [[{ node: focus, x: 0, width: fullWidth }]];
   while (rows.length < MAX_ROWS) {
     const row = [];
     for (const parent of rows[rows.length - 1]) {
       let x = parent.x;
       for (const node of childrenOf(parent.node)) {
-        const width = (whole * node.weight) / focus.weight;
+        const width = (fullWidth * node.weight) / focus.weight;
         if (!(width >= 0.4)) break;
         row.push({ node, x, width });
         x += width;

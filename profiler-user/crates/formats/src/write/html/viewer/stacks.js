@@ -1,4 +1,4 @@
-// From the stored profile to stacks of frames, as the profile crate's `view` does, and from those to a tree.
+// Turns the embedded profile into stacks of frames, as the profile crate's `view` does, and those into a tree.
 "use strict";
 
 /**
@@ -12,7 +12,7 @@ function element(id, type) {
   return found;
 }
 
-/** Names are only ever set as text. @param {string} tag @param {string} text */
+/** Creates an element. Names are untrusted, so they are only ever set as text. @param {string} tag @param {string} text */
 function withText(tag, text) {
   return Object.assign(document.createElement(tag), { textContent: text });
 }
@@ -40,7 +40,7 @@ function amountOf(row, value) {
   return index < 0 ? 0 : (row[5 + index] ?? 0);
 }
 
-// The address keeps frames by number, so these get theirs in a fixed order.
+// The page's URL refers to frames by number, so these names are numbered in a fixed order.
 for (const text of ["all", ...MODES, "[truncated]", "[broken stack]", "[off-cpu]", "[sleeping]", "[waiting for CPU]"]) label(text, GROUP);
 for (const stack of data.stacks) if (stack[4]) label(stack[4], GROUP);
 /** @param {number | null} cpu */
@@ -49,7 +49,7 @@ for (const cpu of new Set(data.rows.map((row) => row[2]))) cpuLabel(cpu);
 
 /** @param {number} frame */
 const nameOf = (frame) => data.names[frame >> 3];
-/** As in a comparison's list. @param {number} frame */
+/** Returns a frame's function as a comparison's list spells it. @param {number} frame */
 const functionOf = (frame) => nameOf(frame) + ((frame & 7) === MANAGED ? "_[j]" : (frame & 7) >= KERNEL ? "_[k]" : "");
 const changes = new Map(data.changes?.map((change) => [change.name, change]));
 
@@ -132,7 +132,7 @@ function treeOf(state) {
   return { frame: label("all", GROUP), depth: 0, weight, stacks, parent: null, children: null };
 }
 
-/** Worked out when first asked for, so that only what is drawn costs time. @param {TreeNode} node */
+/** Returns a node's children. They are computed on first use, so that only what is drawn costs time. @param {TreeNode} node */
 function childrenOf(node) {
   if (node.children) return node.children;
   /** @type {Map<number, TreeNode>} */
@@ -148,14 +148,14 @@ function childrenOf(node) {
   return (node.children = [...children.values()].sort((a, b) => b.weight - a.weight));
 }
 
-/** From the root to `node`. @param {TreeNode} node */
+/** Returns the path from the root to `node`. @param {TreeNode} node */
 function pathTo(node) {
   const path = [node];
   for (let above = node.parent; above; above = above.parent) path.push(above);
   return path.reverse();
 }
 
-/** As far along `frames` as the tree goes. @param {TreeNode} root @param {number[]} frames */
+/** Returns the deepest node of the tree along `frames`. @param {TreeNode} root @param {number[]} frames */
 function follow(root, frames) {
   let node = root;
   for (const frame of frames) {
@@ -166,7 +166,7 @@ function follow(root, frames) {
   return node;
 }
 
-/** Looks at every frame, however thin. Places are the outermost matches, the widest first.
+/** Searches every frame, however thin. The places that it returns are the outermost matches, the widest first.
  * @param {TreeNode} root @param {string} text */
 function search(root, text) {
   /** @type {(name: string) => boolean} */
@@ -175,7 +175,7 @@ function search(root, text) {
     const pattern = new RegExp(text, text === text.toLowerCase() ? "i" : "");
     test = (name) => pattern.test(name) || name.includes(text);
   } catch {
-    // Half a pattern is searched for as it stands.
+    // An invalid pattern, such as one that is still being typed, is searched for as plain text.
   }
   const names = data.names.map((name) => text !== "" && test(name));
   /** @type {Map<string, number>} */

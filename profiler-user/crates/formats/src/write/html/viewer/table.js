@@ -1,10 +1,10 @@
-// The table of each function's own and total time.
+// The table of each function's self and total time.
 
 const MAX_TABLE_ROWS = 500;
 
 /** @param {TreeNode} focus @param {boolean} reverse */
 function costsOf(focus, reverse) {
-  /** @type {Map<number, {frame: number, own: number, total: number, seenIn: Stack | null}>} */
+  /** @type {Map<number, {frame: number, self: number, total: number, seenIn: Stack | null}>} */
   const costs = new Map();
   for (const stack of focus.stacks) {
     let isLeaf = true;
@@ -14,8 +14,8 @@ function costsOf(focus, reverse) {
       // A function is one row whether it was inlined or not, and in a task or an interrupt.
       const key = frame & ~1;
       let cost = costs.get(key);
-      if (!cost) costs.set(key, (cost = { frame, own: 0, total: 0, seenIn: null }));
-      if (isLeaf) cost.own += stack.weight;
+      if (!cost) costs.set(key, (cost = { frame, self: 0, total: 0, seenIn: null }));
+      if (isLeaf) cost.self += stack.weight;
       if (cost.seenIn !== stack) cost.total += stack.weight;
       [cost.seenIn, isLeaf] = [stack, false];
     }
@@ -33,22 +33,22 @@ function drawTable(focus, state, matching, update) {
   const key = (cost) => {
     const change = significantChange(cost.frame);
     if (column === "change") return change ? (change.change ?? Number.MAX_VALUE) : 0;
-    return column === "total" ? cost.total : cost.own;
+    return column === "total" ? cost.total : cost.self;
   };
   costs.sort((a, b) => direction * (column === "function" ? nameOf(a.frame).localeCompare(nameOf(b.frame)) : key(b) - key(a)));
 
   const header = document.createElement("tr");
-  for (const name of ["own", "total", ...(data.changes ? ["change"] : []), "function"]) {
+  for (const name of ["self", "total", ...(data.changes ? ["change"] : []), "function"]) {
     const button = withText("button", name + (name !== column ? "" : direction > 0 ? " ↓" : " ↑"));
     button.onclick = () => update({ sort: state.sort === name ? `-${name}` : name });
     header.appendChild(document.createElement("th")).append(button);
   }
   table.tHead?.replaceChildren(header);
-  const rows = costs.slice(0, MAX_TABLE_ROWS).map(({ frame, own, total }) => {
+  const rows = costs.slice(0, MAX_TABLE_ROWS).map(({ frame, self, total }) => {
     const change = changes.get(functionOf(frame));
     const verdict = data.changes ? [change ? inWords(change) + (change.significant ? "" : " noise") : ""] : [];
     const row = document.createElement("tr");
-    row.append(...[percent(own / focus.weight), percent(total / focus.weight), ...verdict, functionOf(frame)].map((cell) => withText("td", cell)));
+    row.append(...[percent(self / focus.weight), percent(total / focus.weight), ...verdict, functionOf(frame)].map((cell) => withText("td", cell)));
     row.onclick = () => update({ tab: "graph", search: `^${nameOf(frame).replace(/[$()*+.?[\\\]^{|}]/g, "\\$&")}$` });
     return row;
   });

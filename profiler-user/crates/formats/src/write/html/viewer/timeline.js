@@ -1,8 +1,8 @@
-// The heat map of time, with one lane for each place that the CPU was in.
+// The heat map of time, with one lane for each mode of the CPU.
 
 const duration = data.changes ? 0 : data.rows.reduce((end, row) => Math.max(end, row[3] + row[4]), 0);
 
-/** Each lane's slices, with their weight a millisecond. @param {string} value */
+/** Returns each lane's time slices, with their weight per millisecond. @param {string} value */
 const lanesOf = (value) => [USER, KERNEL, INTERRUPT].map((kind, lane) => {
   /** @type {Map<number, {length: number, rate: number}>} */
   const slices = new Map();

@@ -14,7 +14,7 @@ interface Data {
     complete_stacks: number | null;
     named_frames: number | null;
   } | null;
-  /** Only for a comparison. */
+  /** The change in each function. It is null unless the page shows a comparison. */
   changes: Change[] | null;
   start: Shape;
   names: string[];
@@ -47,7 +47,7 @@ interface Change {
   share_after: number;
 }
 
-/** The switches that decide which stacks there are. */
+/** The options that decide which stacks there are. */
 interface Shape {
   value: string;
   split: boolean;
@@ -58,12 +58,12 @@ interface Shape {
   reverse: boolean;
 }
 
-/** All that the address keeps. */
+/** The state that the fragment of the page's URL keeps. */
 interface State extends Shape {
   from: number;
   to: number;
   search: string;
-  /** Frames from the root, joined by dots. */
+  /** The frames from the root to the zoomed box, joined by dots. */
   zoom: string;
   tab: string;
   sort: string;

@@ -1,0 +1,14 @@
+//! The types that the BPF program and userspace both lay over the same bytes. They are private to
+//! one build of bpfprof, which embeds the program, so they may change freely.
+
+mod config;
+mod maps;
+mod records;
+mod tables;
+mod walk_end;
+
+pub use config::*;
+pub use maps::*;
+pub use records::*;
+pub use tables::*;
+pub use walk_end::*;

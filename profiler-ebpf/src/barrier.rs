@@ -1,0 +1,19 @@
+/// Returns `value`, and hides from the compiler where it came from.
+///
+/// The compiler removes a bounds check that it can prove unnecessary, or makes it on a copy of the
+/// value. The BPF verifier must see the check on the very register that is then used as an index.
+#[cfg(target_arch = "bpf")]
+#[inline(always)]
+pub fn barrier(mut value: usize) -> usize {
+    // SAFETY: the instruction only adds zero to a register. (The verifier rejects the line
+    // information of an `asm!` that has no instruction.)
+    unsafe { core::arch::asm!("{0} += 0", inout(reg) value, options(nomem, nostack)) };
+    value
+}
+
+/// Returns `value`. Only the BPF verifier needs a compiler barrier here.
+#[cfg(not(target_arch = "bpf"))]
+#[inline(always)]
+pub fn barrier(value: usize) -> usize {
+    value
+}

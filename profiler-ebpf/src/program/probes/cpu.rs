@@ -1,0 +1,71 @@
+//! CPU samples. This probe runs each time that a perf event overflows.
+
+use aya_ebpf::EbpfContext;
+use aya_ebpf::macros::perf_event;
+use aya_ebpf::programs::PerfEventContext;
+use profiler_ebpf::abi::sample_flag;
+
+use super::irq;
+use crate::filter::{self, cgroup};
+use crate::kernel::{BtfPtr, now};
+use crate::task::{self, TaskIds};
+use crate::{arch, log, record, stack};
+
+/// The position of `SampleType::Cpu` in the list of sample types.
+const SAMPLE_TYPE: u32 = 0;
+
+#[perf_event]
+fn sample(context: PerfEventContext) -> u32 {
+    take_sample::<false>(&context);
+    // Returning zero tells perf not to write a sample of its own.
+    0
+}
+
+/// The entry point for `-v`. See [`log`] for why it is separate.
+#[perf_event]
+fn sample_and_log(context: PerfEventContext) -> u32 {
+    take_sample::<true>(&context);
+    0
+}
+
+#[inline(always)]
+fn take_sample<const LOGS: bool>(context: &PerfEventContext) -> Option<()> {
+    let event = BtfPtr(context.as_ptr().cast());
+    let period: u64 = event.read(arch::PERIOD);
+    let counters = record::counters()?;
+    counters.runs += 1;
+    counters.periods += period;
+    irq::exclude_sampling_interrupt();
+
+    let ids = TaskIds::current();
+    // While the context switch probe is walking a stack, a sample would measure only bpfprof's own work.
+    if counters.is_busy != 0 || !filter::pid::allows(ids) {
+        return None;
+    }
+    let task = task::current();
+    let cgroups = cgroup::ids(task);
+    if !cgroup::allows(&cgroups) {
+        return None;
+    }
+
+    if LOGS {
+        log::ring_state(counters, ids.pid);
+    }
+    let record = record::begin(task, ids, &cgroups, now())?;
+    let header = &mut record.header;
+    (header.sample_type, header.value) = (SAMPLE_TYPE, period);
+    header.flags = if task::is_idle() { sample_flag::IDLE } else { 0 };
+    irq::label_sample(header);
+    // With `precise_ip`, the event's registers are those of the exact instruction. The stack belongs to
+    // the interrupt that came a little later, when the CPU may have entered or left the kernel.
+    let precise = config!(precise) != 0;
+    if precise {
+        header.exact_address = event.read(arch::PC);
+    }
+    stack::walk(event, precise || !arch::in_user_mode(event), task, record);
+    record::send(record, counters);
+    if LOGS {
+        log::explain_walk(&record.header);
+    }
+    Some(())
+}

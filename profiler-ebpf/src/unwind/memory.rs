@@ -1,0 +1,46 @@
+//! What a walk may read of the sampled thread.
+
+use bytemuck::Pod;
+
+use crate::abi::NAME_BYTES;
+
+/// The user memory of the sampled process: the live process in the BPF program, and a snapshot of
+/// it in userspace. Only [`Self::read`] is required, and the other methods may be made faster.
+pub trait Memory {
+    /// Fills `into` from `address`. Returns `None` unless every byte can be read.
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()>;
+
+    /// Reads an integer, or an array of them.
+    #[inline(always)]
+    fn read_value<T: Pod>(&mut self, address: u64) -> Option<T> {
+        let mut value = T::zeroed();
+        self.read(address, bytemuck::bytes_of_mut(&mut value))?;
+        Some(value)
+    }
+
+    /// Reads a word of the stack, at an address that is a multiple of eight.
+    #[inline(always)]
+    fn read_stack_word(&mut self, address: u64) -> Option<u64> {
+        self.read_value(address)
+    }
+
+    /// Copies a C string, cutting it short if need be so that `into` ends in a NUL. Returns the
+    /// number of bytes written, which counts the NUL.
+    fn read_string(&mut self, address: u64, into: &mut [u8; NAME_BYTES]) -> Option<usize> {
+        for (index, byte) in into.iter_mut().enumerate() {
+            *byte = self.read_value(address.wrapping_add(index as u64))?;
+            if *byte == 0 {
+                return Some(index + 1);
+            }
+        }
+        into[NAME_BYTES - 1] = 0;
+        Some(NAME_BYTES)
+    }
+}
+
+/// All the general registers of the innermost frame. A few unwind rules need one that
+/// [`super::Registers`] does not track.
+pub trait SampledRegisters {
+    /// The register at `index` in the kernel's `pt_regs`.
+    fn register(&mut self, index: u8) -> Option<u64>;
+}

@@ -1,0 +1,80 @@
+//! Looks up in the running kernel's BTF the offsets of the struct members that the BPF program reads.
+
+use std::io::Read;
+
+use anyhow::{Context, Result};
+use bytemuck::Zeroable;
+use memmap2::MmapOptions;
+use profiler_ebpf::abi::{CgroupHierarchy, Config, KernelOffsets};
+
+use super::btf::Btf;
+use crate::containers::Hierarchy;
+use crate::preflight::BTF_PATH;
+
+/// Returns a configuration that has its offsets filled in, and zero in every other field.
+pub fn read(hierarchies: &[Hierarchy]) -> Result<Config> {
+    let mut file =
+        std::fs::File::open(BTF_PATH).with_context(|| format!("cannot read {BTF_PATH}"))?;
+    let length = file.metadata()?.len() as usize;
+    // SAFETY: the kernel's BTF never changes. It can be mapped from Linux 6.16 on.
+    let mapped =
+        unsafe { MmapOptions::new().len(length.next_multiple_of(4)).map_copy_read_only(&file) };
+    let mut copy = Vec::new();
+    if mapped.is_err() {
+        copy.resize(length.div_ceil(4), 0u32);
+        file.read_exact(&mut bytemuck::cast_slice_mut(&mut copy)[..length])?;
+    }
+    let words = mapped.as_ref().map_or(&copy[..], |bytes| bytemuck::cast_slice(bytes));
+    let btf = Btf::parse(words).with_context(|| format!("{BTF_PATH} is not BTF"))?;
+    let mut config = Config { offsets: offsets(&btf)?, ..Config::zeroed() };
+    for (slot, hierarchy) in config.hierarchies.iter_mut().zip(hierarchies) {
+        *slot = match *hierarchy {
+            Hierarchy::V2 => {
+                CgroupHierarchy { version: 2, offset: btf.offset("css_set.dfl_cgrp")? }
+            }
+            Hierarchy::V1(controller) => {
+                let name = if controller == "blkio" { "io" } else { controller };
+                let index = btf.enum_value("cgroup_subsys_id", &format!("{name}_cgrp_id"));
+                let index =
+                    index.with_context(|| format!("this kernel's BTF has no {name} controller"))?;
+                CgroupHierarchy { version: 1, offset: btf.offset("css_set.subsys")? + 8 * index }
+            }
+        };
+    }
+    Ok(config)
+}
+
+fn offsets(btf: &Btf) -> Result<KernelOffsets> {
+    Ok(KernelOffsets {
+        task_flags: btf.offset("task_struct.flags")?,
+        task_state: btf.offset("task_struct.__state")?,
+        task_mm: btf.offset("task_struct.mm")?,
+        task_pid: btf.offset("task_struct.pid")?,
+        task_tgid: btf.offset("task_struct.tgid")?,
+        task_comm: btf.offset("task_struct.comm")?,
+        task_group_leader: btf.offset("task_struct.group_leader")?,
+        task_thread_pid: btf.offset("task_struct.thread_pid")?,
+        task_cgroups: btf.offset("task_struct.cgroups")?,
+        task_start_time: btf.offset("task_struct.start_time")?,
+        task_exec_id: btf.offset("task_struct.self_exec_id")?,
+        mm_exec_vm: btf.offset("mm_struct.exec_vm")?,
+        mm_start_stack: btf.offset("mm_struct.start_stack")?,
+        task_thread_pointer: btf.offset(if cfg!(target_arch = "aarch64") {
+            "task_struct.thread.uw.tp_value"
+        } else {
+            "task_struct.thread.fsbase"
+        })?,
+        mm_end_code: btf.offset("mm_struct.end_code")?,
+        mm_exe_file: btf.offset("mm_struct.exe_file")?,
+        file_dentry: btf.offset("file.f_path.dentry")?,
+        dentry_name: btf.offset("dentry.d_name.name")?,
+        pid_level: btf.offset("pid.level")?,
+        pid_numbers: btf.offset("pid.numbers")?,
+        pid_namespace_inode: btf.offset("pid_namespace.ns.inum")?,
+        css_cgroup: btf.offset("cgroup_subsys_state.cgroup")?,
+        css_parent: btf.offset("cgroup_subsys_state.parent")?,
+        cgroup_node: btf.offset("cgroup.kn")?,
+        node_id: btf.offset("kernfs_node.id")?,
+        node_name: btf.offset("kernfs_node.name")?,
+    })
+}

@@ -1,0 +1,231 @@
+//! Loads the BPF program, opens the perf events, and drains the kernel's buffers into [`Record`]s.
+
+mod btf;
+mod chunks;
+mod cpu;
+mod interrupts;
+mod kernel_offsets;
+mod kernel_symbols;
+mod loading;
+mod object;
+mod off_cpu;
+mod perf;
+mod pid_filter;
+mod pmu;
+mod probes;
+mod program;
+mod records;
+mod ring_allocator;
+mod rings;
+mod sampling_event;
+mod sideband;
+mod syscall;
+mod tables;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use bpfprof_profile::{Handler, Rate, SampleTypes, Warning};
+use profiler_ebpf::abi::OffCpuRecord;
+use tokio::sync::Notify;
+
+pub use interrupts::IrqTracing;
+pub(crate) use kernel_symbols::{KernelSymbolLookup, loaded_modules};
+pub use pid_filter::PidFilter;
+pub use program::Program;
+pub use records::Record;
+pub use sampling_event::SamplingEvent;
+pub(crate) use tables::KernelTables;
+
+use crate::containers::Hierarchy;
+use crate::filter::{Target, TargetRequest, cpus};
+use cpu::Cpu;
+
+pub struct CaptureOptions<'a> {
+    pub target: &'a Target,
+    /// The cgroup hierarchies in which each sample gets an id.
+    pub hierarchies: &'a [Hierarchy],
+    /// With `None`, the best event that the host has is used.
+    pub event: Option<SamplingEvent>,
+    pub rate: Rate,
+    pub sample_types: SampleTypes,
+    pub irq_tracing: IrqTracing,
+    /// Whether to unwind by tables, and not by frame pointers alone.
+    pub use_tables: bool,
+    /// Whether to leave user stacks to `bpf_get_stack`, even where our own walker is safe.
+    pub kernel_walker: bool,
+    /// Whether to load the programs that log.
+    pub verbose: bool,
+}
+
+impl<'a> CaptureOptions<'a> {
+    /// Returns the options for sampling `cpu-clock` and nothing else.
+    pub fn cpu_clock(target: &'a Target, rate: Rate) -> Self {
+        Self {
+            target,
+            hierarchies: &[],
+            event: Some(SamplingEvent::CLOCK),
+            rate,
+            sample_types: SampleTypes::default(),
+            irq_tracing: IrqTracing::Off,
+            use_tables: true,
+            kernel_walker: false,
+            verbose: false,
+        }
+    }
+}
+
+/// The BPF program's counters, added up over all CPUs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Totals {
+    /// How many times a perf event ran the program.
+    pub runs: u64,
+    /// Samples that passed the filter and went into a ring.
+    pub sent: u64,
+    /// Samples that passed the filter and found their ring full.
+    pub dropped: u64,
+    /// Samples that were due, for which the kernel never ran the program.
+    pub skipped: u64,
+    /// Samples whose walk was left for userspace to finish.
+    pub deferred: u64,
+    /// Context switches of threads for which there was no room in the map of tracked threads.
+    pub untracked_switches: u64,
+    /// Records other than samples that found their ring full.
+    pub lost_records: u64,
+    pub bpf_nanoseconds: u64,
+}
+
+pub struct Capture {
+    pub program: Program,
+    pub event: SamplingEvent,
+    /// What the user should know about the choices that were made for this host.
+    pub notices: Vec<Warning>,
+    /// This is signalled when a buffer should be drained.
+    pub wake: Arc<Notify>,
+    rate: Rate,
+    request: TargetRequest,
+    cpus: BTreeMap<u32, Cpu>,
+    ring_bytes: u32,
+    is_sampling: bool,
+    /// Records to deliver as if these CPUs had written them.
+    #[cfg(test)]
+    pub replayed: Vec<(u32, Vec<u8>)>,
+}
+
+impl Capture {
+    /// Starts the side-band records. Sampling waits for [`Self::set_sampling`].
+    pub fn open(options: &CaptureOptions) -> Result<Self> {
+        let mut notices = Vec::new();
+        let online: Vec<u32> = cpus::online()?.iter().collect();
+        let event = sampling_event::choose(options.event, options.rate, &online, &mut notices)?;
+        let mut capture = Self {
+            program: Program::load(options, event, &mut notices)?,
+            event,
+            notices,
+            wake: Arc::default(),
+            rate: options.rate,
+            request: options.target.request.clone(),
+            cpus: BTreeMap::new(),
+            ring_bytes: rings::bytes_for(options),
+            is_sampling: false,
+            #[cfg(test)]
+            replayed: Vec::new(),
+        };
+        capture.add_cpus(&online)?;
+        Ok(capture)
+    }
+
+    fn add_cpus(&mut self, numbers: &[u32]) -> Result<()> {
+        let new = numbers.iter().copied().filter(|cpu| !self.cpus.contains_key(cpu));
+        // A thread that left a sampled CPU may come back on any CPU, which then sends its times.
+        let (with_ring, others): (Vec<u32>, Vec<u32>) =
+            new.partition(|cpu| self.request.allows_cpu(*cpu) || self.program.off_cpu.is_some());
+        let rings = self.program.add_rings(&with_ring, self.ring_bytes)?;
+        let rings = rings.into_iter().map(Some).chain(std::iter::repeat_with(|| None));
+        for (number, ring) in with_ring.into_iter().chain(others).zip(rings) {
+            self.cpus.insert(number, Cpu::new(number, ring, &self.wake)?);
+        }
+        for (number, cpu) in self.cpus.iter_mut().filter(|(number, _)| numbers.contains(number)) {
+            let event = self.request.allows_cpu(*number).then_some(self.event);
+            cpu.open_events(event, self.rate, &self.program, &self.wake)?;
+            cpu.set_sampling(self.is_sampling);
+        }
+        Ok(())
+    }
+
+    pub fn set_sampling(&mut self, on: bool) {
+        self.is_sampling = on;
+        self.program.irq_tracer.set_timing(on);
+        if let Some(off_cpu) = &mut self.program.off_cpu {
+            off_cpu.track_cpus(|cpu| on && self.request.allows_cpu(cpu));
+        }
+        self.cpus.values().for_each(|cpu| cpu.set_sampling(on));
+    }
+
+    /// Passes on the records that have arrived, with their times. They are in order within each
+    /// buffer, but not across buffers.
+    pub fn drain(&mut self, mut take: impl FnMut(u64, Record)) {
+        self.cpus.values_mut().for_each(|cpu| cpu.drain(self.ring_bytes, &mut take));
+        #[cfg(test)]
+        for (cpu, bytes) in &self.replayed {
+            let (time, record) = records::RecordParser::default().parse(*cpu, bytes).unwrap();
+            take(time, record);
+        }
+        self.program.flush_log();
+    }
+
+    /// Opens events on the CPUs that have come online. Returns whether there were any, in which case
+    /// the records of what was mapped on them meanwhile are missing.
+    pub(crate) fn add_new_cpus(&mut self) -> bool {
+        let online = cpus::online().unwrap_or_default();
+        let lacks_events =
+            |number: &u32| self.cpus.get_mut(number).is_none_or(|cpu| !cpu.is_alive());
+        let new: Vec<u32> = online.iter().filter(lacks_events).collect();
+        // A CPU may go offline again while it is being added. It is tried again at the next call.
+        if let Err(error) = self.add_cpus(&new) {
+            log::debug!("cannot add a CPU: {error:#}");
+        }
+        !new.is_empty()
+    }
+
+    /// Returns the off-CPU times of every living thread, if they are being recorded.
+    pub(crate) fn living_threads(&self, end: u64) -> Vec<OffCpuRecord> {
+        self.program.off_cpu.iter().flat_map(|maps| maps.living_threads(end)).collect()
+    }
+
+    /// Returns the times of the interrupt handlers, if they are being timed.
+    pub fn handlers(&self) -> Vec<Handler> {
+        self.program.irq_tracer.handlers(|cpu| self.request.allows_cpu(cpu))
+    }
+
+    pub fn bytes_of_rings(&self) -> u64 {
+        self.cpus.values().filter(|cpu| cpu.has_ring()).count() as u64 * u64::from(self.ring_bytes)
+    }
+
+    /// Unmaps the rings, which is quick. No sample can be read after this.
+    pub fn close_rings(&mut self) {
+        self.cpus.values_mut().for_each(Cpu::close_ring);
+    }
+
+    pub fn totals(&self) -> Totals {
+        let mut totals = Totals::default();
+        for (number, counters) in self.program.counters() {
+            totals.runs += counters.runs;
+            totals.deferred += counters.deferred;
+            totals.untracked_switches += counters.untracked_switches;
+            totals.lost_records += counters.lost_records;
+            totals.sent += counters.sent;
+            totals.dropped += counters.dropped;
+            totals.bpf_nanoseconds += counters.nanoseconds;
+            if let Some(cpu) = self.cpus.get(&number) {
+                totals.skipped += self.event.skipped(self.rate, cpu.event_count(), &counters);
+            }
+        }
+        // A timer that fires a little late now and then leaves a gap under 1%, which harms nothing.
+        if totals.skipped * 100 < totals.runs {
+            totals.skipped = 0;
+        }
+        totals
+    }
+}

@@ -1,0 +1,190 @@
+//! The loaded BPF program and its maps.
+
+use std::os::fd::{AsFd, BorrowedFd};
+
+use anyhow::{Context, Result, anyhow, bail};
+use aya::maps::{HashMap, Map, MapData, PerCpuArray};
+use aya::programs::PerfEvent;
+use aya::{Ebpf, VerifierLogLevel};
+use aya_log::EbpfLogger;
+use bpfprof_profile::{SampleType, Warning};
+use profiler_ebpf::abi::{
+    CgroupIds, CpuCounters, MAX_PAGES, MAX_PROCESSES, MAX_TRACKED_THREADS, NAME_BYTES,
+    cgroup_filter,
+};
+
+use super::interrupts::{IrqTracer, IrqTracing, MAX_HANDLERS};
+use super::loading::{attach, loader, refused, take_map};
+use super::off_cpu::OffCpuMaps;
+use super::rings::{self, Ring};
+use super::{
+    CaptureOptions, KernelSymbolLookup, KernelTables, PidFilter, SamplingEvent, kernel_offsets,
+    object, probes,
+};
+use crate::filter::{CgroupDecision, cpus};
+use crate::preflight::{self, KernelVersion};
+
+pub struct Program {
+    pub pid_filter: PidFilter,
+    /// The userspace unwinder takes these, and keeps them filled. They are `None` if the program
+    /// walks by frame pointers alone.
+    pub(crate) tables: Option<KernelTables>,
+    pub(super) irq_tracer: IrqTracer,
+    pub(super) off_cpu: Option<OffCpuMaps>,
+    ebpf: Ebpf,
+    /// The name of the entry point for perf events.
+    sampler: &'static str,
+    rings: MapData,
+    cgroup_filter: HashMap<MapData, CgroupIds, u8>,
+    counters: PerCpuArray<MapData, [u8; size_of::<CpuCounters>()]>,
+    logger: Option<EbpfLogger<&'static dyn log::Log>>,
+}
+
+impl Program {
+    pub(super) fn load(
+        options: &CaptureOptions,
+        event: SamplingEvent,
+        notices: &mut Vec<Warning>,
+    ) -> Result<Self> {
+        let (target, names) = (options.target, &options.target.request.names);
+        let unsafe_user_reads = KernelVersion::running().check_user_reads().err();
+        notices.extend(unsafe_user_reads.as_ref().map(|error| error.as_warning("kernel-walker")));
+        let mut config = kernel_offsets::read(options.hierarchies)?;
+        config.pid_namespace = preflight::own_pid_namespace().unwrap_or(0);
+        config.filter_by_id = target.selects_ids().into();
+        config.filter_by_name = (!names.is_empty()).into();
+        config.kernel_walker = (unsafe_user_reads.is_some() || options.kernel_walker).into();
+        let use_tables = options.use_tables && config.kernel_walker == 0;
+        config.use_tables = use_tables.into();
+        config.precise = event.precise.into();
+        config.filter_by_cgroup = target.request.selects_cgroups().into();
+        config.track_interrupts = (options.irq_tracing != IrqTracing::Off).into();
+        config.time_interrupts = (options.irq_tracing == IrqTracing::Time).into();
+        config.samples_by_nmi = event.sees_hardirqs().into();
+        config.wakeup_bytes = rings::bytes_for(options) / 4;
+
+        let off_cpu = options.sample_types.contains(SampleType::OffCpu);
+        let with_tables = |entries| if use_tables { entries } else { 1 };
+        let cpu_count = cpus::possible()?.iter().max().unwrap_or(0) + 1;
+        let mut ebpf = loader()
+            .verifier_log_level(if options.verbose {
+                VerifierLogLevel::default()
+            } else {
+                VerifierLogLevel::DISABLE
+            })
+            .override_global("CONFIG", bytemuck::bytes_of(&config), true)
+            .override_global(aya_log::LEVEL, &if options.verbose { u8::MAX } else { 0 }, true)
+            .map_max_entries("RINGS", cpu_count)
+            .map_max_entries("TRACKED_CPUS", cpu_count)
+            .map_max_entries("THREADS", if off_cpu { MAX_TRACKED_THREADS } else { 1 })
+            .map_max_entries("PID_FILTER", PidFilter::entries(target))
+            .map_max_entries("NAME_FILTER", names.len().max(1) as u32)
+            .map_max_entries(
+                "HANDLERS",
+                if options.irq_tracing == IrqTracing::Time { MAX_HANDLERS } else { 1 },
+            )
+            .map_max_entries("PAGES", with_tables(MAX_PAGES))
+            .map_max_entries("MAPPINGS", with_tables(MAX_PROCESSES))
+            .load(object::for_kernel(KernelVersion::running()))
+            .map_err(|error| {
+                anyhow!(
+                    "cannot make the BPF maps: {:#}; check `ulimit -l` and free memory",
+                    anyhow!(error)
+                )
+            })?;
+        let logger = options.verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
+
+        let sampler = if options.verbose { "sample_and_log" } else { "sample" };
+        let program: &mut PerfEvent =
+            ebpf.program_mut(sampler).context("no sampler")?.try_into()?;
+        program.load().map_err(refused)?;
+        let mut wanted = HashMap::<_, [u8; NAME_BYTES], u8>::try_from(
+            ebpf.map_mut("NAME_FILTER").context("no map of names")?,
+        )?;
+        for name in names {
+            let mut key = [0u8; NAME_BYTES];
+            key[..name.len()].copy_from_slice(name.as_bytes());
+            wanted.insert(key, 1u8, 0)?;
+        }
+        if target.selects_ids() || !names.is_empty() {
+            attach(&mut ebpf, "on_fork", "sched_process_fork")?;
+            attach(&mut ebpf, "on_exec", "sched_process_exec")?;
+        }
+        if !names.is_empty() {
+            attach(&mut ebpf, "on_rename", "task_rename")?;
+        }
+
+        let irq_tracer = IrqTracer::attach(&mut ebpf, options.irq_tracing, event.sees_hardirqs())?;
+        for sample_type in options.sample_types.iter() {
+            probes::attach(&mut ebpf, sample_type, options.verbose)?;
+        }
+
+        let off_cpu = off_cpu.then(|| OffCpuMaps::take(&mut ebpf)).transpose()?;
+        let tables = use_tables.then(|| KernelTables::take(&mut ebpf)).transpose()?;
+        let mut take = |name| take_map(&mut ebpf, name);
+        let (Map::Array(pids), Map::ArrayOfMaps(rings)) = (take("PID_FILTER")?, take("RINGS")?)
+        else {
+            bail!("the BPF object's maps are of the wrong types");
+        };
+        Ok(Self {
+            pid_filter: PidFilter::new(&pids, target)?,
+            cgroup_filter: take("CGROUP_FILTER")?.try_into()?,
+            counters: take("COUNTERS")?.try_into()?,
+            irq_tracer,
+            off_cpu,
+            tables,
+            ebpf,
+            sampler,
+            rings,
+            logger,
+        })
+    }
+
+    pub(crate) fn kernel_symbol_lookup(&mut self) -> Result<KernelSymbolLookup> {
+        KernelSymbolLookup::load(&mut self.ebpf)
+    }
+
+    pub(super) fn sampler(&self) -> Result<BorrowedFd<'_>> {
+        Ok(self.ebpf.program(self.sampler).context("no sampler")?.fd()?.as_fd())
+    }
+
+    pub(super) fn add_rings(&self, cpus: &[u32], bytes: u32) -> Result<Vec<Ring>> {
+        rings::create(&self.rings, cpus, bytes)
+    }
+
+    /// Writes a decision to the cgroup filter's cache. If the cache is full, mostly of cgroups that
+    /// no longer exist, this empties it and returns false.
+    pub(crate) fn cache_cgroup(&mut self, cgroups: &CgroupIds, decision: CgroupDecision) -> bool {
+        let value = if decision == CgroupDecision::Reject {
+            cgroup_filter::REJECT
+        } else {
+            cgroup_filter::KEEP
+        };
+        let is_cached = self.cgroup_filter.insert(cgroups, value, 0).is_ok();
+        if !is_cached {
+            let cached = Vec::from_iter(self.cgroup_filter.keys().flatten());
+            cached.iter().for_each(|cgroups| self.evict_cgroup(cgroups));
+        }
+        is_cached
+    }
+
+    pub(crate) fn evict_cgroup(&mut self, cgroups: &CgroupIds) {
+        // This fails only if the entry is not there.
+        let _ = self.cgroup_filter.remove(cgroups);
+    }
+
+    /// Returns the number and the counters of each possible CPU.
+    pub(super) fn counters(&self) -> Vec<(u32, CpuCounters)> {
+        let (Ok(values), Ok(possible)) = (self.counters.get(&0, 0), cpus::possible()) else {
+            return Vec::new();
+        };
+        possible
+            .iter()
+            .zip(values.iter().map(|bytes| bytemuck::pod_read_unaligned(bytes)))
+            .collect()
+    }
+
+    pub(super) fn flush_log(&mut self) {
+        self.logger.iter_mut().for_each(EbpfLogger::flush);
+    }
+}

@@ -1,0 +1,102 @@
+//! The BPF program's unwind tables and process mappings. Both have a budget, and when it is reached
+//! the oldest entries are evicted. The program defers the walks that need a missing entry, which is
+//! slower and gives the same stacks, so a failure to update these maps is ignored.
+
+use std::num::NonZeroUsize;
+
+use anyhow::{Result, bail};
+use aya::Ebpf;
+use aya::maps::{HashMap, Map, MapData};
+use indexmap::IndexSet;
+use lru::LruCache;
+use profiler_ebpf::abi::{MAX_PROCESSES, ProcessMappings, TableLocation, TableRow};
+use profiler_ebpf::unwind::{Rule, base};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::chunks::Chunks;
+use super::loading::take_map;
+use super::ring_allocator::RingAllocator;
+
+/// A page with more distinct rules than this is not unwound. A page of real code has about a hundred.
+const MAX_DISTINCT_RULES: usize = 2048;
+
+type MappingsBytes = [u8; size_of::<ProcessMappings>()];
+
+pub struct KernelTables {
+    chunks: Chunks,
+    allocator: RingAllocator,
+    pages_map: HashMap<MapData, u64, TableLocation>,
+    /// A copy of `pages_map`, which userspace reads without a system call.
+    pages: FxHashMap<u64, TableLocation>,
+    has_evicted: bool,
+    mappings_map: HashMap<MapData, u32, MappingsBytes>,
+    /// The pids in `mappings_map`.
+    published: LruCache<u32, ()>,
+}
+
+impl KernelTables {
+    pub(super) fn take(ebpf: &mut Ebpf) -> Result<Self> {
+        let mut take = |name| take_map(ebpf, name);
+        let Map::ArrayOfMaps(chunks) = take("CHUNKS")? else {
+            bail!("the map CHUNKS is of the wrong type")
+        };
+        Ok(Self {
+            chunks: Chunks::new(chunks),
+            allocator: RingAllocator::default(),
+            pages_map: take("PAGES")?.try_into()?,
+            pages: FxHashMap::default(),
+            has_evicted: false,
+            mappings_map: take("MAPPINGS")?.try_into()?,
+            published: LruCache::new(const { NonZeroUsize::new(MAX_PROCESSES as usize).unwrap() }),
+        })
+    }
+
+    /// Returns the rule at an offset within a page, or `None` if that page has no table yet.
+    pub fn rule(&self, key: u64, offset: u64) -> Option<Rule> {
+        let &[first, count] = self.pages.get(&key)?;
+        let (rules, from_first) = self.chunks.split_at_slot(first)?;
+        let rows: &[TableRow] = &bytemuck::cast_slice(from_first)[..count as usize];
+        let [_, slots_back] =
+            rows[..rows.partition_point(|row| u64::from(row[0]) <= offset)].last()?;
+        Some(rules[rules.len() - usize::from(*slots_back)])
+    }
+
+    /// Adds the table of a page, which has at least one rule and at most one for each of its bytes.
+    pub fn add_page(&mut self, key: u64, rules: &[Rule]) {
+        let mut distinct = IndexSet::<Rule, FxBuildHasher>::default();
+        let mut slots_back =
+            |rule: &Rule| distinct.insert_full(Rule { start: 0, ..*rule }).0 as u16 + 1;
+        let rows: Vec<TableRow> = rules.iter().map(|rule| [rule.start, slots_back(rule)]).collect();
+        if distinct.len() > MAX_DISTINCT_RULES {
+            return self.add_page(key, &[Rule::from_base(base::UNSUPPORTED)]);
+        }
+        let size = (distinct.len() + rows.len().div_ceil(4)) as u32;
+        let start = self.allocator.allocate(key, size, |oldest| {
+            if !std::mem::replace(&mut self.has_evicted, true) {
+                log::debug!("unwind tables are at their budget, so the oldest are evicted");
+            }
+            let _ = self.pages_map.remove(&oldest);
+            self.pages.remove(&oldest);
+        });
+        let (rule_slots, row_slots) = self.chunks.starting_at(start).split_at_mut(distinct.len());
+        rule_slots.iter_mut().rev().zip(&distinct).for_each(|(slot, rule)| *slot = *rule);
+        bytemuck::cast_slice_mut(row_slots)[..rows.len()].copy_from_slice(&rows);
+
+        let location = [start + distinct.len() as u32, rows.len() as u32];
+        let _ = self.pages_map.insert(key, location, 0);
+        self.pages.insert(key, location);
+    }
+
+    pub fn publish(&mut self, pid: u32, mappings: &ProcessMappings) {
+        if let Some((oldest, ())) = self.published.push(pid, ()).filter(|(old, ())| *old != pid) {
+            let _ = self.mappings_map.remove(&oldest);
+        }
+        let _ = self.mappings_map.insert(pid, bytemuck::cast::<_, MappingsBytes>(*mappings), 0);
+    }
+
+    pub fn retract(&mut self, pid: u32) {
+        if self.published.pop(&pid).is_some() {
+            let _ = self.mappings_map.remove(&pid);
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! This machine as the pipeline's host.
+
+use std::sync::Arc;
+
+use bpfprof_pipeline::address_space::ProcessChange;
+use bpfprof_pipeline::kernel::KernelModule;
+use bpfprof_pipeline::{
+    FileId, Host, JitModule, JitProcessId, JitSymbols, Mapping, SymbolResponse,
+};
+use bpfprof_profile::{Id, Location};
+
+use crate::capture::{self, KernelSymbolLookup, Program};
+use crate::files::{AddressSpace, HeldFile, OpenFiles};
+use crate::jit::{JitOptions, JitTracker};
+use crate::os::clock;
+use crate::symbols::{SymbolSource, SymbolizeJob, SymbolizeResult, Symbolizer};
+use crate::unwind::{self, UnwindRequest, UnwinderCommand, UnwinderThread};
+use crate::worker::StoppingWorker;
+
+pub struct LinuxHost {
+    pub files: OpenFiles,
+    pub jit: JitTracker,
+    kernel_symbols: KernelSymbolLookup,
+    /// This is `None` if stacks are walked by frame pointers alone, and after it has been stopped.
+    unwinder: Option<UnwinderThread>,
+    symbolizer: Option<Symbolizer>,
+    /// The responses that were collected when the two threads above were stopped.
+    last_unwound: Vec<UnwindRequest>,
+    last_symbols: Vec<(SymbolizeJob, SymbolizeResult)>,
+}
+
+impl LinuxHost {
+    pub fn new(
+        program: &mut Program,
+        symbolizer: Symbolizer,
+        jit: JitOptions,
+    ) -> anyhow::Result<Self> {
+        Ok(Self {
+            kernel_symbols: program.kernel_symbol_lookup()?,
+            files: OpenFiles::new(),
+            jit: JitTracker::new(jit),
+            unwinder: program.tables.take().map(unwind::start).transpose()?,
+            symbolizer: Some(symbolizer),
+            last_unwound: Vec::new(),
+            last_symbols: Vec::new(),
+        })
+    }
+
+    /// Has the workers close their copies of files. The symbolizer has seen only those that are
+    /// `symbolized`.
+    pub fn close_in_workers(&self, files: Vec<FileId>, symbolized: &[FileId]) {
+        if let Some(symbolizer) = self.symbolizer.as_ref().filter(|_| !symbolized.is_empty()) {
+            symbolizer.forget(symbolized.iter().map(|file| file.0).collect());
+        }
+        if let Some(unwinder) = &self.unwinder {
+            unwinder.submit(UnwinderCommand::Close(files));
+        }
+    }
+
+    /// Waits for the remaining walks, which the next [`Host::take_unwound`] returns.
+    pub fn stop_unwinder(&mut self) -> StoppingWorker {
+        let worker;
+        (self.last_unwound, worker) =
+            self.unwinder.take().map(UnwinderThread::finish).unwrap_or_default();
+        worker
+    }
+
+    /// Waits for the remaining symbols, which the next [`Host::take_symbols`] returns.
+    pub fn stop_symbolizer(&mut self) -> StoppingWorker {
+        let worker;
+        (self.last_symbols, worker) =
+            self.symbolizer.take().map(Symbolizer::finish).unwrap_or_default();
+        worker
+    }
+}
+
+impl Host for LinuxHost {
+    type File = Arc<HeldFile>;
+
+    fn now(&self) -> u64 {
+        clock::now()
+    }
+
+    fn open_mapping(
+        &mut self,
+        tid: u32,
+        mapping: &Mapping,
+        mapped_at: Option<u64>,
+    ) -> Option<Self::File> {
+        self.files.open(tid, mapping, mapped_at)
+    }
+
+    fn kernel_symbol(&mut self, address: u64) -> Option<String> {
+        self.kernel_symbols.look_up(address)
+    }
+
+    fn kernel_modules(&mut self) -> Vec<KernelModule> {
+        capture::loaded_modules()
+    }
+
+    fn submit_unwind(&mut self, request: UnwindRequest) {
+        match &self.unwinder {
+            Some(unwinder) => unwinder.submit(UnwinderCommand::Unwind(request)),
+            None => self.last_unwound.push(request),
+        }
+    }
+
+    fn take_unwound(&mut self) -> Vec<UnwindRequest> {
+        self.unwinder
+            .as_ref()
+            .map_or_else(|| std::mem::take(&mut self.last_unwound), UnwinderThread::ready)
+    }
+
+    fn retract_mappings(&mut self, pid: u32) {
+        if let Some(unwinder) = &self.unwinder {
+            unwinder.submit(UnwinderCommand::Retract { pid });
+        }
+    }
+
+    fn submit_symbols(&mut self, file: Self::File, file_offsets: Vec<u64>) {
+        if let Some(symbolizer) = &self.symbolizer {
+            symbolizer.submit(SymbolizeJob {
+                key: file.id.0,
+                subject: SymbolSource::Mapped(file),
+                file_offsets,
+            });
+        }
+    }
+
+    fn take_symbols(&mut self) -> Vec<SymbolResponse> {
+        let results = self
+            .symbolizer
+            .as_ref()
+            .map_or_else(|| std::mem::take(&mut self.last_symbols), Symbolizer::ready);
+        let response = |(job, result): (SymbolizeJob, _)| SymbolResponse {
+            file: FileId(job.key),
+            offsets: job.file_offsets.len(),
+            result,
+        };
+        results.into_iter().map(response).collect()
+    }
+}
+
+impl JitSymbols<Arc<HeldFile>> for LinuxHost {
+    fn change_arrived(&mut self, time: u64, change: &ProcessChange<Arc<HeldFile>>) {
+        self.jit.change_arrived(time, change, &mut self.files);
+    }
+
+    fn change_applied(&mut self, time: u64, change: &ProcessChange<Arc<HeldFile>>) {
+        self.jit.change_applied(time, change);
+    }
+
+    fn jit_process(&self, pid: u32) -> Option<JitProcessId> {
+        self.jit.process_of(pid)
+    }
+
+    fn want_jit_symbols(&mut self, process: JitProcessId, time: u64, space: &AddressSpace) {
+        self.jit.want_symbols(process, time, space, &mut self.files);
+    }
+
+    fn has_jit_symbols(&self, process: JitProcessId, time: u64) -> bool {
+        self.jit.has_symbols(process, time)
+    }
+
+    fn jit_location(
+        &mut self,
+        process: JitProcessId,
+        address: u64,
+        time: u64,
+        new_location: impl FnOnce() -> Id<Location>,
+    ) -> Option<Id<Location>> {
+        self.jit.location(process, address, time, new_location)
+    }
+
+    fn take_jit_modules(&mut self, all: bool) -> Vec<JitModule> {
+        self.jit.take_modules(all)
+    }
+}

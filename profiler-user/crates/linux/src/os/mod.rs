@@ -1,0 +1,15 @@
+//! Manages bpfprof's own process: its capabilities, threads, signals and resource limits, the command
+//! that it launches, and safe ways to open files. May import `procfs`.
+
+pub mod capabilities;
+pub mod clock;
+pub mod files;
+pub mod launch;
+pub mod limits;
+pub mod seccomp;
+pub mod signals;
+mod temporary_file;
+pub mod threads;
+pub mod user;
+
+pub use temporary_file::TemporaryFile;

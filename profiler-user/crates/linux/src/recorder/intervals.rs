@@ -1,0 +1,153 @@
+//! Cuts the stream of samples into profiles. A recording is one interval. `top` and the agent have
+//! many, with no gap between them.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use bpfprof_pipeline::{Aggregator, EndedInterval};
+use bpfprof_profile::{Profile, Recording, Warning};
+use rustix::thread::CapabilitySet;
+
+use super::LivePipeline;
+use super::source::KernelSource;
+use crate::os::clock;
+use crate::preflight;
+
+/// The end of an interval waits at most this long for JIT symbols.
+const JIT_TIMEOUT_NANOSECONDS: u64 = 2_000_000_000;
+/// An ended interval waits at most this long for the names of new containers, which decide whether
+/// their samples are in the target.
+const CONTAINER_TIMEOUT: Duration = Duration::from_secs(2);
+/// The symbols of closed files are evicted this often.
+const EVICTION_INTERVAL: Duration = Duration::from_secs(10);
+/// Cgroups are evicted only at every this many evictions, because it takes a scan of the engines'
+/// state to learn one again.
+const EVICTIONS_PER_CGROUP_EVICTION: u32 = 6;
+
+/// A request to end the present interval.
+#[derive(Clone, Copy)]
+pub struct Cut {
+    pub time: u64,
+    /// Whether the runtimes that list their code on request are attached to for this interval.
+    pub refreshes_jit_symbols: bool,
+}
+
+/// An interval that has its samples, and waits for symbols and container names.
+struct Ended {
+    interval: EndedInterval<Aggregator>,
+    recording: Recording,
+    at: Instant,
+}
+
+pub struct Intervals {
+    /// While there is a cut, later events wait until all the samples before it have reached the sink.
+    pub cut: Option<Cut>,
+    ended: VecDeque<Ended>,
+    /// The memory budget of each interval's stacks and rows.
+    budget_bytes: usize,
+    last_eviction: Option<Instant>,
+    evictions: u32,
+}
+
+impl Intervals {
+    pub fn new(budget_bytes: usize) -> Self {
+        Self { cut: None, ended: VecDeque::new(), budget_bytes, last_eviction: None, evictions: 0 }
+    }
+
+    /// Whether a profile is on its way.
+    pub fn is_ending(&self) -> bool {
+        self.cut.is_some() || !self.ended.is_empty()
+    }
+
+    /// Ends the present interval, if there is a cut and the samples before it are ready.
+    pub fn end_if_ready(&mut self, source: &mut KernelSource, pipeline: &mut LivePipeline) {
+        let Some(Cut { time, refreshes_jit_symbols }) = self.cut else { return };
+        let has_jit_symbols = !pipeline.is_waiting_for_jit()
+            && (!refreshes_jit_symbols || pipeline.host.jit.poll(Some(time)));
+        if !pipeline.is_unwinding()
+            && (has_jit_symbols || clock::now() > time + JIT_TIMEOUT_NANOSECONDS)
+        {
+            self.end(time, source, pipeline);
+        }
+    }
+
+    pub fn end(&mut self, time: u64, source: &mut KernelSource, pipeline: &mut LivePipeline) {
+        let start = pipeline.sink.start;
+        let interval = pipeline.end_interval(Aggregator::new(time, self.budget_bytes));
+        let age = (clock::now() - start) as i64;
+        let recording = Recording {
+            start_unix_nanoseconds: jiff::Timestamp::now().as_nanosecond() as i64 - age,
+            duration_nanoseconds: time - start,
+            attached: pipeline.host.jit.take_attached(),
+            warnings: take_warnings(source, pipeline),
+            ..Recording::default()
+        };
+        self.cut = None;
+        self.ended.push_back(Ended { interval, recording, at: Instant::now() });
+    }
+
+    /// Returns the profiles of the ended intervals that have their symbols and container names.
+    pub fn take_ready(
+        &mut self,
+        source: &mut KernelSource,
+        pipeline: &mut LivePipeline,
+    ) -> Vec<Profile> {
+        if self.ended.is_empty() {
+            return Vec::new();
+        }
+        pipeline.receive_symbols();
+        let is_ready = |ended: &mut Ended| {
+            pipeline.has_symbols_of(&ended.interval)
+                && (ended.at.elapsed() >= CONTAINER_TIMEOUT
+                    || !source.cgroups.has_unresolved_before(ended.at))
+        };
+        let ready = std::iter::from_fn(|| self.ended.pop_front_if(is_ready));
+        let profiles = Vec::from_iter(ready.map(|ended| ended.into_profile(source, pipeline)));
+        if !self.is_ending()
+            && self.last_eviction.is_none_or(|last| last.elapsed() >= EVICTION_INTERVAL)
+        {
+            pipeline.evict_closed_files();
+            (self.last_eviction, self.evictions) = (Some(Instant::now()), self.evictions + 1);
+            if self.evictions.is_multiple_of(EVICTIONS_PER_CGROUP_EVICTION) {
+                source.evict_unused_cgroups();
+            }
+        }
+        profiles
+    }
+
+    /// Returns the profiles of all ended intervals. The symbolizer must have been stopped.
+    pub fn take_all(&mut self, source: &KernelSource, pipeline: &mut LivePipeline) -> Vec<Profile> {
+        pipeline.receive_symbols();
+        self.ended.drain(..).map(|ended| ended.into_profile(source, pipeline)).collect()
+    }
+}
+
+impl Ended {
+    fn into_profile(self, source: &KernelSource, pipeline: &LivePipeline) -> Profile {
+        let mut profile = Profile { recording: self.recording, ..Profile::default() };
+        let aggregator = pipeline.finish_interval(self.interval, &mut profile);
+        aggregator.finish(&mut profile, |ids| source.task_cgroup(ids));
+        let warning = source.cgroups.container_name_warning(&profile);
+        profile.recording.warnings.extend(warning);
+        profile
+    }
+}
+
+fn take_warnings(source: &mut KernelSource, pipeline: &mut LivePipeline) -> Vec<Warning> {
+    let (findings, mut warnings) = (&mut pipeline.findings, Vec::new());
+    if std::mem::take(&mut source.has_lost_records) {
+        let message = "records of mappings came faster than they were read, so some user stacks are [unknown]; give bpfprof more CPU, as with nice -n -10";
+        warnings.push(Warning::new("lost-mappings", message));
+    }
+    if std::mem::take(&mut findings.saw_unknown_process)
+        && !preflight::has_capability(CapabilitySet::SYS_PTRACE)
+    {
+        warnings.push(preflight::without_ptrace().as_warning("no-ptrace"));
+    }
+    if std::mem::take(&mut findings.saw_other_pid_namespace) {
+        warnings.extend(
+            preflight::outside_pid_namespace().map(|error| error.as_warning("own-pid-namespace")),
+        );
+    }
+    warnings
+}

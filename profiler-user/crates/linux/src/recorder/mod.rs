@@ -1,0 +1,229 @@
+//! Runs the pipeline on the live kernel. The pipeline has no clock, so all that depends on the passing
+//! of time is decided here: when to drain, rescan, evict and end an interval.
+
+mod intervals;
+#[cfg(test)]
+mod replay;
+mod scanner;
+mod source;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use bpfprof_pipeline::{Aggregator, Event, Pipeline, PipelineOptions};
+use bpfprof_profile::Profile;
+use profiler_ebpf::abi::MAX_KERNEL_FRAMES;
+
+use crate::capture::Capture;
+use crate::filter::{CgroupFilter, Target};
+use crate::host::LinuxHost;
+use crate::jit::JitOptions;
+use crate::os::{clock, signals};
+use crate::symbols::Symbolizer;
+use crate::worker::StoppingWorker;
+use crate::{preflight, procfs};
+use intervals::{Cut, Intervals};
+use scanner::Scanner;
+use source::KernelSource;
+
+const HOUSEKEEPING_INTERVAL: Duration = Duration::from_millis(500);
+/// The interval of housekeeping while no process starts, exits or maps code.
+const IDLE_HOUSEKEEPING_INTERVAL: Duration = Duration::from_secs(1);
+/// A sample in JIT code waits at most this long for its process's symbols to be read.
+const JIT_SAMPLE_TIMEOUT_NANOSECONDS: u64 = 1_000_000_000;
+/// The end of a recording waits at most this long for JIT symbols and machine code.
+const FINAL_JIT_TIMEOUT: Duration = Duration::from_secs(20);
+
+type LivePipeline = Pipeline<LinuxHost, Aggregator>;
+
+pub struct RecorderOptions {
+    /// Whether samples of the idle loop are kept.
+    pub keep_idle: bool,
+    /// The memory budget of one interval's stacks and rows.
+    pub budget_bytes: usize,
+    /// See [`preflight::kernel_text_start`].
+    pub kernel_text_start: Option<u64>,
+    pub jit: JitOptions,
+}
+
+pub struct Recorder {
+    source: KernelSource,
+    pipeline: LivePipeline,
+    scanner: Scanner,
+    intervals: Intervals,
+    last_housekeeping: Instant,
+}
+
+/// The unwinder's and the symbolizer's workers, while they are being stopped in the background.
+pub struct StoppingWorkers([StoppingWorker; 2]);
+
+impl Recorder {
+    /// Reads the processes that are already running. Sampling waits for [`Self::start`].
+    pub fn new(
+        target: &Target,
+        mut capture: Capture,
+        cgroups: CgroupFilter,
+        symbolizer: Symbolizer,
+        options: RecorderOptions,
+    ) -> Result<Self> {
+        let RecorderOptions { keep_idle, budget_bytes, kernel_text_start, jit } = options;
+        let max_stack = preflight::sysctl("kernel.perf_event_max_stack").unwrap_or(i64::MAX);
+        let kernel_walker_depth = MAX_KERNEL_FRAMES.min(max_stack as usize).max(1);
+        let host = LinuxHost::new(&mut capture.program, symbolizer, jit)?;
+        let options = PipelineOptions { keep_idle, kernel_text_start, kernel_walker_depth };
+        let mut pipeline = Pipeline::new(host, Aggregator::new(0, budget_bytes), options);
+        let source = KernelSource::new(capture, cgroups, target);
+        scanner::scan_all(&source, &mut pipeline);
+        let (scanner, intervals) = (Scanner::default(), Intervals::new(budget_bytes));
+        Ok(Self { source, pipeline, scanner, intervals, last_housekeeping: Instant::now() })
+    }
+
+    pub fn capture(&self) -> &Capture {
+        &self.source.capture
+    }
+
+    pub fn start(&mut self) {
+        self.pipeline.sink.start = clock::now();
+        self.source.capture.set_sampling(true);
+    }
+
+    /// Returns how many CPU samples the present interval has.
+    pub fn samples(&self) -> u64 {
+        self.pipeline.sink.cpu_samples
+    }
+
+    /// Returns when the next [`Self::poll`] is due if only samples are arriving, and otherwise `None`.
+    /// A perf map has no times and must be read soon after each sample, so JIT code is never idle.
+    pub fn idle_until(&self) -> Option<Instant> {
+        let (source, findings) = (&self.source, &self.pipeline.findings);
+        let is_idle = source.is_idle
+            && !self.pipeline.host.jit.has_jit_processes()
+            && !self.pipeline.is_waiting_for_jit()
+            && !self.scanner.is_releasing;
+        let has_housekeeping = source.needs_full_scan
+            || !source.maybe_exited.is_empty()
+            || !findings.out_of_date.is_empty()
+            || self.scanner.has_work();
+        let due = self.last_housekeeping
+            + if has_housekeeping { HOUSEKEEPING_INTERVAL } else { IDLE_HOUSEKEEPING_INTERVAL };
+        is_idle.then(|| source.cgroups.next_retry().map_or(due, |retry| retry.min(due)))
+    }
+
+    /// Drains the kernel's buffers, and processes the events up to the ordering watermark.
+    pub fn poll(&mut self) {
+        let Self { source, pipeline, scanner, intervals, .. } = self;
+        // A mapping's record is in its buffer before its code can run. So for a sample from before
+        // this moment, the drain that follows has every record that the sample depends on.
+        let (watermark, now) = (clock::now(), Instant::now());
+        pipeline.ingest(source);
+        pipeline.advance(intervals.cut.map_or(watermark, |cut| cut.time));
+        pipeline.host.jit.poll(None);
+        pipeline.release_jit_samples(watermark.saturating_sub(JIT_SAMPLE_TIMEOUT_NANOSECONDS));
+        source.update_cgroups();
+        if pipeline.has_many_unsubmitted_offsets() {
+            pipeline.exchange_symbols();
+        }
+        scanner.want_rescan(pipeline.findings.overgrown.drain());
+        scanner.release_files(source, pipeline);
+        if pipeline.sink.has_many_exited_threads() {
+            pipeline.sink.compact(pipeline.complete_until(), procfs::exists);
+        }
+        intervals.end_if_ready(source, pipeline);
+        if now >= self.last_housekeeping + HOUSEKEEPING_INTERVAL {
+            self.do_housekeeping();
+            self.last_housekeeping = now;
+        }
+    }
+
+    /// Looks for the changes that no record reports, and keeps memory within its bounds.
+    fn do_housekeeping(&mut self) {
+        let Self { source, pipeline, scanner, .. } = self;
+        if source.capture.add_new_cpus() {
+            pipeline.ingest_event(clock::now(), Event::RecordsLost);
+            source.needs_full_scan = true;
+        }
+        let out_of_date = std::mem::take(&mut pipeline.findings.out_of_date);
+        if std::mem::take(&mut source.needs_full_scan) {
+            scanner::scan_all(source, pipeline);
+        } else {
+            scanner.want_rescan(out_of_date);
+            scanner.rescan(source, pipeline);
+        }
+        scanner::find_exits(source, pipeline);
+        source.throttling.iter_mut().for_each(|throttling| throttling.update());
+        pipeline.host.files.evict_roots();
+        pipeline.exchange_symbols();
+        pipeline.host.jit.fetch_code();
+        pipeline.symbolize_exited_jit_processes();
+        pipeline.sink.find_exited_threads(clock::now(), procfs::exists);
+        pipeline.sink.compact(pipeline.complete_until(), procfs::exists);
+    }
+
+    /// Ends the present interval now, unless an earlier cut is still pending. With
+    /// `refreshes_jit_symbols`, the runtimes that list their code on request are attached to for it.
+    pub fn cut(&mut self, refreshes_jit_symbols: bool) {
+        self.intervals.cut.get_or_insert(Cut { time: clock::now(), refreshes_jit_symbols });
+        // Throttled time is reported only for a whole recording.
+        self.source.throttling = None;
+    }
+
+    /// Whether an interval has been cut, and its profile has not been taken yet.
+    pub fn is_ending_interval(&self) -> bool {
+        self.intervals.is_ending()
+    }
+
+    /// Returns the intervals that are complete. Their recordings lack the settings and the losses.
+    pub fn take_profiles(&mut self) -> Vec<Profile> {
+        self.intervals.take_ready(&mut self.source, &mut self.pipeline)
+    }
+
+    /// Stops sampling, and waits for the last walks and symbols.
+    pub fn stop(&mut self) -> StoppingWorkers {
+        let Self { source, pipeline, intervals, .. } = self;
+        source.capture.set_sampling(false);
+        let end = clock::now();
+        for times in source.capture.living_threads(end) {
+            pipeline.ingest_event(end, Event::OffCpuTimes(times));
+        }
+        pipeline.ingest(source);
+        pipeline.advance(u64::MAX);
+        // These offsets are symbolized while the last walks are being finished.
+        pipeline.exchange_symbols();
+        let unwinder = pipeline.host.stop_unwinder();
+        pipeline.advance(u64::MAX);
+
+        let deadline = Instant::now() + FINAL_JIT_TIMEOUT;
+        let wait_for_jit = |host: &mut LinuxHost| {
+            while !host.jit.poll(Some(end)) && Instant::now() < deadline && !signals::is_cancelled()
+            {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+        };
+        wait_for_jit(&mut pipeline.host);
+        pipeline.release_jit_samples(u64::MAX);
+        pipeline.host.jit.fetch_code();
+        wait_for_jit(&mut pipeline.host);
+
+        source.cgroups.resolve_pending(true);
+        intervals.end(end, source, pipeline);
+        StoppingWorkers([unwinder, pipeline.host.stop_symbolizer()])
+    }
+
+    /// After [`Self::stop`], returns the remaining intervals. The last has the overhead of the workers.
+    pub fn finish(
+        mut self,
+        StoppingWorkers([unwinder, symbolizer]): StoppingWorkers,
+    ) -> (Vec<Profile>, Capture) {
+        let mut profiles = self.intervals.take_all(&self.source, &mut self.pipeline);
+        if let Some(Profile { recording, .. }) = profiles.last_mut() {
+            recording.overhead =
+                Some(unwinder.overhead() + symbolizer.overhead() + self.pipeline.host.jit.finish());
+            recording.throttled_seconds = self.source.throttling.and_then(|mut throttling| {
+                throttling.update();
+                throttling.seconds()
+            });
+        }
+        self.pipeline.leak_symbol_cache();
+        (profiles, self.source.capture)
+    }
+}

@@ -1,0 +1,114 @@
+//! The kernel as the pipeline's event source: the capture, and the userspace half of its filters.
+
+use bpfprof_pipeline::{Event, EventSource, TaskCgroup};
+use profiler_ebpf::abi::CgroupIds;
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::capture::{Capture, Record};
+use crate::containers::CpuThrottling;
+use crate::filter::{CgroupDecision, CgroupFilter, Target};
+
+pub struct KernelSource {
+    pub capture: Capture,
+    pub cgroups: CgroupFilter,
+    /// This is `None` unless a whole recording is of a target.
+    pub throttling: Option<CpuThrottling>,
+    /// While throttling is measured, the cgroups that have had samples, and whether each is watched.
+    sampled_cgroups: FxHashMap<CgroupIds, bool>,
+    /// With a filter by id, the pids that the user gave. Without one, any process may be sampled.
+    target_pids: Option<Vec<u32>>,
+    /// The processes that have lost a thread, perhaps their last.
+    pub maybe_exited: FxHashSet<u32>,
+    /// Whether side-band records have been lost since all processes were last scanned.
+    pub needs_full_scan: bool,
+    /// Whether side-band records have been lost in the present interval.
+    pub has_lost_records: bool,
+    /// Whether the last poll brought nothing but samples.
+    pub is_idle: bool,
+}
+
+impl KernelSource {
+    pub fn new(capture: Capture, cgroups: CgroupFilter, target: &Target) -> Self {
+        Self {
+            throttling: target.selects_tasks().then(|| CpuThrottling::new(cgroups.hierarchies())),
+            capture,
+            cgroups,
+            sampled_cgroups: FxHashMap::default(),
+            target_pids: target.selects_ids().then(|| target.processes.clone()),
+            maybe_exited: FxHashSet::default(),
+            needs_full_scan: false,
+            has_lost_records: false,
+            is_idle: false,
+        }
+    }
+
+    /// Whether the process may be sampled, so that its mappings are needed.
+    pub fn may_sample(&self, pid: u32) -> bool {
+        self.target_pids.as_ref().is_none_or(|pids| {
+            self.capture.program.pid_filter.is_target(pid) || pids.contains(&pid)
+        })
+    }
+
+    /// Decides about new cgroups, and writes the decisions to the BPF program's cache.
+    pub fn update_cgroups(&mut self) {
+        self.cgroups.resolve_pending(false);
+        for (cgroups, decision) in self.cgroups.take_cache_updates() {
+            if !self.capture.program.cache_cgroup(&cgroups, decision) {
+                self.cgroups.note_cache_cleared();
+            }
+        }
+        let Some(throttling) = &mut self.throttling else { return };
+        for (ids, is_watched) in
+            self.sampled_cgroups.iter_mut().filter(|(_, is_watched)| !**is_watched)
+        {
+            if self.cgroups.info(ids).is_some_and(|info| info.is_selected) {
+                throttling
+                    .watch(&self.cgroups.path_in(throttling.hierarchy, ids).unwrap_or_default());
+                *is_watched = true;
+            }
+        }
+    }
+
+    /// Forgets the cgroups that have had no samples since the last call.
+    pub fn evict_unused_cgroups(&mut self) {
+        self.cgroups.evict_unused().iter().for_each(|ids| self.capture.program.evict_cgroup(ids));
+    }
+
+    /// Returns `None` for a cgroup that is outside the target.
+    pub fn task_cgroup(&self, ids: &CgroupIds) -> Option<TaskCgroup> {
+        let info = self.cgroups.info(ids).filter(|info| info.is_selected)?;
+        Some(TaskCgroup { path: info.path.clone(), container: info.containers.last().cloned() })
+    }
+}
+
+impl EventSource for KernelSource {
+    fn poll(&mut self) -> Vec<(u64, Event)> {
+        let mut events = Vec::new();
+        self.is_idle = true;
+        self.capture.drain(|time, record| {
+            self.is_idle &= matches!(record, Record::Event(Event::Sample(_)));
+            match record {
+                Record::Event(event) => events.push((time, event)),
+                Record::ThreadExit { pid } => drop(self.maybe_exited.insert(pid)),
+                Record::CgroupPath { hierarchy_index, id, parent, name } => {
+                    self.cgroups.add_path_component(hierarchy_index, id, parent, name)
+                }
+            }
+        });
+        events.retain(|(_, event)| match event {
+            Event::Sample(sample) => {
+                if self.throttling.is_some() {
+                    self.sampled_cgroups.entry(sample.header.cgroups).or_default();
+                }
+                self.cgroups.check_sample(&sample.header.cgroups) != CgroupDecision::Reject
+            }
+            Event::Mmap { pid, .. } => self.may_sample(*pid),
+            Event::RecordsLost => {
+                (self.needs_full_scan, self.has_lost_records) = (true, true);
+                true
+            }
+            _ => true,
+        });
+        events
+    }
+}

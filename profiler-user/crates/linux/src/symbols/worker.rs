@@ -1,0 +1,80 @@
+//! The worker process that reads symbols and debug info.
+
+use std::fs::File;
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use bpfprof_binary::symbols::{Binary, DebugFileSearch, Symbolized};
+use bpfprof_profile::Unnamed;
+use lru::LruCache;
+
+use super::protocol::{SymbolWorkerRequest, SymbolizeRequest, SymbolizeResult};
+use crate::files::FileVersion;
+use crate::worker::{MAX_PARSED_FILES, broker};
+
+pub const SUBCOMMAND: &str = "symbol-worker";
+
+/// When the worker's resident memory exceeds this, all files but the latest leave the cache.
+const MAX_RESIDENT_BYTES: u64 = 256 << 20;
+/// A request that is quicker than this cannot have allocated much, so memory is not checked after it.
+const MIN_TIME_FOR_MEMORY_CHECK: Duration = Duration::from_micros(500);
+
+pub fn serve() -> anyhow::Result<()> {
+    // This file has to be opened before the worker enters its sandbox.
+    let statm = File::open("/proc/self/statm")?;
+    let mut cache = LruCache::new(MAX_PARSED_FILES);
+    crate::worker::serve(|request, fds| match request {
+        SymbolWorkerRequest::Symbolize(request) => {
+            symbolize(&request, fds.first(), &mut cache, &statm)
+        }
+        SymbolWorkerRequest::Forget(keys) => {
+            for key in &keys {
+                cache.pop(key);
+            }
+            Ok(Symbolized::default())
+        }
+    })
+}
+
+/// Returns `None` if `statm` cannot be read. The worker's rlimit then still bounds its memory.
+fn resident_bytes(statm: &File) -> Option<u64> {
+    let mut text = [0; 128];
+    let length = statm.read_at(&mut text, 0).ok()?;
+    let pages: u64 = str::from_utf8(&text[..length]).ok()?.split(' ').nth(1)?.parse().ok()?;
+    Some(pages * rustix::param::page_size() as u64)
+}
+
+fn symbolize(
+    request: &SymbolizeRequest,
+    file: Option<&OwnedFd>,
+    cache: &mut LruCache<u64, Binary>,
+    statm: &File,
+) -> SymbolizeResult {
+    let (start, version_before) = (Instant::now(), file.and_then(FileVersion::of));
+    let was_modified = file.is_some() && version_before != Some(request.version);
+    let search = DebugFileSearch::new(&request.binary, |wanted| broker::open(&wanted));
+    let mut binary = match cache.pop(&request.key) {
+        Some(binary) if !request.bypass_cache && !was_modified => binary,
+        stale => {
+            drop(stale);
+            Binary::open(file.is_some(), &request.binary, &search)?
+        }
+    };
+    // A new modification time is harmless if the build id shows that the content is the same.
+    let known_build_id = &request.binary.build_id;
+    if was_modified && (known_build_id.is_empty() || binary.build_id != *known_build_id) {
+        return Err(Unnamed::FileChanged);
+    }
+    let symbolized = binary.symbolize(&request.file_offsets, &search);
+    if file.and_then(FileVersion::of) != version_before {
+        return Err(Unnamed::FileChanged);
+    }
+    if start.elapsed() > MIN_TIME_FOR_MEMORY_CHECK
+        && resident_bytes(statm).is_some_and(|bytes| bytes > MAX_RESIDENT_BYTES)
+    {
+        cache.clear();
+    }
+    cache.put(request.key, binary);
+    Ok(symbolized)
+}

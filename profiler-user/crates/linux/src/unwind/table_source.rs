@@ -1,0 +1,141 @@
+//! Gets a region's unwind tables and its interpreter from the worker.
+//!
+//! When the worker cannot give a table, the walk falls back on frame pointers. If that fails too,
+//! the summary counts the sample under `no_unwind_table` or `file_unavailable`.
+
+use std::num::NonZeroUsize;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bpfprof_pipeline::FileId;
+use bpfprof_profile::{Overhead, Unnamed};
+use bpfprof_runtimes::interpreter::InterpreterInFile;
+use bpfprof_runtimes::{JitUnwinding, RuntimeId};
+use indexmap::IndexSet;
+use lru::LruCache;
+use profiler_ebpf::abi::{FILE_BITS, Interpreter, PAGE_BYTES, jit_code};
+use profiler_ebpf::unwind::{Rule, base};
+use rustc_hash::FxHashMap;
+
+use super::worker::{SUBCOMMAND, TableRequest, TableResponse};
+use crate::files::{AddressSpace, HeldFile, Region};
+use crate::os::{capabilities, limits};
+use crate::worker::{Opener, Worker};
+
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+/// The ids of the tables of JIT arenas start here, far above that of any file.
+const FIRST_ARENA_ID: u64 = 1 << (FILE_BITS - 1);
+const MAX_ARENA_KINDS: usize = 16;
+const MAX_CACHED_ARENAS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+
+pub struct TableSource {
+    worker: Worker,
+    /// The files that the worker has been sent.
+    files: FxHashMap<FileId, FileState>,
+    /// The tables of each kind of arena, page by page. Arenas with the same code share their tables.
+    arena_kinds: IndexSet<Vec<Vec<Rule>>>,
+    /// Maps the start and the sequence number of a region of JIT code to the id of its tables.
+    arena_ids: LruCache<(u64, u64), u64>,
+}
+
+#[derive(Default)]
+struct FileState {
+    /// Whether the file has crashed or stalled the worker, and so is not tried again.
+    has_failed: bool,
+    /// This is `None` until the worker has looked for an interpreter in the file.
+    interpreter: Option<Option<InterpreterInFile>>,
+}
+
+impl TableSource {
+    pub fn new() -> Self {
+        let mut worker = Worker::new(SUBCOMMAND, REQUEST_TIMEOUT);
+        worker.warm_up();
+        let (files, arena_kinds) = Default::default();
+        Self { worker, files, arena_kinds, arena_ids: LruCache::sparse(MAX_CACHED_ARENAS) }
+    }
+
+    /// Stops the worker, and returns its overhead.
+    pub fn finish(self) -> Overhead {
+        self.worker.finish()
+    }
+
+    /// Returns the id of the region's tables, and the offset in them at which the region starts.
+    pub fn tables_of(&mut self, pid: u32, space: &AddressSpace, region: &Region) -> (u64, u64) {
+        if let Some(file) = &region.file {
+            // The id 0 is `jit_code::PLAIN`.
+            return (file.id.0 + 1, region.file_offset);
+        }
+        let id = match space.runtime().map(|(runtime, _)| (runtime, runtime.jit_unwinding())) {
+            Some((_, JitUnwinding::OwnStack)) => jit_code::ON_OWN_STACK,
+            Some((runtime, JitUnwinding::Arenas { bytes })) if region.may_hold_jit_code() => {
+                self.arena_id(pid, runtime, bytes, region)
+            }
+            _ => jit_code::PLAIN,
+        };
+        (id, 0)
+    }
+
+    fn arena_id(&mut self, pid: u32, runtime: RuntimeId, bytes: u64, region: &Region) -> u64 {
+        *self.arena_ids.get_or_insert((region.start, region.sequence), || {
+            let memory = Opener::new(move |()| {
+                let _raised = capabilities::raise();
+                std::fs::File::open(format!("/proc/{pid}/mem"))
+                    .map_err(limits::reason_for_open_error)
+            });
+            let request = TableRequest::Arena { runtime, start: region.start, bytes };
+            let response = self.worker.call(&request, &[], Some(&memory));
+            let pages = Vec::from_iter(response.iter().flat_map(TableResponse::pages));
+            let has_room =
+                self.arena_kinds.len() < MAX_ARENA_KINDS || self.arena_kinds.contains(&pages);
+            if pages.len() as u64 != bytes / PAGE_BYTES || !has_room {
+                return jit_code::PLAIN;
+            }
+            FIRST_ARENA_ID + self.arena_kinds.insert_full(pages).0 as u64
+        })
+    }
+
+    /// Returns the rules of one page of a file, or without a file, of the arenas with these tables.
+    pub fn page(&mut self, tables_id: u64, file: Option<&Arc<HeldFile>>, page: u64) -> Vec<Rule> {
+        let Some(file) = file else {
+            // The kernel merges adjacent arenas into one region, in which the tables repeat.
+            let pages = &self.arena_kinds[(tables_id - FIRST_ARENA_ID) as usize];
+            return pages[page as usize % pages.len()].clone();
+        };
+        let response =
+            self.call(file, &TableRequest::Page { key: file.id.0, version: file.version, page });
+        response.pages().next().unwrap_or_else(|| vec![Rule::from_base(base::FP_FALLBACK)])
+    }
+
+    /// Returns the interpreter whose evaluator is in this region, if there is one.
+    pub fn interpreter(&mut self, region: &Region) -> Option<Interpreter> {
+        let file = region.file.as_ref()?;
+        let known = self.files.get(&file.id).and_then(|state| state.interpreter);
+        let found =
+            known.unwrap_or_else(|| self.call(file, &TableRequest::Interpreter).interpreter);
+        self.files.entry(file.id).or_default().interpreter = Some(found);
+        found?.mapped_at(region.start..region.end, region.file_offset)
+    }
+
+    pub fn close(&mut self, files: &[FileId]) {
+        let sent = files.iter().filter(|id| self.files.remove(id).is_some());
+        let keys = Vec::from_iter(sent.map(|id| id.0));
+        if !keys.is_empty() {
+            self.worker.notify::<TableResponse>(&TableRequest::Close { keys });
+        }
+    }
+
+    /// Returns an empty response if the file cannot be reached or the worker fails.
+    fn call(&mut self, file: &Arc<HeldFile>, request: &TableRequest) -> TableResponse {
+        let state = self.files.entry(file.id).or_default();
+        let (Ok(path_fd), false) = (file.path_fd(), state.has_failed) else {
+            return TableResponse::default();
+        };
+        let file = file.clone();
+        let opener = Opener::new(move |()| file.open());
+        let response = self.worker.call(request, &[path_fd.as_fd()], Some(&opener));
+        state.has_failed =
+            response.as_ref().is_err_and(|error| Unnamed::from(*error) == Unnamed::FileUnreadable);
+        response.unwrap_or_default()
+    }
+}

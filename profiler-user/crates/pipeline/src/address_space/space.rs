@@ -1,0 +1,140 @@
+//! The executable memory of one process at one moment.
+
+use std::sync::Arc;
+
+use bpfprof_runtimes::RuntimeId;
+
+use super::Region;
+use super::region_list::RegionList;
+use crate::MappedFile;
+
+/// A process is rescanned, to drop what it has unmapped, once its regions have doubled and then
+/// grown by this many.
+const GROWTH_BEFORE_RESCAN: usize = 1024;
+/// This is four times what the kernel allows by default, so only a process that cannot be rescanned
+/// reaches it.
+pub(super) const MAX_REGIONS: usize = 262_144;
+const MAX_JITDUMPS: usize = 8;
+
+#[derive(Clone, Debug)]
+pub struct AddressSpace<F> {
+    /// The file name of the process's executable.
+    pub executable: Option<Arc<str>>,
+    /// Two address spaces with the same version have the same regions.
+    pub version: u64,
+    /// The regions never overlap.
+    regions: RegionList<F>,
+    regions_at_last_scan: usize,
+    /// The process's runtime, and the first address of that runtime's own code.
+    runtime: Option<(RuntimeId, u64)>,
+    /// The most recently mapped files whose names end as a jitdump file's does.
+    jitdumps: Vec<F>,
+}
+
+impl<F> Default for AddressSpace<F> {
+    fn default() -> Self {
+        let (executable, version, regions, regions_at_last_scan, runtime, jitdumps) =
+            Default::default();
+        Self { executable, version, regions, regions_at_last_scan, runtime, jitdumps }
+    }
+}
+
+impl<F: MappedFile + Clone> AddressSpace<F> {
+    /// Builds an address space from a scan. A region that was the same `before` keeps its sequence
+    /// number, and the others get `sequence`.
+    pub(super) fn scanned(
+        executable: Option<Arc<str>>,
+        regions: Vec<Region<F>>,
+        sequence: u64,
+        before: Option<&Self>,
+    ) -> Self {
+        let regions_at_last_scan = regions.len();
+        let mut space =
+            Self { executable, version: sequence, regions_at_last_scan, ..Self::default() };
+        for region in regions {
+            let contents =
+                |of: &Region<F>| (of.file.as_ref().map(F::id), of.offset_of(region.start));
+            let old = before.and_then(|space| space.region_at(region.start));
+            let same =
+                old.filter(|old| old.end >= region.end && contents(old) == contents(&region));
+            space.map(Region { sequence: same.map_or(sequence, |old| old.sequence), ..region });
+        }
+        space
+    }
+
+    /// Adds a region in place of whatever it covers. The kernel does not report `munmap`, but no
+    /// symbol depends on that, since code runs at an unmapped address only after a new `mmap`.
+    pub(super) fn map(&mut self, new: Region<F>) {
+        let Some(last) = new.end.checked_sub(1).filter(|last| *last >= new.start) else { return };
+        while self.regions.floor(last).is_some_and(|old| old.end > new.start)
+            && let Some(old) = self.regions.remove_floor(last)
+        {
+            if old.end > new.end {
+                let file_offset = old.offset_of(new.end);
+                self.regions.insert(Region { start: new.end, file_offset, ..old.clone() });
+            }
+            if old.start < new.start {
+                self.regions.insert(Region { end: new.start, ..old });
+            }
+        }
+        let is_jitdump = |file: &&F| file.path().extension().is_some_and(|ending| ending == "dump");
+        if let Some(jitdump) = new.file.as_ref().filter(is_jitdump) {
+            self.jitdumps.insert(0, jitdump.clone());
+            self.jitdumps.truncate(MAX_JITDUMPS);
+        }
+        let covers_runtime =
+            self.runtime.is_some_and(|(_, address)| (new.start..new.end).contains(&address));
+        self.runtime = self.runtime.into_iter().chain(runtime_in(&new)).min();
+        self.regions.insert(new);
+        if covers_runtime {
+            self.runtime = self.regions().filter_map(runtime_in).min();
+        }
+        if self.regions.len() > MAX_REGIONS {
+            self.drop_older_half();
+        }
+    }
+
+    /// Drops anonymous regions first, and then files. Code in a dropped region is unknown from now on.
+    fn drop_older_half(&mut self) {
+        let mut regions = Vec::from_iter(self.regions().cloned());
+        regions.sort_by_key(|region| (region.file.is_some(), region.sequence));
+        (self.regions, self.runtime) = Default::default();
+        regions.into_iter().skip(MAX_REGIONS / 2).for_each(|region| self.map(region));
+    }
+
+    pub fn region_at(&self, address: u64) -> Option<&Region<F>> {
+        self.regions.floor(address).filter(|region| address < region.end)
+    }
+
+    pub fn may_have_jit_code_at(&self, address: u64) -> bool {
+        self.region_at(address).is_some_and(Region::may_hold_jit_code)
+    }
+
+    pub fn regions(&self) -> impl Iterator<Item = &Region<F>> {
+        self.regions.iter()
+    }
+
+    pub fn region_count(&self) -> usize {
+        self.regions.len()
+    }
+
+    /// Whether so many regions have been added since the last scan that most may be unmapped again.
+    pub fn needs_rescan(&self) -> bool {
+        self.regions.len() > 2 * self.regions_at_last_scan + GROWTH_BEFORE_RESCAN
+    }
+
+    /// Returns the process's runtime, and the region of that runtime's own code.
+    pub fn runtime(&self) -> Option<(RuntimeId, &Region<F>)> {
+        let (runtime, address) = self.runtime?;
+        Some((runtime, self.region_at(address)?))
+    }
+
+    /// Returns the jitdump file of this name. A runtime maps that file so that profilers find it.
+    pub fn jitdump(&self, file_name: &str) -> Option<&F> {
+        self.jitdumps.iter().find(|file| file.path().ends_with(file_name))
+    }
+}
+
+fn runtime_in<F: MappedFile>(region: &Region<F>) -> Option<(RuntimeId, u64)> {
+    Some((region.file.as_ref()?.runtime()?, region.start))
+}

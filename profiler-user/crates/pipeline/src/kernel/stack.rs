@@ -1,0 +1,175 @@
+//! Turns a sample's kernel addresses into locations, and finds the interrupt among them.
+
+use bpfprof_profile::interrupts::{self, Context, Interrupt, Role, Vector, classify};
+use bpfprof_profile::{Id, Location, SampleType, Stack, Unnamed};
+use profiler_ebpf::abi::{SampleHeader, sample_flag};
+use rustc_hash::FxHashMap;
+
+use super::symbols::{CORE_KERNEL, KernelModule, KernelSymbol, KernelSymbols};
+use crate::symbolize::CodeTables;
+use crate::{Host, RawSample};
+
+/// A sample's stack while it has only its kernel frames.
+pub struct KernelStack {
+    pub stack: Stack,
+    /// Whether the task is inside `execve`, where its user registers and its mappings may belong to
+    /// different programs.
+    pub is_in_exec: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct KernelFrame {
+    pub location: Id<Location>,
+    role: Role,
+    /// Whether the next frame out is an interrupted instruction, and not a return address.
+    saves_registers: bool,
+    /// Whether this is the function that switches tasks.
+    is_scheduler: bool,
+}
+
+/// A location whose symbol was [`KernelSymbol::is_provisional`].
+struct ProvisionalLocation {
+    address: u64,
+    looked_up_at: u64,
+    location: Id<Location>,
+}
+
+pub struct KernelStacks {
+    pub symbols: KernelSymbols,
+    /// The most frames that the kernel's stack walker returns.
+    max_depth: usize,
+    /// This cache and the next list hold locations of the present interval.
+    frames: FxHashMap<u64, KernelFrame>,
+    provisional: Vec<ProvisionalLocation>,
+}
+
+impl KernelStacks {
+    pub fn new(text_start: Option<u64>, modules: Vec<KernelModule>, max_depth: usize) -> Self {
+        let (frames, provisional) = Default::default();
+        Self { symbols: KernelSymbols::new(text_start, modules), max_depth, frames, provisional }
+    }
+
+    pub fn resolve(
+        &mut self,
+        sample: &RawSample,
+        code: &mut CodeTables,
+        host: &mut impl Host,
+    ) -> KernelStack {
+        let (mut addresses, are_hidden) = (sample.kernel_addresses(), self.symbols.are_hidden());
+        if are_hidden {
+            // Without symbols or a base address, one frame says as much as all of them.
+            addresses = &addresses[..addresses.len().min(1)];
+        }
+        let mut frames = Vec::with_capacity(sample.addresses.len());
+        let mut roles = Vec::with_capacity(addresses.len());
+        let (mut is_interrupted, is_switch) = (true, sample.sample_type == SampleType::OffCpu);
+        for address in addresses {
+            // A return address points past its call, which may be the next function's first byte.
+            let frame = self.frame(address.wrapping_sub((!is_interrupted).into()), code, host);
+            // The frames above the scheduler are the tracepoint and our own BPF program.
+            if is_switch && frame.is_scheduler {
+                frames.clear();
+            }
+            frames.push(frame.location);
+            roles.push(frame.role);
+            is_interrupted = frame.saves_registers;
+        }
+        let traced = traced_interrupt(&sample.header, addresses.len());
+        let interrupt = match (classify(&roles), traced.map(|interrupt| interrupt.context)) {
+            _ if is_switch => None,
+            _ if are_hidden => traced,
+            // The stack shows no vector while the softirq loop is about to call a handler or has
+            // just left one, but the tracepoints know which vector that time belongs to.
+            (
+                Some(Interrupt { context: Context::Softirq(None), frames }),
+                Some(context @ Context::Softirq(_)),
+            ) => Some(Interrupt { context, frames }),
+            (from_symbols, _) => from_symbols,
+        };
+        let stack = Stack {
+            kernel_frames: frames.len(),
+            frames,
+            kernel_truncated: !are_hidden && addresses.len() >= self.max_depth,
+            interrupt,
+            ..Stack::default()
+        };
+        KernelStack { stack, is_in_exec: roles.contains(&Role::Loader) }
+    }
+
+    pub fn frame(
+        &mut self,
+        address: u64,
+        code: &mut CodeTables,
+        host: &mut impl Host,
+    ) -> KernelFrame {
+        if let Some(known) = self.frames.get(&address) {
+            return *known;
+        }
+        let unknown = KernelSymbol {
+            module: CORE_KERNEL.into(),
+            offset: 0,
+            name: None,
+            is_provisional: false,
+        };
+        let symbol =
+            self.symbols.find(address, |address| host.kernel_symbol(address)).unwrap_or(unknown);
+        let name = symbol.name.as_deref();
+        let why_unnamed =
+            if self.symbols.are_hidden() { Unnamed::KernelHidden } else { Unnamed::BetweenSymbols };
+        let location = code.kernel_location(&symbol.module, why_unnamed, symbol.offset, name);
+        if symbol.is_provisional {
+            self.provisional.push(ProvisionalLocation {
+                address,
+                looked_up_at: host.now(),
+                location,
+            });
+        }
+        let frame = KernelFrame {
+            location,
+            role: name.map_or(Role::Ordinary, Role::of),
+            is_scheduler: name == Some("__schedule"),
+            saves_registers: name.is_some_and(interrupts::saves_registers),
+        };
+        self.frames.insert(address, frame);
+        frame
+    }
+
+    pub fn set_modules(&mut self, modules: Vec<KernelModule>) {
+        self.symbols.modules = modules;
+        self.frames.clear();
+    }
+
+    /// Records that code of this name was loaded at `time`, or without a name, that code was unloaded.
+    pub fn replace_code(
+        &mut self,
+        time: u64,
+        start: u64,
+        length: u64,
+        name: Option<String>,
+        code: &mut CodeTables,
+    ) {
+        let is_replaced = |address: u64| address.wrapping_sub(start) < length;
+        for guess in self.provisional.extract_if(.., |guess| is_replaced(guess.address)) {
+            // The sample was of an earlier program, and the lookup found this one in its place.
+            if name.is_some() && time < guess.looked_up_at {
+                code.remove_kernel_symbol(guess.location);
+            }
+        }
+        self.symbols.replace_code(start, length, name);
+        self.frames.retain(|address, _| !is_replaced(*address));
+    }
+
+    /// Forgets the locations of the interval that has just ended.
+    pub fn start_interval(&mut self) {
+        (self.frames, self.provisional) = Default::default();
+    }
+}
+
+/// Returns the interrupt handler that the irq tracepoints saw running when the sample was taken.
+fn traced_interrupt(header: &SampleHeader, frames: usize) -> Option<Interrupt> {
+    let softirq =
+        header.softirq.checked_sub(1).map(|number| Context::Softirq(Vector::numbered(number)));
+    let context =
+        (header.flags & sample_flag::IN_HARDIRQ != 0).then_some(Context::Hardirq).or(softirq)?;
+    (frames > 0).then_some(Interrupt { context, frames })
+}

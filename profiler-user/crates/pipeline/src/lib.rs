@@ -1,0 +1,37 @@
+//! Turns a stream of events into symbolized samples. A sample passes each stage once, in this order:
+//!
+//! | stage | module | what it does |
+//! |---|---|---|
+//! | ingest | `pipeline` | Polls an [`EventSource`], and has the [`Host`] open newly mapped files |
+//! | reorder | `reorder` | Puts the events of all CPUs in the order of their times |
+//! | address spaces | [`address_space`] | Gives the sample its process's mappings of that moment |
+//! | kernel stack | [`kernel`] | Symbolizes the kernel frames, and finds the interrupt among them |
+//! | unwind | [`unwind`] | Finishes the walks that the BPF program could not |
+//! | symbolize | `symbolize` | Waits for JIT symbols, and turns user addresses into locations |
+//! | sink | [`SampleSink`] | Stores the sample. [`Aggregator`] adds samples up into a profile |
+//!
+//! This crate makes no system call and reads no clock. All that it needs from outside comes through
+//! the source and the host, so it runs the same on a live kernel and on saved input.
+
+pub mod address_space;
+mod aggregate;
+mod completeness;
+mod event;
+mod host;
+pub mod kernel;
+mod pipeline;
+mod reorder;
+mod sample;
+mod sink;
+mod symbolize;
+#[cfg(test)]
+mod tests;
+pub mod unwind;
+
+pub use aggregate::{Aggregator, TaskCgroup};
+pub use completeness::{StackFinisher, WalkOutcome};
+pub use event::{Event, EventSource, FileKey, Mapping, ProcessScan};
+pub use host::{FileId, Host, JitModule, JitProcessId, JitSymbols, MappedFile, SymbolResponse};
+pub use pipeline::{EndedInterval, FileUse, Findings, Pipeline, PipelineOptions};
+pub use sample::{InterpreterStack, RawSample, StackSnapshot};
+pub use sink::{Sample, SampleSink, SampleStack, SampledTask};

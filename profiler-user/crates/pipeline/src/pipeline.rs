@@ -1,0 +1,343 @@
+//! Moves each event through the stages, and cuts the stream of samples into intervals.
+
+use std::sync::Arc;
+
+use bpfprof_profile::Profile;
+use profiler_ebpf::abi::sample_flag;
+use rustc_hash::FxHashSet;
+
+use crate::address_space::{ProcessChange, Processes, Region};
+use crate::kernel::{KernelModule, KernelStacks};
+use crate::reorder::ReorderBuffer;
+use crate::symbolize::{CodeTables, SymbolizeStage};
+use crate::unwind::{PartialSample, UnwindStage};
+use crate::{Event, EventSource, FileId, Host, Mapping, ProcessScan, RawSample, SampleSink};
+
+#[derive(Clone, Copy)]
+pub struct PipelineOptions {
+    /// Whether samples of the idle loop are kept. Interrupts that land in it always are.
+    pub keep_idle: bool,
+    /// The address of the kernel's text, or `None` if the kernel hides its addresses.
+    pub kernel_text_start: Option<u64>,
+    /// The most frames that `bpf_get_stack` returns.
+    pub kernel_walker_depth: usize,
+}
+
+/// What the pipeline has noticed and cannot act on by itself. The caller takes these away.
+#[derive(Default)]
+pub struct Findings {
+    /// The processes that have mapped so much that most of it has probably been unmapped again.
+    pub overgrown: FxHashSet<u32>,
+    /// The processes that ran code outside their known mappings, or whose executable memory changed
+    /// without an event. `mremap` leaves no record, for example.
+    pub out_of_date: FxHashSet<u32>,
+    /// Whether user code was sampled in a process whose mappings are not known at all.
+    pub saw_unknown_process: bool,
+    /// Whether user code was sampled in a process outside the profiler's pid namespace.
+    pub saw_other_pid_namespace: bool,
+}
+
+/// An event that has been ingested, and waits for its turn.
+enum Queued<F> {
+    Sample(Box<RawSample>),
+    Process(ProcessChange<F>),
+    KernelCode { start: u64, length: u64, name: Option<String> },
+    KernelModules(Vec<KernelModule>),
+}
+
+/// An interval that has all its samples, and may still lack the symbols of their files.
+pub struct EndedInterval<S> {
+    sink: S,
+    code: CodeTables,
+    /// How many requests for symbols had been made when the interval ended.
+    symbol_requests: usize,
+}
+
+/// Where the pipeline uses files, for a host that decides which of them to close.
+pub struct FileUse<'a, F> {
+    pub processes: &'a Processes<F>,
+    code: &'a CodeTables,
+}
+
+impl<F> FileUse<'_, F> {
+    /// Whether the present interval has a location in the file.
+    pub fn has_location_in(&self, file: FileId) -> bool {
+        self.code.has_file(file)
+    }
+}
+
+pub struct Pipeline<H: Host, S> {
+    pub host: H,
+    pub sink: S,
+    pub findings: Findings,
+    keep_idle: bool,
+    reorder: ReorderBuffer<Queued<H::File>>,
+    /// Every event up to this time has been processed.
+    watermark: u64,
+    /// The kernel modules as of the newest event, which is ahead of the watermark.
+    newest_modules: Vec<KernelModule>,
+    processes: Processes<H::File>,
+    kernel: KernelStacks,
+    unwind: UnwindStage<H::File>,
+    symbolize: SymbolizeStage<H::File>,
+}
+
+impl<H: Host, S: SampleSink> Pipeline<H, S> {
+    pub fn new(mut host: H, sink: S, options: PipelineOptions) -> Self {
+        let PipelineOptions { keep_idle, kernel_text_start, kernel_walker_depth } = options;
+        let modules = host.kernel_modules();
+        Self {
+            host,
+            sink,
+            findings: Findings::default(),
+            keep_idle,
+            reorder: ReorderBuffer::default(),
+            watermark: 0,
+            kernel: KernelStacks::new(kernel_text_start, modules.clone(), kernel_walker_depth),
+            newest_modules: modules,
+            processes: Processes::default(),
+            unwind: UnwindStage::new(),
+            symbolize: SymbolizeStage::new(kernel_walker_depth),
+        }
+    }
+
+    /// Takes in the source's new events. They wait for [`Self::advance`], but their files are opened
+    /// at once, while their processes are most likely still alive.
+    pub fn ingest(&mut self, source: &mut impl EventSource) {
+        let mut events = source.poll();
+        let symbols = &self.kernel.symbols;
+        let may_be_in_module = |(_, event): &(u64, Event)| match event {
+            Event::Sample(sample) => {
+                !sample.kernel_addresses().iter().all(|address| symbols.is_core(*address))
+            }
+            _ => false,
+        };
+        if !symbols.are_hidden() && events.iter().any(may_be_in_module) {
+            self.refresh_kernel_modules();
+        }
+        events.sort_by_cached_key(|(time, _)| *time);
+        events.into_iter().for_each(|(time, event)| self.ingest_event(time, event));
+    }
+
+    /// Like [`Self::ingest`], for one event.
+    pub fn ingest_event(&mut self, time: u64, event: Event) {
+        let change = match event {
+            Event::Sample(sample) => return self.reorder.push(time, Queued::Sample(sample)),
+            Event::OffCpuTimes(times) => {
+                return self.sink.add_off_cpu_times(&times, self.host.now());
+            }
+            Event::KernelCode { start, length, name } => {
+                return self.reorder.push(time, Queued::KernelCode { start, length, name });
+            }
+            Event::Mmap { pid, tid, mapping } => {
+                let path = mapping.file.path.to_string_lossy();
+                let file_name = Arc::from(path.rsplit('/').next().unwrap_or_default());
+                ProcessChange::Mmap { pid, region: self.open(tid, &mapping, Some(time)), file_name }
+            }
+            Event::Scan(scan) => {
+                let regions = self.open_all(&scan);
+                ProcessChange::Scan { pid: scan.pid, executable: scan.executable, regions }
+            }
+            Event::Rescan { began, scan } => {
+                let (pid, regions) = (scan.pid, self.open_all(&scan));
+                self.reorder.push(began, Queued::Process(ProcessChange::RescanBegan { pid }));
+                ProcessChange::RescanEnded { pid, executable: scan.executable, regions }
+            }
+            Event::Exec { pid } => ProcessChange::Exec { pid },
+            Event::Fork { pid, parent } => ProcessChange::Fork { pid, parent },
+            Event::Exit { pid } => ProcessChange::Exit { pid },
+            Event::RecordsLost => ProcessChange::RecordsLost,
+            Event::RecordsResumed => ProcessChange::RecordsResumed,
+        };
+        self.host.change_arrived(time, &change);
+        self.reorder.push(time, Queued::Process(change));
+    }
+
+    fn open(&mut self, tid: u32, mapping: &Mapping, mapped_at: Option<u64>) -> Region<H::File> {
+        let &Mapping { start, end, file_offset, .. } = mapping;
+        let file = self.host.open_mapping(tid, mapping, mapped_at);
+        Region { start, end, file_offset, file, sequence: 0 }
+    }
+
+    fn open_all(&mut self, scan: &ProcessScan) -> Vec<Region<H::File>> {
+        scan.mappings.iter().map(|mapping| self.open(scan.tid, mapping, None)).collect()
+    }
+
+    /// No event reports that a module was loaded, so the list is read again before a sample that may
+    /// be in one is symbolized.
+    fn refresh_kernel_modules(&mut self) {
+        let (now, modules) = (self.host.now(), self.host.kernel_modules());
+        if modules == self.newest_modules {
+            return;
+        }
+        // A new module may have been there for some time, so older symbols at its addresses go now.
+        for module in modules.iter().filter(|module| !self.newest_modules.contains(module)) {
+            let (start, end) = (module.addresses.start, module.addresses.end);
+            self.kernel.replace_code(now, start, end - start, None, &mut self.symbolize.code);
+        }
+        self.reorder.push(now, Queued::KernelModules(modules.clone()));
+        self.newest_modules = modules;
+    }
+
+    /// Processes the events up to `watermark` in the order of their times, and passes on the samples
+    /// that the host has finished unwinding. No earlier event may be ingested after this.
+    pub fn advance(&mut self, watermark: u64) {
+        self.watermark = watermark;
+        for (time, queued) in self.reorder.take_until(watermark) {
+            match queued {
+                Queued::Sample(sample) => self.begin_sample(sample),
+                Queued::Process(change) => self.apply(time, change),
+                Queued::KernelCode { start, length, name } => {
+                    self.kernel.replace_code(time, start, length, name, &mut self.symbolize.code)
+                }
+                Queued::KernelModules(modules) => self.kernel.set_modules(modules),
+            }
+        }
+        for sample in self.unwind.take_finished(&mut self.host) {
+            self.symbolize_when_ready(sample);
+        }
+    }
+
+    fn apply(&mut self, time: u64, change: ProcessChange<H::File>) {
+        self.host.change_applied(time, &change);
+        let pid = change.pid();
+        if !matches!(change, ProcessChange::RescanBegan { .. }) {
+            self.unwind.retract(pid, &mut self.host);
+        }
+        self.processes.apply(change);
+        let is_overgrown =
+            |pid: &u32| self.processes.space(*pid).is_some_and(|space| space.needs_rescan());
+        self.findings.overgrown.extend(pid.filter(is_overgrown));
+    }
+
+    /// Attaches to a sample all that depends on its moment, and sends it to the next stage.
+    fn begin_sample(&mut self, raw: Box<RawSample>) {
+        let mut kernel = self.kernel.resolve(&raw, &mut self.symbolize.code, &mut self.host);
+        let (pid, is_idle) = (raw.header.pid, raw.header.flags & sample_flag::IDLE != 0);
+        if is_idle && !self.keep_idle && kernel.stack.interrupt.is_none() {
+            return;
+        }
+        if (raw.header.exact_address as i64) < 0 {
+            let code = &mut self.symbolize.code;
+            let frame = self.kernel.frame(raw.header.exact_address, code, &mut self.host);
+            kernel.stack.exact = Some(frame.location);
+        }
+        let space = self.processes.space(pid).cloned();
+        let sample = PartialSample { raw, kernel, space, jit_process: self.host.jit_process(pid) };
+        if sample.raw.stack_snapshot.is_none() {
+            self.symbolize_when_ready(sample);
+        } else if self.unwind.submit(sample, &mut self.processes, &mut self.host) {
+            self.findings.out_of_date.insert(pid);
+        }
+    }
+
+    fn symbolize_when_ready(&mut self, sample: PartialSample<H::File>) {
+        let (pid, space) = (sample.raw.header.pid, sample.space.as_deref());
+        if let Some(&innermost) = sample.raw.user_addresses().first() {
+            if pid != 0 && space.is_none_or(|space| space.region_at(innermost).is_none()) {
+                self.findings.out_of_date.insert(pid);
+            }
+            self.findings.saw_unknown_process |= pid != 0 && space.is_none();
+            self.findings.saw_other_pid_namespace |= pid == 0;
+        }
+        self.symbolize.add(sample, &mut self.host, &mut self.sink);
+    }
+
+    /// Passes on the samples whose JIT symbols have been read, and all those from before `overdue`.
+    pub fn release_jit_samples(&mut self, overdue: u64) {
+        self.symbolize.release_jit_samples(overdue, &mut self.host, &mut self.sink);
+    }
+
+    /// Whether the host is still unwinding any sample.
+    pub fn is_unwinding(&self) -> bool {
+        self.unwind.oldest().is_some()
+    }
+
+    /// Whether any sample is waiting for JIT symbols.
+    pub fn is_waiting_for_jit(&self) -> bool {
+        self.symbolize.oldest().is_some()
+    }
+
+    /// Returns the time before which every sample has reached the sink.
+    pub fn complete_until(&self) -> u64 {
+        [self.unwind.oldest(), self.symbolize.oldest()]
+            .into_iter()
+            .flatten()
+            .fold(self.watermark, u64::min)
+    }
+
+    /// Has the host symbolize the new offsets in files, and takes in the symbols that are ready.
+    pub fn exchange_symbols(&mut self) {
+        self.symbolize.cache.submit(&mut self.host);
+        self.receive_symbols();
+        self.symbolize.code.copy_ready_lines(&self.symbolize.cache);
+    }
+
+    /// Takes in the symbols that are ready, and asks for no more.
+    pub fn receive_symbols(&mut self) {
+        self.symbolize.cache.receive(&mut self.host);
+    }
+
+    /// Whether so many offsets wait to be submitted that [`Self::exchange_symbols`] is worth calling.
+    pub fn has_many_unsubmitted_offsets(&self) -> bool {
+        self.symbolize.cache.has_many_unsubmitted()
+    }
+
+    /// Returns the files that have offsets which have not been submitted.
+    pub fn unsubmitted_files(&self) -> impl Iterator<Item = FileId> {
+        self.symbolize.cache.unsubmitted_files()
+    }
+
+    /// Gives their functions to the JIT locations of the processes that have exited.
+    pub fn symbolize_exited_jit_processes(&mut self) {
+        self.symbolize.code.add_jit_modules(self.host.take_jit_modules(false));
+    }
+
+    /// Lends out the host together with what the pipeline knows about the use of files.
+    pub fn with_host<T>(&mut self, work: impl FnOnce(&mut H, FileUse<H::File>) -> T) -> T {
+        work(&mut self.host, FileUse { processes: &self.processes, code: &self.symbolize.code })
+    }
+
+    /// Notes that the host has closed these files, so that they get no more offsets. Returns those
+    /// of them that have had any.
+    pub fn files_closed(&mut self, files: &[FileId]) -> Vec<FileId> {
+        self.symbolize.cache.mark_closed(files)
+    }
+
+    /// Drops the symbols of closed files. No ended interval may be waiting for its symbols.
+    pub fn evict_closed_files(&mut self) {
+        self.symbolize.cache.evict_closed(|file| self.symbolize.code.has_file(file));
+    }
+
+    /// Ends the present interval, and starts the next with `next_sink`. No sample may be with the
+    /// host's unwinder.
+    pub fn end_interval(&mut self, next_sink: S) -> EndedInterval<S> {
+        self.release_jit_samples(u64::MAX);
+        self.symbolize.cache.submit(&mut self.host);
+        self.symbolize.code.add_jit_modules(self.host.take_jit_modules(true));
+        self.kernel.start_interval();
+        EndedInterval {
+            sink: std::mem::replace(&mut self.sink, next_sink),
+            code: self.symbolize.start_interval(),
+            symbol_requests: self.symbolize.cache.submitted,
+        }
+    }
+
+    /// Drops the pipeline without freeing the symbol cache. Freeing it piece by piece would only delay
+    /// a process that is about to exit.
+    pub fn leak_symbol_cache(self) {
+        std::mem::forget(self.symbolize.cache);
+    }
+
+    /// Whether all the symbols that an interval needs have been received.
+    pub fn has_symbols_of(&self, interval: &EndedInterval<S>) -> bool {
+        interval.symbol_requests <= self.symbolize.cache.received
+    }
+
+    /// Gives `profile` the interval's modules, functions and locations, and returns the sink that
+    /// holds its samples.
+    pub fn finish_interval(&self, interval: EndedInterval<S>, profile: &mut Profile) -> S {
+        interval.code.finish(&self.symbolize.cache, profile);
+        interval.sink
+    }
+}

@@ -1,0 +1,177 @@
+//! Turns the user addresses of a sample into locations, and hands the sample to the sink.
+//!
+//! A location in a file gets its functions and lines later, when the host has symbolized its offset.
+//! A sample in JIT code waits here until the host has read the process's JIT symbols up to its time,
+//! because an address may be reused.
+
+mod cache;
+mod code_tables;
+mod repeats;
+mod script_frames;
+
+use std::collections::VecDeque;
+
+use bpfprof_profile::{Id, Location, Stack};
+use profiler_ebpf::abi::sample_flag;
+
+pub(crate) use code_tables::CodeTables;
+
+use crate::completeness::{self, UserFrame};
+use crate::unwind::PartialSample;
+use crate::{Host, MappedFile, Sample, SampleSink, SampleStack, SampledTask, WalkOutcome};
+use cache::SymbolCache;
+use repeats::RepeatCache;
+
+pub(crate) struct SymbolizeStage<F> {
+    /// The locations of the present interval.
+    pub code: CodeTables,
+    /// The symbols of files, which serve every interval.
+    pub cache: SymbolCache<F>,
+    waiting_for_jit: VecDeque<PartialSample<F>>,
+    repeats: RepeatCache,
+    kernel_walker_depth: usize,
+}
+
+impl<F: MappedFile + Clone> SymbolizeStage<F> {
+    pub fn new(kernel_walker_depth: usize) -> Self {
+        let (code, cache, waiting_for_jit, repeats) = Default::default();
+        Self { code, cache, waiting_for_jit, repeats, kernel_walker_depth }
+    }
+
+    pub fn add(
+        &mut self,
+        sample: PartialSample<F>,
+        host: &mut impl Host<File = F>,
+        sink: &mut impl SampleSink,
+    ) {
+        if let (Some(process), Some(space)) = (sample.jit_process, &sample.space)
+            && sample
+                .raw
+                .user_addresses()
+                .iter()
+                .any(|address| space.may_have_jit_code_at(*address))
+        {
+            host.want_jit_symbols(process, sample.raw.header.time, space);
+            self.waiting_for_jit.push_back(sample);
+        } else {
+            self.emit(sample, host, sink);
+        }
+    }
+
+    /// Emits the samples whose JIT symbols have been read, and all those from before `overdue`.
+    pub fn release_jit_samples(
+        &mut self,
+        overdue: u64,
+        host: &mut impl Host<File = F>,
+        sink: &mut impl SampleSink,
+    ) {
+        for sample in std::mem::take(&mut self.waiting_for_jit) {
+            let time = sample.raw.header.time;
+            if time < overdue
+                || sample.jit_process.is_none_or(|process| host.has_jit_symbols(process, time))
+            {
+                self.emit(sample, host, sink);
+            } else {
+                self.waiting_for_jit.push_back(sample);
+            }
+        }
+    }
+
+    /// Returns the time of the oldest sample that waits for JIT symbols.
+    pub fn oldest(&self) -> Option<u64> {
+        self.waiting_for_jit.iter().map(|sample| sample.raw.header.time).min()
+    }
+
+    /// Returns the locations of the interval that has just ended.
+    pub fn start_interval(&mut self) -> CodeTables {
+        self.repeats = RepeatCache::default();
+        std::mem::take(&mut self.code)
+    }
+
+    fn emit(
+        &mut self,
+        mut sample: PartialSample<F>,
+        host: &mut impl Host<File = F>,
+        sink: &mut impl SampleSink,
+    ) {
+        let stack = match self.repeats.find(&sample) {
+            Some(known) => SampleStack::Known(known),
+            None => {
+                let mut stack = std::mem::take(&mut sample.kernel.stack);
+                let outcome = self.add_user_frames(&sample, &mut stack, host);
+                SampleStack::Frames(stack, outcome)
+            }
+        };
+        let header = &sample.raw.header;
+        let is_idle = header.flags & sample_flag::IDLE != 0;
+        let task = SampledTask {
+            pid: header.pid,
+            tid: header.tid,
+            // Each CPU's idle task has a name of its own, and a graph should show them as one.
+            process_name: if is_idle { *b"swapper\0\0\0\0\0\0\0\0\0" } else { header.process_name },
+            thread_name: header.thread_name,
+            executable: sample.space.as_ref().and_then(|space| space.executable.clone()),
+            cgroups: header.cgroups,
+        };
+        let (time, value) = (header.time, header.value);
+        let (cpu, sample_type) = (sample.raw.cpu, sample.raw.sample_type);
+        self.repeats.remember(sink.add(Sample { time, cpu, task, stack, sample_type, value }));
+    }
+
+    /// Appends the locations of the sample's user frames to `stack`, which has its kernel frames.
+    fn add_user_frames(
+        &mut self,
+        sample: &PartialSample<F>,
+        stack: &mut Stack,
+        host: &mut impl Host<File = F>,
+    ) -> WalkOutcome {
+        let (raw, space) = (&*sample.raw, sample.space.as_deref());
+        if (raw.header.exact_address as i64) > 0 {
+            let address = raw.header.exact_address;
+            let frame =
+                UserFrame { address, region: space.and_then(|space| space.region_at(address)) };
+            stack.exact = Some(self.location(sample, &frame, host));
+        }
+        if sample.kernel.is_in_exec {
+            return WalkOutcome::default();
+        }
+        let (frames, outcome) =
+            completeness::assess(raw, space, stack.kernel_frames, self.kernel_walker_depth);
+        stack.frames.extend(frames.iter().map(|frame| self.location(sample, frame, host)));
+        if let Some(script) = &raw.interpreter_stack {
+            let native = raw
+                .user_addresses()
+                .iter()
+                .copied()
+                .zip(stack.frames.split_off(stack.kernel_frames));
+            let is_jit_code =
+                |address| space.is_some_and(|space| space.may_have_jit_code_at(address));
+            let locate = |frame| self.code.script_location(frame);
+            stack.frames.extend(script_frames::merge(
+                native,
+                outcome.reached_root(),
+                is_jit_code,
+                script,
+                locate,
+            ));
+        }
+        outcome
+    }
+
+    fn location(
+        &mut self,
+        sample: &PartialSample<F>,
+        frame: &UserFrame<F>,
+        host: &mut impl Host<File = F>,
+    ) -> Id<Location> {
+        let known = match (frame.region, sample.jit_process) {
+            (Some(region), Some(process)) if region.may_hold_jit_code() => {
+                let new_location = || self.code.new_jit_location(frame.address);
+                host.jit_location(process, frame.address, sample.raw.header.time, new_location)
+            }
+            (Some(region), _) => self.code.file_location(region, frame.address, &mut self.cache),
+            (None, _) => None,
+        };
+        known.unwrap_or_else(|| self.code.unknown_location())
+    }
+}

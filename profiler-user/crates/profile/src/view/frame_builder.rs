@@ -1,0 +1,197 @@
+//! Turns the locations of a stack into the frames that the view options ask for.
+
+use std::borrow::Cow;
+
+use rustc_hash::FxHashMap;
+
+use super::{Frame, FrameKind, FrameList, Group, Interrupts, Mode, StackPart, ViewOptions};
+use crate::{
+    Function, Id, Interner, Line, Location, Module, ModuleKind, Profile, Stack, StackEnd, Task,
+    text,
+};
+
+/// The start and the end of a range in [`FrameBuilder::runs`].
+type FrameRange = (u32, u32);
+type SharedFrameKey = (Option<Id<Module>>, Option<Id<Function>>, FrameKind);
+
+pub struct FrameBuilder<'a> {
+    profile: &'a Profile,
+    options: &'a ViewOptions,
+    pub frames: Interner<Frame>,
+    /// The frames of all locations, one after another. Each location's are outermost first.
+    runs: Vec<Id<Frame>>,
+    /// For each location, the range of its frames in `runs`, which is empty until it is first used.
+    /// The three lists are for user code, kernel code and interrupt handlers.
+    by_location: [Vec<FrameRange>; 3],
+    /// The ranges that several locations share, because they show only their function or only their
+    /// module.
+    shared: FxHashMap<SharedFrameKey, FrameRange>,
+    /// The group frames for each task and CPU. The task is `None` for an interrupt that is drawn
+    /// under its own root.
+    groups: FxHashMap<(Option<Id<Task>>, Option<u32>), FrameList>,
+}
+
+impl<'a> FrameBuilder<'a> {
+    pub fn new(profile: &'a Profile, options: &'a ViewOptions) -> Self {
+        Self {
+            profile,
+            options,
+            frames: Interner::default(),
+            runs: Vec::new(),
+            by_location: [(); 3].map(|()| vec![(0, 0); profile.locations.len()]),
+            shared: FxHashMap::default(),
+            groups: FxHashMap::default(),
+        }
+    }
+
+    /// Returns the frames of a stack, or `None` if the options leave its sample out.
+    pub fn stack(
+        &mut self,
+        stack: &Stack,
+        task: Id<Task>,
+        cpu: Option<u32>,
+    ) -> Option<Vec<Id<Frame>>> {
+        let options = self.options;
+        let (kernel, user) = stack.frames.split_at(stack.kernel_frames);
+        let (handler, kernel) =
+            kernel.split_at(stack.interrupt.map_or(0, |interrupt| interrupt.frames));
+        let dropped = match options.only {
+            Some(StackPart::User) => user.is_empty() || stack.interrupt.is_some(),
+            Some(StackPart::Kernel) => stack.kernel_frames == 0,
+            None => false,
+        };
+        if dropped || stack.interrupt.is_some() && options.interrupts == Interrupts::Hide {
+            return None;
+        }
+
+        let mut out = Vec::with_capacity(stack.frames.len() + 4);
+        let mode = Mode::of(stack);
+        if options.split {
+            self.label(
+                &mut out,
+                if stack.blocked.is_some() { "[off-cpu]" } else { mode.root() },
+                FrameKind::Group,
+            );
+        }
+        let apart = stack.interrupt.filter(|_| options.interrupts == Interrupts::Split);
+        let groups =
+            self.groups.entry((apart.is_none().then_some(task), cpu)).or_insert_with(|| {
+                // An interrupt's work is not that of the task that it landed on, so it is grouped
+                // only by CPU.
+                let groups = options
+                    .group_by
+                    .iter()
+                    .filter(|group| apart.is_none() || **group == Group::Cpu);
+                let names = groups.filter_map(|group| group.name(&self.profile.tasks[task], cpu));
+                let frame =
+                    |name: String| Frame { name: text::frame(&name), kind: FrameKind::Group };
+                names.map(|name| self.frames.intern(frame(name))).collect()
+            });
+        out.extend_from_slice(groups);
+        if let Some(interrupt) = apart {
+            if !options.split {
+                self.label(&mut out, mode.root(), FrameKind::Group);
+            }
+            if let Some(name) = interrupt.context.label() {
+                self.label(&mut out, name, FrameKind::Group);
+            }
+        } else {
+            if options.only != Some(StackPart::Kernel) {
+                self.gap(&mut out, stack.end);
+                self.code(&mut out, user, FrameKind::User);
+            }
+            if options.only != Some(StackPart::User) {
+                if stack.kernel_truncated {
+                    self.gap(&mut out, StackEnd::Truncated);
+                }
+                self.code(&mut out, kernel, FrameKind::Kernel);
+            }
+            if let Some(blocked) = stack.blocked {
+                self.label(&mut out, blocked.marker(), FrameKind::Group);
+            }
+        }
+        self.code(&mut out, handler, FrameKind::Interrupt);
+        if out.is_empty() {
+            self.label(&mut out, "[unknown]", FrameKind::Gap);
+        }
+        Some(out)
+    }
+
+    fn label(&mut self, out: &mut Vec<Id<Frame>>, name: &str, kind: FrameKind) {
+        out.push(self.frames.intern(Frame { name: text::frame(name), kind }));
+    }
+
+    fn gap(&mut self, out: &mut Vec<Id<Frame>>, end: StackEnd) {
+        if let Some(marker) = end.marker() {
+            self.label(out, marker, FrameKind::Gap);
+        }
+    }
+
+    fn code(&mut self, out: &mut Vec<Id<Frame>>, locations: &[Id<Location>], kind: FrameKind) {
+        let slot = usize::from(kind != FrameKind::User) + usize::from(kind == FrameKind::Interrupt);
+        for &id in locations.iter().rev() {
+            if self.by_location[slot][id.index()] == (0, 0) {
+                self.by_location[slot][id.index()] =
+                    self.location(&self.profile.locations[id], kind);
+            }
+            let (start, end) = self.by_location[slot][id.index()];
+            match self.runs[start as usize..end as usize] {
+                [only] => out.push(only),
+                ref run => out.extend_from_slice(run),
+            }
+        }
+    }
+
+    fn location(&mut self, location: &'a Location, kind: FrameKind) -> FrameRange {
+        let Self { profile, options, frames, runs, shared, .. } = self;
+        let mut shown = || {
+            let frame = |(depth, name): (usize, &Cow<str>)| {
+                let kind = match kind {
+                    FrameKind::User if depth > 0 => FrameKind::Inlined,
+                    FrameKind::User if profile.is_managed(location) => FrameKind::Managed,
+                    _ => kind,
+                };
+                frames.intern(Frame { name: text::frame(name), kind })
+            };
+            let start = runs.len() as u32;
+            runs.extend(names(profile, location, options).iter().enumerate().map(frame));
+            (start, runs.len() as u32)
+        };
+        if options.lines || options.inlined && location.lines.len() > 1 {
+            return shown();
+        }
+        let function = location.lines.last().map(|line| line.function);
+        *shared.entry((location.module, function, kind)).or_insert_with(shown)
+    }
+}
+
+/// Returns the names of a location's frames, outermost first.
+pub fn names<'a>(
+    profile: &'a Profile,
+    location: &Location,
+    options: &ViewOptions,
+) -> Vec<Cow<'a, str>> {
+    let name = |line: &Line| {
+        let function = &profile.functions[line.function];
+        let file = function.file.rsplit('/').next().unwrap_or_default();
+        match options.lines && line.number > 0 && !file.is_empty() {
+            true => format!("{} ({file}:{})", function.name, line.number).into(),
+            false => function.name.as_str().into(),
+        }
+    };
+    if !location.lines.is_empty() {
+        return location
+            .lines
+            .iter()
+            .rev()
+            .take(if options.inlined { usize::MAX } else { 1 })
+            .map(name)
+            .collect();
+    }
+    let module = location.module.map(|id| &profile.modules[id]);
+    vec![match module.filter(|module| module.kind == ModuleKind::File) {
+        Some(module) if module.path.starts_with('[') => module.path.as_str().into(),
+        Some(module) => format!("[{}]", module.file_name()).into(),
+        None => "[unknown]".into(),
+    }]
+}

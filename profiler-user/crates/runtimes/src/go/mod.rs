@@ -1,0 +1,23 @@
+//! Go. Its code is native, so the `binary` crate reads its symbols and unwind rules from `pclntab`.
+
+use bpfprof_profile::RuntimeHint;
+
+use crate::Runtime;
+
+pub struct Go;
+
+impl Runtime for Go {
+    fn name(&self) -> &'static str {
+        "Go"
+    }
+
+    fn start_functions(&self) -> &'static [&'static str] {
+        &["runtime.goexit", "runtime.goexit.abi0"]
+    }
+
+    fn hints(&self) -> &'static [RuntimeHint] {
+        &[RuntimeHint::FrameOutsideFiles {
+            sentence: "Go before 1.21 also hides a frame where it calls C",
+        }]
+    }
+}

@@ -1,0 +1,158 @@
+//! The trait that each runtime implements, and the id by which other crates refer to one.
+
+use std::ops::Deref;
+use std::path::Path;
+use std::sync::LazyLock;
+
+use bpfprof_binary::Image;
+use bpfprof_profile::{Function, RuntimeHint};
+use profiler_ebpf::unwind::Rule;
+use serde::{Deserialize, Serialize};
+
+use crate::RUNTIMES;
+use crate::attach::Attacher;
+use crate::environment::Variable;
+use crate::interpreter::InterpreterInFile;
+use crate::jit::names::ShortName;
+
+/// A language runtime. Only its name is required: each other method's default means that the runtime
+/// needs nothing special there.
+pub trait Runtime: Sync {
+    /// The name that people know it by. The summary's `attached` list shows it too.
+    fn name(&self) -> &'static str;
+
+    /// Whether a process that maps a file of this name gets its JIT code from this runtime.
+    fn owns_file(&self, _file_name: &str) -> bool {
+        false
+    }
+
+    /// Looks for this runtime's interpreter among a binary's symbols, and returns the offsets that
+    /// the BPF program needs to walk its frames. This runs in a worker.
+    fn find_interpreter(&self, _image: &Image) -> Option<InterpreterInFile> {
+        None
+    }
+
+    /// How the unwinder gets from a frame of this runtime's JIT code to its caller.
+    fn jit_unwinding(&self) -> JitUnwinding {
+        JitUnwinding::FramePointers
+    }
+
+    /// For [`JitUnwinding::Arenas`], returns the unwind rules of each table page of an arena, or
+    /// `None` if the bytes are not an arena's. This runs in a worker.
+    fn arena_rules(&self, _arena: &[u8]) -> Option<Vec<Vec<Rule>>> {
+        None
+    }
+
+    /// The path of the memory file through which the runtime maps its JIT code twice, once to write
+    /// and once to run. A mapping of that file counts as anonymous memory.
+    fn jit_memory_file(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// The functions in which its stacks begin. A stack that ends in one of these is complete.
+    fn start_functions(&self) -> &'static [&'static str] {
+        &[]
+    }
+
+    /// Whether `next`, the frame that a walk finds above `callee`, is a leftover that stands where
+    /// the true caller belongs. Both are JIT functions.
+    fn hides_caller(&self, _callee: &Function, _next: &Function) -> bool {
+        false
+    }
+
+    /// Shortens a name from a perf map or a jitdump file of one of this runtime's processes.
+    fn short_name<'a>(&self, _full_name: &'a str) -> Option<ShortName<'a>> {
+        None
+    }
+
+    /// Whether its names carry a tag such as `py::`, so that [`Self::short_name`] can be tried on
+    /// the names of any process.
+    fn tags_names(&self) -> bool {
+        false
+    }
+
+    /// The variables that make a command of this runtime write its JIT symbols. `can_write` tells
+    /// whether the command may write to a folder.
+    fn environment(&self, _can_write: &dyn Fn(&str) -> bool) -> &'static [Variable] {
+        &[]
+    }
+
+    /// The way to ask a running process for its JIT symbols, if there is one.
+    fn attacher(&self) -> Option<&'static dyn Attacher> {
+        None
+    }
+
+    /// What the user can do when the runtime's JIT code has no symbols.
+    fn jit_symbols_advice(&self) -> &'static str {
+        ""
+    }
+
+    /// The facts from which the summary and `annotate` make their advice about this runtime.
+    fn hints(&self) -> &'static [RuntimeHint] {
+        &[]
+    }
+}
+
+/// How the frames of a runtime's JIT code are walked.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum JitUnwinding {
+    FramePointers,
+    /// By frame pointers, which may lead to another stack: the JIT code has a stack of its own, and
+    /// calls native code on the thread's.
+    OwnStack,
+    /// The code fills arenas of this size, whose unwind rules come from [`Runtime::arena_rules`].
+    Arenas {
+        bytes: u64,
+    },
+}
+
+/// A runtime's position in the registry. The lower of two ids has priority.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct RuntimeId(u8);
+
+impl RuntimeId {
+    pub fn all() -> impl Iterator<Item = Self> {
+        (0..RUNTIMES.len() as u8).map(Self)
+    }
+
+    /// The runtime whose own code the file at `path` holds.
+    pub fn of_file(path: &Path) -> Option<Self> {
+        let file_name = path.file_name()?.to_str()?;
+        Self::all().find(|runtime| runtime.owns_file(file_name))
+    }
+
+    /// The runtime that has this [`Runtime::name`].
+    pub fn named(name: &str) -> Option<Self> {
+        Self::all().find(|runtime| runtime.name() == name)
+    }
+}
+
+/// Returns the hints of all runtimes.
+pub fn hints() -> &'static [RuntimeHint] {
+    static HINTS: LazyLock<Vec<RuntimeHint>> =
+        LazyLock::new(|| RUNTIMES.iter().flat_map(|runtime| runtime.hints()).copied().collect());
+    &HINTS
+}
+
+impl Deref for RuntimeId {
+    type Target = dyn Runtime;
+
+    fn deref(&self) -> &Self::Target {
+        RUNTIMES[usize::from(self.0)]
+    }
+}
+
+#[test]
+fn a_file_belongs_to_the_runtime_whose_code_it_holds() {
+    for (path, expected) in [
+        ("/jdk/lib/server/libjvm.so", Some("JVM")),
+        ("/dotnet/libcoreclr.so", Some(".NET")),
+        ("/usr/lib/libnode.so.108", Some("Node")),
+        ("/erts/bin/beam.smp", Some("Erlang")),
+        ("/usr/sbin/php-fpm8.2", Some("PHP")),
+        ("/usr/lib/libpython3.12.so.1.0", Some("Python")),
+        ("/opt/node/libc.so.6", None),
+    ] {
+        assert_eq!(RuntimeId::of_file(Path::new(path)).map(|runtime| runtime.name()), expected);
+    }
+}

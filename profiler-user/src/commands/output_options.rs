@@ -1,0 +1,178 @@
+//! The options that say how to show a profile, and where.
+
+use std::borrow::Cow;
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use bpfprof_formats::{Drawing, Format};
+use bpfprof_profile::view::{self, Group, Interrupts, StackPart};
+use bpfprof_profile::{Descriptor, Profile, Recording, Value};
+
+use super::UsageError;
+use super::choices::{self, one_of};
+use super::filter_options::FilterOptions;
+use super::output::{Destination, Outputs};
+
+#[derive(Clone, clap::Args)]
+#[command(next_help_heading = "How to show it")]
+pub struct OutputOptions {
+    /// Write this file (repeatable); its ending picks the format, and - is standard output
+    #[arg(short, long = "output", value_name = "FILE")]
+    outputs: Vec<PathBuf>,
+    /// Use this format whatever the file's ending; without -o, write to standard output
+    #[arg(long, value_name = "NAME", value_parser = one_of(choices::formats()))]
+    format: Option<Format>,
+    /// Write the summary as JSON
+    #[arg(long, value_name = "FILE")]
+    summary: Option<PathBuf>,
+    /// One tower each for [user], [kernel], [softirq] and [hardirq]
+    #[arg(long)]
+    split: bool,
+    /// Keep only the user frames of each stack
+    #[arg(short = 'U', long, conflicts_with = "kernel_only")]
+    user_only: bool,
+    /// Keep only the kernel frames of each stack
+    #[arg(short = 'K', long)]
+    kernel_only: bool,
+    /// Where to draw the work of interrupts
+    #[arg(long, value_name = "HOW", default_value = "split", value_parser = one_of(choices::INTERRUPTS))]
+    interrupts: Interrupts,
+    /// The root frames
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "container,process", value_parser = one_of(choices::GROUPS))]
+    group_by: Vec<Group>,
+    /// Add the source file and line to each frame
+    #[arg(long)]
+    lines: bool,
+    /// Leave out inlined functions
+    #[arg(long)]
+    no_inline: bool,
+    /// Which time to show, of a profile taken with --off-cpu
+    #[arg(long, value_name = "WHICH", default_value = "cpu", value_parser = one_of(choices::values()))]
+    value: Value,
+    /// Merge stacks from the leaf
+    #[arg(long)]
+    reverse: bool,
+    /// Draw downwards
+    #[arg(long)]
+    inverted: bool,
+    #[command(flatten)]
+    pub filter: FilterOptions,
+    /// Show the first .svg or .html output in a browser
+    #[arg(long)]
+    open: bool,
+    /// The picture's title
+    #[arg(long, value_name = "TEXT")]
+    title: Option<String>,
+}
+
+/// What to write when neither `-o` nor `--format` is given.
+pub enum DefaultOutput {
+    GraphAndProfile,
+    Table,
+    /// Write a table to standard output, which is also the format of `-o -`.
+    Comparison,
+}
+
+impl OutputOptions {
+    pub fn options(&self) -> view::ViewOptions {
+        view::ViewOptions {
+            split: self.split,
+            only: self
+                .user_only
+                .then_some(StackPart::User)
+                .or(self.kernel_only.then_some(StackPart::Kernel)),
+            interrupts: self.interrupts,
+            group_by: self.group_by.clone(),
+            inlined: !self.no_inline,
+            lines: self.lines,
+            reverse: self.reverse,
+            value: self.value,
+        }
+    }
+
+    pub fn check_value(&self, recording: &Recording) -> Result<()> {
+        if let Some(missing) = recording.missing_sample_type(self.value) {
+            let Descriptor { title, record_option, .. } = missing.descriptor();
+            bail!(UsageError(format!(
+                "--value needs {title} in every profile\n  record with {record_option}"
+            )));
+        }
+        ensure!(
+            recording.can_show(self.value),
+            UsageError(
+                "--value wall adds up time, and this event is not time\n  record with -e cpu-clock"
+                    .into()
+            )
+        );
+        Ok(())
+    }
+
+    pub fn drawing<'a>(&'a self, profile: &'a Profile) -> Drawing<'a> {
+        self.unfiltered(self.filter.apply(profile, &self.options()))
+    }
+
+    /// Returns the drawing without applying `--focus`, `--ignore`, `--from` and `--to`.
+    pub fn unfiltered<'a>(&'a self, profile: Cow<'a, Profile>) -> Drawing<'a> {
+        let mut drawing = Drawing::new(profile, self.options(), self.title.as_deref());
+        drawing.inverted = self.inverted;
+        drawing.runtime_hints = bpfprof_runtimes::hints();
+        drawing
+    }
+
+    /// Checks that everything can be written, and writes nothing yet.
+    pub fn outputs(&self, fallback: DefaultOutput, inputs: &[PathBuf]) -> Result<Outputs> {
+        self.filter.check()?;
+        let stdout = Path::new("-");
+        let unasked = self.outputs.is_empty() && self.format.is_none();
+        let keeps_previous = unasked && matches!(fallback, DefaultOutput::GraphAndProfile);
+        let wanted: Vec<(&Path, Format)> = if keeps_previous {
+            vec![
+                (Path::new("flamegraph.svg"), Format::Svg),
+                (Path::new("profile.pb.gz"), Format::Pprof),
+            ]
+        } else if unasked && self.summary.as_deref() == Some(stdout) {
+            Vec::new()
+        } else if self.outputs.is_empty() {
+            vec![(stdout, self.format.unwrap_or(Format::Text))]
+        } else {
+            self.outputs
+                .iter()
+                .map(|path| Ok((&**path, self.format_of(path, &fallback)?)))
+                .collect::<Result<_>>()?
+        };
+        let prints_binary =
+            wanted.iter().any(|(path, format)| *path == stdout && format.writer().is_binary);
+        ensure!(
+            !(prints_binary && std::io::stdout().is_terminal()),
+            UsageError("that format is not text, and standard output is a terminal\n  redirect it, or use -o FILE".into())
+        );
+        let drawings =
+            wanted.into_iter().map(|(path, format)| Ok((Destination::check(path)?, format)));
+        let summary = self.summary.as_deref().map(Destination::check).transpose()?;
+        let mut outputs =
+            Outputs::new(drawings.collect::<Result<_>>()?, summary, keeps_previous, inputs)?;
+        ensure!(
+            !self.open || outputs.have_one_to_open(),
+            UsageError("--open has nothing to open\n  add -o profile.html".into())
+        );
+        outputs.open = self.open;
+        Ok(outputs)
+    }
+
+    fn format_of(&self, path: &Path, fallback: &DefaultOutput) -> Result<Format, UsageError> {
+        let piped =
+            (path == Path::new("-")).then_some(if matches!(fallback, DefaultOutput::Comparison) {
+                Format::Text
+            } else {
+                Format::Folded
+            });
+        self.format.or(piped).or_else(|| Format::of_file(path)).ok_or_else(|| {
+            UsageError(format!(
+                "the ending of {} names no format\n  end it in one of {}, or add --format",
+                path.display(),
+                Format::endings()
+            ))
+        })
+    }
+}

@@ -1,0 +1,257 @@
+//! Replays a snapshot through the pipeline that a recording uses. The snapshot is both the event
+//! source and the host.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use bpfprof_binary::Image;
+use bpfprof_binary::symbols::{Binary, DebugFileSearch};
+use bpfprof_binary::unwind::Compiler;
+use bpfprof_pipeline::kernel::KernelModule;
+use bpfprof_pipeline::unwind::{UnwindRequest, finish_walk};
+use bpfprof_pipeline::{
+    Aggregator, Event, FileId, FileKey, Host, InterpreterStack, JitSymbols, Pipeline,
+    PipelineOptions, ProcessScan, RawSample, StackSnapshot, SymbolResponse, TaskCgroup,
+};
+use bpfprof_profile::{ModuleKind, Profile, SampleType, StackEnd, Unnamed};
+use bpfprof_runtimes::interpreter::InterpreterInFile;
+use bytemuck::Zeroable;
+use profiler_ebpf::abi::{
+    PAGE_BYTES, SampleHeader, SnapshotHeader, WalkEnd, jit_code, sample_flag,
+};
+use profiler_ebpf::unwind::runtimes::RuntimeWalk;
+use profiler_ebpf::unwind::{Memory, Rule, base};
+
+use crate::{Architecture, Blocks, CodePosition, Frame, Mapping, Snapshot, Stack};
+
+const PID: u32 = 1;
+const BUDGET_BYTES: usize = 1 << 20;
+
+type SnapshotFile = (FileId, Arc<Path>);
+
+/// Returns the stack of the snapshot's thread.
+pub fn replay(snapshot: &Snapshot) -> Result<Stack> {
+    let host = SnapshotHost { snapshot, unwound: Vec::new(), symbols: Vec::new() };
+    let options =
+        PipelineOptions { keep_idle: false, kernel_text_start: None, kernel_walker_depth: 127 };
+    let mut pipeline = Pipeline::new(host, Aggregator::new(0, BUDGET_BYTES), options);
+    pipeline.ingest(&mut vec![
+        (1, Event::Scan(scan(snapshot))),
+        (2, Event::Sample(sample(snapshot)?.into())),
+    ]);
+    pipeline.advance(u64::MAX);
+    let (interval, mut profile) =
+        (pipeline.end_interval(Aggregator::new(0, BUDGET_BYTES)), Profile::default());
+    pipeline.receive_symbols();
+    pipeline
+        .finish_interval(interval, &mut profile)
+        .finish(&mut profile, |_| Some(TaskCgroup::default()));
+    stack_of(&profile)
+}
+
+/// Returns the unwind table of each page of the file at `path` that has a frame of `stack`.
+pub fn unwind_tables(snapshot: &Snapshot, path: &str, stack: &Stack) -> Vec<Vec<Rule>> {
+    let positions = stack.positions.iter().filter(|position| position.path == path);
+    let compiler = compiler(snapshot, path);
+    positions.map(|position| page_rules(compiler.as_ref(), position.file_offset)).collect()
+}
+
+fn image(snapshot: &Snapshot, path: &str) -> Result<Image, Unnamed> {
+    let file = snapshot.files.get(path).ok_or(Unnamed::FileGone)?;
+    Image::map(file.open().expect("a memory file can be made"))
+}
+
+/// Returns `None` for a file that has lost the blocks that make it ELF.
+fn compiler(snapshot: &Snapshot, path: &str) -> Option<Compiler> {
+    Compiler::new(image(snapshot, path).ok()?).ok()
+}
+
+fn page_rules(compiler: Option<&Compiler>, file_offset: u64) -> Vec<Rule> {
+    compiler.map_or(vec![Rule::from_base(base::FP_FALLBACK)], |compiler| {
+        compiler.page(file_offset / PAGE_BYTES)
+    })
+}
+
+fn scan(snapshot: &Snapshot) -> ProcessScan {
+    let convert = |&Mapping { start, end, file_offset, ref path }: &Mapping| {
+        // A file's position among the snapshot's files serves as its inode.
+        let index = snapshot.files.keys().position(|known| Some(known) == path.as_ref());
+        let file = FileKey::new(
+            0,
+            0,
+            index.map_or(0, |index| index as u64 + 1),
+            path.as_deref().unwrap_or("").as_bytes(),
+        );
+        bpfprof_pipeline::Mapping { start, end, file_offset, file, generation: 0 }
+    };
+    ProcessScan {
+        pid: PID,
+        tid: PID,
+        executable: None,
+        mappings: snapshot.mappings.iter().map(convert).collect(),
+    }
+}
+
+/// Returns the sample that the BPF program would send for a process whose mappings it lacks.
+fn sample(snapshot: &Snapshot) -> Result<RawSample> {
+    let mut stack =
+        SnapshotHeader { registers: snapshot.sampled_registers()?, ..SnapshotHeader::zeroed() };
+    stack
+        .pt_regs
+        .iter_mut()
+        .zip(&snapshot.registers)
+        .for_each(|(slot, register)| *slot = *register);
+    let as_words = |(start, bytes): (u64, Vec<u8>)| (start, bytemuck::pod_collect_to_vec(&bytes));
+    let memory = snapshot.memory.runs().into_iter().map(as_words).collect();
+    let flags = if is_after_system_call(snapshot, stack.registers.pc) {
+        sample_flag::AFTER_SYSTEM_CALL
+    } else {
+        0
+    };
+    let walk_end = WalkEnd::Deferred.to_byte();
+    Ok(RawSample {
+        header: SampleHeader {
+            pid: PID,
+            tid: PID,
+            value: 1,
+            flags,
+            walk_end,
+            ..SampleHeader::zeroed()
+        },
+        sample_type: SampleType::Cpu,
+        cpu: 0,
+        addresses: Vec::new(),
+        walked_in_kernel: 0,
+        stack_snapshot: Some(StackSnapshot { header: stack, memory }.into()),
+        interpreter_stack: snapshot
+            .mappings
+            .iter()
+            .find_map(|mapping| interpreter_stack(snapshot, mapping)),
+    })
+}
+
+/// A core file does not say whether a thread was in the kernel, so only the instruction is checked.
+fn is_after_system_call(snapshot: &Snapshot, pc: u64) -> bool {
+    let mut memory = &snapshot.memory;
+    match snapshot.architecture {
+        Architecture::X86_64 => memory.read_value(pc.wrapping_sub(2)) == Some([0x0f_u8, 0x05]),
+        Architecture::Arm64 => memory.read_value(pc.wrapping_sub(4)) == Some(0xd400_0001_u32),
+    }
+}
+
+/// Runs the BPF program's walk of a script's frames, if this mapping holds an interpreter.
+fn interpreter_stack(snapshot: &Snapshot, mapping: &Mapping) -> Option<Box<InterpreterStack>> {
+    let Ok(image) = image(snapshot, mapping.path.as_ref()?) else { return None };
+    let interpreter = InterpreterInFile::find(&image)?
+        .mapped_at(mapping.start..mapping.end, mapping.file_offset)?;
+    let walk = RuntimeWalk::run(&interpreter, 0, &mut &snapshot.memory);
+    Some(InterpreterStack { header: walk.record.header, frames: walk.frames().to_vec() }.into())
+}
+
+impl Memory for &Blocks {
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
+        Blocks::read(self, address, into)
+    }
+}
+
+fn stack_of(profile: &Profile) -> Result<Stack> {
+    let recorded = profile.stacks.first().context("the pipeline gave no stack")?;
+    let mut stack = Stack {
+        frames: Vec::new(),
+        positions: Vec::new(),
+        is_complete: recorded.end == StackEnd::Root,
+    };
+    for location in recorded.frames.iter().map(|id| &profile.locations[*id]) {
+        let module = location.module.map(|id| &profile.modules[id]);
+        if let Some(file) = module.filter(|module| module.kind == ModuleKind::File) {
+            stack
+                .positions
+                .push(CodePosition { path: file.path.clone(), file_offset: location.offset });
+        }
+        let module = module.map_or("[unknown]", |module| module.file_name());
+        if location.lines.is_empty() {
+            stack.frames.push(Frame { function: None, module: module.into(), source: None });
+        }
+        for line in &location.lines {
+            let function = &profile.functions[line.function];
+            let file_name = function.file.rsplit('/').next().unwrap_or_default();
+            let source = (line.number != 0).then(|| (file_name.into(), line.number));
+            stack.frames.push(Frame {
+                function: Some(function.name.clone()),
+                module: module.into(),
+                source,
+            });
+        }
+    }
+    Ok(stack)
+}
+
+/// A host that does each piece of work at once, with the files of a snapshot.
+struct SnapshotHost<'a> {
+    snapshot: &'a Snapshot,
+    unwound: Vec<UnwindRequest<SnapshotFile>>,
+    symbols: Vec<SymbolResponse>,
+}
+
+impl JitSymbols<SnapshotFile> for SnapshotHost<'_> {}
+
+impl Host for SnapshotHost<'_> {
+    type File = SnapshotFile;
+
+    fn now(&self) -> u64 {
+        0
+    }
+
+    fn open_mapping(
+        &mut self,
+        _: u32,
+        mapping: &bpfprof_pipeline::Mapping,
+        _: Option<u64>,
+    ) -> Option<SnapshotFile> {
+        let FileKey { inode, path, .. } = &mapping.file;
+        (*inode != 0).then(|| (FileId(*inode), Path::new(path).into()))
+    }
+
+    fn kernel_symbol(&mut self, _: u64) -> Option<String> {
+        None
+    }
+
+    fn kernel_modules(&mut self) -> Vec<KernelModule> {
+        Vec::new()
+    }
+
+    fn submit_unwind(&mut self, mut request: UnwindRequest<SnapshotFile>) {
+        let mut compilers = BTreeMap::new();
+        finish_walk(self.snapshot.architecture.isa(), &mut request, |region, address| {
+            let (Some((_, path)), Some(position)) = (&region.file, region.file_address(address))
+            else {
+                return Rule::for_jit_code(jit_code::PLAIN);
+            };
+            let compiler = compilers
+                .entry(path.clone())
+                .or_insert_with(|| compiler(self.snapshot, &path.to_string_lossy()));
+            let rules = page_rules(compiler.as_ref(), position.offset);
+            rules[rules
+                .partition_point(|rule| u64::from(rule.start) <= position.offset % PAGE_BYTES)
+                - 1]
+        });
+        self.unwound.push(request);
+    }
+
+    fn take_unwound(&mut self) -> Vec<UnwindRequest<SnapshotFile>> {
+        std::mem::take(&mut self.unwound)
+    }
+
+    fn submit_symbols(&mut self, (file, path): SnapshotFile, offsets: Vec<u64>) {
+        let symbolize =
+            |image| Binary::from_image(image).symbolize(&offsets, &DebugFileSearch::nowhere());
+        let result = image(self.snapshot, &path.to_string_lossy()).map(symbolize);
+        self.symbols.push(SymbolResponse { file, offsets: offsets.len(), result });
+    }
+
+    fn take_symbols(&mut self) -> Vec<SymbolResponse> {
+        std::mem::take(&mut self.symbols)
+    }
+}

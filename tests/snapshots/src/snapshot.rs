@@ -1,0 +1,133 @@
+//! What a snapshot holds, and how it is stored: a line with the format's version, and then the
+//! [`Snapshot`] as postcard, compressed with gzip.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::{Read, Write};
+use std::os::unix::fs::FileExt;
+
+use anyhow::{Context, Result};
+use flate2::Compression;
+use flate2::read::GzDecoder;
+use flate2::write::GzEncoder;
+use profiler_ebpf::unwind::{Isa, Registers};
+use rustix::fs::{MemfdFlags, memfd_create};
+use serde::{Deserialize, Serialize};
+
+use crate::{Blocks, CodePosition};
+
+/// postcard stores no field names, so any change to the types below needs a new version here.
+const FIRST_LINE: &[u8] = b"bpfprof snapshot 1\n";
+
+/// The path that the kernel reports for the vDSO. A snapshot keeps the vDSO as a file of that name.
+pub const VDSO: &str = "[vdso]";
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub architecture: Architecture,
+    /// The thread's general registers, in the order of the kernel's `pt_regs`.
+    pub registers: Vec<u64>,
+    /// The executable mappings, in order of address.
+    pub mappings: Vec<Mapping>,
+    /// The process's memory. A block that is not kept is unreadable.
+    pub memory: Blocks,
+    /// The mapped files, by the paths that the process saw.
+    pub files: BTreeMap<String, MappedFile>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Architecture {
+    X86_64,
+    Arm64,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Mapping {
+    pub start: u64,
+    pub end: u64,
+    pub file_offset: u64,
+    /// `None` for anonymous memory.
+    pub path: Option<String>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct MappedFile {
+    pub size: u64,
+    /// A block that is not kept reads as zeros.
+    pub blocks: Blocks,
+}
+
+impl Snapshot {
+    pub fn decode(stored: &[u8]) -> Result<Self> {
+        let compressed = stored.strip_prefix(FIRST_LINE).context(
+            "the snapshot is not in the current format; save it again with `cargo xtask snapshot`",
+        )?;
+        let mut bytes = Vec::new();
+        GzDecoder::new(compressed).read_to_end(&mut bytes).context("the snapshot is damaged")?;
+        postcard::from_bytes(&bytes).context("the snapshot is damaged")
+    }
+
+    pub fn encode(&self) -> Result<Vec<u8>> {
+        let mut encoder = GzEncoder::new(FIRST_LINE.to_vec(), Compression::best());
+        encoder.write_all(&postcard::to_stdvec(self)?)?;
+        Ok(encoder.finish()?)
+    }
+
+    /// Returns the registers that a walk starts from, chosen as the BPF program chooses them.
+    pub fn sampled_registers(&self) -> Result<Registers> {
+        let indexes = match self.architecture {
+            Architecture::X86_64 => [16, 19, 4, 5],
+            Architecture::Arm64 => [32, 31, 29, 30],
+        };
+        let [pc, sp, fp, extra] = indexes
+            .map(|index| self.registers.get(index).copied().context("a register is missing"));
+        let flags = Registers::SAMPLED | Registers::INTERRUPTED;
+        Ok(Registers { pc: pc?, sp: sp?, fp: fp?, extra: extra?, flags })
+    }
+
+    pub fn mapping_at(&self, address: u64) -> Option<&Mapping> {
+        self.mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(&address))
+    }
+
+    /// Returns `None` unless `address` is in an executable mapping of a file.
+    pub fn code_position(&self, address: u64) -> Option<CodePosition> {
+        let mapping = self.mapping_at(address)?;
+        let file_offset = mapping.file_offset + (address - mapping.start);
+        Some(CodePosition { path: mapping.path.clone()?, file_offset })
+    }
+}
+
+impl Architecture {
+    /// The last part of a snapshot's name.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::X86_64 => "x86_64",
+            Self::Arm64 => "arm64",
+        }
+    }
+
+    pub fn isa(self) -> Isa {
+        match self {
+            Self::X86_64 => Isa::X86_64,
+            Self::Arm64 => Isa::Arm64,
+        }
+    }
+}
+
+impl MappedFile {
+    pub fn new(bytes: &[u8]) -> Self {
+        let mut blocks = Blocks::default();
+        blocks.insert(0, bytes);
+        Self { size: bytes.len() as u64, blocks }
+    }
+
+    /// Returns a copy in memory that can be mapped like the original.
+    pub fn open(&self) -> std::io::Result<File> {
+        let file = File::from(memfd_create("snapshot", MemfdFlags::CLOEXEC)?);
+        file.set_len(self.size)?;
+        for (offset, bytes) in self.blocks.runs() {
+            file.write_all_at(&bytes, offset)?;
+        }
+        Ok(file)
+    }
+}

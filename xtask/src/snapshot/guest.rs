@@ -1,0 +1,97 @@
+//! Runs programs in a QEMU guest until they dump core. A guest has neutral paths, needs no root, and
+//! gives either architecture its real signal frames and vDSO, which qemu-user does not.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use anyhow::{Result, ensure};
+
+use super::programs::SnapshotProgram;
+use crate::build::Architecture;
+use crate::guest::debian;
+use crate::install;
+use crate::shell::{CommandExt, command, target_dir};
+
+/// The disk that carries the core files out is a sparse file of this size.
+const DISK_BYTES: u64 = 2 << 30;
+const TIME_LIMIT_SECONDS: u32 = 300;
+
+/// What a run leaves in `target/snapshots`, until the next run.
+pub struct Dumps {
+    /// The guest's root folder, which has the files that the programs mapped.
+    pub root: PathBuf,
+    /// A folder with one core file for each program, under the program's name.
+    pub cores: PathBuf,
+}
+
+pub fn dump_cores(architecture: Architecture, programs: &[&SnapshotProgram]) -> Result<Dumps> {
+    let folder = target_dir().join("snapshots").join(architecture.gnu());
+    if folder.exists() {
+        fs::remove_dir_all(&folder)?;
+    }
+    fs::create_dir_all(&folder)?;
+    let dumps = Dumps { root: folder.join("root"), cores: folder.join("cores") };
+    build_root(architecture, programs, &dumps.root)?;
+    boot(architecture, &folder)?;
+    command("tar --extract --file disk").current_dir(&folder).run()?;
+    for file in ["disk", "initramfs"] {
+        fs::remove_file(folder.join(file))?;
+    }
+    for program in programs {
+        let name = program.name;
+        ensure!(dumps.cores.join(name).exists(), "{name} dumped no core; see the console above");
+    }
+    Ok(dumps)
+}
+
+fn build_root(
+    architecture: Architecture,
+    programs: &[&SnapshotProgram],
+    root: &Path,
+) -> Result<()> {
+    let mut packages = BTreeSet::from(["busybox-static"]);
+    packages.extend(programs.iter().flat_map(|program| program.packages));
+    let unpacked = debian::packages(architecture, &Vec::from_iter(packages))?;
+    command("cp --archive --link").arg(unpacked).arg(root).run()?;
+
+    fs::create_dir(root.join("app"))?;
+    let mut commands = String::new();
+    for program in programs {
+        program.build(architecture, &root.join("app"))?;
+        commands += &format!("{} {}\n", program.name, program.command);
+    }
+    fs::write(root.join("commands"), commands)?;
+    fs::write(root.join("init"), include_str!("init.sh"))?;
+    Ok(fs::set_permissions(root.join("init"), PermissionsExt::from_mode(0o755))?)
+}
+
+/// Boots `folder/root`, with no network, and leaves what the guest wrote in `folder/disk`.
+fn boot(architecture: Architecture, folder: &Path) -> Result<()> {
+    let (package, machine, console) = match architecture {
+        Architecture::X86_64 => ("qemu-system-x86", "", "ttyS0"),
+        // This CPU model has pointer authentication.
+        Architecture::Arm64 => {
+            ("qemu-system-arm", "-M virt -cpu max,pauth-impdef=on,sve=off", "ttyAMA0")
+        }
+    };
+    let qemu = format!("qemu-system-{}", architecture.gnu());
+    install::packages(&[(&qemu, package), ("cpio", "cpio")])?;
+    let kernel =
+        debian::kernel(architecture, &format!("linux-image-cloud-{}", architecture.debian()))?;
+
+    let archive = "find . | cpio --create --quiet --format=newc --owner=0:0 > ../initramfs";
+    command("sh -c").arg(archive).current_dir(folder.join("root")).run()?;
+    fs::File::create(folder.join("disk"))?.set_len(DISK_BYTES)?;
+    // The disk is NVMe because the cloud kernels have that driver built in.
+    let mut qemu = command(&format!(
+        "timeout {TIME_LIMIT_SECONDS} {qemu} {machine} -m 3G -nic none -display none -monitor none
+        -serial stdio -no-reboot -initrd initramfs
+        -drive file=disk,format=raw,if=none,id=cores -device nvme,drive=cores,serial=cores"
+    ));
+    qemu.arg("-kernel").arg(kernel.image);
+    qemu.args(["-append", &format!("console={console} quiet loglevel=3 panic=-1 mitigations=off")]);
+    qemu.current_dir(folder).stdin(Stdio::null()).run()
+}
