@@ -27,12 +27,11 @@ FRAME void edges(void) {
     BUSY for (long round = 0; round < 100000; round++) brief(round, 2, 3);
 }
 
+// The calls get half of the time each, because an emulator changes what they cost.
 FRAME void library_calls(void) {
     struct timespec now;
-    BUSY for (int round = 0; round < 200; round++) {
-        getppid();
-        for (int again = 0; again < 10; again++) clock_gettime(CLOCK_MONOTONIC, &now), fileno_unlocked(stdin);
-    }
+    while (cpu_seconds() < seconds / 2) for (int round = 0; round < 2000; round++) getppid();
+    BUSY for (int round = 0; round < 2000; round++) clock_gettime(CLOCK_MONOTONIC, &now), fileno_unlocked(stdin);
 }
 
 FRAME void work(void) { BUSY spin(100000); }

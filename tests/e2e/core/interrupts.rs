@@ -1,5 +1,5 @@
 use bpfprof_tests::programs::{ALPHA, UDP};
-use bpfprof_tests::record;
+use bpfprof_tests::{in_guest, record};
 
 #[test]
 fn softirq_work_is_not_charged_to_the_sender() {
@@ -43,8 +43,12 @@ fn timed_and_sampled_softirq_shares_agree() {
     let figure = |key: &str| receive[key].as_f64().unwrap();
     let timed = figure("seconds") / 4.0;
     let sampled = recorded.folded.share_under(&["[softirq]", "NET_RX"]);
-    println!("NET_RX: {timed:.3} timed, {sampled:.3} sampled");
-    assert!((0.8..1.2).contains(&(timed / sampled)), "{timed} against {sampled}");
+    // The timing includes a part of the two tracepoints' own work. That is little on real hardware,
+    // but much under emulation, and its samples are in the softirq without being in its handler.
+    let with_probes =
+        if in_guest() { recorded.folded.share_under(&["[softirq]"]) } else { sampled };
+    println!("NET_RX: {timed:.3} timed, {sampled:.3} sampled, {with_probes:.3} with the probes");
+    assert!((0.8 * sampled..1.2 * with_probes).contains(&timed), "{}", recorded.folded);
     assert!(
         figure("count") > 1000.0
             && figure("longest_seconds") >= figure("seconds") / figure("count")

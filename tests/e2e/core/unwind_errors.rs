@@ -18,11 +18,16 @@ fn a_walk_that_lacks_a_table_is_counted_and_explained() {
         "misled",
         "2",
     ]);
-    let in_code_without_table = recorded.folded.along(&["frames", "[broken stack]", "[unknown]"]);
+    let in_code_without_table =
+        recorded.folded.weight_where(|frames| frames == ["frames", "[broken stack]", "[unknown]"]);
     assert!(recorded.folded.share(in_code_without_table) > 0.6, "{}", recorded.folded);
     let counted = recorded.figure("unwind_errors/no_unwind_table") as u64;
-    let broken = recorded.folded.under(&["[broken stack]"]);
-    assert!((in_code_without_table..=broken).contains(&counted), "{}", recorded.summary);
+    // The first samples in the new code may fail for another reason: the kernel lacks its mapping.
+    assert!(counted > in_code_without_table * 9 / 10, "{}", recorded.summary);
+    let reasons = recorded.summary["unwind_errors"].as_object().unwrap().iter();
+    let walk_errors = reasons.filter(|(reason, _)| !reason.starts_with("unsymbolized_"));
+    let all_counted: u64 = walk_errors.map(|(_, samples)| samples.as_u64().unwrap()).sum();
+    assert_eq!(all_counted, recorded.folded.under(&["[broken stack]"]), "{}", recorded.summary);
     // A sample in an interrupt counts only for its handler's frames, so those are left out here.
     let unknown = recorded.view(&["--interrupts", "hide"]).under(&["[unknown]"]);
     let unsymbolized = recorded.figure("unwind_errors/unsymbolized_outside_any_file") as u64;

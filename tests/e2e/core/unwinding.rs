@@ -1,11 +1,15 @@
 //! Stacks through code that has no frame pointers.
 
 use bpfprof_tests::programs::FRAMES;
-use bpfprof_tests::{Folded, record};
+use bpfprof_tests::{Folded, record, workload};
 
 /// Records one mode of the program and returns its user stacks, nearly all of which must be
 /// complete.
 fn stacks(name: &str) -> Folded {
+    stacks_for(name, "1")
+}
+
+fn stacks_for(name: &str, seconds: &str) -> Folded {
     let recorded = record(&[
         "-e",
         "cpu-clock",
@@ -16,7 +20,7 @@ fn stacks(name: &str) -> Folded {
         "--",
         &FRAMES.path(),
         name,
-        "1",
+        seconds,
     ]);
     recorded.assert_complete(0.98);
     recorded.folded
@@ -52,7 +56,8 @@ fn a_stack_through_libc_is_complete_from_the_first_sample() {
 
 #[test]
 fn a_prologue_an_epilogue_and_a_bare_leaf_keep_their_caller() {
-    let folded = stacks("edges");
+    // The leaf is two instructions, so it takes this long to collect enough samples in it.
+    let folded = stacks_for("edges", &workload(2.0, 5.0));
     assert_always(&folded, &["main", "edges", "brief"]);
     assert_always(&folded, &["main", "edges", "brief", "leaf"]);
 }
