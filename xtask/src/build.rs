@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use anyhow::{Context, Result};
 
 use crate::install;
-use crate::shell::{CommandExt, cargo, command, workspace};
+use crate::shell::{CommandExt, cargo, command, target_dir, workspace};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Architecture {
@@ -74,7 +74,8 @@ fn for_musl(words: &str, architectures: &[Architecture]) -> Result<Command> {
     let flags = [&linking.map(String::from)[..], &remaps].concat();
     let maps = remaps.join(" ").replace("--remap-path-prefix", "-ffile-prefix-map");
     let mut command = cargo(words);
-    command.arg("--locked").env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"));
+    // Either variable would take the place of each target's own flags.
+    command.arg("--locked").env_remove("RUSTFLAGS").env_remove("CARGO_ENCODED_RUSTFLAGS");
     for architecture in architectures {
         let target = architecture.static_target();
         install::rustup("target", &[&target])?;
@@ -84,12 +85,31 @@ fn for_musl(words: &str, architectures: &[Architecture]) -> Result<Command> {
             (&compiler, &package),
             ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
         ])?;
+        let flags = [&flags[..], &memory_function_flags(*architecture)?].concat();
         command
+            .args(["--config", &format!("target.{target}.rustflags={}", serde_json::json!(flags))])
             .args(["--target", &target])
             .env(format!("CC_{target}"), compiler)
             .env(format!("CFLAGS_{target}"), format!("{maps} -U_FORTIFY_SOURCE"));
     }
     Ok(command)
+}
+
+/// Returns the flags that link LLVM libc's `memcpy` and its relatives in place of musl's. On x86-64,
+/// musl's take ten times as long for a short copy, which was half of the time to draw an SVG. On arm64
+/// they are fast. Debian installs the library only for the machine's own architecture.
+fn memory_function_flags(architecture: Architecture) -> Result<Vec<String>> {
+    const LIBRARY: &str = "/usr/lib/llvm-19/lib/libllvmlibc.a";
+    if architecture != Architecture::X86_64 || architecture != Architecture::NATIVE {
+        return Ok(Vec::new());
+    }
+    install::packages(&[(LIBRARY, "libllvmlibc-19-dev")])?;
+    let folder = target_dir().join("llvm-libc");
+    let objects = ["memcpy.cpp.o", "memmove.cpp.o", "memcmp.cpp.o", "bcmp.cpp.o"];
+    std::fs::create_dir_all(&folder)?;
+    command("ar x").arg(LIBRARY).args(objects).current_dir(&folder).run()?;
+    command("ar rcD libmemory.a").args(objects).current_dir(&folder).run()?;
+    Ok(vec![format!("-Lnative={}", folder.display()), "-lstatic:-bundle=memory".into()])
 }
 
 pub fn optimized_unit_tests() -> Result<PathBuf> {

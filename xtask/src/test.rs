@@ -123,6 +123,10 @@ fn lints() -> Result<()> {
         .current_dir(workspace())
         .run()?;
     cargo("clippy --quiet --locked --workspace --all-targets -- -D warnings").run()?;
+    cargo(
+        "clippy --quiet --locked --package bpfprof-binary --examples --all-features -- -D warnings",
+    )
+    .run()?;
     cargo("build --quiet --locked --package bpfprof-fuzz").run()?;
     ebpf::clippy()?;
     npm("run --silent check").run()
@@ -155,7 +159,11 @@ fn guests(args: &Args) -> Result<()> {
             .try_for_each(|guest| guest.test(&args.filters)),
         None => {
             build::statically_for_all()?;
-            GUESTS.iter().try_for_each(|guest| guest.test(&[]))
+            // One guest's failure does not hide another's.
+            let failures = Vec::from_iter(GUESTS.iter().filter_map(|guest| guest.test(&[]).err()));
+            let messages = Vec::from_iter(failures.iter().map(|error| format!("{error:#}")));
+            anyhow::ensure!(messages.is_empty(), "{}", messages.join("\n"));
+            Ok(())
         }
     }
 }

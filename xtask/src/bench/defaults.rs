@@ -27,7 +27,7 @@ fn run_once(binary: &Path) -> Result<[[f64; 2]; 2]> {
     ])
 }
 
-pub fn whole_cost(args: &Args, binary: &Path) -> Result<()> {
+pub fn total_overhead(args: &Args, binary: &Path) -> Result<()> {
     let _load = Load::start(LoadKind::Service)?;
     let rounds: Vec<_> = (0..args.rounds).map(|_| run_once(binary)).collect::<Result<_>>()?;
     let cpus = std::thread::available_parallelism()?.get() as f64;

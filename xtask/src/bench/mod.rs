@@ -5,6 +5,7 @@ mod cost;
 mod debug_build;
 mod defaults;
 mod diff_trial;
+mod dwarf;
 mod loads;
 mod peers;
 mod reports;
@@ -30,6 +31,8 @@ enum Benchmark {
     Walker,
     /// A flame graph with inlined frames of a large debug build, against perf
     DebugBuild,
+    /// Our DWARF reader, against blazesym's
+    Dwarf,
     /// Large folded files against inferno, and a large HTML page in Chromium
     Reports,
     /// How often `diff` finds a real change, and how often one that is not there
@@ -76,10 +79,13 @@ pub fn run(args: &Args) -> Result<()> {
         walker::compare(args, binary)?;
     }
     if args.wants(Benchmark::Defaults) {
-        defaults::whole_cost(args, binary)?;
+        defaults::total_overhead(args, binary)?;
     }
     if args.wants(Benchmark::Reports) {
         reports::compare(args, binary)?;
+    }
+    if args.wants(Benchmark::Dwarf) {
+        dwarf::compare(args)?;
     }
     if args.wants(Benchmark::Diff) {
         diff_trial::run(binary)?;
@@ -116,6 +122,13 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
     }
     if args.wants(Benchmark::DebugBuild) {
         debug_build::build()?;
+    }
+    if args.wants(Benchmark::Dwarf) {
+        install::packages(&[
+            ("/usr/bin/time", "time"),
+            ("/usr/share/doc/libc6-dbg/copyright", "libc6-dbg"),
+        ])?;
+        dwarf::build()?;
     }
     let path = format!(
         "PATH={}:{}:{}",

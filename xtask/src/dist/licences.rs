@@ -12,8 +12,9 @@ use crate::shell::{CommandExt, cargo};
 
 const PREFACE: &str = "\
 bpfprof includes the Rust standard library (MIT OR Apache-2.0, copyright The Rust Project
-Contributors), musl (MIT, copyright Rich Felker and others) and the packages below. The source of
-each, inferno's (CDDL-1.0) among them, is published unchanged as a crate of that name and version.
+Contributors), musl (MIT, copyright Rich Felker and others), on x86-64 four memory functions of LLVM
+libc (Apache-2.0 WITH LLVM-exception), and the packages below. The source of each package,
+inferno's (CDDL-1.0) among them, is published unchanged as a crate of that name and version.
 
 ";
 

@@ -6,7 +6,6 @@ use bpfprof_profile::Interner;
 use bpfprof_profile::view::FoldedStacks;
 
 use super::FormatWriter;
-use super::pieces::{Piece, Pieces};
 
 pub const WRITER: FormatWriter =
     FormatWriter::new("folded", ".folded", |drawing, out| Ok(write(drawing.view(), out)?));
@@ -32,15 +31,15 @@ pub fn write(view: &FoldedStacks, out: &mut dyn Write) -> io::Result<()> {
     let mut lines = Vec::from_iter(view.stacks.iter().filter_map(line));
     lines.sort_unstable();
 
-    let mut pieces = Vec::from_iter(words.iter().map(|_| Piece::default()));
-    words.iter().zip(ranks).for_each(|(word, rank)| pieces[rank as usize].set(&[word]));
-    let (mut out, mut end) = (Pieces::new(out), Piece::default());
+    let mut by_rank = vec![""; words.len()];
+    words.iter().zip(ranks).for_each(|(word, rank)| by_rank[rank as usize] = word);
+    let mut out = io::BufWriter::with_capacity(256 << 10, out);
     for equal in lines.chunk_by(|a, b| a.0 == b.0) {
         let weight: u64 = equal.iter().map(|(_, weight)| weight).sum();
-        end.set(&[" ", itoa::Buffer::new().format(weight), "\n"]);
-        out.put(equal[0].0.iter().map(|rank| &pieces[*rank as usize]).chain([&end]))?;
+        equal[0].0.iter().try_for_each(|rank| out.write_all(by_rank[*rank as usize].as_bytes()))?;
+        writeln!(out, " {weight}")?;
     }
-    out.finish()
+    out.flush()
 }
 
 #[cfg(test)]

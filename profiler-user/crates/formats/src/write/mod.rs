@@ -6,7 +6,6 @@ mod difference;
 mod firefox;
 pub(crate) mod folded;
 mod html;
-mod pieces;
 pub(crate) mod pprof;
 pub mod pyroscope;
 mod speedscope;

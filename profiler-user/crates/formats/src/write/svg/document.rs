@@ -24,28 +24,23 @@ pub fn write(
     out: &mut dyn Write,
 ) -> Result<()> {
     let (mut reader, mut writer) = (Reader::from_reader(picture), Writer::new(BufWriter::new(out)));
-    let (mut depth, mut height) = (0, 0);
     loop {
-        let mut event = reader.read_event()?;
-        match &event {
-            Event::Start(element) => {
-                if depth == 0 {
-                    height = pixels(element, "height")?;
-                    event = Event::Start(with_height(element, height + LEGEND_HEIGHT)?);
-                }
-                depth += 1;
+        match reader.read_event()? {
+            Event::Start(root) => {
+                let height = pixels(&root, "height")?;
+                writer.write_event(Event::Start(with_height(&root, height + LEGEND_HEIGHT)?))?;
+                let content = reader.read_to_end(root.name())?;
+                writer
+                    .get_mut()
+                    .write_all(&picture[content.start as usize..content.end as usize])?;
+                write_legend(&mut writer, legend, height)?;
+                write_thin_search(&mut writer, thin)?;
+                writer.write_event(Event::End(root.to_end()))?;
+                return finish(writer);
             }
-            Event::End(_) => {
-                depth -= 1;
-                if depth == 0 {
-                    write_legend(&mut writer, legend, height)?;
-                    write_thin_search(&mut writer, thin)?;
-                }
-            }
-            Event::Eof => return finish(writer),
-            _ => {}
+            Event::Eof => anyhow::bail!("inferno's picture has no root element"),
+            prolog => writer.write_event(prolog)?,
         }
-        writer.write_event(event)?;
     }
 }
 
