@@ -47,7 +47,7 @@ pub struct OutputOptions {
     /// Leave out inlined functions
     #[arg(long)]
     no_inline: bool,
-    /// Which time to show, of a profile taken with --off-cpu
+    /// Which sample type to show, of those that were recorded
     #[arg(long, value_name = "WHICH", default_value = "cpu", value_parser = one_of(choices::values()))]
     value: Value,
     /// Merge stacks from the leaf

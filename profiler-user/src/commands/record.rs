@@ -11,7 +11,7 @@ use bpfprof_linux::os::signals::ShutdownGuard;
 use bpfprof_linux::os::user::{User, can_write};
 use bpfprof_linux::{preflight, worker};
 use bpfprof_profile::view::{FoldedStacks, ViewOptions};
-use bpfprof_profile::{Recording, SampleType, Value};
+use bpfprof_profile::{Recording, Value};
 use bpfprof_runtimes::environment;
 use rustix::process::{Resource, Rlimit, getrlimit};
 
@@ -92,7 +92,7 @@ async fn record(args: &Args, open_files: Rlimit) -> Result<u8> {
     let keeps_lines = outputs.formats().any(|format| format.writer().keeps_debug_info);
     let options = SessionOptions {
         default_hertz: hertz,
-        wants_time: sample_types.contains(SampleType::OffCpu),
+        wants_time: Value::Wall.sample_types().iter().all(|needed| sample_types.contains(*needed)),
         wants_lines: view.lines || view.inlined || keeps_lines,
         irq_times: args.irq_times,
         keep_code: args.keep_code,

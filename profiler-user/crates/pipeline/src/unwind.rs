@@ -130,7 +130,8 @@ impl<F: MappedFile + Clone> UnwindStage<F> {
         finished.into_iter().map(|request| request.sample).collect()
     }
 
-    /// Withdraws the submitted mappings of one process, or with `None`, of all processes.
+    /// Tells the host that the mappings which it was given for a process are out of date, so that the
+    /// BPF program stops walking by them. `None` stands for all processes.
     pub fn retract(&mut self, pid: Option<u32>, host: &mut impl Host<File = F>) {
         match pid {
             Some(pid) if self.submitted.remove(&pid).is_some() => host.retract_mappings(pid),

@@ -43,6 +43,7 @@ fn without_suffixes(symbol: &str) -> &str {
     name
 }
 
+/// Returns `None` for a symbol that is not Rust's, which is then tried as C++ or shown as it is.
 fn rust(symbol: &str) -> Option<(String, String)> {
     // The alternate format leaves out the symbol's hash.
     let name = format!("{:#}", rustc_demangle::try_demangle(symbol).ok()?);

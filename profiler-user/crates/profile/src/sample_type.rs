@@ -41,6 +41,9 @@ pub struct Descriptor {
     /// How many of `pprof_unit` count as one sample in a comparison. Time is counted at the
     /// recording's own period instead, if the recording sampled the clock.
     pub nominal_period: u64,
+    /// Whether a sample is taken as its thread leaves the CPU. Its stack then starts in the scheduler
+    /// and not at an interrupted instruction, and its value is known only once the thread is back.
+    pub at_context_switch: bool,
 }
 
 impl SampleType {
@@ -62,6 +65,7 @@ impl SampleType {
                 display_unit: "nanoseconds",
                 display_divisor: 1,
                 nominal_period: 10_000_000,
+                at_context_switch: false,
             },
             Self::OffCpu => &Descriptor {
                 pprof_type: "off_cpu",
@@ -74,6 +78,7 @@ impl SampleType {
                 display_unit: "microseconds",
                 display_divisor: 1000,
                 nominal_period: 10_000_000,
+                at_context_switch: true,
             },
         }
     }

@@ -63,6 +63,7 @@ impl MachineCode {
     }
 
     /// Returns the start and the bytes of the function, or the part of one, that holds the address.
+    /// It is `None` if no symbol covers the address, which `annotate` reports.
     pub fn body(&self, address: u64) -> Option<(u64, &[u8])> {
         let in_go = || {
             let table = self.binary.go.as_ref()?.table()?;

@@ -63,6 +63,7 @@ impl DebugInfoSection {
 }
 
 impl PartialInflate {
+    /// Returns `None` if there is no memory for the section, which is then counted as damaged.
     fn new(compressed: Section, size: usize) -> Option<Self> {
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(size).ok()?;

@@ -62,6 +62,7 @@ impl SymbolTable {
         Some(self.public_names.get(&extent.start).map_or(name, String::as_str))
     }
 
+    /// Returns a symbol and its addresses. A lookup that fails is counted like one that finds nothing.
     pub fn with_extent(&self, address: u64) -> Option<(&str, std::ops::Range<u64>)> {
         let mut probe = address;
         for _ in 0..MAX_LABELS {

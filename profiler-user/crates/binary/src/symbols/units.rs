@@ -89,7 +89,7 @@ impl Units {
         if self.dwarf.sup.is_some() {
             return None;
         }
-        let mut alone = self.with_info(self.info.unit(offset)?);
+        let mut alone = self.dwarf_with_debug_info(self.info.unit(offset)?);
         let header = alone.units().next().ok()??;
         let abbreviations = self.dwarf.abbreviations(&header).ok()?;
         let mut entries = header.entries_raw(&abbreviations, None).ok()?;
@@ -109,12 +109,12 @@ impl Units {
         if self.info.whole().bytes().is_empty() {
             return Err(DamagedDwarf);
         }
-        let mut dwarf = self.with_info(self.info.whole().clone());
+        let mut dwarf = self.dwarf_with_debug_info(self.info.whole().clone());
         dwarf.populate_abbreviations_cache(AbbreviationsCacheStrategy::Duplicates);
         Ok(Rc::new(Context::from_dwarf(dwarf)?))
     }
 
-    fn with_info(&self, info: Section) -> gimli::Dwarf<Section> {
+    fn dwarf_with_debug_info(&self, info: Section) -> gimli::Dwarf<Section> {
         let (locations, ranges) = (self.dwarf.locations.clone(), self.dwarf.ranges.clone());
         gimli::Dwarf {
             debug_abbrev: self.dwarf.debug_abbrev.clone(),

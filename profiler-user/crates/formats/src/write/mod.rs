@@ -125,7 +125,8 @@ impl FormatWriter {
 /// A profile and how to show it.
 pub struct Drawing<'a> {
     pub profile: Cow<'a, Profile>,
-    /// The profile to store in place of `profile`, because a recording is always stored unfiltered.
+    /// The profile before `--focus` and the other filters made `profile` of it. If it is given, a
+    /// pprof output stores this one, because a recording is always stored in full.
     pub stored: Option<&'a Profile>,
     pub options: view::ViewOptions,
     pub title: Option<&'a str>,

@@ -44,6 +44,7 @@ pub fn loaded_modules() -> Vec<KernelModule> {
     procfs::read("/proc/modules").unwrap_or_default().lines().filter_map(parse_module).collect()
 }
 
+/// Parses a line of `/proc/modules`. The kernel writes it, so `None` only means an unknown format.
 fn parse_module(line: &str) -> Option<KernelModule> {
     let fields = Vec::from_iter(line.split(' '));
     let start = u64::from_str_radix(fields.get(5)?.strip_prefix("0x")?, 16).ok()?;

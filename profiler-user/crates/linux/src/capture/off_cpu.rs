@@ -3,7 +3,8 @@
 use anyhow::Result;
 use aya::Ebpf;
 use aya::maps::{Array, HashMap, MapData};
-use profiler_ebpf::abi::{OffCpuRecord, TrackedThread};
+use bpfprof_profile::{SampleType, SampleTypes};
+use profiler_ebpf::abi::{MAX_TRACKED_THREADS, OffCpuRecord, TrackedThread};
 
 use super::loading::take_map;
 
@@ -13,12 +14,21 @@ pub struct OffCpuMaps {
 }
 
 impl OffCpuMaps {
-    pub fn take(ebpf: &mut Ebpf) -> Result<Self> {
+    /// Returns the capacity of the `THREADS` map. A map cannot be empty, even if it is not used.
+    pub fn thread_capacity(sample_types: SampleTypes) -> u32 {
+        if sample_types.contains(SampleType::OffCpu) { MAX_TRACKED_THREADS } else { 1 }
+    }
+
+    /// Returns `None` if the probe is not among `sample_types`.
+    pub fn take(ebpf: &mut Ebpf, sample_types: SampleTypes) -> Result<Option<Self>> {
+        if !sample_types.contains(SampleType::OffCpu) {
+            return Ok(None);
+        }
         let mut take = |name| take_map(ebpf, name);
-        Ok(Self {
+        Ok(Some(Self {
             tracked_cpus: take("TRACKED_CPUS")?.try_into()?,
             threads: take("THREADS")?.try_into()?,
-        })
+        }))
     }
 
     /// Chooses the CPUs on which a thread that is switched out starts to be timed.

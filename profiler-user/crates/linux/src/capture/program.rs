@@ -7,10 +7,9 @@ use aya::maps::{HashMap, Map, MapData, PerCpuArray};
 use aya::programs::PerfEvent;
 use aya::{Ebpf, VerifierLogLevel};
 use aya_log::EbpfLogger;
-use bpfprof_profile::{SampleType, Warning};
+use bpfprof_profile::Warning;
 use profiler_ebpf::abi::{
-    CgroupIds, CpuCounters, MAX_PAGES, MAX_PROCESSES, MAX_TRACKED_THREADS, NAME_BYTES,
-    cgroup_filter,
+    CgroupIds, CpuCounters, MAX_PAGES, MAX_PROCESSES, NAME_BYTES, cgroup_filter,
 };
 
 use super::interrupts::{IrqTracer, IrqTracing, MAX_HANDLERS};
@@ -63,7 +62,6 @@ impl Program {
         config.samples_by_nmi = event.sees_hardirqs().into();
         config.wakeup_bytes = rings::bytes_for(options) / 4;
 
-        let off_cpu = options.sample_types.contains(SampleType::OffCpu);
         let with_tables = |entries| if use_tables { entries } else { 1 };
         let cpu_count = cpus::possible()?.iter().max().unwrap_or(0) + 1;
         let mut ebpf = loader()
@@ -76,7 +74,7 @@ impl Program {
             .override_global(aya_log::LEVEL, &if options.verbose { u8::MAX } else { 0 }, true)
             .map_max_entries("RINGS", cpu_count)
             .map_max_entries("TRACKED_CPUS", cpu_count)
-            .map_max_entries("THREADS", if off_cpu { MAX_TRACKED_THREADS } else { 1 })
+            .map_max_entries("THREADS", OffCpuMaps::thread_capacity(options.sample_types))
             .map_max_entries("PID_FILTER", PidFilter::entries(target))
             .map_max_entries("NAME_FILTER", names.len().max(1) as u32)
             .map_max_entries(
@@ -119,7 +117,7 @@ impl Program {
             probes::attach(&mut ebpf, sample_type, options.verbose)?;
         }
 
-        let off_cpu = off_cpu.then(|| OffCpuMaps::take(&mut ebpf)).transpose()?;
+        let off_cpu = OffCpuMaps::take(&mut ebpf, options.sample_types)?;
         let tables = use_tables.then(|| KernelTables::take(&mut ebpf)).transpose()?;
         let mut take = |name| take_map(&mut ebpf, name);
         let (Map::Array(pids), Map::ArrayOfMaps(rings)) = (take("PID_FILTER")?, take("RINGS")?)

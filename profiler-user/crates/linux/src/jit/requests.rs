@@ -32,13 +32,13 @@ const MAX_KEPT_BYTES: u64 = 32 << 20;
 const MAX_SYMBOL_BYTES: usize = 512 << 20;
 
 /// What a request to the reading worker was for.
-enum Purpose {
+enum ReadKind {
     Symbols { began: u64 },
     Code(Vec<(SymbolId, Listing)>),
 }
 
 pub struct RequestQueue {
-    reads: BackgroundJobs<(JitProcessId, Purpose), Result<JitResponse, Unnamed>>,
+    reads: BackgroundJobs<(JitProcessId, ReadKind), Result<JitResponse, Unnamed>>,
     /// Attaches have their own thread, so that a slow runtime does not hold up the reads.
     attaches: BackgroundJobs<JitProcessId, AttachOutcome>,
     /// The processes that have been attached to.
@@ -71,11 +71,11 @@ impl RequestQueue {
     fn submit_read(
         &mut self,
         id: JitProcessId,
-        purpose: Purpose,
+        read_kind: ReadKind,
         request: JitRequest,
         opener: Opener,
     ) {
-        self.reads.submit((id, purpose), move |worker| {
+        self.reads.submit((id, read_kind), move |worker| {
             Some(worker.call(&request, &[], Some(&opener)).map_err(Unnamed::from))
         });
     }
@@ -105,7 +105,7 @@ impl RequestQueue {
         };
         self.submit_read(
             id,
-            Purpose::Symbols { began },
+            ReadKind::Symbols { began },
             request,
             opener(root, process.jitdump.clone(), false),
         );
@@ -199,7 +199,7 @@ impl RequestQueue {
                 let request =
                     JitRequest::Code { writer: writer(root, process), from_jitdump, extents };
                 let opener = opener(root.clone(), process.jitdump.clone(), !from_jitdump);
-                self.submit_read(id, Purpose::Code(listings), request, opener);
+                self.submit_read(id, ReadKind::Code(listings), request, opener);
             }
         }
     }
@@ -218,10 +218,10 @@ impl RequestQueue {
         let used: usize =
             processes.values().flat_map(|process| &process.tables).map(|table| table.bytes).sum();
         let has_room = used < MAX_SYMBOL_BYTES.min(limits::available_memory_bytes() as usize / 8);
-        for ((id, purpose), response) in responses {
+        for ((id, read_kind), response) in responses {
             let Some(process) = processes.get_mut(&id) else { continue };
-            match (purpose, response.unwrap_or(Err(Unnamed::ProcessLimit))) {
-                (Purpose::Symbols { began }, response) => {
+            match (read_kind, response.unwrap_or(Err(Unnamed::ProcessLimit))) {
+                (ReadKind::Symbols { began }, response) => {
                     let batches = response.and_then(|response| match response {
                         JitResponse::Symbols(batches) => Ok(batches),
                         _ => Err(Unnamed::FileUnreadable),
@@ -229,12 +229,12 @@ impl RequestQueue {
                     process.is_being_read = false;
                     process.add_read(batches, [began, now()], has_room);
                 }
-                (Purpose::Code(listings), Ok(JitResponse::Code(extents))) => {
+                (ReadKind::Code(listings), Ok(JitResponse::Code(extents))) => {
                     for ((symbol, listing), code) in listings.into_iter().zip(extents) {
                         process.code.insert(symbol, code.map(|code| Listing { code, ..listing }));
                     }
                 }
-                (Purpose::Code(_), _) => {}
+                (ReadKind::Code(_), _) => {}
             }
         }
     }

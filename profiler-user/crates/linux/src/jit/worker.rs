@@ -57,6 +57,7 @@ fn handle(request: JitRequest) -> JitResponse {
             let file =
                 if from_jitdump { open_jitdump(writer) } else { broker::open(&JitFile::Memory) };
             let read = |&(start, size): &(u64, u64)| {
+                // Code that cannot be read is not kept, and `annotate` then says that it is missing.
                 reader::bytes_at(file.as_ref().ok()?, start, size).ok()
             };
             JitResponse::Code(extents.iter().map(read).collect())

@@ -168,7 +168,9 @@ impl SampleSink for Aggregator {
         let (tid, task) = (sample.task.tid, Id::at(self.tasks.intern(sample.task).index()));
         let key = |stack| RowKey { stack, task, cpu: Some(sample.cpu) };
         let stack = match sample.stack {
-            SampleStack::Frames(stack, outcome) if sample.sample_type == SampleType::OffCpu => {
+            SampleStack::Frames(stack, outcome)
+                if sample.sample_type.descriptor().at_context_switch =>
+            {
                 self.add_off_cpu_stack((tid, sample.time), key, stack, outcome);
                 return None;
             }

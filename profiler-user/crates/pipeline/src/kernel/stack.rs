@@ -1,7 +1,7 @@
 //! Turns a sample's kernel addresses into locations, and finds the interrupt among them.
 
 use bpfprof_profile::interrupts::{self, Context, Interrupt, Role, Vector, classify};
-use bpfprof_profile::{Id, Location, SampleType, Stack, Unnamed};
+use bpfprof_profile::{Id, Location, Stack, Unnamed};
 use profiler_ebpf::abi::{SampleHeader, sample_flag};
 use rustc_hash::FxHashMap;
 
@@ -62,7 +62,8 @@ impl KernelStacks {
         }
         let mut frames = Vec::with_capacity(sample.addresses.len());
         let mut roles = Vec::with_capacity(addresses.len());
-        let (mut is_interrupted, is_switch) = (true, sample.sample_type == SampleType::OffCpu);
+        let (mut is_interrupted, is_switch) =
+            (true, sample.sample_type.descriptor().at_context_switch);
         for address in addresses {
             // A return address points past its call, which may be the next function's first byte.
             let frame = self.frame(address.wrapping_sub((!is_interrupted).into()), code, host);

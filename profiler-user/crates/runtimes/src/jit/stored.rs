@@ -43,6 +43,7 @@ impl StoredJitdump {
     /// Returns each compilation of the function, except those that the end of the file cuts short.
     pub fn listings(&self, full_name: &str) -> impl Iterator<Item = Listing> {
         self.with_code.iter().filter(move |symbol| symbol.name == full_name).filter_map(|symbol| {
+            // A compilation whose code is cut off has no listing, and the others are still shown.
             let code = reader::bytes_at(&self.file, symbol.source, symbol.size).ok()?;
             Some(Listing { address: symbol.start, full_name: symbol.name.clone(), code })
         })

@@ -43,7 +43,7 @@ enum Unmatched {
     Times(Switch),
 }
 
-/// The exact times of one of the threads that have had a tid.
+/// One thread's exact time off the CPU. A tid can be reused, so `tracked_since` tells its threads apart.
 struct ThreadTotals {
     tracked_since: u64,
     totals: [[u64; 2]; blocking_site::COUNT],
