@@ -128,7 +128,12 @@ impl Dwarf {
                 line: frame.location.and_then(|location| location.line).unwrap_or(0),
             });
         }
-        if found.len() > MAX_INLINED_DEPTH { Err(DamagedDwarf) } else { Ok(found) }
+        if found.len() > MAX_INLINED_DEPTH || found.is_empty() && self.units.is_damaged_at(address)
+        {
+            Err(DamagedDwarf)
+        } else {
+            Ok(found)
+        }
     }
 
     /// Finds the part of a unit that `-gsplit-dwarf` left in a package or in a `.dwo` file. A candidate

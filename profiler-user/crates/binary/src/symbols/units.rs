@@ -23,6 +23,7 @@ pub struct Units {
     ranges: Vec<(Range<u64>, usize)>,
     /// Whether `ranges` lists every unit that has code.
     are_all_listed: OnceCell<bool>,
+    is_any_damaged: OnceCell<bool>,
     /// The units that were opened alone, by their offsets. One that cannot be has `None`.
     single: RefCell<FxHashMap<usize, Option<SharedContext>>>,
     /// All units together, which are opened only when a single one will not do.
@@ -41,16 +42,14 @@ impl Units {
         // The linker leaves code that it dropped at address 0.
         ranges.retain(|(range, _)| range.start != 0 && !range.is_empty());
         ranges.sort_by_key(|(range, _)| range.start);
-        let (are_all_listed, single, all) = Default::default();
-        Self { dwarf, info, ranges, are_all_listed, single, all }
+        let (are_all_listed, is_any_damaged, single, all) = Default::default();
+        Self { dwarf, info, ranges, are_all_listed, is_any_damaged, single, all }
     }
 
     /// Returns a context with the unit that covers `address`, or `None` if no unit does.
     pub fn holding(&self, address: u64) -> Result<Option<SharedContext>, DamagedDwarf> {
-        let begun =
-            &self.ranges[..self.ranges.partition_point(|(range, _)| range.start <= address)];
-        let single = match begun.last().filter(|(range, _)| range.contains(&address)) {
-            Some(&(_, unit)) => {
+        let single = match self.listed_unit(address) {
+            Some(unit) => {
                 self.single.borrow_mut().entry(unit).or_insert_with(|| self.open(unit)).clone()
             }
             None if *self.are_all_listed.get_or_init(|| self.lists_all_code()) => return Ok(None),
@@ -60,6 +59,34 @@ impl Units {
             Some(context) => Ok(Some(context)),
             None => self.all.get_or_init(|| self.open_all()).clone().map(Some),
         }
+    }
+
+    /// Whether a lookup that found nothing may have been in a unit that does not parse. addr2line
+    /// leaves such units out without saying so.
+    pub fn is_damaged_at(&self, address: u64) -> bool {
+        match self.listed_unit(address) {
+            Some(offset) => self.info.unit(offset).is_none_or(|unit| self.parse(unit).is_err()),
+            None => {
+                *self.is_any_damaged.get_or_init(|| self.parse(self.info.whole().clone()).is_err())
+            }
+        }
+    }
+
+    /// Parses the header, the abbreviations and the line table's header of each unit in `info`.
+    fn parse(&self, info: Section) -> gimli::Result<()> {
+        let dwarf = self.dwarf_with_debug_info(info);
+        let mut headers = dwarf.units();
+        while let Some(header) = headers.next()? {
+            dwarf.unit(header)?;
+        }
+        Ok(())
+    }
+
+    /// Returns the offset of the unit that `.debug_aranges` gives for an address.
+    fn listed_unit(&self, address: u64) -> Option<usize> {
+        let begun =
+            &self.ranges[..self.ranges.partition_point(|(range, _)| range.start <= address)];
+        begun.last().filter(|(range, _)| range.contains(&address)).map(|(_, unit)| *unit)
     }
 
     /// clang writes no `.debug_aranges` by default, and its objects may be linked with gcc's, so the
