@@ -133,7 +133,7 @@ fn lints() -> Result<()> {
 }
 
 fn host(filters: &[String]) -> Result<()> {
-    install::packages(HOST_NEEDS)?;
+    install_host_needs()?;
     install_viewer_tools()?;
     install::from_conda_forge(
         "runtimes",
@@ -143,9 +143,14 @@ fn host(filters: &[String]) -> Result<()> {
     on_host()?.args(["--skip", "guest::", "--skip", "packages::"]).args(filters).run()
 }
 
-fn versions() -> Result<()> {
+/// Both tiers need the newer Go, because its `pprof` and its binaries serve as oracles.
+fn install_host_needs() -> Result<()> {
     install::packages(HOST_NEEDS)?;
-    install::from_conda_forge("go", &["go-nocgo=1.26"], &[])?;
+    install::from_conda_forge("go", &["go-nocgo=1.26"], &[])
+}
+
+fn versions() -> Result<()> {
+    install_host_needs()?;
     on_host()?.args(["--ignored", "::matrix_"]).run()
 }
 
