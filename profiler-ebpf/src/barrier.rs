@@ -17,3 +17,10 @@ pub fn barrier(mut value: usize) -> usize {
 pub fn barrier(value: usize) -> usize {
     value
 }
+
+/// Returns zero, to clear a few words with. For a zero that it can see, the compiler calls a `memset`
+/// that writes one byte at a time.
+#[inline(always)]
+pub fn opaque_zero() -> u64 {
+    barrier(0) as u64
+}

@@ -8,6 +8,7 @@ mod core {
     mod interrupts;
     mod kernel;
     mod off_cpu;
+    mod php;
     mod stacks;
     mod targets;
     mod threads;
@@ -26,11 +27,13 @@ mod host {
     mod debuginfod;
     mod endings;
     mod events;
+    mod features;
     mod growth;
     mod hostile_files;
     mod inside_container;
     mod interrupts;
     mod jit;
+    mod large_stacks;
     mod limits;
     mod mappings;
     mod names;
@@ -39,6 +42,7 @@ mod host {
     mod other_tools;
     mod outputs;
     mod page;
+    mod php;
     mod privilege;
     mod promises;
     mod proxies;

@@ -9,6 +9,7 @@ pub mod disk;
 pub mod folded;
 pub mod http;
 pub mod managed;
+pub mod php;
 pub mod pprof;
 pub mod programs;
 pub mod pyroscope;

@@ -93,6 +93,8 @@ pub const FRAMES: Program = Program::new(
 pub const NAPS: Program = Program::new("naps", "naps.c", "-g");
 pub const BLOCKS: Program = Program::new("blocks", "blocks.c", "-pthread");
 pub const BPF_CHURN: Program = Program::new("bpf_churn", "bpf_churn.c", "");
+pub const COUNTER_HOG: Program = Program::new("counter_hog", "counter_hog.c", "");
+pub const KVM: Program = Program::new("kvm", "kvm.c", "");
 pub const FIXED: Program = Program::new("fixed", "fixed.c", "-static");
 /// These three are static, so that they run in a container that holds nothing else.
 pub const ALPHA: Program = Program::new("alpha", "hot.c", "-static -DHOT=alpha_work");
@@ -112,8 +114,22 @@ pub const OTHER_PLUGIN: Program =
 
 /// Every program that a test in a guest uses.
 pub const FOR_GUESTS: &[Program] = &[
-    SHARES, SYSCALLS, DEEP, UDP, FAMILY, FRAMES, NAPS, BLOCKS, BPF_CHURN, FIXED, ALPHA, BETA,
-    GAMMA, CHURN,
+    SHARES,
+    SYSCALLS,
+    DEEP,
+    UDP,
+    FAMILY,
+    FRAMES,
+    NAPS,
+    BLOCKS,
+    BPF_CHURN,
+    FIXED,
+    ALPHA,
+    BETA,
+    GAMMA,
+    CHURN,
+    COUNTER_HOG,
+    KVM,
 ];
 
 impl Program {

@@ -16,6 +16,9 @@ use crate::{Folded, running, scratch, succeed, target_dir};
 /// Names the binary to test. Without it, the tests build one.
 pub const BINARY_VARIABLE: &str = "BPFPROF_TEST_BINARY";
 
+/// Lists the features of the kernel that bpfprof is to do without.
+pub const FEATURES_VARIABLE: &str = "BPFPROF_TEST_WITHOUT";
+
 pub fn binary() -> &'static Path {
     static BINARY: OnceLock<PathBuf> = OnceLock::new();
     BINARY.get_or_init(|| {

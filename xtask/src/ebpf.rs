@@ -14,7 +14,7 @@ use crate::shell::{CommandExt, cargo, command, on_path, target_dir, workspace};
 const LINKER_VERSION: &str = "0.13.0";
 
 /// Each variant of the program: what its file name ends in, and its cargo features.
-const VARIANTS: [(&str, &str); 2] = [("", "program"), ("-preallocate", "program,preallocate")];
+const VARIANTS: [(&str, &str); 2] = [("", "program"), ("-compat", "program,compat")];
 
 pub fn build() -> Result<()> {
     let llvm = install_tools()?;
@@ -44,7 +44,7 @@ fn builds() -> impl Iterator<Item = (&'static str, (&'static str, &'static str))
 pub fn clippy() -> Result<()> {
     install::rustup("component", &["rust-src"])?;
     for architecture in Architecture::ALL.map(Architecture::gnu) {
-        for_bpf("clippy", architecture, "program")?
+        for_bpf("clippy", architecture, "program,compat")?
             .args(["--quiet", "--", "-D", "warnings"])
             .run()?;
     }

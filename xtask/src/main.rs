@@ -10,6 +10,7 @@ mod shell;
 mod snapshot;
 mod stress;
 mod test;
+mod versions;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;

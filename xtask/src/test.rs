@@ -3,13 +3,13 @@
 use std::process::Command;
 
 use anyhow::Result;
-use bpfprof_tests::recording::BINARY_VARIABLE;
+use bpfprof_tests::recording::{BINARY_VARIABLE, FEATURES_VARIABLE};
 
 use crate::build::{Architecture, StaticBuild};
 use crate::guest::GUESTS;
 use crate::install::{self, Requirement};
 use crate::shell::{CommandExt, as_root, cargo, command, workspace};
-use crate::{build, dist, ebpf};
+use crate::{build, dist, ebpf, versions};
 
 /// The tests know what these versions do, so they take them from Debian and not from the caller's path.
 const SYSTEM_PATH: &str = "/usr/lib/jvm/default-java/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -64,6 +64,8 @@ enum Part {
     Host,
     /// End-to-end tests with the other versions of runtimes
     Versions,
+    /// The core tests on this machine, without the features that enterprise kernels lack
+    Imitations,
     /// End-to-end tests in QEMU guests
     Guests,
     /// Tests of the tarballs and the .deb files
@@ -71,11 +73,11 @@ enum Part {
 }
 
 const DEFAULT_TIER: &[Part] = &[Part::Lints, Part::Unit, Part::Host];
-const MATRIX_TIER: &[Part] = &[Part::Versions, Part::Guests, Part::Packages];
+const MATRIX_TIER: &[Part] = &[Part::Versions, Part::Imitations, Part::Guests, Part::Packages];
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Run the second tier instead: other runtime versions, guests and packages
+    /// Run the second tier instead: other runtime versions, other kernels and packages
     #[arg(long, conflicts_with_all = ["only", "guest"])]
     matrix: bool,
     /// Run only these parts, of either tier
@@ -104,7 +106,8 @@ pub fn run(args: &Args) -> Result<()> {
         Part::Lints => lints(),
         Part::Unit => cargo("test --quiet --locked --workspace --exclude bpfprof-tests").run(),
         Part::Host => host(&args.filters),
-        Part::Versions => versions(),
+        Part::Versions => versions(&args.filters),
+        Part::Imitations => imitations(),
         Part::Guests => guests(args),
         Part::Packages => {
             dist::build()?;
@@ -149,9 +152,31 @@ fn install_host_needs() -> Result<()> {
     install::from_conda_forge("go", &["go-nocgo=1.26"], &[])
 }
 
-fn versions() -> Result<()> {
+fn versions(filters: &[String]) -> Result<()> {
     install_host_needs()?;
-    on_host()?.args(["--ignored", "::matrix_"]).run()
+    versions::install_php()?;
+    let filters = if filters.is_empty() { &["::matrix_".into()] } else { filters };
+    on_host()?.arg("--ignored").args(filters).run()?;
+    let mut thread_locals = cargo("test --quiet --locked --workspace --exclude bpfprof-tests");
+    thread_locals
+        .args(["--test", "thread_locals", "--", "--ignored"])
+        .envs(versions::libc_folders()?)
+        .run()
+}
+
+/// The kernels of which no package can be had, each with the features that it lacks.
+const IMITATED: [(&str, &str); 3] = [
+    ("Linux 5.15 and RHEL 9", "growing-maps"),
+    ("Linux 5.15 and RHEL 9 on arm64", "growing-maps,tail-calls"),
+    ("RHEL 8.9", "growing-maps,task-registers"),
+];
+
+fn imitations() -> Result<()> {
+    install_host_needs()?;
+    IMITATED.into_iter().try_for_each(|(kernel, features)| {
+        println!("\nimitating {kernel}, without {features}");
+        on_host_with(&[format!("{FEATURES_VARIABLE}={features}")])?.arg("core::").run()
+    })
 }
 
 /// Nothing else runs beside a guest, because a busy host pauses its CPUs and spoils its counts.
@@ -187,10 +212,14 @@ fn npm(words: &str) -> Command {
 /// Returns a command that runs the end-to-end tests on this machine, with the binary that is
 /// shipped.
 fn on_host() -> Result<Command> {
+    on_host_with(&[])
+}
+
+fn on_host_with(more_variables: &[String]) -> Result<Command> {
     let StaticBuild { binary, tests } = build::statically(Architecture::NATIVE)?;
     let variables = [
         format!("{BINARY_VARIABLE}={}", binary.display()),
         format!("PATH={SYSTEM_PATH}:{}", std::env::var("PATH")?),
     ];
-    Ok(as_root(&variables, tests))
+    Ok(as_root(&[&variables, more_variables].concat(), tests))
 }

@@ -35,6 +35,12 @@ pub struct Config {
     pub samples_by_nmi: u32,
     /// Userspace is woken once a ring has this many unread bytes, which is a quarter of its size.
     pub wakeup_bytes: u32,
+    /// Nonzero if the kernel has `bpf_get_current_task_btf`, so that a task's members are plain loads.
+    pub has_typed_task: u32,
+    /// Nonzero if the kernel has `bpf_task_pt_regs`.
+    pub has_task_registers: u32,
+    /// Nonzero if the programs that can log are to do so.
+    pub logs: u32,
 }
 
 /// The byte offsets of members of kernel structs, read from the running kernel's BTF. They do the
@@ -52,7 +58,9 @@ pub struct KernelOffsets {
     pub task_thread_pid: u32,
     pub task_cgroups: u32,
     pub task_start_time: u32,
+    /// This is 0 if the kernel keeps no count of execs in `task_struct`.
     pub task_exec_id: u32,
+    pub task_stack: u32,
     pub mm_end_code: u32,
     pub mm_exec_vm: u32,
     pub mm_start_stack: u32,

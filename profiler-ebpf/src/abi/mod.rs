@@ -4,11 +4,13 @@
 mod config;
 mod maps;
 mod records;
+mod runtimes;
 mod tables;
 mod walk_end;
 
 pub use config::*;
 pub use maps::*;
 pub use records::*;
+pub use runtimes::*;
 pub use tables::*;
 pub use walk_end::*;

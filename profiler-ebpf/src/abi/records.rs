@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{CgroupIds, NAME_BYTES, WalkEnd};
+use super::{CgroupIds, Generation, NAME_BYTES, WalkEnd};
 use crate::unwind::Registers;
 
 /// The default of `perf_event_max_stack`, which limits `bpf_get_stack`.
@@ -20,6 +20,7 @@ pub mod record_kind {
     pub const OFF_CPU: u8 = 6;
     /// A thread's last [`super::OffCpuRecord`], which has its final totals.
     pub const THREAD_EXIT: u8 = 7;
+    pub const RUNTIME_MEMORY: u8 = 8;
 }
 
 /// The bits of [`SampleHeader::flags`].
@@ -34,6 +35,35 @@ pub mod sample_flag {
     /// The thread is in a system call, and the innermost user address is that of the next
     /// instruction.
     pub const AFTER_SYSTEM_CALL: u8 = 8;
+    /// The process's executable memory has changed since its mappings were published, and the walk
+    /// used them all the same, because the stack is too large to defer.
+    pub const OUTDATED_MAPPINGS: u8 = 16;
+    /// The CPU was running a KVM guest. The user stack is that of the thread that runs the guest.
+    pub const IN_GUEST: u8 = 32;
+    /// An NMI landed in the kernel's entry or exit code. On the way in, the saved user registers are
+    /// still those of the task's previous entry.
+    pub const AT_KERNEL_BOUNDARY: u8 = 64;
+}
+
+/// Decides [`sample_flag::AT_KERNEL_BOUNDARY`], from the stack pointer `sp` of the interrupted kernel
+/// code and the address of the task's `pt_regs`.
+///
+/// The entry code pushes `pt_regs` on the top of the task's kernel stack, so they are complete once
+/// `sp` is just below them. Interrupt handlers have a stack of their own, and are told apart by their
+/// depth: the entry code has at most two frames, after a precise event's context marker.
+#[inline(always)]
+pub fn is_at_kernel_boundary(kernel_frames: u16, sp: u64, pt_regs: u64) -> bool {
+    (1..=3).contains(&kernel_frames) && pt_regs.wrapping_sub(sp) >= SNAPSHOT_PAGE_BYTES
+}
+
+#[test]
+fn only_a_shallow_stack_away_from_the_saved_registers_is_at_the_boundary() {
+    const PT_REGS: u64 = 0xffff_c900_0000_3f58;
+    let (on_user_stack, half_pushed, on_irq_stack) =
+        (0x7ffc_0000, PT_REGS + 80, PT_REGS - (1 << 20));
+    let at_boundary = |(frames, sp)| is_at_kernel_boundary(frames, sp, PT_REGS);
+    assert_eq!([(1, on_user_stack), (2, half_pushed)].map(at_boundary), [true; 2]);
+    assert_eq!([(1, PT_REGS), (2, PT_REGS - 64), (6, on_irq_stack)].map(at_boundary), [false; 3]);
 }
 
 /// The start of a sample. The addresses of the kernel stack follow it, and then those of the user
@@ -78,19 +108,19 @@ impl SampleHeader {
     }
 }
 
-/// How many words of `pt_regs` hold user registers, on the architecture that has the most.
-pub const PT_REGS_WORDS: usize = 32;
+/// How many words of `pt_regs` a walk reads, on the architecture that has the most.
+pub const PT_REGS_WORDS: usize = 36;
 /// The smallest page size. A read that stays within one page succeeds or fails as a whole.
 pub const SNAPSHOT_PAGE_BYTES: u64 = 4096;
 
 /// The start of a stack snapshot, from which userspace finishes a deferred walk. [`SnapshotPage`]s
-/// follow it in the ring, and then the sample that it belongs to.
+/// follow it in the ring, and then the sample that it belongs to. A walk by outdated mappings sends
+/// this header alone, so that userspace can publish them again.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct SnapshotHeader {
     pub kind: u64,
-    /// The process's present [`super::ProcessMappings::generation`].
-    pub generation: u64,
+    pub generation: Generation,
     /// The registers of the frame at which the walk stopped.
     pub registers: Registers,
     /// The registers of the innermost frame, in the order of the kernel's `pt_regs`.
@@ -106,41 +136,6 @@ pub struct SnapshotPage {
     pub start: u64,
     pub length: u64,
     pub words: [u64; SNAPSHOT_PAGE_BYTES as usize / 8],
-}
-
-/// The walk of a runtime's stack stops once its frames take this many bytes.
-pub const MAX_RUNTIME_FRAME_BYTES: usize = 16 << 10;
-
-/// The start of the record of a runtime's own frames, which comes before its sample in the ring.
-///
-/// The frames follow, innermost first. Each is a byte of [`frame_flag`] bits, then a class name and
-/// a function name, which both end in a NUL. The names are copied when the sample is taken, because
-/// the runtime may free them at any time.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct RuntimeFramesHeader {
-    pub kind: u32,
-    /// Why the walk of the runtime's stack stopped, as [`WalkEnd::to_byte`] gives it.
-    pub walk_end: u32,
-    /// The time of the sample that the frames belong to.
-    pub time: u64,
-    /// See [`super::Interpreter::evaluator`].
-    pub evaluator: [u64; 2],
-}
-
-impl RuntimeFramesHeader {
-    /// Why the walk of the runtime's stack stopped.
-    pub fn end(&self) -> WalkEnd {
-        WalkEnd::from_byte(self.walk_end as u8)
-    }
-}
-
-/// The bits of the first byte of each frame after a [`RuntimeFramesHeader`].
-pub mod frame_flag {
-    /// The frame is the outermost of those that one native call to the evaluator runs.
-    pub const ENTRY: u8 = 1;
-    /// The frame is code outside any function, and its name is the path of its file.
-    pub const FILE: u8 = 2;
 }
 
 /// The slots in which a thread's off-CPU time is totalled. A blocking site is the user instruction

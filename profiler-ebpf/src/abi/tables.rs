@@ -12,10 +12,20 @@ pub const CHUNK_SLOTS: u32 = 16 << 10;
 pub const MAX_CHUNKS: u32 = 32;
 /// The capacity of the `PAGES` map.
 pub const MAX_PAGES: u32 = 8192;
-/// The capacity of the `MAPPINGS` map.
+/// The capacity of the `MAPPINGS` map, in which most processes take one entry.
 pub const MAX_PROCESSES: u32 = 512;
-/// How many executable mappings of one process the program can know at once.
+/// How many executable mappings fit in one entry of the `MAPPINGS` map.
 pub const MAX_REGIONS: usize = 64;
+
+/// A key of the `MAPPINGS` map. A process with up to [`MAX_REGIONS`] mappings has only part 0. In a
+/// larger one, each region of part 0 has the file id [`DIRECTORY`] and spans one further part.
+#[inline(always)]
+pub fn mappings_key(pid: u32, part: u64) -> u64 {
+    part << 32 | u64::from(pid)
+}
+
+/// The file id of a region whose `file_offset` is the number of the part that has its mappings.
+pub const DIRECTORY: u64 = (1 << FILE_BITS) - 2;
 
 /// A key of the `PAGES` map has the file's id in this many bits, which is more ids than an agent can
 /// use in its lifetime. The other bits are enough to number the pages of a 256 GiB file.
@@ -54,34 +64,28 @@ pub mod jit_code {
     pub const ON_OWN_STACK: u64 = (1 << super::FILE_BITS) - 1;
 }
 
-/// Where a process keeps the state of its interpreter. All zeros means that it has none.
+/// What the BPF program can tell about a process's mappings at the time of a sample.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
-pub struct Interpreter {
-    /// The `ID` of one of the modules in [`crate::unwind::runtimes`], or 0.
-    pub language: u32,
-    /// The struct offsets that differ between versions. Each runtime's module says which it uses.
-    pub offsets: [u32; 3],
-    /// The address from which the walk of the interpreter's frames starts.
-    pub state: u64,
-    /// The start and the end of the native function that runs interpreted code.
-    pub evaluator: [u64; 2],
+pub struct Generation {
+    /// A hash of the process's start time and its count of execs. It is never 0.
+    pub process_key: u64,
+    /// The amount of executable memory. Userspace sets it to 0 in mappings that it knows to be
+    /// outdated.
+    pub code_pages: u64,
 }
 
 /// A value of the `MAPPINGS` map: the executable mappings of a process, as userspace last knew them.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ProcessMappings {
-    /// A hash of the process's start time, its count of execs and its amount of executable memory.
-    /// The program computes it again for each sample, and ignores the mappings if it has changed.
-    pub generation: u64,
+    pub generation: Generation,
     /// The sequence number of the last mapping that userspace had seen. A mapping that replaces one
     /// of the same size leaves the generation as it was, so each sample carries this number, and
     /// userspace catches a walk that used stale mappings.
     pub sequence: u64,
     /// Nonzero if `regions` has every executable mapping of the process.
     pub is_complete: u64,
-    pub interpreter: Interpreter,
     /// Sorted by address, and padded with empty regions that start at `i64::MAX`.
     pub regions: [CodeRegion; MAX_REGIONS],
 }

@@ -112,6 +112,9 @@ unwind_errors! {
     /// `bpf_get_stack` walked the user stack, and it never says why it stopped.
     Unexplained = 17, "unexplained",
         "the kernel's own walker stopped, which gives no reason";
+    /// Only userspace finds this error, from [`super::sample_flag::AT_KERNEL_BOUNDARY`].
+    InKernelEntry = 18, "in_kernel_entry",
+        "the kernel had not saved the user registers yet";
 }
 
 #[test]

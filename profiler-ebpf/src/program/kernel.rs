@@ -1,7 +1,9 @@
 //! Safe wrappers for kernel memory, per-CPU maps and the clock.
 
+use core::ffi::c_void;
+
 use aya_ebpf::bindings::BPF_F_NO_PREALLOC;
-use aya_ebpf::helpers::{bpf_probe_read_kernel, generated};
+use aya_ebpf::helpers::generated;
 use aya_ebpf::maps::PerCpuArray;
 
 /// The flags of the large hash maps that only userspace adds to. Such a map should take memory only
@@ -9,15 +11,42 @@ use aya_ebpf::maps::PerCpuArray;
 ///
 /// An insertion can then fail for lack of memory. Userspace offers a process's mappings or a
 /// cgroup's entry again later, and walks through a table that was left out stay deferred.
-pub const GROWING_MAP: u32 = if cfg!(feature = "preallocate") { 0 } else { BPF_F_NO_PREALLOC };
+pub const GROWING_MAP: u32 = if cfg!(feature = "compat") { 0 } else { BPF_F_NO_PREALLOC };
 
-/// A kernel pointer whose BTF type the verifier knows, so that reading a member is a plain load.
+#[inline(always)]
+pub fn has_typed_task() -> bool {
+    !cfg!(feature = "compat") || config!(has_typed_task) != 0
+}
+
+#[inline(always)]
+pub fn has_task_registers() -> bool {
+    !cfg!(feature = "compat") || config!(has_task_registers) != 0
+}
+
+/// The context of a probe. The verifier knows its layout, so that reading a member is a plain load.
+#[derive(Clone, Copy)]
+pub struct ContextPtr(pub *mut c_void);
+
+impl ContextPtr {
+    #[inline(always)]
+    pub fn read<T: Copy>(self, offset: u32) -> T {
+        // SAFETY: the verifier checks the offset against the type of the program.
+        unsafe { self.0.wrapping_byte_add(offset as usize).cast::<T>().read_volatile() }
+    }
+}
+
+/// The current task, or a kernel struct that it leads to. Where the kernel gives the verifier the
+/// task's BTF type, reading a member is a plain load. Elsewhere it calls a helper.
 #[derive(Clone, Copy)]
 pub struct BtfPtr(pub *const u8);
 
 impl BtfPtr {
+    /// Returns zero if the memory cannot be read.
     #[inline(always)]
     pub fn read<T: Copy>(self, offset: u32) -> T {
+        if !has_typed_task() {
+            return ProbeReadPtr(self.0 as u64).read(offset);
+        }
         // SAFETY: the verifier checks the offset against the kernel's BTF, and a load that faults
         // yields zero.
         unsafe { self.0.wrapping_add(offset as usize).cast::<T>().read_volatile() }
@@ -39,9 +68,15 @@ pub struct ProbeReadPtr(pub u64);
 impl ProbeReadPtr {
     /// Returns zero if the memory cannot be read.
     #[inline(always)]
-    pub fn read<T: Default>(self, offset: u32) -> T {
-        // SAFETY: the helper checks the address, and `T` is only ever an integer.
-        unsafe { bpf_probe_read_kernel(self.member(offset).0 as *const T) }.unwrap_or_default()
+    pub fn read<T: Copy>(self, offset: u32) -> T {
+        let mut value = core::mem::MaybeUninit::<T>::uninit();
+        let (into, from) = (value.as_mut_ptr().cast(), self.member(offset).0 as _);
+        // SAFETY: the helper checks the address and writes zeros if it fails, and `T` is only ever
+        // an integer or a pointer. Not testing its result spares the verifier a branch.
+        unsafe {
+            generated::bpf_probe_read_kernel(into, size_of::<T>() as u32, from);
+            value.assume_init()
+        }
     }
 
     /// Reads the pointer at `offset`.
@@ -80,4 +115,13 @@ pub fn on_this_cpu<T>(map: &PerCpuArray<T>) -> Option<&'static mut T> {
 pub fn now() -> u64 {
     // SAFETY: the helper takes no arguments.
     unsafe { generated::bpf_ktime_get_ns() }
+}
+
+/// Copies a large value by a helper. The compiler would make two instructions for each word, and the
+/// time that a program takes to load grows with its length.
+#[inline(always)]
+pub fn copy<T: bytemuck::Pod>(from: &T, into: &mut T) {
+    let (from, into) = (core::ptr::from_ref(from).cast(), core::ptr::from_mut(into).cast());
+    // SAFETY: both references cover a whole `T`, for which any bytes are valid.
+    unsafe { generated::bpf_probe_read_kernel(into, size_of::<T>() as u32, from) };
 }

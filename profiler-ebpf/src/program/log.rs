@@ -1,7 +1,7 @@
 //! What the program tells the user under `-v`, through aya-log.
 //!
-//! The verifier reads logging code even when the log level turns it off. So each probe that logs has
-//! a second entry point for `-v`, and only that one refers to this file.
+//! The verifier reads logging code even when the log level turns it off. So the entry point that
+//! nearly every recording loads does not refer to this file, and `-v` loads another.
 
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
@@ -107,11 +107,11 @@ fn explain_native_walk(header: &SampleHeader) {
 
 #[inline(never)]
 fn explain_runtime_walk(header: &SampleHeader) {
-    let Some(end) = stack::runtime::walk_end_at(header.time) else { return };
-    if end != WalkEnd::Root.to_byte() && should_explain(header, 0, end, false) {
+    let Some(end) = stack::runtime::failure_at(header.time) else { return };
+    if should_explain(header, 0, end, false) {
         debug!(
             (),
-            "pid {}: the walk of the interpreter's frames stopped because {}",
+            "pid {}: the walk of the runtime's frames stopped because {}",
             header.pid,
             reason(end)
         );

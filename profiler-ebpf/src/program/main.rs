@@ -1,6 +1,6 @@
 //! The BPF program. [`probes`] has the entry points that take samples. Each of them asks [`filter`]
-//! whether the task is wanted, fills in a [`record`], has [`stack`] walk the stacks, and sends the
-//! result through [`ring`].
+//! whether the task is wanted, fills in a [`record`], and has [`stack`] walk the stacks and send
+//! the result through [`ring`].
 //!
 //! This folder is licensed MIT OR GPL-2.0-only, because the kernel allows only GPL-compatible
 //! programs to call its stack helpers.
@@ -15,6 +15,9 @@ macro_rules! config {
     };
 }
 
+#[macro_use]
+mod verifier;
+
 mod arch;
 mod filter;
 mod kernel;
@@ -24,7 +27,6 @@ mod record;
 mod ring;
 mod stack;
 mod task;
-mod verifier;
 
 use profiler_ebpf::abi::Config;
 

@@ -8,21 +8,20 @@ use profiler_ebpf::abi::{
 };
 use profiler_ebpf::barrier;
 
-use crate::kernel::{BtfPtr, now, on_this_cpu};
-use crate::ring;
+use crate::kernel::{BtfPtr, ContextPtr, now, on_this_cpu};
 use crate::task::{self, TaskIds};
+use crate::{ring, stack};
+
+/// The callchain of a precise event starts with a context marker, which userspace removes.
+const CALLCHAIN_WORDS: usize = MAX_KERNEL_FRAMES + 1;
 
 #[map]
 static COUNTERS: PerCpuArray<CpuCounters> = PerCpuArray::with_max_entries(1, 0);
 
-/// A record is built in a map, because it is far larger than the 512 bytes of a BPF stack.
-#[map]
-static RECORD: PerCpuArray<SampleRecord> = PerCpuArray::with_max_entries(1, 0);
-
 #[repr(C)]
 pub struct SampleRecord {
     pub header: SampleHeader,
-    pub frames: [u64; MAX_KERNEL_FRAMES + MAX_USER_FRAMES],
+    pub frames: [u64; CALLCHAIN_WORDS + MAX_USER_FRAMES],
 }
 
 impl SampleRecord {
@@ -32,18 +31,18 @@ impl SampleRecord {
     }
 
     /// Has `bpf_get_stack` write the kernel stack or the user stack to the frames from index `first`
-    /// on. Returns how many frames it found.
+    /// on. Returns how many frames it found, or `None` if it failed.
     #[inline(always)]
-    pub fn get_stack(&mut self, context: BtfPtr, first: usize, flags: u32) -> u16 {
+    pub fn get_stack(&mut self, context: ContextPtr, first: usize, flags: u32) -> Option<u16> {
         let first = barrier(first);
-        if first > MAX_KERNEL_FRAMES {
-            return 0;
+        if first > CALLCHAIN_WORDS {
+            return None;
         }
         let into = self.frames.as_mut_ptr().wrapping_add(first).cast();
-        let room = MAX_KERNEL_FRAMES as u32 * 8;
+        let room = CALLCHAIN_WORDS as u32 * 8;
         // SAFETY: `room` bytes from `first` are within the frames.
-        let bytes = unsafe { generated::bpf_get_stack(context.0 as _, into, room, flags.into()) };
-        (bytes.max(0) as u64 / 8) as u16
+        let bytes = unsafe { generated::bpf_get_stack(context.0, into, room, flags.into()) };
+        (bytes >= 0).then_some((bytes as u64 / 8) as u16)
     }
 }
 
@@ -60,10 +59,10 @@ pub fn begin(
     cgroups: &CgroupIds,
     time: u64,
 ) -> Option<&'static mut SampleRecord> {
-    let record = on_this_cpu(&RECORD)?;
+    let record = &mut stack::scratch()?.record;
     let header = &mut record.header;
     (header.kind, header.time) = (record_kind::SAMPLE, time);
-    (header.flags, header.softirq, header.exact_address) = (0, 0, 0);
+    (header.flags, header.softirq, header.exact_address, header.kernel_frames) = (0, 0, 0, 0);
     (header.pid, header.tid, header.cgroups) = (ids.pid, ids.tid, *cgroups);
     task::copy_name(task, &mut header.thread_name);
     task::copy_name(task.follow(config!(offsets.task_group_leader))?, &mut header.process_name);
@@ -71,12 +70,12 @@ pub fn begin(
 }
 
 /// Sends the record and counts it. A deferred sample wakes userspace, so that the missing tables
-/// arrive soon.
+/// arrive soon, and so does one that is `urgent`.
 #[inline(always)]
-pub fn send(record: &SampleRecord, counters: &mut CpuCounters) {
+pub fn send(record: &SampleRecord, counters: &mut CpuCounters, urgent: bool) {
     let deferred = record.header.walk_end == WalkEnd::Deferred.to_byte();
     counters.deferred += u64::from(deferred);
-    if ring::send(record, size_of::<SampleHeader>() + record.frame_count() * 8, deferred) {
+    if ring::send(record, size_of::<SampleHeader>() + record.frame_count() * 8, deferred | urgent) {
         counters.sent += 1;
     } else {
         counters.dropped += 1;

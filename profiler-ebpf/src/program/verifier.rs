@@ -1,8 +1,5 @@
 //! Reads and loops in the forms that the BPF verifier accepts, and checks quickly.
 
-use core::ffi::c_void;
-
-use aya_ebpf::helpers::bpf_loop;
 use profiler_ebpf::barrier;
 
 /// Reads memory even if the compiler thinks that it knows the value, like the kernel's `READ_ONCE`.
@@ -19,23 +16,42 @@ pub fn no_unroll(count: usize) -> core::ops::Range<usize> {
     0..barrier(count)
 }
 
-/// The body of a `bpf_loop`, which the verifier checks once, however often it runs.
-pub trait LoopBody {
-    /// Runs one iteration, and returns whether the loop goes on.
-    fn iterate(&mut self) -> bool;
+/// Declares a function that the verifier checks once and by itself, however often it is called. The
+/// kernel calls this a global function. It can take only integers, so it finds its state in a map.
+macro_rules! global_function {
+    ($(#[$doc:meta])* $visibility:vis fn $name:ident($($argument:ident: $type:ty),*) -> bool $body:block) => {
+        $(#[$doc])*
+        #[inline(always)]
+        $visibility fn $name($($argument: $type),*) -> bool {
+            #[inline(always)]
+            fn body($($argument: $type),*) -> bool $body
 
-    #[inline(always)]
-    fn repeat(&mut self, at_most: u32)
-    where
-        Self: Sized,
-    {
-        extern "C" fn callback<L: LoopBody>(_index: u64, body: &mut L) -> u64 {
-            // Older verifiers must be able to see that the result is 0 or 1.
-            barrier(usize::from(!body.iterate())) as u64 & 1
+            #[unsafe(export_name = stringify!($name))]
+            #[inline(never)]
+            extern "C" fn $name($($argument: $type),*) -> u32 {
+                body($($argument),*).into()
+            }
+            $name($($argument),*) != 0
         }
-        // SAFETY: the callback has the signature that the helper calls, and `self` outlives it.
-        unsafe {
-            bpf_loop(at_most, callback::<Self> as *mut c_void, (&raw mut *self).cast(), 0);
+    };
+}
+
+/// Declares a function that calls the global function `$step` until that returns false, and at most
+/// `$side * $side` times. It returns true if the calls ran out.
+///
+/// The verifier follows every iteration of a loop, so two short loops are nested. Unlike `bpf_loop`,
+/// this works on every kernel that we support.
+macro_rules! bounded_loop {
+    ($visibility:vis fn $name:ident, $round:ident: $side:literal squared times $step:ident) => {
+        global_function! {
+            fn $round() -> bool {
+                $crate::verifier::no_unroll($side).all(|_| $step())
+            }
         }
-    }
+        global_function! {
+            $visibility fn $name() -> bool {
+                $crate::verifier::no_unroll($side).all(|_| $round())
+            }
+        }
+    };
 }

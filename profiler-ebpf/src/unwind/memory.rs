@@ -2,8 +2,6 @@
 
 use bytemuck::Pod;
 
-use crate::abi::NAME_BYTES;
-
 /// The user memory of the sampled process: the live process in the BPF program, and a snapshot of
 /// it in userspace. Only [`Self::read`] is required, and the other methods may be made faster.
 pub trait Memory {
@@ -12,7 +10,10 @@ pub trait Memory {
 
     /// Reads an integer, or an array of them.
     #[inline(always)]
-    fn read_value<T: Pod>(&mut self, address: u64) -> Option<T> {
+    fn read_value<T: Pod>(&mut self, address: u64) -> Option<T>
+    where
+        Self: Sized,
+    {
         let mut value = T::zeroed();
         self.read(address, bytemuck::bytes_of_mut(&mut value))?;
         Some(value)
@@ -21,20 +22,14 @@ pub trait Memory {
     /// Reads a word of the stack, at an address that is a multiple of eight.
     #[inline(always)]
     fn read_stack_word(&mut self, address: u64) -> Option<u64> {
-        self.read_value(address)
+        let mut word = [0; 8];
+        self.read(address, &mut word).map(|()| u64::from_le_bytes(word))
     }
+}
 
-    /// Copies a C string, cutting it short if need be so that `into` ends in a NUL. Returns the
-    /// number of bytes written, which counts the NUL.
-    fn read_string(&mut self, address: u64, into: &mut [u8; NAME_BYTES]) -> Option<usize> {
-        for (index, byte) in into.iter_mut().enumerate() {
-            *byte = self.read_value(address.wrapping_add(index as u64))?;
-            if *byte == 0 {
-                return Some(index + 1);
-            }
-        }
-        into[NAME_BYTES - 1] = 0;
-        Some(NAME_BYTES)
+impl Memory for &mut dyn Memory {
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
+        (**self).read(address, into)
     }
 }
 

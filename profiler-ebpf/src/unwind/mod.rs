@@ -1,8 +1,8 @@
 //! The steps of a stack walk, as pure functions over [`Memory`]. They do not know where the memory
 //! comes from, so the BPF program, the userspace unwinder and the tests all run the same code.
 //!
-//! [`native`] steps through machine code by unwind rules and frame pointers. [`runtimes`] steps
-//! through the frames that an interpreter keeps for itself.
+//! A [`Walk`] looks at the address of each frame. If a runtime has registered that address, the frame
+//! goes to the runtime's step in [`runtimes`]. Otherwise [`native`] unwinds it by rules and frame pointers.
 
 mod memory;
 pub mod native;
@@ -10,11 +10,15 @@ mod rule;
 pub mod runtimes;
 #[cfg(test)]
 mod tests;
+mod variable;
+mod walk;
 
 use bytemuck::{Pod, Zeroable};
 
 pub use memory::{Memory, SampledRegisters};
 pub use rule::{Rule, base};
+pub use variable::VariablePath;
+pub use walk::{Thread, Walk};
 
 /// The instruction set of the code being walked.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -1,10 +1,13 @@
+use bytemuck::Zeroable;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::native::step;
-use super::{Isa, Memory, Registers, Rule, SampledRegisters, base};
+use super::runtimes::{RuntimeWalk, Walker};
+use super::{Isa, Memory, Registers, Rule, SampledRegisters, Thread, Walk, base};
 use crate::abi::UnwindError::{self, *};
 use crate::abi::jit_code::{ON_OWN_STACK, PLAIN};
+use crate::abi::{RuntimeInstance, SampleHeader};
 
 /// The address of the first word of a `Vec` that stands for memory.
 pub const BASE: u64 = 0x7000;
@@ -21,6 +24,55 @@ impl SampledRegisters for Vec<u64> {
     fn register(&mut self, index: u8) -> Option<u64> {
         Some(BASE + 8 * u64::from(index))
     }
+}
+
+/// A thread whose outermost function is at 0x30, and whose other functions push nothing.
+struct TestThread {
+    memory: Vec<u64>,
+    frames: Vec<u64>,
+}
+
+impl Memory for TestThread {
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
+        self.memory.read(address, into)
+    }
+}
+
+impl SampledRegisters for TestThread {
+    fn register(&mut self, _: u8) -> Option<u64> {
+        None
+    }
+}
+
+impl Thread for TestThread {
+    fn find_rule(&mut self, _: &SampleHeader, registers: &Registers) -> Option<Rule> {
+        let is_root = registers.lookup_address() == 0x30;
+        Some(rule(if is_root { base::ROOT } else { base::SP }, 0, [8, 0, 0]))
+    }
+
+    fn store_frame(&mut self, _: &SampleHeader, address: u64) {
+        self.frames.push(address);
+    }
+}
+
+/// Walks a [`TestThread`] that has one runtime, and returns its native frames and the runtime's.
+pub fn walk_with<W: Walker>(
+    instance: RuntimeInstance,
+    pc: u64,
+    sp: u64,
+    memory: Vec<u64>,
+) -> (Vec<u64>, RuntimeWalk) {
+    let mut walk = Walk {
+        isa: Isa::X86_64,
+        header: &mut SampleHeader::zeroed(),
+        registers: &mut Registers { pc, sp, ..SAMPLED },
+        thread: TestThread { memory, frames: Vec::new() },
+    };
+    let mut runtimes = RuntimeWalk::zeroed();
+    runtimes.state.slots[0].instance = instance;
+    runtimes.state.begin(0, 0);
+    runtimes.run::<W>(&mut walk);
+    (walk.thread.frames, runtimes)
 }
 
 /// Walks by frame pointers, and returns the callers and the reason for stopping.

@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bpfprof_linux::capture::features::{self, Feature, FeatureText, Features};
 use bpfprof_linux::capture::{Capture, CaptureOptions, Record, SamplingEvent};
 use bpfprof_linux::containers::{Hierarchy, cgroupfs};
 use bpfprof_linux::filter::{CgroupFilter, Target, TargetRequest, cpus};
@@ -11,6 +12,7 @@ use bpfprof_linux::preflight::{self, KernelVersion, PreflightError};
 use bpfprof_pipeline::Event;
 use bpfprof_profile::Rate;
 use bpfprof_profile::text::printable;
+use rustix::process::{Resource, getrlimit};
 use rustix::thread::CapabilitySet;
 use serde::Serialize;
 
@@ -30,7 +32,7 @@ pub struct Args {
 #[serde(rename_all = "lowercase")]
 enum Status {
     Ok,
-    /// Recording works, but the profile will show less.
+    /// Recording works, but it shows less or costs more.
     Warn,
     Fail,
     /// The check depends on one that failed.
@@ -83,14 +85,14 @@ impl Checks {
 /// Returns the exit status: 1 if recording cannot work.
 pub fn run(args: &Args) -> Result<u8> {
     use Status::{Fail, Warn};
-    preflight::raise_open_file_limit();
+    preflight::raise_limits();
     limits::check_open_files()?;
     let (mut checks, raised) = (Checks::default(), capabilities::raise());
     let detail = |text: &str| text.to_owned();
     checks.add(
         "kernel",
         Fail,
-        preflight::check_kernel().map(|()| format!("Linux {}", preflight::kernel_release())),
+        Features::check_required().map(|()| format!("Linux {}", preflight::kernel_release())),
     );
     checks.add("btf", Fail, preflight::check_btf().map(|()| detail(preflight::BTF_PATH)));
     checks.add(
@@ -108,11 +110,17 @@ pub fn run(args: &Args) -> Result<u8> {
         open(SamplingEvent::CLOCK)
             .map(|()| format!("they open, with kernel.perf_event_paranoid at {paranoid}"))
     });
+    checks.add_unless_failed("locked-memory", Warn, locked_memory);
+    let features = if checks.failed() { None } else { Some(Features::probe()?) };
+    for feature in Feature::ALL {
+        let is_present = features.is_some_and(|features| features.has(feature));
+        checks.add_unless_failed(feature.text().name, Warn, || describe(feature, is_present));
+    }
     checks.add_unless_failed("bpf", Fail, || sample_once().map_err(PreflightError::from_error));
     checks.add_unless_failed("pmu", Warn, || {
         open(SamplingEvent::CYCLES).map(|()| detail("cycles can be sampled"))
     });
-    let limit = preflight::sysctl("kernel.perf_event_max_sample_rate").unwrap_or_default();
+    let limit = preflight::sysctl(preflight::MAX_RATE_SYSCTL).unwrap_or_default();
     checks.add(
         "sample-rate",
         Warn,
@@ -153,6 +161,35 @@ fn line(check: &CheckResult) -> String {
     let status = ["ok", "warn", "FAIL", "skip"][check.status as usize];
     let fix = check.fix.as_ref().map_or(String::new(), |fix| format!("; {fix}"));
     printable(&format!("{status:<5} {:<14} {}{fix}", check.name, check.detail))
+}
+
+fn describe(feature: Feature, is_present: bool) -> CheckOutcome {
+    let FeatureText { what, loss, since, .. } = feature.text();
+    if is_present {
+        return Ok(format!("the kernel has {what}, without which {loss}"));
+    }
+    Err(PreflightError::new(
+        format!("the kernel lacks {what}, so {loss}"),
+        format!("the stacks are the same, and Linux {since} has it"),
+    ))
+}
+
+fn locked_memory() -> CheckOutcome {
+    /// This is enough for the buffers and the tables on a host of 64 CPUs, at the default rate.
+    const AMPLE_BYTES: u64 = 64 << 20;
+    match getrlimit(Resource::Memlock).current {
+        _ if !features::maps_are_locked_memory() => {
+            Ok("BPF maps do not count against `ulimit -l`".into())
+        }
+        Some(bytes @ ..AMPLE_BYTES) => Err(PreflightError::new(
+            format!(
+                "BPF maps count against `ulimit -l`, which is {} KiB, so they may not fit",
+                bytes >> 10
+            ),
+            "use sudo, or raise it",
+        )),
+        _ => Ok("BPF maps count against `ulimit -l`, which is high enough".into()),
+    }
 }
 
 fn open(event: SamplingEvent) -> Result<(), PreflightError> {

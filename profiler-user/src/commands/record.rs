@@ -9,6 +9,7 @@ use bpfprof_linux::capture::SamplingEvent;
 use bpfprof_linux::os::launch::launch;
 use bpfprof_linux::os::signals::ShutdownGuard;
 use bpfprof_linux::os::user::{User, can_write};
+use bpfprof_linux::preflight::RAISED_LIMITS;
 use bpfprof_linux::{preflight, worker};
 use bpfprof_profile::view::{FoldedStacks, ViewOptions};
 use bpfprof_profile::{Recording, Value};
@@ -66,12 +67,12 @@ impl Args {
 /// Returns the exit status.
 pub fn run(args: &Args) -> Result<u8> {
     args.verbosity.install_logger();
-    let open_files = getrlimit(Resource::Nofile);
-    live::block_on(record(args, open_files))
+    let limits = RAISED_LIMITS.map(|resource| (resource, getrlimit(resource)));
+    live::block_on(record(args, &limits))
 }
 
-/// `open_files` is the limit that we were started with, which a command gets.
-async fn record(args: &Args, open_files: Rlimit) -> Result<u8> {
+/// `limits` are those that we were started with, which a command gets.
+async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
     // If a folder may not be written and privilege is missing too, the advice should be to use sudo.
     let outputs = args.output.outputs(DefaultOutput::GraphAndProfile, &[]);
     let mut outputs = outputs.or_else(|error| {
@@ -116,8 +117,9 @@ async fn record(args: &Args, open_files: Rlimit) -> Result<u8> {
         Vec::new()
     };
     if args.runs_command() {
-        let start_command =
-            || launch(&args.command, &variables, user.as_ref(), open_files, outputs.use_stdout());
+        let start_command = || {
+            launch(&args.command, &variables, user.as_ref(), limits.to_vec(), outputs.use_stdout())
+        };
         stop.stop_with(if target.command.is_some() {
             session.pid_filter().sample_child(start_command)
         } else {

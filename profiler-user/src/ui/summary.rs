@@ -36,6 +36,9 @@ pub fn text(
             let kind = if shares.hardirq.is_some() { "interrupts" } else { "softirqs" };
             row("target", format!("{} of its time on the CPU went to {kind}", percent(interrupts)));
         }
+        if let Some(guests) = summary.guest_share.filter(|share| *share > 0.0) {
+            row("guests", format!("{} was in KVM guests, and counts as user", percent(guests)));
+        }
         for (rank, container) in summary.containers.iter().take(HOTTEST).enumerate() {
             row(
                 if rank == 0 { "containers" } else { "" },
@@ -52,6 +55,15 @@ pub fn text(
         }
         let (complete, named) = (share(summary.complete_stacks), share(summary.named_frames));
         row("quality", format!("{complete} of stacks complete, {named} of frames symbolized"));
+        for (rank, runtime) in summary.runtimes.iter().take(HOTTEST).enumerate() {
+            let name =
+                format!("{} {}", runtime.name, runtime.version.as_deref().unwrap_or_default());
+            let (samples, with_frames) = (count(runtime.samples), share(runtime.script_frames));
+            row(
+                if rank == 0 { "runtimes" } else { "" },
+                format!("{}: {with_frames} of {samples} samples have its frames", name.trim_end()),
+            );
+        }
     }
     for (rank, handler) in summary.interrupts.iter().flatten().take(2 * HOTTEST).enumerate() {
         let kind = if handler.kind == HandlerKind::Softirq { "softirq" } else { "hardirq" };

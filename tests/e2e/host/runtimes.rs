@@ -221,6 +221,10 @@ fn an_unknown_php_keeps_its_native_frames() {
         recorded.folded
     );
     assert_advised(&recorded, "8.0 to 8.5");
+    let runtime = &recorded.summary["runtimes"][0];
+    assert!(
+        runtime["version"].as_str().unwrap().starts_with("9.") && runtime["script_frames"] == 0.0
+    );
 }
 
 bpfprof_tests::test_with_each_go!(stripped_go_has_its_inlined_frames_in_a_container);

@@ -12,16 +12,15 @@ use bpfprof_binary::unwind::Compiler;
 use bpfprof_pipeline::kernel::KernelModule;
 use bpfprof_pipeline::unwind::{UnwindRequest, finish_walk};
 use bpfprof_pipeline::{
-    Aggregator, Event, FileId, FileKey, Host, InterpreterStack, JitSymbols, Pipeline,
-    PipelineOptions, ProcessScan, RawSample, StackSnapshot, SymbolResponse, TaskCgroup,
+    Aggregator, CopiedMemory, Event, FileId, FileKey, Host, JitSymbols, Pipeline, PipelineOptions,
+    ProcessScan, RawSample, RuntimeStack, StackSnapshot, SymbolResponse, TaskCgroup,
 };
 use bpfprof_profile::{ModuleKind, Profile, SampleType, StackEnd, Unnamed};
-use bpfprof_runtimes::interpreter::InterpreterInFile;
+use bpfprof_runtimes::inspect::{InspectedProcess, MappedBinary, Walkable, is_libc};
 use bytemuck::Zeroable;
 use profiler_ebpf::abi::{
-    PAGE_BYTES, SampleHeader, SnapshotHeader, WalkEnd, jit_code, sample_flag,
+    PAGE_BYTES, RuntimeInstance, SampleHeader, SnapshotHeader, WalkEnd, jit_code, sample_flag,
 };
-use profiler_ebpf::unwind::runtimes::RuntimeWalk;
 use profiler_ebpf::unwind::{Memory, Rule, base};
 
 use crate::{Architecture, Blocks, CodePosition, Frame, Mapping, Snapshot, Stack};
@@ -37,10 +36,12 @@ pub fn replay(snapshot: &Snapshot) -> Result<Stack> {
     let options =
         PipelineOptions { keep_idle: false, kernel_text_start: None, kernel_walker_depth: 127 };
     let mut pipeline = Pipeline::new(host, Aggregator::new(0, BUDGET_BYTES), options);
-    pipeline.ingest(&mut vec![
-        (1, Event::Scan(scan(snapshot))),
-        (2, Event::Sample(sample(snapshot)?.into())),
-    ]);
+    pipeline.ingest_event(1, Event::Scan(scan(snapshot)));
+    pipeline.advance(1);
+    // Every region of one scan has the same sequence number.
+    let sequence =
+        pipeline.with_host(|_, state| Some(state.processes.space(PID)?.regions().next()?.sequence));
+    pipeline.ingest_event(2, Event::Sample(sample(snapshot, sequence.unwrap_or(0))?.into()));
     pipeline.advance(u64::MAX);
     let (interval, mut profile) =
         (pipeline.end_interval(Aggregator::new(0, BUDGET_BYTES)), Profile::default());
@@ -95,7 +96,7 @@ fn scan(snapshot: &Snapshot) -> ProcessScan {
 }
 
 /// Returns the sample that the BPF program would send for a process whose mappings it lacks.
-fn sample(snapshot: &Snapshot) -> Result<RawSample> {
+fn sample(snapshot: &Snapshot, sequence: u64) -> Result<RawSample> {
     let mut stack =
         SnapshotHeader { registers: snapshot.sampled_registers()?, ..SnapshotHeader::zeroed() };
     stack
@@ -125,10 +126,7 @@ fn sample(snapshot: &Snapshot) -> Result<RawSample> {
         addresses: Vec::new(),
         walked_in_kernel: 0,
         stack_snapshot: Some(StackSnapshot { header: stack, memory }.into()),
-        interpreter_stack: snapshot
-            .mappings
-            .iter()
-            .find_map(|mapping| interpreter_stack(snapshot, mapping)),
+        runtime_stack: runtime_stack(snapshot, sequence),
     })
 }
 
@@ -141,13 +139,40 @@ fn is_after_system_call(snapshot: &Snapshot, pc: u64) -> bool {
     }
 }
 
-/// Runs the BPF program's walk of a script's frames, if this mapping holds an interpreter.
-fn interpreter_stack(snapshot: &Snapshot, mapping: &Mapping) -> Option<Box<InterpreterStack>> {
-    let Ok(image) = image(snapshot, mapping.path.as_ref()?) else { return None };
-    let interpreter = InterpreterInFile::find(&image)?
-        .mapped_at(mapping.start..mapping.end, mapping.file_offset)?;
-    let walk = RuntimeWalk::run(&interpreter, 0, &mut &snapshot.memory);
-    Some(InterpreterStack { header: walk.record.header, frames: walk.frames().to_vec() }.into())
+/// Returns the state before the first step, if a mapping holds a runtime. All of the snapshot's memory
+/// is in its stack snapshot, so the userspace walk finds every frame of the runtime.
+fn runtime_stack(snapshot: &Snapshot, sequence: u64) -> Option<Box<RuntimeStack>> {
+    let instance = snapshot.mappings.iter().find_map(|mapping| {
+        let Ok(image) = image(snapshot, mapping.path.as_ref()?) else { return None };
+        let process = &mut SnapshotProcess(snapshot);
+        match MappedBinary::new(&image, mapping.start, mapping.file_offset, process)?
+            .inspect()?
+            .walk()
+        {
+            Walkable::Yes(instance) => Some(RuntimeInstance { sequence, ..instance }),
+            Walkable::NotYet | Walkable::Never => None,
+        }
+    })?;
+    let mut stack =
+        RuntimeStack { memory: CopiedMemory(snapshot.memory.runs()), ..RuntimeStack::default() };
+    stack.state.slots[0].instance = instance;
+    stack.state.begin(snapshot.thread_pointer(), 0);
+    Some(stack.into())
+}
+
+struct SnapshotProcess<'a>(&'a Snapshot);
+
+impl Memory for SnapshotProcess<'_> {
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
+        self.0.memory.read(address, into)
+    }
+}
+
+impl InspectedProcess for SnapshotProcess<'_> {
+    fn libc_files(&mut self) -> Vec<Image> {
+        let paths = self.0.files.keys().filter(|path| path.rsplit('/').next().is_some_and(is_libc));
+        paths.flat_map(|path| image(self.0, path)).collect()
+    }
 }
 
 impl Memory for &Blocks {

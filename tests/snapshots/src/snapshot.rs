@@ -25,7 +25,8 @@ pub const VDSO: &str = "[vdso]";
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Snapshot {
     pub architecture: Architecture,
-    /// The thread's general registers, in the order of the kernel's `pt_regs`.
+    /// The thread's general registers, in the order of the kernel's `pt_regs`, and then perhaps its
+    /// thread pointer.
     pub registers: Vec<u64>,
     /// The executable mappings, in order of address.
     pub mappings: Vec<Mapping>,
@@ -85,6 +86,11 @@ impl Snapshot {
         Ok(Registers { pc: pc?, sp: sp?, fp: fp?, extra: extra?, flags })
     }
 
+    /// Returns 0 if the snapshot does not have it.
+    pub fn thread_pointer(&self) -> u64 {
+        self.registers.get(self.architecture.register_count()).copied().unwrap_or(0)
+    }
+
     pub fn mapping_at(&self, address: u64) -> Option<&Mapping> {
         self.mappings.iter().find(|mapping| (mapping.start..mapping.end).contains(&address))
     }
@@ -103,6 +109,14 @@ impl Architecture {
         match self {
             Self::X86_64 => "x86_64",
             Self::Arm64 => "arm64",
+        }
+    }
+
+    /// How many general registers a core file has in common with `pt_regs`.
+    pub fn register_count(self) -> usize {
+        match self {
+            Self::X86_64 => 21,
+            Self::Arm64 => 34,
         }
     }
 

@@ -27,7 +27,7 @@ enum Benchmark {
     Peers,
     /// The total overhead of a recording with the defaults, and what its summary says of that
     Defaults,
-    /// The BPF program's time for a sample, against the kernel's walker
+    /// The BPF program's time for a sample, against the kernel's walker and as on an old kernel
     Walker,
     /// A flame graph with inlined frames of a large debug build, against perf
     DebugBuild,
@@ -51,6 +51,10 @@ pub struct Args {
     /// Compare the peers only on these loads
     #[arg(long, value_delimiter = ',')]
     loads: Vec<loads::LoadKind>,
+    /// Compare start-up and the time for a sample with this other build of bpfprof, and run no other
+    /// part unless --only names it
+    #[arg(long, value_name = "BINARY")]
+    against: Option<PathBuf>,
     /// How often each tool runs; they alternate
     #[arg(long, default_value_t = 3, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
@@ -64,7 +68,8 @@ pub struct Args {
 
 impl Args {
     fn wants(&self, part: Benchmark) -> bool {
-        self.only.is_empty() && part != Benchmark::Soak || self.only.contains(&part)
+        self.only.is_empty() && self.against.is_none() && part != Benchmark::Soak
+            || self.only.contains(&part)
     }
 }
 
@@ -77,6 +82,9 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if args.wants(Benchmark::Walker) {
         walker::compare(args, binary)?;
+    }
+    if let Some(earlier) = &args.against {
+        walker::compare_with_earlier(args, binary, &std::path::absolute(earlier)?)?;
     }
     if args.wants(Benchmark::Defaults) {
         defaults::total_overhead(args, binary)?;

@@ -9,7 +9,7 @@ use bpfprof_tests::programs::{FOR_GUESTS, PREBUILT_VARIABLE};
 use bpfprof_tests::recording::BINARY_VARIABLE;
 
 use super::Guest;
-use super::debian::{self, Kernel};
+use super::debian::{self, Kernel, Source};
 use crate::build;
 use crate::shell::{CommandExt, command};
 
@@ -18,7 +18,11 @@ const MODULES: [&str; 1] = ["overlay"];
 
 pub fn build(guest: &Guest, kernel: &Kernel, tests: &str) -> Result<PathBuf> {
     let architecture = guest.architecture;
-    let packages = debian::packages(architecture, &[&["busybox-static"], guest.packages].concat())?;
+    let packages = debian::packages(
+        architecture,
+        Source::Own,
+        &[&["busybox-static"], guest.packages].concat(),
+    )?;
     let work = tempfile::tempdir_in(debian::cache(architecture))?;
     let root = work.path().join("root");
     command("cp --archive --link").arg(packages).arg(&root).run()?;

@@ -8,12 +8,13 @@ mod qemu;
 use anyhow::{Result, ensure};
 
 use crate::build::Architecture;
+use debian::Source;
 
 pub struct Guest {
     pub name: &'static str,
     pub architecture: Architecture,
-    /// The Debian meta-package of the guest's kernel.
-    kernel: &'static str,
+    /// The Debian meta-package of the guest's kernel, and where it comes from.
+    kernel: (&'static str, Source),
     /// QEMU's options for the CPUs.
     machine: &'static str,
     /// The cgroup layout: `v1`, `v2` or `hybrid`.
@@ -25,6 +26,9 @@ pub struct Guest {
 }
 
 const RUNC: &[&str] = &["runc", "libgcc-s1"];
+const RUNC_AND_PHP: &[&str] = &["runc", "libgcc-s1", "php8.2-cli"];
+/// PHP makes a guest slow to boot, so only the oldest kernel and arm64 have it.
+const NO_PHP: &str = "--skip core::php::";
 /// runc is slow under emulation. These tests depend on no kernel or CPU, so only the host and one
 /// guest run them.
 const FEWER_CONTAINERS: &str =
@@ -32,37 +36,46 @@ const FEWER_CONTAINERS: &str =
 
 pub const GUESTS: &[Guest] = &[
     Guest {
+        name: "5.10",
+        architecture: Architecture::X86_64,
+        kernel: ("linux-image-cloud-amd64", Source::Bullseye),
+        machine: "-smp 2",
+        cgroups: "v2",
+        packages: RUNC_AND_PHP,
+        tests: &["core::", "a_module_that_is_loaded", FEWER_CONTAINERS],
+    },
+    Guest {
         name: "6.1",
         architecture: Architecture::X86_64,
-        kernel: "linux-image-cloud-amd64",
+        kernel: ("linux-image-cloud-amd64", Source::Own),
         machine: "-smp 2",
         cgroups: "v1",
         packages: RUNC,
-        tests: &["core::", "guest::system::", FEWER_CONTAINERS],
+        tests: &["core::", "guest::system::", FEWER_CONTAINERS, NO_PHP],
     },
     Guest {
         name: "6.12",
         architecture: Architecture::X86_64,
-        kernel: "linux-image-6.12-cloud-amd64",
+        kernel: ("linux-image-6.12-cloud-amd64", Source::Own),
         machine: "-smp 2",
         cgroups: "v2",
         packages: RUNC,
-        tests: &["core::"],
+        tests: &["core::", NO_PHP],
     },
     Guest {
         name: "arm64",
         architecture: Architecture::Arm64,
-        kernel: "linux-image-cloud-arm64",
-        machine: "-smp 2 -M virt -cpu cortex-a72",
+        kernel: ("linux-image-cloud-arm64", Source::Own),
+        machine: "-smp 2 -M virt,virtualization=on -cpu cortex-a72",
         cgroups: "hybrid",
-        packages: RUNC,
+        packages: RUNC_AND_PHP,
         tests: &["core::", "guest::pmu::", FEWER_CONTAINERS],
     },
     // Counting instructions makes QEMU slow, and this CPU model has pointer authentication.
     Guest {
         name: "arm64-exact",
         architecture: Architecture::Arm64,
-        kernel: "linux-image-6.12-cloud-arm64",
+        kernel: ("linux-image-6.12-cloud-arm64", Source::Own),
         machine: "-smp 1 -M virt -cpu max,pauth-impdef=on,sve=off -icount shift=0,sleep=off",
         cgroups: "v2",
         packages: &[],
@@ -71,7 +84,7 @@ pub const GUESTS: &[Guest] = &[
     Guest {
         name: "engines",
         architecture: Architecture::X86_64,
-        kernel: "linux-image-6.12-cloud-amd64",
+        kernel: ("linux-image-6.12-cloud-amd64", Source::Own),
         machine: "-smp 2 -cpu max",
         cgroups: "v2",
         packages: &["docker.io", "containerd", "podman", "runc"],
@@ -80,7 +93,7 @@ pub const GUESTS: &[Guest] = &[
     Guest {
         name: "many-cpus",
         architecture: Architecture::X86_64,
-        kernel: "linux-image-6.12-cloud-amd64",
+        kernel: ("linux-image-6.12-cloud-amd64", Source::Own),
         machine: "-smp 40 -accel tcg,thread=single",
         cgroups: "v2",
         packages: &[],
@@ -93,7 +106,7 @@ impl Guest {
     pub fn test(&self, filters: &[String]) -> Result<()> {
         println!("\nguest {}", self.name);
         let tests = if filters.is_empty() { self.tests.join(" ") } else { filters.join(" ") };
-        let kernel = debian::kernel(self.architecture, self.kernel)?;
+        let kernel = debian::kernel(self.architecture, self.kernel.1, self.kernel.0)?;
         let image = image::build(self, &kernel, &tests)?;
         ensure!(
             qemu::boot(self, &kernel.image, &image)?,

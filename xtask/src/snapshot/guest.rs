@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 
 use super::programs::SnapshotProgram;
 use crate::build::Architecture;
-use crate::guest::debian;
+use crate::guest::debian::{self, Source};
 use crate::install;
 use crate::shell::{CommandExt, command, target_dir};
 
@@ -54,7 +54,7 @@ fn build_root(
 ) -> Result<()> {
     let mut packages = BTreeSet::from(["busybox-static"]);
     packages.extend(programs.iter().flat_map(|program| program.packages));
-    let unpacked = debian::packages(architecture, &Vec::from_iter(packages))?;
+    let unpacked = debian::packages(architecture, Source::Own, &Vec::from_iter(packages))?;
     command("cp --archive --link").arg(unpacked).arg(root).run()?;
 
     fs::create_dir(root.join("app"))?;
@@ -79,8 +79,11 @@ fn boot(architecture: Architecture, folder: &Path) -> Result<()> {
     };
     let qemu = format!("qemu-system-{}", architecture.gnu());
     install::packages(&[(&qemu, package), ("cpio", "cpio")])?;
-    let kernel =
-        debian::kernel(architecture, &format!("linux-image-cloud-{}", architecture.debian()))?;
+    let kernel = debian::kernel(
+        architecture,
+        Source::Own,
+        &format!("linux-image-cloud-{}", architecture.debian()),
+    )?;
 
     let archive = "find . | cpio --create --quiet --format=newc --owner=0:0 > ../initramfs";
     command("sh -c").arg(archive).current_dir(folder.join("root")).run()?;

@@ -1,15 +1,16 @@
 use profiler_ebpf::unwind::{Isa, Registers};
 
-use crate::kernel::BtfPtr;
+use super::{SavedRegisters, Words};
+use crate::kernel::ContextPtr;
 
 // Offsets in `struct user_pt_regs`, which are part of the kernel's ABI.
 const X29: u32 = 29 * 8;
 const X30: u32 = 30 * 8;
-const SP: u32 = 31 * 8;
+pub const SP: u32 = 31 * 8;
 pub const PC: u32 = 32 * 8;
 const PSTATE: u32 = 33 * 8;
-/// How many bytes at the start of `pt_regs` hold general registers.
-pub const REGISTER_BYTES: u32 = 32 * 8;
+/// How many bytes at the start of `pt_regs` a walk reads.
+pub const REGISTER_BYTES: u32 = 36 * 8;
 /// The offset of the period in `struct bpf_perf_event_data`, where it follows the registers.
 pub const PERIOD: u32 = 34 * 8;
 /// The offset of `syscallno` in the kernel's `struct pt_regs`, after the user registers and `orig_x0`.
@@ -26,27 +27,27 @@ pub const NATIVE: Isa = Isa::Arm64;
 pub const COMPAT: Option<Isa> = None;
 
 #[inline(always)]
-pub fn in_user_mode(event: BtfPtr) -> bool {
+pub fn in_user_mode(event: ContextPtr) -> bool {
     event.read::<u64>(PSTATE) & PSTATE_LEVEL == 0
 }
 
 #[inline(always)]
-pub fn is_in_system_call(pt_regs: BtfPtr) -> bool {
-    pt_regs.read::<i32>(SYSTEM_CALL_NUMBER) >= 0
+pub fn is_in_system_call(pt_regs: &SavedRegisters) -> bool {
+    pt_regs.word(SYSTEM_CALL_NUMBER) as i32 >= 0
 }
 
 #[inline(always)]
-pub fn is_32_bit(pt_regs: BtfPtr) -> bool {
-    pt_regs.read::<u64>(PSTATE) & PSTATE_32_BIT != 0
+pub fn is_32_bit(pt_regs: &SavedRegisters) -> bool {
+    pt_regs.word(PSTATE) & PSTATE_32_BIT != 0
 }
 
 #[inline(always)]
-pub fn registers(pt_regs: BtfPtr) -> Registers {
+pub fn registers(pt_regs: &SavedRegisters) -> Registers {
     Registers {
-        pc: pt_regs.read(PC),
-        sp: pt_regs.read(SP),
-        fp: pt_regs.read(X29),
-        extra: pt_regs.read(X30),
+        pc: pt_regs.word(PC),
+        sp: pt_regs.word(SP),
+        fp: pt_regs.word(X29),
+        extra: pt_regs.word(X30),
         flags: Registers::SAMPLED | Registers::INTERRUPTED,
     }
 }

@@ -5,3 +5,19 @@
 mod native;
 
 pub use native::*;
+use profiler_ebpf::abi::PT_REGS_WORDS;
+
+/// A copy of the start of the kernel's `struct pt_regs`.
+pub type SavedRegisters = [u64; PT_REGS_WORDS];
+
+trait Words {
+    /// Returns the word at this offset in bytes.
+    fn word(&self, offset: u32) -> u64;
+}
+
+impl Words for SavedRegisters {
+    #[inline(always)]
+    fn word(&self, offset: u32) -> u64 {
+        self[offset as usize / 8]
+    }
+}

@@ -1,6 +1,7 @@
 use profiler_ebpf::unwind::{Isa, Registers};
 
-use crate::kernel::BtfPtr;
+use super::{SavedRegisters, Words};
+use crate::kernel::ContextPtr;
 
 // Offsets in `struct pt_regs`, which are part of the kernel's ABI.
 const BP: u32 = 4 * 8;
@@ -8,8 +9,8 @@ const BX: u32 = 5 * 8;
 const ORIGINAL_AX: u32 = 15 * 8;
 pub const PC: u32 = 16 * 8;
 const CS: u32 = 17 * 8;
-const SP: u32 = 19 * 8;
-/// How many bytes at the start of `pt_regs` hold general registers.
+pub const SP: u32 = 19 * 8;
+/// How many bytes at the start of `pt_regs` a walk reads.
 pub const REGISTER_BYTES: u32 = 21 * 8;
 /// The offset of the period in `struct bpf_perf_event_data`, where it follows the registers.
 pub const PERIOD: u32 = 21 * 8;
@@ -24,27 +25,27 @@ pub const NATIVE: Isa = Isa::X86_64;
 pub const COMPAT: Option<Isa> = Some(Isa::X86);
 
 #[inline(always)]
-pub fn in_user_mode(event: BtfPtr) -> bool {
+pub fn in_user_mode(event: ContextPtr) -> bool {
     event.read::<u64>(CS) & 3 != 0
 }
 
 #[inline(always)]
-pub fn is_in_system_call(pt_regs: BtfPtr) -> bool {
-    pt_regs.read::<i64>(ORIGINAL_AX) >= 0
+pub fn is_in_system_call(pt_regs: &SavedRegisters) -> bool {
+    pt_regs.word(ORIGINAL_AX) as i64 >= 0
 }
 
 #[inline(always)]
-pub fn is_32_bit(pt_regs: BtfPtr) -> bool {
-    pt_regs.read::<u16>(CS) == USER32_CS
+pub fn is_32_bit(pt_regs: &SavedRegisters) -> bool {
+    pt_regs.word(CS) as u16 == USER32_CS
 }
 
 #[inline(always)]
-pub fn registers(pt_regs: BtfPtr) -> Registers {
+pub fn registers(pt_regs: &SavedRegisters) -> Registers {
     Registers {
-        pc: pt_regs.read(PC),
-        sp: pt_regs.read(SP),
-        fp: pt_regs.read(BP),
-        extra: pt_regs.read(BX),
+        pc: pt_regs.word(PC),
+        sp: pt_regs.word(SP),
+        fp: pt_regs.word(BP),
+        extra: pt_regs.word(BX),
         flags: Registers::SAMPLED | Registers::INTERRUPTED,
     }
 }

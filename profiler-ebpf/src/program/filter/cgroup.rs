@@ -11,11 +11,8 @@ use profiler_ebpf::abi::{
 };
 
 use crate::kernel::{BtfPtr, GROWING_MAP, ProbeReadPtr, now, on_this_cpu};
-use crate::verifier::{LoopBody, no_unroll};
+use crate::verifier::{no_unroll, read_once};
 use crate::{ring, task};
-
-/// The most components of a cgroup's path that are sent.
-const MAX_DEPTH: u32 = 64;
 
 #[map]
 static CGROUP_FILTER: HashMap<CgroupIds, u8> =
@@ -83,17 +80,18 @@ fn send_paths(ids: &CgroupIds) {
         return;
     }
     let mut slots = no_unroll(ids.len());
-    if slots.all(|slot| send_path(sender, slot as u8, config!(hierarchies[slot % ids.len()]))) {
+    if slots.all(|slot| send_path(slot as u8, config!(hierarchies[slot % ids.len()]))) {
         (sender.last_sent, sender.second) = (*ids, second);
     }
 }
 
 /// Sends the current task's path in one hierarchy, and returns whether it got all the way to the root.
 #[inline(always)]
-fn send_path(sender: &mut PathSender, slot: u8, hierarchy: CgroupHierarchy) -> bool {
+fn send_path(slot: u8, hierarchy: CgroupHierarchy) -> bool {
     if hierarchy.version == 0 {
         return true;
     }
+    let Some(sender) = on_this_cpu(&PATH_SENDER) else { return false };
     // `struct cgroup` starts with a `cgroup_subsys_state` that points back to it, so this leads to the
     // cgroup under both v1 and v2.
     sender.next_level = task::current_for_probe_read()
@@ -102,16 +100,18 @@ fn send_path(sender: &mut PathSender, slot: u8, hierarchy: CgroupHierarchy) -> b
         .follow(config!(offsets.css_cgroup));
     sender.record.kind = record_kind::CGROUP;
     sender.record.hierarchy = slot;
-    SendLevels(sender).repeat(MAX_DEPTH);
-    sender.next_level.0 == 0
+    send_cgroup_path();
+    read_once(&sender.next_level.0) == 0
 }
 
-struct SendLevels<'a>(&'a mut PathSender);
+// At most 64 components of a path are sent.
+bounded_loop!(fn send_cgroup_path, send_cgroup_names: 8 squared times send_cgroup_name);
 
-impl LoopBody for SendLevels<'_> {
-    #[inline(always)]
-    fn iterate(&mut self) -> bool {
-        let PathSender { next_level, record, .. } = self.0;
+global_function! {
+    fn send_cgroup_name() -> bool {
+        let Some(PathSender { next_level, record, .. }) = on_this_cpu(&PATH_SENDER) else {
+            return false;
+        };
         let node = next_level.follow(config!(offsets.cgroup_node));
         let parent = next_level.follow(config!(offsets.css_parent));
         record.id = node.read(config!(offsets.node_id));

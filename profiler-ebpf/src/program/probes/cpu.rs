@@ -3,11 +3,12 @@
 use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
-use profiler_ebpf::abi::sample_flag;
+use profiler_ebpf::abi::{is_at_kernel_boundary, sample_flag};
 
 use super::irq;
 use crate::filter::{self, cgroup};
-use crate::kernel::{BtfPtr, now};
+use crate::kernel::{ContextPtr, now};
+use crate::stack::runtime::{PERF_EVENT_RUNTIMES, Runtimes};
 use crate::task::{self, TaskIds};
 use crate::{arch, log, record, stack};
 
@@ -16,7 +17,7 @@ const SAMPLE_TYPE: u32 = 0;
 
 #[perf_event]
 fn sample(context: PerfEventContext) -> u32 {
-    take_sample::<false>(&context);
+    take_sample::<false>(&context, Runtimes::OnDemand(&PERF_EVENT_RUNTIMES));
     // Returning zero tells perf not to write a sample of its own.
     0
 }
@@ -24,13 +25,20 @@ fn sample(context: PerfEventContext) -> u32 {
 /// The entry point for `-v`. See [`log`] for why it is separate.
 #[perf_event]
 fn sample_and_log(context: PerfEventContext) -> u32 {
-    take_sample::<true>(&context);
+    take_sample::<true>(&context, Runtimes::OnDemand(&PERF_EVENT_RUNTIMES));
+    0
+}
+
+/// The entry point for a kernel without tail calls.
+#[perf_event]
+fn sample_with_runtimes(context: PerfEventContext) -> u32 {
+    take_sample::<true>(&context, Runtimes::Linked);
     0
 }
 
 #[inline(always)]
-fn take_sample<const LOGS: bool>(context: &PerfEventContext) -> Option<()> {
-    let event = BtfPtr(context.as_ptr().cast());
+fn take_sample<const MAY_LOG: bool>(context: &PerfEventContext, runtimes: Runtimes) -> Option<()> {
+    let event = ContextPtr(context.as_ptr());
     let period: u64 = event.read(arch::PERIOD);
     let counters = record::counters()?;
     counters.runs += 1;
@@ -48,7 +56,7 @@ fn take_sample<const LOGS: bool>(context: &PerfEventContext) -> Option<()> {
         return None;
     }
 
-    if LOGS {
+    if MAY_LOG && config!(logs) != 0 {
         log::ring_state(counters, ids.pid);
     }
     let record = record::begin(task, ids, &cgroups, now())?;
@@ -62,10 +70,18 @@ fn take_sample<const LOGS: bool>(context: &PerfEventContext) -> Option<()> {
     if precise {
         header.exact_address = event.read(arch::PC);
     }
-    stack::walk(event, precise || !arch::in_user_mode(event), task, record);
-    record::send(record, counters);
-    if LOGS {
-        log::explain_walk(&record.header);
+    let in_kernel = !arch::in_user_mode(event);
+    // The kernel declines to give a stack while it runs a guest.
+    if (precise || in_kernel) && stack::walk_kernel(event, record) == Some(0) && in_kernel {
+        record.header.flags |= sample_flag::IN_GUEST;
     }
+    if config!(samples_by_nmi) != 0
+        && in_kernel
+        && let Some(pt_regs) = task::user_registers(task)
+        && is_at_kernel_boundary(record.header.kernel_frames, event.read(arch::SP), pt_regs.0)
+    {
+        record.header.flags |= sample_flag::AT_KERNEL_BOUNDARY;
+    }
+    stack::walk_user_and_send::<MAY_LOG>(event, runtimes);
     Some(())
 }

@@ -14,9 +14,10 @@ use profiler_ebpf::abi::{OffCpuRecord, RateLimiter, TrackedThread, blocking_site
 use profiler_ebpf::barrier;
 
 use crate::filter::{self, cgroup};
-use crate::kernel::{BtfPtr, now, on_this_cpu};
+use crate::kernel::{BtfPtr, ContextPtr, ProbeReadPtr, now, on_this_cpu};
+use crate::stack::runtime::{Runtimes, TRACEPOINT_RUNTIMES};
 use crate::task::{self, TaskIds};
-use crate::{arch, log, record, ring, stack};
+use crate::{arch, record, ring, stack};
 
 /// The position of `SampleType::OffCpu` in the list of sample types.
 const SAMPLE_TYPE: u32 = 1;
@@ -58,15 +59,23 @@ fn on_wakeup(context: RawTracePointContext) -> u32 {
 #[raw_tracepoint(tracepoint = "sched_switch")]
 fn on_switch(context: RawTracePointContext) -> u32 {
     switch_in(&context);
-    switch_out::<false>(&context);
+    switch_out::<false>(&context, Runtimes::OnDemand(&TRACEPOINT_RUNTIMES));
     0
 }
 
-/// The entry point for `-v`. See [`log`] for why it is separate.
+/// The entry point for `-v`. See [`crate::log`] for why it is separate.
 #[raw_tracepoint(tracepoint = "sched_switch")]
 fn on_switch_and_log(context: RawTracePointContext) -> u32 {
     switch_in(&context);
-    switch_out::<true>(&context);
+    switch_out::<true>(&context, Runtimes::OnDemand(&TRACEPOINT_RUNTIMES));
+    0
+}
+
+/// The entry point for a kernel without tail calls.
+#[raw_tracepoint(tracepoint = "sched_switch")]
+fn on_switch_with_runtimes(context: RawTracePointContext) -> u32 {
+    switch_in(&context);
+    switch_out::<true>(&context, Runtimes::Linked);
     0
 }
 
@@ -83,7 +92,10 @@ fn switch_in(context: &RawTracePointContext) {
 
 /// Starts the off-CPU interval of the thread that is leaving the CPU, and may sample its stack.
 #[inline(always)]
-fn switch_out<const LOGS: bool>(context: &RawTracePointContext) -> Option<()> {
+fn switch_out<const MAY_LOG: bool>(
+    context: &RawTracePointContext,
+    runtimes: Runtimes,
+) -> Option<()> {
     let (key, task): (u64, _) = (context.arg(1), task::current());
     let state: u32 = task.read(config!(offsets.task_state));
     if state & TASK_DEAD != 0 {
@@ -137,11 +149,9 @@ fn switch_out<const LOGS: bool>(context: &RawTracePointContext) -> Option<()> {
     {
         // The value is not known until the thread comes back, and then an `OffCpuRecord` has it.
         (record.header.sample_type, record.header.value) = (SAMPLE_TYPE, 0);
-        stack::walk(BtfPtr(context.as_ptr().cast()), true, task, record);
-        record::send(record, counters);
-        if LOGS {
-            log::explain_walk(&record.header);
-        }
+        let context = ContextPtr(context.as_ptr());
+        stack::walk_kernel(context, record);
+        stack::walk_user_and_send::<MAY_LOG>(context, runtimes);
     }
     // SAFETY: a reference is valid to write.
     unsafe { core::ptr::write_volatile(&mut counters.is_busy, 0) };
@@ -160,10 +170,9 @@ fn start_tracking(key: u64, time: u64) -> Option<&'static mut TrackedThread> {
 /// Returns the slot of the site at which the thread is blocking. A new site takes the first free slot.
 #[inline(always)]
 fn find_site(thread: &mut TrackedThread, task: BtfPtr) -> usize {
-    let registers = task::user_registers(task).map(arch::registers).unwrap_or_default();
-    let hash = ((registers.pc ^ registers.sp.rotate_left(17)).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-        >> 32) as u32
-        | 1;
+    let read = |pt_regs: ProbeReadPtr| (pt_regs.read(arch::PC), pt_regs.read(arch::SP));
+    let (pc, sp): (u64, u64) = task::user_registers(task).map(read).unwrap_or_default();
+    let hash = ((pc ^ sp.rotate_left(17)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32) as u32 | 1;
     // The search has no branches, because the verifier would check the whole stack walk again after each.
     let is_zero = |number: u32| barrier((number as usize).wrapping_sub(1)) >> 63;
     let (mut index, mut is_searching) = (1, 1);

@@ -1,13 +1,14 @@
 //! Reads the current task's user memory, and sends snapshots of its stack.
 
-use aya_ebpf::helpers::generated;
-use profiler_ebpf::abi::{NAME_BYTES, SNAPSHOT_PAGE_BYTES as PAGE, SnapshotPage, record_kind};
-use profiler_ebpf::barrier;
-use profiler_ebpf::unwind::{Memory, SampledRegisters};
+use core::mem::MaybeUninit;
 
-use crate::kernel::ProbeReadPtr;
-use crate::verifier::LoopBody;
-use crate::{arch, ring};
+use aya_ebpf::helpers::generated;
+use bytemuck::Pod;
+use profiler_ebpf::abi::{SNAPSHOT_PAGE_BYTES as PAGE, SnapshotPage, record_kind};
+use profiler_ebpf::barrier;
+use profiler_ebpf::unwind::Memory;
+
+use crate::ring;
 
 /// A read of the stack starts this far below the wanted address. A frame's saved registers lie a
 /// little below its return address, and after a function has popped them, its unwind table may
@@ -33,19 +34,21 @@ impl Memory for UserMemory {
         (unsafe { generated::bpf_probe_read_user(into, length, address as _) } == 0).then_some(())
     }
 
+    /// This does not clear the value first, which the compiler would do one byte at a time.
     #[inline(always)]
-    fn read_string(&mut self, address: u64, into: &mut [u8; NAME_BYTES]) -> Option<usize> {
-        let into = into.as_mut_ptr().cast();
-        // SAFETY: the helper checks the address, and writes at most `NAME_BYTES` bytes.
-        let length =
-            unsafe { generated::bpf_probe_read_user_str(into, NAME_BYTES as u32, address as _) };
-        (length > 0).then_some(length as usize)
+    fn read_value<T: Pod>(&mut self, address: u64) -> Option<T> {
+        let mut value = MaybeUninit::<T>::uninit();
+        let (into, length) = (value.as_mut_ptr().cast(), size_of::<T>() as u32);
+        // SAFETY: the helper checks the address, and writes all of the value if it returns zero.
+        unsafe {
+            (generated::bpf_probe_read_user(into, length, address as _) == 0)
+                .then(|| value.assume_init())
+        }
     }
 }
 
 /// A copy of one page of the user stack, so that one helper call serves many frames.
 pub struct StackCache {
-    pub pt_regs: ProbeReadPtr,
     page: SnapshotPage,
     /// The address at which the snapshot that is being sent ends.
     top: u64,
@@ -53,10 +56,19 @@ pub struct StackCache {
 }
 
 impl StackCache {
-    /// Empties the cache, for a walk of the task whose registers are at `pt_regs`.
     #[inline(always)]
-    pub fn reset(&mut self, pt_regs: ProbeReadPtr) {
-        (self.pt_regs, self.page.length) = (pt_regs, 0);
+    pub fn clear(&mut self) {
+        self.page.length = 0;
+    }
+
+    /// Reads the word at an address that is a multiple of eight.
+    #[inline(always)]
+    pub fn read_word(&mut self, address: u64) -> Option<u64> {
+        if address.wrapping_sub(self.page.start) >= self.page.length && !self.fill(address) {
+            return None;
+        }
+        let index = barrier((address.wrapping_sub(self.page.start) / 8) as usize);
+        Some(self.page.words[index % self.page.words.len()])
     }
 
     /// Copies the rest of the page at `address`, and returns whether it could be read.
@@ -71,24 +83,25 @@ impl StackCache {
         read
     }
 
-    /// Sends the stack from `sp` upwards. It stops at `top`, at the stack's last readable page, or
-    /// at the limit on the size of a snapshot.
+    /// Has [`send_stack`] send the stack from `sp` upwards. That stops at `top`, at the stack's last
+    /// readable page, or at the limit on the size of a snapshot.
     #[inline(always)]
-    pub fn send_snapshot(&mut self, sp: u64, top: u64) {
+    pub fn begin_snapshot(&mut self, sp: u64, top: u64) {
         (self.top, self.pages_tried) = (top, 0);
         // Each page starts where the previous one ends, so an empty one sets the starting point.
         (self.page.start, self.page.length) = (sp.wrapping_sub(LOOK_BACK_BYTES) & !7, 0);
         self.page.kind = record_kind::SNAPSHOT_PAGE.into();
-        SendPages(self).repeat(INNER_PAGES + OUTER_PAGES);
     }
 }
 
-struct SendPages<'a>(&'a mut StackCache);
+bounded_loop!(pub fn send_stack, send_stack_pages: 6 squared times send_stack_page);
 
-impl LoopBody for SendPages<'_> {
-    #[inline(always)]
-    fn iterate(&mut self) -> bool {
-        let stack = &mut *self.0;
+global_function! {
+    fn send_stack_page() -> bool {
+        let Some(super::Scratch { stack, .. }) = super::scratch() else { return false };
+        if stack.pages_tried == INNER_PAGES + OUTER_PAGES {
+            return false;
+        }
         let (mut next, is_first) = (stack.page.start + stack.page.length, stack.pages_tried == 0);
         if stack.pages_tried == INNER_PAGES {
             if stack.top.wrapping_sub(next) >= MAX_STACK_BYTES {
@@ -112,29 +125,5 @@ impl LoopBody for SendPages<'_> {
             return false;
         }
         ring::send_or_count(&stack.page, bytes, false) && left > stack.page.length
-    }
-}
-
-impl Memory for StackCache {
-    #[inline(always)]
-    fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
-        UserMemory.read(address, into)
-    }
-
-    #[inline(always)]
-    fn read_stack_word(&mut self, address: u64) -> Option<u64> {
-        if address.wrapping_sub(self.page.start) >= self.page.length && !self.fill(address) {
-            return None;
-        }
-        let index = barrier((address.wrapping_sub(self.page.start) / 8) as usize);
-        Some(self.page.words[index % self.page.words.len()])
-    }
-}
-
-impl SampledRegisters for StackCache {
-    #[inline(always)]
-    fn register(&mut self, index: u8) -> Option<u64> {
-        let offset = u32::from(index) * 8;
-        (offset < arch::REGISTER_BYTES).then(|| self.pt_regs.read(offset))
     }
 }

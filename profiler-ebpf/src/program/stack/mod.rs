@@ -1,10 +1,13 @@
-//! Walks the stacks of the current task. `bpf_get_stack` walks the kernel stack. For each frame of
-//! the user stack, [`rules`] finds the unwind rule and the library's [`step`] applies it to
-//! [`memory`]. If a rule is missing, the walk is deferred to userspace with a snapshot of the stack.
+//! Walks the stacks of the current task. `bpf_get_stack` walks the kernel stack. The library's [`Walk`]
+//! walks the user stack, with the unwind rules from [`rules`] and the [`memory`] of the task. If a rule
+//! is missing, the walk is deferred to userspace with a snapshot of the stack. A process that has a
+//! language runtime is walked by the programs in [`runtime`].
 
+mod functions;
 mod memory;
 mod rules;
 pub mod runtime;
+mod thread;
 
 use aya_ebpf::bindings::BPF_F_USER_STACK;
 use aya_ebpf::helpers::generated;
@@ -13,201 +16,187 @@ use aya_ebpf::maps::PerCpuArray;
 use profiler_ebpf::abi::{
     MAX_USER_FRAMES, SnapshotHeader, UnwindError, WalkEnd, record_kind, sample_flag,
 };
-use profiler_ebpf::barrier;
-use profiler_ebpf::unwind::native::step;
-use profiler_ebpf::unwind::{Isa, Memory, Rule, base};
+use profiler_ebpf::unwind::{Memory, Rule, base};
 
-use crate::kernel::{BtfPtr, ProbeReadPtr, on_this_cpu};
+use crate::kernel::{BtfPtr, ContextPtr, on_this_cpu};
 use crate::record::SampleRecord;
-use crate::verifier::{LoopBody, read_once};
-use crate::{arch, ring, task};
+use crate::{arch, log, record, ring, task};
 use memory::{StackCache, UserMemory};
+use runtime::Runtimes;
 
 const FRAME_POINTER: Rule = Rule::from_base(base::FP_FALLBACK);
 
-/// The state of a walk is in a map because the verifier tracks values on the BPF stack but not in
-/// maps. It therefore sees every iteration of the walk as the same.
-#[map]
-static WALK: PerCpuArray<WalkState> = PerCpuArray::with_max_entries(1, 0);
+/// When a process's mappings are outdated, a stack of up to this size is deferred. A larger one is
+/// walked by those mappings, because its snapshots would soon fill the ring, or leave frames out.
+const MAX_BYTES_TO_DEFER: u64 = 32 << 10;
 
-struct WalkState {
+#[map]
+static SCRATCH: PerCpuArray<Scratch> = PerCpuArray::with_max_entries(1, 0);
+
+/// The sample that this CPU is taking. It is far larger than the 512 bytes of a BPF stack, and is how
+/// global functions and tail calls get their arguments.
+pub struct Scratch {
+    pub record: SampleRecord,
     /// Holds the registers of the frame that the walk is at, ready to be sent if it is deferred.
     snapshot: SnapshotHeader,
     stack: StackCache,
     rule: Rule,
+    is_32_bit: bool,
+    /// Whether the sample wakes userspace even if its walk was not deferred.
+    is_urgent: bool,
 }
 
-struct Walk<'a> {
-    state: &'a mut WalkState,
-    record: &'a mut SampleRecord,
-}
-
-impl Walk<'_> {
-    /// Adds the current frame to the record. Returns false if there is no room.
-    #[inline(always)]
-    fn push_frame(&mut self, rule: &Rule) -> bool {
-        let index = barrier(self.record.frame_count());
-        let Some(frame) = self.record.frames.get_mut(index) else { return false };
-        *frame = self.state.snapshot.registers.frame_address(rule);
-        self.record.header.user_frames += 1;
-        true
-    }
-
-    /// Adds the current frame and moves to its caller. Returns whether there is a caller.
-    #[inline(always)]
-    fn advance(&mut self, isa: Isa, rule: &Rule) -> bool {
-        if !self.push_frame(rule) {
-            return false;
-        }
-        let WalkState { snapshot, stack, .. } = self.state;
-        let end = match step(isa, rule, &snapshot.registers, stack) {
-            Ok(Some(caller)) => {
-                snapshot.registers = caller;
-                return true;
-            }
-            Ok(None) => WalkEnd::Root,
-            Err(error) => WalkEnd::Failed(error),
-        };
-        self.record.header.walk_end = end.to_byte();
-        false
-    }
-
-    /// Adds the current frame as the last one.
-    #[inline(always)]
-    fn fail(&mut self, error: UnwindError) {
-        self.push_frame(&FRAME_POINTER);
-        self.record.header.walk_end = WalkEnd::Failed(error).to_byte();
-    }
-}
-
-struct ByFramePointers<'a, const IS_32_BIT: bool>(Walk<'a>);
-
-impl<const IS_32_BIT: bool> LoopBody for ByFramePointers<'_, IS_32_BIT> {
-    #[inline(always)]
-    fn iterate(&mut self) -> bool {
-        match (IS_32_BIT, arch::COMPAT) {
-            (false, _) => self.0.advance(arch::NATIVE, &FRAME_POINTER),
-            (true, Some(isa)) => self.0.advance(isa, &FRAME_POINTER),
-            (true, None) => {
-                self.0.fail(UnwindError::UnsupportedIsa);
-                false
-            }
-        }
-    }
-}
-
-struct ByTables<'a>(Walk<'a>);
-
-impl LoopBody for ByTables<'_> {
-    #[inline(always)]
-    fn iterate(&mut self) -> bool {
-        let header = &mut self.0.record.header;
-        let WalkState { snapshot: SnapshotHeader { registers, .. }, rule: chosen, .. } =
-            self.0.state;
-        let Some(rule) =
-            rules::find(header.pid, header.mappings_sequence, registers.lookup_address())
-        else {
-            header.walk_end = WalkEnd::Deferred.to_byte();
-            return false;
-        };
-        *chosen = *rule;
-        if arch::NATIVE == Isa::X86_64
-            && header.user_frames == 0
-            && rule.base == base::FP_FALLBACK
-            && let Some(code) = UserMemory.read_value(registers.pc.wrapping_sub(1))
-        {
-            *chosen = rule.adjusted_for_prologue(code);
-        }
-        let rule = &read_once(chosen);
-        if rule.base == base::FP_FALLBACK && header.frames_before_fallback == 0 {
-            header.frames_before_fallback = u32::from(header.user_frames) + 1;
-        }
-        self.0.advance(arch::NATIVE, rule)
-    }
-}
-
-/// Adds the task's kernel stack, if `in_kernel`, and its user stack to `record`. `context` is the
-/// probe's context.
 #[inline(always)]
-pub fn walk(context: BtfPtr, in_kernel: bool, task: BtfPtr, record: &mut SampleRecord) {
-    record.header.kernel_frames = if in_kernel { record.get_stack(context, 0, 0) } else { 0 };
-    let header = &mut record.header;
-    (header.user_frames, header.mappings_sequence, header.frames_before_fallback) = (0, 0, 0);
-    header.walk_end = WalkEnd::Root.to_byte();
+pub fn scratch() -> Option<&'static mut Scratch> {
+    on_this_cpu(&SCRATCH)
+}
 
-    let Some(pt_regs) = task::user_registers(task) else { return };
-    if config!(kernel_walker) == 0 {
-        walk_user_stack(task, pt_regs, record);
-    } else {
+/// Adds the kernel stack to `record`. Returns its depth, or `None` if the helper failed.
+#[inline(always)]
+pub fn walk_kernel(context: ContextPtr, record: &mut SampleRecord) -> Option<u16> {
+    let depth = record.get_stack(context, 0, 0);
+    record.header.kernel_frames = depth.unwrap_or(0);
+    depth
+}
+
+/// Adds the user stack to the record that [`record::begin`] gave, and sends it. This must be the last
+/// thing that a probe does, because it does not return if it makes a tail call.
+#[inline(always)]
+pub fn walk_user_and_send<const MAY_LOG: bool>(context: ContextPtr, runtimes: Runtimes) {
+    if !begin_user_stack() {
+        // The task has no user stack.
+    } else if config!(kernel_walker) != 0 {
+        let Some(Scratch { record, .. }) = scratch() else { return };
         let first = record.header.kernel_frames.into();
-        record.header.user_frames = record.get_stack(context, first, BPF_F_USER_STACK);
+        record.header.user_frames = record.get_stack(context, first, BPF_F_USER_STACK).unwrap_or(0);
         record.header.flags |= sample_flag::KERNEL_WALKED;
         record.header.walk_end = WalkEnd::Failed(UnwindError::Unexplained).to_byte();
+    } else if config!(use_tables) == 0 || !runtimes.walk(context) {
+        walk_native();
+    }
+    finish::<MAY_LOG>();
+}
+
+#[inline(always)]
+fn finish<const MAY_LOG: bool>() {
+    send_sample();
+    if MAY_LOG
+        && config!(logs) != 0
+        && let Some(Scratch { record, .. }) = scratch()
+    {
+        log::explain_walk(&record.header);
     }
 }
 
 /// The address of the frame at which this CPU's last walk of a user stack stopped.
 #[inline(always)]
 pub fn last_address() -> Option<u64> {
-    Some(on_this_cpu(&WALK)?.snapshot.registers.lookup_address())
+    Some(scratch()?.snapshot.registers.lookup_address())
 }
 
-/// Adds the user frames to `record`, starting from the registers that the interrupt or the system
-/// call saved.
+global_function! {
+    /// Starts the walk at the registers that the interrupt or the system call saved. Returns false if
+    /// the task has none.
+    fn begin_user_stack() -> bool {
+        scratch().and_then(|scratch| begin(task::current(), scratch)).is_some()
+    }
+}
+
 #[inline(always)]
-fn walk_user_stack(task: BtfPtr, pt_regs: BtfPtr, record: &mut SampleRecord) {
-    let Some(state) = on_this_cpu(&WALK) else { return };
-    state.snapshot.registers = arch::registers(pt_regs);
+fn begin(task: BtfPtr, scratch: &mut Scratch) -> Option<()> {
+    let Scratch { record: SampleRecord { header, .. }, snapshot, .. } = scratch;
+    (header.user_frames, header.mappings_sequence, header.frames_before_fallback) = (0, 0, 0);
+    (header.walk_end, scratch.is_urgent) = (WalkEnd::Root.to_byte(), false);
+    let (from, into) = (task::user_registers(task)?.0 as _, snapshot.pt_regs.as_mut_ptr().cast());
+    // SAFETY: the helper checks the address, and the registers fit.
+    unsafe { generated::bpf_probe_read_kernel(into, arch::REGISTER_BYTES, from) };
+    let registers = arch::registers(&snapshot.pt_regs);
+    // The workers of io_uring and vhost are threads of a process that never run its code.
+    if registers.pc | registers.sp == 0 {
+        return None;
+    }
+    (snapshot.registers, scratch.is_32_bit) = (registers, arch::is_32_bit(&snapshot.pt_regs));
+    scratch.stack.clear();
+    // This stands if the loop runs out of iterations.
+    header.walk_end = WalkEnd::Failed(UnwindError::TooDeep).to_byte();
+    if config!(kernel_walker) != 0 {
+        return Some(());
+    }
     // An exec, a signal and a restart each change the saved address while the system call is still
     // running, so the instruction before that address is checked too.
-    let before = state.snapshot.registers.pc.wrapping_sub(arch::SYSTEM_CALL.len() as u64);
-    if arch::is_in_system_call(pt_regs) && UserMemory.read_value(before) == Some(arch::SYSTEM_CALL)
+    let before = registers.pc.wrapping_sub(arch::SYSTEM_CALL.len() as u64);
+    if arch::is_in_system_call(&snapshot.pt_regs)
+        && UserMemory.read_value(before) == Some(arch::SYSTEM_CALL)
     {
-        record.header.flags |= sample_flag::AFTER_SYSTEM_CALL;
+        header.flags |= sample_flag::AFTER_SYSTEM_CALL;
     }
-    state.stack.reset(ProbeReadPtr(pt_regs.0 as u64));
-    // This stands if the loop runs out of iterations.
-    record.header.walk_end = WalkEnd::Failed(UnwindError::TooDeep).to_byte();
-    let max_frames = MAX_USER_FRAMES as u32;
-    if arch::is_32_bit(pt_regs) {
-        ByFramePointers::<true>(Walk { state, record }).repeat(max_frames);
-    } else if config!(use_tables) == 0 {
-        ByFramePointers::<false>(Walk { state, record }).repeat(max_frames);
-    } else {
-        state.snapshot.generation = task::mappings_generation(task).unwrap_or(0);
-        let mappings = rules::current_mappings(record.header.pid, state.snapshot.generation);
-        record.header.mappings_sequence = mappings.map_or(0, |mappings| {
-            runtime::send_frames(&mappings.interpreter, record.header.time);
-            mappings.sequence
-        });
-        ByTables(Walk { state, record }).repeat(max_frames);
-        if record.header.walk_end == WalkEnd::Deferred.to_byte() {
-            defer(task, state, record);
+    if config!(use_tables) != 0 {
+        snapshot.generation = task::generation(task).unwrap_or_default();
+        let Some(mappings) = rules::mappings_of(header.pid, snapshot.generation.process_key) else {
+            return Some(());
+        };
+        if mappings.generation.code_pages != snapshot.generation.code_pages {
+            let sp = snapshot.registers.sp;
+            if task::stack_top(task, sp) - sp <= MAX_BYTES_TO_DEFER {
+                return Some(());
+            }
+            header.flags |= sample_flag::OUTDATED_MAPPINGS;
+            scratch.is_urgent = true;
+        }
+        header.mappings_sequence = mappings.sequence;
+    }
+    Some(())
+}
+
+const _: () = assert!(32 * 32 == MAX_USER_FRAMES);
+bounded_loop!(fn walk_native, native_steps: 32 squared times native_step);
+
+global_function! {
+    /// Adds the present frame and moves to its caller. Returns whether there is a caller.
+    fn native_step() -> bool {
+        let Some(scratch) = scratch() else { return false };
+        match (scratch.is_32_bit, arch::COMPAT) {
+            (false, _) if config!(use_tables) != 0 => scratch.walk(arch::NATIVE).step(),
+            (false, _) => scratch.walk(arch::NATIVE).step_by(&FRAME_POINTER),
+            (true, Some(isa)) => scratch.walk(isa).step_by(&FRAME_POINTER),
+            (true, None) => scratch.walk(arch::NATIVE).fail(UnwindError::UnsupportedIsa),
         }
     }
 }
 
-/// Sends the stack snapshot from which userspace finishes the walk, or else ends the stack at the
-/// current frame. Inlining this function would nearly double the verifier's time.
-#[inline(never)]
-fn defer(task: BtfPtr, state: &mut WalkState, record: &mut SampleRecord) {
-    let (snapshot, pt_regs) = (&mut state.snapshot, state.stack.pt_regs.0);
-    snapshot.kind = record_kind::SNAPSHOT_HEADER.into();
-    // SAFETY: the helper checks the address, and the registers fit.
-    unsafe {
-        generated::bpf_probe_read_kernel(
-            snapshot.pt_regs.as_mut_ptr().cast(),
-            arch::REGISTER_BYTES,
-            pt_regs as _,
-        )
-    };
-    let error = if record.header.pid == 0 {
-        UnwindError::OutsidePidNamespace
-    } else if ring::send_or_count(snapshot, size_of::<SnapshotHeader>(), false) {
+global_function! {
+    fn send_sample() -> bool {
+        let (Some(scratch), Some(counters)) = (scratch(), record::counters()) else { return false };
+        let header = &scratch.record.header;
+        if header.walk_end == WalkEnd::Deferred.to_byte()
+            || header.flags & sample_flag::OUTDATED_MAPPINGS != 0
+        {
+            send_snapshot();
+        }
+        record::send(&scratch.record, counters, scratch.is_urgent);
+        true
+    }
+}
+
+global_function! {
+    /// Sends the stack snapshot from which userspace finishes a deferred walk, or else ends the stack
+    /// at the present frame.
+    fn send_snapshot() -> bool {
+        let Some(scratch) = scratch().filter(|_| config!(use_tables) != 0) else { return false };
+        let (header, snapshot) = (&scratch.record.header, &mut scratch.snapshot);
+        snapshot.kind = record_kind::SNAPSHOT_HEADER.into();
+        let is_visible = header.pid != 0;
+        let is_sent = is_visible && ring::send_or_count(snapshot, size_of::<SnapshotHeader>(), false);
+        if header.walk_end != WalkEnd::Deferred.to_byte() {
+            return is_sent;
+        } else if !is_sent {
+            let error =
+                if is_visible { UnwindError::SnapshotLost } else { UnwindError::OutsidePidNamespace };
+            return scratch.walk(arch::NATIVE).fail(error);
+        }
         let sp = snapshot.registers.sp;
-        return state.stack.send_snapshot(sp, task::stack_top(task, sp));
-    } else {
-        UnwindError::SnapshotLost
-    };
-    Walk { state, record }.fail(error);
+        scratch.stack.begin_snapshot(sp, task::stack_top(task::current(), sp));
+        memory::send_stack();
+        true
+    }
 }

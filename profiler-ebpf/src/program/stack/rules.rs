@@ -5,8 +5,8 @@ use aya_ebpf::btf_maps::{Array, ArrayOfMaps};
 use aya_ebpf::macros::{btf_map, map};
 use aya_ebpf::maps::{HashMap, PerCpuArray};
 use profiler_ebpf::abi::{
-    CHUNK_SLOTS, MAX_CHUNKS, MAX_REGIONS, PAGE_BYTES, ProcessMappings, TableLocation, TableRow,
-    jit_code, page_key,
+    CHUNK_SLOTS, CodeRegion, DIRECTORY, MAX_CHUNKS, MAX_REGIONS, PAGE_BYTES, ProcessMappings,
+    SampleHeader, TableLocation, TableRow, jit_code, mappings_key, page_key, sample_flag,
 };
 use profiler_ebpf::barrier;
 use profiler_ebpf::unwind::{Rule, SKIPPED_FRAME, base};
@@ -16,9 +16,9 @@ use crate::verifier::{no_unroll, read_once};
 
 const CACHE_BITS: u32 = 10;
 
-/// The executable mappings of each process, keyed by pid. Userspace sets the capacity.
+/// The executable mappings of each process, keyed by [`mappings_key`]. Userspace sets the capacity.
 #[map]
-static MAPPINGS: HashMap<u32, ProcessMappings> = HashMap::with_max_entries(1, GROWING_MAP);
+static MAPPINGS: HashMap<u64, ProcessMappings> = HashMap::with_max_entries(1, GROWING_MAP);
 
 /// Where each unwind table is, keyed by [`page_key`]. Userspace sets the capacity.
 #[map]
@@ -42,25 +42,29 @@ struct CachedRule {
     rule: Rule,
 }
 
-/// Returns the process's mappings, if userspace has published them and they are not out of date.
+/// Returns the process's mappings, if userspace has published them since its last exec.
 #[inline(always)]
-pub fn current_mappings(pid: u32, generation: u64) -> Option<&'static ProcessMappings> {
+pub fn mappings_of(pid: u32, process_key: u64) -> Option<&'static ProcessMappings> {
     // SAFETY: if userspace replaces the value during the walk, the new one has another sequence
     // number, which `look_up` checks.
-    unsafe { MAPPINGS.get(pid) }.filter(|mappings| mappings.generation == generation)
+    let mappings = unsafe { MAPPINGS.get(mappings_key(pid, 0)) }?;
+    (mappings.generation.process_key == process_key).then_some(mappings)
 }
 
 /// Returns `None` if the mappings or the table are missing, so that only userspace can find the rule.
 #[inline(always)]
-pub fn find(pid: u32, sequence: u64, address: u64) -> Option<&'static Rule> {
+pub fn find(header: &SampleHeader, address: u64) -> Option<&'static Rule> {
+    let sequence = header.mappings_sequence;
     let slot = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_BITS)) as u32;
     // SAFETY: only one walk at a time uses this CPU's cache, for the reasons in `on_this_cpu`.
     let cached = unsafe { &mut *RULE_CACHE.get_ptr_mut(slot).filter(|_| sequence != 0)? };
     if cached.address != address || cached.sequence != sequence {
-        if !look_up(pid, sequence, address, &mut cached.rule) {
+        if !look_up(header, address, &mut cached.rule) {
             return None;
         }
-        (cached.address, cached.sequence) = (address, sequence);
+        // An address that is unmapped now may be mapped at the next sample.
+        let valid_for = if cached.rule.base == base::UNMAPPED { 0 } else { sequence };
+        (cached.address, cached.sequence) = (address, valid_for);
     }
     Some(&cached.rule)
 }
@@ -75,29 +79,48 @@ fn mask_if_at_most(a: u64, b: u64) -> usize {
 /// Searches the mappings and then the table. Returns whether it found a rule, and leaves `rule`
 /// unchanged if not.
 #[inline(never)]
-fn look_up(pid: u32, sequence: u64, address: u64, rule: &mut Rule) -> bool {
-    // SAFETY: the sequence number is checked again after the region has been read.
-    let Some(mappings) = (unsafe { MAPPINGS.get(pid) }) else { return false };
+fn look_up(header: &SampleHeader, address: u64, rule: &mut Rule) -> bool {
+    let Some((mut mappings, mut region)) = search_regions(header.pid, 0, address) else {
+        return false;
+    };
+    if region.file == DIRECTORY {
+        let Some(found) = search_regions(header.pid, region.file_offset, address) else {
+            return false;
+        };
+        (mappings, region) = found;
+    }
+    let is_mapped = address.wrapping_sub(region.start) < region.end - region.start;
+    let (file, offset) =
+        (region.file, address.wrapping_sub(region.start).wrapping_add(region.file_offset));
+    if read_once(&mappings.sequence) != header.mappings_sequence {
+        return false;
+    }
+    let knows_all = mappings.is_complete != 0 && header.flags & sample_flag::OUTDATED_MAPPINGS == 0;
+    let found = match (is_mapped, file) {
+        _ if address == SKIPPED_FRAME => Some(Rule::from_base(base::FP_FALLBACK)),
+        (false, _) => knows_all.then_some(Rule::from_base(base::UNMAPPED)),
+        (true, jit_code::PLAIN | jit_code::ON_OWN_STACK) => Some(Rule::for_jit_code(file)),
+        (true, _) => search_table(file, offset),
+    };
+    found.map(|found| *rule = found).is_some()
+}
+
+/// Returns one part of a process's mappings, and its last region that starts at or before `address`.
+#[inline(always)]
+fn search_regions(
+    pid: u32,
+    part: u64,
+    address: u64,
+) -> Option<(&'static ProcessMappings, &'static CodeRegion)> {
+    // SAFETY: the caller checks the sequence number after it has read the region.
+    let mappings = unsafe { MAPPINGS.get(mappings_key(pid, part)) }?;
     let mut index = 0;
     for level in no_unroll(MAX_REGIONS.ilog2() as usize).rev() {
         let half = 1 << level;
         index += half
             & mask_if_at_most(mappings.regions[barrier(index + half) % MAX_REGIONS].start, address);
     }
-    let region = &mappings.regions[barrier(index) % MAX_REGIONS];
-    let is_mapped = address.wrapping_sub(region.start) < region.end - region.start;
-    let (file, offset) =
-        (region.file, address.wrapping_sub(region.start).wrapping_add(region.file_offset));
-    if read_once(&mappings.sequence) != sequence {
-        return false;
-    }
-    let found = match (is_mapped, file) {
-        _ if address == SKIPPED_FRAME => Some(Rule::from_base(base::FP_FALLBACK)),
-        (false, _) => (mappings.is_complete != 0).then_some(Rule::from_base(base::UNMAPPED)),
-        (true, jit_code::PLAIN | jit_code::ON_OWN_STACK) => Some(Rule::for_jit_code(file)),
-        (true, _) => search_table(file, offset),
-    };
-    found.map(|found| *rule = found).is_some()
+    Some((mappings, &mappings.regions[barrier(index) % MAX_REGIONS]))
 }
 
 #[inline(always)]

@@ -1,46 +1,209 @@
-//! Runs the walk of an interpreter's own frames, and sends them ahead of their sample.
+//! The programs that walk a process that has a language runtime. Each runtime has its own, which
+//! userspace loads when it first sees that runtime. A probe goes on in it by a tail call.
 
+use core::ffi::c_void;
+
+use aya_ebpf::helpers::bpf_tail_call;
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::PerCpuArray;
-use profiler_ebpf::abi::{Interpreter, RuntimeFramesHeader};
-use profiler_ebpf::unwind::runtimes::{MAX_STEPS, RuntimeWalk};
+use aya_ebpf::maps::{HashMap, PerCpuArray, ProgramArray};
+use profiler_ebpf::abi::{
+    MAX_RUNTIME_PROGRAMS, ProcessRuntimes, RuntimeFrame, RuntimeWalkState, WalkEnd,
+};
+use profiler_ebpf::for_each_runtime;
+use profiler_ebpf::unwind::runtimes::{self, EveryRuntime, Progress, RuntimeWalk, Walker};
 
-use super::memory::UserMemory;
-use crate::kernel::on_this_cpu;
-use crate::ring;
-use crate::verifier::{LoopBody, read_once};
+use super::{Scratch, functions, native_step, scratch};
+use crate::kernel::{ContextPtr, GROWING_MAP, copy, on_this_cpu};
+use crate::{arch, record, ring, task};
+
+/// The runtimes of each process, keyed by pid. Userspace sets the capacity.
+#[map]
+static RUNTIMES: HashMap<u32, ProcessRuntimes> = HashMap::with_max_entries(1, GROWING_MAP);
+
+/// A tail call leads only to a program of the caller's own type, so each type has an array.
+#[map]
+pub static PERF_EVENT_RUNTIMES: ProgramArray =
+    ProgramArray::with_max_entries(MAX_RUNTIME_PROGRAMS, 0);
+#[map]
+pub static TRACEPOINT_RUNTIMES: ProgramArray =
+    ProgramArray::with_max_entries(MAX_RUNTIME_PROGRAMS, 0);
 
 #[map]
 static RUNTIME_WALK: PerCpuArray<RuntimeWalk> = PerCpuArray::with_max_entries(1, 0);
 
-struct Steps<'a>(&'a mut RuntimeWalk);
-
-impl LoopBody for Steps<'_> {
-    #[inline(always)]
-    fn iterate(&mut self) -> bool {
-        self.0.step(&mut UserMemory)
-    }
-}
-
-/// Does nothing for a process without an interpreter. Inlining this function would nearly double the
-/// verifier's time.
-#[inline(never)]
-pub fn send_frames(interpreter: &Interpreter, time: u64) {
-    if interpreter.language == 0 {
-        return;
-    }
-    let Some(walk) = on_this_cpu(&RUNTIME_WALK) else { return };
-    walk.begin(interpreter, time);
-    Steps(walk).repeat(MAX_STEPS);
-    if walk.length > 0 {
-        let bytes = size_of::<RuntimeFramesHeader>() + read_once(&walk.length);
-        ring::send_or_count(&walk.record, bytes, false);
-    }
-}
-
-/// The `walk_end` byte of this CPU's last runtime walk, if that was for the sample taken at `time`.
 #[inline(always)]
-pub fn walk_end_at(time: u64) -> Option<u8> {
-    let header = &on_this_cpu(&RUNTIME_WALK)?.record.header;
-    (header.time == time).then_some(header.walk_end as u8)
+pub(super) fn runtime_walk() -> Option<&'static mut RuntimeWalk> {
+    on_this_cpu(&RUNTIME_WALK)
 }
+
+/// How a probe reaches the steps of the runtimes.
+#[derive(Clone, Copy)]
+pub enum Runtimes {
+    OnDemand(&'static ProgramArray),
+    /// The steps of every runtime are part of the probe. Before Linux 6.0, a program on arm64 cannot
+    /// have both functions and tail calls.
+    Linked,
+}
+
+impl Runtimes {
+    /// Returns false if the process has no runtime, or its program is not loaded yet.
+    #[inline(always)]
+    pub(super) fn walk(self, context: ContextPtr) -> bool {
+        let Some(Scratch { record, .. }) = scratch() else { return false };
+        // SAFETY: any index does, if userspace replaces the value meanwhile.
+        let Some(process) = (unsafe { RUNTIMES.get(record.header.pid) }) else { return false };
+        match self {
+            Self::OnDemand(programs) => {
+                let programs = core::ptr::from_ref(programs).cast_mut().cast();
+                // SAFETY: the context is the probe's, and the map is an array of programs.
+                unsafe { bpf_tail_call(context.0, programs, process.program as u32) };
+                false
+            }
+            Self::Linked => {
+                every_runtime::walk();
+                true
+            }
+        }
+    }
+}
+
+global_function! {
+    /// Returns false if what userspace published is of a program that has gone.
+    fn begin_runtimes() -> bool {
+        let (Some(scratch), Some(walk)) = (scratch(), runtime_walk()) else { return false };
+        let (header, key) = (&scratch.record.header, scratch.snapshot.generation.process_key);
+        let Some(process) = RUNTIMES.get_ptr_mut(header.pid) else { return false };
+        // SAFETY: every CPU writes the same key. Userspace checks the sequence number of each
+        // instance that comes back to it, in case it has replaced the value meanwhile.
+        let process = unsafe { &mut *process };
+        if process.process_key == 0 {
+            process.process_key = key;
+        }
+        if process.process_key != key || scratch.is_32_bit {
+            return false;
+        }
+        for (slot, instance) in walk.state.slots.iter_mut().zip(&process.instances) {
+            copy(instance, &mut slot.instance);
+        }
+        walk.state.begin(task::thread_pointer(task::current()), header.time);
+        functions::begin_sample();
+        true
+    }
+}
+
+#[inline(always)]
+fn step<W: Walker>() -> u32 {
+    let (Some(scratch), Some(walk)) = (scratch(), runtime_walk()) else {
+        return Progress::Done as u32;
+    };
+    walk.step::<W>(&mut scratch.walk(arch::NATIVE)) as u32
+}
+
+/// Does what a step has left to do, and returns whether the walk goes on.
+#[inline(always)]
+fn follow_up(progress: u32) -> bool {
+    if progress == Progress::NewFrame as u32 {
+        functions::send_if_new();
+    } else if progress == Progress::Native as u32
+        && !native_step()
+        && let Some(walk) = runtime_walk()
+    {
+        walk.end_native();
+    }
+    progress != Progress::Done as u32
+}
+
+#[inline(always)]
+fn send_frames() {
+    let Some(walk) = runtime_walk() else { return };
+    let bytes = walk.state.frame_count as usize * size_of::<RuntimeFrame>();
+    ring::send_or_count(walk, size_of::<RuntimeWalkState>() + bytes, false);
+}
+
+/// The rest of a probe's work, after its tail call.
+#[inline(always)]
+fn finish<const MAY_LOG: bool>() -> u32 {
+    super::finish::<MAY_LOG>();
+    if let Some(counters) = record::counters() {
+        // SAFETY: a reference is valid to write.
+        unsafe { core::ptr::write_volatile(&mut counters.is_busy, 0) };
+    }
+    0
+}
+
+/// The `walk_end` byte of a runtime whose walk failed in the sample taken at `time`.
+#[inline(always)]
+pub fn failure_at(time: u64) -> Option<u8> {
+    let state = &runtime_walk().filter(|walk| walk.state.time == time)?.state;
+    let mut ends = state.slots.iter().filter(|slot| slot.instance.walker != 0);
+    ends.find(|slot| slot.walk_end != WalkEnd::Root.to_byte().into())
+        .map(|slot| slot.walk_end as u8)
+}
+
+macro_rules! entry_point {
+    ($function:ident, $runtime:ident, $suffix:literal, $section:literal, $may_log:literal) => {
+        #[unsafe(export_name = concat!(stringify!($runtime), $suffix))]
+        #[unsafe(link_section = $section)]
+        fn $function(_context: *mut c_void) -> u32 {
+            walk();
+            finish::<$may_log>()
+        }
+    };
+}
+
+/// Declares the loop of one [`Walker`], and its entry point for each type of probe. The loop is a
+/// `bounded_loop` whose functions have the runtime's name in theirs.
+macro_rules! runtime_program {
+    ($name:ident, $walker:ty) => {
+        mod $name {
+            use super::*;
+            use crate::verifier::no_unroll;
+
+            const SIDE: usize = runtimes::MAX_STEPS.isqrt();
+
+            #[unsafe(export_name = concat!(stringify!($name), "_step"))]
+            #[inline(never)]
+            extern "C" fn runtime_step() -> u32 {
+                step::<$walker>()
+            }
+
+            #[unsafe(export_name = concat!(stringify!($name), "_turn"))]
+            #[inline(never)]
+            extern "C" fn turn() -> u32 {
+                follow_up(runtime_step()).into()
+            }
+
+            #[unsafe(export_name = concat!(stringify!($name), "_turns"))]
+            #[inline(never)]
+            extern "C" fn turns() -> u32 {
+                no_unroll(SIDE).all(|_| turn() != 0).into()
+            }
+
+            #[unsafe(export_name = concat!(stringify!($name), "_walk"))]
+            #[inline(never)]
+            pub extern "C" fn walk() -> u32 {
+                if begin_runtimes() {
+                    no_unroll(SIDE).all(|_| turns() != 0);
+                    send_frames();
+                } else {
+                    crate::stack::walk_native();
+                }
+                0
+            }
+
+            entry_point!(from_perf_event, $name, "_perf_event", "perf_event", false);
+            entry_point!(from_perf_event_and_log, $name, "_perf_event_and_log", "perf_event", true);
+            entry_point!(from_tracepoint, $name, "_tracepoint", "raw_tp", false);
+            entry_point!(from_tracepoint_and_log, $name, "_tracepoint_and_log", "raw_tp", true);
+        }
+    };
+}
+
+macro_rules! runtime_programs {
+    ($($module:ident::$walker:ident),+) => {
+        $(runtime_program!($module, runtimes::$module::$walker);)+
+    };
+}
+
+for_each_runtime!(runtime_programs);
+runtime_program!(every_runtime, EveryRuntime);

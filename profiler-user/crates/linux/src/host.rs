@@ -1,6 +1,7 @@
 //! This machine as the pipeline's host.
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use bpfprof_pipeline::address_space::ProcessChange;
 use bpfprof_pipeline::kernel::KernelModule;
@@ -9,7 +10,7 @@ use bpfprof_pipeline::{
 };
 use bpfprof_profile::{Id, Location};
 
-use crate::capture::{self, KernelSymbolLookup, Program};
+use crate::capture::{KernelSymbolLookup, Program};
 use crate::files::{AddressSpace, HeldFile, OpenFiles};
 use crate::jit::{JitOptions, JitTracker};
 use crate::os::clock;
@@ -23,6 +24,7 @@ pub struct LinuxHost {
     kernel_symbols: KernelSymbolLookup,
     /// This is `None` if stacks are walked by frame pointers alone, and after it has been stopped.
     unwinder: Option<UnwinderThread>,
+    has_seen_runtime: bool,
     symbolizer: Option<Symbolizer>,
     /// The responses that were collected when the two threads above were stopped.
     last_unwound: Vec<UnwindRequest>,
@@ -40,6 +42,7 @@ impl LinuxHost {
             files: OpenFiles::new(),
             jit: JitTracker::new(jit),
             unwinder: program.tables.take().map(unwind::start).transpose()?,
+            has_seen_runtime: false,
             symbolizer: Some(symbolizer),
             last_unwound: Vec::new(),
             last_symbols: Vec::new(),
@@ -52,8 +55,22 @@ impl LinuxHost {
         if let Some(symbolizer) = self.symbolizer.as_ref().filter(|_| !symbolized.is_empty()) {
             symbolizer.forget(symbolized.iter().map(|file| file.0).collect());
         }
+        self.tell_unwinder(UnwinderCommand::Close(files));
+    }
+
+    /// Waits until the runtimes that have been seen so far can be walked, or for at most `timeout`.
+    pub fn wait_for_runtimes(&self, timeout: Duration) {
+        if self.has_seen_runtime {
+            let (sender, receiver) = mpsc::channel();
+            self.tell_unwinder(UnwinderCommand::Signal(sender));
+            // After a timeout, the first samples lack the runtimes' frames, and the summary shows that.
+            let _ = receiver.recv_timeout(timeout);
+        }
+    }
+
+    fn tell_unwinder(&self, command: UnwinderCommand) {
         if let Some(unwinder) = &self.unwinder {
-            unwinder.submit(UnwinderCommand::Close(files));
+            unwinder.submit(command);
         }
     }
 
@@ -95,7 +112,7 @@ impl Host for LinuxHost {
     }
 
     fn kernel_modules(&mut self) -> Vec<KernelModule> {
-        capture::loaded_modules()
+        self.kernel_symbols.loaded_modules()
     }
 
     fn submit_unwind(&mut self, request: UnwindRequest) {
@@ -111,10 +128,17 @@ impl Host for LinuxHost {
             .map_or_else(|| std::mem::take(&mut self.last_unwound), UnwinderThread::ready)
     }
 
-    fn retract_mappings(&mut self, pid: u32) {
-        if let Some(unwinder) = &self.unwinder {
-            unwinder.submit(UnwinderCommand::Retract { pid });
-        }
+    fn outdate_mappings(&mut self, pid: u32) {
+        self.tell_unwinder(UnwinderCommand::Outdate { pid });
+    }
+
+    fn forget_process(&mut self, pid: u32) {
+        self.tell_unwinder(UnwinderCommand::Forget { pid });
+    }
+
+    fn prepare_runtime(&mut self, pid: u32, space: &Arc<AddressSpace>) {
+        self.has_seen_runtime = true;
+        self.tell_unwinder(UnwinderCommand::PrepareRuntime { pid, space: space.clone() });
     }
 
     fn submit_symbols(&mut self, file: Self::File, file_offsets: Vec<u64>) {

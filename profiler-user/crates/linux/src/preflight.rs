@@ -12,7 +12,7 @@ pub const BTF_PATH: &str = "/sys/kernel/btf/vmlinux";
 /// The further capabilities that symbols need. Each `setcap` replaces the last, so advice about any
 /// one of them lists them all.
 pub const SYMBOLIZATION_CAPABILITIES: &str = ",cap_syslog,cap_sys_ptrace,cap_dac_read_search";
-const OLDEST_KERNEL: KernelVersion = KernelVersion(5, 17, 0);
+pub const MAX_RATE_SYSCTL: &str = "kernel.perf_event_max_sample_rate";
 const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
 const INITIAL_USER_NAMESPACE: u64 = 0xefff_fffd;
 
@@ -131,21 +131,10 @@ pub fn without_ptrace() -> PreflightError {
 }
 
 pub fn check(rate: Rate) -> Check {
-    check_kernel()?;
     check_btf()?;
     check_privileges()?;
     check_lockdown()?;
     check_rate(rate)
-}
-
-pub fn check_kernel() -> Check {
-    let KernelVersion(major, minor, _) = OLDEST_KERNEL;
-    let fix = format!("boot {major}.{minor} or later");
-    require(
-        KernelVersion::running() >= OLDEST_KERNEL,
-        format!("Linux {} is too old", kernel_release()),
-        fix,
-    )
 }
 
 pub fn check_btf() -> Check {
@@ -184,12 +173,27 @@ pub fn check_lockdown() -> Check {
 }
 
 pub fn check_rate(rate: Rate) -> Check {
-    let name = "kernel.perf_event_max_sample_rate";
+    let name = MAX_RATE_SYSCTL;
     let (Rate::Frequency(hertz), Some(limit)) = (rate, sysctl(name)) else { return Ok(()) };
     require(
         hertz <= limit as u64,
         format!("{hertz} Hz is above this kernel's limit of {limit} Hz"),
         format!("use -F {limit}, or raise it: sudo sysctl {name}={hertz}"),
+    )
+}
+
+/// Returns a warning if the host's highest sample rate is now under `before`. The kernel lowers it for
+/// good when perf's interrupts take too long.
+pub fn check_rate_kept(before: i64) -> Check {
+    let now = sysctl(MAX_RATE_SYSCTL).unwrap_or(before);
+    require(
+        now >= before,
+        format!(
+            "the kernel lowered {MAX_RATE_SYSCTL} from {before} to {now} for the whole host, because sampling interrupts took too long"
+        ),
+        format!(
+            "a lower -F or -e cpu-clock avoids that, and sudo sysctl {MAX_RATE_SYSCTL}={before} restores it"
+        ),
     )
 }
 
@@ -215,14 +219,21 @@ pub fn check_kernel_symbols() -> Check {
     Err(PreflightError::new(format!("kernel frames have no names: {why}"), fix))
 }
 
-/// Raises our limit on open files, since each CPU takes three descriptors and each mapped file one.
-pub fn raise_open_file_limit() {
-    let before = getrlimit(Resource::Nofile);
-    let wanted = before.maximum.map(|hard| hard.max(65_536));
-    // Only a privileged process may raise the hard limit.
-    for limit in [wanted, before.maximum] {
-        if setrlimit(Resource::Nofile, Rlimit { current: limit, maximum: limit }).is_ok() {
-            break;
+/// The limits that [`raise_limits`] changes.
+pub const RAISED_LIMITS: [Resource; 2] = [Resource::Nofile, Resource::Memlock];
+
+/// Raises our limit on open files, since each CPU takes three descriptors and each mapped file one, and
+/// our limit on locked memory, to which kernels before 5.11 charge BPF maps.
+pub fn raise_limits() {
+    let _raised = crate::os::capabilities::raise();
+    for resource in RAISED_LIMITS {
+        let hard = getrlimit(resource).maximum;
+        let wanted = hard.filter(|_| resource == Resource::Nofile).map(|hard| hard.max(65_536));
+        // Only a privileged process may raise the hard limit.
+        for limit in [wanted, hard] {
+            if setrlimit(resource, Rlimit { current: limit, maximum: limit }).is_ok() {
+                break;
+            }
         }
     }
 }

@@ -33,7 +33,7 @@ const LIBC_FILE_PREFIXES: [&str; 4] = ["libc.so", "libc-", "libpthread", "ld-mus
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct WalkOutcome {
     native: NativeEnd,
-    /// Why the walk of an interpreter's frames stopped early, if it did.
+    /// Why the walk of a runtime's frames stopped early, if it did.
     script_error: Option<UnwindError>,
 }
 
@@ -94,13 +94,13 @@ pub(crate) fn assess<'a, F: MappedFile + Clone>(
             break;
         }
         frames.push(UserFrame { address, region });
-        let is_newer = |region: &Region<F>| {
-            region.file.is_some() && region.sequence > header.mappings_sequence
+        let is_newer = |(space, region)| {
+            AddressSpace::has_other_rules_since(space, region, header.mappings_sequence)
         };
         // The BPF program went on by the rules of the file that had been at this address before.
         if header.mappings_sequence != 0
             && depth < sample.walked_in_kernel
-            && region.is_some_and(is_newer)
+            && space.zip(region).is_some_and(is_newer)
         {
             error = Some(UnwindError::StaleMappings);
             break;
@@ -108,7 +108,7 @@ pub(crate) fn assess<'a, F: MappedFile + Clone>(
     }
 
     let before_fallback = header.frames_before_fallback as usize;
-    let has_script = sample.interpreter_stack.is_some();
+    let has_script = sample.runtime_stack.as_ref().is_some_and(|stack| !stack.frames.is_empty());
     let ends_in_jit_code =
         frames.last().and_then(|frame| frame.region).is_some_and(Region::may_hold_jit_code);
     let native = match error {
@@ -134,8 +134,9 @@ pub(crate) fn assess<'a, F: MappedFile + Clone>(
             }
         }
     };
+    let slots = sample.runtime_stack.iter().flat_map(|stack| &stack.state.slots);
     let script_error =
-        sample.interpreter_stack.as_ref().and_then(|script| match script.header.end() {
+        slots.filter(|slot| slot.instance.walker != 0).find_map(|slot| match slot.end() {
             WalkEnd::Failed(error) => Some(error),
             WalkEnd::Root | WalkEnd::Deferred => None,
         });
@@ -145,6 +146,15 @@ pub(crate) fn assess<'a, F: MappedFile + Clone>(
 impl WalkOutcome {
     /// The outcome for an empty stack, which stands for time in which no stack was walked.
     pub(crate) const NOT_WALKED: Self = Self { native: NativeEnd::NotWalked, script_error: None };
+
+    /// The outcome for a sample whose user stack cannot be believed at all.
+    pub(crate) const IN_KERNEL_ENTRY: Self =
+        Self { native: NativeEnd::Failed(UnwindError::InKernelEntry), script_error: None };
+
+    /// The outcome once the stack has been cut where the frames of its runtime ran out of room.
+    pub(crate) fn cut_by_runtime(self) -> Self {
+        Self { native: NativeEnd::Failed(UnwindError::TooDeep), ..self }
+    }
 
     pub(crate) fn reached_root(self) -> bool {
         self.native == NativeEnd::Root

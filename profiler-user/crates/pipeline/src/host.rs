@@ -27,7 +27,16 @@ pub trait MappedFile {
     fn runtime(&self) -> Option<RuntimeId> {
         RuntimeId::of_file(self.path())
     }
+
+    /// Returns what the summary says of the file's runtime. A host that has inspected the file knows
+    /// the version, and is not misled by the file's name.
+    fn runtime_label(&self) -> Option<RuntimeLabel> {
+        Some((self.runtime()?, None))
+    }
 }
+
+/// A runtime, and its version if that is known.
+pub type RuntimeLabel = (RuntimeId, Option<Arc<str>>);
 
 /// The response to one call of [`Host::submit_symbols`].
 pub struct SymbolResponse {
@@ -63,13 +72,21 @@ pub trait Host: JitSymbols<Self::File> {
     /// Returns the kernel modules that are loaded now.
     fn kernel_modules(&mut self) -> Vec<KernelModule>;
 
-    /// Has a sample's walk finished, with [`crate::unwind::finish_walk`].
+    /// Has a sample's walk finished, with [`crate::unwind::finish_walk`], and the request's
+    /// functions read.
     fn submit_unwind(&mut self, request: UnwindRequest<Self::File>);
 
     fn take_unwound(&mut self) -> Vec<UnwindRequest<Self::File>>;
 
-    /// Tells the host that the mappings in its earlier unwind requests for a process are out of date.
-    fn retract_mappings(&mut self, _pid: u32) {}
+    /// Tells the host that a process has mapped more since its last unwind request.
+    fn outdate_mappings(&mut self, _pid: u32) {}
+
+    /// Tells the host that all it has been told of a process is no longer true.
+    fn forget_process(&mut self, _pid: u32) {}
+
+    /// Tells the host that a process has mapped a file that may be a runtime with a step in the BPF
+    /// program, so that its frames can be walked from the first sample on.
+    fn prepare_runtime(&mut self, _pid: u32, _space: &Arc<AddressSpace<Self::File>>) {}
 
     /// Has offsets of a file symbolized. No offset is submitted twice.
     fn submit_symbols(&mut self, file: Self::File, file_offsets: Vec<u64>);
@@ -139,6 +156,10 @@ impl<F: MappedFile + ?Sized> MappedFile for Arc<F> {
 
     fn runtime(&self) -> Option<RuntimeId> {
         F::runtime(self)
+    }
+
+    fn runtime_label(&self) -> Option<RuntimeLabel> {
+        F::runtime_label(self)
     }
 }
 

@@ -6,7 +6,7 @@
 //! | reorder | `reorder` | Puts the events of all CPUs in the order of their times |
 //! | address spaces | [`address_space`] | Gives the sample its process's mappings of that moment |
 //! | kernel stack | [`kernel`] | Symbolizes the kernel frames, and finds the interrupt among them |
-//! | unwind | [`unwind`] | Finishes the walks that the BPF program could not |
+//! | unwind | [`unwind`] | Finishes the walks that the BPF program could not, and has the runtimes' new [`functions`] read |
 //! | symbolize | `symbolize` | Waits for JIT symbols, and turns user addresses into locations |
 //! | sink | [`SampleSink`] | Stores the sample. [`Aggregator`] adds samples up into a profile |
 //!
@@ -17,6 +17,7 @@ pub mod address_space;
 mod aggregate;
 mod completeness;
 mod event;
+pub mod functions;
 mod host;
 pub mod kernel;
 mod pipeline;
@@ -31,7 +32,9 @@ pub mod unwind;
 pub use aggregate::{Aggregator, TaskCgroup};
 pub use completeness::{StackFinisher, WalkOutcome};
 pub use event::{Event, EventSource, FileKey, Mapping, ProcessScan};
-pub use host::{FileId, Host, JitModule, JitProcessId, JitSymbols, MappedFile, SymbolResponse};
+pub use host::{
+    FileId, Host, JitModule, JitProcessId, JitSymbols, MappedFile, RuntimeLabel, SymbolResponse,
+};
 pub use pipeline::{EndedInterval, FileUse, Findings, Pipeline, PipelineOptions};
-pub use sample::{InterpreterStack, RawSample, StackSnapshot};
+pub use sample::{CopiedMemory, RawSample, RuntimeStack, StackSnapshot};
 pub use sink::{Sample, SampleSink, SampleStack, SampledTask};

@@ -11,7 +11,9 @@ use crate::kernel::{KernelModule, KernelStacks};
 use crate::reorder::ReorderBuffer;
 use crate::symbolize::{CodeTables, SymbolizeStage};
 use crate::unwind::{PartialSample, UnwindStage};
-use crate::{Event, EventSource, FileId, Host, Mapping, ProcessScan, RawSample, SampleSink};
+use crate::{
+    Event, EventSource, FileId, Host, MappedFile, Mapping, ProcessScan, RawSample, SampleSink,
+};
 
 #[derive(Clone, Copy)]
 pub struct PipelineOptions {
@@ -193,7 +195,7 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
                 Queued::KernelModules(modules) => self.kernel.set_modules(modules),
             }
         }
-        for sample in self.unwind.take_finished(&mut self.host) {
+        for sample in self.unwind.take_finished(&mut self.symbolize.functions, &mut self.host) {
             self.symbolize_when_ready(sample);
         }
     }
@@ -201,10 +203,29 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
     fn apply(&mut self, time: u64, change: ProcessChange<H::File>) {
         self.host.change_applied(time, &change);
         let pid = change.pid();
-        if !matches!(change, ProcessChange::RescanBegan { .. }) {
-            self.unwind.retract(pid, &mut self.host);
+        let may_bring_runtime = match &change {
+            ProcessChange::Mmap { region, .. } => {
+                region.file.as_ref().and_then(H::File::runtime).is_some()
+            }
+            ProcessChange::Scan { .. }
+            | ProcessChange::RescanEnded { .. }
+            | ProcessChange::Fork { .. } => true,
+            _ => false,
+        };
+        match change {
+            ProcessChange::RescanBegan { .. } => {}
+            ProcessChange::Mmap { pid, .. } | ProcessChange::RescanEnded { pid, .. } => {
+                self.unwind.outdate(pid, &mut self.host)
+            }
+            _ => self.unwind.forget(pid, &mut self.host),
         }
         self.processes.apply(change);
+        if may_bring_runtime
+            && let Some(pid) = pid
+            && let Some(space) = self.processes.space(pid)
+        {
+            self.unwind.prepare_runtime(pid, space, &mut self.host);
+        }
         let is_overgrown =
             |pid: &u32| self.processes.space(*pid).is_some_and(|space| space.needs_rescan());
         self.findings.overgrown.extend(pid.filter(is_overgrown));
@@ -223,10 +244,22 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
             kernel.stack.exact = Some(frame.location);
         }
         let space = self.processes.space(pid).cloned();
-        let sample = PartialSample { raw, kernel, space, jit_process: self.host.jit_process(pid) };
-        if sample.raw.stack_snapshot.is_none() {
+        let mut sample =
+            PartialSample { raw, kernel, space, jit_process: self.host.jit_process(pid) };
+        sample.drop_stale_runtimes();
+        let unread = sample
+            .raw
+            .runtime_stack
+            .as_mut()
+            .and_then(|stack| self.symbolize.functions.learn(stack));
+        if sample.raw.stack_snapshot.is_none() && unread.is_none() {
             self.symbolize_when_ready(sample);
-        } else if self.unwind.submit(sample, &mut self.processes, &mut self.host) {
+        } else if self.unwind.submit(
+            sample,
+            unread.unwrap_or_default(),
+            &mut self.processes,
+            &mut self.host,
+        ) {
             self.findings.out_of_date.insert(pid);
         }
     }

@@ -1,8 +1,10 @@
 //! A sample as the BPF program took it, before any of its addresses has been resolved.
 
 use bpfprof_profile::SampleType;
-use profiler_ebpf::abi::{RuntimeFramesHeader, SampleHeader, SnapshotHeader};
-use profiler_ebpf::unwind::{Memory, SampledRegisters};
+use profiler_ebpf::abi::{
+    RuntimeFrame, RuntimeInstance, RuntimeWalkState, SampleHeader, SnapshotHeader,
+};
+use profiler_ebpf::unwind::Memory;
 
 #[derive(Debug)]
 pub struct RawSample {
@@ -13,9 +15,10 @@ pub struct RawSample {
     pub addresses: Vec<u64>,
     /// How many of the user addresses the BPF program found. Userspace found the rest.
     pub walked_in_kernel: usize,
-    /// Present if the BPF program could not finish the walk.
+    /// Present if the BPF program could not finish the walk, or walked by outdated mappings.
     pub stack_snapshot: Option<Box<StackSnapshot>>,
-    pub interpreter_stack: Option<Box<InterpreterStack>>,
+    /// Present if the BPF program knew a runtime of the process.
+    pub runtime_stack: Option<Box<RuntimeStack>>,
 }
 
 impl RawSample {
@@ -32,11 +35,36 @@ impl RawSample {
     }
 }
 
-/// A script's frames, as the BPF program copied them from the interpreter.
-#[derive(Debug)]
-pub struct InterpreterStack {
-    pub header: RuntimeFramesHeader,
-    pub frames: Vec<u8>,
+/// The frames of a process's language runtimes, innermost first.
+#[derive(Debug, Default)]
+pub struct RuntimeStack {
+    pub state: RuntimeWalkState,
+    pub frames: Vec<RuntimeFrame>,
+    /// The memory that names those of the functions that no earlier sample had.
+    pub memory: CopiedMemory,
+}
+
+impl RuntimeStack {
+    pub fn instance_of(&self, frame: &RuntimeFrame) -> &RuntimeInstance {
+        &self.state.slots[usize::from(frame.slot) % self.state.slots.len()].instance
+    }
+
+    pub fn instances(&self) -> impl Iterator<Item = &RuntimeInstance> {
+        self.state.slots.iter().map(|slot| &slot.instance).filter(|instance| instance.walker != 0)
+    }
+}
+
+/// Pieces of a process's memory, each with its address. A read must lie within one piece.
+#[derive(Debug, Default)]
+pub struct CopiedMemory(pub Vec<(u64, Vec<u8>)>);
+
+impl Memory for CopiedMemory {
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
+        let bytes = self.0.iter().find_map(|(start, copied)| {
+            copied.get(address.checked_sub(*start)? as usize..)?.get(..into.len())
+        });
+        bytes.map(|bytes| into.copy_from_slice(bytes))
+    }
 }
 
 /// The registers at which the BPF program stopped a walk, and a copy of the stack from there up. A
@@ -55,11 +83,5 @@ impl Memory for StackSnapshot {
             copied.get(address.checked_sub(*start)? as usize..)?.get(..into.len())
         });
         bytes.map(|bytes| into.copy_from_slice(bytes))
-    }
-}
-
-impl SampledRegisters for StackSnapshot {
-    fn register(&mut self, index: u8) -> Option<u64> {
-        self.header.pt_regs.get(usize::from(index)).copied()
     }
 }

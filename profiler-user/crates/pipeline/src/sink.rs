@@ -6,7 +6,7 @@ use bpfprof_profile::{Id, SampleType, Stack};
 use profiler_ebpf::abi::CgroupIds;
 use profiler_ebpf::abi::OffCpuRecord;
 
-use crate::WalkOutcome;
+use crate::{RuntimeLabel, WalkOutcome};
 
 /// Where finished samples go. A sink serves one interval, and the locations in its stacks are those
 /// of that interval's profile.
@@ -50,4 +50,6 @@ pub struct SampledTask {
     /// The file name of the process's executable.
     pub executable: Option<Arc<str>>,
     pub cgroups: CgroupIds,
+    /// The language runtime of the process.
+    pub runtime: Option<RuntimeLabel>,
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bpfprof_binary::symbols::{SymbolFrame, Symbolized};
 use bpfprof_profile::{Profile, SampleType, Unnamed};
 use bytemuck::Zeroable;
-use profiler_ebpf::abi::{SampleHeader, SnapshotHeader, UnwindError, WalkEnd};
+use profiler_ebpf::abi::{SampleHeader, SnapshotHeader, UnwindError, WalkEnd, sample_flag};
 use profiler_ebpf::unwind::{Isa, Registers, Rule, base};
 use proptest::prelude::*;
 
@@ -23,6 +23,9 @@ const FUNCTIONS: [&str; 3] = ["leaf", "main", "_start"];
 const LEAF: u64 = TEXT;
 const MAIN: u64 = TEXT + 0x108;
 const START: u64 = TEXT + 0x208;
+/// The kernel's function number N is N bytes from here.
+const KERNEL_TEXT: u64 = 1 << 63;
+const KERNEL_FUNCTIONS: [&str; 2] = ["entry_SYSCALL_64", "syscall_return_via_sysret"];
 
 /// A host on which `/app` has [`FUNCTIONS`], `/gone` cannot be opened, and the functions of any
 /// other file all have the name of the file.
@@ -46,8 +49,8 @@ impl Host for TestHost {
         Some((FileId(mapping.file.inode), Path::new(&mapping.file.path).into()))
     }
 
-    fn kernel_symbol(&mut self, _: u64) -> Option<String> {
-        None
+    fn kernel_symbol(&mut self, address: u64) -> Option<String> {
+        Some(format!("{}+0x0/0x10", KERNEL_FUNCTIONS.get((address - KERNEL_TEXT) as usize)?))
     }
 
     fn kernel_modules(&mut self) -> Vec<KernelModule> {
@@ -111,7 +114,7 @@ fn raw_sample(addresses: &[u64], end: WalkEnd) -> RawSample {
         addresses: addresses.to_vec(),
         walked_in_kernel: addresses.len(),
         stack_snapshot: None,
-        interpreter_stack: None,
+        runtime_stack: None,
     }
 }
 
@@ -120,8 +123,11 @@ fn leaf_sample() -> Event {
 }
 
 fn new_pipeline() -> Pipeline<TestHost, Aggregator> {
-    let options =
-        PipelineOptions { keep_idle: false, kernel_text_start: None, kernel_walker_depth: 127 };
+    let options = PipelineOptions {
+        keep_idle: false,
+        kernel_text_start: Some(KERNEL_TEXT),
+        kernel_walker_depth: 127,
+    };
     Pipeline::new(TestHost::default(), Aggregator::new(0, 1 << 20), options)
 }
 
@@ -259,6 +265,20 @@ fn each_way_that_a_walk_ends_has_its_stack_and_its_counted_reason() {
             "{expected}"
         );
     }
+}
+
+#[test]
+fn user_registers_are_believed_on_the_way_out_of_the_kernel_and_not_on_the_way_in() {
+    let at_boundary = |function: u64| {
+        let mut sample = raw_sample(&[KERNEL_TEXT + function, LEAF, START], WalkEnd::Root);
+        (sample.header.kernel_frames, sample.header.user_frames) = (1, 2);
+        sample.header.flags = sample_flag::AT_KERNEL_BOUNDARY;
+        Event::Sample(sample.into())
+    };
+    let profile = run(vec![(1, mmap("/app")), (2, at_boundary(0)), (3, at_boundary(1))]);
+    let expected = ["[broken stack];entry_SYSCALL_64 1", "_start;leaf;syscall_return_via_sysret 1"];
+    assert_eq!(folded(&profile), expected);
+    assert_eq!(profile.recording.unwind_errors, [("in_kernel_entry".into(), 1)].into());
 }
 
 #[test]

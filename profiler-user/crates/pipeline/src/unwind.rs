@@ -4,14 +4,18 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use profiler_ebpf::abi::{MAX_USER_FRAMES, UnwindError, WalkEnd};
-use profiler_ebpf::unwind::native::step;
-use profiler_ebpf::unwind::{Isa, Rule, SKIPPED_FRAME, base};
+use bytemuck::Zeroable;
+use profiler_ebpf::abi::{Generation, SampleHeader, UnwindError, WalkEnd};
+use profiler_ebpf::unwind::runtimes::{EveryRuntime, RuntimeWalk};
+use profiler_ebpf::unwind::{
+    Isa, Memory, Registers, Rule, SKIPPED_FRAME, SampledRegisters, Thread, Walk, base,
+};
 use rustc_hash::FxHashMap;
 
 use crate::address_space::{AddressSpace, Processes, Region};
+use crate::functions::{FunctionCache, FunctionRequest};
 use crate::kernel::KernelStack;
-use crate::{Host, JitProcessId, MappedFile, RawSample};
+use crate::{Host, JitProcessId, MappedFile, RawSample, RuntimeLabel, StackSnapshot};
 
 /// A stack snapshot may take 128 KiB. When this many samples are waiting, a further one loses its
 /// snapshot, so its stack ends where the BPF program stopped.
@@ -27,6 +31,25 @@ pub(crate) struct PartialSample<F> {
     pub jit_process: Option<JitProcessId>,
 }
 
+impl<F: MappedFile + Clone> PartialSample<F> {
+    /// Drops the runtimes' frames if the BPF program took one of them for that of an earlier program.
+    pub fn drop_stale_runtimes(&mut self) {
+        let sequence_at = |address| Some(self.space.as_ref()?.region_at(address)?.sequence);
+        self.raw.runtime_stack.take_if(|stack| {
+            stack
+                .instances()
+                .any(|instance| sequence_at(instance.first_address()) != Some(instance.sequence))
+        });
+    }
+
+    pub fn runtime_label(&self) -> Option<RuntimeLabel> {
+        let space = self.space.as_ref()?;
+        let walked = self.raw.runtime_stack.iter().flat_map(|stack| stack.instances()).next();
+        let walked = walked.and_then(|instance| space.region_at(instance.first_address()));
+        walked.or_else(|| Some(space.runtime()?.1))?.file.as_ref()?.runtime_label()
+    }
+}
+
 /// A process's mappings in the version that the host may publish to the BPF program.
 #[derive(Clone)]
 pub struct MappingsVersion<F> {
@@ -35,10 +58,12 @@ pub struct MappingsVersion<F> {
     pub space: Arc<AddressSpace<F>>,
 }
 
-/// A sample whose walk is to be finished. The host hands the request back when that is done.
+/// A sample whose walk is to be finished, or whose functions are to be read. The host hands the request back when that is done.
 pub struct UnwindRequest<F> {
     sample: PartialSample<F>,
     pub mappings: MappingsVersion<F>,
+    /// The functions to read from the live process.
+    pub functions: Vec<FunctionRequest>,
 }
 
 impl<F> UnwindRequest<F> {
@@ -47,50 +72,91 @@ impl<F> UnwindRequest<F> {
     }
 }
 
-/// Walks the request's stack snapshot, and adds the frames to its sample. `find_rule` returns the
-/// unwind rule for an address in a region.
+/// A thread as a stack snapshot shows it.
+struct SnapshotThread<'a, F, FindRule> {
+    snapshot: StackSnapshot,
+    space: &'a AddressSpace<F>,
+    find_rule: FindRule,
+    addresses: &'a mut Vec<u64>,
+}
+
+impl<F, FindRule> Memory for SnapshotThread<'_, F, FindRule> {
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
+        self.snapshot.read(address, into)
+    }
+}
+
+impl<F, FindRule> SampledRegisters for SnapshotThread<'_, F, FindRule> {
+    fn register(&mut self, index: u8) -> Option<u64> {
+        self.snapshot.header.pt_regs.get(usize::from(index)).copied()
+    }
+}
+
+impl<F: MappedFile + Clone, FindRule: FnMut(&Region<F>, u64) -> Rule> Thread
+    for SnapshotThread<'_, F, FindRule>
+{
+    fn find_rule(&mut self, _: &SampleHeader, registers: &Registers) -> Option<Rule> {
+        let address = registers.lookup_address();
+        Some(match self.space.region_at(address) {
+            Some(region) => (self.find_rule)(region, address),
+            None if address == SKIPPED_FRAME => Rule::from_base(base::FP_FALLBACK),
+            None => Rule::from_base(base::UNMAPPED),
+        })
+    }
+
+    fn store_frame(&mut self, _: &SampleHeader, address: u64) {
+        self.addresses.push(address);
+    }
+}
+
+/// Goes on with a deferred walk, and adds the native frames and those of runtimes to its sample.
+/// `find_rule` returns the unwind rule for an address in a region.
 pub fn finish_walk<F: MappedFile + Clone>(
     isa: Isa,
     request: &mut UnwindRequest<F>,
-    mut find_rule: impl FnMut(&Region<F>, u64) -> Rule,
+    find_rule: impl FnMut(&Region<F>, u64) -> Rule,
 ) {
-    let RawSample { header, addresses, stack_snapshot, .. } = &mut *request.sample.raw;
-    let Some(mut snapshot) = stack_snapshot.take() else { return };
-    let mut registers = snapshot.header.registers;
-    let end = loop {
-        if usize::from(header.user_frames) >= MAX_USER_FRAMES {
-            break WalkEnd::Failed(UnwindError::TooDeep);
-        }
-        let address = registers.lookup_address();
-        let rule = match request.mappings.space.region_at(address) {
-            Some(region) => find_rule(region, address),
-            None if address == SKIPPED_FRAME => Rule::from_base(base::FP_FALLBACK),
-            None => Rule::from_base(base::UNMAPPED),
-        };
-        addresses.push(registers.frame_address(&rule));
-        header.user_frames += 1;
-        if rule.base == base::FP_FALLBACK && header.frames_before_fallback == 0 {
-            header.frames_before_fallback = header.user_frames.into();
-        }
-        match step(isa, &rule, &registers, &mut *snapshot) {
-            Ok(Some(caller)) => registers = caller,
-            Ok(None) => break WalkEnd::Root,
-            Err(error) => break WalkEnd::Failed(error),
-        }
+    let RawSample { header, addresses, stack_snapshot, runtime_stack, .. } =
+        &mut *request.sample.raw;
+    let Some(snapshot) = stack_snapshot.take().filter(|_| header.end() == WalkEnd::Deferred) else {
+        return;
     };
-    header.walk_end = end.to_byte();
     if header.mappings_sequence == 0 {
         header.mappings_sequence = request.mappings.sequence;
     }
+    // This stands if the walk runs out of steps.
+    header.walk_end = WalkEnd::Failed(UnwindError::TooDeep).to_byte();
+    let (registers, space) = (&mut { snapshot.header.registers }, &*request.mappings.space);
+    let thread = SnapshotThread { snapshot: *snapshot, space, find_rule, addresses };
+    let mut walk = Walk { isa, header, registers, thread };
+    let Some(stack) = runtime_stack
+        .as_mut()
+        .filter(|stack| stack.state.slots.iter().any(|slot| slot.is_open != 0))
+    else {
+        while walk.step() {}
+        return;
+    };
+    let mut runtimes = RuntimeWalk { state: stack.state, ..RuntimeWalk::zeroed() };
+    runtimes.state.resume();
+    runtimes.run::<EveryRuntime>(&mut walk);
+    let found = stack.state.frame_count as usize..runtimes.state.frame_count as usize;
+    stack.frames.extend(runtimes.frames.get(found).unwrap_or_default());
+    stack.state = runtimes.state;
+}
+
+/// What the host has been told of one process.
+struct Submitted<F> {
+    /// The mappings of the last request, until the process maps more.
+    mappings: Option<MappingsVersion<F>>,
+    /// What the BPF program last reported under those mappings.
+    generation: Option<Generation>,
 }
 
 /// The stage that sends samples to the host's unwinder and takes them back.
 pub(crate) struct UnwindStage<F> {
     /// The times of the samples that the host has, oldest first.
     in_flight: VecDeque<u64>,
-    /// For each pid, the mappings that were last submitted and the generation that the BPF program
-    /// last reported. An entry is removed when the process's mappings change.
-    submitted: FxHashMap<u32, (MappingsVersion<F>, u64)>,
+    submitted: FxHashMap<u32, Submitted<F>>,
 }
 
 impl<F: MappedFile + Clone> UnwindStage<F> {
@@ -98,45 +164,89 @@ impl<F: MappedFile + Clone> UnwindStage<F> {
         Self { in_flight: VecDeque::new(), submitted: FxHashMap::default() }
     }
 
+    fn entry(&mut self, pid: u32, host: &mut impl Host<File = F>) -> &mut Submitted<F> {
+        if self.submitted.len() >= MAX_PROCESSES && !self.submitted.contains_key(&pid) {
+            self.forget(None, host);
+        }
+        self.submitted.entry(pid).or_insert(Submitted { mappings: None, generation: None })
+    }
+
     /// Returns whether the process's executable memory has changed without an event to say so.
     pub fn submit(
         &mut self,
         mut sample: PartialSample<F>,
+        functions: Vec<FunctionRequest>,
         processes: &mut Processes<F>,
         host: &mut impl Host<File = F>,
     ) -> bool {
-        let (pid, mut generation) = (sample.raw.header.pid, 0);
+        let is_crowded = self.in_flight.len() >= MAX_WAITING_SNAPSHOTS;
+        self.in_flight.push_back(sample.raw.header.time);
+        let (submitted, mut has_changed) = (self.entry(sample.raw.header.pid, host), false);
         if let Some(snapshot) = &mut sample.raw.stack_snapshot {
-            generation = snapshot.header.generation;
-            if self.in_flight.len() >= MAX_WAITING_SNAPSHOTS {
+            let generation = snapshot.header.generation;
+            has_changed =
+                submitted.generation.replace(generation).is_some_and(|last| last != generation);
+            if is_crowded {
                 snapshot.memory = Vec::new();
             }
         }
-        if self.submitted.len() >= MAX_PROCESSES {
-            self.retract(None, host);
-        }
-        let (mappings, last_generation) = self.submitted.entry(pid).or_insert_with(|| {
+        let mappings = submitted.mappings.get_or_insert_with(|| {
             let space = sample.space.clone().unwrap_or_default();
-            (MappingsVersion { sequence: processes.next_sequence(), space }, generation)
+            MappingsVersion { sequence: processes.next_sequence(), space }
         });
-        self.in_flight.push_back(sample.raw.header.time);
-        host.submit_unwind(UnwindRequest { sample, mappings: mappings.clone() });
-        std::mem::replace(last_generation, generation) != generation
+        host.submit_unwind(UnwindRequest { sample, mappings: mappings.clone(), functions });
+        has_changed
     }
 
-    pub fn take_finished(&mut self, host: &mut impl Host<File = F>) -> Vec<PartialSample<F>> {
+    pub fn take_finished(
+        &mut self,
+        functions: &mut FunctionCache,
+        host: &mut impl Host<File = F>,
+    ) -> Vec<PartialSample<F>> {
         let finished = host.take_unwound();
         self.in_flight.drain(..finished.len());
-        finished.into_iter().map(|request| request.sample).collect()
+        let take = |mut request: UnwindRequest<F>| {
+            functions.add_responses(request.functions);
+            // The walk may have found more frames.
+            request
+                .sample
+                .raw
+                .runtime_stack
+                .iter_mut()
+                .for_each(|stack| functions.learn_copied(stack));
+            request.sample
+        };
+        finished.into_iter().map(take).collect()
     }
 
-    /// Tells the host that the mappings which it was given for a process are out of date, so that the
-    /// BPF program stops walking by them. `None` stands for all processes.
-    pub fn retract(&mut self, pid: Option<u32>, host: &mut impl Host<File = F>) {
+    /// Tells the host of a process whose mappings may have a runtime that the BPF program can walk.
+    pub fn prepare_runtime(
+        &mut self,
+        pid: u32,
+        space: &Arc<AddressSpace<F>>,
+        host: &mut impl Host<File = F>,
+    ) {
+        if space.runtime().is_some_and(|(runtime, _)| runtime.walker().is_some()) {
+            self.entry(pid, host);
+            host.prepare_runtime(pid, space);
+        }
+    }
+
+    /// Tells the host that a process has mapped more since the last request.
+    pub fn outdate(&mut self, pid: u32, host: &mut impl Host<File = F>) {
+        let Some(submitted) = self.submitted.get_mut(&pid) else { return };
+        submitted.generation = None;
+        if submitted.mappings.take().is_some() {
+            host.outdate_mappings(pid);
+        }
+    }
+
+    /// Has the host forget a process, or with `None`, all processes.
+    pub fn forget(&mut self, pid: Option<u32>, host: &mut impl Host<File = F>) {
         match pid {
-            Some(pid) if self.submitted.remove(&pid).is_some() => host.retract_mappings(pid),
+            Some(pid) if self.submitted.remove(&pid).is_some() => host.forget_process(pid),
             Some(_) => {}
-            None => self.submitted.drain().for_each(|(pid, _)| host.retract_mappings(pid)),
+            None => self.submitted.drain().for_each(|(pid, _)| host.forget_process(pid)),
         }
     }
 

@@ -97,6 +97,8 @@ pub enum Unnamed {
     MemoryLimit,
     /// A signal interrupted symbolization.
     Interrupted,
+    /// A runtime had freed the function before it was read, or its memory could not be read.
+    FunctionGone,
 }
 
 impl Unnamed {
@@ -116,6 +118,7 @@ impl Unnamed {
             Self::ProcessLimit => "process_limit",
             Self::MemoryLimit => "memory_limit",
             Self::Interrupted => "interrupted",
+            Self::FunctionGone => "function_gone",
         }
     }
 }
@@ -173,7 +176,7 @@ pub struct Line {
     pub number: u32,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Function {
     /// The demangled name, shortened to fit a flame graph.
     pub name: String,

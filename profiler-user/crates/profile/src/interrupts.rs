@@ -91,6 +91,8 @@ pub enum Role {
     /// The entry of a page fault or another exception, whose work is charged to the code that
     /// caused it.
     ExceptionEntry,
+    /// With FRED, x86 has one entry for all events. The frames inside it say which kind this is.
+    EventEntry,
     SoftirqLoop,
     SoftirqHandler(Vector),
     /// The handler has returned. What runs now, such as preemption or signal delivery, is charged
@@ -107,6 +109,12 @@ impl Role {
         let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| name.starts_with(prefix));
         match name {
             "load_elf_binary" => Self::Loader,
+            "asm_fred_entrypoint_user"
+            | "asm_fred_entrypoint_kernel"
+            | "asm_fred_entry_from_kvm"
+            | "fred_entry_from_user"
+            | "fred_entry_from_kernel"
+            | "__fred_entry_from_kvm" => Self::EventEntry,
             "handle_softirqs" | "__do_softirq" => Self::SoftirqLoop,
             "asm_exc_nmi"
             | "exc_nmi"
@@ -150,9 +158,24 @@ impl Role {
 /// Whether the next frame outside this function was interrupted, so that its address is not a
 /// return address.
 pub fn saves_registers(symbol: &str) -> bool {
-    matches!(Role::of(symbol), Role::HardirqEntry | Role::NmiEntry | Role::ExceptionEntry)
-        && (symbol.starts_with("asm_")
-            || symbol.starts_with("el1h_") && !symbol.ends_with("handler"))
+    symbol == "asm_fred_entrypoint_kernel"
+        || matches!(Role::of(symbol), Role::HardirqEntry | Role::NmiEntry | Role::ExceptionEntry)
+            && (symbol.starts_with("asm_")
+                || symbol.starts_with("el1h_") && !symbol.ends_with("handler"))
+}
+
+/// Whether this is code by which the kernel returns to user mode, where the saved user registers are
+/// still valid.
+pub fn is_exit_code(symbol: &str) -> bool {
+    let prefixes = [
+        "syscall_return_via_sysret",
+        "entry_SYSRET",
+        "swapgs_restore_regs_and_return_to_usermode",
+        "common_interrupt_return",
+        "asm_fred_exit_user",
+        "ret_to_user",
+    ];
+    prefixes.iter().any(|prefix| symbol.starts_with(prefix))
 }
 
 /// Returns the interrupt that a stack's innermost frame runs in. `roles` is innermost first.
@@ -160,11 +183,21 @@ pub fn classify(roles: &[Role]) -> Option<Interrupt> {
     // This lists the interrupts that have been entered and not left, outermost first. `None` stands
     // for an exception.
     let mut entered: Vec<Option<Interrupt>> = Vec::new();
-    let mut previous = Role::Ordinary;
+    let (mut previous, mut event_frames) = (Role::Ordinary, 0);
     for (index, &role) in roles.iter().enumerate().rev() {
         let here = |context| Some(Interrupt { context, frames: index + 1 });
         let inside = entered.last().copied().flatten().map(|interrupt| interrupt.context);
         match (role, inside) {
+            (Role::EventEntry, _) if previous == Role::EventEntry => {}
+            (Role::EventEntry, _) => {
+                event_frames = index + 1;
+                entered.push(None);
+            }
+            (Role::HardirqEntry | Role::NmiEntry, _) if previous == Role::EventEntry => {
+                let context = if role == Role::NmiEntry { Context::Nmi } else { Context::Hardirq };
+                entered.pop();
+                entered.push(Some(Interrupt { context, frames: event_frames }));
+            }
             (Role::HardirqEntry, Some(Context::Hardirq)) | (Role::NmiEntry, Some(Context::Nmi)) => {
             }
             (Role::ExceptionEntry, _) if previous == Role::ExceptionEntry => {}
@@ -208,7 +241,18 @@ mod tests {
         let arm = "el1h_64_irq el1h_64_irq_handler el1_interrupt";
         let send = "entry_SYSCALL_64 udp_sendmsg __local_bh_enable_ip do_softirq";
         let receive = format!("{send} handle_softirqs net_rx_action process_backlog");
+        let fred = "asm_fred_entrypoint_kernel fred_entry_from_kernel";
+        let fred_timer = format!("{fred} fred_extint fred_sysvec_apic_timer_interrupt");
         for (stack, expected) in [
+            ("asm_fred_entrypoint_user fred_entry_from_user do_syscall_64".into(), "task"),
+            (format!("{receive} {fred_timer}"), "hardirq asm_fred_entrypoint_kernel"),
+            (format!("{fred} common_interrupt nvme_irq"), "hardirq asm_fred_entrypoint_kernel"),
+            (format!("{fred} fred_exc_nmi exc_nmi"), "nmi asm_fred_entrypoint_kernel"),
+            (format!("{receive} {fred} irqentry_exit"), "NET_RX net_rx_action"),
+            (
+                format!("{fred_timer} {fred} exc_page_fault irqentry_exit"),
+                "hardirq asm_fred_entrypoint_kernel",
+            ),
             ("entry_SYSCALL_64 ksys_write".to_owned(), "task"),
             ("asm_exc_page_fault exc_page_fault handle_mm_fault".into(), "task"),
             ("el0t_64_sync el0t_64_sync_handler el0_da do_mem_abort".into(), "task"),
@@ -251,7 +295,8 @@ mod tests {
     #[test]
     fn only_an_entry_stub_has_an_interrupted_frame_outside_it() {
         assert!(
-            ["asm_exc_page_fault", "asm_common_interrupt", "el1h_64_irq"].map(saves_registers)
+            ["asm_exc_page_fault", "asm_fred_entrypoint_kernel", "el1h_64_irq"]
+                .map(saves_registers)
                 == [true; 3]
         );
         assert!(

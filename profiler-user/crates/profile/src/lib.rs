@@ -22,13 +22,17 @@ pub use code::{
 };
 pub use list::{Id, Interner, List};
 pub use recording::{
-    Attached, FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate, Recording, Warning,
+    Attached, FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate, Recording, RuntimeSamples,
+    Warning,
 };
 
 pub use runtime_hint::RuntimeHint;
 pub use sample_type::{Descriptor, SampleType, SampleTypes, Value, Values};
 
 use interrupts::Interrupt;
+
+/// The function and the module of the frame that stands for all code of a KVM guest.
+pub const GUEST: &str = "[guest]";
 
 /// Everything that a recording learned. Every output is drawn from this and nothing else.
 #[derive(Clone, Debug, Default, PartialEq)]

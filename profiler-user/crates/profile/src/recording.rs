@@ -51,6 +51,19 @@ pub struct Recording {
     /// For each reason why unwinding failed, in snake_case, the number of samples that it affected.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub unwind_errors: BTreeMap<String, u64>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub runtimes: Vec<RuntimeSamples>,
+}
+
+/// The samples of all processes that have one version of one language runtime.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RuntimeSamples {
+    pub name: String,
+    /// This is `None` for a runtime that is known only by the name of its file.
+    pub version: Option<String>,
+    pub samples: u64,
+    /// How many of the samples have a symbolized frame of the runtime's own language.
+    pub with_script_frames: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -140,6 +153,7 @@ impl Recording {
             let sum = self.unwind_errors.entry(reason.clone()).or_default();
             *sum = sum.saturating_add(*count);
         }
+        other.runtimes.iter().for_each(|counts| self.add_runtime_samples(counts.clone()));
         self.has_target &= other.has_target;
         for (mine, theirs, several) in [
             (&mut self.host, &other.host, "several hosts"),
@@ -149,6 +163,16 @@ impl Recording {
                 *mine = several.into();
             }
         }
+    }
+
+    pub fn add_runtime_samples(&mut self, more: RuntimeSamples) {
+        let is_same =
+            |known: &&mut RuntimeSamples| known.name == more.name && known.version == more.version;
+        let Some(known) = self.runtimes.iter_mut().find(is_same) else {
+            return self.runtimes.push(more);
+        };
+        known.samples = known.samples.saturating_add(more.samples);
+        known.with_script_frames = known.with_script_frames.saturating_add(more.with_script_frames);
     }
 
     /// Returns the event's name without modifiers such as `:u`.

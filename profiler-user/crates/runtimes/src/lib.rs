@@ -8,7 +8,7 @@ mod dotnet;
 pub mod environment;
 mod erlang;
 mod go;
-pub mod interpreter;
+pub mod inspect;
 pub mod jit;
 mod jvm;
 mod node;

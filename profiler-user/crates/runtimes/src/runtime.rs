@@ -4,15 +4,15 @@ use std::ops::Deref;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use bpfprof_binary::Image;
 use bpfprof_profile::{Function, RuntimeHint};
-use profiler_ebpf::unwind::Rule;
+use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
+use profiler_ebpf::unwind::{Memory, Rule};
 use serde::{Deserialize, Serialize};
 
 use crate::RUNTIMES;
 use crate::attach::Attacher;
 use crate::environment::Variable;
-use crate::interpreter::InterpreterInFile;
+use crate::inspect::{MappedBinary, Recognized};
 use crate::jit::names::ShortName;
 
 /// A language runtime. Only its name is required: each other method's default means that the runtime
@@ -26,9 +26,26 @@ pub trait Runtime: Sync {
         false
     }
 
-    /// Looks for this runtime's interpreter among a binary's symbols, and returns the offsets that
-    /// the BPF program needs to walk its frames. This runs in a worker.
-    fn find_interpreter(&self, _image: &Image) -> Option<InterpreterInFile> {
+    /// The id of this runtime's step in the BPF program, if it has one. The runtime then implements
+    /// [`Self::inspect`] and [`Self::function`].
+    fn walker(&self) -> Option<u32> {
+        None
+    }
+
+    /// Recognizes this runtime by a binary's symbols, and works out what its step needs. This runs in
+    /// a worker.
+    fn inspect(&self, _binary: &mut MappedBinary) -> Option<Recognized> {
+        None
+    }
+
+    /// Reads the function of a frame that its step gave. `memory` is what the BPF program copied, or
+    /// else the live process. Returns `None` unless the function still has the frame's check value.
+    fn function(
+        &self,
+        _instance: &RuntimeInstance,
+        _frame: &RuntimeFrame,
+        _memory: &mut dyn Memory,
+    ) -> Option<Function> {
         None
     }
 
@@ -107,7 +124,7 @@ pub enum JitUnwinding {
 }
 
 /// A runtime's position in the registry. The lower of two ids has priority.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct RuntimeId(u8);
 
 impl RuntimeId {
@@ -119,6 +136,11 @@ impl RuntimeId {
     pub fn of_file(path: &Path) -> Option<Self> {
         let file_name = path.file_name()?.to_str()?;
         Self::all().find(|runtime| runtime.owns_file(file_name))
+    }
+
+    /// The runtime whose step has this id in the BPF program.
+    pub fn of_walker(walker: u32) -> Option<Self> {
+        Self::all().find(|runtime| runtime.walker() == Some(walker))
     }
 
     /// The runtime that has this [`Runtime::name`].

@@ -2,8 +2,25 @@
 
 use bpfprof_linux::capture::{Capture, Totals};
 use bpfprof_linux::os::{limits, threads};
+use bpfprof_linux::preflight::{self, MAX_RATE_SYSCTL};
 use bpfprof_profile::text::count;
 use bpfprof_profile::{Overhead, Profile, Recording, Warning};
+
+/// What the earlier profiles of a session have said already.
+pub struct Reported {
+    pub totals: Totals,
+    /// The host's highest sample rate.
+    max_rate: i64,
+}
+
+impl Reported {
+    pub fn new() -> Self {
+        Self {
+            totals: Totals::default(),
+            max_rate: preflight::sysctl(MAX_RATE_SYSCTL).unwrap_or(0),
+        }
+    }
+}
 
 /// Adds what the recorder does not know: the settings in `common`, and the losses since those that
 /// were last `reported`.
@@ -11,41 +28,31 @@ pub fn describe(
     profile: &mut Profile,
     common: &Recording,
     capture: &Capture,
-    reported: &mut Totals,
+    reported: &mut Reported,
 ) {
     let (recorded, all) = (std::mem::take(&mut profile.recording), capture.totals());
-    let [runs, dropped, skipped, untracked_switches, lost_records] = [
-        (all.runs, reported.runs),
-        (all.dropped, reported.dropped),
-        (all.skipped, reported.skipped),
-        (all.untracked_switches, reported.untracked_switches),
-        (all.lost_records, reported.lost_records),
-    ]
-    .map(|(now, before)| now.saturating_sub(before));
-    *reported = Totals { skipped: all.skipped.max(reported.skipped), ..all };
+    let new = reported.totals.advance_to(all);
     let in_bpf = Overhead { cpu_seconds: all.bpf_nanoseconds as f64 / 1e9, peak_rss_bytes: 0 };
     let recording = &mut profile.recording;
     *recording = Recording {
         start_unix_nanoseconds: recorded.start_unix_nanoseconds,
         duration_nanoseconds: recorded.duration_nanoseconds,
-        lost_samples: dropped + skipped,
+        lost_samples: new.dropped + new.skipped + new.throttled + new.multiplexed,
         handlers: common.handlers.as_ref().map(|_| capture.handlers()),
         throttled_seconds: recorded.throttled_seconds,
         merged: recorded.merged,
         unwind_errors: recorded.unwind_errors,
+        runtimes: recorded.runtimes,
         attached: recorded.attached,
         overhead: recorded.overhead.map(|workers| workers + in_bpf),
         warnings: [&capture.notices[..], &common.warnings, &recorded.warnings].concat(),
         ..common.clone()
     };
-    recording.warnings.extend(loss_warnings(&Totals {
-        runs,
-        dropped,
-        skipped,
-        untracked_switches,
-        lost_records,
-        ..all
-    }));
+    recording.warnings.extend(loss_warnings(&new));
+    if let Err(lowered) = preflight::check_rate_kept(reported.max_rate) {
+        recording.warnings.push(lowered.as_warning("sample-rate-lowered"));
+        reported.max_rate = Reported::new().max_rate;
+    }
     recording.warnings.extend(limits::take_hit_limits().map(|limit| {
         let limit = limit.to_string().replace("\n ", ";");
         Warning::new(
@@ -87,24 +94,30 @@ fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
         "{} samples found their buffer full; lower -F, or give bpfprof more CPU",
         count(totals.dropped)
     );
+    let due = count(totals.runs + totals.skipped + totals.throttled + totals.multiplexed);
     let skipped = format!(
-        "the kernel skipped {} of {} samples, of any task: it throttled, BPF maps were being updated, or the hypervisor paused a CPU; a lower -F may help",
-        count(totals.skipped),
-        count(totals.skipped + totals.runs)
+        "the kernel skipped {} of {due} samples, of any task: it throttled the event for about {}, and for the rest BPF maps were being updated or the hypervisor paused a CPU; a lower -F or a larger -c may help",
+        count(totals.skipped + totals.throttled),
+        count(totals.throttled)
+    );
+    let multiplexed = format!(
+        "about {} of {due} samples, of any task, are missing because other perf events had the CPU's counters; stop the other tool, or use -e cpu-clock",
+        count(totals.multiplexed)
     );
     let untracked_switches = format!(
         "{} switches were of threads past the limit of 32,768, whose time off the CPU is missing; select fewer",
         count(totals.untracked_switches)
     );
     let lost_records = format!(
-        "{} records other than samples found their buffer full, so some stacks are broken, or lack their interpreter's frames, their container or their time off the CPU; lower -F, or give bpfprof more CPU",
+        "{} records other than samples found their buffer full, so some stacks are broken, or lack their runtime's frames, their container or their time off the CPU; lower -F, or give bpfprof more CPU",
         count(totals.lost_records)
     );
     [
         (totals.lost_records, "lost-records", lost_records),
         (totals.untracked_switches, "too-many-threads", untracked_switches),
         (totals.dropped, "lost-samples", dropped),
-        (totals.skipped, "skipped-samples", skipped),
+        (totals.skipped + totals.throttled, "skipped-samples", skipped),
+        (totals.multiplexed, "multiplexed", multiplexed),
     ]
     .into_iter()
     .filter(|(samples, ..)| *samples > 0)

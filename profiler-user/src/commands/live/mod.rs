@@ -17,7 +17,7 @@ pub const DEFAULT_HERTZ: u64 = 99;
 /// Runs a subcommand's future. tokio only waits for wake-ups, signals and timers, so one thread is
 /// enough.
 pub fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
-    preflight::raise_open_file_limit();
+    preflight::raise_limits();
     // tokio panics if it cannot make its own descriptors.
     limits::check_open_files()?;
     limits::check_memory()?;

@@ -90,8 +90,8 @@ impl SamplingOptions {
     /// Returns the sampling rate. The default is lowered to the kernel's limit, but a rate that the
     /// user gave is not.
     pub fn rate(&self, default_hertz: u64) -> Rate {
-        let limit = preflight::sysctl("kernel.perf_event_max_sample_rate")
-            .map_or(u64::MAX, |hertz| hertz as u64);
+        let limit =
+            preflight::sysctl(preflight::MAX_RATE_SYSCTL).map_or(u64::MAX, |hertz| hertz as u64);
         self.period.map_or(
             Rate::Frequency(self.frequency.unwrap_or(default_hertz.min(limit))),
             Rate::Period,

@@ -3,9 +3,7 @@
 use std::time::Duration;
 
 use anyhow::Result;
-use bpfprof_linux::capture::{
-    Capture, CaptureOptions, IrqTracing, PidFilter, SamplingEvent, Totals,
-};
+use bpfprof_linux::capture::{Capture, CaptureOptions, IrqTracing, PidFilter, SamplingEvent};
 use bpfprof_linux::filter::{CgroupFilter, Target};
 use bpfprof_linux::jit::JitOptions;
 use bpfprof_linux::os::{capabilities, limits, threads};
@@ -15,7 +13,7 @@ use bpfprof_linux::symbols::Symbolizer;
 use bpfprof_profile::{Profile, Recording, SampleTypes, Warning};
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
-use super::describe::describe;
+use super::describe::{Reported, describe};
 use super::overhead::OverheadMeter;
 use super::sampling::{SamplingOptions, Unwind};
 use super::stop::{StopCondition, or_never};
@@ -53,8 +51,7 @@ pub struct Session {
     recorder: Recorder,
     /// The settings, which are the same in every interval.
     recording: Recording,
-    /// The BPF program's counters as of the last profile.
-    reported: Totals,
+    reported: Reported,
     last_poll: Instant,
     /// The timer that ends each interval, and [`IntervalSchedule::refresh_jit_symbols`].
     cuts: Option<(Interval, bool)>,
@@ -120,7 +117,7 @@ impl Session {
         Ok(Self {
             recorder,
             recording,
-            reported: Totals::default(),
+            reported: Reported::new(),
             last_poll: Instant::now(),
             cuts: None,
         })
@@ -190,7 +187,7 @@ impl Session {
         for profile in &mut profiles {
             describe(profile, &self.recording, &capture, &mut self.reported);
         }
-        log::debug!("{:?}", self.reported);
+        log::debug!("{:?}", self.reported.totals);
         capture.close_rings();
         meter.note_closed_rings();
         // Closing events and maps waits for other CPUs, and the outputs need not wait for that. If no

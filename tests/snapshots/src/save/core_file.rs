@@ -27,15 +27,20 @@ pub fn import(core: &Path, root: &Path) -> Result<Process> {
     let core = &*fs::read(core)?;
     let header = FileHeader64::<LE>::parse(core).context("it is not a 64-bit ELF file")?;
     ensure!(header.e_type(LE) == elf::ET_CORE, "it is not a core file");
-    let (architecture, register_count) = match header.e_machine(LE) {
-        elf::EM_X86_64 => (Architecture::X86_64, 21),
-        elf::EM_AARCH64 => (Architecture::Arm64, 34),
+    let architecture = match header.e_machine(LE) {
+        elf::EM_X86_64 => Architecture::X86_64,
+        elf::EM_AARCH64 => Architecture::Arm64,
         _ => bail!("it is for neither x86-64 nor arm64"),
     };
     let segments = header.program_headers(LE, core)?;
     let status = words(note(core, segments, elf::NT_PRSTATUS)?);
-    let registers = status.get(FIRST_REGISTER_WORD..FIRST_REGISTER_WORD + register_count);
-    let registers = registers.context("its thread's registers are cut short")?.to_vec();
+    // On x86-64 the thread pointer follows the general registers, and on arm64 it has a note of its own.
+    let count = architecture.register_count() + usize::from(architecture == Architecture::X86_64);
+    let registers = status.get(FIRST_REGISTER_WORD..FIRST_REGISTER_WORD + count);
+    let mut registers = registers.context("its thread's registers are cut short")?.to_vec();
+    if architecture == Architecture::Arm64 {
+        registers.extend(words(note(core, segments, elf::NT_ARM_TLS)?).first());
+    }
     let auxiliary_vector = words(note(core, segments, elf::NT_AUXV)?);
     let auxiliary: BTreeMap<u64, u64> =
         auxiliary_vector.as_chunks().0.iter().map(|&[key, value]| (key, value)).collect();
@@ -93,7 +98,9 @@ fn note<'a>(core: &'a [u8], segments: &[ProgramHeader64<LE>], kind: u32) -> Resu
     for segment in segments {
         let Some(mut notes) = segment.notes(LE, core)? else { continue };
         while let Some(note) = notes.next()? {
-            if note.name() == elf::ELF_NOTE_CORE && note.n_type(LE) == kind {
+            if [elf::ELF_NOTE_CORE, elf::ELF_NOTE_LINUX].contains(&note.name())
+                && note.n_type(LE) == kind
+            {
                 return Ok(note.desc());
             }
         }

@@ -129,6 +129,10 @@ pub fn on_names(
             Unnamed::Interrupted => {
                 ("interrupted", format!("a signal came before {files} had been read"))
             }
+            Unnamed::FunctionGone => (
+                "runtime-names",
+                "a runtime's functions had been freed, or could not be read; without root, add CAP_SYS_PTRACE".to_owned(),
+            ),
             // The recorder has already added a warning about this, with the right fix.
             Unnamed::KernelHidden => return None,
         };

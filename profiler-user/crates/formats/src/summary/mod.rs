@@ -7,8 +7,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use bpfprof_profile::text::ratio;
 use bpfprof_profile::view::Mode;
 use bpfprof_profile::{
-    Attached, Blocked, Container, Handler, Id, Location, Module, Overhead, Profile, Recording,
-    RuntimeHint, SampleType, Stack, StackEnd, Unnamed, Warning,
+    Attached, Blocked, Container, GUEST, Handler, Id, Location, Module, Overhead, Profile,
+    Recording, RuntimeHint, SampleType, Stack, StackEnd, Unnamed, Warning,
 };
 use rustc_hash::FxHashMap;
 use serde::Serialize;
@@ -27,6 +27,10 @@ pub struct Summary {
     pub named_frames: Option<f64>,
     /// For each reason why a frame is missing or unsymbolized, the number of samples that it affected.
     pub unwind_errors: BTreeMap<String, u64>,
+    /// The language runtimes, by falling number of samples.
+    pub runtimes: Vec<RuntimeShare>,
+    /// The share of the samples that were of KVM guests. It is a part of `shares.user`.
+    pub guest_share: Option<f64>,
     pub overhead: Option<Overhead>,
     pub warnings: Vec<Warning>,
     /// The containers, by falling share.
@@ -40,6 +44,15 @@ pub struct Summary {
     pub runtime_env: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub interrupts: Option<Vec<Handler>>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct RuntimeShare {
+    pub name: String,
+    pub version: Option<String>,
+    pub samples: u64,
+    /// The share of those samples that have a frame of the runtime's own language.
+    pub script_frames: Option<f64>,
 }
 
 /// The time that threads spent off the CPU, summed over all threads.
@@ -127,6 +140,8 @@ impl Summary {
             named_frames: (total > 0 && !recording.foreign)
                 .then(|| (1.0 - unnamed.iter().map(|(_, share)| share).sum::<f64>()).max(0.0)),
             unwind_errors: unwind_errors(profile),
+            runtimes: runtime_shares(recording),
+            guest_share: measured(in_guests(profile, &locations)),
             overhead: recording.overhead,
             warnings,
             containers: container_shares(profile, total),
@@ -151,6 +166,25 @@ impl Summary {
             interrupts: recording.handlers.clone(),
         }
     }
+}
+
+fn runtime_shares(recording: &Recording) -> Vec<RuntimeShare> {
+    let mut shares = Vec::from_iter(recording.runtimes.iter().map(|counts| RuntimeShare {
+        name: counts.name.clone(),
+        version: counts.version.clone(),
+        samples: counts.samples,
+        script_frames: ratio(counts.with_script_frames, counts.samples),
+    }));
+    shares.sort_by_key(|share| std::cmp::Reverse(share.samples));
+    shares
+}
+
+/// Returns the weight of the samples of KVM guests, given that of each location.
+fn in_guests(profile: &Profile, weights: &[u64]) -> u64 {
+    let is_guest =
+        |location: &Location| location.module.is_some_and(|id| profile.modules[id].path == GUEST);
+    let guests = profile.locations.iter().zip(weights).filter(|(location, _)| is_guest(location));
+    guests.fold(0, |sum, (_, weight)| sum.saturating_add(*weight))
 }
 
 /// Returns the recording's counts of failed walks, and beside them, for each reason why a frame is

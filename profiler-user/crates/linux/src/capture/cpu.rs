@@ -10,11 +10,13 @@ use tokio::io::unix::AsyncFd;
 use tokio::sync::Notify;
 use tokio::task::JoinHandle;
 
+use super::event_time::EventTimes;
 use super::perf::PerfEvent;
 use super::records::{Record, RecordParser};
 use super::rings::Ring;
 use super::sideband::Sideband;
 use super::{Program, SamplingEvent};
+use crate::os::clock;
 
 pub struct Cpu {
     number: u32,
@@ -24,8 +26,8 @@ pub struct Cpu {
     sideband: Option<(Sideband, Waker)>,
     sampler: Option<PerfEvent>,
     parser: RecordParser,
-    /// The count of the events that this CPU had before it last went offline.
-    earlier_count: u64,
+    /// The totals of the events that this CPU had before it last went offline.
+    earlier: EventTimes,
     nanoseconds_enabled: u64,
 }
 
@@ -40,7 +42,7 @@ impl Cpu {
             sideband: None,
             sampler: None,
             parser: RecordParser::default(),
-            earlier_count: 0,
+            earlier: EventTimes::default(),
             nanoseconds_enabled: 0,
         })
     }
@@ -54,7 +56,7 @@ impl Cpu {
         program: &Program,
         wake: &Arc<Notify>,
     ) -> Result<()> {
-        (self.earlier_count, self.nanoseconds_enabled) = (self.event_count(), 0);
+        (self.earlier, self.nanoseconds_enabled) = (self.event_times(), 0);
         (self.sideband, self.sampler) = (None, None);
         let sideband =
             Sideband::open(self.number).map_err(|error| SamplingEvent::CLOCK.explain(error))?;
@@ -63,8 +65,11 @@ impl Cpu {
             let (sampler, _) =
                 event.open(rate, self.number).map_err(|error| event.explain(error))?;
             sampler
-                .run_on_each_sample(program.sampler()?)
+                .run_on_each_sample(program.sampler())
                 .context("cannot attach the BPF program")?;
+            sampler
+                .write_records_to(&sideband.event)
+                .context("cannot get the event's throttle records")?;
             self.sampler = Some(sampler);
         }
         self.sideband = Some((sideband, waker));
@@ -73,10 +78,8 @@ impl Cpu {
 
     /// Whether the events have run since the last call.
     pub fn is_alive(&mut self) -> bool {
-        let enabled = self
-            .sideband
-            .as_ref()
-            .map_or(0, |(sideband, _)| sideband.event.read().nanoseconds_enabled);
+        let enabled =
+            self.sideband.as_ref().map_or(0, |(sideband, _)| sideband.event.read().enabled);
         std::mem::replace(&mut self.nanoseconds_enabled, enabled) < enabled
     }
 
@@ -88,12 +91,18 @@ impl Cpu {
         self.ring = None;
     }
 
-    pub fn set_sampling(&self, on: bool) {
+    pub fn set_sampling(&mut self, on: bool) {
         self.sampler.iter().for_each(|sampler| sampler.set_enabled(on));
+        if let Some((sideband, _)) = &mut self.sideband {
+            sideband.throttling.end(clock::now());
+        }
     }
 
-    pub fn event_count(&self) -> u64 {
-        self.earlier_count + self.sampler.as_ref().map_or(0, |sampler| sampler.read().count)
+    pub fn event_times(&self) -> EventTimes {
+        let throttled =
+            self.sideband.as_ref().map_or(0, |(sideband, _)| sideband.throttling.nanoseconds());
+        let times = self.sampler.as_ref().map(PerfEvent::read).unwrap_or_default();
+        self.earlier + EventTimes { throttled, ..times }
     }
 
     /// Reads the CPU's records. It stops after `ring_bytes`, because a ring that fills as fast as it

@@ -47,7 +47,10 @@ pub fn read(hierarchies: &[Hierarchy]) -> Result<Config> {
 fn offsets(btf: &Btf) -> Result<KernelOffsets> {
     Ok(KernelOffsets {
         task_flags: btf.offset("task_struct.flags")?,
-        task_state: btf.offset("task_struct.__state")?,
+        // The member had the second name before Linux 5.14.
+        task_state: btf
+            .offset("task_struct.__state")
+            .or_else(|_| btf.offset("task_struct.state"))?,
         task_mm: btf.offset("task_struct.mm")?,
         task_pid: btf.offset("task_struct.pid")?,
         task_tgid: btf.offset("task_struct.tgid")?,
@@ -56,7 +59,8 @@ fn offsets(btf: &Btf) -> Result<KernelOffsets> {
         task_thread_pid: btf.offset("task_struct.thread_pid")?,
         task_cgroups: btf.offset("task_struct.cgroups")?,
         task_start_time: btf.offset("task_struct.start_time")?,
-        task_exec_id: btf.offset("task_struct.self_exec_id")?,
+        task_exec_id: btf.offset("task_struct.self_exec_id").unwrap_or(0),
+        task_stack: btf.offset("task_struct.stack")?,
         mm_exec_vm: btf.offset("mm_struct.exec_vm")?,
         mm_start_stack: btf.offset("mm_struct.start_stack")?,
         task_thread_pointer: btf.offset(if cfg!(target_arch = "aarch64") {

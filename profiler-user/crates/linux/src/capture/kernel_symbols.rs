@@ -10,12 +10,20 @@ use bpfprof_profile::text::until_nul;
 use memmap2::{MmapOptions, MmapRaw};
 use profiler_ebpf::abi::KERNEL_SYMBOL_BYTES;
 
+use super::kallsyms::Kallsyms;
 use super::{loading, syscall};
 use crate::procfs;
 
-pub struct KernelSymbolLookup {
-    program: OwnedFd,
-    text: MmapRaw,
+pub enum KernelSymbolLookup {
+    ByProgram {
+        program: OwnedFd,
+        text: MmapRaw,
+    },
+    /// The copy is made again when a module is loaded that is not among `modules`.
+    ByCopy {
+        symbols: Kallsyms,
+        modules: Vec<KernelModule>,
+    },
 }
 
 impl KernelSymbolLookup {
@@ -26,21 +34,39 @@ impl KernelSymbolLookup {
         };
         let text =
             MmapOptions::new().len(KERNEL_SYMBOL_BYTES).map_raw(map.fd().as_fd().as_raw_fd())?;
-        Ok(Self { program, text })
+        Ok(Self::ByProgram { program, text })
+    }
+
+    pub(super) fn from_kallsyms() -> Self {
+        Self::ByCopy { modules: read_modules(), symbols: Kallsyms::read() }
+    }
+
+    /// Returns the loaded modules. A module whose address is not shown is left out, and its frames are
+    /// counted as unsymbolized.
+    pub fn loaded_modules(&mut self) -> Vec<KernelModule> {
+        let loaded = read_modules();
+        if let Self::ByCopy { symbols, modules } = self
+            && !loaded.iter().all(|module| modules.contains(module))
+        {
+            (*symbols, *modules) = (Kallsyms::read(), loaded.clone());
+        }
+        loaded
     }
 
     /// Returns what the kernel prints for the address: `name+0x10/0x80 [module]`, or a bare number.
     /// If the program cannot be run, the frame is counted as unsymbolized.
     pub fn look_up(&self, address: u64) -> Option<String> {
-        syscall::run(self.program.as_fd(), address).ok()?;
+        let (program, text) = match self {
+            Self::ByProgram { program, text } => (program, text),
+            Self::ByCopy { symbols, .. } => return symbols.look_up(address),
+        };
+        syscall::run(program.as_fd(), address).ok()?;
         // SAFETY: the mapping is this long, and is written only during the run above.
-        Some(until_nul(unsafe { std::slice::from_raw_parts(self.text.as_ptr(), self.text.len()) }))
+        Some(until_nul(unsafe { std::slice::from_raw_parts(text.as_ptr(), text.len()) }))
     }
 }
 
-/// Returns the loaded modules. A module whose address is not shown is left out, and its frames are
-/// counted as unsymbolized.
-pub fn loaded_modules() -> Vec<KernelModule> {
+fn read_modules() -> Vec<KernelModule> {
     procfs::read("/proc/modules").unwrap_or_default().lines().filter_map(parse_module).collect()
 }
 

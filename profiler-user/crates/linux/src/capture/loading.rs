@@ -28,6 +28,15 @@ pub fn attach(ebpf: &mut Ebpf, name: &str, tracepoint: &str) -> Result<()> {
     Ok(())
 }
 
+/// Has the program find where a task's user registers are, on a kernel that has no helper for that.
+pub fn find_user_registers(ebpf: &mut Ebpf) -> Result<()> {
+    let program = load(ebpf, "find_registers")?;
+    program.attach("sys_enter").context("cannot attach to the sys_enter tracepoint")?;
+    // Any system call runs the program.
+    rustix::thread::sched_yield();
+    Ok(program.unload()?)
+}
+
 /// Explains a program that the kernel refused. The verifier's log is thousands of lines, so only
 /// `-v` shows it.
 pub fn refused(error: ProgramError) -> anyhow::Error {

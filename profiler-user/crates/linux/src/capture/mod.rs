@@ -3,7 +3,10 @@
 mod btf;
 mod chunks;
 mod cpu;
+mod event_time;
+pub mod features;
 mod interrupts;
+mod kallsyms;
 mod kernel_offsets;
 mod kernel_symbols;
 mod loading;
@@ -17,6 +20,7 @@ mod program;
 mod records;
 mod ring_allocator;
 mod rings;
+mod runtime_programs;
 mod sampling_event;
 mod sideband;
 mod syscall;
@@ -31,10 +35,11 @@ use profiler_ebpf::abi::OffCpuRecord;
 use tokio::sync::Notify;
 
 pub use interrupts::IrqTracing;
-pub(crate) use kernel_symbols::{KernelSymbolLookup, loaded_modules};
+pub(crate) use kernel_symbols::KernelSymbolLookup;
 pub use pid_filter::PidFilter;
 pub use program::Program;
 pub use records::Record;
+pub(crate) use runtime_programs::RuntimePrograms;
 pub use sampling_event::SamplingEvent;
 pub(crate) use tables::KernelTables;
 
@@ -87,6 +92,10 @@ pub struct Totals {
     pub dropped: u64,
     /// Samples that were due, for which the kernel never ran the program.
     pub skipped: u64,
+    /// An estimate of the samples that were due while the kernel had throttled the event.
+    pub throttled: u64,
+    /// An estimate of the samples that were due while other events had the PMU's counters.
+    pub multiplexed: u64,
     /// Samples whose walk was left for userspace to finish.
     pub deferred: u64,
     /// Context switches of threads for which there was no room in the map of tracked threads.
@@ -94,6 +103,35 @@ pub struct Totals {
     /// Records other than samples that found their ring full.
     pub lost_records: u64,
     pub bpf_nanoseconds: u64,
+}
+
+impl Totals {
+    /// Raises these losses to those of `now`, and returns by how much. An estimate may fall again, and
+    /// what has been reported must then not be reported twice.
+    pub fn advance_to(&mut self, now: Self) -> Self {
+        let (before, mut growth) = (&mut std::mem::replace(self, now), now);
+        for ((total, growth), before) in
+            self.losses().into_iter().zip(growth.losses()).zip(before.losses())
+        {
+            (*total, *growth) = ((*total).max(*before), total.saturating_sub(*before));
+        }
+        growth
+    }
+
+    /// The counts that a profile reports, and the count of runs that they are compared with.
+    fn losses(&mut self) -> [&mut u64; 7] {
+        let Self {
+            runs,
+            dropped,
+            skipped,
+            throttled,
+            multiplexed,
+            untracked_switches,
+            lost_records,
+            ..
+        } = self;
+        [runs, dropped, skipped, throttled, multiplexed, untracked_switches, lost_records]
+    }
 }
 
 pub struct Capture {
@@ -160,7 +198,7 @@ impl Capture {
         if let Some(off_cpu) = &mut self.program.off_cpu {
             off_cpu.track_cpus(|cpu| on && self.request.allows_cpu(cpu));
         }
-        self.cpus.values().for_each(|cpu| cpu.set_sampling(on));
+        self.cpus.values_mut().for_each(|cpu| cpu.set_sampling(on));
     }
 
     /// Passes on the records that have arrived, with their times. They are in order within each
@@ -219,7 +257,10 @@ impl Capture {
             totals.dropped += counters.dropped;
             totals.bpf_nanoseconds += counters.nanoseconds;
             if let Some(cpu) = self.cpus.get(&number) {
-                totals.skipped += self.event.skipped(self.rate, cpu.event_count(), &counters);
+                let missed = cpu.event_times().missed(self.event, self.rate, &counters);
+                totals.skipped += missed.skipped;
+                totals.throttled += missed.throttled;
+                totals.multiplexed += missed.multiplexed;
             }
         }
         // A timer that fires a little late now and then leaves a gap under 1%, which harms nothing.

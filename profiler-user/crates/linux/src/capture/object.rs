@@ -2,7 +2,7 @@
 
 use aya::include_bytes_aligned;
 
-use crate::preflight::KernelVersion;
+use super::features::{Feature, Features};
 
 macro_rules! object {
     ($variant:literal) => {{
@@ -22,23 +22,24 @@ macro_rules! object {
     }};
 }
 
-/// From this version on, a perf event's program may use a hash map that takes memory only as it fills.
-const FIRST_WITH_GROWING_MAPS: KernelVersion = KernelVersion(6, 1, 0);
-
-/// aya can set a map's capacity at load time, but not its flags, so the program is built twice.
-pub fn for_kernel(version: KernelVersion) -> &'static [u8] {
-    if version >= FIRST_WITH_GROWING_MAPS { object!("") } else { object!("-preallocate") }
+/// aya can set a map's capacity at load time, but not its flags, so the program is built twice. The
+/// second build also has the branches that do without newer helpers.
+pub fn for_kernel(features: Features) -> &'static [u8] {
+    let needed = [Feature::GrowingMaps, Feature::TypedTask, Feature::TaskRegisters];
+    if needed.into_iter().all(|feature| features.has(feature)) { PLAIN } else { COMPAT }
 }
+
+const PLAIN: &[u8] = object!("");
+const COMPAT: &[u8] = object!("-compat");
 
 #[test]
 fn hash_maps_grow_only_where_the_kernel_allows_it() {
     use object::{Object, ObjectSection, ObjectSymbol};
     const HASH: u32 = 1;
     const NO_PREALLOC: u32 = 1;
-    for (version, expected) in [(KernelVersion(6, 0, 19), 0), (KernelVersion(6, 1, 0), NO_PREALLOC)]
-    {
-        let elf = object::File::parse(for_kernel(version)).unwrap();
-        for map in ["MAPPINGS", "PAGES", "CGROUP_FILTER"] {
+    for (bytes, expected) in [(COMPAT, 0), (PLAIN, NO_PREALLOC)] {
+        let elf = object::File::parse(bytes).unwrap();
+        for map in ["MAPPINGS", "PAGES", "RUNTIMES", "CGROUP_FILTER"] {
             let symbol = elf.symbol_by_name(map).unwrap();
             let section = elf.section_by_index(symbol.section_index().unwrap()).unwrap();
             let definition = &section.data().unwrap()[symbol.address() as usize..][..20];

@@ -6,21 +6,23 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
 use perf_event_open_sys::ioctls;
 
+use super::event_time::EventTimes;
+
 pub struct PerfEvent(OwnedFd);
 
-pub struct Reading {
-    pub count: u64,
-    pub nanoseconds_enabled: u64,
-}
-
 pub fn attributes(kind: u32, config: u64) -> perf_event_attr {
-    perf_event_attr {
+    let mut attributes = perf_event_attr {
         size: size_of::<perf_event_attr>() as u32,
         type_: kind,
         config,
-        read_format: sys::PERF_FORMAT_TOTAL_TIME_ENABLED.into(),
+        read_format: (sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING)
+            .into(),
+        // Records then have their times on the clock that the BPF program reads.
+        clockid: libc::CLOCK_MONOTONIC,
         ..Default::default()
-    }
+    };
+    attributes.set_use_clockid(1);
+    attributes
 }
 
 fn checked(result: i32) -> io::Result<i32> {
@@ -45,6 +47,12 @@ impl PerfEvent {
             .map(drop)
     }
 
+    /// Has this event's records written to the buffer of `other`, which is on the same CPU.
+    pub fn write_records_to(&self, other: &Self) -> io::Result<()> {
+        // SAFETY: both descriptors are open.
+        checked(unsafe { ioctls::SET_OUTPUT(self.0.as_raw_fd(), other.0.as_raw_fd()) }).map(drop)
+    }
+
     /// Has no effect if the event's CPU has gone offline.
     pub fn set_enabled(&self, on: bool) {
         let request = if on { ioctls::ENABLE } else { ioctls::DISABLE };
@@ -52,11 +60,12 @@ impl PerfEvent {
         unsafe { request(self.0.as_raw_fd(), 0) };
     }
 
-    pub fn read(&self) -> Reading {
-        let mut values = [0u64; 2];
+    pub fn read(&self) -> EventTimes {
+        let mut values = [0u64; 3];
         // An event in error reads as empty, which leaves the zeros.
         let _ = rustix::io::read(&self.0, bytemuck::bytes_of_mut(&mut values));
-        Reading { count: values[0], nanoseconds_enabled: values[1] }
+        let [count, enabled, running] = values;
+        EventTimes { count, enabled, running, throttled: 0 }
     }
 }
 

@@ -1,6 +1,7 @@
 //! The loaded BPF program and its maps.
 
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::maps::{HashMap, Map, MapData, PerCpuArray};
@@ -9,13 +10,17 @@ use aya::{Ebpf, VerifierLogLevel};
 use aya_log::EbpfLogger;
 use bpfprof_profile::Warning;
 use profiler_ebpf::abi::{
-    CgroupIds, CpuCounters, MAX_PAGES, MAX_PROCESSES, NAME_BYTES, cgroup_filter,
+    CgroupIds, CpuCounters, MAX_PAGES, MAX_PROCESSES, MAX_RUNTIME_PROCESSES, NAME_BYTES,
+    cgroup_filter,
 };
 
+use super::features::{Feature, Features};
 use super::interrupts::{IrqTracer, IrqTracing, MAX_HANDLERS};
-use super::loading::{attach, loader, refused, take_map};
+use super::loading::{attach, find_user_registers, loader, refused, take_map};
 use super::off_cpu::OffCpuMaps;
+use super::probes::EntryPoint;
 use super::rings::{self, Ring};
+use super::runtime_programs::{RuntimePrograms, TailCallers};
 use super::{
     CaptureOptions, KernelSymbolLookup, KernelTables, PidFilter, SamplingEvent, kernel_offsets,
     object, probes,
@@ -27,12 +32,14 @@ pub struct Program {
     pub pid_filter: PidFilter,
     /// The userspace unwinder takes these, and keeps them filled. They are `None` if the program
     /// walks by frame pointers alone.
-    pub(crate) tables: Option<KernelTables>,
+    pub(crate) tables: Option<(KernelTables, RuntimePrograms)>,
     pub(super) irq_tracer: IrqTracer,
     pub(super) off_cpu: Option<OffCpuMaps>,
-    ebpf: Ebpf,
-    /// The name of the entry point for perf events.
-    sampler: &'static str,
+    /// The unwinder shares this, to load the programs of runtimes.
+    ebpf: Arc<Mutex<Ebpf>>,
+    features: Features,
+    /// The entry point for perf events.
+    sampler: OwnedFd,
     rings: MapData,
     cgroup_filter: HashMap<MapData, CgroupIds, u8>,
     counters: PerCpuArray<MapData, [u8; size_of::<CpuCounters>()]>,
@@ -48,6 +55,7 @@ impl Program {
         let (target, names) = (options.target, &options.target.request.names);
         let unsafe_user_reads = KernelVersion::running().check_user_reads().err();
         notices.extend(unsafe_user_reads.as_ref().map(|error| error.as_warning("kernel-walker")));
+        let features = Features::probe()?;
         let mut config = kernel_offsets::read(options.hierarchies)?;
         config.pid_namespace = preflight::own_pid_namespace().unwrap_or(0);
         config.filter_by_id = target.selects_ids().into();
@@ -61,6 +69,9 @@ impl Program {
         config.time_interrupts = (options.irq_tracing == IrqTracing::Time).into();
         config.samples_by_nmi = event.sees_hardirqs().into();
         config.wakeup_bytes = rings::bytes_for(options) / 4;
+        config.has_typed_task = features.has(Feature::TypedTask).into();
+        config.has_task_registers = features.has(Feature::TaskRegisters).into();
+        config.logs = options.verbose.into();
 
         let with_tables = |entries| if use_tables { entries } else { 1 };
         let cpu_count = cpus::possible()?.iter().max().unwrap_or(0) + 1;
@@ -83,7 +94,8 @@ impl Program {
             )
             .map_max_entries("PAGES", with_tables(MAX_PAGES))
             .map_max_entries("MAPPINGS", with_tables(MAX_PROCESSES))
-            .load(object::for_kernel(KernelVersion::running()))
+            .map_max_entries("RUNTIMES", with_tables(MAX_RUNTIME_PROCESSES))
+            .load(object::for_kernel(features))
             .map_err(|error| {
                 anyhow!(
                     "cannot make the BPF maps: {:#}; check `ulimit -l` and free memory",
@@ -92,10 +104,19 @@ impl Program {
             })?;
         let logger = options.verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
 
-        let sampler = if options.verbose { "sample_and_log" } else { "sample" };
+        if !features.has(Feature::TaskRegisters) {
+            find_user_registers(&mut ebpf)?;
+        }
+        let has_tail_calls = features.has(Feature::TailCalls);
+        let entry = match (has_tail_calls, options.verbose) {
+            (false, _) => EntryPoint::WithRuntimes,
+            (true, true) => EntryPoint::Logging,
+            (true, false) => EntryPoint::Plain,
+        };
         let program: &mut PerfEvent =
-            ebpf.program_mut(sampler).context("no sampler")?.try_into()?;
+            ebpf.program_mut(&entry.of("sample")).context("no sampler")?.try_into()?;
         program.load().map_err(refused)?;
+        let sampler = program.fd()?.as_fd().try_clone_to_owned()?;
         let mut wanted = HashMap::<_, [u8; NAME_BYTES], u8>::try_from(
             ebpf.map_mut("NAME_FILTER").context("no map of names")?,
         )?;
@@ -114,7 +135,7 @@ impl Program {
 
         let irq_tracer = IrqTracer::attach(&mut ebpf, options.irq_tracing, event.sees_hardirqs())?;
         for sample_type in options.sample_types.iter() {
-            probes::attach(&mut ebpf, sample_type, options.verbose)?;
+            probes::attach(&mut ebpf, sample_type, entry)?;
         }
 
         let off_cpu = OffCpuMaps::take(&mut ebpf, options.sample_types)?;
@@ -124,10 +145,23 @@ impl Program {
         else {
             bail!("the BPF object's maps are of the wrong types");
         };
+        let (cgroup_filter, counters) =
+            (take("CGROUP_FILTER")?.try_into()?, take("COUNTERS")?.try_into()?);
+        let has_tracepoints = |sample_type| !probes::tracepoints(sample_type, entry).is_empty();
+        let callers = TailCallers {
+            entry,
+            perf_events: has_tail_calls,
+            tracepoints: has_tail_calls && options.sample_types.iter().any(has_tracepoints),
+        };
+        let ebpf = Arc::new(Mutex::new(ebpf));
+        let with_runtimes =
+            |tables| RuntimePrograms::take(&ebpf, callers).map(|runtimes| (tables, runtimes));
+        let tables = tables.map(with_runtimes).transpose()?;
         Ok(Self {
             pid_filter: PidFilter::new(&pids, target)?,
-            cgroup_filter: take("CGROUP_FILTER")?.try_into()?,
-            counters: take("COUNTERS")?.try_into()?,
+            cgroup_filter,
+            counters,
+            features,
             irq_tracer,
             off_cpu,
             tables,
@@ -139,11 +173,14 @@ impl Program {
     }
 
     pub(crate) fn kernel_symbol_lookup(&mut self) -> Result<KernelSymbolLookup> {
-        KernelSymbolLookup::load(&mut self.ebpf)
+        if !self.features.has(Feature::SymbolLookup) {
+            return Ok(KernelSymbolLookup::from_kallsyms());
+        }
+        KernelSymbolLookup::load(&mut self.ebpf.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    pub(super) fn sampler(&self) -> Result<BorrowedFd<'_>> {
-        Ok(self.ebpf.program(self.sampler).context("no sampler")?.fd()?.as_fd())
+    pub(super) fn sampler(&self) -> BorrowedFd<'_> {
+        self.sampler.as_fd()
     }
 
     pub(super) fn add_rings(&self, cpus: &[u32], bytes: u32) -> Result<Vec<Ring>> {

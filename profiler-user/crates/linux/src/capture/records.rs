@@ -1,10 +1,13 @@
 //! Parses the records that the BPF program writes to its rings.
 
-use bpfprof_pipeline::{Event, InterpreterStack, RawSample, StackSnapshot};
+use bpfprof_pipeline::{CopiedMemory, Event, RawSample, RuntimeStack, StackSnapshot};
 use bpfprof_profile::SampleType;
 use bpfprof_profile::text::until_nul;
 use bytemuck::Pod;
-use profiler_ebpf::abi::{CgroupRecord, SampleHeader, WalkEnd, record_kind};
+use profiler_ebpf::abi::{
+    CgroupRecord, MAX_KERNEL_FRAMES, RuntimeWalkState, SampleHeader, WalkEnd, record_kind,
+    sample_flag,
+};
 
 /// What one record from the kernel says. Only events go on to the pipeline.
 #[derive(Debug)]
@@ -28,7 +31,23 @@ pub enum Record {
 #[derive(Default)]
 pub struct RecordParser {
     stack_snapshot: Option<Box<StackSnapshot>>,
-    interpreter_stack: Option<Box<InterpreterStack>>,
+    runtime_stack: Option<Box<RuntimeStack>>,
+    /// The memory of new functions, and the time of the sample that has them.
+    runtime_memory: (u64, CopiedMemory),
+}
+
+/// Removes the markers with which the callchain of a precise event says whose frames follow. They are
+/// the highest 4,095 numbers, and are not addresses.
+fn remove_context_markers(header: &mut SampleHeader, addresses: &mut Vec<u64>) {
+    let is_address = |word: &u64| *word < perf_event_open_sys::bindings::PERF_CONTEXT_MAX;
+    let (kernel, user) = addresses.split_at(addresses.len().min(header.kernel_frames.into()));
+    let mut kept =
+        Vec::from_iter(kernel.iter().copied().filter(is_address).take(MAX_KERNEL_FRAMES));
+    header.kernel_frames = kept.len() as u16;
+    let is_own_walk = header.flags & sample_flag::KERNEL_WALKED == 0;
+    kept.extend(user.iter().filter(|word| is_own_walk || is_address(word)));
+    header.user_frames = kept.len() as u16 - header.kernel_frames;
+    *addresses = kept;
 }
 
 /// Splits a record into its header and the rest.
@@ -48,22 +67,25 @@ impl RecordParser {
     pub fn parse(&mut self, cpu: u32, bytes: &[u8]) -> Option<(u64, Record)> {
         match *bytes.first()? {
             record_kind::SAMPLE => {
-                let (header, addresses): (SampleHeader, _) = split(bytes)?;
+                let (mut header, addresses): (SampleHeader, _) = split(bytes)?;
+                let mut addresses = words(addresses)?.to_vec();
+                if header.exact_address != 0 {
+                    remove_context_markers(&mut header, &mut addresses);
+                }
+                let has_snapshot = header.end() == WalkEnd::Deferred
+                    || header.flags & sample_flag::OUTDATED_MAPPINGS != 0;
                 let sample = RawSample {
                     header,
                     sample_type: *SampleType::ALL.get(header.sample_type as usize)?,
                     cpu,
-                    addresses: words(addresses)?.to_vec(),
+                    addresses,
                     walked_in_kernel: header.user_frames.into(),
                     // If an earlier sample found the ring full, its parts are still here.
-                    stack_snapshot: self
-                        .stack_snapshot
+                    stack_snapshot: self.stack_snapshot.take().filter(|_| has_snapshot),
+                    runtime_stack: self
+                        .runtime_stack
                         .take()
-                        .filter(|_| header.end() == WalkEnd::Deferred),
-                    interpreter_stack: self
-                        .interpreter_stack
-                        .take()
-                        .filter(|stack| stack.header.time == header.time),
+                        .filter(|stack| stack.state.time == header.time),
                 };
                 return Some((header.time, Record::Event(Event::Sample(sample.into()))));
             }
@@ -90,9 +112,18 @@ impl RecordParser {
                 }
             }
             record_kind::RUNTIME_FRAMES => {
-                let (header, frames) = split(bytes)?;
-                self.interpreter_stack =
-                    Some(InterpreterStack { header, frames: frames.to_vec() }.into());
+                let (state, frames): (RuntimeWalkState, _) = split(bytes)?;
+                let (time, memory) = std::mem::take(&mut self.runtime_memory);
+                let memory = if time == state.time { memory } else { CopiedMemory::default() };
+                let frames = bytemuck::try_cast_slice(frames).ok()?.to_vec();
+                self.runtime_stack = Some(RuntimeStack { state, frames, memory }.into());
+            }
+            record_kind::RUNTIME_MEMORY => {
+                let ([_kind, time, start], copied): ([u64; 3], _) = split(bytes)?;
+                if self.runtime_memory.0 != time {
+                    self.runtime_memory = (time, CopiedMemory::default());
+                }
+                self.runtime_memory.1.0.push((start, copied.to_vec()));
             }
             _ => {}
         }

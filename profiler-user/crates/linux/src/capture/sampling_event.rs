@@ -7,7 +7,6 @@ use std::{fmt, io};
 use anyhow::{Result, ensure};
 use bpfprof_profile::{Rate, Warning};
 use perf_event_open_sys::bindings as sys;
-use profiler_ebpf::abi::CpuCounters;
 use rustix::thread::CapabilitySet;
 
 use super::perf::{self, PerfEvent};
@@ -37,6 +36,15 @@ pub struct SamplingEvent {
     user: bool,
     kernel: bool,
     pub precise: bool,
+}
+
+/// One way to open an event.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Attempt {
+    pmu: u32,
+    /// Above 0, the event is free of skid.
+    precision: u64,
+    excludes_guests: bool,
 }
 
 impl FromStr for SamplingEvent {
@@ -74,11 +82,15 @@ impl SamplingEvent {
     pub const CYCLES: Self = Self::plain(0);
     pub const CLOCK: Self = Self::plain(1);
 
-    fn is_clock(self) -> bool {
+    pub(super) fn is_clock(self) -> bool {
         self.event == Self::CLOCK.event
     }
 
-    fn is_hardware(self) -> bool {
+    pub(super) fn samples_both_modes(self) -> bool {
+        self.user && self.kernel
+    }
+
+    pub(super) fn is_hardware(self) -> bool {
         self.event.1 == HARDWARE
     }
 
@@ -92,19 +104,36 @@ impl SamplingEvent {
         self.is_hardware() && (cfg!(target_arch = "x86_64") || pseudo_nmi())
     }
 
-    /// Opens the event, not yet enabled. Also returns whether it is free of skid.
-    pub fn open(self, rate: Rate, cpu: u32) -> io::Result<(PerfEvent, bool)> {
+    /// Returns the ways in which to try to open the event, the best first.
+    fn attempts(self, own_pmu: Option<u32>, is_arm64: bool) -> Vec<Attempt> {
+        // An arm64 PMU accepts any precision, and has none.
+        let most_precise = if self.precise && !(is_arm64 && self.is_hardware()) { 3 } else { 0 };
+        let mut attempts = Vec::new();
+        // Before 6.6, arm64 refuses to be told the PMU, and finds the CPU's own by itself.
+        for pmu in own_pmu.into_iter().chain([0]) {
+            for precision in (0..=most_precise).rev() {
+                // Some PMUs, such as Apple's, cannot count in a guest and refuse to be asked to.
+                let choices = [false, true].into_iter().take(1 + usize::from(self.is_hardware()));
+                attempts.extend(choices.map(|excludes_guests| Attempt {
+                    pmu,
+                    precision,
+                    excludes_guests,
+                }));
+            }
+        }
+        attempts
+    }
+
+    /// Opens the event, not yet enabled. Also returns the way that worked.
+    pub fn open(self, rate: Rate, cpu: u32) -> io::Result<(PerfEvent, Attempt)> {
         let (_, kind, number) = self.event;
         let own_pmu =
             self.is_hardware().then(|| pmu::of_cpu(Path::new(pmu::DEVICES), cpu)).flatten();
-        // Before 6.6, arm64 refuses to be told the PMU, and finds the CPU's own by itself.
-        let pmus = own_pmu.into_iter().chain([0]);
-        let precisions = (0..=if self.precise { 3 } else { 0 }).rev();
         let mut result = Err(io::ErrorKind::NotFound.into());
-        for (pmu, precision) in
-            pmus.flat_map(|pmu| precisions.clone().map(move |precision| (pmu, precision)))
-        {
+        for attempt in self.attempts(own_pmu, cfg!(target_arch = "aarch64")) {
+            let Attempt { pmu, precision, excludes_guests } = attempt;
             let mut attributes = perf::attributes(kind, u64::from(pmu) << 32 | u64::from(number));
+            attributes.set_exclude_guest(excludes_guests.into());
             let (Rate::Frequency(amount) | Rate::Period(amount)) = rate;
             attributes.__bindgen_anon_1.sample_period = amount;
             attributes.set_freq(matches!(rate, Rate::Frequency(_)).into());
@@ -117,28 +146,12 @@ impl SamplingEvent {
                 // Without this, a program that asks for a stack may not attach to a precise event.
                 attributes.sample_type = sys::PERF_SAMPLE_CALLCHAIN as u64;
             }
-            result = PerfEvent::open(attributes, cpu).map(|event| (event, precision > 0));
+            result = PerfEvent::open(attributes, cpu).map(|event| (event, attempt));
             if result.is_ok() {
                 break;
             }
         }
         result
-    }
-
-    /// Returns how many samples the kernel skipped on a CPU, by comparing the event's own `count`
-    /// with the periods that the BPF program saw.
-    pub fn skipped(self, rate: Rate, count: u64, counters: &CpuCounters) -> u64 {
-        let period = match rate {
-            // The clock counts in both modes, whichever it samples.
-            _ if self.is_clock() && !(self.user && self.kernel) => return 0,
-            Rate::Period(period) => period,
-            Rate::Frequency(hertz) if self.is_clock() => 1_000_000_000 / hertz,
-            // The kernel varies the period of a software event widely, so its average says nothing.
-            Rate::Frequency(_) if !self.is_hardware() || counters.runs == 0 => return 0,
-            Rate::Frequency(_) => counters.periods / counters.runs,
-        };
-        // The period that is in progress has not produced its sample yet.
-        (count.saturating_sub(counters.periods) / period.max(1)).saturating_sub(1)
     }
 
     /// Turns an error of `perf_event_open` into its cause and its fix.
@@ -189,7 +202,14 @@ pub fn choose(
         !(event.is_clock() && matches!(rate, Rate::Period(..MIN_CLOCK_PERIOD))),
         "the period of cpu-clock is in nanoseconds, and at least {MIN_CLOCK_PERIOD}\n  use -F, or a larger -c"
     );
-    let (_, exact) = event.open(rate, cpus[0]).map_err(|error| event.explain(error))?;
+    let (_, attempt) = event.open(rate, cpus[0]).map_err(|error| event.explain(error))?;
+    let exact = attempt.precision > 0;
+    if attempt.excludes_guests && Path::new("/dev/kvm").exists() {
+        let message = format!(
+            "this CPU cannot sample {event} while it runs a KVM guest, so that time is missing; -e cpu-clock shows it"
+        );
+        notices.push(Warning::new("guest-not-visible", message));
+    }
     if requested.is_none() && event.is_clock() {
         notices.push(Warning::new(
             "no-pmu",
@@ -219,12 +239,15 @@ mod tests {
     }
 
     #[test]
-    fn samples_that_never_ran_show_in_the_events_count() {
-        let counters = CpuCounters { runs: 756, periods: 756_000_000, ..CpuCounters::default() };
-        assert_eq!(
-            SamplingEvent::CLOCK.skipped(Rate::Frequency(1000), 1_000_000_000, &counters),
-            243
-        );
-        assert_eq!(SamplingEvent::CYCLES.skipped(Rate::Frequency(99), 757_900_000, &counters), 0);
+    fn guests_are_given_up_before_precision_and_arm64_has_no_precision() {
+        let attempts = |text: &str, is_arm64| {
+            let attempts = text.parse::<SamplingEvent>().unwrap().attempts(None, is_arm64);
+            Vec::from_iter(
+                attempts.iter().map(|attempt| (attempt.precision, attempt.excludes_guests)),
+            )
+        };
+        assert_eq!(attempts("cycles:p", false)[..3], [(3, false), (3, true), (2, false)]);
+        assert_eq!(attempts("cycles:p", true), [(0, false), (0, true)]);
+        assert_eq!(attempts("cpu-clock", true), [(0, false)]);
     }
 }

@@ -1,4 +1,5 @@
 //! Reads perf's side-band records of mappings, execs, forks and exits, from a dummy event on one CPU.
+//! The records that say when that CPU's sampling event was throttled come through the same buffer.
 
 use std::io;
 use std::os::fd::{AsFd, AsRawFd};
@@ -31,6 +32,30 @@ pub struct Sideband {
     /// Whether we have already reported a loss that the kernel's next record may announce.
     has_reported_loss: bool,
     parse_info: RecordParseInfo,
+    pub throttling: Throttling,
+}
+
+/// Adds up the time for which the sampling event was throttled.
+#[derive(Default)]
+pub struct Throttling {
+    since: Option<u64>,
+    ended_nanoseconds: u64,
+}
+
+impl Throttling {
+    pub fn begin(&mut self, time: u64) {
+        // Two beginnings in a row mean that the end between them was lost, and its time is unknown.
+        self.since = Some(time);
+    }
+
+    pub fn end(&mut self, time: u64) {
+        self.ended_nanoseconds += self.since.take().map_or(0, |since| time.saturating_sub(since));
+    }
+
+    /// The total of the intervals that have ended.
+    pub fn nanoseconds(&self) -> u64 {
+        self.ended_nanoseconds
+    }
 }
 
 impl Sideband {
@@ -43,11 +68,9 @@ impl Sideband {
         attributes.set_comm_exec(1);
         attributes.set_task(1);
         attributes.set_ksymbol(1);
-        // Each record then ends with its time, on the clock that the BPF program reads.
+        // Each record then ends with its time.
         attributes.set_sample_id_all(1);
         attributes.sample_type = sys::PERF_SAMPLE_TIME as u64;
-        attributes.set_use_clockid(1);
-        attributes.clockid = libc::CLOCK_MONOTONIC;
         // A file must be opened before its process ends, so the first byte wakes us.
         attributes.set_watermark(1);
         attributes.__bindgen_anon_2.wakeup_watermark = 1;
@@ -64,7 +87,14 @@ impl Sideband {
         let event = PerfEvent::open(attributes, cpu)?;
         let length = rustix::param::page_size() + BUFFER_BYTES;
         let memory = MmapOptions::new().len(length).map_raw(event.as_fd().as_raw_fd())?;
-        Ok(Self { event, memory, last_time, has_reported_loss: false, parse_info })
+        Ok(Self {
+            event,
+            memory,
+            last_time,
+            has_reported_loss: false,
+            parse_info,
+            throttling: Throttling::default(),
+        })
     }
 
     fn position(&self, offset: usize) -> &AtomicU64 {
@@ -108,7 +138,17 @@ impl Sideband {
             let body = self.unread(tail + HEADER_BYTES as u64, body_bytes);
             let raw =
                 RawEventRecord::new(RecordType(header.type_), header.misc, body, self.parse_info);
-            let parsed = raw.timestamp().zip(translate(&raw));
+            // A throttle record is the sampling event's. It starts with its time, and does not end with it.
+            let is_throttle =
+                [RecordType::THROTTLE, RecordType::UNTHROTTLE].contains(&raw.record_type);
+            let throttle_time =
+                is_throttle.then(|| { raw.data }.read_u64::<NativeEndian>().unwrap_or(0));
+            let parsed = if is_throttle { None } else { raw.timestamp().zip(translate(&raw)) };
+            match (throttle_time, raw.record_type) {
+                (Some(time), RecordType::THROTTLE) => self.throttling.begin(time),
+                (Some(time), _) => self.throttling.end(time),
+                (None, _) => {}
+            }
             tail += (HEADER_BYTES + body_bytes) as u64;
             self.tail().store(tail, Ordering::Release);
             let has_reported_loss = std::mem::take(&mut self.has_reported_loss);

@@ -5,9 +5,14 @@ use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 const MAP_CREATE: i32 = 0;
 const MAP_UPDATE_ELEM: i32 = 2;
+const PROG_LOAD: i32 = 5;
 const PROG_RUN: i32 = 10;
+const PROG_TYPE_PERF_EVENT: u64 = 7;
+const MAP_TYPE_HASH: u32 = 1;
 const MAP_TYPE_ARRAY: u32 = 2;
+const MAP_TYPE_PROG_ARRAY: u32 = 3;
 const MAP_TYPE_RINGBUF: u32 = 27;
+const NO_PREALLOC: u32 = 1;
 const MMAPABLE: u32 = 1 << 10;
 
 pub fn new_ring(bytes: u32) -> io::Result<OwnedFd> {
@@ -17,6 +22,32 @@ pub fn new_ring(bytes: u32) -> io::Result<OwnedFd> {
 /// Creates an array map of one value, which userspace can map into its memory.
 pub fn new_mappable_array(bytes: u32) -> io::Result<OwnedFd> {
     new_map([MAP_TYPE_ARRAY, 4, bytes, 1, MMAPABLE])
+}
+
+pub fn new_growing_hash() -> io::Result<OwnedFd> {
+    new_map([MAP_TYPE_HASH, 4, 4, 1, NO_PREALLOC])
+}
+
+pub fn new_program_array() -> io::Result<OwnedFd> {
+    new_map([MAP_TYPE_PROG_ARRAY, 4, 4, 1, 0])
+}
+
+/// A BPF instruction whose offset is 0.
+#[repr(transparent)]
+#[derive(Clone, Copy)]
+pub struct Instruction(u64);
+
+impl Instruction {
+    pub const fn new(opcode: u64, destination: u64, source: u64, immediate: i32) -> Self {
+        Self(opcode | destination << 8 | source << 12 | (immediate as u64) << 32)
+    }
+}
+
+pub fn load_perf_event_program(code: &[Instruction]) -> io::Result<OwnedFd> {
+    let type_and_length = PROG_TYPE_PERF_EVENT | (code.len() as u64) << 32;
+    let fd = bpf(PROG_LOAD, &mut [type_and_length, code.as_ptr() as u64, c"GPL".as_ptr() as u64])?;
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
 /// `definition` has the map's type, its key size, its value size, its capacity and its flags.

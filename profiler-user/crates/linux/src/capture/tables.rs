@@ -2,14 +2,12 @@
 //! the oldest entries are evicted. The program defers the walks that need a missing entry, which is
 //! slower and gives the same stacks, so a failure to update these maps is ignored.
 
-use std::num::NonZeroUsize;
-
 use anyhow::{Result, bail};
 use aya::Ebpf;
 use aya::maps::{HashMap, Map, MapData};
 use indexmap::IndexSet;
 use lru::LruCache;
-use profiler_ebpf::abi::{MAX_PROCESSES, ProcessMappings, TableLocation, TableRow};
+use profiler_ebpf::abi::{MAX_PROCESSES, ProcessMappings, TableLocation, TableRow, mappings_key};
 use profiler_ebpf::unwind::{Rule, base};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -29,9 +27,10 @@ pub struct KernelTables {
     /// A copy of `pages_map`, which userspace reads without a system call.
     pages: FxHashMap<u64, TableLocation>,
     has_evicted: bool,
-    mappings_map: HashMap<MapData, u32, MappingsBytes>,
-    /// The pids in `mappings_map`.
-    published: LruCache<u32, ()>,
+    mappings_map: HashMap<MapData, u64, MappingsBytes>,
+    /// How many parts each pid has in `mappings_map`, and their sum.
+    published: LruCache<u32, u64>,
+    published_parts: u64,
 }
 
 impl KernelTables {
@@ -47,7 +46,8 @@ impl KernelTables {
             pages: FxHashMap::default(),
             has_evicted: false,
             mappings_map: take("MAPPINGS")?.try_into()?,
-            published: LruCache::new(const { NonZeroUsize::new(MAX_PROCESSES as usize).unwrap() }),
+            published: LruCache::unbounded(),
+            published_parts: 0,
         })
     }
 
@@ -87,16 +87,46 @@ impl KernelTables {
         self.pages.insert(key, location);
     }
 
-    pub fn publish(&mut self, pid: u32, mappings: &ProcessMappings) {
-        if let Some((oldest, ())) = self.published.push(pid, ()).filter(|(old, ())| *old != pid) {
-            let _ = self.mappings_map.remove(&oldest);
+    pub fn publish(&mut self, pid: u32, parts: &[ProcessMappings]) {
+        let count = parts.len() as u64;
+        let old_count = self.published.put(pid, count).unwrap_or(0);
+        self.published_parts += count;
+        self.published_parts -= old_count;
+        self.remove_parts(pid, count..old_count);
+        while self.published_parts > MAX_PROCESSES.into()
+            && let Some((&oldest, _)) = self.published.peek_lru()
+        {
+            self.retract(oldest);
         }
-        let _ = self.mappings_map.insert(pid, bytemuck::cast::<_, MappingsBytes>(*mappings), 0);
+        // Part 0 leads to the others, so it goes in last.
+        for (number, part) in parts.iter().enumerate().rev() {
+            self.write_part(mappings_key(pid, number as u64), *part);
+        }
+    }
+
+    /// Keeps a process's mappings only for the stacks that are too large to defer.
+    pub fn outdate(&mut self, pid: u32) {
+        let key = mappings_key(pid, 0);
+        if let Ok(bytes) = self.mappings_map.get(&key, 0) {
+            let mut mappings: ProcessMappings = bytemuck::cast(bytes);
+            mappings.generation.code_pages = 0;
+            self.write_part(key, mappings);
+        }
     }
 
     pub fn retract(&mut self, pid: u32) {
-        if self.published.pop(&pid).is_some() {
-            let _ = self.mappings_map.remove(&pid);
+        let count = self.published.pop(&pid).unwrap_or(0);
+        self.published_parts -= count;
+        self.remove_parts(pid, 0..count);
+    }
+
+    fn write_part(&mut self, key: u64, part: ProcessMappings) {
+        let _ = self.mappings_map.insert(key, bytemuck::cast::<_, MappingsBytes>(part), 0);
+    }
+
+    fn remove_parts(&mut self, pid: u32, numbers: std::ops::Range<u64>) {
+        for number in numbers {
+            let _ = self.mappings_map.remove(&mappings_key(pid, number));
         }
     }
 }

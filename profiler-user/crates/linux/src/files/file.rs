@@ -3,11 +3,12 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use bpfprof_pipeline::{FileId, MappedFile};
+use bpfprof_pipeline::{FileId, MappedFile, RuntimeLabel};
 use bpfprof_profile::Unnamed;
 use bpfprof_runtimes::RuntimeId;
+use bpfprof_runtimes::inspect::Inspection;
 use memmap2::{MmapOptions, MmapRaw};
 use rustix::fs::Statx;
 use rustix::io::Errno;
@@ -20,6 +21,9 @@ use crate::os::{capabilities, limits};
 pub struct HeldFile {
     pub id: FileId,
     pub(super) runtime: Option<RuntimeId>,
+    /// Once the unwinder has looked into the file, the runtime that it found, if any. The address is
+    /// where the file began in the process that was inspected.
+    pub inspection: OnceLock<Option<(Inspection, u64)>>,
     /// The path as the process that mapped the file saw it, within `root`.
     pub path: PathBuf,
     pub root: Option<Arc<RootDir>>,
@@ -39,6 +43,16 @@ impl MappedFile for HeldFile {
 
     fn runtime(&self) -> Option<RuntimeId> {
         self.runtime
+    }
+
+    fn runtime_label(&self) -> Option<RuntimeLabel> {
+        match self.inspection.get() {
+            Some(Some((found, _))) => Some((found.runtime, Some(found.version.as_str().into()))),
+            Some(None) => {
+                self.runtime.filter(|named| named.walker().is_none()).map(|named| (named, None))
+            }
+            None => Some((self.runtime?, None)),
+        }
     }
 }
 
@@ -109,7 +123,13 @@ impl HeldFile {
     /// Stands for a file that could not be found. Its frames are unsymbolized for `reason`.
     pub fn missing(id: FileId, path: PathBuf, reason: Unnamed) -> Self {
         let runtime = RuntimeId::of_file(&path);
-        Self { id, runtime, path, root: None, version: FileVersion::default(), handle: Err(reason) }
+        let (inspection, version) = Default::default();
+        Self { id, runtime, inspection, path, root: None, version, handle: Err(reason) }
+    }
+
+    /// Whether the file is known to hold no runtime whose frames the BPF program walks.
+    pub fn holds_no_runtime(&self) -> bool {
+        self.handle.is_err() || matches!(self.inspection.get(), Some(None))
     }
 
     /// Returns a new `O_PATH` descriptor of the file. The error is counted in the summary.

@@ -53,12 +53,12 @@ impl fmt::Display for LaunchError {
 }
 
 /// Starts the command `argv`, as `user` if one is given. The command gets the signal settings that
-/// bpfprof inherited, and `open_files` should be the `RLIMIT_NOFILE` that bpfprof inherited.
+/// bpfprof inherited, and `limits` should be those that bpfprof inherited and has raised.
 pub fn launch(
     argv: &[OsString],
     extra_env: &[(&str, OsString)],
     user: Option<&User>,
-    open_files: Rlimit,
+    limits: Vec<(Resource, Rlimit)>,
     output_to_stderr: bool,
 ) -> Result<Child, LaunchError> {
     let mut command = Command::new(&argv[0]);
@@ -77,7 +77,7 @@ pub fn launch(
     // SAFETY: the closure only makes system calls, in a child that has one thread.
     unsafe {
         command.pre_exec(move || {
-            setrlimit(Resource::Nofile, open_files)?;
+            limits.iter().try_for_each(|(resource, limit)| setrlimit(*resource, *limit))?;
             signals::restore_inherited();
             if let Some((uid, gid, groups)) = &identity {
                 set_thread_groups(groups)?;

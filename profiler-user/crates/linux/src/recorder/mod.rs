@@ -34,6 +34,9 @@ const JIT_SAMPLE_TIMEOUT_NANOSECONDS: u64 = 1_000_000_000;
 /// The end of a recording waits at most this long for JIT symbols and machine code.
 const FINAL_JIT_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// The start of a recording waits at most this long for the programs of runtimes to be loaded.
+const RUNTIMES_TIMEOUT: Duration = Duration::from_secs(2);
+
 type LivePipeline = Pipeline<LinuxHost, Aggregator>;
 
 pub struct RecorderOptions {
@@ -83,6 +86,9 @@ impl Recorder {
     }
 
     pub fn start(&mut self) {
+        // The processes that are already running then have their runtimes' frames from the first sample.
+        self.poll();
+        self.pipeline.host.wait_for_runtimes(RUNTIMES_TIMEOUT);
         self.pipeline.sink.start = clock::now();
         self.source.capture.set_sampling(true);
     }

@@ -1,34 +1,47 @@
 //! Runs the userspace unwinder on a thread. It finishes the walks that the BPF program deferred, and
-//! gives the program the mappings and unwind tables that they needed. Only a worker process compiles
-//! tables.
+//! gives the program the mappings, unwind tables and runtimes that they needed. Only a worker process
+//! compiles tables.
 
 mod published;
+mod runtimes;
 mod table_source;
 pub mod worker;
 
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 
 use bpfprof_binary::unwind::HOST_ISA;
 use bpfprof_pipeline::FileId;
 use bpfprof_pipeline::unwind::finish_walk;
-use profiler_ebpf::abi::{PAGE_BYTES, jit_code, page_key};
+use profiler_ebpf::abi::{
+    MAX_REGIONS, PAGE_BYTES, UnwindError, WalkEnd, jit_code, page_key, sample_flag,
+};
 use profiler_ebpf::unwind::Rule;
 
-use crate::capture::KernelTables;
+use crate::capture::{KernelTables, RuntimePrograms};
 use crate::files::{AddressSpace, HeldFile, Region};
 use crate::os::limits::Limit;
 use crate::os::threads;
 use crate::worker::WorkerThread;
-use published::{DeferredWalk, PublishedMappings};
+use published::{DeferredWalk, MAX_PUBLISHED_REGIONS, PublishedMappings};
+use runtimes::RuntimeFinder;
 use table_source::TableSource;
+
+/// A library with at most this much code is small enough to get its tables before it is sampled.
+const SMALL_LIBRARY_BYTES: u64 = 64 << 10;
 
 pub(crate) type UnwindRequest = bpfprof_pipeline::unwind::UnwindRequest<Arc<HeldFile>>;
 
 pub(crate) enum UnwinderCommand {
     /// Finishes a sample's walk, and hands the request back.
     Unwind(UnwindRequest),
-    /// Removes a process's mappings from the BPF program.
-    Retract { pid: u32 },
+    /// Tells the BPF program that a process has mapped more.
+    Outdate { pid: u32 },
+    /// Removes a process's mappings and runtimes from the BPF program.
+    Forget { pid: u32 },
+    /// Looks for a runtime in the file that has a runtime's name.
+    PrepareRuntime { pid: u32, space: Arc<AddressSpace> },
+    /// Drops the sender, which tells its receiver that the earlier commands are done.
+    Signal(mpsc::Sender<()>),
     /// Has the worker close these files.
     Close(Vec<FileId>),
 }
@@ -37,9 +50,15 @@ pub(crate) type UnwinderThread = WorkerThread<UnwinderCommand, UnwindRequest>;
 
 /// Starts the thread and its worker. Call this before a command is launched, or the worker would be
 /// taken for that command.
-pub(crate) fn start(tables: KernelTables) -> Result<UnwinderThread, Limit> {
-    let unwinder =
-        Unwinder { tables, source: TableSource::new(), published: PublishedMappings::new() };
+pub(crate) fn start(
+    (tables, programs): (KernelTables, RuntimePrograms),
+) -> Result<UnwinderThread, Limit> {
+    let unwinder = Unwinder {
+        tables,
+        source: TableSource::new(),
+        published: PublishedMappings::new(),
+        runtimes: RuntimeFinder::new(programs),
+    };
     WorkerThread::start("unwind", unwinder, Unwinder::handle, |unwinder| unwinder.source.finish())
 }
 
@@ -47,6 +66,7 @@ struct Unwinder {
     tables: KernelTables,
     source: TableSource,
     published: PublishedMappings,
+    runtimes: RuntimeFinder,
 }
 
 impl Unwinder {
@@ -56,30 +76,67 @@ impl Unwinder {
                 threads::catch_panic(|| self.unwind(&mut request));
                 return Some(request);
             }
-            UnwinderCommand::Retract { pid } => {
+            UnwinderCommand::Outdate { pid } => self.tables.outdate(pid),
+            UnwinderCommand::Forget { pid } => {
                 self.published.remove(pid);
                 self.tables.retract(pid);
+                self.runtimes.forget(pid);
             }
+            UnwinderCommand::PrepareRuntime { pid, space } => {
+                threads::catch_panic(|| self.runtimes.search(pid, &space, &[], &mut self.source));
+            }
+            UnwinderCommand::Signal(sender) => drop(sender),
             UnwinderCommand::Close(files) => self.source.close(&files),
         }
         None
     }
 
     fn unwind(&mut self, request: &mut UnwindRequest) {
-        let (sample, mappings) = (request.sample(), request.mappings.clone());
+        let (pid, mappings) = (request.sample().header.pid, request.mappings.clone());
+        // This comes first, because the process may free its functions at any moment.
+        self.runtimes.read_functions(pid, &mut request.functions, &mut self.source);
+        let (sample, space) = (request.sample(), &*mappings.space);
         let Some(snapshot) = &sample.stack_snapshot else { return };
         let mut walk = DeferredWalk {
-            pid: sample.header.pid,
-            had_mappings: sample.header.mappings_sequence != 0,
+            pid,
+            had_mappings: sample.header.mappings_sequence != 0
+                && sample.header.flags & sample_flag::OUTDATED_MAPPINGS == 0,
             generation: snapshot.header.generation,
             region_starts: Vec::new(),
         };
         finish_walk(HOST_ISA, request, |region, address| {
             walk.region_starts.push(region.start);
-            self.rule(walk.pid, &mappings.space, region, address)
+            self.rule(pid, space, region, address)
         });
-        if let Some(update) = self.published.update(&walk, &mappings, &mut self.source) {
-            self.tables.publish(walk.pid, &update);
+        walk.region_starts.dedup();
+        self.runtimes.search(pid, space, &walk.region_starts, &mut self.source);
+        if self.runtimes.is_starting(pid) {
+            // Mappings that look outdated bring another deferred walk, and so another inspection.
+            walk.generation.code_pages = 0;
+        }
+        if request.sample().header.end() == WalkEnd::Failed(UnwindError::UnreadableStack)
+            && space.region_count() > MAX_REGIONS
+        {
+            self.prefetch_small_libraries(space, &mut walk);
+        }
+        if let Some(parts) = self.published.update(&walk, &mappings, &mut self.source) {
+            self.tables.publish(pid, &parts);
+        }
+    }
+
+    /// When a process's stacks are too large for a snapshot, the first sample in each of its libraries
+    /// is broken. If it has many, those that are cheap get their tables now.
+    fn prefetch_small_libraries(&mut self, space: &AddressSpace, walk: &mut DeferredWalk) {
+        let is_small = |region: &&Region| {
+            region.file.is_some() && region.end - region.start <= SMALL_LIBRARY_BYTES
+        };
+        for region in space.regions().filter(is_small).take(MAX_PUBLISHED_REGIONS / 2) {
+            for address in
+                (region.start..region.end).step_by(PAGE_BYTES as usize).chain([region.end - 1])
+            {
+                self.rule(walk.pid, space, region, address);
+            }
+            walk.region_starts.push(region.start);
         }
     }
 

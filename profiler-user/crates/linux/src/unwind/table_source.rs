@@ -1,4 +1,4 @@
-//! Gets a region's unwind tables and its interpreter from the worker.
+//! Gets a region's unwind tables from the worker.
 //!
 //! When the worker cannot give a table, the walk falls back on frame pointers. If that fails too,
 //! the summary counts the sample under `no_unwind_table` or `file_unavailable`.
@@ -10,18 +10,17 @@ use std::time::Duration;
 
 use bpfprof_pipeline::FileId;
 use bpfprof_profile::{Overhead, Unnamed};
-use bpfprof_runtimes::interpreter::InterpreterInFile;
 use bpfprof_runtimes::{JitUnwinding, RuntimeId};
 use indexmap::IndexSet;
 use lru::LruCache;
-use profiler_ebpf::abi::{FILE_BITS, Interpreter, PAGE_BYTES, jit_code};
+use profiler_ebpf::abi::{FILE_BITS, PAGE_BYTES, jit_code};
 use profiler_ebpf::unwind::{Rule, base};
 use rustc_hash::FxHashMap;
 
+use super::runtimes::open_memory;
 use super::worker::{SUBCOMMAND, TableRequest, TableResponse};
 use crate::files::{AddressSpace, HeldFile, Region};
-use crate::os::{capabilities, limits};
-use crate::worker::{Opener, Worker};
+use crate::worker::{Opener, Worker, WorkerError};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 /// The ids of the tables of JIT arenas start here, far above that of any file.
@@ -43,8 +42,6 @@ pub struct TableSource {
 struct FileState {
     /// Whether the file has crashed or stalled the worker, and so is not tried again.
     has_failed: bool,
-    /// This is `None` until the worker has looked for an interpreter in the file.
-    interpreter: Option<Option<InterpreterInFile>>,
 }
 
 impl TableSource {
@@ -78,11 +75,7 @@ impl TableSource {
 
     fn arena_id(&mut self, pid: u32, runtime: RuntimeId, bytes: u64, region: &Region) -> u64 {
         *self.arena_ids.get_or_insert((region.start, region.sequence), || {
-            let memory = Opener::new(move |()| {
-                let _raised = capabilities::raise();
-                std::fs::File::open(format!("/proc/{pid}/mem"))
-                    .map_err(limits::reason_for_open_error)
-            });
+            let memory = Opener::new(move |()| open_memory(pid));
             let request = TableRequest::Arena { runtime, start: region.start, bytes };
             let response = self.worker.call(&request, &[], Some(&memory));
             let pages = Vec::from_iter(response.iter().flat_map(TableResponse::pages));
@@ -107,14 +100,13 @@ impl TableSource {
         response.pages().next().unwrap_or_else(|| vec![Rule::from_base(base::FP_FALLBACK)])
     }
 
-    /// Returns the interpreter whose evaluator is in this region, if there is one.
-    pub fn interpreter(&mut self, region: &Region) -> Option<Interpreter> {
-        let file = region.file.as_ref()?;
-        let known = self.files.get(&file.id).and_then(|state| state.interpreter);
-        let found =
-            known.unwrap_or_else(|| self.call(file, &TableRequest::Interpreter).interpreter);
-        self.files.entry(file.id).or_default().interpreter = Some(found);
-        found?.mapped_at(region.start..region.end, region.file_offset)
+    /// Makes a request that is about a process, and not about the tables of a file.
+    pub(super) fn call_with(
+        &mut self,
+        request: &TableRequest,
+        opener: &Opener,
+    ) -> Result<TableResponse, WorkerError> {
+        self.worker.call(request, &[], Some(opener))
     }
 
     pub fn close(&mut self, files: &[FileId]) {

@@ -1,15 +1,20 @@
-//! The worker process that compiles unwind tables and looks for interpreters.
+//! The worker process that compiles unwind tables, looks for runtimes and reads their functions.
 
+use std::cell::OnceCell;
+use std::fs::File;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
 
 use bpfprof_binary::Image;
 use bpfprof_binary::unwind::Compiler;
+use bpfprof_pipeline::functions;
+use bpfprof_profile::Function;
 use bpfprof_runtimes::RuntimeId;
-use bpfprof_runtimes::interpreter::InterpreterInFile;
+use bpfprof_runtimes::inspect::{InspectedProcess, Inspection, MappedBinary};
 use bpfprof_runtimes::jit::reader::bytes_at;
 use lru::LruCache;
 use profiler_ebpf::abi::PAGE_BYTES;
-use profiler_ebpf::unwind::Rule;
+use profiler_ebpf::unwind::{Memory, Rule};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -23,25 +28,58 @@ pub(super) enum TableRequest {
     /// Compiles the table of one page of the file that the broker opens. The request comes with that
     /// file's `O_PATH` descriptor.
     Page { key: u64, version: FileVersion, page: u64 },
-    /// Looks for an interpreter in the file that the broker opens.
-    Interpreter,
+    /// Looks for a runtime in a binary, of which a process has mapped the code from `file_offset` on
+    /// at `start`. The broker opens each [`ProcessFile`].
+    Inspect { start: u64, file_offset: u64 },
+    /// Reads functions from a process's memory, given the bytes of each one's instance and frame.
+    Functions { frames: Vec<[ByteBuf; 2]> },
     /// Compiles the tables of an arena of JIT code. The broker opens the process's memory.
     Arena { runtime: RuntimeId, start: u64, bytes: u64 },
     /// Removes the files with these keys from the worker's cache, which closes them.
     Close { keys: Vec<u64> },
 }
 
+/// What the worker asks its broker for, when it looks into a process.
+#[derive(Serialize, Deserialize)]
+pub(super) enum ProcessFile {
+    Memory,
+    Binary,
+    /// One of the files that may be the process's libc.
+    Libc(usize),
+}
+
+/// The process of the present request. Its memory is opened only if it is needed.
+#[derive(Default)]
+struct LiveProcess(OnceCell<Option<File>>);
+
+impl Memory for LiveProcess {
+    fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
+        // The caller treats memory that cannot be opened like memory that is not mapped.
+        let memory = self.0.get_or_init(|| broker::open(&ProcessFile::Memory).ok());
+        memory.as_ref()?.read_exact_at(into, address).ok()
+    }
+}
+
+impl InspectedProcess for LiveProcess {
+    fn libc_files(&mut self) -> Vec<Image> {
+        // The broker refuses the index after the last. A file that is not ELF is not a libc.
+        let files = (0..).map_while(|index| broker::open(&ProcessFile::Libc(index)).ok());
+        files.flat_map(Image::map).collect()
+    }
+}
+
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct TableResponse {
     /// Each page's rules are sent as bytes, which are quicker to copy than to serialize one by one.
     pages: Vec<ByteBuf>,
-    pub interpreter: Option<InterpreterInFile>,
+    pub inspection: Option<Inspection>,
+    pub functions: Vec<Option<Function>>,
 }
 
 impl TableResponse {
     fn with_pages(pages: Vec<Vec<Rule>>) -> Self {
         let pages = pages.iter().map(|rules| ByteBuf::from(bytemuck::cast_slice(rules))).collect();
-        Self { pages, interpreter: None }
+        Self { pages, ..Self::default() }
     }
 
     /// Returns the rules of each page. The worker is untrusted, so this stops at a malformed page.
@@ -78,10 +116,26 @@ fn handle(
             cache.put(key, compiler);
             Some(TableResponse::with_pages(vec![rules]))
         }
-        TableRequest::Interpreter => Some(TableResponse {
-            interpreter: InterpreterInFile::find(&image()?),
-            pages: Vec::new(),
-        }),
+        TableRequest::Inspect { start, file_offset } => {
+            let (image, process) = (
+                broker::open(&ProcessFile::Binary).and_then(Image::map).ok()?,
+                &mut LiveProcess::default(),
+            );
+            let inspection = MappedBinary::new(&image, start, file_offset, process)?.inspect();
+            Some(TableResponse { inspection, ..TableResponse::default() })
+        }
+        TableRequest::Functions { frames } => {
+            let mut process = LiveProcess::default();
+            let read = |[instance, frame]: &[ByteBuf; 2]| {
+                let (instance, frame) =
+                    (bytemuck::pod_read_unaligned(instance), bytemuck::pod_read_unaligned(frame));
+                functions::read(&instance, &frame, &mut process)
+            };
+            Some(TableResponse {
+                functions: frames.iter().map(read).collect(),
+                ..TableResponse::default()
+            })
+        }
         TableRequest::Arena { runtime, start, bytes } => {
             let arena = bytes_at(&broker::open(&()).ok()?, start, bytes).ok()?;
             runtime.arena_rules(&arena).map(TableResponse::with_pages)

@@ -22,6 +22,8 @@ pub struct AddressSpace<F> {
     pub executable: Option<Arc<str>>,
     /// Two address spaces with the same version have the same regions.
     pub version: u64,
+    /// The sequence number of the last change that took away the mapping of a file.
+    file_replaced_at: u64,
     /// The regions never overlap.
     regions: RegionList<F>,
     regions_at_last_scan: usize,
@@ -35,7 +37,15 @@ impl<F> Default for AddressSpace<F> {
     fn default() -> Self {
         let (executable, version, regions, regions_at_last_scan, runtime, jitdumps) =
             Default::default();
-        Self { executable, version, regions, regions_at_last_scan, runtime, jitdumps }
+        Self {
+            executable,
+            version,
+            file_replaced_at: 0,
+            regions,
+            regions_at_last_scan,
+            runtime,
+            jitdumps,
+        }
     }
 }
 
@@ -59,6 +69,13 @@ impl<F: MappedFile + Clone> AddressSpace<F> {
                 old.filter(|old| old.end >= region.end && contents(old) == contents(&region));
             space.map(Region { sequence: same.map_or(sequence, |old| old.sequence), ..region });
         }
+        if let Some(before) = before {
+            let is_kept = |old: &Region<F>| {
+                space.region_at(old.start).is_some_and(|new| new.sequence == old.sequence)
+            };
+            let has_lost_file = before.regions().any(|old| old.file.is_some() && !is_kept(old));
+            space.file_replaced_at = if has_lost_file { sequence } else { before.file_replaced_at };
+        }
         space
     }
 
@@ -69,6 +86,9 @@ impl<F: MappedFile + Clone> AddressSpace<F> {
         while self.regions.floor(last).is_some_and(|old| old.end > new.start)
             && let Some(old) = self.regions.remove_floor(last)
         {
+            if old.file.is_some() {
+                self.file_replaced_at = self.file_replaced_at.max(new.sequence);
+            }
             if old.end > new.end {
                 let file_offset = old.offset_of(new.end);
                 self.regions.insert(Region { start: new.end, file_offset, ..old.clone() });
@@ -104,6 +124,12 @@ impl<F: MappedFile + Clone> AddressSpace<F> {
 
     pub fn region_at(&self, address: u64) -> Option<&Region<F>> {
         self.regions.floor(address).filter(|region| address < region.end)
+    }
+
+    /// Whether a walk by the mappings of sequence number `then` may have used other rules for `region`.
+    /// All anonymous memory has the same rule.
+    pub fn has_other_rules_since(&self, region: &Region<F>, then: u64) -> bool {
+        region.sequence > then && (region.file.is_some() || self.file_replaced_at > then)
     }
 
     pub fn may_have_jit_code_at(&self, address: u64) -> bool {

@@ -1,6 +1,7 @@
 //! The sink that adds samples up into the stacks, tasks and rows of a profile.
 
 mod off_cpu;
+mod runtimes;
 mod stacks;
 
 use bpfprof_profile::rows::{MAX_ROWS, RowKey, Rows};
@@ -105,10 +106,11 @@ impl Aggregator {
         profile: &mut Profile,
         cgroup_of: impl Fn(&CgroupIds) -> Option<TaskCgroup>,
     ) {
-        let mut is_wanted = Vec::new();
+        let (mut is_wanted, mut runtime_of_task) = (Vec::new(), Vec::new());
         let describe = |task: SampledTask| {
             let cgroup = cgroup_of(&task.cgroups);
             is_wanted.push(cgroup.is_some());
+            runtime_of_task.push(task.runtime);
             let TaskCgroup { path, container } = cgroup.unwrap_or_default();
             Task {
                 pid: task.pid,
@@ -137,6 +139,7 @@ impl Aggregator {
         let all_rows = profile.rows.len();
         profile.rows.retain(|row| is_wanted[row.task.index()]);
         self.stacks.finish(profile);
+        runtimes::count_samples(profile, &runtime_of_task);
         if profile.rows.len() < all_rows {
             // This also drops the names of the files and functions that only the removed rows used.
             *profile = merge::keep(profile, |_| true);

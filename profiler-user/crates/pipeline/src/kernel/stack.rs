@@ -15,6 +15,8 @@ pub struct KernelStack {
     /// Whether the task is inside `execve`, where its user registers and its mappings may belong to
     /// different programs.
     pub is_in_exec: bool,
+    /// Whether the saved user registers are those of the task's previous entry to the kernel.
+    pub has_stale_registers: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -25,6 +27,7 @@ pub struct KernelFrame {
     saves_registers: bool,
     /// Whether this is the function that switches tasks.
     is_scheduler: bool,
+    is_exit_code: bool,
 }
 
 /// A location whose symbol was [`KernelSymbol::is_provisional`].
@@ -64,6 +67,7 @@ impl KernelStacks {
         let mut roles = Vec::with_capacity(addresses.len());
         let (mut is_interrupted, is_switch) =
             (true, sample.sample_type.descriptor().at_context_switch);
+        let mut is_leaving = false;
         for address in addresses {
             // A return address points past its call, which may be the next function's first byte.
             let frame = self.frame(address.wrapping_sub((!is_interrupted).into()), code, host);
@@ -73,6 +77,7 @@ impl KernelStacks {
             }
             frames.push(frame.location);
             roles.push(frame.role);
+            is_leaving |= frame.is_exit_code;
             is_interrupted = frame.saves_registers;
         }
         let traced = traced_interrupt(&sample.header, addresses.len());
@@ -94,7 +99,9 @@ impl KernelStacks {
             interrupt,
             ..Stack::default()
         };
-        KernelStack { stack, is_in_exec: roles.contains(&Role::Loader) }
+        let has_stale_registers =
+            sample.header.flags & sample_flag::AT_KERNEL_BOUNDARY != 0 && !is_leaving;
+        KernelStack { stack, is_in_exec: roles.contains(&Role::Loader), has_stale_registers }
     }
 
     pub fn frame(
@@ -129,6 +136,7 @@ impl KernelStacks {
             location,
             role: name.map_or(Role::Ordinary, Role::of),
             is_scheduler: name == Some("__schedule"),
+            is_exit_code: name.is_some_and(interrupts::is_exit_code),
             saves_registers: name.is_some_and(interrupts::saves_registers),
         };
         self.frames.insert(address, frame);

@@ -3,15 +3,18 @@
 use std::collections::{BTreeSet, VecDeque};
 
 use bpfprof_profile::{
-    DebugInfoError, Function, Id, Interner, Line, List, Location, Module, ModuleKind, Profile,
-    Unnamed, Warning,
+    DebugInfoError, Function, GUEST, Id, Interner, Line, List, Location, Module, ModuleKind,
+    Profile, Unnamed, Warning,
 };
-use bpfprof_runtimes::interpreter::ScriptFrame;
 use rustc_hash::FxHashMap;
 
 use super::cache::SymbolCache;
 use crate::address_space::{FileAddress, Region};
+use crate::functions::{FunctionCache, FunctionKey};
 use crate::{FileId, JitModule, MappedFile};
+
+/// A process may make functions without end, so the map from their keys is emptied at this size.
+const MAX_SCRIPT_KEYS: usize = 1 << 16;
 
 #[derive(Default)]
 pub struct CodeTables {
@@ -19,6 +22,7 @@ pub struct CodeTables {
     functions: Interner<Function>,
     locations: List<Location>,
     unknown: Option<Id<Location>>,
+    guest: Option<Id<Location>>,
 
     file_locations: FxHashMap<FileAddress, Id<Location>>,
     file_modules: FxHashMap<FileId, Id<Module>>,
@@ -27,7 +31,10 @@ pub struct CodeTables {
     /// Maps a function's id in its file's part of the symbol cache to its id in `functions`.
     copied_functions: FxHashMap<(FileId, Id<Function>), Id<Function>>,
 
-    script_locations: FxHashMap<Vec<u8>, Id<Location>>,
+    /// The id of each runtime's function that this interval has met lately.
+    script_functions: FxHashMap<FunctionKey, Id<Function>>,
+    /// The key is `None` for the one location of all functions that could not be read.
+    script_locations: FxHashMap<Option<Line>, Id<Location>>,
     script_module: Option<Id<Module>>,
 
     kernel_locations: FxHashMap<Location, Id<Location>>,
@@ -88,20 +95,54 @@ impl CodeTables {
         }
     }
 
-    pub fn script_location(&mut self, frame: ScriptFrame) -> Id<Location> {
-        let name = frame.qualified_name();
-        if let Some(known) = self.script_locations.get(&name) {
-            return *known;
-        }
+    /// Returns the location of a line in one of a runtime's functions.
+    pub fn script_location(
+        &mut self,
+        key: FunctionKey,
+        number: u32,
+        known: &mut FunctionCache,
+    ) -> Id<Location> {
+        let function = self.script_functions.get(&key).copied().or_else(|| {
+            let function = self.functions.intern(known.get(key)?.clone());
+            if self.script_functions.len() >= MAX_SCRIPT_KEYS {
+                self.script_functions.clear();
+            }
+            self.script_functions.insert(key, function);
+            Some(function)
+        });
+        self.location_of_script_line(function.map(|function| Line { function, number }))
+    }
+
+    /// Returns the location that stands for a runtime's frames that could not be read.
+    pub fn unknown_script_location(&mut self) -> Id<Location> {
+        self.location_of_script_line(None)
+    }
+
+    fn location_of_script_line(&mut self, line: Option<Line>) -> Id<Location> {
         let module = *self.script_module.get_or_insert_with(|| {
             let (kind, path) = (ModuleKind::Interpreted, "[interpreted]".into());
-            self.modules.push(Module { kind, path, ..Module::default() })
+            self.modules.push(Module {
+                kind,
+                path,
+                unnamed: Unnamed::FunctionGone,
+                ..Module::default()
+            })
         });
-        // The offset means nothing, but keeps locations distinct for tools that merge by address.
-        let (offset, lines) = (self.locations.len() as u64, vec![self.line_in(frame.function())]);
-        let location = self.locations.push(Location { module: Some(module), offset, lines });
-        self.script_locations.insert(name, location);
-        location
+        *self.script_locations.entry(line).or_insert_with(|| {
+            // The offset means nothing, but keeps locations distinct for tools that merge by address.
+            let (offset, lines) = (self.locations.len() as u64, Vec::from_iter(line));
+            self.locations.push(Location { module: Some(module), offset, lines })
+        })
+    }
+
+    /// Returns the one location of all code that runs in a KVM guest.
+    pub fn guest_location(&mut self) -> Id<Location> {
+        if let Some(known) = self.guest {
+            return known;
+        }
+        let module = Some(self.modules.push(Module { path: GUEST.into(), ..Module::default() }));
+        let lines = vec![self.line_in(Function::named(GUEST))];
+        *self.guest.insert(self.locations.push(Location { module, offset: 0, lines }))
     }
 
     pub fn kernel_location(

@@ -17,16 +17,20 @@ use profiler_ebpf::abi::sample_flag;
 pub(crate) use code_tables::CodeTables;
 
 use crate::completeness::{self, UserFrame};
+use crate::functions::{FunctionCache, FunctionKey};
 use crate::unwind::PartialSample;
 use crate::{Host, MappedFile, Sample, SampleSink, SampleStack, SampledTask, WalkOutcome};
 use cache::SymbolCache;
 use repeats::RepeatCache;
+use script_frames::Placed;
 
 pub(crate) struct SymbolizeStage<F> {
     /// The locations of the present interval.
     pub code: CodeTables,
     /// The symbols of files, which serve every interval.
     pub cache: SymbolCache<F>,
+    /// The functions of runtimes, which serve every interval too.
+    pub functions: FunctionCache,
     waiting_for_jit: VecDeque<PartialSample<F>>,
     repeats: RepeatCache,
     kernel_walker_depth: usize,
@@ -34,8 +38,8 @@ pub(crate) struct SymbolizeStage<F> {
 
 impl<F: MappedFile + Clone> SymbolizeStage<F> {
     pub fn new(kernel_walker_depth: usize) -> Self {
-        let (code, cache, waiting_for_jit, repeats) = Default::default();
-        Self { code, cache, waiting_for_jit, repeats, kernel_walker_depth }
+        let (code, cache, functions, waiting_for_jit, repeats) = Default::default();
+        Self { code, cache, functions, waiting_for_jit, repeats, kernel_walker_depth }
     }
 
     pub fn add(
@@ -112,6 +116,7 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
             thread_name: header.thread_name,
             executable: sample.space.as_ref().and_then(|space| space.executable.clone()),
             cgroups: header.cgroups,
+            runtime: sample.runtime_label(),
         };
         let (time, value) = (header.time, header.value);
         let (cpu, sample_type) = (sample.raw.cpu, sample.raw.sample_type);
@@ -134,26 +139,31 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
         }
         if sample.kernel.is_in_exec {
             return WalkOutcome::default();
+        } else if sample.kernel.has_stale_registers {
+            return WalkOutcome::IN_KERNEL_ENTRY;
+        } else if raw.header.flags & sample_flag::IN_GUEST != 0 {
+            stack.frames.push(self.code.guest_location());
         }
-        let (frames, outcome) =
-            completeness::assess(raw, space, stack.kernel_frames, self.kernel_walker_depth);
+        let first = stack.frames.len();
+        let (frames, outcome) = completeness::assess(raw, space, first, self.kernel_walker_depth);
         stack.frames.extend(frames.iter().map(|frame| self.location(sample, frame, host)));
-        if let Some(script) = &raw.interpreter_stack {
-            let native = raw
-                .user_addresses()
-                .iter()
-                .copied()
-                .zip(stack.frames.split_off(stack.kernel_frames));
-            let is_jit_code =
-                |address| space.is_some_and(|space| space.may_have_jit_code_at(address));
-            let locate = |frame| self.code.script_location(frame);
-            stack.frames.extend(script_frames::merge(
-                native,
-                outcome.reached_root(),
-                is_jit_code,
-                script,
-                locate,
-            ));
+        let Some(script) = raw.runtime_stack.as_deref().filter(|script| !script.frames.is_empty())
+        else {
+            return outcome;
+        };
+        let native = stack.frames.split_off(first);
+        let is_jit_code = |address| space.is_some_and(|space| space.may_have_jit_code_at(address));
+        let addresses = &raw.user_addresses()[..native.len()];
+        for placed in script_frames::merge(addresses, outcome.reached_root(), is_jit_code, script) {
+            stack.frames.push(match placed {
+                Placed::Native(index) => native[index],
+                Placed::Script(frame) => {
+                    let key = FunctionKey::of(script.instance_of(&frame), &frame);
+                    self.code.script_location(key, frame.position, &mut self.functions)
+                }
+                Placed::Unread => self.code.unknown_script_location(),
+                Placed::Truncated => return outcome.cut_by_runtime(),
+            });
         }
         outcome
     }

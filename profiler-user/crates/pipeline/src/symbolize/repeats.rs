@@ -29,7 +29,7 @@ impl RepeatCache {
         // JIT code, a script's frames and an exact address can differ between equal addresses.
         if self.samples <= MIN_SAMPLES
             || sample.jit_process.is_some()
-            || raw.interpreter_stack.is_some()
+            || raw.runtime_stack.is_some()
             || header.exact_address != 0
         {
             return None;

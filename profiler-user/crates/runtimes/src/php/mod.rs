@@ -1,26 +1,65 @@
-//! PHP 8. The BPF program walks the interpreter's frames, starting from `executor_globals`, which a
-//! thread-safe build does not have.
+//! PHP 8. The BPF program walks the interpreter's frames, starting from its executor globals.
 
-use bpfprof_binary::Image;
-use bpfprof_profile::RuntimeHint;
-use profiler_ebpf::unwind::runtimes::php;
+mod function;
+
+use bpfprof_profile::{Function, RuntimeHint};
+use profiler_ebpf::abi::{MAX_RANGES, RuntimeFrame, RuntimeInstance};
+use profiler_ebpf::unwind::runtimes::php::{self, Layout, range};
+use profiler_ebpf::unwind::{Memory, VariablePath};
 
 use crate::Runtime;
-use crate::interpreter::InterpreterInFile;
+use crate::inspect::{MappedBinary, Recognized, Walkable};
 
 const EVALUATOR: &str = "execute_ex";
 /// In PHP's read-only data, the version follows this text.
 const VERSION_PREFIX: &[u8] = b"X-Powered-By: PHP/";
-/// For each version, the offsets of `zend_executor_globals.current_execute_data` and of
-/// `zend_op_array.filename`.
-const VERSIONS: [(&[u8], u64, u32); 6] = [
-    (b"8.0.", 488, 144),
-    (b"8.1.", 488, 144),
-    (b"8.2.", 488, 152),
-    (b"8.3.", 488, 144),
-    (b"8.4.", 488, 168),
-    (b"8.5.", 512, 168),
-];
+const MAX_VERSION_BYTES: usize = 32;
+
+/// Returns the offset of `zend_executor_globals.current_execute_data` in a version, and its other
+/// offsets.
+fn layout(version: &str) -> Option<(u64, Layout)> {
+    let (current_frame, [opcode_count, opcodes, file_name, generator_fake_frame, fiber_caller]) =
+        match version.get(..4)? {
+            "8.0." => (488, [68, 72, 144, 192, 0]),
+            "8.1." => (488, [68, 72, 144, 184, 152]),
+            "8.2." => (488, [80, 88, 152, 184, 168]),
+            "8.3." => (488, [76, 80, 144, 184, 168]),
+            "8.4." => (488, [96, 104, 168, 184, 168]),
+            "8.5." => (512, [96, 104, 168, 184, 168]),
+            _ => return None,
+        };
+    let unused = Default::default();
+    let layout =
+        Layout { opcode_count, opcodes, file_name, generator_fake_frame, fiber_caller, unused };
+    Some((current_frame, layout))
+}
+
+fn version(binary: &MappedBinary) -> Option<String> {
+    let constants = binary.image.section(".rodata")?;
+    let start = memchr::memmem::find(constants.bytes(), VERSION_PREFIX)? + VERSION_PREFIX.len();
+    let text = constants.bytes()[start..].iter().take(MAX_VERSION_BYTES);
+    Some(text.take_while(|byte| byte.is_ascii_graphic()).map(|byte| char::from(*byte)).collect())
+}
+
+/// Returns the way to the executor globals. In a thread-safe build, each thread has its own, at an
+/// offset in the block that `tsrm_get_ls_cache` finds by a pthread key.
+fn executor_globals(binary: &mut MappedBinary) -> Walkable<VariablePath> {
+    if let Some([address, _]) = binary.symbol("executor_globals") {
+        return Walkable::Yes(VariablePath::global(address));
+    }
+    let (Some([offset, _]), Some(key)) =
+        (binary.symbol("executor_globals_offset"), binary.first_global_of("tsrm_get_ls_cache"))
+    else {
+        return Walkable::Never;
+    };
+    // PHP makes the key before it sets the offset, so they are read in the other order.
+    let (Some(offset @ 1..), Some(key)) = (binary.read::<u64>(offset), binary.read(key)) else {
+        return Walkable::NotYet;
+    };
+    binary
+        .pthread_key(key)
+        .map_or(Walkable::Never, |block| Walkable::Yes(block.follow().plus(offset)))
+}
 
 pub struct Php;
 
@@ -33,17 +72,44 @@ impl Runtime for Php {
         file_name.trim_start_matches("lib").starts_with("php")
     }
 
-    fn find_interpreter(&self, image: &Image) -> Option<InterpreterInFile> {
-        let mut found = InterpreterInFile::from_symbols(image, EVALUATOR, "executor_globals")?;
-        let constants = image.section(".rodata")?;
-        let prefix_start = memchr::memmem::find(constants.bytes(), VERSION_PREFIX)?;
-        let version = &constants.bytes()[prefix_start + VERSION_PREFIX.len()..];
-        let (_, current_frame, file_name) =
-            VERSIONS.iter().find(|(number, ..)| version.starts_with(number))?;
-        found.language = php::ID;
-        found.offsets = [*file_name, 0, 0];
-        found.state_distance = found.state_distance.wrapping_add(*current_frame);
-        Some(found)
+    fn walker(&self) -> Option<u32> {
+        Some(php::ID)
+    }
+
+    fn inspect(&self, binary: &mut MappedBinary) -> Option<Recognized> {
+        if !binary.mentions("executor_globals") {
+            return None;
+        }
+        let mut ranges = [[0; 2]; MAX_RANGES];
+        ranges[range::EVALUATOR as usize] = binary.symbol(EVALUATOR)?;
+        for (index, name) in [
+            (range::FIBER_START, "make_fcontext"),
+            (range::FIBER_SWITCH, "zend_fiber_switch_context"),
+        ] {
+            ranges[index as usize] = binary.symbol(name).unwrap_or_default();
+        }
+        let version = version(binary)?;
+        let Some((current_frame, layout)) = layout(&version) else {
+            return Some(Recognized { version, walk: Walkable::Never });
+        };
+        let walk = executor_globals(binary).map(|globals| RuntimeInstance {
+            walker: php::ID,
+            evaluator_ranges: 1,
+            ranges,
+            state: globals.plus(current_frame),
+            layout: bytemuck::cast(layout),
+            ..RuntimeInstance::default()
+        });
+        Some(Recognized { version, walk })
+    }
+
+    fn function(
+        &self,
+        instance: &RuntimeInstance,
+        frame: &RuntimeFrame,
+        memory: &mut dyn Memory,
+    ) -> Option<Function> {
+        function::read(Layout::of(instance), frame, memory)
     }
 
     fn jit_symbols_advice(&self) -> &'static str {
@@ -53,7 +119,7 @@ impl Runtime for Php {
     fn hints(&self) -> &'static [RuntimeHint] {
         &[RuntimeHint::InterpreterLoop {
             function: EVALUATOR,
-            advice: "PHP's functions are symbolized under --unwind auto, in versions 8.0 to 8.5 without thread safety",
+            advice: "PHP's functions are symbolized under --unwind auto, in versions 8.0 to 8.5",
         }]
     }
 }

@@ -1,0 +1,220 @@
+//! Finds the runtimes of each process, publishes them to the BPF program, and reads their functions.
+//! Only the worker looks into a binary or into a process's memory.
+
+use std::fs::File;
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bpfprof_pipeline::functions::FunctionRequest;
+use bpfprof_profile::Unnamed;
+use bpfprof_runtimes::inspect::{Inspection, Walkable, is_libc};
+use lru::LruCache;
+use profiler_ebpf::abi::{MAX_RUNTIME_PROCESSES, MAX_RUNTIMES, RuntimeInstance};
+use serde_bytes::ByteBuf;
+
+use super::table_source::TableSource;
+use super::worker::{ProcessFile, TableRequest};
+use crate::capture::RuntimePrograms;
+use crate::files::{AddressSpace, HeldFile, Region};
+use crate::os::{capabilities, limits};
+use crate::worker::{Opener, WorkerError};
+
+const MAX_PROCESSES: NonZeroUsize = NonZeroUsize::new(2 * MAX_RUNTIME_PROCESSES as usize).unwrap();
+/// A runtime that has not initialized itself is inspected again after this long, and then after twice
+/// as long each time.
+const FIRST_RETRY: Duration = Duration::from_millis(2);
+/// The wait stops doubling here, and the runtime is no longer taken to be starting.
+const LAST_RETRY: Duration = Duration::from_secs(1);
+const MAX_LIBC_FILES: usize = 4;
+
+#[derive(Default)]
+struct Process {
+    instances: Vec<RuntimeInstance>,
+    /// While a runtime is not ready, the time of its last inspection and the wait until the next.
+    retry: Option<(Instant, Duration)>,
+    /// Whether reading the process's memory has stalled the worker, and so is not tried again.
+    has_stalled: bool,
+}
+
+pub struct RuntimeFinder {
+    programs: RuntimePrograms,
+    processes: LruCache<u32, Process>,
+    /// What was found in each mapping of a runtime's file, by its start and its sequence number. A
+    /// forked child has the same ones.
+    mappings: LruCache<(u64, u64), Walkable<RuntimeInstance>>,
+}
+
+impl RuntimeFinder {
+    pub fn new(programs: RuntimePrograms) -> Self {
+        Self {
+            programs,
+            processes: LruCache::sparse(MAX_PROCESSES),
+            mappings: LruCache::sparse(MAX_PROCESSES),
+        }
+    }
+
+    pub fn forget(&mut self, pid: u32) {
+        self.processes.pop(&pid);
+        self.programs.retract(pid);
+    }
+
+    /// Whether the process has a runtime that should be inspected again soon.
+    pub fn is_starting(&self, pid: u32) -> bool {
+        self.processes
+            .peek(&pid)
+            .and_then(|process| process.retry)
+            .is_some_and(|(_, wait)| wait < LAST_RETRY)
+    }
+
+    /// Looks for runtimes in the regions that start at these addresses, and in the one whose file has a
+    /// runtime's name, which a walk that ends in JIT code never meets.
+    pub fn search(
+        &mut self,
+        pid: u32,
+        space: &AddressSpace,
+        starts: &[u64],
+        source: &mut TableSource,
+    ) {
+        let named = space.runtime().filter(|(runtime, _)| runtime.walker().is_some());
+        let regions = starts.iter().filter_map(|start| space.region_at(*start));
+        for region in named.map(|(_, region)| region).into_iter().chain(regions) {
+            let Some(file) = region.file.as_ref().filter(|file| !file.holds_no_runtime()) else {
+                continue;
+            };
+            let process = self.processes.peek(&pid);
+            if process.is_some_and(|process| {
+                process.has_stalled
+                    || process.retry.is_some_and(|(last, wait)| last.elapsed() < wait)
+            }) {
+                return;
+            }
+            let key = (region.start, region.sequence);
+            let found = self
+                .mappings
+                .get(&key)
+                .cloned()
+                .unwrap_or_else(|| self.inspect(pid, space, region, file, source));
+            match found {
+                Walkable::NotYet => {
+                    let retry = &mut self.processes.get_or_insert_mut(pid, Process::default).retry;
+                    *retry = Some((
+                        Instant::now(),
+                        retry.map_or(FIRST_RETRY, |(_, wait)| LAST_RETRY.min(2 * wait)),
+                    ));
+                    return;
+                }
+                Walkable::Yes(instance) => self.add(pid, space, instance),
+                Walkable::Never if file.holds_no_runtime() => continue,
+                Walkable::Never => {}
+            }
+            self.mappings.put(key, found);
+        }
+    }
+
+    fn add(&mut self, pid: u32, space: &AddressSpace, instance: RuntimeInstance) {
+        let sequence_of =
+            |instance: &RuntimeInstance| Some(space.region_at(instance.first_address())?.sequence);
+        let Some(sequence) = sequence_of(&instance) else { return };
+        let (process, instance) = (
+            self.processes.get_or_insert_mut(pid, Process::default),
+            RuntimeInstance { sequence, ..instance },
+        );
+        process.retry = None;
+        process.instances.retain(|known| sequence_of(known) == Some(known.sequence));
+        if !process.instances.contains(&instance) && process.instances.len() < MAX_RUNTIMES {
+            process.instances.push(instance);
+            if let Some(evicted) = self.programs.publish(pid, &process.instances) {
+                self.processes.pop(&evicted);
+            }
+        }
+    }
+
+    fn inspect(
+        &mut self,
+        pid: u32,
+        space: &AddressSpace,
+        region: &Region,
+        file: &Arc<HeldFile>,
+        source: &mut TableSource,
+    ) -> Walkable<RuntimeInstance> {
+        // This is where the file's first byte would be, if all of it were mapped as this region is.
+        let origin = region.start.wrapping_sub(region.file_offset);
+        if let Some(Some((known, first_origin))) = file.inspection.get()
+            && known.is_of_file
+        {
+            let moved = |instance: RuntimeInstance| RuntimeInstance {
+                load_bias: instance.load_bias.wrapping_add(origin).wrapping_sub(*first_origin),
+                ..instance
+            };
+            return known.walk().map(moved);
+        }
+        let request =
+            TableRequest::Inspect { start: region.start, file_offset: region.file_offset };
+        let found = match source.call_with(&request, &opener(pid, Some((file, space)))) {
+            Ok(response) => response.inspection.filter(Inspection::is_valid),
+            // Only the memory of a process can stall the worker in a file that it has inspected before.
+            Err(error) if file.inspection.get().is_some() => {
+                self.note_failure(pid, error);
+                return Walkable::Never;
+            }
+            Err(_) => None,
+        };
+        let walk = found.as_ref().map_or(Walkable::Never, Inspection::walk);
+        file.inspection.get_or_init(|| found.map(|found| (found, origin)));
+        walk
+    }
+
+    fn note_failure(&mut self, pid: u32, error: WorkerError) {
+        self.processes.get_or_insert_mut(pid, Process::default).has_stalled |=
+            error == WorkerError::TimedOut;
+    }
+
+    /// Fills in the responses. A function that stays unknown is counted in the summary.
+    pub fn read_functions(
+        &mut self,
+        pid: u32,
+        requests: &mut [FunctionRequest],
+        source: &mut TableSource,
+    ) {
+        if requests.is_empty()
+            || self.processes.peek(&pid).is_some_and(|process| process.has_stalled)
+        {
+            return;
+        }
+        let as_bytes = |FunctionRequest { instance, frame, .. }: &FunctionRequest| {
+            [bytemuck::bytes_of(instance), bytemuck::bytes_of(frame)].map(ByteBuf::from)
+        };
+        let request = TableRequest::Functions { frames: requests.iter().map(as_bytes).collect() };
+        match source.call_with(&request, &opener(pid, None)) {
+            Ok(response) => requests
+                .iter_mut()
+                .zip(response.functions)
+                .for_each(|(request, found)| request.response = found),
+            Err(error) => self.note_failure(pid, error),
+        }
+    }
+}
+
+pub fn open_memory(pid: u32) -> Result<File, Unnamed> {
+    let _raised = capabilities::raise();
+    File::open(format!("/proc/{pid}/mem")).map_err(limits::reason_for_open_error)
+}
+
+/// Lets the worker open a process's memory, and perhaps one of its binaries and its libc.
+fn opener(pid: u32, binary: Option<(&Arc<HeldFile>, &AddressSpace)>) -> Opener {
+    let files = binary
+        .iter()
+        .flat_map(|(_, space)| space.regions())
+        .filter_map(|region| region.file.as_ref());
+    let has_libc_name = |file: &&Arc<HeldFile>| {
+        file.path.file_name().is_some_and(|name| is_libc(&name.to_string_lossy()))
+    };
+    let libc_files = Vec::from_iter(files.filter(has_libc_name).take(MAX_LIBC_FILES).cloned());
+    let binary = binary.map(|(file, _)| file.clone());
+    Opener::new(move |wanted| match wanted {
+        ProcessFile::Memory => open_memory(pid),
+        ProcessFile::Binary => binary.as_ref().ok_or(Unnamed::Denied)?.open(),
+        ProcessFile::Libc(index) => libc_files.get(index).ok_or(Unnamed::Denied)?.open(),
+    })
+}

@@ -1,0 +1,159 @@
+//! The functions of language runtimes. A frame has only an id and a check value, and each function is
+//! read once: from the memory that the BPF program copied, or else by the host from the live process.
+
+use bpfprof_profile::Function;
+use bpfprof_runtimes::RuntimeId;
+use lru::LruCache;
+use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
+use profiler_ebpf::unwind::Memory;
+use rustc_hash::FxBuildHasher;
+
+use crate::RuntimeStack;
+
+/// The cache may take this much. A function counts as its text and a fixed amount.
+const BUDGET_BYTES: usize = 16 << 20;
+const ENTRY_BYTES: usize = 200;
+/// A function that the host has failed to read this often stays unknown.
+const MAX_ATTEMPTS: u8 = 3;
+
+/// Identifies a function among those of all processes. Forked processes share their keys.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct FunctionKey {
+    instance_sequence: u64,
+    check: u64,
+}
+
+impl FunctionKey {
+    pub fn of(instance: &RuntimeInstance, frame: &RuntimeFrame) -> Self {
+        Self { instance_sequence: instance.sequence, check: frame.check }
+    }
+}
+
+/// A function for the host to read.
+pub struct FunctionRequest {
+    pub instance: RuntimeInstance,
+    pub frame: RuntimeFrame,
+    /// The host leaves this `None` if it cannot read the function.
+    pub response: Option<Function>,
+}
+
+/// Returns the function of a frame, if `memory` still has it.
+pub fn read(
+    instance: &RuntimeInstance,
+    frame: &RuntimeFrame,
+    memory: &mut dyn Memory,
+) -> Option<Function> {
+    RuntimeId::of_walker(instance.walker)?.function(instance, frame, memory)
+}
+
+enum Entry {
+    Known(Function),
+    Unknown { attempts: u8, is_requested: bool },
+}
+
+impl Entry {
+    fn bytes(&self) -> usize {
+        let Self::Known(Function { name, full_name, file }) = self else { return ENTRY_BYTES };
+        ENTRY_BYTES + name.len() + full_name.len() + file.len()
+    }
+}
+
+pub(crate) struct FunctionCache {
+    entries: LruCache<FunctionKey, Entry, FxBuildHasher>,
+    bytes: usize,
+}
+
+impl Default for FunctionCache {
+    fn default() -> Self {
+        Self { entries: LruCache::unbounded_with_hasher(FxBuildHasher), bytes: 0 }
+    }
+}
+
+impl FunctionCache {
+    pub fn get(&mut self, key: FunctionKey) -> Option<&Function> {
+        match self.entries.get(&key)? {
+            Entry::Known(function) => Some(function),
+            Entry::Unknown { .. } => None,
+        }
+    }
+
+    fn insert(&mut self, key: FunctionKey, entry: Entry) {
+        self.bytes += entry.bytes();
+        self.bytes -= self.entries.put(key, entry).map_or(0, |old| old.bytes());
+        while self.bytes > BUDGET_BYTES
+            && let Some((_, oldest)) = self.entries.pop_lru()
+        {
+            self.bytes -= oldest.bytes();
+        }
+    }
+
+    /// Reads the new functions of a sample from the memory that came with it.
+    pub fn learn_copied(&mut self, stack: &mut RuntimeStack) {
+        if stack.memory.0.is_empty() {
+            return;
+        }
+        let mut memory = std::mem::take(&mut stack.memory);
+        for frame in &stack.frames {
+            let instance = stack.instance_of(frame);
+            let key = FunctionKey::of(instance, frame);
+            if self.get(key).is_none()
+                && let Some(function) = read(instance, frame, &mut memory)
+            {
+                self.insert(key, Entry::Known(function));
+            }
+        }
+        stack.memory = memory;
+    }
+
+    /// Like [`Self::learn_copied`], and returns the requests for the functions that are still unknown.
+    /// The list is empty if the sample must only wait for earlier requests, and `None` if it need not.
+    pub fn learn(&mut self, stack: &mut RuntimeStack) -> Option<Vec<FunctionRequest>> {
+        self.learn_copied(stack);
+        let mut requests: Option<Vec<_>> = None;
+        for frame in &stack.frames {
+            let instance = stack.instance_of(frame);
+            let key = FunctionKey::of(instance, frame);
+            let attempts = match self.entries.get(&key) {
+                Some(Entry::Unknown { is_requested: true, .. }) => {
+                    requests.get_or_insert_default();
+                    continue;
+                }
+                Some(Entry::Known(_) | Entry::Unknown { attempts: MAX_ATTEMPTS.., .. }) => continue,
+                Some(Entry::Unknown { attempts, .. }) => attempts + 1,
+                None => 1,
+            };
+            self.insert(key, Entry::Unknown { attempts, is_requested: true });
+            let request = FunctionRequest { instance: *instance, frame: *frame, response: None };
+            requests.get_or_insert_default().push(request);
+        }
+        requests
+    }
+
+    pub fn add_responses(&mut self, responses: Vec<FunctionRequest>) {
+        for FunctionRequest { instance, frame, response } in responses {
+            let key = FunctionKey::of(&instance, &frame);
+            if let Some(function) = response {
+                self.insert(key, Entry::Known(function));
+            } else if let Some(Entry::Unknown { is_requested, .. }) = self.entries.peek_mut(&key) {
+                *is_requested = false;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_function_is_requested_once_at_a_time_and_not_for_ever() {
+    let mut cache = FunctionCache::default();
+    let frames = [8, 16, 8].map(|check| RuntimeFrame { check, ..RuntimeFrame::default() }).to_vec();
+    let mut stack = RuntimeStack { frames, ..RuntimeStack::default() };
+    let mut requests = cache.learn(&mut stack).unwrap();
+    assert_eq!((requests.len(), cache.learn(&mut stack).unwrap().len()), (2, 0));
+    requests[0].response = Some(Function::named("found"));
+    for _ in 1..MAX_ATTEMPTS {
+        cache.add_responses(requests);
+        requests = cache.learn(&mut stack).unwrap();
+        assert_eq!(Vec::from_iter(requests.iter().map(|request| request.frame.check)), [16]);
+    }
+    cache.add_responses(requests);
+    assert!(cache.learn(&mut stack).is_none());
+}

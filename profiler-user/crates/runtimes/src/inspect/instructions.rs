@@ -1,0 +1,90 @@
+//! Reads addresses and offsets out of the first instructions of small functions.
+
+use iced_x86::{Decoder, DecoderOptions, Instruction, Mnemonic, OpKind, Register};
+use object::{Architecture, Object};
+
+use super::bytes_at;
+
+const MAX_BYTES: u64 = 128;
+
+/// Returns the x86-64 instructions that load a register from memory.
+fn x86_64_loads(code: &[u8], address: u64) -> impl Iterator<Item = Instruction> {
+    let instructions = Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter();
+    instructions
+        .filter(|load| load.mnemonic() == Mnemonic::Mov && load.op1_kind() == OpKind::Memory)
+}
+
+fn arm64_words(code: &[u8]) -> impl Iterator<Item = u32> {
+    code.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word))
+}
+
+/// Returns `count` bits of an instruction, from bit `first` on.
+fn bits(word: u32, first: u32, count: u32) -> u64 {
+    u64::from(word >> first) & ((1 << count) - 1)
+}
+
+fn sign_extend(value: u64, bits: u32) -> u64 {
+    ((value << (64 - bits)) as i64 >> (64 - bits)) as u64
+}
+
+/// Returns the base register and the offset of an `ldr` or an `ldur` of 32 or 64 bits.
+fn arm64_load(word: u32) -> Option<(usize, u64)> {
+    let offset = match word {
+        _ if word & 0xbfc0_0000 == 0xb940_0000 => bits(word, 10, 12) << (word >> 30),
+        _ if word & 0xbfe0_0c00 == 0xb840_0000 => sign_extend(bits(word, 12, 9), 9),
+        _ => return None,
+    };
+    Some((bits(word, 5, 5) as usize, offset))
+}
+
+fn arm64_first_global(code: &[u8], address: u64) -> Option<u64> {
+    let mut known = [None::<u64>; 32];
+    for (index, word) in (0u64..).zip(arm64_words(code)) {
+        let (target, source) = (bits(word, 0, 5) as usize, bits(word, 5, 5) as usize);
+        let (is_adrp, is_add) =
+            (word & 0x9f00_0000 == 0x9000_0000, word & 0xffc0_0000 == 0x9100_0000);
+        if is_adrp {
+            let pages = sign_extend(bits(word, 5, 19) << 2 | bits(word, 29, 2), 21);
+            known[target] =
+                Some((address.wrapping_add(4 * index) & !0xfff).wrapping_add(pages << 12));
+        } else if is_add {
+            known[target] = known[source].map(|base| base.wrapping_add(bits(word, 10, 12)));
+        } else if let Some((base, offset)) = arm64_load(word)
+            && let Some(base) = known[base]
+        {
+            return Some(base.wrapping_add(offset));
+        }
+    }
+    None
+}
+
+/// Returns the linked address of the first global variable that the function loads.
+pub fn first_global(elf: &object::File, [address, size]: [u64; 2]) -> Option<u64> {
+    let code = bytes_at(elf, [address, size.min(MAX_BYTES)])?;
+    if elf.architecture() == Architecture::Aarch64 {
+        return arm64_first_global(code, address);
+    }
+    let load = x86_64_loads(code, address).find(Instruction::is_ip_rel_memory_operand)?;
+    Some(load.ip_rel_memory_address())
+}
+
+/// Returns the offset of the first member that the function loads through a pointer.
+pub fn first_member(elf: &object::File, [address, size]: [u64; 2]) -> Option<u64> {
+    let code = bytes_at(elf, [address, size.min(MAX_BYTES)])?;
+    if elf.architecture() == Architecture::Aarch64 {
+        return arm64_words(code).find_map(arm64_load).map(|(_, offset)| offset);
+    }
+    let mut loads = x86_64_loads(code, address);
+    let load = loads.find(|load| ![Register::None, Register::RIP].contains(&load.memory_base()))?;
+    Some(load.memory_displacement64())
+}
+
+#[test]
+fn an_arm64_global_is_its_page_plus_its_offsets() {
+    let first = |words: &[u32]| arm64_first_global(bytemuck::cast_slice(words), 0x5004);
+    // These are `adrp x0, 0x9000`, `add x0, x0, #0x10`, `ldr w0, [x0, #8]` and `ldr x1, [x2]`.
+    let (adrp, add, load, other) = (0x9000_0020, 0x9100_4000, 0xb940_0800, 0xf940_0041);
+    assert_eq!(first(&[adrp, load]), Some(0x9008));
+    assert_eq!(first(&[other, adrp, add, load]), Some(0x9018));
+    assert_eq!(first(&[other, load]), None);
+}

@@ -1,0 +1,162 @@
+//! Looks for a runtime in a binary that a process has mapped, and works out what the BPF program needs
+//! to walk its frames. A recording does this only in a worker.
+
+mod instructions;
+mod thread_locals;
+
+use bpfprof_binary::Image;
+use bpfprof_profile::Segment;
+use object::{Object, ObjectSymbol};
+use profiler_ebpf::abi::RuntimeInstance;
+use profiler_ebpf::unwind::Memory;
+use serde::{Deserialize, Serialize};
+
+use crate::RuntimeId;
+
+/// The process that has mapped a binary.
+pub trait InspectedProcess: Memory {
+    /// Returns the files that may be its libc, which [`is_libc`] tells by their names.
+    fn libc_files(&mut self) -> Vec<Image>;
+}
+
+/// Whether a file of this name may have a process's `pthread_getspecific`.
+pub fn is_libc(file_name: &str) -> bool {
+    ["libc.so", "libc-", "libc.musl", "libpthread", "ld-musl"]
+        .iter()
+        .any(|prefix| file_name.starts_with(prefix))
+}
+
+/// A binary as one process has mapped it.
+pub struct MappedBinary<'a> {
+    pub image: &'a Image,
+    elf: object::File<'a>,
+    /// What is added to a linked address to give the address in the process.
+    load_bias: u64,
+    process: &'a mut dyn InspectedProcess,
+    has_used_process: bool,
+}
+
+/// A runtime that [`crate::Runtime::inspect`] has recognized.
+pub struct Recognized {
+    pub version: String,
+    pub walk: Walkable<RuntimeInstance>,
+}
+
+/// Whether the frames of a runtime can be walked.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Walkable<Instance> {
+    Yes(Instance),
+    /// The process has not initialized the runtime yet, or its memory could not be read.
+    NotYet,
+    /// This version or build of the runtime is not supported.
+    Never,
+}
+
+impl<T> Walkable<T> {
+    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Walkable<U> {
+        match self {
+            Self::Yes(value) => Walkable::Yes(convert(value)),
+            Self::NotYet => Walkable::NotYet,
+            Self::Never => Walkable::Never,
+        }
+    }
+}
+
+/// What a binary has turned out to hold.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Inspection {
+    pub runtime: RuntimeId,
+    pub version: String,
+    /// The bytes of a [`RuntimeInstance`], whose sequence number the caller fills in.
+    walk: Walkable<Vec<u8>>,
+    /// Whether the result depends on the file alone, and so holds for any process that maps it.
+    pub is_of_file: bool,
+}
+
+impl Inspection {
+    /// Whether this can be used. It comes from a worker, which is not trusted.
+    pub fn is_valid(&self) -> bool {
+        RuntimeId::all().any(|runtime| runtime == self.runtime) && self.version.len() <= 64
+    }
+
+    pub fn walk(&self) -> Walkable<RuntimeInstance> {
+        match &self.walk {
+            Walkable::Yes(bytes) => {
+                bytemuck::try_pod_read_unaligned(bytes).map_or(Walkable::Never, Walkable::Yes)
+            }
+            Walkable::NotYet => Walkable::NotYet,
+            Walkable::Never => Walkable::Never,
+        }
+    }
+}
+
+impl<'a> MappedBinary<'a> {
+    /// The process has the binary's code from `file_offset` on at `start`. Returns `None` if the binary
+    /// has no code.
+    pub fn new(
+        image: &'a Image,
+        start: u64,
+        file_offset: u64,
+        process: &'a mut dyn InspectedProcess,
+    ) -> Option<Self> {
+        // A mapping starts at a page, which may be before its segment.
+        let is_mapped =
+            |segment: &Segment| file_offset < segment.file_offset.saturating_add(segment.size);
+        let segment = image.segments().into_iter().find(is_mapped)?;
+        let linked =
+            segment.linked_address.wrapping_sub(segment.file_offset).wrapping_add(file_offset);
+        let load_bias = start.wrapping_sub(linked);
+        Some(Self { image, elf: image.elf()?, load_bias, process, has_used_process: false })
+    }
+
+    /// Returns `None` unless the binary holds one of the runtimes whose frames we walk.
+    pub fn inspect(mut self) -> Option<Inspection> {
+        let (runtime, Recognized { version, walk }) =
+            RuntimeId::all().find_map(|runtime| Some((runtime, runtime.inspect(&mut self)?)))?;
+        let load_bias = self.load_bias;
+        let walk =
+            walk.map(|found| bytemuck::bytes_of(&RuntimeInstance { load_bias, ..found }).to_vec());
+        Some(Inspection { runtime, version, walk, is_of_file: !self.has_used_process })
+    }
+
+    /// Whether the binary may export or import a symbol whose name has `text` in it. This rules most
+    /// binaries out more quickly than [`Self::symbol`] does.
+    pub fn mentions(&self, text: &str) -> bool {
+        let strings = self.image.section(".dynstr");
+        strings.is_some_and(|names| memchr::memmem::find(names.bytes(), text.as_bytes()).is_some())
+    }
+
+    /// Returns the linked address and the size of a symbol that the binary defines.
+    pub fn symbol(&self, name: &str) -> Option<[u64; 2]> {
+        symbol(&self.elf, name)
+    }
+
+    /// Reads the process's variable that was linked at this address.
+    pub fn read<T: bytemuck::Pod>(&mut self, linked_address: u64) -> Option<T> {
+        self.read_absolute(self.load_bias.wrapping_add(linked_address))
+    }
+
+    fn read_absolute<T: bytemuck::Pod>(&mut self, address: u64) -> Option<T> {
+        self.has_used_process = true;
+        (&mut (self.process as &mut dyn Memory)).read_value(address)
+    }
+
+    /// Returns the linked address of the first global variable that a function loads. This finds a
+    /// variable whose own symbol has been stripped.
+    pub fn first_global_of(&self, function: &str) -> Option<u64> {
+        instructions::first_global(&self.elf, self.symbol(function)?)
+    }
+}
+
+fn symbol(elf: &object::File, name: &str) -> Option<[u64; 2]> {
+    let mut symbols = elf.dynamic_symbols().chain(elf.symbols());
+    let found = symbols
+        .find(|symbol| !symbol.is_undefined() && symbol.name_bytes() == Ok(name.as_bytes()))?;
+    Some([found.address(), found.size()])
+}
+
+/// Returns the file's bytes at a linked address.
+fn bytes_at<'a>(elf: &object::File<'a>, [address, size]: [u64; 2]) -> Option<&'a [u8]> {
+    use object::ObjectSegment;
+    elf.segments().find_map(|segment| segment.data_range(address, size).ok()?)
+}
