@@ -72,7 +72,8 @@ fn take_sample<const MAY_LOG: bool>(context: &PerfEventContext, runtimes: Runtim
     }
     let in_kernel = !arch::in_user_mode(event);
     // The kernel declines to give a stack while it runs a guest.
-    if (precise || in_kernel) && stack::walk_kernel(event, record) == Some(0) && in_kernel {
+    let is_declined = (precise || in_kernel) && stack::walk_kernel(event, record) == Some(0);
+    if is_declined && in_kernel {
         record.header.flags |= sample_flag::IN_GUEST;
     }
     if config!(samples_by_nmi) != 0
