@@ -124,7 +124,7 @@ fn matrix_each_thread_of_an_embedded_php_has_its_own_frames() {
     // The library gets a name that says nothing of PHP, so it is recognized by its symbols alone.
     let build = "cp $0/lib/libphp.so engine.so; ln -s engine.so libphp.so
         gcc -D_GNU_SOURCE $($0/bin/php-config --includes) $1 ./engine.so -Wl,-rpath,$PWD -pthread -o host";
-    sh(&folder, build, &[&prefix, source("embedded_php.c").to_str().unwrap()]);
+    sh(&folder, build, &[&prefix, source("managed/embedded_php.c").to_str().unwrap()]);
     let recorded = record(&["-U", "--group-by", "thread", "--", &within(&folder, "host"), "1.5"]);
     for (own, other) in [("left", "right"), ("right", "left")] {
         let thread = recorded.folded.only(&[own]);

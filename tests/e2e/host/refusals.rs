@@ -55,22 +55,28 @@ fn without_privilege_the_error_gives_both_ways_to_get_it() {
 #[test]
 fn a_kernel_that_cannot_work_is_told_in_one_line() {
     let hide_btf = r#"mount -t tmpfs none /sys/kernel/btf && exec "$0" "$@""#;
-    for (wrapper, cause) in [
-        (&["setarch", "--uname-2.6"][..], "is too old; boot 5.17 or later"),
-        (&["unshare", "--mount", "sh", "-c", hide_btf], "CONFIG_DEBUG_INFO_BTF=y"),
-    ] {
-        let run = |arguments: &[&str]| {
-            plain(wrapper[0]).args(&wrapper[1..]).arg(binary()).args(arguments).output().unwrap()
-        };
-        let output = run(&["-d", "1", "-o", "-"]);
-        assert_refused(&output, 1, &[cause]);
-        assert_eq!(bpfprof_tests::text(&output.stderr).lines().count(), 1);
-        let doctor = run(&["doctor"]);
-        let lines = bpfprof_tests::text(&doctor.stdout);
-        assert!(
-            doctor.status.code() == Some(1)
-                && lines.lines().any(|line| line.starts_with("FAIL") && line.contains(cause)),
-            "{lines}"
-        );
-    }
+    let cause = "CONFIG_DEBUG_INFO_BTF=y";
+    let run = |arguments: &[&str]| {
+        let wrapper = ["--mount", "sh", "-c", hide_btf];
+        plain("unshare").args(wrapper).arg(binary()).args(arguments).output().unwrap()
+    };
+    let output = run(&["-d", "1", "-o", "-"]);
+    assert_refused(&output, 1, &[cause]);
+    assert_eq!(bpfprof_tests::text(&output.stderr).lines().count(), 1);
+    let doctor = run(&["doctor"]);
+    let lines = bpfprof_tests::text(&doctor.stdout);
+    assert!(
+        doctor.status.code() == Some(1)
+            && lines.lines().any(|line| line.starts_with("FAIL") && line.contains(cause)),
+        "{lines}"
+    );
+}
+
+#[test]
+fn a_kernel_is_not_refused_for_its_version_number() {
+    let mut command = plain("setarch");
+    command.arg("--uname-2.6").arg(binary());
+    let program = bpfprof_tests::programs::ALPHA.path();
+    let recorded = bpfprof_tests::Recorder::start_with(command, &["--", &program, "0.5"]).wait();
+    recorded.folded.assert_mostly(0.8, &["main", "alpha_work"]);
 }

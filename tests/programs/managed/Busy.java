@@ -1,4 +1,4 @@
-/** Busy SECONDS: Busy.caller spends its time in Busy.hot, with a little loopback traffic. */
+/** Busy SECONDS: Busy.caller spends its time in Busy.hot, and a twentieth of it on loopback traffic. */
 public class Busy {
     static long sink;
 
@@ -29,12 +29,17 @@ public class Busy {
         var packet = new java.net.DatagramPacket(new byte[1], 1, loopback, socket.getLocalPort());
         for (int round = 0; round < 20000; round++) {
             caller(round % 1000 == 0 ? 1 : 0, round);
+            socket.send(packet);
         }
         System.out.println("ready");
         long end = System.nanoTime() + (long) (Double.parseDouble(arguments[0]) * 1e9);
         while (System.nanoTime() < end) {
+            long start = System.nanoTime();
             caller(2, end);
-            for (int sent = 0; sent < 8; sent++) {
+            long now = System.nanoTime();
+            // A pause of the whole thread must not make the traffic last longer.
+            long until = now + Math.min((now - start) / 20, 200_000);
+            while (System.nanoTime() < until) {
                 socket.send(packet);
             }
         }

@@ -4,11 +4,14 @@ use std::io::{BufRead, BufReader};
 
 use bpfprof_pipeline::{FileKey, Mapping, ProcessScan};
 
+use crate::os::limits::reason_for_open_error;
+
 /// Reads a process's executable mappings. Returns `None` if it has exited or may not be read, and
 /// its samples are then counted as outside any mapping.
 pub fn scan(pid: u32) -> Option<ProcessScan> {
     let read_through = |tid: u32| {
-        let file = std::fs::File::open(format!("/proc/{tid}/maps")).ok()?;
+        let file =
+            std::fs::File::open(format!("/proc/{tid}/maps")).map_err(reason_for_open_error).ok()?;
         let lines = BufReader::new(file).split(b'\n').map_while(Result::ok);
         let mappings = Vec::from_iter(lines.filter_map(|line| parse(&line)));
         let executable = || super::executable_name(tid).map(Into::into);

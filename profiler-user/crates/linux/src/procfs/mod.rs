@@ -1,5 +1,5 @@
 //! Reads facts about processes from `/proc`. A process can exit at any moment, so a failed read is
-//! normal and gives `None` or an empty list. Imports no other module.
+//! normal and gives `None` or an empty list. One that fails at the limit on open files is recorded.
 
 pub mod maps;
 
@@ -9,6 +9,8 @@ use std::os::fd::OwnedFd;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+use crate::os::limits::reason_for_open_error;
 
 pub fn pids() -> Vec<u32> {
     numbered_entries("/proc")
@@ -21,7 +23,8 @@ pub fn threads(pid: u32) -> Vec<u32> {
 /// Lists the entries of `folder` whose names are numbers. Other entries are not tasks, and are
 /// skipped.
 fn numbered_entries(folder: &str) -> Vec<u32> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let entries =
+        fs::read_dir(folder).map_err(reason_for_open_error).into_iter().flatten().flatten();
     entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).collect()
 }
 
@@ -30,7 +33,12 @@ fn numbered_entries(folder: &str) -> Vec<u32> {
 pub fn read(path: &str) -> Option<String> {
     // These files report a size of zero, so `fs::read` would start by reading 32 bytes at a time.
     let mut bytes = Vec::with_capacity(4096);
-    fs::File::open(path).ok()?.take(u64::MAX).read_to_end(&mut bytes).ok()?;
+    fs::File::open(path)
+        .map_err(reason_for_open_error)
+        .ok()?
+        .take(u64::MAX)
+        .read_to_end(&mut bytes)
+        .ok()?;
     Some(String::from_utf8_lossy(&bytes).into_owned())
 }
 
