@@ -9,7 +9,7 @@ import "C"
 import "time"
 
 //go:noinline
-func leaf(value int) int { return value + 1 }
+func leaf(value int) int { return value * value * value % 1000003 }
 
 //go:noinline
 func brief(value int) int { return leaf(value) * leaf(value+1) }

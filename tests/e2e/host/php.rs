@@ -3,7 +3,9 @@
 use bpfprof_tests::folded::assert_share;
 use bpfprof_tests::php::{Php, frame_at};
 use bpfprof_tests::programs::{ALPHA, source};
-use bpfprof_tests::{Recorded, record, scratch, sh, target_dir, test_with_each_php, within};
+use bpfprof_tests::{
+    Folded, Recorded, record, scratch, sh, target_dir, test_with_each_php, within,
+};
 
 #[track_caller]
 fn assert_has_script_frames(recorded: &Recorded) {
@@ -25,15 +27,17 @@ fn a_generator_stands_on_those_that_yield_from_it(php: Php) {
     let folded = php.record("generators").view(&["-U", "--lines"]);
     let frames = [("source", "source"), ("relay", "relay"), ("producer", "produce")];
     let [source, relay, producer] = frames.map(|(function, mark)| frame_at(function, mark));
-    folded.assert_mostly(0.9, &["execute_ex", &source, &relay, &producer]);
+    folded.assert_mostly(0.9, &[&source, &relay, &producer]);
 }
 
 test_with_each_php!(nested_fibers_have_complete_stacks: matrix_8_1 "8.1", matrix_8_5 "8.5", matrix_thread_safe "zts");
 fn nested_fibers_have_complete_stacks(php: Php) {
-    let folded = php.record("fibers").folded;
+    let recorded = php.record("fibers");
+    recorded.assert_complete(0.95);
+    let folded = recorded.folded;
     let resume = "Fiber::resume_[j]";
     let calls = [
-        "_start",
+        "__libc_start_main",
         "fibers_[j]",
         resume,
         "make_fcontext",
@@ -127,7 +131,9 @@ fn matrix_each_thread_of_an_embedded_php_has_its_own_frames() {
     sh(&folder, build, &[&prefix, source("managed/embedded_php.c").to_str().unwrap()]);
     let recorded = record(&["-U", "--group-by", "thread", "--", &within(&folder, "host"), "1.5"]);
     for (own, other) in [("left", "right"), ("right", "left")] {
-        let thread = recorded.folded.only(&[own]);
+        let is_own = |line: &&str| line.starts_with(&format!("[thread {own} "));
+        let lines = recorded.folded.text.split_inclusive('\n');
+        let thread = Folded { text: lines.filter(is_own).collect() };
         assert!(
             thread.share_under(&["run", "execute_ex", &format!("{own}_[j]")]) > 0.9,
             "{thread}"

@@ -138,10 +138,15 @@ impl Compiler {
             table.for_each_rule(self.isa, &addresses, |range, rule| rules.insert(range, rule));
         }
         // The entry code is the outermost frame up to the next change of rule. If there is no change
-        // nearby, the file has no CFI, and nothing is marked because the range could include `main`.
+        // nearby, it has no CFI, and is marked only if its end is plain, lest the range include `main`.
         if let Some(entry) = self.entry_point.filter(|entry| addresses.contains(entry))
-            && let Some(end) =
-                rules.next_boundary(entry..entry.saturating_add(MAX_ENTRY_CODE_BYTES))
+            && let Some(end) = rules
+                .next_boundary(entry..entry.saturating_add(MAX_ENTRY_CODE_BYTES))
+                .or_else(|| {
+                    Some(
+                        entry + halt_offset(self.isa, &code[(entry - addresses.start) as usize..])?,
+                    )
+                })
         {
             rules.insert(entry..end, Rule::from_base(base::ROOT));
         }
@@ -154,6 +159,14 @@ impl Compiler {
             rules.insert(range, Rule::from_base(base::SIGNAL));
         }
     }
+}
+
+/// Returns where x86-64 entry code ends in a call and a `hlt`. That of glibc had no CFI before 2.16, and
+/// programs that are built to run anywhere still link it.
+fn halt_offset(isa: Isa, entry_code: &[u8]) -> Option<u64> {
+    let mut windows = entry_code.windows(6).take(MAX_ENTRY_CODE_BYTES as usize);
+    let call = windows.position(|bytes| matches!(bytes, [0xe8, .., 0xf4]));
+    call.filter(|_| isa == Isa::X86_64).map(|call| call as u64 + 6)
 }
 
 /// Returns the machine code that calls `rt_sigreturn`. It has no CFI in musl or on arm64.
