@@ -3,6 +3,7 @@
 #include "work.h"
 #include <linux/bpf.h>
 #include <string.h>
+#include <sys/resource.h>
 
 INLINE void run_for(const char *name, double seconds) {
     static struct bpf_insn code[2000];
@@ -31,6 +32,8 @@ FRAME void with_first(double seconds) { run_for("first", seconds); }
 FRAME void with_second(double seconds) { run_for("second", seconds); }
 
 int main(int argc, char **argv) {
+    // Before Linux 5.11, the profiler's maps count against this limit too, since the user is the same.
+    setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY});
     with_first(atof(argv[1]));
     with_second(atof(argv[1]));
 }

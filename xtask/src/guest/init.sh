@@ -18,6 +18,7 @@ mount -t sysfs sysfs /sys
 mount -t devtmpfs dev /dev
 mkdir -p /dev/pts /dev/shm
 mount -t devpts pts /dev/pts
+ln -s /proc/self/fd /dev/fd
 mkdir -p /var/tmp
 chmod 1777 /tmp /var/tmp /dev/shm
 ln -s /run /var/run
