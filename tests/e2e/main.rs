@@ -9,6 +9,7 @@ mod core {
     mod kernel;
     mod off_cpu;
     mod php;
+    mod scripts;
     mod stacks;
     mod targets;
     mod threads;
@@ -42,14 +43,19 @@ mod host {
     mod other_tools;
     mod outputs;
     mod page;
+    mod perl;
     mod php;
     mod privilege;
     mod promises;
     mod proxies;
+    mod python;
     mod refusals;
     mod report;
+    mod ruby;
     mod runtimes;
     mod sandbox;
+    mod script_servers;
+    mod scripts;
     mod servers;
     mod signals;
     mod stored;

@@ -80,7 +80,7 @@ impl fmt::Display for Folded {
         stacks
             .iter()
             .take(20)
-            .try_for_each(|(frames, weight)| writeln!(f, "{weight:>8} {:.400}", frames.join(";")))
+            .try_for_each(|(frames, weight)| writeln!(f, "{weight:>8} {:.1200}", frames.join(";")))
     }
 }
 

@@ -9,12 +9,13 @@ pub mod disk;
 pub mod folded;
 pub mod http;
 pub mod managed;
-pub mod php;
+
 pub mod pprof;
 pub mod programs;
 pub mod pyroscope;
 pub mod recording;
 pub mod running;
+pub mod scripts;
 pub mod terminal;
 
 pub use folded::Folded;

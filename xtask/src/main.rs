@@ -6,6 +6,7 @@ mod dist;
 mod ebpf;
 mod guest;
 mod install;
+mod layout;
 mod shell;
 mod snapshot;
 mod stress;
@@ -34,6 +35,8 @@ enum XtaskCommand {
     Stress(stress::Args),
     /// Save the stacks of test programs as snapshots, which replay without root
     Snapshot(snapshot::Args),
+    /// Add a version of a runtime to its table of offsets, from that version's headers
+    Layout(layout::Args),
     /// Rebuild the committed BPF objects from their source
     BuildEbpf,
     /// Make a tarball and a .deb of the static binary for each architecture, in target/dist
@@ -48,6 +51,7 @@ fn main() -> anyhow::Result<()> {
         XtaskCommand::Bench(args) => bench::run(&args),
         XtaskCommand::Stress(args) => stress::run(&args),
         XtaskCommand::Snapshot(args) => snapshot::run(&args),
+        XtaskCommand::Layout(args) => layout::run(&args),
         XtaskCommand::BuildEbpf => ebpf::build(),
         XtaskCommand::Dist => dist::build().map(|folder| println!("{}", folder.display())),
     }

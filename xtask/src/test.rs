@@ -27,6 +27,8 @@ const HOST_NEEDS: &[Requirement] = &[
     ("/usr/bin/chromium", "chromium"),
     ("/usr/bin/gdb", "gdb"),
     ("/usr/bin/python3", "python3"),
+    ("/usr/bin/ruby3.1", "ruby3.1"),
+    ("/usr/bin/perl", "perl"),
     ("/usr/bin/node", "nodejs"),
     ("/usr/bin/redis-server", "redis-server"),
     ("/usr/sbin/nginx", "nginx-light"),
@@ -155,6 +157,7 @@ fn install_host_needs() -> Result<()> {
 fn versions(filters: &[String]) -> Result<()> {
     install_host_needs()?;
     versions::install_php()?;
+    versions::install_scripts()?;
     let filters = if filters.is_empty() { &["::matrix_".into()] } else { filters };
     on_host()?.arg("--ignored").args(filters).run()?;
     let mut thread_locals = cargo("test --quiet --locked --workspace --exclude bpfprof-tests");

@@ -31,8 +31,68 @@ fn build_thread_safe_php() -> Result<()> {
     debian::source_code("php8.2", folder.path())?;
     let script =
         "./configure --quiet --prefix=\"$0\" --enable-zts --enable-embed=shared --disable-all \\
-            --disable-cgi --disable-phpdbg --without-pcre-jit CFLAGS='-O0 -g0'
+            --disable-cgi --disable-phpdbg --without-pcre-jit CFLAGS='-O0 -g0 -w'
         make --silent --jobs=$(nproc) install; strip \"$0/bin/php\" \"$0/lib/libphp.so\"";
+    command("sh -ec").arg(script).arg(prefix).current_dir(folder.path()).read().map(drop)
+}
+
+/// Returns the language and the version of each of conda-forge's builds. A `t` means free-threaded.
+pub fn script_builds() -> impl Iterator<Item = (&'static str, &'static str)> {
+    let languages = [
+        ("python", "3.8 3.9 3.10 3.11 3.12 3.13 3.13t 3.14 3.14t 3.15"),
+        ("ruby", "2.7 3.1 3.2 3.3 3.4 4.0"),
+        ("perl", "5.32 5.44"),
+    ];
+    languages
+        .into_iter()
+        .flat_map(|(name, versions)| versions.split(' ').map(move |version| (name, version)))
+}
+
+/// Puts each of [`script_builds`] in `target/LANGUAGE-VERSION`.
+pub fn install_script_builds() -> Result<()> {
+    script_builds().try_for_each(|(language, version)| {
+        let package = match version.strip_suffix('t') {
+            Some(number) => format!("{language}-freethreading={number}"),
+            None => format!("{language}={version}"),
+        };
+        install::from_conda_forge(&format!("{language}-{version}"), &[&package], &[])
+    })
+}
+
+/// Installs each Python, Ruby and Perl, and the servers and the other profilers that they are compared
+/// under.
+pub fn install_scripts() -> Result<()> {
+    install_script_builds()?;
+    install::packages(&[
+        ("/usr/bin/gunicorn", "gunicorn"),
+        ("/usr/bin/flask", "python3-flask"),
+        ("/usr/bin/puma", "puma"),
+        ("/usr/share/doc/ruby-sinatra/copyright", "ruby-sinatra"),
+    ])?;
+    install_spies()?;
+    build_python_for_musl()
+}
+
+/// Puts py-spy and rbspy in `target/spies`.
+pub fn install_spies() -> Result<()> {
+    install::from_conda_forge("spies", &["py-spy", "rbspy"], &[])
+}
+
+/// No package of Python for musl can be had, so the smallest one is built from Debian's source package.
+fn build_python_for_musl() -> Result<()> {
+    let prefix = target_dir().join("python-musl");
+    if prefix.join("bin/python").exists() {
+        return Ok(());
+    }
+    eprintln!("building Python for musl");
+    install::packages(&[("make", "make"), ("musl-gcc", "musl-tools")])?;
+    let folder = tempfile::tempdir()?;
+    debian::source_code("python3.11", folder.path())?;
+    let script =
+        "./configure --quiet --prefix=\"$0\" --without-pkg-config --build=$(gcc -dumpmachine) CC=musl-gcc OPT='-O0 -w'
+        printf '*static*\\nunicodedata unicodedata.c\\n' > Modules/Setup.local
+        make --silent --jobs=$(nproc) python; mkdir -p \"$0/bin\" \"$0/lib\" Lib/lib-dynload
+        cp -r Lib \"$0/lib/python3.11\"; strip -o \"$0/bin/python\" python";
     command("sh -ec").arg(script).arg(prefix).current_dir(folder.path()).read().map(drop)
 }
 

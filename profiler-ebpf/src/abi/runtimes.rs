@@ -36,11 +36,26 @@ pub struct RuntimeInstance {
     pub ranges: [[u64; 2]; MAX_RANGES],
     /// The variable at which a walk of the runtime's frames starts.
     pub state: VariablePath,
-    /// Each runtime's module lays its own struct of offsets over these.
-    pub layout: [u32; 16],
+    /// One more variable, whose meaning each runtime's module gives.
+    pub other: VariablePath,
+    /// Each runtime's module lays its own struct of offsets over the first of these.
+    pub layout: [u64; 12],
 }
 
 impl RuntimeInstance {
+    #[inline(always)]
+    pub fn layout<Layout: Pod>(&self) -> &Layout {
+        const { assert!(size_of::<Layout>().is_multiple_of(8)) };
+        // A cast from whole words needs no check at run time, whose panic BPF would not allow.
+        &bytemuck::cast_slice(&self.layout[..size_of::<Layout>() / 8])[0]
+    }
+
+    pub fn with_layout<Layout: Pod>(mut self, layout: Layout) -> Self {
+        bytemuck::bytes_of_mut(&mut self.layout)[..size_of::<Layout>()]
+            .copy_from_slice(bytemuck::bytes_of(&layout));
+        self
+    }
+
     /// Whether the range with this index holds `address`.
     #[inline(always)]
     pub fn range_holds(&self, index: usize, address: u64) -> bool {
@@ -72,6 +87,8 @@ pub struct ProcessRuntimes {
 pub struct RuntimeFrame {
     /// The address of the runtime's description of the function.
     pub id: u64,
+    /// Whatever else the name is made from, such as the address of a class.
+    pub owner: u64,
     /// Differs between two functions of one process, even if the second has the address of the first.
     pub check: u64,
     /// Where in the function the call is, such as a line or the index of a bytecode, or 0 if that is
@@ -92,11 +109,13 @@ pub mod frame_flag {
     /// A run of such frames is listed outermost first, and is run by the same native call as the
     /// frame before it. A runtime gives these where its links lead from caller to callee.
     pub const REVERSED: u8 = 2;
+    /// A native function implements the frame, and `position` is the low half of its address or 0.
+    pub const NATIVE: u8 = 4;
 }
 
 /// What a runtime remembers from one step to the next. It is all zeros before the first step, and each
 /// runtime's module lays its own struct over it.
-pub type Cursor = [u64; 6];
+pub type Cursor = [u64; 11];
 
 /// How far a walk has come through the frames of one runtime.
 #[repr(C)]
@@ -138,14 +157,31 @@ pub struct RuntimeWalkState {
     pub slots: [RuntimeSlot; MAX_RUNTIMES],
 }
 
-/// The start and the length of each piece of memory that a function's name is made from.
-pub type Spans = [[u64; 2]; 6];
+/// A text or a table in a process's memory.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+pub struct Span {
+    pub start: u64,
+    pub bytes: u32,
+    /// The size of one character or entry.
+    pub width: u32,
+}
+
+impl Span {
+    #[inline(always)]
+    pub fn new(start: u64, bytes: u64) -> Self {
+        Self { start, bytes: bytes.min(u32::MAX.into()) as u32, width: 1 }
+    }
+}
+
+/// The texts and tables of one function. Each runtime's module says what each index holds.
+pub type Spans = [Span; 5];
 
 /// A longer span is left for userspace to read from the live process.
-pub const MAX_SPAN_BYTES: usize = 1024;
+pub const MAX_SPAN_BYTES: usize = 4096;
 
-/// A copy of one of the [`Spans`] of a function that no sample has had yet. A runtime may free a
-/// function, or exit, before userspace can look at it. The record ends with the span.
+/// A copy of a piece of memory that describes a function that no sample has had yet. A runtime may free a
+/// function, or exit, before userspace can look at it. The record ends with the copy.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct RuntimeMemoryRecord {

@@ -3,6 +3,7 @@
 
 mod bodies;
 mod disassemble;
+mod script;
 mod select;
 mod side_by_side;
 mod sources;
@@ -15,9 +16,10 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bpfprof_binary::symbols::SymbolFrame;
-use bpfprof_profile::{Profile, RuntimeHint};
+use bpfprof_profile::{Id, Location, Profile, RuntimeHint};
 use disassemble::{Flow, Instruction};
 use rustc_hash::FxHashSet;
+use script::ScriptAnnotation;
 pub use sources::SourceFiles;
 use tally::LocationWeights;
 
@@ -80,15 +82,43 @@ impl CodePart {
     }
 }
 
-impl Annotation {
+pub enum Listing {
+    MachineCode(Annotation),
+    Script(ScriptAnnotation),
+}
+
+impl Listing {
     pub fn of(
         profile: &Profile,
         wanted: &str,
         debug_dirs: &[PathBuf],
         hints: &[RuntimeHint],
     ) -> Result<Self> {
-        let (name, locations, mut notes) = select::function(profile, wanted)?;
-        let tallies = tally::of(profile, &locations);
+        let (name, locations, notes) = select::function(profile, wanted)?;
+        if locations.iter().all(|id| profile.is_interpreted(&profile.locations[*id])) {
+            return Ok(Self::Script(ScriptAnnotation::of(profile, name, &locations)));
+        }
+        Annotation::of(profile, name, &locations, notes, debug_dirs, hints).map(Self::MachineCode)
+    }
+
+    pub fn event(&self) -> &str {
+        match self {
+            Self::MachineCode(annotation) => &annotation.event,
+            Self::Script(annotation) => &annotation.event,
+        }
+    }
+}
+
+impl Annotation {
+    fn of(
+        profile: &Profile,
+        name: String,
+        locations: &[Id<Location>],
+        mut notes: Vec<String>,
+        debug_dirs: &[PathBuf],
+        hints: &[RuntimeHint],
+    ) -> Result<Self> {
+        let tallies = tally::of(profile, locations);
         let weight = tallies.iter().map(|(_, tally)| tally.weight()).sum();
         let mut parts = bodies::parts(profile, tallies, debug_dirs, hints, &mut notes)?;
         parts.iter_mut().for_each(CodePart::follow_jumps);

@@ -27,16 +27,21 @@ pub fn function(
         }
     }
     // Candidates are keyed by full name. The tiers of a JIT function have different full names, so
-    // those are keyed by short name.
-    let mut all = BTreeMap::<&str, Candidate>::new();
+    // those are keyed by short name. Two files may each have a script function of one name.
+    let mut all = BTreeMap::<String, Candidate>::new();
     for (id, location) in profile.locations.with_ids() {
         let Some(function) = location.lines.last().map(|line| &profile.functions[line.function])
         else {
             continue;
         };
-        let candidate = all
-            .entry(if profile.is_managed(location) { &function.name } else { &function.full_name })
-            .or_default();
+        let key = match (profile.is_interpreted(location), profile.is_managed(location)) {
+            (true, _) if !function.file.is_empty() => {
+                format!("{} ({})", function.name, function.file)
+            }
+            (_, true) => function.name.clone(),
+            (_, false) => function.full_name.clone(),
+        };
+        let candidate = all.entry(key).or_default();
         candidate.name = &function.name;
         candidate.locations.push(id);
         candidate.weight = candidate.weight.saturating_add(weights[id.index()]);

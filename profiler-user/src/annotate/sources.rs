@@ -19,8 +19,7 @@ impl<'a> SourceFiles<'a> {
         Self { folders, files: FxHashMap::default() }
     }
 
-    /// Returns one line of a source file. It is empty if the file is not found.
-    pub fn line(&mut self, file: &str, number: u32) -> &str {
+    fn lines(&mut self, file: &str) -> Option<&[String]> {
         let lines = self.files.entry(file.into()).or_insert_with(|| {
             // The path is that of the build machine, so ever shorter suffixes of it are tried.
             let ends = file.match_indices('/').map(|(at, _)| file[at..].trim_start_matches('/'));
@@ -29,8 +28,18 @@ impl<'a> SourceFiles<'a> {
                 ends.flat_map(|end| self.folders.iter().map(move |folder| folder.join(end)));
             moved.chain([file.into()]).find_map(|path| read(&path))
         });
-        let line = || lines.as_ref()?.get(number.checked_sub(1)? as usize);
-        line().map_or("", |line| line)
+        lines.as_deref()
+    }
+
+    /// Returns one line of a source file, with its indentation. It is empty if the file is not found.
+    pub fn line(&mut self, file: &str, number: u32) -> &str {
+        let line = self.lines(file).and_then(|lines| lines.get(number.checked_sub(1)? as usize));
+        line.map_or("", |line| line)
+    }
+
+    /// Returns how many lines a source file has.
+    pub fn length(&mut self, file: &str) -> Option<u32> {
+        Some(self.lines(file)?.len() as u32)
     }
 
     pub fn missing(&self) -> Option<&str> {
@@ -49,7 +58,7 @@ fn read(path: &Path) -> Option<Vec<String>> {
     Some(
         String::from_utf8_lossy(&bytes)
             .lines()
-            .map(|line| line.trim().replace('\t', " "))
+            .map(|line| line.trim_end().replace('\t', "    "))
             .collect(),
     )
 }

@@ -198,7 +198,8 @@ fn source(row: &InstructionRow, sources: &mut SourceFiles) -> String {
     let Some(innermost) = row.frames.first().filter(|frame| frame.line > 0) else {
         return String::new();
     };
-    let text: String = sources.line(&innermost.file, innermost.line).chars().take(80).collect();
+    let text: String =
+        sources.line(&innermost.file, innermost.line).trim_start().chars().take(80).collect();
     let inlined = row
         .frames
         .windows(2)

@@ -2,13 +2,13 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bpfprof_linux::symbols::offline;
 use bpfprof_profile::merge;
 
 use super::debug_dirs::DebugDirs;
 use super::input::{advise_on_mismatch, load};
-use crate::annotate::{Annotation, SourceFiles};
+use crate::annotate::{Listing, SourceFiles};
 use crate::ui::{self, Verbosity};
 
 #[derive(clap::Args)]
@@ -39,15 +39,26 @@ pub fn run(args: &Args) -> Result<()> {
     let annotation = |path: &Path| {
         let mut profile = load(path)?;
         offline::symbolize(&mut profile, debug_dirs)?;
-        Annotation::of(&profile, &args.function, debug_dirs, bpfprof_runtimes::hints())
+        Listing::of(&profile, &args.function, debug_dirs, bpfprof_runtimes::hints())
             .with_context(|| format!("in {}", path.display()))
     };
-    let after = annotation(&args.profile)?;
-    let text = match args.diff.as_deref().map(annotation).transpose()? {
-        None => after.text(&mut SourceFiles::new(&args.source_dirs), args.full),
-        Some(before) => {
-            merge::check_same_event([&*before.event, &after.event]).map_err(advise_on_mismatch)?;
+    let (after, before) =
+        (annotation(&args.profile)?, args.diff.as_deref().map(annotation).transpose()?);
+    if let Some(before) = &before {
+        merge::check_same_event([before.event(), after.event()]).map_err(advise_on_mismatch)?;
+    }
+    let sources = &mut SourceFiles::new(&args.source_dirs);
+    let text = match (before, after) {
+        (None, Listing::MachineCode(only)) => only.text(sources, args.full),
+        (None, Listing::Script(only)) => only.text(None, sources, args.full),
+        (Some(Listing::MachineCode(before)), Listing::MachineCode(after)) => {
             before.side_by_side(&after, args.full)
+        }
+        (Some(Listing::Script(before)), Listing::Script(after)) => {
+            after.text(Some(&before), sources, args.full)
+        }
+        (Some(_), _) => {
+            bail!("it is a script function in only one of the profiles\n  annotate each by itself")
         }
     };
     ui::print(text).map(drop)

@@ -2,7 +2,7 @@
 
 use bpfprof_formats::Format;
 use bpfprof_profile::Value;
-use bpfprof_profile::view::{Group, Interrupts};
+use bpfprof_profile::view::{Frames, Group, Interrupts};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 /// A choice's word on the command line, its value, and its line of help, which may be empty.
@@ -16,6 +16,12 @@ pub const INTERRUPTS: [Choice<Interrupts>; 3] = [
     ("split", Interrupts::Split, "Under roots of their own"),
     ("inline", Interrupts::Inline, "On top of the task that they interrupted, as perf draws them"),
     ("hide", Interrupts::Hide, "Left out"),
+];
+
+pub const FRAMES: [Choice<Frames>; 3] = [
+    ("mixed", Frames::Mixed, "Without the runtime's own frames between two script frames"),
+    ("all", Frames::All, "Every frame"),
+    ("script", Frames::Script, "Script frames alone, so that native time counts as their own"),
 ];
 
 pub const GROUPS: [Choice<Group>; 7] = [

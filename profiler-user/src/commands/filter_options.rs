@@ -77,7 +77,7 @@ impl FilterOptions {
     }
 
     /// Returns the profile with only the rows that pass. Patterns are matched against the frames
-    /// that `options` would show. A time slice is kept if its middle is in the range.
+    /// that `options` would show before `--hide`. A time slice is kept if its middle is in the range.
     pub fn apply<'a>(&self, profile: &'a Profile, options: &view::ViewOptions) -> Cow<'a, Profile> {
         let has_patterns = !(self.focus.is_empty() && self.ignore.is_empty());
         if !has_patterns && self.from.or(self.to).is_none() {
@@ -87,16 +87,13 @@ impl FilterOptions {
         let (frames, shown) = if has_patterns {
             FoldedStacks::by_row(
                 profile,
-                &view::ViewOptions { value: Value::Wall, ..options.clone() },
+                &view::ViewOptions { value: Value::Wall, hidden: Vec::new(), ..options.clone() },
             )
         } else {
             Default::default()
         };
         let any_matches = |patterns: &[Regex]| {
-            let matches = |name: &str| patterns.iter().any(|pattern| pattern.is_match(name));
-            let matching = Vec::from_iter(
-                frames.iter().map(|frame| matches(&frame.name) || matches(&frame.folded())),
-            );
+            let matching = Vec::from_iter(frames.iter().map(|frame| frame.matches(patterns)));
             Vec::from_iter(shown.iter().map(|row| {
                 row.as_ref().is_some_and(|stack| stack.iter().any(|id| matching[id.index()]))
             }))

@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
 use bpfprof_formats::{Drawing, Format};
-use bpfprof_profile::view::{self, Group, Interrupts, StackPart};
+use bpfprof_profile::view::{self, Frames, Group, Interrupts, StackPart};
 use bpfprof_profile::{Descriptor, Profile, Recording, Value};
+use regex::Regex;
 
 use super::UsageError;
 use super::choices::{self, one_of};
@@ -47,6 +48,12 @@ pub struct OutputOptions {
     /// Leave out inlined functions
     #[arg(long)]
     no_inline: bool,
+    /// Which frames to show in a process that has a language runtime
+    #[arg(long, value_name = "WHICH", default_value = "mixed", value_parser = one_of(choices::FRAMES))]
+    frames: Frames,
+    /// Remove the frames that match, and keep their stacks (repeatable)
+    #[arg(long, value_name = "REGEX")]
+    hide: Vec<Regex>,
     /// Which sample type to show, of those that were recorded
     #[arg(long, value_name = "WHICH", default_value = "cpu", value_parser = one_of(choices::values()))]
     value: Value,
@@ -86,6 +93,8 @@ impl OutputOptions {
             group_by: self.group_by.clone(),
             inlined: !self.no_inline,
             lines: self.lines,
+            frames: self.frames,
+            hidden: self.hide.clone(),
             reverse: self.reverse,
             value: self.value,
         }

@@ -1,6 +1,7 @@
 //! `bpfprof record`: samples, then shows the profile as `report` would.
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::Result;
@@ -103,6 +104,9 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
     let mut session = Session::open(&args.sampling, &target, &options)?;
     let notices = session.notices().to_vec();
 
+    if let Some(program) = args.command.first().filter(|_| target.command.is_some()) {
+        session.expect_runtime_of(Path::new(program));
+    }
     session.start(None);
     stop.start(args.duration);
     let user = User::from_sudo().filter(|_| !args.as_root);

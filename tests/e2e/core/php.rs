@@ -1,15 +1,17 @@
 //! PHP's frames, which the BPF program of that runtime walks.
 
-use bpfprof_tests::php::{Php, frame_at};
+use bpfprof_tests::scripts::PHP;
 
 #[test]
 fn each_script_frame_has_its_line_and_stands_on_the_call_that_runs_it() {
-    let recorded = Php::debian().record("callback");
-    let folded = recorded.view(&["-U", "--lines"]).only(&["array_map_[j]"]);
-    let (top, callback) = (frame_at("calls.php", "top"), frame_at("callback", "map"));
+    let recorded = PHP.debian().record("callback");
+    let folded = recorded.view(&["-U", "--lines", "--frames", "all"]).only(&["array_map_[j]"]);
+    let (top, callback) = (PHP.frame_at("calls.php", "top"), PHP.frame_at("callback", "map"));
     folded.assert_mostly(1.0, &["zend_execute", "execute_ex", &top, &callback, "array_map_[j]"]);
-    folded
-        .assert_mostly(0.95, &["zend_call_function", "execute_ex", &frame_at("{closure}", "map")]);
+    folded.assert_mostly(
+        0.95,
+        &["zend_call_function", "execute_ex", &PHP.frame_at("{closure}", "map")],
+    );
     recorded.assert_complete(0.98);
     let runtime = &recorded.summary["runtimes"][0];
     assert!(runtime["name"] == "PHP" && runtime["version"].as_str().unwrap().starts_with("8.2."));
@@ -19,7 +21,7 @@ fn each_script_frame_has_its_line_and_stands_on_the_call_that_runs_it() {
 
 #[test]
 fn a_fiber_stands_on_the_code_that_resumed_it() {
-    let spinning = Php::debian().record("fibers").folded.only(&["spin_[j]"]);
+    let spinning = PHP.debian().record("fibers").folded.only(&["spin_[j]"]);
     let resume = "Fiber::resume_[j]";
     let calls =
         ["_start", "fibers_[j]", resume, "outer_fiber_[j]", resume, "inner_fiber_[j]", "spin_[j]"];
@@ -33,12 +35,12 @@ fn a_deep_script_keeps_all_its_frames() {
         vec!["descend_[j]"; 301],
         vec!["spin_[j]"],
     ];
-    Php::debian().record("deep").folded.only(&["spin_[j]"]).assert_mostly(1.0, &calls.concat());
+    PHP.debian().record("deep").folded.only(&["spin_[j]"]).assert_mostly(1.0, &calls.concat());
 }
 
 #[test]
 fn time_off_the_cpu_has_script_frames() {
-    let asleep = Php::debian().record_with("nap", &["--off-cpu"]).view(&["--value", "off-cpu"]);
+    let asleep = PHP.debian().record_with("nap", &["--off-cpu"]).view(&["--value", "off-cpu"]);
     assert!(
         asleep.share_under(&["calls.php_[j]", "nap_[j]", "usleep_[j]", "[sleeping]"]) > 0.3,
         "{asleep}"

@@ -1,14 +1,14 @@
 //! Recording without each optional feature of the kernel.
 
-use bpfprof_tests::php::SCRIPT;
 use bpfprof_tests::programs::{DEEP, SYSCALLS};
 use bpfprof_tests::recording::FEATURES_VARIABLE;
+use bpfprof_tests::scripts::PHP;
 use bpfprof_tests::{Recorder, assert_refused, bpfprof, scratch, succeed, within};
 
 #[test]
 fn each_missing_feature_leaves_the_stacks_as_they_are() {
     let folder = scratch();
-    std::fs::write(folder.path().join("calls.php"), SCRIPT).unwrap();
+    std::fs::write(folder.path().join("calls.php"), PHP.source).unwrap();
     let script = "$0 0.4 300; $1 0.4; timeout 0.6 /usr/bin/php8.2 -n $2 callback || timeout 0.4 /usr/bin/php8.2 -n $2 nap; true";
     let words = [
         "--off-cpu",

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use bpfprof_tests::browser::evaluate;
 use bpfprof_tests::programs::{INLINED, UDP};
-use bpfprof_tests::{bpfprof, record, scratch, succeed};
+use bpfprof_tests::{Folded, bpfprof, record, scratch, succeed};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -54,6 +54,37 @@ fn search_finds_one_sample_in_a_million_and_the_address_keeps_the_view() {
     assert_eq!(restored, json!(["all main parse", "NEEDLE|needle"]));
 }
 
+/// Defines `fold`, which adds the stacks that the page shows to `all`, and `choose`.
+const FOLDING: &str = "const all = [];
+    const fold = () => { const lines = {}; for (const { frames, weight } of root.stacks) {
+        const line = frames.map((frame) => functionOf(frame) + ((frame & 7) === INLINED ? '_[i]' : '')).join(';');
+        lines[line] = (lines[line] ?? 0) + weight; } all.push(lines); };
+    const choose = (id, value, event = 'change') => { get(id).value = value; get(id).dispatchEvent(new Event(event)); fold(); };";
+
+fn as_json(folded: &Folded) -> serde_json::Value {
+    assert!(folded.total() > 0);
+    folded.stacks().map(|(frames, weight)| (frames.join(";"), weight)).collect()
+}
+
+#[test]
+fn the_choice_of_frames_and_hiding_give_the_stacks_that_their_options_give() {
+    let folder = scratch();
+    let script = "import os, time\ndef ask(_): return os.urandom(9999)\nwhile time.process_time() < 0.5: sorted([1, 2], key=ask)";
+    let recorded = record(&["--", "/usr/bin/python3.11", "-c", script]);
+    // A browser does not know this way to ignore case.
+    let (page, given) = (folder.path().join("page.html"), "--hide=(?i)^PY_");
+    succeed(bpfprof(&["report", &recorded.profile(), given, "-o"]).arg(&page));
+    let script = r"fold(); choose('frames', 'all'); choose('hide', '^ask|_\\[k\\]', 'input'); choose('hide', '', 'input');
+        choose('frames', 'script'); return all;";
+    let shown = evaluate(&page, "", &format!("{ACTIONS}{FOLDING}{script}"));
+    let all = "--frames=all";
+    let options: [&[&str]; 5] =
+        [&[given], &[given, all], &[r"--hide=^ask|_\[k\]", all], &[all], &["--frames=script"]];
+    let expected = options.map(|options| as_json(&recorded.view(options)));
+    assert!(expected.windows(2).all(|pair| pair[0] != pair[1]));
+    assert_eq!(shown, json!(expected));
+}
+
 #[test]
 fn each_switch_gives_the_stacks_that_its_option_gives() {
     let recorded = record(&[
@@ -68,17 +99,12 @@ fn each_switch_gives_the_stacks_that_its_option_gives() {
     ]);
     let page = recorded.folder.path().join("page.html");
     succeed(bpfprof(&["report", &recorded.profile(), "-o"]).arg(&page));
-    let script = "const all = [];
-        const fold = () => { const lines = {}; for (const { frames, weight } of root.stacks) {
-            const line = frames.map((frame) => functionOf(frame) + ((frame & 7) === INLINED ? '_[i]' : '')).join(';');
-            lines[line] = (lines[line] ?? 0) + weight; } all.push(lines); };
-        const choose = (id, value) => { get(id).value = value; get(id).dispatchEvent(new Event('change')); fold(); };
-        fold(); get('split').click(); fold(); get('inlined').click(); fold();
+    let script = "fold(); get('split').click(); fold(); get('inlined').click(); fold();
         choose('interrupts', 'inline'); choose('group', 'cpu'); choose('reverse', 'true');
         get('timeline').dispatchEvent(new PointerEvent('pointerdown', at('timeline', 0, 5)));
         dispatchEvent(new PointerEvent('pointerup', at('timeline', 400 / duration, 5))); fold();
         return all;";
-    let shown = evaluate(&page, "", &format!("{ACTIONS}{script}"));
+    let shown = evaluate(&page, "", &format!("{ACTIONS}{FOLDING}{script}"));
     let mut options = Vec::new();
     for (index, more) in [
         "",
@@ -93,10 +119,7 @@ fn each_switch_gives_the_stacks_that_its_option_gives() {
     .enumerate()
     {
         options.extend(more.split_whitespace());
-        let folded = recorded.view(&options);
-        let expected: serde_json::Map<_, _> =
-            folded.stacks().map(|(frames, weight)| (frames.join(";"), weight.into())).collect();
-        assert!(!expected.is_empty() && shown[index] == json!(expected), "{options:?}");
+        assert!(shown[index] == as_json(&recorded.view(&options)), "{options:?}");
     }
 }
 

@@ -1,38 +1,41 @@
 //! What PHP's walk must get right in each version and build.
 
 use bpfprof_tests::folded::assert_share;
-use bpfprof_tests::php::{Php, frame_at};
 use bpfprof_tests::programs::{ALPHA, source};
-use bpfprof_tests::{
-    Folded, Recorded, record, scratch, sh, target_dir, test_with_each_php, within,
-};
+use bpfprof_tests::scripts::{Interpreter, PHP};
+use bpfprof_tests::{Folded, Recorded, record, scratch, sh, target_dir, test_with_each, within};
 
 #[track_caller]
 fn assert_has_script_frames(recorded: &Recorded) {
     assert!(recorded.figure("runtimes/0/script_frames") > 0.9, "{}", recorded.messages);
 }
 
-test_with_each_php!(a_loop_that_calls_nothing_is_charged_to_its_own_line);
-fn a_loop_that_calls_nothing_is_charged_to_its_own_line(php: Php) {
+test_with_each!(PHP, a_loop_that_calls_nothing_is_charged_to_its_own_line);
+fn a_loop_that_calls_nothing_is_charged_to_its_own_line(php: Interpreter) {
     let recorded = php.record("lines");
     assert_has_script_frames(&recorded);
-    let folded = recorded.view(&["-U", "--lines"]).only(&[&frame_at("calls.php", "top")]);
+    let folded = recorded.view(&["-U", "--lines"]).only(&[&PHP.frame_at("calls.php", "top")]);
     for (mark, share) in [("light", 0.25), ("heavy", 0.75)] {
-        assert_share(mark, folded.share_under(&[&frame_at("lines", mark)]), share, folded.total());
+        assert_share(
+            mark,
+            folded.share_under(&[&PHP.frame_at("lines", mark)]),
+            share,
+            folded.total(),
+        );
     }
 }
 
-test_with_each_php!(a_generator_stands_on_those_that_yield_from_it);
-fn a_generator_stands_on_those_that_yield_from_it(php: Php) {
+test_with_each!(PHP, a_generator_stands_on_those_that_yield_from_it);
+fn a_generator_stands_on_those_that_yield_from_it(php: Interpreter) {
     let folded = php.record("generators").view(&["-U", "--lines"]);
     let frames = [("source", "source"), ("relay", "relay"), ("producer", "produce")];
-    let [source, relay, producer] = frames.map(|(function, mark)| frame_at(function, mark));
+    let [source, relay, producer] = frames.map(|(function, mark)| PHP.frame_at(function, mark));
     folded.assert_mostly(0.9, &[&source, &relay, &producer]);
 }
 
-test_with_each_php!(nested_fibers_have_complete_stacks: matrix_8_1 "8.1", matrix_8_5 "8.5", matrix_thread_safe "zts");
-fn nested_fibers_have_complete_stacks(php: Php) {
-    let recorded = php.record("fibers");
+test_with_each!(PHP, nested_fibers_have_complete_stacks: matrix_8_1 "8.1", matrix_8_5 "8.5", matrix_thread_safe "zts");
+fn nested_fibers_have_complete_stacks(php: Interpreter) {
+    let recorded = php.record_with("fibers", &["--frames", "all"]);
     recorded.assert_complete(0.95);
     let folded = recorded.folded;
     let resume = "Fiber::resume_[j]";
@@ -48,11 +51,11 @@ fn nested_fibers_have_complete_stacks(php: Php) {
     assert!(folded.share_under(&calls) > 0.9, "{folded}");
 }
 
-test_with_each_php!(code_at_a_reused_address_keeps_its_own_name);
-fn code_at_a_reused_address_keeps_its_own_name(php: Php) {
+test_with_each!(PHP, code_at_a_reused_address_keeps_its_own_name);
+fn code_at_a_reused_address_keeps_its_own_name(php: Interpreter) {
     let folded = php.record("reuse").folded.only(&["spin_[j]"]);
     let code_of = |function: &str| {
-        let line = frame_at("", function).replace(|c: char| !c.is_ascii_digit(), "");
+        let line = PHP.line_of(function);
         folded
             .along(&[&format!("{function}_[j]"), &format!("calls.php({line}) : eval()'d code_[j]")])
     };
@@ -62,7 +65,7 @@ fn code_at_a_reused_address_keeps_its_own_name(php: Php) {
 
 #[test]
 fn names_have_no_limit_on_their_total_and_long_ones_are_read_from_the_process() {
-    let folded = Php::debian().record("long_names").folded.only(&["spin_[j]"]);
+    let folded = PHP.debian().record("long_names").folded.only(&["spin_[j]"]);
     let has_all = |frames: &[&str]| {
         (1..=100).all(|number| {
             frames[frames.len() - 102 + number].starts_with(&format!("f{number}_xxx"))
@@ -78,7 +81,7 @@ fn names_have_no_limit_on_their_total_and_long_ones_are_read_from_the_process() 
 
 #[test]
 fn new_executable_memory_costs_no_script_frames() {
-    let recorded = Php::debian().record("regex");
+    let recorded = PHP.debian().record("regex");
     assert_has_script_frames(&recorded);
     assert!(
         recorded.folded.share_under(&["calls.php_[j]", "regex_[j]"]) > 0.9,
@@ -89,7 +92,7 @@ fn new_executable_memory_costs_no_script_frames() {
 
 #[test]
 fn a_script_past_the_limit_keeps_its_inner_frames_and_says_so() {
-    let recorded = Php::debian().record("too_deep");
+    let recorded = PHP.debian().record("too_deep");
     let calls = [vec!["[truncated]", "execute_ex"], vec!["descend_[j]"; 1023], vec!["spin_[j]"]];
     recorded.folded.only(&["spin_[j]"]).assert_mostly(1.0, &calls.concat());
     assert!(recorded.figure("unwind_errors/too_deep") > 100.0);
@@ -105,7 +108,7 @@ fn short_processes_have_their_frames_and_names() {
 
 #[test]
 fn the_summary_says_when_script_frames_are_missing() {
-    let recorded = Php::debian().record_with("lines", &["--unwind", "fp"]);
+    let recorded = PHP.debian().record_with("lines", &["--unwind", "fp"]);
     assert_eq!(recorded.figure("runtimes/0/script_frames"), 0.0);
     assert!(recorded.messages.contains("PHP: 0.0% of"), "{}", recorded.messages);
 }
@@ -118,7 +121,7 @@ fn the_program_of_a_runtime_is_loaded_only_when_that_runtime_is_seen() {
         !native.messages.contains(LOADED)
             && native.summary["runtimes"].as_array().unwrap().is_empty()
     );
-    assert_eq!(Php::debian().record("lines").messages.matches(LOADED).count(), 1);
+    assert_eq!(PHP.debian().record("lines").messages.matches(LOADED).count(), 1);
 }
 
 #[test]

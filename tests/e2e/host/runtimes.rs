@@ -178,22 +178,21 @@ fn diff_names_the_erlang_function_that_was_slowed() {
 }
 
 #[test]
-fn python_is_walked_through_trampolines_that_keep_no_frame_pointer() {
-    let path = ["Py_RunMain", "<module> busy.py_[j]", "caller_[j]", "hot_[j]"];
-    assert_named_everywhere(&Managed::python("-X perf", 600), &path);
-    assert_advised(&record_running(&Managed::python("", 600), &[]), "-X perf");
+fn python_ruby_and_perl_need_no_flag_in_a_container() {
+    assert_named_everywhere(
+        &Managed::python("", 600),
+        &["Py_RunMain", "<module>_[j]", "caller_[j]", "hot_[j]"],
+    );
+    for (script, path) in [
+        ("ruby3.1 $BUILT/calls.rb", ["Shop#report_[j]", "Work.spin_[j]"]),
+        ("perl $BUILT/calls.pl", ["Shop::report_[j]", "main::spin_[j]"]),
+    ] {
+        assert_named(&record_container(&Managed(format!("exec {script} chain"))), &path);
+    }
 }
 
-const PHP: [&str; 8] = [
-    "execute_ex",
-    "busy.php_[j]",
-    "serve_[j]",
-    "array_map_[j]",
-    "zend_call_function",
-    "execute_ex",
-    "caller_[j]",
-    "Worker::hot_[j]",
-];
+const PHP: [&str; 6] =
+    ["execute_ex", "busy.php_[j]", "serve_[j]", "array_map_[j]", "caller_[j]", "Worker::hot_[j]"];
 
 #[test]
 fn php_functions_stand_among_the_native_ones() {
@@ -220,6 +219,7 @@ fn an_unknown_php_keeps_its_native_frames() {
         "{}",
         recorded.folded
     );
+    assert!(recorded.warning("runtime-unsupported").is_some_and(|text| text.starts_with("PHP 9.")));
     assert_advised(&recorded, "8.0 to 8.5");
     let runtime = &recorded.summary["runtimes"][0];
     assert!(
@@ -250,7 +250,7 @@ fn a_command_gets_the_variables_that_its_runtime_needs() {
     ] {
         let recorded = record_command(&program, &["--attach", "none"]);
         assert!(busy_thread(&recorded).share_under(&[hot]) > 0.5, "{hot}\n{}", recorded.folded);
-        assert_eq!(recorded.summary["runtime_env"].as_array().unwrap().len(), 6);
+        assert_eq!(recorded.summary["runtime_env"].as_array().unwrap().len(), 5);
     }
     let seen = |option| {
         succeed(
@@ -264,9 +264,9 @@ fn a_command_gets_the_variables_that_its_runtime_needs() {
                 "--",
                 "sh",
                 "-c",
-                "echo $PYTHONPERFSUPPORT $ERL_FLAGS",
+                "echo $DOTNET_PerfMapEnabled $ERL_FLAGS",
             ])
-            .env("PYTHONPERFSUPPORT", "0")
+            .env("DOTNET_PerfMapEnabled", "0")
             .env("ERL_FLAGS", "+S 1"),
         )
     };

@@ -1,8 +1,11 @@
 //! The stack that a snapshot must give, as written from its program's source.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 
 use crate::Stack;
+
+/// A line that stands for all native frames up to the next script frame, if there are any.
+const ANY_NATIVE: &str = "...";
 
 /// The columns of each line, in the form of [`Stack::lines`].
 pub struct ExpectedStack(Vec<Vec<String>>);
@@ -22,14 +25,22 @@ impl ExpectedStack {
     /// Fails unless `stack` has exactly these frames and this end. A frame's source is compared only
     /// where one is expected, because the lines of a runtime's own code change with its version.
     pub fn check(&self, stack: &Stack) -> Result<()> {
-        let actual = stack.lines();
-        for index in 0..self.0.len().max(actual.len()) {
-            let [expected, actual] =
-                [&self.0, &actual].map(|lines| lines.get(index).map_or(&[][..], Vec::as_slice));
-            if expected != actual && Some(expected) != actual.get(..2) {
-                bail!("expected {expected:?} at depth {index}, but the replay gave:\n{stack}");
+        let lines = stack.lines();
+        let mut actual = lines.iter().peekable();
+        for expected in &self.0 {
+            if expected == &[ANY_NATIVE] {
+                let is_native = |line: &&Vec<String>| {
+                    line.get(1).is_some_and(|module| module != "[interpreted]")
+                };
+                while actual.next_if(is_native).is_some() {}
+            } else if !actual
+                .next()
+                .is_some_and(|line| line == expected || line.get(..2) == Some(expected))
+            {
+                bail!("expected {expected:?}, but the replay gave:\n{stack}");
             }
         }
+        ensure!(actual.next().is_none(), "the replay gave more:\n{stack}");
         Ok(())
     }
 }
@@ -46,7 +57,9 @@ fn only_the_source_of_a_frame_may_be_left_out() {
     let matches = |text: &str| ExpectedStack::parse(text).check(&stack).is_ok();
     assert!(matches(&stack.to_string()));
     assert!(matches("# A comment.\n\noperator new   app\n?  app\ncomplete"));
+    assert!(matches("operator new  app\n...\ncomplete"));
     for wrong in [
+        "...\nmain  [interpreted]\ncomplete",
         "",
         "operator new\n?  app\ncomplete",
         "operator new  app  app.c:4\n?  app\ncomplete",

@@ -170,7 +170,7 @@ impl Memory for SnapshotProcess<'_> {
 
 impl InspectedProcess for SnapshotProcess<'_> {
     fn libc_files(&mut self) -> Vec<Image> {
-        let paths = self.0.files.keys().filter(|path| path.rsplit('/').next().is_some_and(is_libc));
+        let paths = self.0.files.keys().filter(|path| is_libc(Path::new(path)));
         paths.flat_map(|path| image(self.0, path)).collect()
     }
 }

@@ -3,29 +3,28 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use bpfprof_snapshots::{ExpectedStack, Snapshot, leaks, replay, saved_folder};
+use bpfprof_snapshots::{ExpectedStack, Snapshot, expected_path, leaks, replay, saved_folder};
 
 /// Snapshots are committed, so each has to stay small.
 const MAX_STORED_BYTES: usize = 128 << 10;
 
 /// Returns the name, the snapshot and the expected stack of each case.
 fn cases() -> Vec<(String, Snapshot, ExpectedStack)> {
-    let files = fs::read_dir(saved_folder()).unwrap();
-    // Either file of a pair makes a case, so that one without the other fails.
-    let paths =
-        BTreeSet::from_iter(files.map(|file| file.unwrap().path().with_extension("snapshot")));
-    assert!(!paths.is_empty());
+    let files = fs::read_dir(saved_folder()).unwrap().map(|file| file.unwrap().path());
+    let (snapshots, mut unused): (BTreeSet<_>, BTreeSet<_>) =
+        files.partition(|path| path.extension().unwrap() == "snapshot");
     let load = |path: std::path::PathBuf| {
         let name = path.file_stem().unwrap().to_string_lossy().into_owned();
-        let read = |ending| {
-            fs::read(path.with_extension(ending))
-                .unwrap_or_else(|error| panic!("{name}.{ending}: {error}"))
-        };
-        let (stored, expected) = (read("snapshot"), String::from_utf8(read("txt")).unwrap());
+        let (stored, expected) = (fs::read(path).unwrap(), expected_path(&name));
         assert!(stored.len() <= MAX_STORED_BYTES, "{name} takes {} bytes", stored.len());
+        unused.remove(&expected);
+        let expected =
+            fs::read_to_string(expected).unwrap_or_else(|error| panic!("{name}: {error}"));
         (name, Snapshot::decode(&stored).unwrap(), ExpectedStack::parse(&expected))
     };
-    paths.into_iter().map(load).collect()
+    let cases = Vec::from_iter(snapshots.into_iter().map(load));
+    assert!(!cases.is_empty() && unused.is_empty(), "no snapshot for {unused:?}");
+    cases
 }
 
 #[test]

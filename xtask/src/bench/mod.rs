@@ -9,6 +9,7 @@ mod dwarf;
 mod loads;
 mod peers;
 mod reports;
+mod scripts;
 mod spread;
 mod tools;
 mod walker;
@@ -19,7 +20,7 @@ use anyhow::{Result, ensure};
 
 use crate::build::Architecture;
 use crate::shell::{CommandExt, as_root, cargo, is_root, target_dir};
-use crate::{build, install};
+use crate::{build, install, versions};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Benchmark {
@@ -29,6 +30,8 @@ enum Benchmark {
     Defaults,
     /// The BPF program's time for a sample, against the kernel's walker and as on an old kernel
     Walker,
+    /// A sample of Python against a native one, and a recording of Python against py-spy's
+    Scripts,
     /// A flame graph with inlined frames of a large debug build, against perf
     DebugBuild,
     /// Our DWARF reader, against blazesym's
@@ -83,6 +86,9 @@ pub fn run(args: &Args) -> Result<()> {
     if args.wants(Benchmark::Walker) {
         walker::compare(args, binary)?;
     }
+    if args.wants(Benchmark::Scripts) {
+        scripts::compare(args, binary)?;
+    }
     if let Some(earlier) = &args.against {
         walker::compare_with_earlier(args, binary, &std::path::absolute(earlier)?)?;
     }
@@ -127,6 +133,10 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
         if !tools.join("bin/probee").exists() {
             cargo("install profile-bee --locked --version 0.3.13 --no-default-features --features tui --root").arg(&tools).run()?;
         }
+    }
+    if args.wants(Benchmark::Scripts) {
+        install::packages(&[("/usr/bin/python3.11", "python3.11")])?;
+        versions::install_spies()?;
     }
     if args.wants(Benchmark::DebugBuild) {
         debug_build::build()?;

@@ -17,7 +17,7 @@ const NEWER_FEATURES: &str = "typed-task,task-registers,symbol-lookup,growing-ma
 
 /// Reads the time for one run from the kernel's BPF statistics. The workload has its CPU to itself,
 /// so every run samples it.
-fn nanoseconds(command: &str) -> Result<f64> {
+pub fn nanoseconds(command: &str) -> Result<f64> {
     let script = format!("taskset -c 1 {command} -d 1.5 -F 999 --cpu 0 -o out.folded");
     let (cost, _) = cost::measure(&script, tempfile::tempdir()?.path())?;
     Ok(cost.bpf_seconds * 1e9 / cost.bpf_runs as f64)

@@ -26,9 +26,10 @@ pub struct Guest {
 }
 
 const RUNC: &[&str] = &["runc", "libgcc-s1"];
-const RUNC_AND_PHP: &[&str] = &["runc", "libgcc-s1", "php8.2-cli"];
-/// PHP makes a guest slow to boot, so only the oldest kernel and arm64 have it.
-const NO_PHP: &str = "--skip core::php::";
+const RUNC_AND_SCRIPTS: &[&str] =
+    &["runc", "libgcc-s1", "php8.2-cli", "python3.11", "ruby3.1", "perl-base"];
+/// Interpreters make a guest slow to boot, so only the oldest kernel and arm64 have them.
+const NO_SCRIPTS: &str = "--skip core::php:: --skip core::scripts::";
 /// runc is slow under emulation. These tests depend on no kernel or CPU, so only the host and one
 /// guest run them.
 const FEWER_CONTAINERS: &str =
@@ -41,7 +42,7 @@ pub const GUESTS: &[Guest] = &[
         kernel: ("linux-image-cloud-amd64", Source::Bullseye),
         machine: "-smp 2",
         cgroups: "v2",
-        packages: RUNC_AND_PHP,
+        packages: RUNC_AND_SCRIPTS,
         tests: &["core::", "a_module_that_is_loaded", FEWER_CONTAINERS],
     },
     Guest {
@@ -51,7 +52,7 @@ pub const GUESTS: &[Guest] = &[
         machine: "-smp 2",
         cgroups: "v1",
         packages: RUNC,
-        tests: &["core::", "guest::system::", FEWER_CONTAINERS, NO_PHP],
+        tests: &["core::", "guest::system::", FEWER_CONTAINERS, NO_SCRIPTS],
     },
     Guest {
         name: "6.12",
@@ -60,7 +61,7 @@ pub const GUESTS: &[Guest] = &[
         machine: "-smp 2",
         cgroups: "v2",
         packages: RUNC,
-        tests: &["core::", NO_PHP],
+        tests: &["core::", NO_SCRIPTS],
     },
     Guest {
         name: "arm64",
@@ -68,7 +69,7 @@ pub const GUESTS: &[Guest] = &[
         kernel: ("linux-image-cloud-arm64", Source::Own),
         machine: "-smp 2 -M virt,virtualization=on -cpu cortex-a72",
         cgroups: "hybrid",
-        packages: RUNC_AND_PHP,
+        packages: RUNC_AND_SCRIPTS,
         tests: &["core::", "guest::pmu::", FEWER_CONTAINERS],
     },
     // Counting instructions makes QEMU slow, and this CPU model has pointer authentication.

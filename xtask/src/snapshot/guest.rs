@@ -9,14 +9,14 @@ use std::process::Stdio;
 
 use anyhow::{Result, ensure};
 
-use super::programs::SnapshotProgram;
+use super::programs::Run;
 use crate::build::Architecture;
 use crate::guest::debian::{self, Source};
 use crate::install;
 use crate::shell::{CommandExt, command, target_dir};
 
 /// The disk that carries the core files out is a sparse file of this size.
-const DISK_BYTES: u64 = 2 << 30;
+const DISK_BYTES: u64 = 8 << 30;
 const TIME_LIMIT_SECONDS: u32 = 300;
 
 /// What a run leaves in `target/snapshots`, until the next run.
@@ -27,41 +27,35 @@ pub struct Dumps {
     pub cores: PathBuf,
 }
 
-pub fn dump_cores(architecture: Architecture, programs: &[&SnapshotProgram]) -> Result<Dumps> {
+pub fn dump_cores(architecture: Architecture, runs: &[Run]) -> Result<Dumps> {
     let folder = target_dir().join("snapshots").join(architecture.gnu());
     if folder.exists() {
         fs::remove_dir_all(&folder)?;
     }
     fs::create_dir_all(&folder)?;
     let dumps = Dumps { root: folder.join("root"), cores: folder.join("cores") };
-    build_root(architecture, programs, &dumps.root)?;
+    build_root(architecture, runs, &dumps.root)?;
     boot(architecture, &folder)?;
     command("tar --extract --file disk").current_dir(&folder).run()?;
     for file in ["disk", "initramfs"] {
         fs::remove_file(folder.join(file))?;
     }
-    for program in programs {
-        let name = program.name;
+    for Run { name, .. } in runs {
         ensure!(dumps.cores.join(name).exists(), "{name} dumped no core; see the console above");
     }
     Ok(dumps)
 }
 
-fn build_root(
-    architecture: Architecture,
-    programs: &[&SnapshotProgram],
-    root: &Path,
-) -> Result<()> {
+fn build_root(architecture: Architecture, runs: &[Run], root: &Path) -> Result<()> {
     let mut packages = BTreeSet::from(["busybox-static"]);
-    packages.extend(programs.iter().flat_map(|program| program.packages));
+    packages.extend(runs.iter().flat_map(|run| run.program.packages));
     let unpacked = debian::packages(architecture, Source::Own, &Vec::from_iter(packages))?;
     command("cp --archive --link").arg(unpacked).arg(root).run()?;
 
     fs::create_dir(root.join("app"))?;
     let mut commands = String::new();
-    for program in programs {
-        program.build(architecture, &root.join("app"))?;
-        commands += &format!("{} {}\n", program.name, program.command);
+    for run in runs {
+        commands += &format!("{} {}\n", run.name, run.install(architecture, root)?);
     }
     fs::write(root.join("commands"), commands)?;
     fs::write(root.join("init"), include_str!("init.sh"))?;

@@ -6,16 +6,16 @@ mod programs;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 
 use crate::build::Architecture;
-use crate::install;
 use crate::shell::{CommandExt, cargo};
-use programs::{PROGRAMS, SnapshotProgram};
+use crate::{install, versions};
+use programs::runs;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The programs to save a snapshot of, on both architectures [default: all]
+    /// The programs to save a snapshot of, such as python or python-3.8 [default: all]
     names: Vec<String>,
     /// Save this core file under the one name that is given, and run no program
     #[arg(long, value_name = "FILE", requires_all = ["names", "root"])]
@@ -31,29 +31,32 @@ pub fn run(args: &Args) -> Result<()> {
         let [name] = &args.names[..] else { anyhow::bail!("--core takes one name") };
         return save(name, core, root);
     }
-    let programs: Vec<&SnapshotProgram> = if args.names.is_empty() {
-        PROGRAMS.iter().collect()
-    } else {
-        args.names.iter().map(|name| find(name)).collect::<Result<_>>()?
-    };
+    for name in &args.names {
+        let names = Vec::from_iter(runs().map(|run| run.name));
+        ensure!(
+            names.contains(name),
+            "no program is named {name:?}\n  programs: {}",
+            names.join(", ")
+        );
+    }
+    let wanted = || runs().filter(|run| args.names.is_empty() || args.names.contains(&run.name));
+    if wanted().any(|run| run.is_from_conda) {
+        versions::install_script_builds()?;
+    }
     for architecture in Architecture::ALL {
-        let dumps = guest::dump_cores(architecture, &programs)?;
-        for program in &programs {
-            save(program.name, &dumps.cores.join(program.name), &dumps.root)?;
+        let is_x86_64 = architecture == Architecture::X86_64;
+        let runs = Vec::from_iter(wanted().filter(|run| is_x86_64 || !run.is_from_conda));
+        if !runs.is_empty() {
+            let dumps = guest::dump_cores(architecture, &runs)?;
+            runs.iter()
+                .try_for_each(|run| save(&run.name, &dumps.cores.join(&run.name), &dumps.root))?;
         }
     }
     Ok(())
 }
 
-fn find(name: &str) -> Result<&'static SnapshotProgram> {
-    PROGRAMS.iter().find(|program| program.name == name).with_context(|| {
-        let names: Vec<&str> = PROGRAMS.iter().map(|program| program.name).collect();
-        format!("no program is named {name:?}\n  programs: {}", names.join(", "))
-    })
-}
-
 fn save(name: &str, core: &Path, root: &Path) -> Result<()> {
     // cargo runs in the workspace, which need not be the user's working directory.
     let [core, root] = [std::path::absolute(core)?, std::path::absolute(root)?];
-    cargo("run --quiet --package bpfprof-snapshots --").arg(name).args([core, root]).run()
+    cargo("run --quiet --release --package bpfprof-snapshots --").arg(name).args([core, root]).run()
 }

@@ -5,21 +5,21 @@ use std::path::Path;
 use anyhow::Result;
 
 use crate::build::Architecture;
-use crate::install;
-use crate::shell::{CommandExt, command, workspace};
+use crate::shell::{CommandExt, command, target_dir, workspace};
+use crate::{install, versions};
 
 pub struct SnapshotProgram {
-    pub name: &'static str,
+    name: &'static str,
     /// A C or Go file is compiled to `/app/NAME`. Any other file is copied into `/app`.
     source: &'static str,
     /// The Debian packages that the program needs in the guest.
     pub packages: &'static [&'static str],
     /// The arguments of `env -i` that start the program. It must print `ready`, come to rest within a
     /// second, and dump core on SIGABRT.
-    pub command: &'static str,
+    command: &'static str,
 }
 
-pub const PROGRAMS: &[SnapshotProgram] = &[
+const PROGRAMS: &[SnapshotProgram] = &[
     SnapshotProgram {
         name: "native",
         source: "native.c",
@@ -51,12 +51,72 @@ pub const PROGRAMS: &[SnapshotProgram] = &[
         packages: &["php8.2-cli"],
         command: "/usr/bin/php8.2 -n /app/calls.php",
     },
+    SnapshotProgram {
+        name: "python",
+        source: "calls.py",
+        packages: &["python3.11"],
+        command: "/usr/bin/python3.11 -ESs /app/calls.py",
+    },
+    SnapshotProgram {
+        name: "ruby",
+        source: "calls.rb",
+        packages: &["ruby3.1"],
+        command: "/usr/bin/ruby3.1 --disable=gems /app/calls.rb",
+    },
+    SnapshotProgram {
+        name: "perl",
+        source: "calls.pl",
+        packages: &["perl-base"],
+        command: "/usr/bin/perl /app/calls.pl",
+    },
 ];
+
+/// A program as it is run for one snapshot.
+pub struct Run {
+    pub name: String,
+    pub program: &'static SnapshotProgram,
+    /// Whether the interpreter is conda-forge's, which is in `target/NAME`, and only for x86-64.
+    pub is_from_conda: bool,
+}
+
+pub fn runs() -> impl Iterator<Item = Run> {
+    PROGRAMS.iter().flat_map(|program| {
+        let builds = versions::script_builds().filter(|(language, _)| *language == program.name);
+        let names = builds.map(|(language, version)| (format!("{language}-{version}"), true));
+        let names = [(program.name.into(), false)].into_iter().chain(names);
+        names.map(move |(name, is_from_conda)| Run { name, program, is_from_conda })
+    })
+}
+
+impl Run {
+    /// Puts the program under `root`, and returns its command.
+    pub fn install(&self, architecture: Architecture, root: &Path) -> Result<String> {
+        let Self { name, program, .. } = self;
+        program.build(architecture, &root.join("app"))?;
+        if !self.is_from_conda {
+            return Ok(program.command.into());
+        }
+        // Only what the interpreter needs to start is copied, since the guest keeps all in memory.
+        // Its debug info would make the snapshot large, and slow to minimize. Its files have the
+        // folders that it was built and installed in, which give way to underscores.
+        let copy = r#"mkdir -p "$1"; here=$(pwd -P)
+            libraries=$(ldd "$here/bin/$0" | sed -n "s|.* => $here/bin/\.\./\([^ ]*\).*|\1|p")
+            modules=$(ls -d lib/python3*/*.py lib/python3*/encodings 2> /dev/null || true)
+            cp --parents --recursive --dereference "bin/$0" $libraries $modules "$1"
+            cd "$1"; strip --strip-debug "bin/$0" $libraries
+            sed -i "s|$here|$(printf %s "$here" | tr -c / _)|g; s|/home/|/____/|g" "bin/$0" $libraries"#;
+        let mut shell = command("sh -ec");
+        shell.args([copy, program.name]).arg(root.join("opt").join(name));
+        shell.current_dir(target_dir().join(name)).run()?;
+        let (_, arguments) = program.command.split_once(' ').unwrap_or_default();
+        Ok(format!("/opt/{name}/bin/{} {arguments}", program.name))
+    }
+}
 
 impl SnapshotProgram {
     /// Puts the program in `folder`, with no path of this machine in it. Debug info is left
     /// uncompressed, so that the check for such paths can read it.
-    pub fn build(&self, architecture: Architecture, folder: &Path) -> Result<()> {
+    fn build(&self, architecture: Architecture, folder: &Path) -> Result<()> {
         let sources = workspace().join("tests/snapshots/programs").canonicalize()?;
         let mut compiler = match self.source.rsplit('.').next() {
             Some("c") => {

@@ -3,9 +3,9 @@
 
 use core::ffi::c_void;
 
-use aya_ebpf::helpers::bpf_tail_call;
+use aya_ebpf::helpers::{bpf_get_smp_processor_id, bpf_tail_call};
 use aya_ebpf::macros::map;
-use aya_ebpf::maps::{HashMap, PerCpuArray, ProgramArray};
+use aya_ebpf::maps::{Array, HashMap, ProgramArray};
 use profiler_ebpf::abi::{
     MAX_RUNTIME_PROGRAMS, ProcessRuntimes, RuntimeFrame, RuntimeWalkState, WalkEnd,
 };
@@ -13,7 +13,7 @@ use profiler_ebpf::for_each_runtime;
 use profiler_ebpf::unwind::runtimes::{self, EveryRuntime, Progress, RuntimeWalk, Walker};
 
 use super::{Scratch, functions, native_step, scratch};
-use crate::kernel::{ContextPtr, GROWING_MAP, copy, on_this_cpu};
+use crate::kernel::{ContextPtr, GROWING_MAP, copy};
 use crate::{arch, record, ring, task};
 
 /// The runtimes of each process, keyed by pid. Userspace sets the capacity.
@@ -28,12 +28,14 @@ pub static PERF_EVENT_RUNTIMES: ProgramArray =
 pub static TRACEPOINT_RUNTIMES: ProgramArray =
     ProgramArray::with_max_entries(MAX_RUNTIME_PROGRAMS, 0);
 
+/// Userspace gives this one value for each CPU. A per-CPU map cannot have values this large.
 #[map]
-static RUNTIME_WALK: PerCpuArray<RuntimeWalk> = PerCpuArray::with_max_entries(1, 0);
+static RUNTIME_WALKS: Array<RuntimeWalk> = Array::with_max_entries(1, 0);
 
 #[inline(always)]
 pub(super) fn runtime_walk() -> Option<&'static mut RuntimeWalk> {
-    on_this_cpu(&RUNTIME_WALK)
+    // SAFETY: the helper takes no arguments, and the value is this CPU's as in `on_this_cpu`.
+    unsafe { RUNTIME_WALKS.get_ptr_mut(bpf_get_smp_processor_id()).map(|walk| &mut *walk) }
 }
 
 /// How a probe reaches the steps of the runtimes.
@@ -101,9 +103,11 @@ fn step<W: Walker>() -> u32 {
 
 /// Does what a step has left to do, and returns whether the walk goes on.
 #[inline(always)]
-fn follow_up(progress: u32) -> bool {
+fn follow_up(progress: u32, locate: extern "C" fn() -> u32) -> bool {
     if progress == Progress::NewFrame as u32 {
-        functions::send_if_new();
+        if functions::begin_function_if_new() {
+            functions::send_spans(locate());
+        }
     } else if progress == Progress::Native as u32
         && !native_step()
         && let Some(walk) = runtime_walk()
@@ -167,10 +171,16 @@ macro_rules! runtime_program {
                 step::<$walker>()
             }
 
+            #[unsafe(export_name = concat!(stringify!($name), "_locate"))]
+            #[inline(never)]
+            extern "C" fn locate() -> u32 {
+                functions::locate::<$walker>().into()
+            }
+
             #[unsafe(export_name = concat!(stringify!($name), "_turn"))]
             #[inline(never)]
             extern "C" fn turn() -> u32 {
-                follow_up(runtime_step()).into()
+                follow_up(runtime_step(), locate).into()
             }
 
             #[unsafe(export_name = concat!(stringify!($name), "_turns"))]

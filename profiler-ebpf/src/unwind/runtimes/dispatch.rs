@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 
-use super::{RuntimeStep, StepContext, Walker};
+use super::{Block, RuntimeStep, StepContext, Walker};
 use crate::abi::{
     MAX_RANGES, MAX_RUNTIME_FRAMES, MAX_RUNTIMES, RuntimeFrame, RuntimeWalkState, Spans,
     UnwindError, WalkEnd, frame_flag, record_kind,
@@ -20,7 +20,7 @@ const TOO_DEEP: WalkEnd = WalkEnd::Failed(UnwindError::TooDeep);
 pub enum Progress {
     /// The next step can follow.
     Continue,
-    /// The next step can follow, and this one added a frame whose memory is in `spans`.
+    /// The next step can follow, and this one added a frame.
     NewFrame,
     /// The caller takes one [`Walk::step`], and calls [`RuntimeWalk::end_native`] if that was the last.
     Native,
@@ -33,6 +33,7 @@ pub enum Progress {
 pub struct RuntimeWalk {
     pub state: RuntimeWalkState,
     pub frames: [RuntimeFrame; MAX_RUNTIME_FRAMES],
+    pub block: Block,
     pub spans: Spans,
 }
 
@@ -127,7 +128,7 @@ impl RuntimeWalk {
             range: (!is_draining).then_some(state.active_range),
             registers: walk.registers,
             thread_pointer: state.thread_pointer,
-            spans: &mut self.spans,
+            block: &mut self.block,
         };
         let end = match W::step(context, &mut walk.thread) {
             Ok(RuntimeStep::Frame(frame)) => {
@@ -169,7 +170,7 @@ impl RuntimeWalk {
 mod tests {
     use super::*;
     use crate::abi::RuntimeInstance;
-    use crate::unwind::runtimes::StepResult;
+    use crate::unwind::runtimes::{LocateContext, Located, StepResult};
     use crate::unwind::tests::{BASE, walk_with};
     use crate::unwind::{Memory, Registers, SampledRegisters};
 
@@ -190,6 +191,10 @@ mod tests {
             }
             *registers = Registers { pc, sp: registers.sp + 16, flags: 0, ..*registers };
             Ok(RuntimeStep::Caller)
+        }
+
+        fn locate(_: LocateContext, _: &mut impl Memory) -> Option<Located> {
+            None
         }
     }
 

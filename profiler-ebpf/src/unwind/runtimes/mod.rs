@@ -5,9 +5,14 @@
 //! [`for_each_runtime`](crate::for_each_runtime).
 
 mod dispatch;
+pub mod perl;
 pub mod php;
+pub mod python;
+mod reading;
+pub mod ruby;
 
 pub use dispatch::{MAX_STEPS, Progress, RuntimeWalk};
+pub use reading::{Block, MAX_BLOCK_BYTES};
 
 use super::{Isa, Memory, Registers, SampledRegisters};
 use crate::abi::{Cursor, RuntimeFrame, RuntimeInstance, Spans, UnwindError};
@@ -17,7 +22,7 @@ use crate::abi::{Cursor, RuntimeFrame, RuntimeInstance, Spans, UnwindError};
 #[macro_export]
 macro_rules! for_each_runtime {
     ($with:ident) => {
-        $with! { php::Php }
+        $with! { php::Php, python::Python, ruby::Ruby, perl::Perl }
     };
 }
 
@@ -33,8 +38,7 @@ pub struct StepContext<'a> {
     /// replaced them.
     pub registers: &'a mut Registers,
     pub thread_pointer: u64,
-    /// A step that returns a frame lists here the memory that its function's name is made from.
-    pub spans: &'a mut Spans,
+    pub block: &'a mut Block,
 }
 
 /// What one step of a runtime did.
@@ -53,11 +57,34 @@ pub enum RuntimeStep {
     Root,
 }
 
+/// What [`Walker::locate`] works with.
+pub struct LocateContext<'a> {
+    pub instance: &'a RuntimeInstance,
+    /// Its `owner` may be replaced by one that stays valid for longer.
+    pub frame: &'a mut RuntimeFrame,
+    pub block: &'a mut Block,
+    /// These are empty at first.
+    pub spans: &'a mut Spans,
+}
+
+/// How much of a function's description lies in the memory that [`Walker::locate`] has met.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Located {
+    All,
+    /// Userspace should read the rest from the live process, and soon.
+    Part,
+}
+
 pub type StepResult = Result<RuntimeStep, UnwindError>;
 
 /// The step of one runtime, or of several.
 pub trait Walker {
     fn step(context: StepContext, thread: &mut (impl Memory + SampledRegisters)) -> StepResult;
+
+    /// Finds the spans of a frame's function. Returns `None` if it no longer has the frame's check
+    /// value. The BPF program runs this once for each function, and sends the spans and all that was
+    /// read. Userspace runs it again on that copy, or else on the live process.
+    fn locate(context: LocateContext, memory: &mut impl Memory) -> Option<Located>;
 }
 
 /// Takes the step of whichever runtime the instance is of.
@@ -74,6 +101,14 @@ macro_rules! every_runtime {
                 match context.instance.walker {
                     $($module::ID => $module::$walker::step(context, thread),)+
                     _ => Ok(RuntimeStep::Root),
+                }
+            }
+
+            #[inline(always)]
+            fn locate(context: LocateContext, memory: &mut impl Memory) -> Option<Located> {
+                match context.instance.walker {
+                    $($module::ID => $module::$walker::locate(context, memory),)+
+                    _ => None,
                 }
             }
         }

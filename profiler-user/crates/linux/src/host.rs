@@ -68,6 +68,14 @@ impl LinuxHost {
         }
     }
 
+    /// Has a runtime's BPF program loaded before any process has that runtime.
+    pub fn expect_runtime(&mut self, runtime: bpfprof_runtimes::RuntimeId) {
+        if let Some(walker) = runtime.walker() {
+            self.has_seen_runtime = true;
+            self.tell_unwinder(UnwinderCommand::LoadProgram { walker });
+        }
+    }
+
     fn tell_unwinder(&self, command: UnwinderCommand) {
         if let Some(unwinder) = &self.unwinder {
             unwinder.submit(command);

@@ -111,8 +111,20 @@ pub(crate) fn assess<'a, F: MappedFile + Clone>(
     let has_script = sample.runtime_stack.as_ref().is_some_and(|stack| !stack.frames.is_empty());
     let ends_in_jit_code =
         frames.last().and_then(|frame| frame.region).is_some_and(Region::may_hold_jit_code);
+    let slots = sample.runtime_stack.iter().flat_map(|stack| &stack.state.slots);
+    let script_error =
+        slots.filter(|slot| slot.instance.walker != 0).find_map(|slot| match slot.end() {
+            WalkEnd::Failed(error) => Some(error),
+            WalkEnd::Root | WalkEnd::Deferred => None,
+        });
     let native = match error {
         None => NativeEnd::Root,
+        // A Ruby fiber's first function has a table that leads to zeroed registers.
+        Some(UnwindError::ZeroFramePointer)
+            if before_fallback == 0 && has_script && script_error.is_none() =>
+        {
+            NativeEnd::Root
+        }
         Some(UnwindError::TooDeep) => NativeEnd::Failed(UnwindError::TooDeep),
         Some(error) if before_fallback == 0 && (header.mappings_sequence != 0 || has_script) => {
             NativeEnd::Failed(error)
@@ -134,12 +146,6 @@ pub(crate) fn assess<'a, F: MappedFile + Clone>(
             }
         }
     };
-    let slots = sample.runtime_stack.iter().flat_map(|stack| &stack.state.slots);
-    let script_error =
-        slots.filter(|slot| slot.instance.walker != 0).find_map(|slot| match slot.end() {
-            WalkEnd::Failed(error) => Some(error),
-            WalkEnd::Root | WalkEnd::Deferred => None,
-        });
     (frames, WalkOutcome { native, script_error })
 }
 

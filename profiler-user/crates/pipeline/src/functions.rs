@@ -2,7 +2,7 @@
 //! read once: from the memory that the BPF program copied, or else by the host from the live process.
 
 use bpfprof_profile::Function;
-use bpfprof_runtimes::RuntimeId;
+use bpfprof_runtimes::{RuntimeId, ScriptFunction};
 use lru::LruCache;
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
 use profiler_ebpf::unwind::Memory;
@@ -10,10 +10,11 @@ use rustc_hash::FxBuildHasher;
 
 use crate::RuntimeStack;
 
-/// The cache may take this much. A function counts as its text and a fixed amount.
+/// The cache may take this much. A function counts as its text, its lines and a fixed amount.
 const BUDGET_BYTES: usize = 16 << 20;
 const ENTRY_BYTES: usize = 200;
-/// A function that the host has failed to read this often stays unknown.
+/// A function that the host has failed to read this often stays unknown. One that is known in
+/// part is requested once.
 const MAX_ATTEMPTS: u8 = 3;
 
 /// Identifies a function among those of all processes. Forked processes share their keys.
@@ -34,7 +35,7 @@ pub struct FunctionRequest {
     pub instance: RuntimeInstance,
     pub frame: RuntimeFrame,
     /// The host leaves this `None` if it cannot read the function.
-    pub response: Option<Function>,
+    pub response: Option<ScriptFunction>,
 }
 
 /// Returns the function of a frame, if `memory` still has it.
@@ -42,19 +43,23 @@ pub fn read(
     instance: &RuntimeInstance,
     frame: &RuntimeFrame,
     memory: &mut dyn Memory,
-) -> Option<Function> {
+) -> Option<ScriptFunction> {
     RuntimeId::of_walker(instance.walker)?.function(instance, frame, memory)
 }
 
-enum Entry {
-    Known(Function),
-    Unknown { attempts: u8, is_requested: bool },
+#[derive(Default)]
+struct Entry {
+    known: Option<ScriptFunction>,
+    attempts_left: u8,
+    is_requested: bool,
 }
 
 impl Entry {
     fn bytes(&self) -> usize {
-        let Self::Known(Function { name, full_name, file }) = self else { return ENTRY_BYTES };
-        ENTRY_BYTES + name.len() + full_name.len() + file.len()
+        let Some(ScriptFunction { function, lines, .. }) = &self.known else { return ENTRY_BYTES };
+        let Function { name, full_name, file } = function;
+        let lines = size_of_val(lines.as_deref().unwrap_or_default());
+        ENTRY_BYTES + name.len() + full_name.len() + file.len() + lines
     }
 }
 
@@ -70,11 +75,8 @@ impl Default for FunctionCache {
 }
 
 impl FunctionCache {
-    pub fn get(&mut self, key: FunctionKey) -> Option<&Function> {
-        match self.entries.get(&key)? {
-            Entry::Known(function) => Some(function),
-            Entry::Unknown { .. } => None,
-        }
+    pub fn get(&mut self, key: FunctionKey) -> Option<&ScriptFunction> {
+        self.entries.get(&key)?.known.as_ref()
     }
 
     fn insert(&mut self, key: FunctionKey, entry: Entry) {
@@ -99,13 +101,17 @@ impl FunctionCache {
             if self.get(key).is_none()
                 && let Some(function) = read(instance, frame, &mut memory)
             {
-                self.insert(key, Entry::Known(function));
+                let attempts_left = function.is_partial.into();
+                self.insert(
+                    key,
+                    Entry { known: Some(function), attempts_left, is_requested: false },
+                );
             }
         }
         stack.memory = memory;
     }
 
-    /// Like [`Self::learn_copied`], and returns the requests for the functions that are still unknown.
+    /// Like [`Self::learn_copied`], and returns the requests for the functions that are not wholly known.
     /// The list is empty if the sample must only wait for earlier requests, and `None` if it need not.
     pub fn learn(&mut self, stack: &mut RuntimeStack) -> Option<Vec<FunctionRequest>> {
         self.learn_copied(stack);
@@ -113,18 +119,18 @@ impl FunctionCache {
         for frame in &stack.frames {
             let instance = stack.instance_of(frame);
             let key = FunctionKey::of(instance, frame);
-            let attempts = match self.entries.get(&key) {
-                Some(Entry::Unknown { is_requested: true, .. }) => {
-                    requests.get_or_insert_default();
-                    continue;
-                }
-                Some(Entry::Known(_) | Entry::Unknown { attempts: MAX_ATTEMPTS.., .. }) => continue,
-                Some(Entry::Unknown { attempts, .. }) => attempts + 1,
-                None => 1,
-            };
-            self.insert(key, Entry::Unknown { attempts, is_requested: true });
-            let request = FunctionRequest { instance: *instance, frame: *frame, response: None };
-            requests.get_or_insert_default().push(request);
+            if !self.entries.contains(&key) {
+                self.insert(key, Entry { attempts_left: MAX_ATTEMPTS, ..Entry::default() });
+            }
+            let Some(entry) = self.entries.get_mut(&key) else { continue };
+            if entry.is_requested {
+                requests.get_or_insert_default();
+            } else if entry.attempts_left > 0 {
+                (entry.attempts_left, entry.is_requested) = (entry.attempts_left - 1, true);
+                let request =
+                    FunctionRequest { instance: *instance, frame: *frame, response: None };
+                requests.get_or_insert_default().push(request);
+            }
         }
         requests
     }
@@ -132,10 +138,10 @@ impl FunctionCache {
     pub fn add_responses(&mut self, responses: Vec<FunctionRequest>) {
         for FunctionRequest { instance, frame, response } in responses {
             let key = FunctionKey::of(&instance, &frame);
-            if let Some(function) = response {
-                self.insert(key, Entry::Known(function));
-            } else if let Some(Entry::Unknown { is_requested, .. }) = self.entries.peek_mut(&key) {
-                *is_requested = false;
+            if response.is_some() {
+                self.insert(key, Entry { known: response, ..Entry::default() });
+            } else if let Some(entry) = self.entries.peek_mut(&key) {
+                entry.is_requested = false;
             }
         }
     }
@@ -148,7 +154,7 @@ fn a_function_is_requested_once_at_a_time_and_not_for_ever() {
     let mut stack = RuntimeStack { frames, ..RuntimeStack::default() };
     let mut requests = cache.learn(&mut stack).unwrap();
     assert_eq!((requests.len(), cache.learn(&mut stack).unwrap().len()), (2, 0));
-    requests[0].response = Some(Function::named("found"));
+    requests[0].response = Some(ScriptFunction::by_line(Function::named("found")));
     for _ in 1..MAX_ATTEMPTS {
         cache.add_responses(requests);
         requests = cache.learn(&mut stack).unwrap();

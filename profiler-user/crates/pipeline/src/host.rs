@@ -31,12 +31,23 @@ pub trait MappedFile {
     /// Returns what the summary says of the file's runtime. A host that has inspected the file knows
     /// the version, and is not misled by the file's name.
     fn runtime_label(&self) -> Option<RuntimeLabel> {
-        Some((self.runtime()?, None))
+        self.runtime().map(RuntimeLabel::from)
     }
 }
 
-/// A runtime, and its version if that is known.
-pub type RuntimeLabel = (RuntimeId, Option<Arc<str>>);
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RuntimeLabel {
+    pub runtime: RuntimeId,
+    pub version: Option<Arc<str>>,
+    /// Whether the frames of this version or build are known not to be walked.
+    pub is_unsupported: bool,
+}
+
+impl From<RuntimeId> for RuntimeLabel {
+    fn from(runtime: RuntimeId) -> Self {
+        Self { runtime, version: None, is_unsupported: false }
+    }
+}
 
 /// The response to one call of [`Host::submit_symbols`].
 pub struct SymbolResponse {

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bpfprof_profile::Profile;
+use bpfprof_runtimes::inspect::is_libc;
 use profiler_ebpf::abi::sample_flag;
 use rustc_hash::FxHashSet;
 
@@ -204,9 +205,11 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
         self.host.change_applied(time, &change);
         let pid = change.pid();
         let may_bring_runtime = match &change {
-            ProcessChange::Mmap { region, .. } => {
-                region.file.as_ref().and_then(H::File::runtime).is_some()
-            }
+            // A runtime's thread-locals cannot be found until its libc is mapped.
+            ProcessChange::Mmap { region, .. } => region
+                .file
+                .as_ref()
+                .is_some_and(|file| file.runtime().is_some() || is_libc(file.path())),
             ProcessChange::Scan { .. }
             | ProcessChange::RescanEnded { .. }
             | ProcessChange::Fork { .. } => true,

@@ -46,7 +46,13 @@ impl<F: MappedFile + Clone> PartialSample<F> {
         let space = self.space.as_ref()?;
         let walked = self.raw.runtime_stack.iter().flat_map(|stack| stack.instances()).next();
         let walked = walked.and_then(|instance| space.region_at(instance.first_address()));
-        walked.or_else(|| Some(space.runtime()?.1))?.file.as_ref()?.runtime_label()
+        let label_of = |region: &Region<F>| region.file.as_ref()?.runtime_label();
+        if let Some(region) = walked.or_else(|| Some(space.runtime()?.1)) {
+            return label_of(region);
+        }
+        // The host finds a runtime in a file of another name when a deferred walk meets that file.
+        let deferred = self.raw.user_addresses().get(self.raw.walked_in_kernel..)?;
+        deferred.iter().find_map(|address| label_of(space.region_at(*address)?))
     }
 }
 

@@ -197,6 +197,11 @@ impl Profile {
             && !location.lines.is_empty()
     }
 
+    /// Whether a location is one of an interpreter's frames, symbolized or not.
+    pub fn is_interpreted(&self, location: &Location) -> bool {
+        location.module.is_some_and(|id| self.modules[id].kind == ModuleKind::Interpreted)
+    }
+
     /// Returns why a location in `module` is unsymbolized, if it is.
     pub fn why_unnamed(&self, module: Option<Id<Module>>) -> Unnamed {
         module.map_or(Unnamed::OutsideAnyFile, |id| self.modules[id].unnamed)

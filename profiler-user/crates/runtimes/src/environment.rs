@@ -41,11 +41,11 @@ mod tests {
 
     #[test]
     fn the_users_own_variables_win() {
-        let is_set = |name: &str| ["NODE_OPTIONS", "PYTHONPERFSUPPORT"].contains(&name);
+        let is_set = |name: &str| ["NODE_OPTIONS", "DOTNET_PerfMapStubGranularity"].contains(&name);
         let variables = for_command(|name| is_set(name).then(|| "0".into()), |_| true);
         let options = value(&variables, "NODE_OPTIONS").unwrap();
         assert!(options.starts_with("--perf") && options.ends_with(" 0"), "{options}");
-        assert_eq!(value(&variables, "PYTHONPERFSUPPORT"), None);
+        assert_eq!(value(&variables, "DOTNET_PerfMapStubGranularity"), None);
         assert_eq!(value(&variables, "DOTNET_PerfMapEnabled"), Some("1"));
     }
 

@@ -11,21 +11,28 @@ mod go;
 pub mod inspect;
 pub mod jit;
 mod jvm;
+mod layouts;
 mod node;
+mod perl;
 mod php;
 mod python;
+mod ruby;
 mod runtime;
+mod script;
 
-pub use runtime::{JitUnwinding, Runtime, RuntimeId, hints};
+pub use runtime::{Evaluator, JitUnwinding, Runtime, RuntimeId, hints};
+pub use script::ScriptFunction;
 
 /// The registry. If a process has two runtimes, the earlier one is taken for the owner of its JIT
-/// code. Python comes late because it often embeds one of the others.
+/// code. Python and Perl come late because they are often embedded beside one of the others.
 const RUNTIMES: &[&dyn Runtime] = &[
     &jvm::Jvm,
     &dotnet::DotNet,
     &node::Node,
     &erlang::Erlang,
     &php::Php,
+    &ruby::Ruby,
     &python::Python,
+    &perl::Perl,
     &go::Go,
 ];

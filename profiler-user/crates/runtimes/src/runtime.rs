@@ -9,11 +9,11 @@ use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
 use profiler_ebpf::unwind::{Memory, Rule};
 use serde::{Deserialize, Serialize};
 
-use crate::RUNTIMES;
 use crate::attach::Attacher;
 use crate::environment::Variable;
 use crate::inspect::{MappedBinary, Recognized};
 use crate::jit::names::ShortName;
+use crate::{RUNTIMES, ScriptFunction};
 
 /// A language runtime. Only its name is required: each other method's default means that the runtime
 /// needs nothing special there.
@@ -45,8 +45,13 @@ pub trait Runtime: Sync {
         _instance: &RuntimeInstance,
         _frame: &RuntimeFrame,
         _memory: &mut dyn Memory,
-    ) -> Option<Function> {
+    ) -> Option<ScriptFunction> {
         None
+    }
+
+    /// How the native calls of its evaluator relate to its frames.
+    fn evaluator(&self) -> Evaluator {
+        Evaluator::RunsFrames
     }
 
     /// How the unwinder gets from a frame of this runtime's JIT code to its caller.
@@ -108,6 +113,21 @@ pub trait Runtime: Sync {
     fn hints(&self) -> &'static [RuntimeHint] {
         &[]
     }
+}
+
+/// What a native call of an interpreter's evaluator does.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Evaluator {
+    /// It runs one group of frames, or JIT code takes its place.
+    RunsFrames,
+    /// It runs one group of frames. It may be called through a trampoline, which a perf map names
+    /// after the first of them.
+    AfterTrampoline,
+    /// It calls the loop that runs one group of frames, and either may call JIT code.
+    CallsLoop,
+    /// It runs one group of frames, except that a call which is only one frame away from the last goes
+    /// on with the same group. That is how Perl catches exceptions.
+    Reenters,
 }
 
 /// How the frames of a runtime's JIT code are walked.
@@ -173,6 +193,8 @@ fn a_file_belongs_to_the_runtime_whose_code_it_holds() {
         ("/erts/bin/beam.smp", Some("Erlang")),
         ("/usr/sbin/php-fpm8.2", Some("PHP")),
         ("/usr/lib/libpython3.12.so.1.0", Some("Python")),
+        ("/usr/lib/libruby-3.1.so.3.1.2", Some("Ruby")),
+        ("/usr/bin/perl", Some("Perl")),
         ("/opt/node/libc.so.6", None),
     ] {
         assert_eq!(RuntimeId::of_file(Path::new(path)).map(|runtime| runtime.name()), expected);

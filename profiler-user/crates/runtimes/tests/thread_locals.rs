@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 
 use bpfprof_binary::Image;
-use bpfprof_runtimes::inspect::{InspectedProcess, MappedBinary, is_libc};
+use bpfprof_runtimes::inspect::{InspectedProcess, MappedBinary, Walkable, is_libc};
 use profiler_ebpf::unwind::Memory;
 
 /// qemu-user gives an emulated program the same addresses as its own process, so this reads either.
@@ -56,8 +56,10 @@ fn start(architecture: &str, libc: &str, folder: &Path) -> Process {
         };
         Vec::from_iter(files.iter().filter(is_wanted).cloned())
     };
-    let (libc_files, loader) =
-        (named(is_libc), named(|name| name.starts_with("ld-") || name == "libc.so"));
+    let (libc_files, loader) = (
+        named(|name| is_libc(name.as_ref())),
+        named(|name| name.starts_with("ld-") || name == "libc.so"),
+    );
     let compile = |output: &str, source: &str, flags: &str| {
         let mut gcc = Command::new(format!("{architecture}-linux-gnu-gcc"));
         gcc.args(["-O1", "-nostdlib", "-o", output]).args(flags.split(' ')).current_dir(folder);
@@ -117,7 +119,10 @@ fn each_path_leads_to_what_its_own_thread_sees() {
                 let image = image(Path::new(words[2]));
                 let mut binary = MappedBinary::new(&image, base_or_key, 0, &mut process).unwrap();
                 let path = match words[0] {
-                    "key" => binary.pthread_key(base_or_key as u32).map(|value| value.follow()),
+                    "key" => match binary.pthread_key(base_or_key as u32) {
+                        Walkable::Yes(value) => Some(value.follow()),
+                        _ => None,
+                    },
                     _ => binary.thread_local("variable"),
                 };
                 let found = path.map(|path| path.address(0, thread_pointer, &mut process));

@@ -6,11 +6,13 @@ use anyhow::Result;
 use bpfprof_linux::capture::{Capture, CaptureOptions, IrqTracing, PidFilter, SamplingEvent};
 use bpfprof_linux::filter::{CgroupFilter, Target};
 use bpfprof_linux::jit::JitOptions;
+use bpfprof_linux::os::launch;
 use bpfprof_linux::os::{capabilities, limits, threads};
 use bpfprof_linux::preflight;
 use bpfprof_linux::recorder::{Recorder, RecorderOptions};
 use bpfprof_linux::symbols::Symbolizer;
 use bpfprof_profile::{Profile, Recording, SampleTypes, Warning};
+use bpfprof_runtimes::RuntimeId;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
 
 use super::describe::{Reported, describe};
@@ -121,6 +123,15 @@ impl Session {
             last_poll: Instant::now(),
             cuts: None,
         })
+    }
+
+    /// Has the BPF program of a command's runtime loaded before sampling starts, if the command's name
+    /// or its `#!` line tells the runtime.
+    pub fn expect_runtime_of(&mut self, command: &std::path::Path) {
+        let names = launch::program_names(command);
+        if let Some(runtime) = names.iter().find_map(|name| RuntimeId::of_file(name)) {
+            self.recorder.expect_runtime(runtime);
+        }
     }
 
     /// Returns what the user should know before the recording runs.

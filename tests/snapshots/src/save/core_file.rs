@@ -15,6 +15,8 @@ const FIRST_REGISTER_WORD: usize = 14;
 /// These keys of the auxiliary vector give the program's entry point and the vDSO's address.
 const AT_ENTRY: u64 = 9;
 const AT_SYSINFO_EHDR: u64 = 33;
+/// So many zeros in a row are taken for memory that a runtime has only reserved, which may be a GiB.
+const UNTOUCHED_BYTES: usize = 64 << 10;
 
 pub struct Process {
     pub snapshot: Snapshot,
@@ -73,7 +75,11 @@ pub fn import(core: &Path, root: &Path) -> Result<Process> {
                 files.insert(path.clone(), MappedFile::new(&bytes));
             }
         }
-        memory.insert(start, dumped);
+        for (index, chunk) in (0..).zip(dumped.chunks(UNTOUCHED_BYTES)) {
+            if chunk != [0; UNTOUCHED_BYTES] {
+                memory.insert(start + index * UNTOUCHED_BYTES as u64, chunk);
+            }
+        }
         if is_executable {
             mappings.push(mapping);
         }

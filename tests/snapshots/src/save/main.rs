@@ -11,7 +11,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use bpfprof_snapshots::{ExpectedStack, leaks, replay, saved_folder};
+use bpfprof_snapshots::{ExpectedStack, expected_path, leaks, replay, saved_folder};
 
 fn main() -> Result<()> {
     let arguments: Vec<PathBuf> = std::env::args_os().skip(1).map(PathBuf::from).collect();
@@ -25,7 +25,7 @@ fn save(name: &str, core: &Path, root: &Path) -> Result<()> {
     let name = format!("{name}-{}", snapshot.architecture.name());
     let backtrace = gdb::Backtrace::of(core, root, &executable)?;
 
-    let expected_path = saved_folder().join(format!("{name}.txt"));
+    let expected_path = expected_path(&name);
     let expected = fs::read_to_string(&expected_path).with_context(|| {
         format!(
             "write the expected stack in {}, from the program's source. gdb finds:\n{backtrace}",
@@ -33,9 +33,9 @@ fn save(name: &str, core: &Path, root: &Path) -> Result<()> {
         )
     })?;
     let stack = replay(&snapshot)?;
-    ExpectedStack::parse(&expected)
-        .check(&stack)
-        .with_context(|| format!("the stack is not that of {name}.txt. gdb finds:\n{backtrace}"))?;
+    ExpectedStack::parse(&expected).check(&stack).with_context(|| {
+        format!("the stack of {name} is not the expected one. gdb finds:\n{backtrace}")
+    })?;
     backtrace.check(&snapshot, &stack)?;
 
     minimize::minimize(&mut snapshot, &stack)?;

@@ -40,7 +40,7 @@ fn saved_registers(
     let fiber: u64 =
         memory.read_value(resumer.wrapping_add(core::mem::offset_of!(Call, this) as u64))?;
     let context =
-        memory.read_value(fiber.wrapping_add(Layout::of(instance).fiber_caller.into()))?;
+        memory.read_value(fiber.wrapping_add(instance.layout::<Layout>().fiber_caller.into()))?;
     // A context starts with the stack pointer at which its registers are saved.
     let start: u64 = memory.read_value(context)?;
     let is_in_switch = |pc| instance.range_holds(range::FIBER_SWITCH as usize, pc);

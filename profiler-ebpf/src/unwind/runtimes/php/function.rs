@@ -4,9 +4,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::Layout;
-use crate::abi::Spans;
-use crate::opaque_zero;
+use crate::abi::Span;
 use crate::unwind::Memory;
+use crate::unwind::runtimes::reading::mix;
 
 /// The value of `zend_function.type` for a function that is written in C.
 const INTERNAL_FUNCTION: u8 = 1;
@@ -15,9 +15,9 @@ const CLASS_NAME: u64 = 8;
 /// The type tag in the header of every `zend_string`.
 const STRING_TYPE: u64 = 6;
 /// The offset of `zend_string.val`.
-pub const STRING_TEXT: u64 = 24;
+const STRING_TEXT: u64 = 24;
 
-/// The index in [`Spans`] of each `zend_string` of a function. A string that it lacks has length 0.
+/// The index of each text among a function's spans. A text that it lacks is empty.
 pub mod span {
     pub const NAME: usize = 0;
     pub const CLASS: usize = 1;
@@ -51,41 +51,31 @@ impl FunctionHead {
     }
 }
 
+/// Returns the check value of the function at `address`, and its texts. Returns `None` if that is not
+/// a function. To check a value again, pass its [`UNREAD_STRINGS`] as `unread`.
 #[inline(always)]
-fn mix(hash: u64, word: u64) -> u64 {
-    (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
-}
-
-/// Returns the check value of the function at `address`, and lists its memory in `spans`. Returns
-/// `None` if that is not a function. To check a value again, pass its [`UNREAD_STRINGS`] as `unread`.
-#[inline(always)]
-pub fn identify(
+pub(super) fn identify(
     layout: &Layout,
     address: u64,
     head: &FunctionHead,
     mut unread: u64,
-    spans: &mut Spans,
     memory: &mut impl Memory,
-) -> Option<u64> {
-    spans.fill([opaque_zero(); 2]);
-    (spans[span::NAME][0], spans[3]) = (head.name, [address, size_of::<FunctionHead>() as u64]);
-    let mut hash = 0;
+) -> Option<(u64, [Span; 3])> {
+    let (mut strings, mut texts, mut hash) = ([head.name, 0, 0], [Span::default(); 3], 0);
     if !head.is_internal() {
-        let file_member = address.wrapping_add(layout.file_name.into());
-        let [file, lines] = memory.read_value(file_member)?;
-        (spans[span::FILE][0], spans[4], hash) = (file, [file_member, 16], lines);
+        [strings[span::FILE], hash] =
+            memory.read_value(address.wrapping_add(layout.file_name.into()))?;
     }
     if head.class != 0 {
-        let name_member = head.class.wrapping_add(CLASS_NAME);
         // An unreadable class counts as an unreadable name.
-        spans[span::CLASS][0] = memory.read_value(name_member).unwrap_or(u64::MAX);
-        spans[5] = [name_member, 8];
+        strings[span::CLASS] =
+            memory.read_value(head.class.wrapping_add(CLASS_NAME)).unwrap_or(u64::MAX);
     }
     for index in [span::NAME, span::CLASS, span::FILE] {
-        let [string, length] = &mut spans[index];
-        let mut digest = if index == span::CLASS { head.class } else { *string };
-        if *string != 0 {
-            if let Some(contents) = digest_string(*string, length, memory)? {
+        let string = strings[index];
+        let mut digest = if index == span::CLASS { head.class } else { string };
+        if string != 0 {
+            if let Some(contents) = digest_string(string, &mut texts[index], memory)? {
                 digest = if unread & 1 << index == 0 { contents } else { digest };
             } else {
                 unread |= 1 << index;
@@ -93,21 +83,21 @@ pub fn identify(
         }
         hash = mix(hash, digest);
     }
-    Some(hash & !UNREAD_STRINGS | unread)
+    Some((hash & !UNREAD_STRINGS | unread, texts))
 }
 
-/// Returns a hash of a `zend_string`, and sets `bytes` to its size. Returns `Some(None)` if it cannot
-/// be read, and `None` if it is not a string.
+/// Returns a hash of a `zend_string`, and sets `text`. Returns `None` if it is not a string. If it
+/// cannot be read, this returns `Some(None)`, and neither can `text` be read.
 #[inline(always)]
-fn digest_string(address: u64, bytes: &mut u64, memory: &mut impl Memory) -> Option<Option<u64>> {
-    *bytes = STRING_TEXT;
+fn digest_string(address: u64, text: &mut Span, memory: &mut impl Memory) -> Option<Option<u64>> {
+    *text = Span::new(0, 1);
     let Some([header, mut hash, length]) = memory.read_value::<[u64; 3]>(address) else {
         return Some(None);
     };
     if header >> 32 & 0xf != STRING_TYPE {
         return None;
     }
-    *bytes = STRING_TEXT.saturating_add(length);
+    *text = Span::new(address.wrapping_add(STRING_TEXT), length);
     // PHP hashes every name except the made-up file name of `eval`, whose end is what differs.
     if hash == 0 {
         let tail: [u64; 3] = memory.read_value(address.wrapping_add(length))?;

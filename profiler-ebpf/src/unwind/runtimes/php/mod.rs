@@ -1,4 +1,4 @@
-//! Walks PHP 8's linked list of `zend_execute_data`. [`RuntimeInstance::state`] leads to
+//! Walks PHP 8's linked list of `zend_execute_data`. The instance's `state` leads to
 //! `EG(current_execute_data)`.
 
 mod fiber;
@@ -8,22 +8,23 @@ mod tests;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{RuntimeStep, StepContext, StepResult, Walker};
-use crate::abi::{RuntimeFrame, RuntimeInstance, UnwindError, frame_flag};
+use super::reading::{BAD, cursor, read};
+use super::{LocateContext, Located, RuntimeStep, StepContext, StepResult, Walker};
+use crate::abi::{RuntimeFrame, frame_flag};
 use crate::unwind::{Isa, Memory, SampledRegisters};
 use function::FunctionHead;
 
-/// PHP's value of [`RuntimeInstance::walker`].
+/// The `walker` of an instance of PHP.
 pub const ID: u32 = 1;
 
-/// The index in [`RuntimeInstance::ranges`] of each native function that the walk knows.
+/// The index in an instance's `ranges` of each native function that the walk knows.
 pub mod range {
-    /// `execute_ex`.
-    pub const EVALUATOR: u32 = 0;
+    /// The two ranges before this one are `execute_ex` and its cold part.
+    pub const EVALUATORS: u32 = 2;
     /// `make_fcontext`, which has the outermost return address on a fiber's native stack.
-    pub const FIBER_START: u32 = 1;
+    pub const FIBER_START: u32 = 2;
     /// `zend_fiber_switch_context`.
-    pub const FIBER_SWITCH: u32 = 2;
+    pub const FIBER_SWITCH: u32 = 3;
 }
 
 /// The struct offsets that differ between versions.
@@ -40,14 +41,7 @@ pub struct Layout {
     pub generator_fake_frame: u32,
     /// `zend_fiber.caller`.
     pub fiber_caller: u32,
-    pub unused: [u32; 11],
-}
-
-impl Layout {
-    #[inline(always)]
-    pub fn of(instance: &RuntimeInstance) -> &Self {
-        bytemuck::cast_ref(&instance.layout)
-    }
+    pub padding: u32,
 }
 
 #[repr(C)]
@@ -77,7 +71,6 @@ struct Call {
     caller: u64,
 }
 
-const BAD: UnwindError = UnwindError::BadRuntimeFrame;
 /// The bit of `call_info` that says that the function was called from C.
 const CALL_TOP: u64 = 1 << 17;
 /// The size of a `zend_op`, and the offset of its line number.
@@ -87,25 +80,20 @@ const OPCODE_LINE: u64 = 24;
 const GENERATOR_FRAME: u64 = 56;
 const GENERATOR_PARENT: u64 = 152;
 
-#[inline(always)]
-fn read<T: Pod>(memory: &mut impl Memory, base: u64, offset: u64) -> Result<T, UnwindError> {
-    memory.read_value(base.wrapping_add(offset)).ok_or(BAD)
-}
-
 pub struct Php;
 
 impl Walker for Php {
     #[inline(always)]
     fn step(context: StepContext, thread: &mut (impl Memory + SampledRegisters)) -> StepResult {
-        let StepContext { isa, instance, range, registers, thread_pointer, spans, .. } = context;
-        let (cursor, layout): (&mut PhpCursor, _) =
-            (bytemuck::cast_mut(context.cursor), Layout::of(instance));
+        let StepContext { isa, instance, range, registers, thread_pointer, .. } = context;
+        let (cursor, layout): (&mut PhpCursor, &Layout) =
+            (cursor(context.cursor), instance.layout());
         if range == Some(range::FIBER_SWITCH) {
             // During a switch, the engine's state may be that of the other native stack.
             return if cursor.is_started == 0 { Err(BAD) } else { Ok(RuntimeStep::HandBack) };
         } else if cursor.is_started == 0 {
             let state = instance.state.address(instance.load_bias, thread_pointer, thread)?;
-            cursor.next = state.map_or(Ok(0), |state| read(thread, state, 0))?;
+            cursor.next = state.map_or(Ok(0), |state| read(thread, state, 0u16))?;
             (cursor.is_started, cursor.innermost) = (1, cursor.next);
             return Ok(RuntimeStep::Hidden);
         }
@@ -123,7 +111,7 @@ impl Walker for Php {
         } else if address == 0 {
             return Ok(RuntimeStep::Root);
         }
-        let call: Call = read(thread, address, 0)?;
+        let call: Call = read(thread, address, 0u16)?;
         if call.function == 0 {
             // The engine pushes frames without a function for calls from C, and has one inside each
             // generator, which stands for the generators that are in a `yield from`.
@@ -134,9 +122,9 @@ impl Walker for Php {
             return Ok(RuntimeStep::Hidden);
         }
 
-        let head: FunctionHead = read(thread, call.function, 0)?;
+        let head: FunctionHead = read(thread, call.function, 0u16)?;
         if head.is_fiber_bottom() {
-            if range == Some(range::EVALUATOR) {
+            if range.is_some_and(|range| range < range::EVALUATORS) {
                 return Ok(RuntimeStep::HandBack);
             }
             cursor.next = call.caller;
@@ -156,6 +144,7 @@ impl Walker for Php {
         }
         let is_innermost = core::mem::take(&mut cursor.innermost) == address;
         let position = if head.is_internal() {
+            flags |= frame_flag::NATIVE;
             0
         } else {
             let opline = if is_innermost {
@@ -169,7 +158,7 @@ impl Walker for Php {
         };
         let id = call.function;
         if id != cursor.last_function {
-            let check = function::identify(layout, id, &head, 0, spans, thread).ok_or(BAD)?;
+            let check = function::identify(layout, id, &head, 0, thread).ok_or(BAD)?.0;
             (cursor.last_function, cursor.last_check) = (id, check);
         }
         let check = cursor.last_check;
@@ -178,9 +167,18 @@ impl Walker for Php {
             check,
             position,
             flags,
-            native_depth: 0,
-            slot: 0,
+            ..RuntimeFrame::default()
         }))
+    }
+
+    #[inline(always)]
+    fn locate(context: LocateContext, memory: &mut impl Memory) -> Option<Located> {
+        let LocateContext { instance, frame, spans, .. } = context;
+        let (head, unread) = (memory.read_value(frame.id)?, frame.check & function::UNREAD_STRINGS);
+        let (check, texts) =
+            function::identify(instance.layout(), frame.id, &head, unread, memory)?;
+        spans[..texts.len()].copy_from_slice(&texts);
+        (check == frame.check).then_some(Located::All)
     }
 }
 

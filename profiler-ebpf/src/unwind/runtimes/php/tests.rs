@@ -1,5 +1,5 @@
 use super::*;
-use crate::abi::WalkEnd;
+use crate::abi::{RuntimeInstance, UnwindError, WalkEnd};
 use crate::unwind::VariablePath;
 use crate::unwind::tests::{BASE, walk_with};
 
@@ -32,10 +32,9 @@ fn walk(edit: impl Fn(&mut [u64])) -> (Vec<RuntimeFrame>, WalkEnd) {
     let instance = RuntimeInstance {
         walker: ID,
         state: VariablePath::global(BASE),
-        layout: bytemuck::cast(layout),
         ..RuntimeInstance::default()
     };
-    let (_, walk) = walk_with::<Php>(instance, 0x30, 0, memory);
+    let (_, walk) = walk_with::<Php>(instance.with_layout(layout), 0x30, 0, memory);
     (walk.frames[..walk.state.frame_count as usize].to_vec(), walk.state.slots[0].end())
 }
 

@@ -104,6 +104,15 @@ impl<S: UnwindSection<Section>> FdeTable<S> {
         Self { section, bases, index: FdeIndex::Scanned(starts) }
     }
 
+    /// Returns the addresses of the function, or the part of one, that holds `address`.
+    pub fn extent_at(&self, address: u64) -> Option<Range<u64>> {
+        let (_, offset) = self.index.get(self.index.search(address))?;
+        let function = self.section.fde_from_offset(&self.bases, offset.into(), S::cie_from_offset);
+        // A damaged entry covers nothing.
+        let extent = function.ok().map(|found| found.initial_address()..found.end_address());
+        extent.filter(|extent| extent.contains(&address))
+    }
+
     /// Calls `add` with each CFI row of the functions that overlap `addresses`. A later call overrides
     /// an earlier one.
     pub fn for_each_rule(

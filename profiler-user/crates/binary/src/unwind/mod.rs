@@ -13,6 +13,7 @@ mod range_map;
 use profiler_ebpf::unwind::{Isa, Rule, base};
 
 pub use compile::{CompileError, Compiler};
+pub use fde::FdeTable;
 
 /// The instruction set of the machine that this program runs on.
 pub const HOST_ISA: Isa = if cfg!(target_arch = "aarch64") { Isa::Arm64 } else { Isa::X86_64 };

@@ -94,6 +94,7 @@ impl Program {
             )
             .map_max_entries("PAGES", with_tables(MAX_PAGES))
             .map_max_entries("MAPPINGS", with_tables(MAX_PROCESSES))
+            .map_max_entries("RUNTIME_WALKS", with_tables(cpu_count))
             .map_max_entries("RUNTIMES", with_tables(MAX_RUNTIME_PROCESSES))
             .load(object::for_kernel(features))
             .map_err(|error| {

@@ -71,13 +71,17 @@ impl RuntimePrograms {
         }
         let value = ProcessRuntimes { process_key: 0, program: program.into(), instances };
         let _ = self.runtimes_map.insert(pid, bytemuck::cast::<_, RuntimesBytes>(value), 0);
+        self.load_once(program);
+        evicted
+    }
+
+    pub fn load_once(&mut self, program: u32) {
         if !self.tried.contains(&program) {
             self.tried.push(program);
             if let Err(error) = self.load(program) {
                 log::warn!("cannot load the BPF program {}: {error:#}", program_name(program));
             }
         }
-        evicted
     }
 
     pub fn retract(&mut self, pid: u32) {

@@ -3,6 +3,7 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use bpfprof_pipeline::{FileId, MappedFile, RuntimeLabel};
@@ -21,9 +22,10 @@ use crate::os::{capabilities, limits};
 pub struct HeldFile {
     pub id: FileId,
     pub(super) runtime: Option<RuntimeId>,
-    /// Once the unwinder has looked into the file, the runtime that it found, if any. The address is
-    /// where the file began in the process that was inspected.
-    pub inspection: OnceLock<Option<(Inspection, u64)>>,
+    /// Once the unwinder has looked into the file, the runtime that it found, if any.
+    pub inspection: OnceLock<Option<Inspection>>,
+    /// Whether the last inspection found that the runtime's frames cannot be walked.
+    pub is_unsupported: AtomicBool,
     /// The path as the process that mapped the file saw it, within `root`.
     pub path: PathBuf,
     pub root: Option<Arc<RootDir>>,
@@ -47,11 +49,13 @@ impl MappedFile for HeldFile {
 
     fn runtime_label(&self) -> Option<RuntimeLabel> {
         match self.inspection.get() {
-            Some(Some((found, _))) => Some((found.runtime, Some(found.version.as_str().into()))),
-            Some(None) => {
-                self.runtime.filter(|named| named.walker().is_none()).map(|named| (named, None))
-            }
-            None => Some((self.runtime?, None)),
+            Some(Some(found)) => Some(RuntimeLabel {
+                runtime: found.runtime,
+                version: Some(found.version.as_str().into()),
+                is_unsupported: self.is_unsupported.load(Ordering::Relaxed),
+            }),
+            Some(None) => self.runtime.filter(|named| named.walker().is_none()).map(Into::into),
+            None => self.runtime.map(Into::into),
         }
     }
 }
@@ -123,8 +127,17 @@ impl HeldFile {
     /// Stands for a file that could not be found. Its frames are unsymbolized for `reason`.
     pub fn missing(id: FileId, path: PathBuf, reason: Unnamed) -> Self {
         let runtime = RuntimeId::of_file(&path);
-        let (inspection, version) = Default::default();
-        Self { id, runtime, inspection, path, root: None, version, handle: Err(reason) }
+        let (inspection, is_unsupported, version) = Default::default();
+        Self {
+            id,
+            runtime,
+            inspection,
+            is_unsupported,
+            path,
+            root: None,
+            version,
+            handle: Err(reason),
+        }
     }
 
     /// Whether the file is known to hold no runtime whose frames the BPF program walks.

@@ -1,6 +1,9 @@
 //! Starts the command that follows `--`.
 
 use std::ffi::OsString;
+use std::io::Read;
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
 use bpfprof_profile::text::printable;
@@ -8,6 +11,7 @@ use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
 use tokio::process::{Child, Command};
 
+use super::files::{open_path, reopen_regular};
 use super::limits::Limit;
 use super::signals;
 use super::user::User;
@@ -89,4 +93,19 @@ pub fn launch(
     }
     let program = printable(&argv[0].to_string_lossy());
     command.spawn().map_err(|cause| LaunchError { program, cause })
+}
+
+/// Returns the file that a command runs, with its links followed, and the words of its `#!` line. A
+/// command that cannot be found or read has none, and starting it reports that.
+pub fn program_names(command: &Path) -> Vec<PathBuf> {
+    let folders = std::env::var_os("PATH").filter(|_| command.components().count() == 1);
+    let candidates = std::env::split_paths(folders.as_deref().unwrap_or_default());
+    let found = candidates.flat_map(|folder| folder.join(command).canonicalize());
+    let Some(path) = found.into_iter().next() else { return Vec::new() };
+    let mut start = [0; 128];
+    let mut read = || reopen_regular(open_path(&path)?.as_fd())?.read(&mut start);
+    let _: std::io::Result<usize> = read();
+    let start = String::from_utf8_lossy(&start);
+    let line = start.strip_prefix("#!").and_then(|text| text.lines().next()).unwrap_or_default();
+    [path].into_iter().chain(line.split_whitespace().map(PathBuf::from)).collect()
 }

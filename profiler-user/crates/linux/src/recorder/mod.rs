@@ -85,6 +85,10 @@ impl Recorder {
         &self.source.capture
     }
 
+    pub fn expect_runtime(&mut self, runtime: bpfprof_runtimes::RuntimeId) {
+        self.pipeline.host.expect_runtime(runtime);
+    }
+
     pub fn start(&mut self) {
         // The processes that are already running then have their runtimes' frames from the first sample.
         self.poll();

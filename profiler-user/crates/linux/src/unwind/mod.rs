@@ -40,6 +40,8 @@ pub(crate) enum UnwinderCommand {
     Forget { pid: u32 },
     /// Looks for a runtime in the file that has a runtime's name.
     PrepareRuntime { pid: u32, space: Arc<AddressSpace> },
+    /// Loads the BPF program of one runtime.
+    LoadProgram { walker: u32 },
     /// Drops the sender, which tells its receiver that the earlier commands are done.
     Signal(mpsc::Sender<()>),
     /// Has the worker close these files.
@@ -85,6 +87,7 @@ impl Unwinder {
             UnwinderCommand::PrepareRuntime { pid, space } => {
                 threads::catch_panic(|| self.runtimes.search(pid, &space, &[], &mut self.source));
             }
+            UnwinderCommand::LoadProgram { walker } => self.runtimes.programs.load_once(walker),
             UnwinderCommand::Signal(sender) => drop(sender),
             UnwinderCommand::Close(files) => self.source.close(&files),
         }

@@ -4,11 +4,13 @@
 use std::fs::File;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use bpfprof_pipeline::FileId;
 use bpfprof_pipeline::functions::FunctionRequest;
 use bpfprof_profile::Unnamed;
-use bpfprof_runtimes::inspect::{Inspection, Walkable, is_libc};
+use bpfprof_runtimes::inspect::{Inspection, Scope, Walkable, is_libc};
 use lru::LruCache;
 use profiler_ebpf::abi::{MAX_RUNTIME_PROCESSES, MAX_RUNTIMES, RuntimeInstance};
 use serde_bytes::ByteBuf;
@@ -33,16 +35,21 @@ struct Process {
     instances: Vec<RuntimeInstance>,
     /// While a runtime is not ready, the time of its last inspection and the wait until the next.
     retry: Option<(Instant, Duration)>,
+    /// How many libc files it had then. A new one ends the wait.
+    libc_files: usize,
     /// Whether reading the process's memory has stalled the worker, and so is not tried again.
     has_stalled: bool,
 }
 
 pub struct RuntimeFinder {
-    programs: RuntimePrograms,
+    pub programs: RuntimePrograms,
     processes: LruCache<u32, Process>,
     /// What was found in each mapping of a runtime's file, by its start and its sequence number. A
     /// forked child has the same ones.
     mappings: LruCache<(u64, u64), Walkable<RuntimeInstance>>,
+    /// The results that hold for other processes too, by the ids of a binary and perhaps of its libc
+    /// files. Their load biases count from the binary's origin.
+    shared: LruCache<Vec<FileId>, Walkable<RuntimeInstance>>,
 }
 
 impl RuntimeFinder {
@@ -51,6 +58,7 @@ impl RuntimeFinder {
             programs,
             processes: LruCache::sparse(MAX_PROCESSES),
             mappings: LruCache::sparse(MAX_PROCESSES),
+            shared: LruCache::sparse(MAX_PROCESSES),
         }
     }
 
@@ -86,6 +94,7 @@ impl RuntimeFinder {
             if process.is_some_and(|process| {
                 process.has_stalled
                     || process.retry.is_some_and(|(last, wait)| last.elapsed() < wait)
+                        && process.libc_files == libc_files(space).len()
             }) {
                 return;
             }
@@ -97,7 +106,9 @@ impl RuntimeFinder {
                 .unwrap_or_else(|| self.inspect(pid, space, region, file, source));
             match found {
                 Walkable::NotYet => {
-                    let retry = &mut self.processes.get_or_insert_mut(pid, Process::default).retry;
+                    let process = self.processes.get_or_insert_mut(pid, Process::default);
+                    process.libc_files = libc_files(space).len();
+                    let retry = &mut process.retry;
                     *retry = Some((
                         Instant::now(),
                         retry.map_or(FIRST_RETRY, |(_, wait)| LAST_RETRY.min(2 * wait)),
@@ -140,18 +151,27 @@ impl RuntimeFinder {
     ) -> Walkable<RuntimeInstance> {
         // This is where the file's first byte would be, if all of it were mapped as this region is.
         let origin = region.start.wrapping_sub(region.file_offset);
-        if let Some(Some((known, first_origin))) = file.inspection.get()
-            && known.is_of_file
-        {
-            let moved = |instance: RuntimeInstance| RuntimeInstance {
-                load_bias: instance.load_bias.wrapping_add(origin).wrapping_sub(*first_origin),
-                ..instance
-            };
-            return known.walk().map(moved);
+        let moved = |walk: Walkable<RuntimeInstance>, by: u64| {
+            walk.map(|found| RuntimeInstance {
+                load_bias: found.load_bias.wrapping_add(by),
+                ..found
+            })
+        };
+        let libc = libc_files(space);
+        let ids = Vec::from_iter([file].into_iter().chain(&libc).map(|file| file.id));
+        let key_of = |scope| match scope {
+            Scope::File => Some(ids[..1].to_vec()),
+            // The binary's id is repeated, so that this differs from the other key without a libc too.
+            Scope::Libc => Some([&ids[..], &ids[..1]].concat()),
+            Scope::Process => None,
+        };
+        let mut keys = [Scope::File, Scope::Libc].into_iter().filter_map(key_of);
+        if let Some(known) = keys.find_map(|key| self.shared.get(&key).cloned()) {
+            return moved(known, origin);
         }
         let request =
             TableRequest::Inspect { start: region.start, file_offset: region.file_offset };
-        let found = match source.call_with(&request, &opener(pid, Some((file, space)))) {
+        let found = match source.call_with(&request, &opener(pid, Some(file.clone()), libc)) {
             Ok(response) => response.inspection.filter(Inspection::is_valid),
             // Only the memory of a process can stall the worker in a file that it has inspected before.
             Err(error) if file.inspection.get().is_some() => {
@@ -161,7 +181,11 @@ impl RuntimeFinder {
             Err(_) => None,
         };
         let walk = found.as_ref().map_or(Walkable::Never, Inspection::walk);
-        file.inspection.get_or_init(|| found.map(|found| (found, origin)));
+        if let Some(key) = found.as_ref().and_then(|found| key_of(found.scope)) {
+            self.shared.put(key, moved(walk.clone(), origin.wrapping_neg()));
+        }
+        file.is_unsupported.store(found.is_some() && walk == Walkable::Never, Ordering::Relaxed);
+        file.inspection.get_or_init(|| found);
         walk
     }
 
@@ -186,7 +210,7 @@ impl RuntimeFinder {
             [bytemuck::bytes_of(instance), bytemuck::bytes_of(frame)].map(ByteBuf::from)
         };
         let request = TableRequest::Functions { frames: requests.iter().map(as_bytes).collect() };
-        match source.call_with(&request, &opener(pid, None)) {
+        match source.call_with(&request, &opener(pid, None, Vec::new())) {
             Ok(response) => requests
                 .iter_mut()
                 .zip(response.functions)
@@ -201,17 +225,13 @@ pub fn open_memory(pid: u32) -> Result<File, Unnamed> {
     File::open(format!("/proc/{pid}/mem")).map_err(limits::reason_for_open_error)
 }
 
+fn libc_files(space: &AddressSpace) -> Vec<Arc<HeldFile>> {
+    let files = space.regions().filter_map(|region| region.file.as_ref());
+    files.filter(|file| is_libc(&file.path)).take(MAX_LIBC_FILES).cloned().collect()
+}
+
 /// Lets the worker open a process's memory, and perhaps one of its binaries and its libc.
-fn opener(pid: u32, binary: Option<(&Arc<HeldFile>, &AddressSpace)>) -> Opener {
-    let files = binary
-        .iter()
-        .flat_map(|(_, space)| space.regions())
-        .filter_map(|region| region.file.as_ref());
-    let has_libc_name = |file: &&Arc<HeldFile>| {
-        file.path.file_name().is_some_and(|name| is_libc(&name.to_string_lossy()))
-    };
-    let libc_files = Vec::from_iter(files.filter(has_libc_name).take(MAX_LIBC_FILES).cloned());
-    let binary = binary.map(|(file, _)| file.clone());
+fn opener(pid: u32, binary: Option<Arc<HeldFile>>, libc_files: Vec<Arc<HeldFile>>) -> Opener {
     Opener::new(move |wanted| match wanted {
         ProcessFile::Memory => open_memory(pid),
         ProcessFile::Binary => binary.as_ref().ok_or(Unnamed::Denied)?.open(),

@@ -8,10 +8,9 @@ use std::os::unix::fs::FileExt;
 use bpfprof_binary::Image;
 use bpfprof_binary::unwind::Compiler;
 use bpfprof_pipeline::functions;
-use bpfprof_profile::Function;
-use bpfprof_runtimes::RuntimeId;
 use bpfprof_runtimes::inspect::{InspectedProcess, Inspection, MappedBinary};
 use bpfprof_runtimes::jit::reader::bytes_at;
+use bpfprof_runtimes::{RuntimeId, ScriptFunction};
 use lru::LruCache;
 use profiler_ebpf::abi::PAGE_BYTES;
 use profiler_ebpf::unwind::{Memory, Rule};
@@ -73,7 +72,7 @@ pub(super) struct TableResponse {
     /// Each page's rules are sent as bytes, which are quicker to copy than to serialize one by one.
     pages: Vec<ByteBuf>,
     pub inspection: Option<Inspection>,
-    pub functions: Vec<Option<Function>>,
+    pub functions: Vec<Option<ScriptFunction>>,
 }
 
 impl TableResponse {

@@ -27,8 +27,7 @@ pub struct AddressSpace<F> {
     /// The regions never overlap.
     regions: RegionList<F>,
     regions_at_last_scan: usize,
-    /// The process's runtime, and the first address of that runtime's own code.
-    runtime: Option<(RuntimeId, u64)>,
+    runtime: Option<RuntimeCode>,
     /// The most recently mapped files whose names end as a jitdump file's does.
     jitdumps: Vec<F>,
 }
@@ -103,7 +102,7 @@ impl<F: MappedFile + Clone> AddressSpace<F> {
             self.jitdumps.truncate(MAX_JITDUMPS);
         }
         let covers_runtime =
-            self.runtime.is_some_and(|(_, address)| (new.start..new.end).contains(&address));
+            self.runtime.is_some_and(|code| (new.start..new.end).contains(&code.start));
         self.runtime = self.runtime.into_iter().chain(runtime_in(&new)).min();
         self.regions.insert(new);
         if covers_runtime {
@@ -151,8 +150,8 @@ impl<F: MappedFile + Clone> AddressSpace<F> {
 
     /// Returns the process's runtime, and the region of that runtime's own code.
     pub fn runtime(&self) -> Option<(RuntimeId, &Region<F>)> {
-        let (runtime, address) = self.runtime?;
-        Some((runtime, self.region_at(address)?))
+        let RuntimeCode { runtime, start, .. } = self.runtime?;
+        Some((runtime, self.region_at(start)?))
     }
 
     /// Returns the jitdump file of this name. A runtime maps that file so that profilers find it.
@@ -161,6 +160,18 @@ impl<F: MappedFile + Clone> AddressSpace<F> {
     }
 }
 
-fn runtime_in<F: MappedFile>(region: &Region<F>) -> Option<(RuntimeId, u64)> {
-    Some((region.file.as_ref()?.runtime()?, region.start))
+/// A region that has a runtime's name. The least of them counts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct RuntimeCode {
+    runtime: RuntimeId,
+    /// A program of that name beside a library of that name only starts the library.
+    is_program: bool,
+    start: u64,
+}
+
+fn runtime_in<F: MappedFile>(region: &Region<F>) -> Option<RuntimeCode> {
+    let file = region.file.as_ref()?;
+    let runtime = file.runtime()?;
+    let is_program = !file.path().file_name()?.as_encoded_bytes().starts_with(b"lib");
+    Some(RuntimeCode { runtime, is_program, start: region.start })
 }

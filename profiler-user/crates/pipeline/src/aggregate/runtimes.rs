@@ -2,7 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use bpfprof_profile::{Profile, RuntimeSamples, Stack};
+use bpfprof_profile::text::printable;
+use bpfprof_profile::{Profile, RuntimeSamples, Stack, Warning};
 
 use crate::RuntimeLabel;
 
@@ -15,13 +16,29 @@ pub fn count_samples(profile: &mut Profile, runtime_of_task: &[Option<RuntimeLab
         Vec::from_iter(profile.locations.iter().map(|location| profile.is_managed(location)));
     let has_script = |stack: &Stack| stack.frames.iter().any(|id| is_script[id.index()]);
     let has_script = Vec::from_iter(profile.stacks.iter().map(has_script));
+    // Not every sample shows a runtime that is in a file of another name, so one speaks for its process.
+    let processes = || profile.tasks.iter().map(|task| (task.pid, &task.executable));
+    let labelled = processes().zip(runtime_of_task).filter(|(_, label)| label.is_some());
+    let runtime_of_process = BTreeMap::from_iter(labelled);
+    let runtime_of_task =
+        Vec::from_iter(processes().zip(runtime_of_task).map(|(process, own)| {
+            own.as_ref().or_else(|| runtime_of_process.get(&process)?.as_ref())
+        }));
     let mut counts = BTreeMap::<&RuntimeLabel, [u64; 2]>::new();
     for row in profile.rows.iter().filter(|row| row.samples > 0) {
-        let Some(runtime) = &runtime_of_task[row.task.index()] else { continue };
+        let Some(runtime) = runtime_of_task[row.task.index()] else { continue };
         counts.entry(runtime).or_default()[usize::from(has_script[row.stack.index()])] +=
             row.samples;
     }
-    for ((runtime, version), [without, with]) in counts {
+    for (RuntimeLabel { runtime, version, is_unsupported }, [without, with]) in counts {
+        if let (true, Some(version)) = (is_unsupported, version) {
+            let message = format!(
+                "{} {} shows native frames only, because bpfprof does not know the layout of this version or build; docs/runtimes.md lists those that it knows",
+                runtime.name(),
+                printable(version)
+            );
+            profile.recording.warnings.push(Warning::new("runtime-unsupported", message));
+        }
         profile.recording.add_runtime_samples(RuntimeSamples {
             name: runtime.name().into(),
             version: version.as_deref().map(String::from),

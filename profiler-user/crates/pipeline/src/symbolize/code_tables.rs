@@ -95,22 +95,22 @@ impl CodeTables {
         }
     }
 
-    /// Returns the location of a line in one of a runtime's functions.
+    /// Returns the location of a position in one of a runtime's functions.
     pub fn script_location(
         &mut self,
         key: FunctionKey,
-        number: u32,
+        position: u32,
         known: &mut FunctionCache,
     ) -> Id<Location> {
-        let function = self.script_functions.get(&key).copied().or_else(|| {
-            let function = self.functions.intern(known.get(key)?.clone());
+        let line = known.get(key).map(|script| {
             if self.script_functions.len() >= MAX_SCRIPT_KEYS {
                 self.script_functions.clear();
             }
-            self.script_functions.insert(key, function);
-            Some(function)
+            let intern = || self.functions.intern(script.function.clone());
+            let function = *self.script_functions.entry(key).or_insert_with(intern);
+            Line { function, number: script.line_at(position) }
         });
-        self.location_of_script_line(function.map(|function| Line { function, number }))
+        self.location_of_script_line(line)
     }
 
     /// Returns the location that stands for a runtime's frames that could not be read.

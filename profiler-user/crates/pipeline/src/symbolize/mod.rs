@@ -22,7 +22,7 @@ use crate::unwind::PartialSample;
 use crate::{Host, MappedFile, Sample, SampleSink, SampleStack, SampledTask, WalkOutcome};
 use cache::SymbolCache;
 use repeats::RepeatCache;
-use script_frames::Placed;
+use script_frames::{Code, Placed};
 
 pub(crate) struct SymbolizeStage<F> {
     /// The locations of the present interval.
@@ -152,9 +152,12 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
             return outcome;
         };
         let native = stack.frames.split_off(first);
-        let is_jit_code = |address| space.is_some_and(|space| space.may_have_jit_code_at(address));
+        let code_at = |address| match space.and_then(|space| space.region_at(address)) {
+            Some(region) if region.may_hold_jit_code() => Code::Generated,
+            region => Code::Mapped(region.map(|region| region.start)),
+        };
         let addresses = &raw.user_addresses()[..native.len()];
-        for placed in script_frames::merge(addresses, outcome.reached_root(), is_jit_code, script) {
+        for placed in script_frames::merge(addresses, outcome.reached_root(), code_at, script) {
             stack.frames.push(match placed {
                 Placed::Native(index) => native[index],
                 Placed::Script(frame) => {

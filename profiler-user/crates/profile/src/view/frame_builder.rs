@@ -17,7 +17,9 @@ type SharedFrameKey = (Option<Id<Module>>, Option<Id<Function>>, FrameKind);
 pub struct FrameBuilder<'a> {
     profile: &'a Profile,
     options: &'a ViewOptions,
+    has_scripts: bool,
     pub frames: Interner<Frame>,
+    is_hidden: FxHashMap<Id<Frame>, bool>,
     /// The frames of all locations, one after another. Each location's are outermost first.
     runs: Vec<Id<Frame>>,
     /// For each location, the range of its frames in `runs`, which is empty until it is first used.
@@ -36,6 +38,8 @@ impl<'a> FrameBuilder<'a> {
         Self {
             profile,
             options,
+            has_scripts: profile.locations.iter().any(|location| profile.is_managed(location)),
+            is_hidden: FxHashMap::default(),
             frames: Interner::default(),
             runs: Vec::new(),
             by_location: [(); 3].map(|()| vec![(0, 0); profile.locations.len()]),
@@ -96,11 +100,12 @@ impl<'a> FrameBuilder<'a> {
                 self.label(&mut out, name, FrameKind::Group);
             }
         } else {
+            let mut shows_kernel = true;
             if options.only != Some(StackPart::Kernel) {
                 self.gap(&mut out, stack.end);
-                self.code(&mut out, user, FrameKind::User);
+                shows_kernel = self.user_code(&mut out, user);
             }
-            if options.only != Some(StackPart::User) {
+            if options.only != Some(StackPart::User) && shows_kernel {
                 if stack.kernel_truncated {
                     self.gap(&mut out, StackEnd::Truncated);
                 }
@@ -111,6 +116,15 @@ impl<'a> FrameBuilder<'a> {
             }
         }
         self.code(&mut out, handler, FrameKind::Interrupt);
+        if !options.hidden.is_empty() {
+            out.retain(|id| {
+                let frame = &self.frames[*id];
+                !*self
+                    .is_hidden
+                    .entry(*id)
+                    .or_insert_with(|| frame.is_code() && frame.matches(&options.hidden))
+            });
+        }
         if out.is_empty() {
             self.label(&mut out, "[unknown]", FrameKind::Gap);
         }
@@ -125,6 +139,25 @@ impl<'a> FrameBuilder<'a> {
         if let Some(marker) = end.marker() {
             self.label(out, marker, FrameKind::Gap);
         }
+    }
+
+    /// Returns whether the kernel's frames are shown too.
+    fn user_code(&mut self, out: &mut Vec<Id<Frame>>, user: &[Id<Location>]) -> bool {
+        if !self.has_scripts {
+            self.code(out, user, FrameKind::User);
+            return true;
+        }
+        let (shown, shows_kernel) = self.options.frames.select(self.profile, user);
+        let evaluators = super::evaluators(self.profile, user);
+        for id in shown.iter().rev() {
+            if evaluators.contains(id) {
+                let name = function_name(self.profile, &self.profile.locations[*id]);
+                self.label(out, &name, FrameKind::User);
+            } else {
+                self.code(out, &[*id], FrameKind::User);
+            }
+        }
+        shows_kernel
     }
 
     fn code(&mut self, out: &mut Vec<Id<Frame>>, locations: &[Id<Location>], kind: FrameKind) {
@@ -188,10 +221,18 @@ pub fn names<'a>(
             .map(name)
             .collect();
     }
+    vec![function_name(profile, location)]
+}
+
+/// Returns the name of the function that holds a location's code, or else that of its file.
+pub fn function_name<'a>(profile: &'a Profile, location: &Location) -> Cow<'a, str> {
+    if let Some(line) = location.lines.last() {
+        return profile.functions[line.function].name.as_str().into();
+    }
     let module = location.module.map(|id| &profile.modules[id]);
-    vec![match module.filter(|module| module.kind == ModuleKind::File) {
+    match module.filter(|module| module.kind == ModuleKind::File) {
         Some(module) if module.path.starts_with('[') => module.path.as_str().into(),
         Some(module) => format!("[{}]", module.file_name()).into(),
         None => "[unknown]".into(),
-    }]
+    }
 }

@@ -2,15 +2,18 @@
 
 mod costs;
 mod frame_builder;
+mod script_frames;
 
 use indexmap::IndexMap;
+use regex::Regex;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::interrupts::Context;
 use super::{Id, List, Profile, Stack, Task, Value};
 pub use costs::{costs, hottest};
 use frame_builder::FrameBuilder;
-pub use frame_builder::names;
+pub use frame_builder::{function_name, names};
+pub use script_frames::{Frames, dispatch_frames, evaluators};
 
 #[derive(Clone, Debug)]
 pub struct ViewOptions {
@@ -20,6 +23,9 @@ pub struct ViewOptions {
     pub group_by: Vec<Group>,
     pub inlined: bool,
     pub lines: bool,
+    pub frames: Frames,
+    /// A frame of code that matches one of these is left out.
+    pub hidden: Vec<Regex>,
     /// Whether to merge stacks from the leaf instead of from the root.
     pub reverse: bool,
     pub value: Value,
@@ -35,6 +41,8 @@ impl Default for ViewOptions {
             group_by,
             inlined: true,
             lines: false,
+            frames: Frames::Mixed,
+            hidden: Vec::new(),
             reverse: false,
             value: Value::CPU,
         }
@@ -120,6 +128,13 @@ pub struct Frame {
 impl Frame {
     pub fn is_code(&self) -> bool {
         !matches!(self.kind, FrameKind::Group | FrameKind::Gap)
+    }
+
+    /// Whether a pattern matches the frame's name, with or without its suffix.
+    pub fn matches(&self, patterns: &[Regex]) -> bool {
+        patterns
+            .iter()
+            .any(|pattern| pattern.is_match(&self.name) || pattern.is_match(&self.folded()))
     }
 
     /// Returns the name of the frame's function, which is the same whether or not a build inlines

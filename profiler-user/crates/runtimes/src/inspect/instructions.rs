@@ -14,27 +14,51 @@ fn x86_64_loads(code: &[u8], address: u64) -> impl Iterator<Item = Instruction> 
         .filter(|load| load.mnemonic() == Mnemonic::Mov && load.op1_kind() == OpKind::Memory)
 }
 
-fn arm64_words(code: &[u8]) -> impl Iterator<Item = u32> {
+pub(super) fn arm64_words(code: &[u8]) -> impl Iterator<Item = u32> {
     code.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word))
 }
 
 /// Returns `count` bits of an instruction, from bit `first` on.
-fn bits(word: u32, first: u32, count: u32) -> u64 {
+pub(super) fn bits(word: u32, first: u32, count: u32) -> u64 {
     u64::from(word >> first) & ((1 << count) - 1)
 }
 
-fn sign_extend(value: u64, bits: u32) -> u64 {
+pub(super) fn sign_extend(value: u64, bits: u32) -> u64 {
     ((value << (64 - bits)) as i64 >> (64 - bits)) as u64
 }
 
 /// Returns the base register and the offset of an `ldr` or an `ldur` of 32 or 64 bits.
-fn arm64_load(word: u32) -> Option<(usize, u64)> {
+pub(super) fn arm64_load(word: u32) -> Option<(usize, u64)> {
     let offset = match word {
         _ if word & 0xbfc0_0000 == 0xb940_0000 => bits(word, 10, 12) << (word >> 30),
         _ if word & 0xbfe0_0c00 == 0xb840_0000 => sign_extend(bits(word, 12, 9), 9),
         _ => return None,
     };
     Some((bits(word, 5, 5) as usize, offset))
+}
+
+fn x86_64_first_global(code: &[u8], address: u64) -> Option<u64> {
+    let mut known = [None::<u64>; 256];
+    for instruction in Decoder::with_ip(64, code, address, DecoderOptions::NONE) {
+        let operand = x86_64_address(&instruction, &known);
+        match instruction.mnemonic() {
+            Mnemonic::Lea => known[instruction.op0_register() as usize] = operand,
+            Mnemonic::Mov if instruction.op1_kind() == OpKind::Memory && operand.is_some() => {
+                return operand;
+            }
+            _ => {}
+        }
+    }
+    None
+}
+
+/// Returns the address of an instruction's memory operand, given the registers whose values are known.
+pub(super) fn x86_64_address(instruction: &Instruction, known: &[Option<u64>; 256]) -> Option<u64> {
+    let base = match instruction.is_ip_rel_memory_operand() {
+        true => 0,
+        false => known[instruction.memory_base() as usize]?,
+    };
+    Some(base.wrapping_add(instruction.memory_displacement64()))
 }
 
 fn arm64_first_global(code: &[u8], address: u64) -> Option<u64> {
@@ -64,8 +88,7 @@ pub fn first_global(elf: &object::File, [address, size]: [u64; 2]) -> Option<u64
     if elf.architecture() == Architecture::Aarch64 {
         return arm64_first_global(code, address);
     }
-    let load = x86_64_loads(code, address).find(Instruction::is_ip_rel_memory_operand)?;
-    Some(load.ip_rel_memory_address())
+    x86_64_first_global(code, address)
 }
 
 /// Returns the offset of the first member that the function loads through a pointer.
@@ -77,6 +100,15 @@ pub fn first_member(elf: &object::File, [address, size]: [u64; 2]) -> Option<u64
     let mut loads = x86_64_loads(code, address);
     let load = loads.find(|load| ![Register::None, Register::RIP].contains(&load.memory_base()))?;
     Some(load.memory_displacement64())
+}
+
+#[test]
+fn an_x86_64_global_is_loaded_directly_or_through_its_address() {
+    // These are `mov 0x100(%rip), %rax`, and `lea 0x100(%rip), %rax` with `mov (%rax), %rax`.
+    let (direct, indirect) = (b"\x48\x8b\x05\0\x01\0\0", b"\x48\x8d\x05\0\x01\0\0\x48\x8b\0");
+    assert_eq!(x86_64_first_global(direct, 0x5000), Some(0x5107));
+    assert_eq!(x86_64_first_global(indirect, 0x5000), Some(0x5107));
+    assert_eq!(x86_64_first_global(&indirect[7..], 0x5000), None);
 }
 
 #[test]

@@ -1,17 +1,24 @@
 //! Looks for a runtime in a binary that a process has mapped, and works out what the BPF program needs
 //! to walk its frames. A recording does this only in a worker.
 
+mod code;
 mod instructions;
+mod interpret;
 mod thread_locals;
+
+use std::path::Path;
 
 use bpfprof_binary::Image;
 use bpfprof_profile::Segment;
-use object::{Object, ObjectSymbol};
+use object::{
+    Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationFlags, RelocationTarget, elf,
+};
 use profiler_ebpf::abi::RuntimeInstance;
-use profiler_ebpf::unwind::Memory;
+use profiler_ebpf::unwind::{Memory, VariablePath};
 use serde::{Deserialize, Serialize};
 
 use crate::RuntimeId;
+pub use thread_locals::WordRow;
 
 /// The process that has mapped a binary.
 pub trait InspectedProcess: Memory {
@@ -19,11 +26,12 @@ pub trait InspectedProcess: Memory {
     fn libc_files(&mut self) -> Vec<Image>;
 }
 
-/// Whether a file of this name may have a process's `pthread_getspecific`.
-pub fn is_libc(file_name: &str) -> bool {
+/// Whether the file at `path` may have a process's `pthread_getspecific`.
+pub fn is_libc(path: &Path) -> bool {
+    let file_name = path.file_name().unwrap_or_default().as_encoded_bytes();
     ["libc.so", "libc-", "libc.musl", "libpthread", "ld-musl"]
         .iter()
-        .any(|prefix| file_name.starts_with(prefix))
+        .any(|prefix| file_name.starts_with(prefix.as_bytes()))
 }
 
 /// A binary as one process has mapped it.
@@ -33,7 +41,17 @@ pub struct MappedBinary<'a> {
     /// What is added to a linked address to give the address in the process.
     load_bias: u64,
     process: &'a mut dyn InspectedProcess,
-    has_used_process: bool,
+    scope: Scope,
+}
+
+/// The processes for which the result of an inspection holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Scope {
+    /// All that map the binary.
+    File,
+    /// All that map the binary and the same libc.
+    Libc,
+    Process,
 }
 
 /// A runtime that [`crate::Runtime::inspect`] has recognized.
@@ -54,8 +72,12 @@ pub enum Walkable<Instance> {
 
 impl<T> Walkable<T> {
     pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Walkable<U> {
+        self.and_then(|value| Walkable::Yes(convert(value)))
+    }
+
+    pub fn and_then<U>(self, convert: impl FnOnce(T) -> Walkable<U>) -> Walkable<U> {
         match self {
-            Self::Yes(value) => Walkable::Yes(convert(value)),
+            Self::Yes(value) => convert(value),
             Self::NotYet => Walkable::NotYet,
             Self::Never => Walkable::Never,
         }
@@ -69,8 +91,7 @@ pub struct Inspection {
     pub version: String,
     /// The bytes of a [`RuntimeInstance`], whose sequence number the caller fills in.
     walk: Walkable<Vec<u8>>,
-    /// Whether the result depends on the file alone, and so holds for any process that maps it.
-    pub is_of_file: bool,
+    pub scope: Scope,
 }
 
 impl Inspection {
@@ -106,7 +127,7 @@ impl<'a> MappedBinary<'a> {
         let linked =
             segment.linked_address.wrapping_sub(segment.file_offset).wrapping_add(file_offset);
         let load_bias = start.wrapping_sub(linked);
-        Some(Self { image, elf: image.elf()?, load_bias, process, has_used_process: false })
+        Some(Self { image, elf: image.elf()?, load_bias, process, scope: Scope::File })
     }
 
     /// Returns `None` unless the binary holds one of the runtimes whose frames we walk.
@@ -116,7 +137,7 @@ impl<'a> MappedBinary<'a> {
         let load_bias = self.load_bias;
         let walk =
             walk.map(|found| bytemuck::bytes_of(&RuntimeInstance { load_bias, ..found }).to_vec());
-        Some(Inspection { runtime, version, walk, is_of_file: !self.has_used_process })
+        Some(Inspection { runtime, version, walk, scope: self.scope })
     }
 
     /// Whether the binary may export or import a symbol whose name has `text` in it. This rules most
@@ -131,14 +152,60 @@ impl<'a> MappedBinary<'a> {
         symbol(&self.elf, name)
     }
 
+    /// Returns the linked address and the size of a section.
+    pub fn section_extent(&self, name: &str) -> Option<[u64; 2]> {
+        self.elf.section_by_name(name).map(|section| [section.address(), section.size()])
+    }
+
     /// Reads the process's variable that was linked at this address.
     pub fn read<T: bytemuck::Pod>(&mut self, linked_address: u64) -> Option<T> {
         self.read_absolute(self.load_bias.wrapping_add(linked_address))
     }
 
     fn read_absolute<T: bytemuck::Pod>(&mut self, address: u64) -> Option<T> {
-        self.has_used_process = true;
-        (&mut (self.process as &mut dyn Memory)).read_value(address)
+        (&mut self.memory()).read_value(address)
+    }
+
+    pub fn memory(&mut self) -> &mut dyn Memory {
+        self.scope = Scope::Process;
+        self.process
+    }
+
+    pub fn load_bias(&self) -> u64 {
+        self.load_bias
+    }
+
+    /// Reads from the file the initial value of the variable that was linked at this address.
+    pub fn constant<T: bytemuck::Pod>(&self, linked_address: u64) -> Option<T> {
+        bytes_at(&self.elf, [linked_address, size_of::<T>() as u64])
+            .map(bytemuck::pod_read_unaligned)
+    }
+
+    /// Returns the file's bytes of a symbol.
+    pub fn constant_bytes(&self, name: &str) -> Option<&'a [u8]> {
+        bytes_at(&self.elf, self.symbol(name)?)
+    }
+
+    /// Returns the way to a global variable. If the program itself refers to a library's variable, the
+    /// dynamic linker may move it into the program, and only the library's GOT then leads to it.
+    pub fn global(&self, name: &str) -> Option<VariablePath> {
+        let in_got = || {
+            let symbols = self.elf.dynamic_symbol_table()?;
+            self.elf.dynamic_relocations()?.find(|(_, relocation)| {
+                let (RelocationFlags::Elf { r_type }, RelocationTarget::Symbol(index)) =
+                    (relocation.flags(), relocation.target())
+                else {
+                    return false;
+                };
+                [elf::R_X86_64_GLOB_DAT, elf::R_AARCH64_GLOB_DAT].contains(&r_type)
+                    && symbols
+                        .symbol_by_index(index)
+                        .is_ok_and(|symbol| symbol.name_bytes() == Ok(name.as_bytes()))
+            })
+        };
+        let [address, _] = self.symbol(name)?;
+        let by_slot = |(slot, _)| VariablePath::global(slot).follow();
+        Some(in_got().map_or(VariablePath::global(address), by_slot))
     }
 
     /// Returns the linked address of the first global variable that a function loads. This finds a

@@ -8,12 +8,22 @@ use object::{
 };
 use profiler_ebpf::unwind::VariablePath;
 
-use super::{MappedBinary, bytes_at, instructions, symbol};
+use super::{MappedBinary, Scope, Walkable, bytes_at, instructions, symbol};
 
 /// No static block is further than this from the thread pointer, and no module id is higher.
 const MAX_DISTANCE: u64 = 1 << 22;
+/// A step looks through at most this many words of a block.
+const MAX_WORDS: u64 = 128;
 /// glibc keeps the values of keys in blocks of this many. Each has a sequence number and a value.
 const GLIBC_KEYS_PER_BLOCK: u64 = 32;
+
+/// Evenly spaced words that each thread has its own of.
+#[derive(Clone, Copy)]
+pub struct WordRow {
+    pub first: VariablePath,
+    pub stride: u16,
+    pub count: u16,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 enum Libc {
@@ -29,18 +39,41 @@ impl MappedBinary<'_> {
         Some(self.thread_local_block()?.plus(offset))
     }
 
-    /// Returns the way to the start of the binary's block of thread-local variables.
-    pub fn thread_local_block(&mut self) -> Option<VariablePath> {
+    /// Returns all words of the binary's thread-local variables, for one whose symbol may be stripped.
+    pub fn thread_local_words(&mut self) -> Walkable<WordRow> {
+        let Some([_, size, _]) = self.thread_local_segment() else { return Walkable::Never };
+        let count = (size / 8).min(MAX_WORDS) as u16;
+        let row = |first| Walkable::Yes(WordRow { first, stride: 8, count });
+        self.thread_local_block().map_or(Walkable::NotYet, row)
+    }
+
+    /// Returns the values of the first pthread keys, which are those that a runtime gets.
+    pub fn first_pthread_keys(&mut self) -> Walkable<WordRow> {
+        let stride = if self.with_libc(|libc, _| Some(libc)) == Some(Libc::Musl) { 8 } else { 16 };
+        self.pthread_key(0).map(|first| WordRow {
+            first,
+            stride,
+            count: GLIBC_KEYS_PER_BLOCK as u16,
+        })
+    }
+
+    /// Returns the address, the size and the alignment of the template of the thread-local variables.
+    fn thread_local_segment(&self) -> Option<[u64; 3]> {
         let object::File::Elf64(file) = &self.elf else { return None };
         let (endian, headers) = (file.endian(), file.elf_program_headers());
         let block = headers.iter().find(|header| header.p_type(endian) == elf::PT_TLS)?;
-        let (address, size) = (block.p_vaddr(endian), block.p_memsz(endian));
+        Some([block.p_vaddr(endian), block.p_memsz(endian), block.p_align(endian)])
+    }
+
+    /// Returns the way to the start of the binary's block of thread-local variables.
+    fn thread_local_block(&mut self) -> Option<VariablePath> {
+        let [address, size, alignment] = self.thread_local_segment()?;
         // A library reaches its variables through relocations. A program needs none.
         if let Some(relocation) = self.own_relocation() {
             return self.library_block(relocation);
         }
         // A program's block is next to the thread pointer, where it keeps its alignment in the file.
-        let mask = block.p_align(endian).max(1) - 1;
+        let mask = alignment.max(1) - 1;
         Some(VariablePath::thread_pointer().plus(if self.is_arm64() {
             16 + (address.wrapping_sub(16) & mask)
         } else {
@@ -111,10 +144,11 @@ impl MappedBinary<'_> {
         })
     }
 
-    /// Returns the way to the word that `pthread_getspecific(key)` returns.
-    pub fn pthread_key(&mut self, key: u32) -> Option<VariablePath> {
+    /// Returns the way to the word that `pthread_getspecific(key)` returns. That is not known until the
+    /// process has mapped its libc.
+    pub fn pthread_key(&mut self, key: u32) -> Walkable<VariablePath> {
         let (key, is_arm64) = (u64::from(key), self.is_arm64());
-        self.with_libc(|libc, elf| {
+        let path = self.with_libc(|libc, elf| {
             if libc == Libc::Musl {
                 // The function is one load of the thread's array of values, and one from that array.
                 let array = instructions::first_member(elf, symbol(elf, "pthread_getspecific")?)?;
@@ -131,17 +165,18 @@ impl MappedBinary<'_> {
             let block =
                 VariablePath::thread_pointer().plus(blocks).plus(key / GLIBC_KEYS_PER_BLOCK * 8);
             Some(block.follow().plus(key % GLIBC_KEYS_PER_BLOCK * 16 + 8))
-        })
+        });
+        path.map_or(Walkable::NotYet, Walkable::Yes)
     }
 
-    fn is_arm64(&self) -> bool {
+    pub(super) fn is_arm64(&self) -> bool {
         self.elf.architecture() == Architecture::Aarch64
     }
 
     /// Tries `work` on each file that defines `pthread_getspecific`. In a static program, that is the
     /// binary itself.
     fn with_libc<T>(&mut self, work: impl Fn(Libc, &object::File) -> Option<T>) -> Option<T> {
-        self.has_used_process = true;
+        self.scope = self.scope.max(Scope::Libc);
         let files = self.process.libc_files();
         let try_file = |elf: &object::File| {
             let has = |name| symbol(elf, name).is_some();

@@ -2,13 +2,13 @@
 
 mod function;
 
-use bpfprof_profile::{Function, RuntimeHint};
-use profiler_ebpf::abi::{MAX_RANGES, RuntimeFrame, RuntimeInstance};
+use bpfprof_profile::RuntimeHint;
+use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
 use profiler_ebpf::unwind::runtimes::php::{self, Layout, range};
 use profiler_ebpf::unwind::{Memory, VariablePath};
 
-use crate::Runtime;
 use crate::inspect::{MappedBinary, Recognized, Walkable};
+use crate::{Runtime, ScriptFunction};
 
 const EVALUATOR: &str = "execute_ex";
 /// In PHP's read-only data, the version follows this text.
@@ -28,9 +28,8 @@ fn layout(version: &str) -> Option<(u64, Layout)> {
             "8.5." => (512, [96, 104, 168, 184, 168]),
             _ => return None,
         };
-    let unused = Default::default();
     let layout =
-        Layout { opcode_count, opcodes, file_name, generator_fake_frame, fiber_caller, unused };
+        Layout { opcode_count, opcodes, file_name, generator_fake_frame, fiber_caller, padding: 0 };
     Some((current_frame, layout))
 }
 
@@ -56,9 +55,7 @@ fn executor_globals(binary: &mut MappedBinary) -> Walkable<VariablePath> {
     let (Some(offset @ 1..), Some(key)) = (binary.read::<u64>(offset), binary.read(key)) else {
         return Walkable::NotYet;
     };
-    binary
-        .pthread_key(key)
-        .map_or(Walkable::Never, |block| Walkable::Yes(block.follow().plus(offset)))
+    binary.pthread_key(key).map(|block| block.follow().plus(offset))
 }
 
 pub struct Php;
@@ -80,8 +77,7 @@ impl Runtime for Php {
         if !binary.mentions("executor_globals") {
             return None;
         }
-        let mut ranges = [[0; 2]; MAX_RANGES];
-        ranges[range::EVALUATOR as usize] = binary.symbol(EVALUATOR)?;
+        let mut ranges = binary.with_cold_part(binary.symbol(EVALUATOR)?);
         for (index, name) in [
             (range::FIBER_START, "make_fcontext"),
             (range::FIBER_SWITCH, "zend_fiber_switch_context"),
@@ -94,11 +90,10 @@ impl Runtime for Php {
         };
         let walk = executor_globals(binary).map(|globals| RuntimeInstance {
             walker: php::ID,
-            evaluator_ranges: 1,
+            evaluator_ranges: range::EVALUATORS,
             ranges,
             state: globals.plus(current_frame),
-            layout: bytemuck::cast(layout),
-            ..RuntimeInstance::default()
+            ..RuntimeInstance::default().with_layout(layout)
         });
         Some(Recognized { version, walk })
     }
@@ -108,8 +103,8 @@ impl Runtime for Php {
         instance: &RuntimeInstance,
         frame: &RuntimeFrame,
         memory: &mut dyn Memory,
-    ) -> Option<Function> {
-        function::read(Layout::of(instance), frame, memory)
+    ) -> Option<ScriptFunction> {
+        function::read(instance, frame, memory)
     }
 
     fn jit_symbols_advice(&self) -> &'static str {

@@ -1,14 +1,24 @@
-//! CPython 3.12 and later. Under `-X perf` it calls each function through a small trampoline of its
-//! own, and lists the trampolines in a perf map.
+//! CPython 3.8 and later. The BPF program walks the interpreter's frames.
+//!
+//! Under `-X perf`, it also calls each function through a small trampoline of its own, and lists the
+//! trampolines in a perf map. Those name the functions where the frames are not walked.
 
+mod classes;
+mod function;
+mod inspect;
+mod lines;
 mod trampolines;
 
 use bpfprof_profile::RuntimeHint;
-use profiler_ebpf::unwind::Rule;
+use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
+use profiler_ebpf::unwind::runtimes::python;
+use profiler_ebpf::unwind::{Memory, Rule};
 
-use crate::environment::Variable;
+use crate::inspect::{MappedBinary, Recognized};
 use crate::jit::names::{ShortName, base_name};
-use crate::{JitUnwinding, Runtime};
+use crate::{Evaluator, JitUnwinding, Runtime, ScriptFunction};
+
+const EVALUATOR: &str = "_PyEval_EvalFrameDefault";
 
 pub struct Python;
 
@@ -19,6 +29,27 @@ impl Runtime for Python {
 
     fn owns_file(&self, file_name: &str) -> bool {
         file_name.trim_start_matches("lib").starts_with("python3")
+    }
+
+    fn walker(&self) -> Option<u32> {
+        Some(python::ID)
+    }
+
+    fn inspect(&self, binary: &mut MappedBinary) -> Option<Recognized> {
+        inspect::recognize(binary)
+    }
+
+    fn function(
+        &self,
+        instance: &RuntimeInstance,
+        frame: &RuntimeFrame,
+        memory: &mut dyn Memory,
+    ) -> Option<ScriptFunction> {
+        function::read(instance, frame, memory)
+    }
+
+    fn evaluator(&self) -> Evaluator {
+        Evaluator::AfterTrampoline
     }
 
     fn jit_unwinding(&self) -> JitUnwinding {
@@ -43,10 +74,6 @@ impl Runtime for Python {
         true
     }
 
-    fn environment(&self, _can_write: &dyn Fn(&str) -> bool) -> &'static [Variable] {
-        &[Variable::Setting("PYTHONPERFSUPPORT", "1")]
-    }
-
     fn jit_symbols_advice(&self) -> &'static str {
         "Python names its functions in a /tmp that it can write to, and not those from before a fork"
     }
@@ -54,8 +81,8 @@ impl Runtime for Python {
     fn hints(&self) -> &'static [RuntimeHint] {
         &[
             RuntimeHint::InterpreterLoop {
-                function: "_PyEval_EvalFrameDefault",
-                advice: "Python 3.12 and later name their functions when started with -X perf or PYTHONPERFSUPPORT=1, and a /tmp that they can write to",
+                function: EVALUATOR,
+                advice: "Python's functions are symbolized under --unwind auto, in versions 3.8 to 3.15",
             },
             RuntimeHint::InterpreterTrampolines { prefix: "py::" },
         ]

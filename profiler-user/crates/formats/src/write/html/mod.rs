@@ -5,8 +5,8 @@ use std::io::Write;
 
 use anyhow::Result;
 use bpfprof_profile::text::{frame, printable};
-use bpfprof_profile::view::{self, Group, Mode};
-use bpfprof_profile::{Interner, Stack, Value as ShownValue};
+use bpfprof_profile::view::{self, Frame, FrameKind, Group, Mode};
+use bpfprof_profile::{Id, Interner, Location, Profile, Stack, Value as ShownValue};
 use serde_json::{Value, json};
 
 use super::{Difference, Drawing, FormatWriter};
@@ -56,7 +56,14 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
             view::names(profile, location, &every_frame).iter().map(|location| name(location)),
         )
     });
-    let locations = Vec::from_iter(locations);
+    let mut locations = Vec::from_iter(locations);
+    // An evaluator gets a further location, which has its function alone.
+    let mut evaluators = Interner::default();
+    let stacks =
+        Value::from_iter(profile.stacks.iter().map(|each| stack(profile, each, &mut evaluators)));
+    for id in evaluators.into_list() {
+        locations.push(vec![name(&view::function_name(profile, &profile.locations[id]))]);
+    }
     let tasks = Vec::from_iter(
         profile
             .tasks
@@ -86,6 +93,8 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
             "split": options.split,
             "interrupts": word(&options.interrupts),
             "inlined": options.inlined,
+            "frames": word(&options.frames),
+            "hide": Vec::from_iter(options.hidden.iter().map(|pattern| pattern.as_str())).join("|"),
             "half": options.only.map_or("", |half| ["user", "kernel"][half as usize]),
             "group": Vec::from_iter(options.group_by.iter().map(word)).join(","),
             "reverse": options.reverse,
@@ -107,15 +116,33 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
         Value::from_iter(fields.into_iter().chain(weights))
     };
     page["rows"] = profile.rows.iter().map(row).collect();
-    page["stacks"] = profile.stacks.iter().map(stack).collect();
+    page["stacks"] = stacks;
+    let names = names.into_list();
+    page["hidden"] = hidden(names.iter(), options).collect();
     (page["names"], page["locations"], page["tasks"]) =
-        (names.into_list().into_iter().collect(), json!(locations), json!(tasks));
+        (names.into_iter().collect(), json!(locations), json!(tasks));
     page
 }
 
-fn stack(stack: &Stack) -> Value {
+/// Returns the folded names that `--hide` matches. A browser reads some patterns differently.
+fn hidden<'a>(
+    names: impl Iterator<Item = &'a String>,
+    options: &view::ViewOptions,
+) -> impl Iterator<Item = String> {
+    let kinds = [FrameKind::User, FrameKind::Inlined, FrameKind::Kernel, FrameKind::Managed];
+    let names = names.filter(|_| !options.hidden.is_empty());
+    let frames = names.flat_map(move |name| kinds.map(|kind| Frame { name: name.clone(), kind }));
+    frames.filter(|frame| frame.matches(&options.hidden)).map(|frame| frame.folded())
+}
+
+fn stack(profile: &Profile, stack: &Stack, evaluators: &mut Interner<Id<Location>>) -> Value {
     let vector = stack.interrupt.and_then(|interrupt| interrupt.context.label());
-    let frames = Vec::from_iter(stack.frames.iter().map(|id| id.index()));
+    let user = &stack.frames[stack.kernel_frames..];
+    let own = view::evaluators(profile, user);
+    let frames = Vec::from_iter(stack.frames.iter().map(|id| match own.contains(id) {
+        true => profile.locations.len() + evaluators.intern(*id).index(),
+        false => id.index(),
+    }));
     let handler = stack.interrupt.map_or(0, |interrupt| interrupt.frames);
     json!([
         frames,
@@ -125,6 +152,7 @@ fn stack(stack: &Stack) -> Value {
         vector,
         stack.end.marker(),
         stack.kernel_truncated,
-        stack.blocked.map(|why| why.marker())
+        stack.blocked.map(|why| why.marker()),
+        view::dispatch_frames(profile, user)
     ])
 }

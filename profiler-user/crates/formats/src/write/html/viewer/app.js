@@ -4,6 +4,7 @@
 const initial = { ...data.start, from: 0, to: 0, search: "", zoom: "", tab: "graph", sort: data.changes ? "change" : "self" };
 const graph = element("graph", HTMLCanvasElement);
 const searchBox = element("search", HTMLInputElement);
+const hideBox = element("hide", HTMLInputElement);
 
 /** @returns {State} */
 function readAddress() {
@@ -24,7 +25,7 @@ let zoomed = root;
 /** @param {Partial<State>} change */
 function update(change) {
   /** @param {State} of */
-  const shape = (of) => JSON.stringify([of.value, of.split, of.interrupts, of.inlined, of.half, of.group, of.reverse, of.from, of.to]);
+  const shape = (of) => JSON.stringify([of.value, of.split, of.interrupts, of.inlined, of.frames, of.hide, of.half, of.group, of.reverse, of.from, of.to]);
   const before = state;
   state = { ...state, ...change };
   const reshaped = shape(state) !== shape(before);
@@ -57,7 +58,7 @@ function describe(node) {
 function draw() {
   zoomed = follow(root, state.zoom.split(".").filter(Boolean).map(Number));
   for (const id of /** @type {const} */ (["split", "inlined"])) element(id, HTMLInputElement).checked = state[id];
-  for (const id of /** @type {const} */ (["value", "reverse", "group", "interrupts"])) {
+  for (const id of /** @type {const} */ (["value", "reverse", "group", "interrupts", "frames"])) {
     const [select, value] = [element(id, HTMLSelectElement), String(state[id])];
     if (![...select.options].some((option) => option.value === value)) select.add(new Option(value));
     select.value = value;
@@ -66,7 +67,7 @@ function draw() {
     element(tab, HTMLElement).hidden = state.tab !== tab;
     element(`tab-${tab}`, HTMLElement).ariaPressed = String(state.tab === tab);
   }
-  searchBox.value = state.search;
+  [searchBox.value, hideBox.value] = [state.search, state.hide];
   const [count, at] = [found.places.length, found.places.indexOf(state.zoom)];
   const places = at < 0 ? `in ${count} ${count === 1 ? "place" : "places"}` : `at ${at + 1} of ${count}`;
   element("matched", HTMLElement).textContent = !state.search ? "" : count ? `${percent(found.weight / root.weight)} ${places}` : "no match";
@@ -91,7 +92,7 @@ function draw() {
 
 /** @param {KeyboardEvent} event */
 function onKey(event) {
-  if (event.ctrlKey || event.metaKey || event.altKey || event.target instanceof HTMLSelectElement) return;
+  if (event.ctrlKey || event.metaKey || event.altKey || event.target instanceof HTMLSelectElement || event.target === hideBox) return;
   const siblings = zoomed.parent ? childrenOf(zoomed.parent) : [];
   /** @type {Record<string, (() => void) | undefined>} */
   const keys =
@@ -135,6 +136,7 @@ function showFacts() {
     group: data.tasks.some((task) => task.some((name) => name !== null)),
     interrupts: data.stacks.some((stack) => stack[3] > 1),
     split: data.stacks.some((stack) => stack[3] > 0),
+    frames: data.managed.length > 0,
     inlined: data.locations.some((names) => names.length > 1),
   };
   for (const [id, shown] of Object.entries(useful)) element(id, HTMLElement).closest("label")?.toggleAttribute("hidden", !shown);
@@ -142,7 +144,7 @@ function showFacts() {
 
 function connectControls() {
   for (const id of ["split", "inlined"]) element(id, HTMLElement).onchange = () => update({ [id]: element(id, HTMLInputElement).checked, zoom: "" });
-  for (const id of ["value", "group", "interrupts"]) element(id, HTMLElement).onchange = () => update({ [id]: element(id, HTMLSelectElement).value, zoom: "" });
+  for (const id of ["value", "group", "interrupts", "frames"]) element(id, HTMLElement).onchange = () => update({ [id]: element(id, HTMLSelectElement).value, zoom: "" });
   element("reverse", HTMLElement).onchange = () => update({ reverse: !state.reverse, zoom: "" });
   for (const tab of ["graph", "table"]) element(`tab-${tab}`, HTMLElement).onclick = () => update({ tab });
   element("next", HTMLElement).onclick = () => goToMatch(1);
@@ -152,6 +154,7 @@ function connectControls() {
     document.documentElement.classList.toggle("dark");
     draw();
   };
+  hideBox.oninput = () => update({ hide: hideBox.value, zoom: "" });
   searchBox.oninput = () => update({ search: searchBox.value });
   watchTimeline(update, () => state.value);
   addEventListener("keydown", onKey);

@@ -71,15 +71,18 @@ function inWords(change) {
 
 /** @param {Data["rows"][0]} row @param {Shape} shape @param {string[]} groups */
 function framesOf([stack, task, cpu], shape, groups) {
-  const [locations, kernel, handler, mode, vector, gap, kernelTruncated, blocked] = data.stacks[stack];
+  const [locations, kernel, handler, mode, vector, gap, kernelTruncated, blocked, dispatchFrames] = data.stacks[stack];
   const isInterrupt = mode > 1;
   if (isInterrupt && (shape.interrupts === "hide" || shape.half === "user")) return null;
   if (shape.half === "user" ? kernel === locations.length : shape.half === "kernel" && kernel === 0) return null;
   const apart = isInterrupt && shape.interrupts === "split";
   const frames = shape.split ? [label(blocked ? "[off-cpu]" : MODES[mode], GROUP)] : [];
+  const isScriptOnly = shape.frames === "script" && shape.half !== "kernel" && locations.some((location) => managed.has(location));
+  const leftOut = shape.frames === "mixed" && dispatchFrames.length ? new Set(dispatchFrames) : null;
   /** @param {number} from @param {number} to @param {number} kind */
   const add = (from, to, kind) => {
     for (let at = to - 1; at >= from; at--) {
+      if (leftOut?.has(at - kernel) || (isScriptOnly && kind !== INTERRUPT && !managed.has(locations[at]))) continue;
       const names = data.locations[locations[at]];
       frames.push(names[0] * 8 + (managed.has(locations[at]) ? MANAGED : kind));
       for (let depth = 1; shape.inlined && depth < names.length; depth++) frames.push(names[depth] * 8 + (kind === USER ? INLINED : kind));
@@ -96,7 +99,7 @@ function framesOf([stack, task, cpu], shape, groups) {
   } else {
     if (shape.half !== "kernel" && gap) frames.push(label(gap, GAP));
     if (shape.half !== "kernel") add(kernel, locations.length, USER);
-    if (shape.half !== "user" && kernelTruncated) frames.push(label("[truncated]", GAP));
+    if (shape.half !== "user" && kernelTruncated && !isScriptOnly) frames.push(label("[truncated]", GAP));
     if (shape.half !== "user") add(handler, kernel, KERNEL);
     if (blocked) frames.push(label(blocked, GROUP));
   }
@@ -104,10 +107,35 @@ function framesOf([stack, task, cpu], shape, groups) {
   return frames;
 }
 
+/** Returns a test of names. An invalid pattern, such as one that is still being typed, counts as plain text.
+ * @param {string} text @param {string} flags @returns {(name: string) => boolean} */
+function matcher(text, flags) {
+  try {
+    const pattern = new RegExp(text, flags);
+    return (name) => pattern.test(name) || name.includes(text);
+  } catch {
+    return (name) => name.includes(text);
+  }
+}
+
+/** Returns a test of whether a frame is shown, as under `--hide`. @param {string} text */
+function shownUnder(text) {
+  const [test, given] = [matcher(text, ""), text === data.start.hide ? new Set(data.hidden) : null];
+  /** @type {Map<number, boolean>} */
+  const known = new Map();
+  return (/** @type {number} */ frame) => {
+    if (!known.has(frame)) {
+      const folded = functionOf(frame) + ((frame & 7) === INLINED ? "_[i]" : "");
+      known.set(frame, (frame & 7) < USER || !(given ? given.has(folded) : test(nameOf(frame)) || test(folded)));
+    }
+    return known.get(frame);
+  };
+}
+
 /** @param {State} state @returns {TreeNode} */
 function treeOf(state) {
   const groups = state.group.split(",");
-  const byCpu = groups.includes("cpu");
+  const [byCpu, isShown] = [groups.includes("cpu"), shownUnder(state.hide)];
   /** @type {Map<string, Stack | null>} */
   const known = new Map();
   /** @type {Stack[]} */
@@ -121,7 +149,8 @@ function treeOf(state) {
     const key = `${row[0]} ${row[1]} ${byCpu ? row[2] : ""}`;
     let stack = known.get(key);
     if (stack === undefined) {
-      const frames = framesOf(row, state, groups);
+      const all = framesOf(row, state, groups);
+      const frames = all && state.hide ? all.filter(isShown) : all;
       stack = frames && { frames: state.reverse ? frames.reverse() : frames, weight: 0 };
       known.set(key, stack);
       if (stack) stacks.push(stack);
@@ -169,14 +198,7 @@ function follow(root, frames) {
 /** Searches every frame, however thin. The places that it returns are the outermost matches, the widest first.
  * @param {TreeNode} root @param {string} text */
 function search(root, text) {
-  /** @type {(name: string) => boolean} */
-  let test = (name) => name.includes(text);
-  try {
-    const pattern = new RegExp(text, text === text.toLowerCase() ? "i" : "");
-    test = (name) => pattern.test(name) || name.includes(text);
-  } catch {
-    // An invalid pattern, such as one that is still being typed, is searched for as plain text.
-  }
+  const test = matcher(text, text === text.toLowerCase() ? "i" : "");
   const names = data.names.map((name) => text !== "" && test(name));
   /** @type {Map<string, number>} */
   const places = new Map();

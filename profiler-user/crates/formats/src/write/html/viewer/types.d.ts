@@ -22,6 +22,8 @@ interface Data {
   locations: number[][];
   /** The locations that are JIT or interpreted functions. */
   managed: number[];
+  /** The folded names that `start.hide` matches. */
+  hidden: string[];
   /** The names of each task's pod, container, process, pid and thread. */
   tasks: (number | null)[][];
   stacks: [
@@ -33,6 +35,8 @@ interface Data {
     gap: string | null,
     kernelTruncated: boolean,
     blocked: string | null,
+    /** The indexes among the user frames of those that `--frames mixed` leaves out. */
+    dispatchFrames: number[],
   ][];
   /** Times are in milliseconds. A row has one weight for each of `values`. */
   rows: [stack: number, task: number, cpu: number | null, start: number, length: number, ...weights: number[]][];
@@ -53,6 +57,8 @@ interface Shape {
   split: boolean;
   interrupts: string;
   inlined: boolean;
+  frames: string;
+  hide: string;
   half: string;
   group: string;
   reverse: boolean;

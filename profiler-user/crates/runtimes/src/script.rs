@@ -1,0 +1,96 @@
+//! A function of an interpreter, and what all interpreters share in reading one.
+
+use bpfprof_profile::Function;
+use bytemuck::{Pod, Zeroable};
+use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance, Span, Spans};
+use profiler_ebpf::unwind::Memory;
+use profiler_ebpf::unwind::runtimes::{Block, LocateContext, Walker};
+use serde::{Deserialize, Serialize};
+
+use crate::jit::names::base_name;
+
+/// A longer name or path is cut short.
+const MAX_TEXT_BYTES: u32 = 4096;
+/// A function with a larger table has no lines.
+const MAX_TABLE_BYTES: u32 = 1 << 20;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct ScriptFunction {
+    pub function: Function,
+    /// Each position at which the line changes, in order, with the new line. This is `None` if a
+    /// frame's position is its line.
+    pub lines: Option<Vec<[u32; 2]>>,
+    /// Whether the live process may have more to tell, such as the function's class or its lines.
+    pub is_partial: bool,
+}
+
+impl ScriptFunction {
+    /// A function whose frames have their line for a position.
+    pub fn by_line(function: Function) -> Self {
+        Self { function, lines: None, is_partial: false }
+    }
+
+    /// Returns 0 if the line is not known.
+    pub fn line_at(&self, position: u32) -> u32 {
+        let Some(lines) = &self.lines else { return position };
+        let passed = lines.partition_point(|[start, _]| *start <= position);
+        passed.checked_sub(1).map_or(0, |index| lines[index][1])
+    }
+}
+
+/// Adds to a table of lines, unless the line stays the same.
+pub(crate) fn push_line(lines: &mut Vec<[u32; 2]>, position: u32, line: u32) {
+    lines.pop_if(|[start, _]| *start == position);
+    if lines.last().is_none_or(|[_, last]| *last != line) {
+        lines.push([position, line]);
+    }
+}
+
+/// Locates a frame's function, and has `convert` read its spans. Returns `None` if the function cannot
+/// be read, or another has taken its place.
+pub(crate) fn read<W: Walker>(
+    instance: &RuntimeInstance,
+    frame: &RuntimeFrame,
+    memory: &mut dyn Memory,
+    convert: impl FnOnce(&RuntimeFrame, &Spans, &mut dyn Memory) -> Option<ScriptFunction>,
+) -> Option<ScriptFunction> {
+    let locate = |mut memory: &mut dyn Memory| {
+        let (mut frame, mut spans, block) = (*frame, Spans::default(), &mut Block::zeroed());
+        let context = LocateContext { instance, frame: &mut frame, block, spans: &mut spans };
+        W::locate(context, &mut memory).map(|_| (frame, spans))
+    };
+    let (located, spans) = locate(memory)?;
+    let function = convert(&located, &spans, memory)?;
+    // A live process may have freed the function while it was being read.
+    (locate(memory)?.1 == spans).then_some(function)
+}
+
+/// Reads the member at `offset` of the struct at `base`.
+pub(crate) fn member<T: Pod>(
+    mut memory: &mut dyn Memory,
+    base: u64,
+    offset: impl Into<u64>,
+) -> Option<T> {
+    (&mut memory).read_value(base.wrapping_add(offset.into()))
+}
+
+pub(crate) fn text_bytes(span: Span, memory: &mut dyn Memory) -> Option<Vec<u8>> {
+    table_bytes(Span { bytes: span.bytes.min(MAX_TEXT_BYTES), ..span }, memory)
+}
+
+pub(crate) fn text(span: Span, memory: &mut dyn Memory) -> Option<String> {
+    Some(String::from_utf8_lossy(&text_bytes(span, memory)?).into_owned())
+}
+
+pub(crate) fn table_bytes(span: Span, memory: &mut dyn Memory) -> Option<Vec<u8>> {
+    let mut bytes = vec![0; Some(span.bytes).filter(|bytes| *bytes <= MAX_TABLE_BYTES)? as usize];
+    if !bytes.is_empty() {
+        memory.read(span.start, &mut bytes)?;
+    }
+    Some(bytes)
+}
+
+/// Code outside any function goes by its file's path, of which a graph shows the last part.
+pub(crate) fn top_level(file: String) -> Function {
+    Function { name: base_name(&file).into(), full_name: file.clone(), file }
+}
