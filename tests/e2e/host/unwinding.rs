@@ -160,15 +160,16 @@ fn assert_walk_agrees_with_gdb(command: &mut Command) {
     let output = succeed(gdb.args(script.lines().flat_map(|line| ["-ex", line])));
     let theirs: Vec<u64> =
         output.lines().filter_map(|line| line.strip_prefix("frame ")?.parse().ok()).collect();
-    let is_user = |location: &&stored::proto::Location| {
+    let is_native_user = |location: &&stored::proto::Location| {
         let mapping = profile.mappings.iter().find(|mapping| mapping.id == location.mapping);
         mapping.is_none_or(|mapping| {
-            !profile.strings[mapping.file_name as usize].starts_with(b"[kernel")
+            let file = &profile.strings[mapping.file_name as usize];
+            !file.starts_with(b"[kernel") && !file.starts_with(b"[interpreted]")
         })
     };
     let stacks = profile.samples.iter().map(|sample| {
         let locations = sample.locations.iter().map(|id| &profile.locations[*id as usize - 1]);
-        Vec::from_iter(locations.filter(is_user).map(|location| location.address % 4096))
+        Vec::from_iter(locations.filter(is_native_user).map(|location| location.address % 4096))
     });
     let ours = Vec::from_iter(stacks);
     println!("{} frames", theirs.len());
