@@ -20,7 +20,8 @@ FRAME void inner(void) {
 FRAME void outer(void) { BUSY inner(); }
 
 // So short that most samples are in a prologue, an epilogue or a leaf with no frame.
-FRAME long leaf(long value) { return value + 1; }
+// The division gives the leaf its share of them on every CPU.
+FRAME long leaf(long value) { return (value + 9) / (value | 1); }
 FRAME long brief(long a, long b, long c) { return leaf(a) * b + leaf(b) * c + a; }
 
 FRAME void edges(void) {

@@ -56,7 +56,7 @@ fn a_stack_through_libc_is_complete_from_the_first_sample() {
 
 #[test]
 fn a_prologue_an_epilogue_and_a_bare_leaf_keep_their_caller() {
-    // The leaf is two instructions, so it takes this long to collect enough samples in it.
+    // Each edge is one instruction, so it takes this long to have samples at all of them.
     let folded = stacks_for("edges", &workload(2.0, 5.0));
     assert_always(&folded, &["main", "edges", "brief"]);
     assert_always(&folded, &["main", "edges", "brief", "leaf"]);
