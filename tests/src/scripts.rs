@@ -211,12 +211,19 @@ pub fn assert_reuse(interpreter: &Interpreter, spin: &str, calls: impl Fn(&str) 
     assert_share("first", folded.share(first), 0.5, folded.total());
 }
 
-/// Asserts that every sample in `spin` has 500 frames of `descend` on `deep`.
+/// Asserts that every sample in `spin` has 500 frames of `descend` on `deep`. A page cannot be read while the
+/// kernel moves it, so one sample in a thousand may instead say that frames are missing.
 #[track_caller]
 pub fn assert_deep(interpreter: Interpreter, [deep, descend, spin]: [&str; 3]) {
     // Such a stack may not fit in a snapshot, so the first sample in each page of code is broken.
     let recorded = Interpreter { seconds: 3.0, ..interpreter }.record("deep");
     let calls = [vec![deep], vec![descend; 500], vec![spin]].concat();
-    recorded.folded.only(&[spin]).assert_mostly(1.0, &calls);
+    let folded = recorded.folded.only(&[spin]);
+    folded.assert_mostly(0.999, &calls);
+    assert_eq!(
+        folded.along(&calls) + folded.along(&["[unknown]", descend]),
+        folded.total(),
+        "{folded}"
+    );
     recorded.assert_complete(0.99);
 }

@@ -52,7 +52,8 @@ fn assert_agrees(server: &str, evaluator: &str, spy: &str) {
     command.args(["-ec", &script, &port.to_string()]).arg(source("managed")).current_dir(&folder);
     let mut server = Running::spawn(&mut command);
     wait_until("the server listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-    let url = format!("http://127.0.0.1:{port}/items/300");
+    // The oracles miss most of the time in system calls, so a request does much more than read and write.
+    let url = format!("http://127.0.0.1:{port}/items/3000");
     assert!(sh(&folder, "curl --noproxy '*' -sf $0", &[&url]).contains("<li>Item 299: 93"));
     let worker = sh("/", "cat /proc/$0/task/$0/children; echo $0", &[&server.pid()]);
     let worker = worker.split_whitespace().next().unwrap();

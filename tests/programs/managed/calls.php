@@ -8,11 +8,13 @@ function spin(int $rounds = 20000): int
     return $sum;
 }
 
-// The second loop takes three times as long as the first, and neither calls anything.
+// The second loop takes three times as long as the first, and neither calls anything. Work whose
+// shares are measured has a random length, so that it cannot keep step with the sampling timer.
 function lines(): void
 {
-    for ($sum = 0, $round = 0; $round < 10000; $round++) { $sum += $round; } // light
-    for ($sum = 0, $round = 0; $round < 30000; $round++) { $sum += $round; } // heavy
+    $rounds = rand(5000, 15000);
+    for ($sum = 0, $round = $rounds; $round > 0; $round--) { $sum += $round; } // light
+    for ($sum = 0, $round = 3 * $rounds; $round > 0; $round--) { $sum += $round; } // heavy
 }
 
 function callback(): void
@@ -101,12 +103,12 @@ function regex(): void
 // The two pieces of code are made and freed in turn, at the same addresses.
 function first(): void
 {
-    eval('spin();'); // first
+    eval('spin(rand(5000, 35000));'); // first
 }
 
 function second(): void
 {
-    eval('spin();'); // second
+    eval('spin(rand(5000, 35000));'); // second
 }
 
 function reuse(): void

@@ -22,10 +22,14 @@ sub chain {
     Shop::report(); # chain
 }
 
+# Work whose shares are measured has a random length, so that it cannot keep step with the sampling timer.
+sub some_rounds { int($ROUNDS / 2 + rand $ROUNDS) }
+
 sub lines {
     while (1) {
-        for (my $left = $ROUNDS; $left; $left--) {} # light
-        for (my $left = 3 * $ROUNDS; $left; $left--) {} # heavy
+        my $rounds = some_rounds();
+        for (my $left = $rounds; $left; $left--) {} # light
+        for (my $left = 3 * $rounds; $left; $left--) {} # heavy
     }
 }
 
@@ -75,7 +79,7 @@ sub other { $_[0]->() }
 sub reuse {
     while (1) {
         for my $caller ('first', 'other') {
-            main->can($caller)->(eval "sub of_$caller { spin() } \\&of_$caller");
+            main->can($caller)->(eval "sub of_$caller { spin(some_rounds()) } \\&of_$caller");
             delete $::{"of_$caller"};
         }
     }

@@ -31,10 +31,16 @@ def chain() -> None:
     Branch().report()  # chain
 
 
+def some_rounds() -> int:
+    """Work whose shares are measured has a random length, so that it cannot keep step with the sampling timer."""
+    return ROUNDS // 2 + hash(str(time.monotonic_ns())) % ROUNDS
+
+
 def lines() -> None:
     while True:
-        for _ in range(ROUNDS): pass  # light
-        for _ in range(3 * ROUNDS): pass  # heavy
+        rounds = some_rounds()
+        for _ in range(rounds): pass  # light
+        for _ in range(3 * rounds): pass  # heavy
 
 
 def threads() -> None:
@@ -122,7 +128,7 @@ def reuse() -> None:
     while True:
         for caller in first, other:
             scope = {"spin": spin}
-            exec(f"def of_{caller.__name__}(): spin()", scope)
+            exec(f"def of_{caller.__name__}(): spin({some_rounds()})", scope)
             caller(scope.pop(f"of_{caller.__name__}"))
 
 

@@ -24,12 +24,13 @@ def chain
   Branch.new.report # chain
 end
 
+# Work whose shares are measured has a random length, so that it cannot keep step with the sampling timer.
 def lines
   while true
-    count = 0
-    count += 1 while count < ROUNDS # light
-    count = -2 * ROUNDS
-    count += 1 while count < ROUNDS # heavy
+    count, rounds = 0, ROUNDS / 2 + rand(ROUNDS)
+    count += 1 while count < rounds # light
+    count = -2 * rounds
+    count += 1 while count < rounds # heavy
   end
 end
 

@@ -28,7 +28,7 @@ impl Runtime for Python {
     }
 
     fn owns_file(&self, file_name: &str) -> bool {
-        file_name.trim_start_matches("lib").starts_with("python3")
+        file_name == "python" || file_name.trim_start_matches("lib").starts_with("python3")
     }
 
     fn walker(&self) -> Option<u32> {
