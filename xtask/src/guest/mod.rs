@@ -36,11 +36,13 @@ const FEWER_CONTAINERS: &str =
     "--skip a_name_follows_its_container --skip a_pod_is_all --skip ranks_containers";
 
 pub const GUESTS: &[Guest] = &[
+    // Where later kernels die of a stray `int3`, this one runs it again for ever. Its CPUs take turns on one
+    // thread, so that none of them can translate code while the other patches it.
     Guest {
         name: "5.10",
         architecture: Architecture::X86_64,
         kernel: ("linux-image-cloud-amd64", Source::Bullseye),
-        machine: "-smp 2",
+        machine: "-smp 2 -accel tcg,thread=single",
         cgroups: "v2",
         packages: RUNC_AND_SCRIPTS,
         tests: &["core::", "a_module_that_is_loaded", FEWER_CONTAINERS],
