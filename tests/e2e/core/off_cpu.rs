@@ -23,8 +23,9 @@ fn a_thread_that_is_blocked_at_the_end_counts_and_one_that_always_was_does_not()
 fn a_system_call_is_charged_to_the_code_that_made_it_and_not_to_what_follows() {
     for unwind in ["auto", "fp"] {
         let recorded = record(&["--off-cpu", "--unwind", unwind, "--", &NAPS.path(), "0.3"]);
-        let asleep = recorded.view(&["--value", "off-cpu"]).only(&["bursts", "[sleeping]"]);
-        assert!(asleep.total() > 0, "{}", recorded.messages);
+        let folded = recorded.view(&["--value", "off-cpu"]);
+        let asleep = folded.only(&["bursts", "[sleeping]"]);
+        assert!(asleep.total() > 0, "{folded}{}", recorded.messages);
         assert_eq!(asleep.under(&["bursts", "call_kernel_[i]"]), asleep.total(), "{asleep}");
     }
 }

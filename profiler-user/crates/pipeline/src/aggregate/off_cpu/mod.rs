@@ -153,9 +153,15 @@ impl OffCpuJoiner {
 
     fn add_switch(&mut self, tid: u32, keys: StateKeys, switch: &Switch, start: u64) {
         let times = switch.times.map(|time| time.saturating_sub(start));
-        for (state, key) in keys.into_iter().enumerate() {
-            self.total_keys
-                .insert((key.stack, key.task), TotalKey { tid, site: switch.site as usize, state });
+        // A sleep that is over before the thread leaves its CPU is a preemption with the stack of that sleep. It
+        // has no time asleep, and must not take the stack away from its blocking site.
+        let is_preempted = switch.site as usize == blocking_site::PREEMPTED;
+        for (state, key) in keys.into_iter().enumerate().skip(is_preempted.into()) {
+            let total_key = TotalKey { tid, site: switch.site as usize, state };
+            let known = self.total_keys.entry((key.stack, key.task)).or_insert(total_key);
+            if !is_preempted {
+                *known = total_key;
+            }
             self.estimates.add_span(key, times[state]..times[state + 1], switch.weight.into());
         }
         self.estimates.enforce_limit(|task| task);

@@ -54,6 +54,16 @@ fn a_blocking_sites_total_is_exact_and_what_no_stack_explains_is_unknown() {
 }
 
 #[test]
+fn a_preemption_with_the_stack_of_a_sleep_leaves_that_sleep_its_time() {
+    let (mut joiner, exit) = two_switches(1, 20_000);
+    let site = blocking_site::PREEMPTED as u32;
+    let times = OffCpuRecord { switched_out: 12_000, woken: 12_000, switched_in: 12_000, ..exit };
+    joiner.add_stack(0, 12_000, keys(0), keys(4), 0);
+    joiner.add_times(&OffCpuRecord { weight: 1, site, ..times }, 0, 0);
+    assert_eq!(by_stack(joiner.finish(1 << 20)), [(0, 15_000), (2, 5000)]);
+}
+
+#[test]
 fn a_thread_is_kept_while_a_new_one_has_its_tid() {
     let (mut joiner, exit) = two_switches(1, 20_000);
     joiner.add_times(&exit, 0, 20_000);
