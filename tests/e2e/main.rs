@@ -6,6 +6,7 @@ mod packages;
 mod core {
     mod containers;
     mod interrupts;
+    mod java;
     mod kernel;
     mod off_cpu;
     mod php;
@@ -33,6 +34,8 @@ mod host {
     mod hostile_files;
     mod inside_container;
     mod interrupts;
+    mod java;
+    mod java_programs;
     mod jit;
     mod large_stacks;
     mod limits;

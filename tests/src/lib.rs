@@ -8,6 +8,7 @@ pub mod container;
 pub mod disk;
 pub mod folded;
 pub mod http;
+pub mod java;
 pub mod managed;
 
 pub mod pprof;
@@ -16,6 +17,7 @@ pub mod pyroscope;
 pub mod recording;
 pub mod running;
 pub mod scripts;
+pub mod shares;
 pub mod terminal;
 
 pub use folded::Folded;

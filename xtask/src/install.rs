@@ -8,6 +8,9 @@ use crate::shell::{CommandExt, as_root, command, on_path, target_dir};
 pub type Requirement<'a> = (&'a str, &'a str);
 
 pub fn packages(needs: &[Requirement]) -> Result<()> {
+    // apt refuses to run twice at once.
+    static INSTALLING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = INSTALLING.lock();
     let missing = needs.iter().filter(|(file, _)| !on_path(file));
     let missing: Vec<&str> = missing.map(|(_, package)| *package).collect();
     if missing.is_empty() {

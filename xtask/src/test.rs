@@ -9,7 +9,7 @@ use crate::build::{Architecture, StaticBuild};
 use crate::guest::GUESTS;
 use crate::install::{self, Requirement};
 use crate::shell::{CommandExt, as_root, cargo, command, workspace};
-use crate::{build, dist, ebpf, versions};
+use crate::{build, dist, ebpf, guest, versions};
 
 /// The tests know what these versions do, so they take them from Debian and not from the caller's path.
 const SYSTEM_PATH: &str = "/usr/lib/jvm/default-java/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -52,6 +52,7 @@ const GUEST_NEEDS: &[Requirement] = &[
     ("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu"),
     ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
     ("gcc", "gcc"),
+    ("/usr/lib/jvm/default-java/bin/javac", "default-jdk-headless"),
     ("cpio", "cpio"),
     ("xz", "xz-utils"),
 ];
@@ -104,6 +105,9 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
+    if args.matrix {
+        prepare_matrix()?;
+    }
     args.parts().iter().try_for_each(|part| match part {
         Part::Lints => lints(),
         Part::Unit => cargo("test --quiet --locked --workspace --exclude bpfprof-tests").run(),
@@ -154,10 +158,25 @@ fn install_host_needs() -> Result<()> {
     install::from_conda_forge("go", &["go-nocgo=1.26"], &[])
 }
 
-fn versions(filters: &[String]) -> Result<()> {
+fn install_versions() -> Result<()> {
     install_host_needs()?;
     versions::install_php()?;
     versions::install_scripts()?;
+    versions::install_java()
+}
+
+/// Installing leaves the CPUs idle for much of the time, so the build for arm64 runs beside it.
+fn prepare_matrix() -> Result<()> {
+    install::packages(GUEST_NEEDS)?;
+    std::thread::scope(|scope| {
+        let building = scope.spawn(build::statically_for_all);
+        install_versions()?;
+        building.join().expect("a build does not panic")
+    })
+}
+
+fn versions(filters: &[String]) -> Result<()> {
+    install_versions()?;
     let filters = if filters.is_empty() { &["::matrix_".into()] } else { filters };
     on_host()?.arg("--ignored").args(filters).run()?;
     let mut thread_locals = cargo("test --quiet --locked --workspace --exclude bpfprof-tests");
@@ -182,7 +201,7 @@ fn imitations() -> Result<()> {
     })
 }
 
-/// Nothing else runs beside a guest, because a busy host pauses its CPUs and spoils its counts.
+/// Each guest has one of the host's CPUs to itself, because a busy host pauses a guest and spoils its counts.
 fn guests(args: &Args) -> Result<()> {
     install::packages(GUEST_NEEDS)?;
     match &args.guest {
@@ -192,11 +211,7 @@ fn guests(args: &Args) -> Result<()> {
             .try_for_each(|guest| guest.test(&args.filters)),
         None => {
             build::statically_for_all()?;
-            // One guest's failure does not hide another's.
-            let failures = Vec::from_iter(GUESTS.iter().filter_map(|guest| guest.test(&[]).err()));
-            let messages = Vec::from_iter(failures.iter().map(|error| format!("{error:#}")));
-            anyhow::ensure!(messages.is_empty(), "{}", messages.join("\n"));
-            Ok(())
+            guest::test_all()
         }
     }
 }

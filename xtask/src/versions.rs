@@ -96,6 +96,38 @@ fn build_python_for_musl() -> Result<()> {
     command("sh -ec").arg(script).arg(prefix).current_dir(folder.path()).read().map(drop)
 }
 
+/// The JDKs beside Debian's. The last is the newest that conda-forge has.
+pub const JDKS: [u32; 4] = [8, 11, 21, 25];
+
+/// Puts each of [`JDKS`] in `target/jdk-VERSION`. Their dependencies serve only graphics, and are left out.
+pub fn install_jdks() -> Result<()> {
+    JDKS.into_iter().try_for_each(|version| {
+        install::from_conda_forge(
+            &format!("jdk-{version}"),
+            &["--no-deps", &format!("openjdk={version}")],
+            &[],
+        )
+    })
+}
+
+/// Installs each JDK, Tomcat, and in `target/async-profiler` the profiler that they are compared with.
+pub fn install_java() -> Result<()> {
+    install_jdks()?;
+    install::packages(&[
+        ("/usr/share/java/tomcat10-embed-core.jar", "libtomcat10-embed-java"),
+        ("/usr/share/java/tomcat10-annotations-api.jar", "libtomcat10-java"),
+        ("mvn", "maven"),
+    ])?;
+    let folder = target_dir().join("async-profiler");
+    if folder.join("linux-x64").exists() {
+        return Ok(());
+    }
+    std::fs::create_dir_all(&folder)?;
+    let script = "mvn --quiet --batch-mode dependency:copy -Dartifact=tools.profiler:async-profiler:4.6 -DoutputDirectory=.
+        jar --extract --file async-profiler-4.6.jar";
+    command("sh -ec").arg(script).current_dir(folder).read().map(drop)
+}
+
 /// Unpacks the libcs of the test of thread-locals, and returns the variables that name their folders.
 pub fn libc_folders() -> Result<Vec<(String, PathBuf)>> {
     install::packages(&[

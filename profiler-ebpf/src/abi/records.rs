@@ -125,6 +125,8 @@ pub struct SnapshotHeader {
     pub registers: Registers,
     /// The registers of the innermost frame, in the order of the kernel's `pt_regs`.
     pub pt_regs: [u64; PT_REGS_WORDS],
+    /// The code from one byte before the instruction at which the walk stopped, or zeros if it is unreadable.
+    pub code: [u8; 8],
 }
 
 /// A copy of a user stack from `start` to the end of that page. The record ends after at most

@@ -39,7 +39,7 @@ pub struct RuntimeInstance {
     /// One more variable, whose meaning each runtime's module gives.
     pub other: VariablePath,
     /// Each runtime's module lays its own struct of offsets over the first of these.
-    pub layout: [u64; 12],
+    pub layout: [u64; 21],
 }
 
 impl RuntimeInstance {
@@ -61,6 +61,11 @@ impl RuntimeInstance {
     pub fn range_holds(&self, index: usize, address: u64) -> bool {
         let [start, size] = self.ranges[index];
         address.wrapping_sub(self.load_bias).wrapping_sub(start) < size
+    }
+
+    /// Whether the runtime's frames are native ones, in the generated code of its ranges.
+    pub fn is_jit(&self) -> bool {
+        self.evaluator_ranges == 0
     }
 
     /// An address in the runtime's own code.
@@ -111,6 +116,8 @@ pub mod frame_flag {
     pub const REVERSED: u8 = 2;
     /// A native function implements the frame, and `position` is the low half of its address or 0.
     pub const NATIVE: u8 = 4;
+    /// An earlier walk has had this function, so nothing of it needs to be sent.
+    pub const SEEN_BEFORE: u8 = 8;
 }
 
 /// What a runtime remembers from one step to the next. It is all zeros before the first step, and each

@@ -53,6 +53,8 @@ impl Registers {
     /// The flag that says that `sp` is not valid. It is set on arm64 after a step by frame pointer,
     /// because a frame record there may be anywhere in its function's frame.
     pub const SP_UNKNOWN: u64 = 4;
+    /// The flag with which a runtime's step says that the caller is in its code too, and so is its next frame.
+    pub const IN_RUNTIME: u64 = 8;
 
     /// The address at which to look up this frame's rule. A return address points past its call,
     /// which may be the next function's first byte, so one is subtracted from it.

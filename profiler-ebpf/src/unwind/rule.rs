@@ -2,6 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::Isa;
+use crate::abi::SampleHeader;
+
 /// How to find the caller's registers, for a range of instructions. The CFA (canonical frame
 /// address) is the caller's stack pointer.
 #[repr(C)]
@@ -33,6 +36,12 @@ impl Rule {
         Self { operand: kind as u8, ..Self::from_base(base::FP_FALLBACK) }
     }
 
+    /// Whether this rule, for the next frame of a sample, needs [`Self::adjusted_for_prologue`].
+    #[inline(always)]
+    pub fn may_be_in_prologue(&self, isa: Isa, header: &SampleHeader) -> bool {
+        isa == Isa::X86_64 && header.user_frames == 0 && self.base == base::FP_FALLBACK
+    }
+
     /// Corrects the frame-pointer fallback for an x86-64 sample that landed in a prologue or an
     /// epilogue, where the frame pointer is the caller's. `code` is the byte before the sampled
     /// instruction, and then the instruction's first three bytes.
@@ -48,7 +57,7 @@ impl Rule {
             }
             // Erlang loops by tail calls, so it is often sampled without a frame: at the jump or the
             // reduction count that follows `leave`, or at the jump that starts a function.
-            [0xc9, 0xe9 | 0xeb, ..] | [0xc9, 0x41, 0xff, 0xce] | [_, 0xeb, 0x06, 0x90]
+            [0xc9, 0xe9 | 0xeb, ..] | [0xc9, 0x41 | 0x49, 0xff, 0xce] | [_, 0xeb, 0x06, 0x90]
                 if self.operand != 0 =>
             {
                 just_called

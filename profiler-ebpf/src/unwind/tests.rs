@@ -71,7 +71,7 @@ pub fn walk_with<W: Walker>(
     let mut runtimes = RuntimeWalk::zeroed();
     runtimes.state.slots[0].instance = instance;
     runtimes.state.begin(0, 0);
-    runtimes.run::<W>(&mut walk);
+    runtimes.run::<W, _>(&mut walk, |_, _| {});
     (walk.thread.frames, runtimes)
 }
 

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use bpfprof_binary::symbols::SymbolFrame;
 use bpfprof_linux::jit::open_jitdump;
 use bpfprof_linux::symbols::open_code;
 use bpfprof_profile::text::count;
-use bpfprof_profile::{Id, Location, Module, ModuleKind, Profile, RuntimeHint};
+use bpfprof_profile::{Function, Id, Listing, Location, Module, ModuleKind, Profile, RuntimeHint};
 use object::Architecture;
 
 use super::disassemble::{self, BranchTarget, Flow, Instruction, InstructionSet};
@@ -48,7 +49,7 @@ pub fn parts(
                 "it is a kernel function, whose code a profile does not hold\n  annotate a function of a program"
             )),
             Some((_, ModuleKind::Interpreted)) => Err(anyhow!(
-                "it is interpreted, so it has no machine code\n  annotate the interpreter's own functions"
+                "it ran interpreted for a part of the time\n  that part has no machine code"
             )),
             None => Err(anyhow!(
                 "this profile does not say where its code is\n  annotate one that bpfprof recorded"
@@ -211,7 +212,15 @@ fn generated(
     let mut parts = BTreeMap::new();
     for (location, tally) in sampled {
         let name = full_name(profile, location);
-        let kept = module.listings.iter().filter(|listing| listing.full_name == name).cloned();
+        // Two compilations of a method may have had one address, and differ in the lines that they have there.
+        let agrees = |listing: &&Listing| {
+            let at = listing.inlined.at(location.offset.wrapping_sub(listing.address));
+            let lines = Vec::from_iter(at);
+            let own =
+                location.lines.iter().map(|line| (&profile.functions[line.function], line.number));
+            if lines.is_empty() { listing.full_name == name } else { own.eq(lines) }
+        };
+        let kept = module.listings.iter().filter(agrees).cloned();
         let mut listings = kept.chain(dump.iter().flat_map(|dump| dump.listings(name)));
         let Some(listing) = listings.find(|listing| {
             location.offset.wrapping_sub(listing.address) < listing.code.len() as u64
@@ -221,9 +230,21 @@ fn generated(
         if let std::collections::btree_map::Entry::Vacant(part) =
             parts.entry((listing.address, name))
         {
-            let rows = rows(isa, &listing.code, listing.address, |row, target| match target {
-                Some(BranchTarget::Direct(to)) => InstructionRow { target: name_at(to), ..row },
-                _ => row,
+            let rows = rows(isa, &listing.code, listing.address, |row, target| {
+                let frame = |(function, line): (&Function, u32)| {
+                    let Function { name, full_name, file } = function.clone();
+                    SymbolFrame { name, full_name, file, line }
+                };
+                let offset = row.instruction.address.wrapping_sub(listing.address);
+                let target = match target {
+                    Some(BranchTarget::Direct(to)) => name_at(to),
+                    _ => None,
+                };
+                InstructionRow {
+                    frames: listing.inlined.at(offset).map(frame).collect(),
+                    target,
+                    ..row
+                }
             })?;
             part.insert(CodePart { title: name.into(), rows });
         }

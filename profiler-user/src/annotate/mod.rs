@@ -16,7 +16,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bpfprof_binary::symbols::SymbolFrame;
-use bpfprof_profile::{Id, Location, Profile, RuntimeHint};
+use bpfprof_profile::{Id, Location, Module, Profile, RuntimeHint};
 use disassemble::{Flow, Instruction};
 use rustc_hash::FxHashSet;
 use script::ScriptAnnotation;
@@ -95,7 +95,18 @@ impl Listing {
         hints: &[RuntimeHint],
     ) -> Result<Self> {
         let (name, locations, notes) = select::function(profile, wanted)?;
-        if locations.iter().all(|id| profile.is_interpreted(&profile.locations[*id])) {
+        // A compiled method whose code was not kept still has its lines.
+        let has_only_lines = |location: &Location| {
+            let is_kept = |id: Id<Module>| !profile.modules[id].listings.is_empty();
+            profile.is_interpreted(location)
+                || profile.is_managed(location)
+                    && !location.module.is_some_and(is_kept)
+                    && location
+                        .lines
+                        .iter()
+                        .any(|line| !profile.functions[line.function].file.is_empty())
+        };
+        if locations.iter().all(|id| has_only_lines(&profile.locations[*id])) {
             return Ok(Self::Script(ScriptAnnotation::of(profile, name, &locations)));
         }
         Annotation::of(profile, name, &locations, notes, debug_dirs, hints).map(Self::MachineCode)
@@ -123,6 +134,13 @@ impl Annotation {
         let mut parts = bodies::parts(profile, tallies, debug_dirs, hints, &mut notes)?;
         parts.iter_mut().for_each(CodePart::follow_jumps);
         parts.sort_by_key(|part| std::cmp::Reverse(part.weight()));
+        let frames = || parts.iter().flat_map(|part| &part.rows).flat_map(|row| &row.frames);
+        notes.extend(hints.iter().filter_map(|hint| match hint {
+            RuntimeHint::ApproximateLines { extension, sentence } => {
+                frames().any(|frame| frame.file.ends_with(extension)).then(|| sentence.to_string())
+            }
+            _ => None,
+        }));
         let recording = &profile.recording;
         // Page faults and context switches happen at an exact instruction, whereas a counter's
         // interrupt comes some time after it.

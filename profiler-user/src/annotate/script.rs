@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use bpfprof_profile::text::{columns, count, percent, ratio};
-use bpfprof_profile::{Id, Location, Profile, view};
+use bpfprof_profile::{Id, Location, Profile};
 use rustc_hash::FxHashMap;
 
 use super::SourceFiles;
@@ -53,12 +53,13 @@ impl ScriptAnnotation {
                 continue;
             };
             let line = lines.entry(own[&stack.frames[depth]].number).or_default();
+            let inlined = profile.locations[stack.frames[depth]].lines.iter().rev().nth(1);
             let mut inner = stack.frames[..depth].iter().map(|id| &profile.locations[*id]);
-            match inner.rfind(|location| profile.is_managed(location)) {
+            match inlined.or_else(|| inner.rfind(|at| profile.is_managed(at))?.lines.last()) {
                 None => line.self_weight += weight,
                 Some(callee) => {
-                    let names = view::names(profile, callee, &view::ViewOptions::default());
-                    *line.callees.entry(names[0].to_string()).or_default() += weight;
+                    let name = profile.functions[callee.function].name.clone();
+                    *line.callees.entry(name).or_default() += weight;
                 }
             }
         }

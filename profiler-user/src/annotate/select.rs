@@ -34,12 +34,10 @@ pub fn function(
         else {
             continue;
         };
-        let key = match (profile.is_interpreted(location), profile.is_managed(location)) {
-            (true, _) if !function.file.is_empty() => {
-                format!("{} ({})", function.name, function.file)
-            }
-            (_, true) => function.name.clone(),
-            (_, false) => function.full_name.clone(),
+        let key = match profile.is_managed(location) {
+            true if !function.file.is_empty() => format!("{} ({})", function.name, function.file),
+            true => function.name.clone(),
+            false => function.full_name.clone(),
         };
         let candidate = all.entry(key).or_default();
         candidate.name = &function.name;

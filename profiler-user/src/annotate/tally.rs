@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bpfprof_profile::{Id, Location, ModuleKind, Profile, view};
+use bpfprof_profile::{Id, Location, Profile, view};
 use rustc_hash::FxHashMap;
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -37,11 +37,10 @@ impl std::ops::AddAssign for LocationWeights {
 pub fn of(profile: &Profile, locations: &[Id<Location>]) -> Vec<(Id<Location>, LocationWeights)> {
     let mut tallies =
         FxHashMap::from_iter(locations.iter().map(|id| (*id, LocationWeights::default())));
-    let is_native = |id: &&Id<Location>| {
-        profile.locations[**id]
-            .module
-            .is_none_or(|module| profile.modules[module].kind != ModuleKind::Interpreted)
-    };
+    // An interpreter's frames stand among those of its native code, whereas compiled code calls them.
+    let is_compiled = locations.iter().any(|id| profile.is_managed(&profile.locations[*id]));
+    let is_native =
+        |id: &&Id<Location>| is_compiled || !profile.is_interpreted(&profile.locations[**id]);
     for (stack, weight) in profile.stack_weights().filter(|(stack, _)| stack.interrupt.is_none()) {
         if let Some(tally) = stack.exact.and_then(|id| tallies.get_mut(&id)) {
             tally.self_weight += weight;

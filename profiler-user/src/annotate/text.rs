@@ -161,8 +161,9 @@ impl Annotation {
             let row = |(index, row): (usize, &InstructionRow)| {
                 let (here, calls) =
                     (source(row, sources), row.tally.weight() - row.tally.self_weight);
+                // The instruction before a sampled one may be its true cost, so it has its source too.
                 let is_new = std::mem::replace(&mut last_source, here.clone()) != here
-                    || row.tally.weight() > 0;
+                    || part.rows[index..].iter().take(2).any(|near| near.tally.weight() > 0);
                 let address = format!("{:x}", row.instruction.address);
                 let cells = vec![
                     self.share(row.tally.self_weight),

@@ -2,26 +2,21 @@
 
 use bpfprof_tests::container::Bundle;
 use bpfprof_tests::container::Runtime;
+use bpfprof_tests::java::busy_thread;
 use bpfprof_tests::managed::Managed;
 use bpfprof_tests::programs::{Go, Program};
-use bpfprof_tests::{Folded, Recorded, bpfprof, random_id, record, scratch, sh, succeed};
+use bpfprof_tests::{Recorded, bpfprof, random_id, record, scratch, sh, succeed};
 use serde_json::Value;
 
 const JAVA: [&str; 2] = ["Busy.caller_[j]", "Busy.hot_[j]"];
 const DOTNET: [&str; 2] = ["Busy::Caller_[j]", "Busy::Hot_[j]"];
 const FRAME_POINTERS: &str = "-XX:+PreserveFramePointer";
-
-/// Returns the stacks of the thread that has the most samples.
-fn busy_thread(recorded: &Recorded) -> Folded {
-    let folded = recorded.view(&["--group-by", "thread", "--interrupts", "hide"]);
-    let threads =
-        std::collections::BTreeSet::from_iter(folded.stacks().map(|(frames, _)| frames[0]));
-    folded.only(&[threads.into_iter().max_by_key(|thread| folded.under(&[thread])).unwrap()])
-}
+/// With these options, a JVM is treated as one whose layout is not known.
+const UNREAD: [&str; 2] = ["--unwind", "fp"];
 
 #[track_caller]
 fn assert_named(recorded: &Recorded, path: &[&str]) {
-    let busy = busy_thread(recorded);
+    let busy = busy_thread(recorded, &[]);
     println!("{path:?}: {:.3} of {}", busy.share_under(path), busy.total());
     assert!(
         busy.total() > 100 && busy.share_under(path) >= 0.9,
@@ -70,9 +65,10 @@ fn assert_advised(recorded: &Recorded, flag: &str) {
 }
 
 #[test]
-fn a_running_jvm_is_attached_to_for_its_methods_and_its_interrupts_stand_apart() {
-    for recorded in assert_named_everywhere(&Managed::java(FRAME_POINTERS, 600), &JAVA) {
-        assert_eq!(recorded.summary["attached"][0]["runtime"], "JVM");
+fn a_jvm_needs_no_flag_in_a_container_and_its_interrupts_stand_apart() {
+    let inlining_off = "-XX:CompileCommand=quiet -XX:CompileCommand=dontinline,Busy::caller";
+    for recorded in assert_named_everywhere(&Managed::java(inlining_off, 600), &JAVA) {
+        assert_eq!(recorded.summary["attached"], Value::Array(Vec::new()));
         let folded = &recorded.folded;
         assert!(
             folded.under(&["[softirq]", "NET_RX"]) > 0
@@ -81,6 +77,19 @@ fn a_running_jvm_is_attached_to_for_its_methods_and_its_interrupts_stand_apart()
         );
         assert!(recorded.figure("complete_stacks") > 0.9);
     }
+}
+
+#[test]
+fn a_jvm_that_is_not_read_is_attached_to_and_its_frame_pointers_count_only_if_it_keeps_them() {
+    let recorded = record_running(&Managed::java(FRAME_POINTERS, 600), &UNREAD);
+    assert_named(&recorded, &JAVA);
+    assert_eq!(recorded.summary["attached"][0]["runtime"], "JVM");
+    let unchecked =
+        |recorded: &Recorded| recorded.summary["unwind_errors"]["unchecked_frame_pointer"].as_u64();
+    assert_eq!(unchecked(&recorded), None);
+    // The interpreter keeps frame pointers, so these walks reach the root. Nothing tells that they are right.
+    let guessed = record_running(&Managed::java("-Xint", 600), &UNREAD);
+    guessed.folded.only(&["Interpreter_[j]"]).assert_mostly(1.0, &["java", "[broken stack]"]);
 }
 
 #[test]
@@ -93,7 +102,8 @@ fn a_jvm_that_must_not_be_attached_to_is_left_alone() {
         ("", &["--attach", "none"], "--attach all"),
     ] {
         let mut running = Managed::java(&format!("{FRAME_POINTERS} {flags}"), 600).start();
-        assert_advised(&record(&[&["-d", "0.5", "-p", &running.pid()], options].concat()), advice);
+        let target = ["-d", "0.5", "-p", &running.pid()];
+        assert_advised(&record(&[&target, &UNREAD[..], options].concat()), advice);
         assert!(!sh("/", "ls -A /proc/$0/root/tmp", &[&running.pid()]).contains("_pid"));
         assert_eq!(running.kill_and_read(), "");
     }
@@ -148,7 +158,7 @@ fn node_is_symbolized_by_its_map_or_its_dump() {
     // Node completes its jitdump file only when it exits.
     let dumping =
         Managed::node("--perf-prof --interpreted-frames-native-stack --no-turbo-inlining", 2);
-    let busy = busy_thread(&record_command(&dumping, &["--no-runtime-env"]));
+    let busy = busy_thread(&record_command(&dumping, &["--no-runtime-env"]), &[]);
     assert!(
         busy.share_under(&["hot_[j]"]) > 0.6 && busy.only(&["hot_[j]"]).share_under(&path) >= 0.9,
         "{busy}"
@@ -249,8 +259,12 @@ fn a_command_gets_the_variables_that_its_runtime_needs() {
         (Managed::python("", 1), "hot_[j]"),
     ] {
         let recorded = record_command(&program, &["--attach", "none"]);
-        assert!(busy_thread(&recorded).share_under(&[hot]) > 0.5, "{hot}\n{}", recorded.folded);
-        assert_eq!(recorded.summary["runtime_env"].as_array().unwrap().len(), 5);
+        assert!(
+            busy_thread(&recorded, &[]).share_under(&[hot]) > 0.5,
+            "{hot}\n{}",
+            recorded.folded
+        );
+        assert_eq!(recorded.summary["runtime_env"].as_array().unwrap().len(), 4);
     }
     let seen = |option| {
         succeed(

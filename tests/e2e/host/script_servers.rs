@@ -1,31 +1,15 @@
 //! Real applications under load, with py-spy and rbspy as oracles.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 use std::sync::Mutex;
 
 use bpfprof_tests::programs::source;
+use bpfprof_tests::shares::assert_hottest_agree;
 use bpfprof_tests::{Folded, Recorder, Running, scratch, sh, target_dir, wait_until, within};
 
 /// A function is known to both profilers by its plain name and the name of its file.
 type Key = (String, String);
-
-/// Returns each function's share of the samples that have it, and its own share.
-fn shares(folded: &Folded, key_of: impl Fn(&str) -> Option<Key>) -> (BTreeMap<Key, [f64; 2]>, f64) {
-    let (mut weights, mut total) = (BTreeMap::<Key, [f64; 2]>::new(), 0.0);
-    for (frames, weight) in folded.stacks() {
-        let keys = Vec::from_iter(frames.into_iter().filter_map(&key_of));
-        let Some(leaf) = keys.last() else { continue };
-        total += weight as f64;
-        weights.entry(leaf.clone()).or_default()[1] += weight as f64;
-        for key in BTreeSet::from_iter(keys) {
-            weights.entry(key).or_default()[0] += weight as f64;
-        }
-    }
-    assert!(total > 500.0, "{folded}");
-    (weights.into_iter().map(|(key, sums)| (key, sums.map(|sum| sum / total))).collect(), total)
-}
 
 /// Reads `Shop.report (shop.py:8)` and `block in report - /app/shop.rb:8` alike. A C method has no key.
 fn key_of(frame: &str) -> Option<Key> {
@@ -77,21 +61,12 @@ fn assert_agrees(server: &str, evaluator: &str, spy: &str) {
     println!("{:.4} of {} have script frames", inside.share(with_frames), inside.total());
     assert!(inside.share(with_frames) >= 0.99, "{inside}");
     let view = ["--frames", "script", "--lines", "--interrupts", "inline"];
-    let (ours, our_total) =
-        shares(&recorded.view(&view), |frame| key_of(frame.strip_suffix("_[j]")?));
+    let ours = recorded.view(&view);
     let text = std::fs::read_to_string(folder.path().join("theirs")).unwrap();
-    let (theirs, their_total) = shares(&Folded { text }, key_of);
-    let mut hottest = Vec::from_iter(&ours);
-    hottest.sort_by(|(_, [_, one]), (_, [_, other])| other.total_cmp(one));
-    let mut misses = Vec::new();
-    for (key, &[share, _]) in hottest.into_iter().take(10) {
-        let other = theirs.get(key).map_or(0.0, |[total, _]| *total);
-        let mean = (share + other) / 2.0;
-        let error = (mean * (1.0 - mean) * (1.0 / our_total + 1.0 / their_total)).sqrt();
-        println!("{key:?}: {share:.3} and {other:.3}, ± {error:.3}");
-        misses.extend(((share - other).abs() > 4.0 * error + 0.005).then_some(key));
-    }
-    assert!(misses.is_empty(), "{misses:?} are not as in {theirs:?}");
+    assert_hottest_agree(
+        (&ours, &|frame| key_of(frame.strip_suffix("_[j]")?)),
+        (&Folded { text }, &key_of),
+    );
 }
 
 #[test]

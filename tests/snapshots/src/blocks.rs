@@ -1,6 +1,7 @@
 //! The parts of a file or of an address space that a snapshot keeps.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -10,7 +11,12 @@ pub const BLOCK_BYTES: u64 = 1024;
 
 /// Blocks by their position, which is a file offset or an address. Only a file's last block is short.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct Blocks(pub BTreeMap<u64, Vec<u8>>);
+pub struct Blocks(
+    pub BTreeMap<u64, Vec<u8>>,
+    /// The positions of the blocks that [`Self::read`] has been asked for.
+    #[serde(skip)]
+    pub RefCell<BTreeSet<u64>>,
+);
 
 impl Blocks {
     /// Adds `bytes` at `start`, which must be a multiple of [`BLOCK_BYTES`].
@@ -22,10 +28,15 @@ impl Blocks {
 
     /// Fills `buffer` from `start` on. Returns `None` if any of those bytes is not kept.
     pub fn read(&self, start: u64, buffer: &mut [u8]) -> Option<()> {
-        for (index, byte) in (0..).zip(buffer) {
-            let position = start.checked_add(index)?;
+        let mut filled = 0;
+        while filled < buffer.len() {
+            let position = start.checked_add(filled as u64)?;
             let within = position % BLOCK_BYTES;
-            *byte = *self.0.get(&(position - within))?.get(within as usize)?;
+            self.1.borrow_mut().insert(position - within);
+            let length = (buffer.len() - filled).min((BLOCK_BYTES - within) as usize);
+            let bytes = self.0.get(&(position - within))?.get(within as usize..)?.get(..length)?;
+            buffer[filled..][..length].copy_from_slice(bytes);
+            filled += length;
         }
         Some(())
     }

@@ -4,8 +4,10 @@ use anyhow::{Result, bail, ensure};
 
 use crate::Stack;
 
-/// A line that stands for all native frames up to the next script frame, if there are any.
+/// A line that stands for all native frames up to the next of a runtime, if there are any.
 const ANY_NATIVE: &str = "...";
+/// A line that stands for all frames up to the function of the next line.
+const ANY: &str = "***";
 
 /// The columns of each line, in the form of [`Stack::lines`].
 pub struct ExpectedStack(Vec<Vec<String>>);
@@ -27,10 +29,13 @@ impl ExpectedStack {
     pub fn check(&self, stack: &Stack) -> Result<()> {
         let lines = stack.lines();
         let mut actual = lines.iter().peekable();
-        for expected in &self.0 {
-            if expected == &[ANY_NATIVE] {
+        for (index, expected) in self.0.iter().enumerate() {
+            if expected == &[ANY] {
+                let next = self.0.get(index + 1).and_then(|line| line.first());
+                while actual.next_if(|line| line.first() != next).is_some() {}
+            } else if expected == &[ANY_NATIVE] {
                 let is_native = |line: &&Vec<String>| {
-                    line.get(1).is_some_and(|module| module != "[interpreted]")
+                    line.get(1).is_some_and(|module| module != "[interpreted]" && module != "[jit]")
                 };
                 while actual.next_if(is_native).is_some() {}
             } else if !actual
@@ -58,7 +63,9 @@ fn only_the_source_of_a_frame_may_be_left_out() {
     assert!(matches(&stack.to_string()));
     assert!(matches("# A comment.\n\noperator new   app\n?  app\ncomplete"));
     assert!(matches("operator new  app\n...\ncomplete"));
+    assert!(matches("***\n?  app\ncomplete"));
     for wrong in [
+        "***\nmain  app\ncomplete",
         "...\nmain  [interpreted]\ncomplete",
         "",
         "operator new\n?  app\ncomplete",

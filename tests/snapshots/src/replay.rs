@@ -9,7 +9,10 @@ use anyhow::{Context, Result};
 use bpfprof_binary::Image;
 use bpfprof_binary::symbols::{Binary, DebugFileSearch};
 use bpfprof_binary::unwind::Compiler;
+use bpfprof_pipeline::address_space::Region;
+use bpfprof_pipeline::functions::{self, FunctionRequest};
 use bpfprof_pipeline::kernel::KernelModule;
+use bpfprof_pipeline::read_ahead::read_ahead;
 use bpfprof_pipeline::unwind::{UnwindRequest, finish_walk};
 use bpfprof_pipeline::{
     Aggregator, CopiedMemory, Event, FileId, FileKey, Host, JitSymbols, Pipeline, PipelineOptions,
@@ -23,9 +26,10 @@ use profiler_ebpf::abi::{
 };
 use profiler_ebpf::unwind::{Memory, Rule, base};
 
-use crate::{Architecture, Blocks, CodePosition, Frame, Mapping, Snapshot, Stack};
+use crate::{Architecture, BLOCK_BYTES, Blocks, CodePosition, Frame, Mapping, Snapshot, Stack};
 
 const PID: u32 = 1;
+const MAX_STACK_BLOCKS: u64 = 16;
 const BUDGET_BYTES: usize = 1 << 20;
 
 type SnapshotFile = (FileId, Arc<Path>);
@@ -104,8 +108,16 @@ fn sample(snapshot: &Snapshot, sequence: u64) -> Result<RawSample> {
         .iter_mut()
         .zip(&snapshot.registers)
         .for_each(|(slot, register)| *slot = *register);
+    let runtime_stack = runtime_stack(snapshot, sequence);
+    let is_jit =
+        runtime_stack.iter().flat_map(|stack| stack.instances()).any(RuntimeInstance::is_jit);
     let as_words = |(start, bytes): (u64, Vec<u8>)| (start, bytemuck::pod_collect_to_vec(&bytes));
-    let memory = snapshot.memory.runs().into_iter().map(as_words).collect();
+    let runs = if is_jit {
+        vec![stack_memory(snapshot, stack.registers.sp)]
+    } else {
+        snapshot.memory.runs()
+    };
+    let memory = runs.into_iter().map(as_words).collect();
     let flags = if is_after_system_call(snapshot, stack.registers.pc) {
         sample_flag::AFTER_SYSTEM_CALL
     } else {
@@ -126,8 +138,17 @@ fn sample(snapshot: &Snapshot, sequence: u64) -> Result<RawSample> {
         addresses: Vec::new(),
         walked_in_kernel: 0,
         stack_snapshot: Some(StackSnapshot { header: stack, memory }.into()),
-        runtime_stack: runtime_stack(snapshot, sequence),
+        runtime_stack,
     })
+}
+
+/// Returns the start and the bytes of the stack, from a little below `sp`.
+fn stack_memory(snapshot: &Snapshot, sp: u64) -> (u64, Vec<u8>) {
+    let start = sp.saturating_sub(128) / BLOCK_BYTES * BLOCK_BYTES;
+    let block = |index| {
+        (&snapshot.memory).read_value::<[u8; BLOCK_BYTES as usize]>(start + index * BLOCK_BYTES)
+    };
+    (start, (0..MAX_STACK_BLOCKS).map_while(block).flatten().collect())
 }
 
 /// A core file does not say whether a thread was in the kernel, so only the instruction is checked.
@@ -139,8 +160,9 @@ fn is_after_system_call(snapshot: &Snapshot, pc: u64) -> bool {
     }
 }
 
-/// Returns the state before the first step, if a mapping holds a runtime. All of the snapshot's memory
-/// is in its stack snapshot, so the userspace walk finds every frame of the runtime.
+/// Returns the state before the first step, if a mapping holds a runtime. For an interpreter, all
+/// of the snapshot's memory goes with the sample, so that the userspace walk finds every frame. For a JIT compiler only
+/// the stack does, and the host reads the rest as it would from a live process.
 fn runtime_stack(snapshot: &Snapshot, sequence: u64) -> Option<Box<RuntimeStack>> {
     let instance = snapshot.mappings.iter().find_map(|mapping| {
         let Ok(image) = image(snapshot, mapping.path.as_ref()?) else { return None };
@@ -153,8 +175,8 @@ fn runtime_stack(snapshot: &Snapshot, sequence: u64) -> Option<Box<RuntimeStack>
             Walkable::NotYet | Walkable::Never => None,
         }
     })?;
-    let mut stack =
-        RuntimeStack { memory: CopiedMemory(snapshot.memory.runs()), ..RuntimeStack::default() };
+    let memory = CopiedMemory(if instance.is_jit() { Vec::new() } else { snapshot.memory.runs() });
+    let mut stack = RuntimeStack { memory, ..RuntimeStack::default() };
     stack.state.slots[0].instance = instance;
     stack.state.begin(snapshot.thread_pointer(), 0);
     Some(stack.into())
@@ -249,7 +271,7 @@ impl Host for SnapshotHost<'_> {
 
     fn submit_unwind(&mut self, mut request: UnwindRequest<SnapshotFile>) {
         let mut compilers = BTreeMap::new();
-        finish_walk(self.snapshot.architecture.isa(), &mut request, |region, address| {
+        let find_rule = |region: &Region<SnapshotFile>, address| {
             let (Some((_, path)), Some(position)) = (&region.file, region.file_address(address))
             else {
                 return Rule::for_jit_code(jit_code::PLAIN);
@@ -261,7 +283,20 @@ impl Host for SnapshotHost<'_> {
             rules[rules
                 .partition_point(|rule| u64::from(rule.start) <= position.offset % PAGE_BYTES)
                 - 1]
+        };
+        let (isa, mut memory) = (self.snapshot.architecture.isa(), &self.snapshot.memory);
+        finish_walk(isa, &mut request, find_rule, |walk, stack| {
+            read_ahead(isa, walk, stack.to_vec(), &mut memory)
         });
+        let stack = request.sample().runtime_stack.as_deref();
+        let read = |(instance, frame): (&RuntimeInstance, &_)| {
+            let response = functions::read(instance, frame, &mut memory);
+            FunctionRequest { instance: *instance, frame: *frame, response }
+        };
+        let frames = stack
+            .into_iter()
+            .flat_map(|stack| stack.jit_frames().map(|frame| (stack.instance_of(frame), frame)));
+        request.functions = frames.map(read).collect();
         self.unwound.push(request);
     }
 

@@ -1,10 +1,12 @@
 //! What a snapshot holds, and how it is stored: a line with the format's version, and then the
 //! [`Snapshot`] as postcard, compressed with gzip.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::fs::FileExt;
+use std::rc::Rc;
 
 use anyhow::{Context, Result};
 use flate2::Compression;
@@ -56,6 +58,9 @@ pub struct MappedFile {
     pub size: u64,
     /// A block that is not kept reads as zeros.
     pub blocks: Blocks,
+    /// The copy that [`Self::open`] has made. Whoever changes the blocks must clear it.
+    #[serde(skip)]
+    pub copy: OnceCell<Rc<File>>,
 }
 
 impl Snapshot {
@@ -132,16 +137,19 @@ impl MappedFile {
     pub fn new(bytes: &[u8]) -> Self {
         let mut blocks = Blocks::default();
         blocks.insert(0, bytes);
-        Self { size: bytes.len() as u64, blocks }
+        Self { size: bytes.len() as u64, blocks, copy: OnceCell::new() }
     }
 
     /// Returns a copy in memory that can be mapped like the original.
     pub fn open(&self) -> std::io::Result<File> {
+        if let Some(copy) = self.copy.get() {
+            return copy.try_clone();
+        }
         let file = File::from(memfd_create("snapshot", MemfdFlags::CLOEXEC)?);
         file.set_len(self.size)?;
         for (offset, bytes) in self.blocks.runs() {
             file.write_all_at(&bytes, offset)?;
         }
-        Ok(file)
+        self.copy.get_or_init(|| file.into()).try_clone()
     }
 }

@@ -34,6 +34,10 @@ pub struct CodePosition {
 }
 
 impl Stack {
+    pub fn has_jit_frames(&self) -> bool {
+        self.frames.iter().any(|frame| frame.module == "[jit]")
+    }
+
     /// Returns the columns of each line of the text: the frames, and then how the walk ended.
     pub fn lines(&self) -> Vec<Vec<String>> {
         let columns = |frame: &Frame| {

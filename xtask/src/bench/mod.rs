@@ -6,6 +6,7 @@ mod debug_build;
 mod defaults;
 mod diff_trial;
 mod dwarf;
+mod jvm;
 mod loads;
 mod peers;
 mod reports;
@@ -32,6 +33,8 @@ enum Benchmark {
     Walker,
     /// A sample of Python against a native one, and a recording of Python against py-spy's
     Scripts,
+    /// A sample of Java against a native one, and the memory that a large Java program takes
+    Jvm,
     /// A flame graph with inlined frames of a large debug build, against perf
     DebugBuild,
     /// Our DWARF reader, against blazesym's
@@ -89,6 +92,9 @@ pub fn run(args: &Args) -> Result<()> {
     if args.wants(Benchmark::Scripts) {
         scripts::compare(args, binary)?;
     }
+    if args.wants(Benchmark::Jvm) {
+        jvm::compare(args, binary)?;
+    }
     if let Some(earlier) = &args.against {
         walker::compare_with_earlier(args, binary, &std::path::absolute(earlier)?)?;
     }
@@ -137,6 +143,10 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
     if args.wants(Benchmark::Scripts) {
         install::packages(&[("/usr/bin/python3.11", "python3.11")])?;
         versions::install_spies()?;
+    }
+    if args.wants(Benchmark::Jvm) {
+        install::packages(&[("/usr/lib/jvm/default-java/bin/javac", "default-jdk-headless")])?;
+        versions::install_jdks()?;
     }
     if args.wants(Benchmark::DebugBuild) {
         debug_build::build()?;

@@ -31,6 +31,7 @@ pub fn build(guest: &Guest, kernel: &Kernel, tests: &str) -> Result<PathBuf> {
     fs::copy(built.binary, root.join("bpfprof"))?;
     fs::copy(built.tests, root.join("e2e"))?;
     FOR_GUESTS.iter().for_each(|program| program.build(architecture.gnu(), &root.join("programs")));
+    bpfprof_tests::java::compile(&root.join("programs/java"));
     copy_modules(&kernel.folder, &root.join("modules"))?;
     let settings = format!(
         "CGROUPS={}\nTESTS='{tests}'\nexport {BINARY_VARIABLE}=/bpfprof {PREBUILT_VARIABLE}=/programs\n",
@@ -40,7 +41,7 @@ pub fn build(guest: &Guest, kernel: &Kernel, tests: &str) -> Result<PathBuf> {
     fs::write(root.join("init"), include_str!("init.sh"))?;
     fs::set_permissions(root.join("init"), PermissionsExt::from_mode(0o755))?;
 
-    let image = debian::cache(architecture).join("initramfs.cpio");
+    let image = debian::cache(architecture).join(format!("initramfs-{}.cpio", guest.name));
     let archive = "find . | cpio --create --quiet --format=newc --owner=0:0";
     command("sh -c").arg(archive).current_dir(root).stdout(fs::File::create(&image)?).run()?;
     Ok(image)

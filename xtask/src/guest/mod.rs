@@ -5,6 +5,8 @@ pub mod debian;
 mod image;
 mod qemu;
 
+use std::sync::Mutex;
+
 use anyhow::{Result, ensure};
 
 use crate::build::Architecture;
@@ -26,26 +28,50 @@ pub struct Guest {
 }
 
 const RUNC: &[&str] = &["runc", "libgcc-s1"];
-const RUNC_AND_SCRIPTS: &[&str] =
-    &["runc", "libgcc-s1", "php8.2-cli", "python3.11", "ruby3.1", "perl-base"];
+const RUNC_AND_SCRIPTS: &[&str] = &[
+    "runc",
+    "libgcc-s1",
+    "php8.2-cli",
+    "python3.11",
+    "ruby3.1",
+    "perl-base",
+    "openjdk-17-jre-headless",
+];
 /// Interpreters make a guest slow to boot, so only the oldest kernel and arm64 have them.
-const NO_SCRIPTS: &str = "--skip core::php:: --skip core::scripts::";
+const NO_SCRIPTS: &str = "--skip core::php:: --skip core::scripts:: --skip core::java::";
 /// runc is slow under emulation. These tests depend on no kernel or CPU, so only the host and one
 /// guest run them.
 const FEWER_CONTAINERS: &str =
     "--skip a_name_follows_its_container --skip a_pod_is_all --skip ranks_containers";
 
+/// The slowest guests come first, so that the last ones end at about the same time.
 pub const GUESTS: &[Guest] = &[
-    // Where later kernels die of a stray `int3`, this one runs it again for ever. Its CPUs take turns on one
-    // thread, so that none of them can translate code while the other patches it.
+    Guest {
+        name: "arm64",
+        architecture: Architecture::Arm64,
+        kernel: ("linux-image-cloud-arm64", Source::Own),
+        machine: "-smp 2 -M virt,virtualization=on -cpu cortex-a72",
+        cgroups: "hybrid",
+        packages: RUNC_AND_SCRIPTS,
+        tests: &["core::", "guest::pmu::", FEWER_CONTAINERS],
+    },
     Guest {
         name: "5.10",
         architecture: Architecture::X86_64,
         kernel: ("linux-image-cloud-amd64", Source::Bullseye),
-        machine: "-smp 2 -accel tcg,thread=single",
+        machine: "-smp 2",
         cgroups: "v2",
         packages: RUNC_AND_SCRIPTS,
         tests: &["core::", "a_module_that_is_loaded", FEWER_CONTAINERS],
+    },
+    Guest {
+        name: "engines",
+        architecture: Architecture::X86_64,
+        kernel: ("linux-image-6.12-cloud-amd64", Source::Own),
+        machine: "-smp 2 -cpu max",
+        cgroups: "v2",
+        packages: &["docker.io", "containerd", "podman", "runc"],
+        tests: &["guest::engines::"],
     },
     Guest {
         name: "6.1",
@@ -66,13 +92,13 @@ pub const GUESTS: &[Guest] = &[
         tests: &["core::", NO_SCRIPTS],
     },
     Guest {
-        name: "arm64",
-        architecture: Architecture::Arm64,
-        kernel: ("linux-image-cloud-arm64", Source::Own),
-        machine: "-smp 2 -M virt,virtualization=on -cpu cortex-a72",
-        cgroups: "hybrid",
-        packages: RUNC_AND_SCRIPTS,
-        tests: &["core::", "guest::pmu::", FEWER_CONTAINERS],
+        name: "many-cpus",
+        architecture: Architecture::X86_64,
+        kernel: ("linux-image-6.12-cloud-amd64", Source::Own),
+        machine: "-smp 40",
+        cgroups: "v2",
+        packages: &[],
+        tests: &["guest::many_cpus::"],
     },
     // Counting instructions makes QEMU slow, and this CPU model has pointer authentication.
     Guest {
@@ -84,33 +110,20 @@ pub const GUESTS: &[Guest] = &[
         packages: &[],
         tests: &["guest::exact::"],
     },
-    Guest {
-        name: "engines",
-        architecture: Architecture::X86_64,
-        kernel: ("linux-image-6.12-cloud-amd64", Source::Own),
-        machine: "-smp 2 -cpu max",
-        cgroups: "v2",
-        packages: &["docker.io", "containerd", "podman", "runc"],
-        tests: &["guest::engines::"],
-    },
-    Guest {
-        name: "many-cpus",
-        architecture: Architecture::X86_64,
-        kernel: ("linux-image-6.12-cloud-amd64", Source::Own),
-        machine: "-smp 40 -accel tcg,thread=single",
-        cgroups: "v2",
-        packages: &[],
-        tests: &["guest::many_cpus::"],
-    },
 ];
 
 impl Guest {
     /// Boots the guest and runs its tests, or with `filters`, only the tests that match.
     pub fn test(&self, filters: &[String]) -> Result<()> {
-        println!("\nguest {}", self.name);
         let tests = if filters.is_empty() { self.tests.join(" ") } else { filters.join(" ") };
-        let kernel = debian::kernel(self.architecture, self.kernel.1, self.kernel.0)?;
-        let image = image::build(self, &kernel, &tests)?;
+        // The guests share their caches of packages.
+        static PREPARING: Mutex<()> = Mutex::new(());
+        let (kernel, image) = {
+            let _turn = PREPARING.lock();
+            let kernel = debian::kernel(self.architecture, self.kernel.1, self.kernel.0)?;
+            let image = image::build(self, &kernel, &tests)?;
+            (kernel, image)
+        };
         ensure!(
             qemu::boot(self, &kernel.image, &image)?,
             "the tests failed in guest {}",
@@ -118,4 +131,21 @@ impl Guest {
         );
         Ok(())
     }
+}
+
+/// Runs every guest, as many at a time as there are CPUs. One guest's failure does not hide another's.
+pub fn test_all() -> Result<()> {
+    const MAX_AT_A_TIME: usize = 4;
+    let (waiting, failures) = (Mutex::new(GUESTS.iter()), Mutex::new(Vec::new()));
+    let next = || waiting.lock().expect("nothing panics under this lock").next();
+    let run_some = || {
+        for error in std::iter::from_fn(next).filter_map(|guest| guest.test(&[]).err()) {
+            failures.lock().expect("nothing panics under this lock").push(format!("{error:#}"));
+        }
+    };
+    let count = std::thread::available_parallelism()?.get().min(MAX_AT_A_TIME);
+    std::thread::scope(|scope| (0..count).for_each(|_| drop(scope.spawn(run_some))));
+    let failures = failures.into_inner()?;
+    ensure!(failures.is_empty(), "{}", failures.join("\n"));
+    Ok(())
 }

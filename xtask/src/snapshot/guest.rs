@@ -84,7 +84,7 @@ fn boot(architecture: Architecture, folder: &Path) -> Result<()> {
     fs::File::create(folder.join("disk"))?.set_len(DISK_BYTES)?;
     // The disk is NVMe because the cloud kernels have that driver built in.
     let mut qemu = command(&format!(
-        "timeout {TIME_LIMIT_SECONDS} {qemu} {machine} -m 3G -nic none -display none -monitor none
+        "timeout {TIME_LIMIT_SECONDS} {qemu} {machine} -m 8G -nic none -display none -monitor none
         -serial stdio -no-reboot -initrd initramfs
         -drive file=disk,format=raw,if=none,id=cores -device nvme,drive=cores,serial=cores"
     ));

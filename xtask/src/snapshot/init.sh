@@ -6,6 +6,7 @@ export PATH=/busybox
 /bin/busybox --install -s /busybox
 mount -t proc proc /proc
 mount -t devtmpfs dev /dev
+mount -t tmpfs -o size=70% cores /cores
 ulimit -c unlimited
 
 while read -r name command; do
@@ -15,7 +16,7 @@ while read -r name command; do
     env -i $command > /output &
     while ! grep -q ready /output && [ -e /proc/$!/exe ]; do sleep 0.1; done
     sleep 1
-    kill -ABRT $!
+    kill -ABRT $! 2> /dev/null
     wait $!
 done < /commands
 

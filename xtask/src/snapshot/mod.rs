@@ -2,6 +2,7 @@
 //! the binary of `bpfprof-snapshots`. That binary is run and not linked, so xtask stays quick to build.
 
 mod guest;
+mod java;
 mod programs;
 
 use std::path::{Path, PathBuf};
@@ -11,7 +12,7 @@ use anyhow::{Result, ensure};
 use crate::build::Architecture;
 use crate::shell::{CommandExt, cargo};
 use crate::{install, versions};
-use programs::runs;
+use programs::{Variant, runs};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -40,12 +41,16 @@ pub fn run(args: &Args) -> Result<()> {
         );
     }
     let wanted = || runs().filter(|run| args.names.is_empty() || args.names.contains(&run.name));
-    if wanted().any(|run| run.is_from_conda) {
+    if wanted().any(|run| matches!(run.variant, Variant::FromConda)) {
         versions::install_script_builds()?;
+    }
+    if wanted().any(|run| matches!(run.variant, Variant::Java(_))) {
+        install::packages(&[("/usr/lib/jvm/default-java/bin/javac", "default-jdk-headless")])?;
+        versions::install_jdks()?;
     }
     for architecture in Architecture::ALL {
         let is_x86_64 = architecture == Architecture::X86_64;
-        let runs = Vec::from_iter(wanted().filter(|run| is_x86_64 || !run.is_from_conda));
+        let runs = Vec::from_iter(wanted().filter(|run| is_x86_64 || !run.is_for_x86_64_only()));
         if !runs.is_empty() {
             let dumps = guest::dump_cores(architecture, &runs)?;
             runs.iter()

@@ -3,7 +3,9 @@
 use std::path::Path;
 
 use anyhow::Result;
+use bpfprof_tests::java::Jdk;
 
+use super::java::{self, JavaRun};
 use crate::build::Architecture;
 use crate::shell::{CommandExt, command, target_dir, workspace};
 use crate::{install, versions};
@@ -71,30 +73,61 @@ const PROGRAMS: &[SnapshotProgram] = &[
     },
 ];
 
+const JAVA: SnapshotProgram = SnapshotProgram {
+    name: "launcher",
+    source: "launcher.c",
+    packages: &["openjdk-17-jre-headless"],
+    command: "/app/launcher",
+};
+
+pub enum Variant {
+    Plain,
+    /// The interpreter is conda-forge's, which is in `target/NAME`.
+    FromConda,
+    Java(JavaRun),
+}
+
 /// A program as it is run for one snapshot.
 pub struct Run {
     pub name: String,
     pub program: &'static SnapshotProgram,
-    /// Whether the interpreter is conda-forge's, which is in `target/NAME`, and only for x86-64.
-    pub is_from_conda: bool,
+    pub variant: Variant,
 }
 
 pub fn runs() -> impl Iterator<Item = Run> {
-    PROGRAMS.iter().flat_map(|program| {
+    let others = PROGRAMS.iter().flat_map(|program| {
         let builds = versions::script_builds().filter(|(language, _)| *language == program.name);
-        let names = builds.map(|(language, version)| (format!("{language}-{version}"), true));
-        let names = [(program.name.into(), false)].into_iter().chain(names);
-        names.map(move |(name, is_from_conda)| Run { name, program, is_from_conda })
-    })
+        let names =
+            builds.map(|(language, version)| (format!("{language}-{version}"), Variant::FromConda));
+        let names = [(program.name.into(), Variant::Plain)].into_iter().chain(names);
+        names.map(move |(name, variant)| Run { name, program, variant })
+    });
+    others.chain(java::runs().map(|(name, run)| Run {
+        name,
+        program: &JAVA,
+        variant: Variant::Java(run),
+    }))
 }
 
 impl Run {
+    pub fn is_for_x86_64_only(&self) -> bool {
+        match self.variant {
+            Variant::Plain => false,
+            Variant::FromConda => true,
+            Variant::Java(run) => run.is_for_x86_64_only(),
+        }
+    }
+
     /// Puts the program under `root`, and returns its command.
     pub fn install(&self, architecture: Architecture, root: &Path) -> Result<String> {
         let Self { name, program, .. } = self;
         program.build(architecture, &root.join("app"))?;
-        if !self.is_from_conda {
-            return Ok(program.command.into());
+        match self.variant {
+            Variant::Plain => return Ok(program.command.into()),
+            Variant::Java(run) => {
+                return Ok(format!("{} {}", program.command, run.install(architecture, root)?));
+            }
+            Variant::FromConda => {}
         }
         // Only what the interpreter needs to start is copied, since the guest keeps all in memory.
         // Its debug info would make the snapshot large, and slow to minimize. Its files have the
@@ -129,6 +162,9 @@ impl SnapshotProgram {
                     // The saved return addresses are then signed, and a walk must strip them.
                     gcc.arg("-mbranch-protection=pac-ret");
                 }
+                // The launcher needs `jni.h`, which is the same for both architectures.
+                let headers = Jdk::DEBIAN.home() + "/include";
+                gcc.args([format!("-I{headers}"), format!("-I{headers}/linux")]);
                 gcc.arg(format!("-ffile-prefix-map={}=/src", sources.display()));
                 gcc
             }

@@ -185,6 +185,8 @@ global_function! {
         let Some(scratch) = scratch().filter(|_| config!(use_tables) != 0) else { return false };
         let (header, snapshot) = (&scratch.record.header, &mut scratch.snapshot);
         snapshot.kind = record_kind::SNAPSHOT_HEADER.into();
+        // The helper zeroes what it cannot read.
+        let _ = UserMemory.read(snapshot.registers.pc.wrapping_sub(1), &mut snapshot.code);
         let is_visible = header.pid != 0;
         let is_sent = is_visible && ring::send_or_count(snapshot, size_of::<SnapshotHeader>(), false);
         if header.walk_end != WalkEnd::Deferred.to_byte() {

@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 use profiler_ebpf::abi::SampleHeader;
 use profiler_ebpf::barrier;
-use profiler_ebpf::unwind::{Isa, Memory, Registers, Rule, SampledRegisters, Thread, Walk, base};
+use profiler_ebpf::unwind::{Isa, Memory, Registers, Rule, SampledRegisters, Thread, Walk};
 
 use super::memory::{StackCache, UserMemory};
 use super::{Scratch, rules};
@@ -34,9 +34,7 @@ impl Thread for CurrentThread<'_> {
     fn find_rule(&mut self, header: &SampleHeader, registers: &Registers) -> Option<Rule> {
         let rule = rules::find(header, registers.lookup_address())?;
         *self.rule = *rule;
-        if arch::NATIVE == Isa::X86_64
-            && header.user_frames == 0
-            && rule.base == base::FP_FALLBACK
+        if rule.may_be_in_prologue(arch::NATIVE, header)
             && let Some(code) = UserMemory.read_value(registers.pc.wrapping_sub(1))
         {
             *self.rule = rule.adjusted_for_prologue(code);

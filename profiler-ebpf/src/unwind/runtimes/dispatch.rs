@@ -2,12 +2,12 @@
 
 use bytemuck::Zeroable;
 
-use super::{Block, RuntimeStep, StepContext, Walker};
+use super::{Block, CodeHints, RuntimeStep, StepContext, Walker};
 use crate::abi::{
     MAX_RANGES, MAX_RUNTIME_FRAMES, MAX_RUNTIMES, RuntimeFrame, RuntimeWalkState, Spans,
     UnwindError, WalkEnd, frame_flag, record_kind,
 };
-use crate::unwind::{Thread, Walk};
+use crate::unwind::{Registers, Thread, Walk};
 use crate::{barrier, opaque_zero};
 
 /// The most steps of a walk with runtimes. This ends a list of hidden frames that loops.
@@ -20,7 +20,7 @@ const TOO_DEEP: WalkEnd = WalkEnd::Failed(UnwindError::TooDeep);
 pub enum Progress {
     /// The next step can follow.
     Continue,
-    /// The next step can follow, and this one added a frame.
+    /// The next step can follow, and this one added a frame whose function may be new.
     NewFrame,
     /// The caller takes one [`Walk::step`], and calls [`RuntimeWalk::end_native`] if that was the last.
     Native,
@@ -35,6 +35,7 @@ pub struct RuntimeWalk {
     pub frames: [RuntimeFrame; MAX_RUNTIME_FRAMES],
     pub block: Block,
     pub spans: Spans,
+    pub hints: CodeHints,
 }
 
 /// The value of `active_slot` after an entry frame, when the native frame is still to be unwound.
@@ -53,6 +54,12 @@ impl RuntimeWalkState {
             // This stands if the walk runs out of steps or of room.
             slot.walk_end = TOO_DEEP.to_byte().into();
         }
+    }
+
+    /// Whether the next step is that of a JIT compiler, which reads the process's memory beyond its stack.
+    pub fn is_in_jit_code(&self) -> bool {
+        let slot = self.slots.get((self.active_slot as usize).wrapping_sub(1));
+        self.has_native_ended == 0 && slot.is_some_and(|slot| slot.instance.is_jit())
     }
 
     /// Has a walk that was deferred go on with its native frames.
@@ -98,9 +105,14 @@ impl RuntimeWalk {
         self.state.has_native_ended = 1;
     }
 
-    /// Runs the whole walk in a plain loop.
-    pub fn run<W: Walker>(&mut self, walk: &mut Walk<impl Thread>) {
+    /// Runs the whole walk in a plain loop, and calls `before_step` in each iteration.
+    pub fn run<W: Walker, T: Thread>(
+        &mut self,
+        walk: &mut Walk<T>,
+        mut before_step: impl FnMut(&RuntimeWalkState, &mut Walk<T>),
+    ) {
         for _ in 0..MAX_STEPS {
+            before_step(&self.state, walk);
             match self.step::<W>(walk) {
                 Progress::Native if !walk.step() => self.end_native(),
                 Progress::Done => break,
@@ -129,19 +141,28 @@ impl RuntimeWalk {
             registers: walk.registers,
             thread_pointer: state.thread_pointer,
             block: &mut self.block,
+            hints: &mut self.hints,
         };
         let end = match W::step(context, &mut walk.thread) {
-            Ok(RuntimeStep::Frame(frame)) => {
+            Ok(step @ (RuntimeStep::Frame(frame) | RuntimeStep::Unwound(frame))) => {
+                let native_depth = walk.header.user_frames;
+                if matches!(step, RuntimeStep::Unwound(_)) {
+                    let has_room = walk.push_frame(address);
+                    state.has_native_ended |= u32::from(!has_room);
+                    if !has_room || walk.registers.flags & Registers::IN_RUNTIME == 0 {
+                        state.active_slot = 0;
+                    }
+                }
                 match self.frames.get_mut(barrier(state.frame_count as usize)) {
                     None => TOO_DEEP,
                     Some(stored) => {
-                        let native_depth = walk.header.user_frames;
                         *stored = RuntimeFrame { native_depth, slot: index as u8, ..frame };
                         state.frame_count += 1;
                         if frame.flags & frame_flag::ENTRY != 0 && state.has_native_ended == 0 {
                             state.active_slot = HANDED_BACK;
                         }
-                        return Progress::NewFrame;
+                        let is_new = frame.flags & frame_flag::SEEN_BEFORE == 0;
+                        return if is_new { Progress::NewFrame } else { Progress::Continue };
                     }
                 }
             }
@@ -158,6 +179,12 @@ impl RuntimeWalk {
                 state.has_native_ended |= u32::from(!walk.push_frame(address));
                 return Progress::Continue;
             }
+            Ok(RuntimeStep::Lost { doubtful }) => {
+                walk.fail(UnwindError::BadRuntimeFrame);
+                walk.header.user_frames = walk.header.user_frames.saturating_sub(doubtful);
+                state.has_native_ended = 1;
+                WalkEnd::Root
+            }
             Ok(RuntimeStep::Root) => WalkEnd::Root,
             Err(error) => WalkEnd::Failed(error),
         };
@@ -172,25 +199,19 @@ mod tests {
     use crate::abi::RuntimeInstance;
     use crate::unwind::runtimes::{LocateContext, Located, StepResult};
     use crate::unwind::tests::{BASE, walk_with};
-    use crate::unwind::{Memory, Registers, SampledRegisters};
+    use crate::unwind::{Memory, SampledRegisters};
 
     /// A JIT compiler whose frames have a method's id and then the return address, and no tables.
     struct Jit;
 
     impl Walker for Jit {
         fn step(context: StepContext, thread: &mut (impl Memory + SampledRegisters)) -> StepResult {
-            let StepContext { registers, cursor: [has_given_frame, ..], range: Some(_), .. } =
-                context
-            else {
+            let StepContext { registers, range: Some(_), .. } = context else {
                 return Ok(RuntimeStep::HandBack);
             };
             let [id, pc] = thread.read_value(registers.sp).ok_or(UnwindError::BadRuntimeFrame)?;
-            *has_given_frame ^= 1;
-            if *has_given_frame == 1 {
-                return Ok(RuntimeStep::Frame(RuntimeFrame { id, ..RuntimeFrame::default() }));
-            }
             *registers = Registers { pc, sp: registers.sp + 16, flags: 0, ..*registers };
-            Ok(RuntimeStep::Caller)
+            Ok(RuntimeStep::Unwound(RuntimeFrame { id, ..RuntimeFrame::default() }))
         }
 
         fn locate(_: LocateContext, _: &mut impl Memory) -> Option<Located> {

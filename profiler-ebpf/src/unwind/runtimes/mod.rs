@@ -5,6 +5,8 @@
 //! [`for_each_runtime`](crate::for_each_runtime).
 
 mod dispatch;
+mod hints;
+pub mod hotspot;
 pub mod perl;
 pub mod php;
 pub mod python;
@@ -12,6 +14,7 @@ mod reading;
 pub mod ruby;
 
 pub use dispatch::{MAX_STEPS, Progress, RuntimeWalk};
+pub use hints::CodeHints;
 pub use reading::{Block, MAX_BLOCK_BYTES};
 
 use super::{Isa, Memory, Registers, SampledRegisters};
@@ -22,7 +25,7 @@ use crate::abi::{Cursor, RuntimeFrame, RuntimeInstance, Spans, UnwindError};
 #[macro_export]
 macro_rules! for_each_runtime {
     ($with:ident) => {
-        $with! { php::Php, python::Python, ruby::Ruby, perl::Perl }
+        $with! { php::Php, python::Python, ruby::Ruby, perl::Perl, hotspot::HotSpot }
     };
 }
 
@@ -34,11 +37,12 @@ pub struct StepContext<'a> {
     /// The index of the instance's range that holds the present native frame. It is `None` once the
     /// native walk has ended, and an interpreter then gives all its remaining frames.
     pub range: Option<u32>,
-    /// The registers of the present native frame. A step that returns [`RuntimeStep::Caller`] has
-    /// replaced them.
+    /// The registers of the present native frame. A step that returns [`RuntimeStep::Caller`] or
+    /// [`RuntimeStep::Unwound`] has replaced them.
     pub registers: &'a mut Registers,
     pub thread_pointer: u64,
     pub block: &'a mut Block,
+    pub hints: &'a mut CodeHints,
 }
 
 /// What one step of a runtime did.
@@ -53,6 +57,11 @@ pub enum RuntimeStep {
     HandBack,
     /// It has unwound this native frame itself, and the walk goes on from the new registers.
     Caller,
+    /// Like `Caller`, and the native frame is this frame of the runtime, which is shown in its place.
+    Unwound(RuntimeFrame),
+    /// The native frame cannot be unwound, and the stack ends. Its last few frames, of which this one is the
+    /// last, may be `doubtful`, and are then left out.
+    Lost { doubtful: u16 },
     /// The thread has no more frames of this runtime.
     Root,
 }

@@ -7,7 +7,9 @@ use crate::unwind::Memory;
 use crate::{barrier, opaque_zero};
 
 pub(super) const BAD: UnwindError = UnwindError::BadRuntimeFrame;
-pub const MAX_BLOCK_BYTES: usize = 256;
+pub const MAX_BLOCK_BYTES: usize = 512;
+/// A C string's hash covers this many words of it.
+const C_STRING_WORDS: usize = 32;
 /// A text's hash covers this many words of it.
 const HASHED_WORDS: usize = 6;
 pub(super) const HASHED_BYTES: u64 = 8 * HASHED_WORDS as u64;
@@ -15,7 +17,7 @@ pub(super) const HASHED_BYTES: u64 = 8 * HASHED_WORDS as u64;
 const PAGE_BYTES: u64 = 4096;
 
 /// Declares a struct of small numbers, each of which has the name of a column in a runtime's
-/// `layouts.txt`. The `layout.c` beside that file defines them. The unused ones make the size a whole
+/// `layouts.txt`, if it has one. The `layout.c` beside that file defines them. The unused ones make the size a whole
 /// number of words.
 macro_rules! layout {
     ($(#[$doc:meta])* pub struct $name:ident { $($field:ident),+ $(,)? } and $padding:literal unused) => {
@@ -82,13 +84,13 @@ impl Block {
 
     /// Returns the member at an offset that is a multiple of eight.
     #[inline(always)]
-    pub(super) fn word(&self, offset: u16) -> u64 {
+    pub fn word(&self, offset: u16) -> u64 {
         self.0[usize::from(offset) / 8 % self.0.len()]
     }
 
     /// Returns a smaller member in the low bits, to which the caller cuts it.
     #[inline(always)]
-    pub(super) fn at(&self, offset: u16) -> u64 {
+    pub fn at(&self, offset: u16) -> u64 {
         self.word(offset) >> (offset % 8 * 8)
     }
 
@@ -120,7 +122,7 @@ impl Block {
         Ok(self.0[..HASHED_WORDS].iter().copied().fold(length, mix))
     }
 
-    /// Returns a hash of a C string, as far as it fits in the block and in its first page.
+    /// Returns a hash of a C string, as far as [`C_STRING_WORDS`] and its first page go.
     #[inline(always)]
     pub(super) fn hash_c_string(
         &mut self,
@@ -128,10 +130,10 @@ impl Block {
         address: u64,
     ) -> Result<u64, UnwindError> {
         const ONES: u64 = u64::MAX / 255;
-        self.0.fill(opaque_zero());
-        self.load(memory, address, bytes_to_page_end(address).min(MAX_BLOCK_BYTES as u64))?;
+        self.0[..C_STRING_WORDS].fill(opaque_zero());
+        self.load(memory, address, bytes_to_page_end(address).min(8 * C_STRING_WORDS as u64))?;
         let mut hash = 0;
-        for word in self.0.iter().take(barrier(self.0.len())) {
+        for word in self.0.iter().take(barrier(C_STRING_WORDS)) {
             // The lowest of these bits is the top one of the first zero byte.
             let zeros = word.wrapping_sub(ONES) & !word & ONES << 7;
             hash = mix(hash, word & (zeros & zeros.wrapping_neg()).wrapping_sub(1));

@@ -37,11 +37,12 @@ impl LinuxHost {
         symbolizer: Symbolizer,
         jit: JitOptions,
     ) -> anyhow::Result<Self> {
+        let start = |tables| unwind::start(tables, jit.keep_code);
         Ok(Self {
             kernel_symbols: program.kernel_symbol_lookup()?,
             files: OpenFiles::new(),
-            jit: JitTracker::new(jit),
-            unwinder: program.tables.take().map(unwind::start).transpose()?,
+            jit: JitTracker::new(jit, program.tables.is_some()),
+            unwinder: program.tables.take().map(start).transpose()?,
             has_seen_runtime: false,
             symbolizer: Some(symbolizer),
             last_unwound: Vec::new(),

@@ -125,7 +125,9 @@ pub(crate) fn assess<'a, F: MappedFile + Clone>(
         {
             NativeEnd::Root
         }
-        Some(UnwindError::TooDeep) => NativeEnd::Failed(UnwindError::TooDeep),
+        Some(error @ (UnwindError::TooDeep | UnwindError::BadRuntimeFrame)) => {
+            NativeEnd::Failed(error)
+        }
         Some(error) if before_fallback == 0 && (header.mappings_sequence != 0 || has_script) => {
             NativeEnd::Failed(error)
         }
@@ -223,6 +225,12 @@ impl<'a> StackFinisher<'a> {
             }
             NativeEnd::FallbackFailed => (StackEnd::Broken, Some(self.why_no_table(stack))),
         };
+        let (end, reason) = match end {
+            StackEnd::Root if self.may_lack_callers(stack) => {
+                (StackEnd::Broken, Some("unchecked_frame_pointer"))
+            }
+            _ => (end, reason),
+        };
         stack.end = end;
         let mut reasons =
             Vec::from_iter(reason.into_iter().chain(outcome.script_error.map(UnwindError::code)));
@@ -232,6 +240,13 @@ impl<'a> StackFinisher<'a> {
         reasons.sort_unstable();
         reasons.dedup();
         reasons
+    }
+
+    /// Code that leaves the frame pointer alone passes on that of some outer frame. A walk by frame pointers then
+    /// reaches the root all the same, without the callers in between.
+    fn may_lack_callers(&self, stack: &Stack) -> bool {
+        let mut modules = stack.frames.iter().filter_map(|id| self.profile.locations[*id].module);
+        modules.any(|module| self.profile.modules[module].may_hide_callers)
     }
 
     /// Returns the reason if a location may lack inlined frames because its debug info was unusable.

@@ -1,18 +1,20 @@
 //! The functions of language runtimes. A frame has only an id and a check value, and each function is
 //! read once: from the memory that the BPF program copied, or else by the host from the live process.
 
+use std::sync::Arc;
+
 use bpfprof_profile::Function;
 use bpfprof_runtimes::{RuntimeId, ScriptFunction};
 use lru::LruCache;
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
 use profiler_ebpf::unwind::Memory;
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashSet};
 
 use crate::RuntimeStack;
 
 /// The cache may take this much. A function counts as its text, its lines and a fixed amount.
 const BUDGET_BYTES: usize = 16 << 20;
-const ENTRY_BYTES: usize = 200;
+const ENTRY_BYTES: usize = 140;
 /// A function that the host has failed to read this often stays unknown. One that is known in
 /// part is requested once.
 const MAX_ATTEMPTS: u8 = 3;
@@ -20,7 +22,7 @@ const MAX_ATTEMPTS: u8 = 3;
 /// Identifies a function among those of all processes. Forked processes share their keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct FunctionKey {
-    instance_sequence: u64,
+    pub(crate) instance_sequence: u64,
     check: u64,
 }
 
@@ -56,21 +58,27 @@ struct Entry {
 
 impl Entry {
     fn bytes(&self) -> usize {
-        let Some(ScriptFunction { function, lines, .. }) = &self.known else { return ENTRY_BYTES };
-        let Function { name, full_name, file } = function;
-        let lines = size_of_val(lines.as_deref().unwrap_or_default());
-        ENTRY_BYTES + name.len() + full_name.len() + file.len() + lines
+        ENTRY_BYTES + self.known.as_ref().map_or(0, ScriptFunction::bytes)
     }
 }
 
 pub(crate) struct FunctionCache {
     entries: LruCache<FunctionKey, Entry, FxBuildHasher>,
     bytes: usize,
+    /// One copy of each function that is inlined in an entry, or was when the set had half its size.
+    inlined: FxHashSet<Arc<Function>>,
+    inlined_in_use: usize,
 }
 
 impl Default for FunctionCache {
     fn default() -> Self {
-        Self { entries: LruCache::unbounded_with_hasher(FxBuildHasher), bytes: 0 }
+        let (bytes, inlined, inlined_in_use) = Default::default();
+        Self {
+            entries: LruCache::unbounded_with_hasher(FxBuildHasher),
+            bytes,
+            inlined,
+            inlined_in_use,
+        }
     }
 }
 
@@ -79,7 +87,23 @@ impl FunctionCache {
         self.entries.get(&key)?.known.as_ref()
     }
 
-    fn insert(&mut self, key: FunctionKey, entry: Entry) {
+    fn share_inlined(&mut self, functions: &mut [Arc<Function>]) {
+        if self.inlined.len() > 2 * self.inlined_in_use {
+            self.inlined.retain(|function| Arc::strong_count(function) > 1);
+            self.inlined_in_use = self.inlined.len();
+        }
+        for function in functions {
+            match self.inlined.get(function) {
+                Some(shared) => *function = shared.clone(),
+                None => drop(self.inlined.insert(function.clone())),
+            }
+        }
+    }
+
+    fn insert(&mut self, key: FunctionKey, mut entry: Entry) {
+        if let Some(ScriptFunction { compiled: Some(code), .. }) = &mut entry.known {
+            self.share_inlined(&mut code.inlined.functions);
+        }
         self.bytes += entry.bytes();
         self.bytes -= self.entries.put(key, entry).map_or(0, |old| old.bytes());
         while self.bytes > BUDGET_BYTES

@@ -21,6 +21,7 @@ pub mod functions;
 mod host;
 pub mod kernel;
 mod pipeline;
+pub mod read_ahead;
 mod reorder;
 mod sample;
 mod sink;

@@ -49,6 +49,11 @@ impl RuntimeStack {
         &self.state.slots[usize::from(frame.slot) % self.state.slots.len()].instance
     }
 
+    /// Returns the frames of JIT compilers. Each is the same frame as the native one at its `native_depth`.
+    pub fn jit_frames(&self) -> impl Iterator<Item = &RuntimeFrame> {
+        self.frames.iter().filter(|frame| self.instance_of(frame).is_jit())
+    }
+
     pub fn instances(&self) -> impl Iterator<Item = &RuntimeInstance> {
         self.state.slots.iter().map(|slot| &slot.instance).filter(|instance| instance.walker != 0)
     }

@@ -58,10 +58,11 @@ impl Host for TestHost {
     }
 
     fn submit_unwind(&mut self, mut request: UnwindRequest<TestFile>) {
-        finish_walk(Isa::X86_64, &mut request, |_, address| match address {
+        let rule = |_: &_, address| match address {
             ..0x10200 => Rule { cfa: 8, ..Rule::from_base(base::SP) },
             _ => Rule::from_base(base::ROOT),
-        });
+        };
+        finish_walk(Isa::X86_64, &mut request, rule, |_, _| Default::default());
         self.unwound.push(request);
     }
 

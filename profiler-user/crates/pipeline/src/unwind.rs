@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use bytemuck::Zeroable;
-use profiler_ebpf::abi::{Generation, SampleHeader, UnwindError, WalkEnd};
+use profiler_ebpf::abi::{Generation, SampleHeader, SnapshotHeader, UnwindError, WalkEnd};
 use profiler_ebpf::unwind::runtimes::{EveryRuntime, RuntimeWalk};
 use profiler_ebpf::unwind::{
     Isa, Memory, Registers, Rule, SKIPPED_FRAME, SampledRegisters, Thread, Walk, base,
@@ -15,7 +15,8 @@ use rustc_hash::FxHashMap;
 use crate::address_space::{AddressSpace, Processes, Region};
 use crate::functions::{FunctionCache, FunctionRequest};
 use crate::kernel::KernelStack;
-use crate::{Host, JitProcessId, MappedFile, RawSample, RuntimeLabel, StackSnapshot};
+use crate::read_ahead::PausedWalk;
+use crate::{CopiedMemory, Host, JitProcessId, MappedFile, RawSample, RuntimeLabel, StackSnapshot};
 
 /// A stack snapshot may take 128 KiB. When this many samples are waiting, a further one loses its
 /// snapshot, so its stack ends where the BPF program stopped.
@@ -80,7 +81,10 @@ impl<F> UnwindRequest<F> {
 
 /// A thread as a stack snapshot shows it.
 struct SnapshotThread<'a, F, FindRule> {
+    isa: Isa,
     snapshot: StackSnapshot,
+    /// What has been read ahead for the frames of a JIT compiler.
+    copied: CopiedMemory,
     space: &'a AddressSpace<F>,
     find_rule: FindRule,
     addresses: &'a mut Vec<u64>,
@@ -88,7 +92,11 @@ struct SnapshotThread<'a, F, FindRule> {
 
 impl<F, FindRule> Memory for SnapshotThread<'_, F, FindRule> {
     fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
-        self.snapshot.read(address, into)
+        self.snapshot.read(address, into).or_else(|| self.copied.read(address, into))
+    }
+
+    fn read_stack_word(&mut self, address: u64) -> Option<u64> {
+        self.snapshot.read_stack_word(address)
     }
 }
 
@@ -101,12 +109,17 @@ impl<F, FindRule> SampledRegisters for SnapshotThread<'_, F, FindRule> {
 impl<F: MappedFile + Clone, FindRule: FnMut(&Region<F>, u64) -> Rule> Thread
     for SnapshotThread<'_, F, FindRule>
 {
-    fn find_rule(&mut self, _: &SampleHeader, registers: &Registers) -> Option<Rule> {
+    fn find_rule(&mut self, header: &SampleHeader, registers: &Registers) -> Option<Rule> {
         let address = registers.lookup_address();
-        Some(match self.space.region_at(address) {
+        let rule = match self.space.region_at(address) {
             Some(region) => (self.find_rule)(region, address),
             None if address == SKIPPED_FRAME => Rule::from_base(base::FP_FALLBACK),
             None => Rule::from_base(base::UNMAPPED),
+        };
+        let [a, b, c, d, ..] = self.snapshot.header.code;
+        Some(match rule.may_be_in_prologue(self.isa, header) {
+            true => rule.adjusted_for_prologue([a, b, c, d]),
+            false => rule,
         })
     }
 
@@ -116,11 +129,13 @@ impl<F: MappedFile + Clone, FindRule: FnMut(&Region<F>, u64) -> Rule> Thread
 }
 
 /// Goes on with a deferred walk, and adds the native frames and those of runtimes to its sample.
-/// `find_rule` returns the unwind rule for an address in a region.
+/// `find_rule` returns the unwind rule for an address in a region. `read_ahead` is given the memory of the stack
+/// snapshot too, and has [`crate::read_ahead::read_ahead`] run on the live process.
 pub fn finish_walk<F: MappedFile + Clone>(
     isa: Isa,
     request: &mut UnwindRequest<F>,
     find_rule: impl FnMut(&Region<F>, u64) -> Rule,
+    mut read_ahead: impl FnMut(PausedWalk, &[(u64, Vec<u64>)]) -> CopiedMemory,
 ) {
     let RawSample { header, addresses, stack_snapshot, runtime_stack, .. } =
         &mut *request.sample.raw;
@@ -133,7 +148,8 @@ pub fn finish_walk<F: MappedFile + Clone>(
     // This stands if the walk runs out of steps.
     header.walk_end = WalkEnd::Failed(UnwindError::TooDeep).to_byte();
     let (registers, space) = (&mut { snapshot.header.registers }, &*request.mappings.space);
-    let thread = SnapshotThread { snapshot: *snapshot, space, find_rule, addresses };
+    let (snapshot, copied) = (*snapshot, CopiedMemory::default());
+    let thread = SnapshotThread { isa, snapshot, copied, space, find_rule, addresses };
     let mut walk = Walk { isa, header, registers, thread };
     let Some(stack) = runtime_stack
         .as_mut()
@@ -144,7 +160,17 @@ pub fn finish_walk<F: MappedFile + Clone>(
     };
     let mut runtimes = RuntimeWalk { state: stack.state, ..RuntimeWalk::zeroed() };
     runtimes.state.resume();
-    runtimes.run::<EveryRuntime>(&mut walk);
+    let mut was_in_jit_code = false;
+    runtimes.run::<EveryRuntime, _>(&mut walk, |state, Walk { registers, thread, .. }| {
+        if !std::mem::replace(&mut was_in_jit_code, state.is_in_jit_code()) && was_in_jit_code {
+            let snapshot = SnapshotHeader { registers: **registers, ..thread.snapshot.header };
+            thread.copied =
+                read_ahead(PausedWalk { state: *state, snapshot }, &thread.snapshot.memory);
+        }
+    });
+    // A runtime may have taken frames back.
+    let depth = usize::from(walk.header.kernel_frames) + usize::from(walk.header.user_frames);
+    walk.thread.addresses.truncate(depth);
     let found = stack.state.frame_count as usize..runtimes.state.frame_count as usize;
     stack.frames.extend(runtimes.frames.get(found).unwrap_or_default());
     stack.state = runtimes.state;

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::Id;
+use super::{Id, InlineTable};
 
 /// Something that holds code: a file, the kernel, a kernel module, a BPF program, or what a
 /// process generated or interpreted.
@@ -25,6 +25,9 @@ pub struct Module {
     pub remedy: String,
     /// For JIT code, the machine code that `--keep-code` stored.
     pub listings: Vec<Listing>,
+    /// Whether this is JIT code that was walked by frame pointers, and is not known to keep them. It is not
+    /// stored, since a recording marks the stacks through such code as broken.
+    pub may_hide_callers: bool,
 }
 
 /// Why a file's functions have their names but lack source lines and inlined frames.
@@ -53,6 +56,9 @@ pub struct Listing {
     pub full_name: String,
     #[serde(with = "hex")]
     pub code: Vec<u8>,
+    /// The source of its instructions, where the runtime tells that.
+    #[serde(default, skip_serializing_if = "InlineTable::is_empty")]
+    pub inlined: InlineTable,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -189,5 +195,10 @@ pub struct Function {
 impl Function {
     pub fn named(name: &str) -> Self {
         Self { name: name.to_owned(), full_name: name.to_owned(), file: String::new() }
+    }
+
+    /// How much memory the function takes.
+    pub fn bytes(&self) -> usize {
+        size_of::<Self>() + self.name.len() + self.full_name.len() + self.file.len()
     }
 }

@@ -4,6 +4,7 @@ mod code;
 pub mod compare;
 pub mod demangle;
 pub mod flame;
+mod inlined;
 pub mod interrupts;
 mod list;
 pub mod merge;
@@ -20,6 +21,7 @@ pub mod example;
 pub use code::{
     DebugInfoError, Function, Line, Listing, Location, Module, ModuleKind, Segment, Unnamed,
 };
+pub use inlined::{InlineTable, Scope};
 pub use list::{Id, Interner, List};
 pub use recording::{
     Attached, FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate, Recording, RuntimeSamples,

@@ -13,6 +13,8 @@ pub enum RuntimeHint {
     FramePointerOption { runtime: &'static str, option: &'static str },
     /// `sentence` gives another reason why a frame may be outside any mapped file.
     FrameOutsideFiles { sentence: &'static str },
+    /// `sentence` says how exact the lines are of a compilation whose source file ends in `extension`.
+    ApproximateLines { extension: &'static str, sentence: &'static str },
     /// JIT symbols that start with `prefix` are trampolines that stand for interpreted functions,
     /// so their machine code is not worth annotating.
     InterpreterTrampolines { prefix: &'static str },

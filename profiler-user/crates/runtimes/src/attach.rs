@@ -5,12 +5,11 @@
 //! the process.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::time::Duration;
 
-use bpfprof_binary::Image;
+use crate::inspect::MappedBinary;
 
 /// How long a process may take over each step of an attach.
 pub const STEP_TIMEOUT: Duration = Duration::from_secs(4);
@@ -30,9 +29,8 @@ pub trait Attacher: Sync {
         AttachOutcome::Unneeded
     }
 
-    /// Reads the runtime's flags from a process's memory. Adding `load_bias` to an address in
-    /// `library`, the runtime's own code, gives the address in the process. This runs in a worker.
-    fn read_flags(&self, _memory: &File, _library: &Image, _load_bias: u64) -> RuntimeFlags {
+    /// Reads the runtime's flags from the process that has mapped its own code. This runs in a worker.
+    fn read_flags(&self, _library: &mut MappedBinary) -> RuntimeFlags {
         RuntimeFlags::new()
     }
 }
@@ -79,8 +77,8 @@ pub trait AttachTarget {
     /// process that listens there.
     fn connect(&self, folder: Option<&str>, name: &str) -> Option<UnixStream>;
 
-    /// Whether the process has a handler for SIGQUIT and a thread of this name, and is not stopped.
-    fn can_handle_sigquit(&self, thread_name: &str) -> bool;
+    /// Whether the process has a handler for SIGQUIT and a thread of one of these names, and is not stopped.
+    fn can_handle_sigquit(&self, thread_names: &[&str]) -> bool;
 
     fn send_sigquit(&self);
 

@@ -21,7 +21,7 @@ mod runtime;
 mod script;
 
 pub use runtime::{Evaluator, JitUnwinding, Runtime, RuntimeId, hints};
-pub use script::ScriptFunction;
+pub use script::{CompiledCode, ScriptFunction};
 
 /// The registry. If a process has two runtimes, the earlier one is taken for the owner of its JIT
 /// code. Python and Perl come late because they are often embedded beside one of the others.

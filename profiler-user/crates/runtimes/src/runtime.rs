@@ -26,6 +26,11 @@ pub trait Runtime: Sync {
         false
     }
 
+    /// Whether a program of this name starts the runtime, which is in another file.
+    fn is_launcher(&self, _file_name: &str) -> bool {
+        false
+    }
+
     /// The id of this runtime's step in the BPF program, if it has one. The runtime then implements
     /// [`Self::inspect`] and [`Self::function`].
     fn walker(&self) -> Option<u32> {
@@ -57,6 +62,11 @@ pub trait Runtime: Sync {
     /// How the unwinder gets from a frame of this runtime's JIT code to its caller.
     fn jit_unwinding(&self) -> JitUnwinding {
         JitUnwinding::FramePointers
+    }
+
+    /// The flag without which its JIT code keeps no frame pointers, as [`Attacher::read_flags`] names it.
+    fn frame_pointer_option(&self) -> Option<&'static str> {
+        None
     }
 
     /// For [`JitUnwinding::Arenas`], returns the unwind rules of each table page of an arena, or
@@ -156,6 +166,12 @@ impl RuntimeId {
     pub fn of_file(path: &Path) -> Option<Self> {
         let file_name = path.file_name()?.to_str()?;
         Self::all().find(|runtime| runtime.owns_file(file_name))
+    }
+
+    /// The runtime that a command will run, if the name of its program at `path` tells that.
+    pub fn of_program(path: &Path) -> Option<Self> {
+        let file_name = path.file_name()?.to_str()?;
+        Self::of_file(path).or_else(|| Self::all().find(|runtime| runtime.is_launcher(file_name)))
     }
 
     /// The runtime whose step has this id in the BPF program.

@@ -1,6 +1,6 @@
-//! A function of an interpreter, and what all interpreters share in reading one.
+//! A function that a runtime's step has found, and what all runtimes share in reading one.
 
-use bpfprof_profile::Function;
+use bpfprof_profile::{Function, InlineTable};
 use bytemuck::{Pod, Zeroable};
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance, Span, Spans};
 use profiler_ebpf::unwind::Memory;
@@ -22,12 +22,31 @@ pub struct ScriptFunction {
     pub lines: Option<Vec<[u32; 2]>>,
     /// Whether the live process may have more to tell, such as the function's class or its lines.
     pub is_partial: bool,
+    /// Present for one compilation of the function. The sum of a frame's id and its position is then an address.
+    pub compiled: Option<Box<CompiledCode>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct CompiledCode {
+    /// The address of the first instruction.
+    pub start: u64,
+    pub inlined: InlineTable,
+    /// The instructions, if they are wanted for `--keep-code`.
+    pub code: Vec<u8>,
 }
 
 impl ScriptFunction {
     /// A function whose frames have their line for a position.
     pub fn by_line(function: Function) -> Self {
-        Self { function, lines: None, is_partial: false }
+        Self { function, lines: None, is_partial: false, compiled: None }
+    }
+
+    /// About how much memory the function takes.
+    pub fn bytes(&self) -> usize {
+        let compiled = self.compiled.as_ref();
+        self.function.bytes()
+            + size_of_val(self.lines.as_deref().unwrap_or_default())
+            + compiled.map_or(0, |compiled| compiled.inlined.bytes() + compiled.code.len())
     }
 
     /// Returns 0 if the line is not known.

@@ -129,7 +129,7 @@ impl Session {
     /// or its `#!` line tells the runtime.
     pub fn expect_runtime_of(&mut self, command: &std::path::Path) {
         let names = launch::program_names(command);
-        if let Some(runtime) = names.iter().find_map(|name| RuntimeId::of_file(name)) {
+        if let Some(runtime) = names.iter().find_map(|name| RuntimeId::of_program(name)) {
             self.recorder.expect_runtime(runtime);
         }
     }

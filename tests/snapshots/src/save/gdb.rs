@@ -57,15 +57,21 @@ impl Backtrace {
         Ok(backtrace)
     }
 
-    /// Fails unless the native frames of `stack` are at exactly the addresses that gdb found.
+    /// Fails unless the native frames of `stack` are at exactly the addresses that gdb found. gdb cannot pass a
+    /// JIT compiler's frames, so where there are any, only the frames inside them are compared.
     pub fn check(&self, snapshot: &Snapshot, stack: &Stack) -> Result<()> {
-        let positions: Vec<CodePosition> =
-            self.addresses.iter().filter_map(|address| snapshot.code_position(*address)).collect();
+        let positions = self.addresses.iter().map(|address| snapshot.code_position(*address));
+        let has_jit = stack.has_jit_frames();
+        let positions: Vec<CodePosition> = if has_jit {
+            positions.map_while(|found| found).collect()
+        } else {
+            positions.flatten().collect()
+        };
         let list = |positions: &[CodePosition]| -> String {
             positions.iter().map(|position| format!("  {position}\n")).collect()
         };
         ensure!(
-            positions == stack.positions,
+            positions == stack.positions || has_jit && stack.positions.starts_with(&positions),
             "gdb finds other native frames than the replay.\ngdb:\n{}the replay:\n{}",
             list(&positions),
             list(&stack.positions)

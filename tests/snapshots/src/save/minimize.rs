@@ -13,7 +13,8 @@ use object::elf::FileHeader64;
 use object::read::elf::{FileHeader, SectionHeader};
 
 /// Our own programs are in this folder. A small one is kept whole, so that its snapshot still replays
-/// when the symbolizer comes to read other parts of its debug info.
+/// when the symbolizer comes to read other parts of its debug info. The launcher of a JVM is not, since the JVM
+/// takes all the room.
 const OWN_FOLDER: &str = "/app/";
 const MAX_WHOLE_BYTES: u64 = 128 << 10;
 
@@ -21,6 +22,12 @@ const MAX_WHOLE_BYTES: u64 = 128 << 10;
 pub fn minimize(snapshot: &mut Snapshot, stack: &Stack) -> Result<()> {
     let gives_stack = |snapshot: &Snapshot| replay(snapshot).is_ok_and(|given| given == *stack);
     // Memory goes first and then the largest files, since those make every replay slow.
+    // Of a runtime with a JIT compiler, the replay has read all that it needs from the blocks themselves.
+    let (was_read, all) = (snapshot.memory.1.take(), snapshot.memory.0.clone());
+    snapshot.memory.0.retain(|position, _| was_read.contains(position));
+    if !gives_stack(snapshot) {
+        snapshot.memory.0 = all;
+    }
     let addresses = Vec::from_iter(snapshot.memory.0.keys().copied());
     drop_unneeded(snapshot, None, &addresses, &gives_stack);
     let mut paths: Vec<String> = snapshot.files.keys().cloned().collect();
@@ -31,10 +38,14 @@ pub fn minimize(snapshot: &mut Snapshot, stack: &Stack) -> Result<()> {
     for path in &paths {
         let file = &snapshot.files[path];
         let is_on_stack = stack.positions.iter().any(|position| position.path == *path);
-        if is_on_stack && path.starts_with(OWN_FOLDER) && file.size <= MAX_WHOLE_BYTES {
+        if is_on_stack
+            && path.starts_with(OWN_FOLDER)
+            && file.size <= MAX_WHOLE_BYTES
+            && !stack.has_jit_frames()
+        {
             continue;
         }
-        let headers = if is_on_stack { header_ranges(file)? } else { Vec::new() };
+        let (headers, index) = if is_on_stack { header_ranges(file)? } else { Default::default() };
         let is_header = |offset: u64| {
             headers.iter().any(|range| range.start < offset + BLOCK_BYTES && offset < range.end)
         };
@@ -43,16 +54,22 @@ pub fn minimize(snapshot: &mut Snapshot, stack: &Stack) -> Result<()> {
         // The tables must stay the same too. Otherwise a file that has frame pointers could lose all
         // of its unwind information, and the snapshot would test only the frame-pointer fallback.
         let tables = unwind_tables(snapshot, path, stack);
-        drop_unneeded(snapshot, Some(path), &offsets, &|snapshot| {
-            unwind_tables(snapshot, path, stack) == tables && gives_stack(snapshot)
-        });
+        // Without its index, all of `.eh_frame` before a function would be needed, so the index goes last.
+        let (in_index, others): (Vec<u64>, _) =
+            offsets.iter().partition(|offset| index.contains(offset));
+        for offsets in [others, in_index] {
+            drop_unneeded(snapshot, Some(path), &offsets, &|snapshot| {
+                unwind_tables(snapshot, path, stack) == tables && gives_stack(snapshot)
+            });
+        }
     }
     Ok(())
 }
 
 /// Returns where an ELF file has its headers and section names. They are always kept, so that a
-/// snapshot's files still parse when the product comes to read more of them.
-fn header_ranges(file: &MappedFile) -> Result<Vec<Range<u64>>> {
+/// snapshot's files still parse when the product comes to read more of them. Also returns the blocks of
+/// `.eh_frame_hdr`.
+fn header_ranges(file: &MappedFile) -> Result<(Vec<Range<u64>>, Range<u64>)> {
     let mut bytes = vec![0; file.size as usize];
     file.blocks.read(0, &mut bytes).context("the file is minimized already")?;
     let header = FileHeader64::<LE>::parse(&*bytes)?;
@@ -64,7 +81,10 @@ fn header_ranges(file: &MappedFile) -> Result<Vec<Range<u64>>> {
         (header.e_shoff(LE), size_of_val(sections) as u64),
         names.and_then(|names| names.file_range(LE)).unwrap_or_default(),
     ];
-    Ok(extents.into_iter().map(|(start, size)| start..start.saturating_add(size)).collect())
+    let index = header.sections(LE, &*bytes)?.section_by_name(LE, b".eh_frame_hdr");
+    let (first, size) = index.and_then(|(_, section)| section.file_range(LE)).unwrap_or_default();
+    let headers = extents.into_iter().map(|(start, size)| start..start.saturating_add(size));
+    Ok((headers.collect(), first / BLOCK_BYTES * BLOCK_BYTES..first.saturating_add(size)))
 }
 
 /// Drops those of the blocks at `positions` without which `still_holds`. They are blocks of the file
@@ -90,7 +110,11 @@ fn drop_unneeded(
 
 fn blocks_of<'a>(snapshot: &'a mut Snapshot, path: Option<&str>) -> &'a mut Blocks {
     match path {
-        Some(path) => &mut snapshot.files.get_mut(path).expect("no file is ever removed").blocks,
+        Some(path) => {
+            let file = snapshot.files.get_mut(path).expect("no file is ever removed");
+            file.copy.take();
+            &mut file.blocks
+        }
         None => &mut snapshot.memory,
     }
 }

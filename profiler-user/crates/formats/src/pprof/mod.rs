@@ -49,16 +49,18 @@ impl ModuleMetadata {
 
     /// Estimates how much memory a copy of this takes.
     pub fn bytes(&self) -> usize {
-        let listings = self
-            .listings
-            .iter()
-            .map(|listing| size_of_val(listing) + listing.full_name.len() + listing.code.len());
+        let listings = self.listings.iter().map(|listing| {
+            size_of_val(listing)
+                + listing.full_name.len()
+                + listing.code.len()
+                + listing.inlined.bytes()
+        });
         size_of_val(&self.segments[..]) + self.remedy.len() + listings.sum::<usize>()
     }
 
     pub fn module(&self) -> Module {
         let Self { path, build_id, kind, segments, unnamed, remedy, listings } = self.clone();
-        Module { kind, path, build_id, segments, unnamed, remedy, listings, debug_info_error: None }
+        Module { kind, path, build_id, segments, unnamed, remedy, listings, ..Module::default() }
     }
 }
 

@@ -145,6 +145,11 @@ impl HeldFile {
         self.handle.is_err() || matches!(self.inspection.get(), Some(None))
     }
 
+    /// Whether the file holds a runtime whose frames are walked, or has not been looked into yet.
+    pub fn may_be_walked(&self) -> bool {
+        !self.holds_no_runtime() && !self.is_unsupported.load(Ordering::Relaxed)
+    }
+
     /// Returns a new `O_PATH` descriptor of the file. The error is counted in the summary.
     pub fn path_fd(&self) -> Result<OwnedFd, Unnamed> {
         match self.handle.as_ref().map_err(|reason| *reason)? {

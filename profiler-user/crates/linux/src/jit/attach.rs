@@ -138,14 +138,14 @@ impl AttachTarget for LiveProcess {
         self.try_connect(folder, name).ok()
     }
 
-    fn can_handle_sigquit(&self, thread_name: &str) -> bool {
+    fn can_handle_sigquit(&self, thread_names: &[&str]) -> bool {
         let pid = self.pid();
         let catches_sigquit = |mask: String| {
             u64::from_str_radix(&mask, 16).is_ok_and(|mask| mask & 1 << (libc::SIGQUIT - 1) != 0)
         };
         let has_name = |tid| {
             procfs::read(&format!("/proc/{pid}/task/{tid}/comm"))
-                .is_some_and(|name| name.strip_suffix('\n') == Some(thread_name))
+                .is_some_and(|name| thread_names.contains(&name.trim_end_matches('\n')))
         };
         procfs::status(pid, "SigCgt").is_some_and(catches_sigquit)
             && procfs::threads(pid).into_iter().any(has_name)

@@ -64,6 +64,8 @@ pub struct AttachState {
     /// Whether the process has written a new perf map that has not been read yet.
     pub has_new_perf_map: bool,
     pub outcome: Option<AttachOutcome>,
+    /// Whether the runtime's flags say that its code keeps frame pointers, once they have been read.
+    pub keeps_frame_pointers: Option<bool>,
 }
 
 #[derive(Default)]
@@ -106,6 +108,13 @@ impl JitProcess {
 
     pub fn runtime(&self) -> Option<RuntimeId> {
         self.runtime.as_ref().map(|(runtime, _)| *runtime)
+    }
+
+    /// Whether its runtime has a step in the walk, and has not turned out to be a version that the step cannot read.
+    pub fn may_be_walked(&self) -> bool {
+        self.runtime.as_ref().is_some_and(|(runtime, Region { file, .. })| {
+            runtime.walker().is_some() && file.as_ref().is_some_and(|file| file.may_be_walked())
+        })
     }
 
     pub fn attach_mode(&self) -> Option<AttachMode> {
@@ -187,7 +196,12 @@ impl JitProcess {
     }
 
     /// Returns the profile's module for this process's JIT code, with the machine code kept so far.
-    pub fn take_module(&mut self, id: JitProcessId, may_attach: bool) -> Module {
+    pub fn take_module(
+        &mut self,
+        id: JitProcessId,
+        may_attach: bool,
+        walks_runtimes: bool,
+    ) -> Module {
         let (path, build_id) = match (&self.root, self.positions[JITDUMP].jitdump_id.clone()) {
             (Some(root), jitdump_id) if !jitdump_id.is_empty() => {
                 let mapped =
@@ -196,7 +210,7 @@ impl JitProcess {
             }
             _ => ("[jit]".into(), format!("{:08x}{:016x}", self.pid, id.0)),
         };
-        let remedy = self.remedy(may_attach).unwrap_or_default();
+        let remedy = self.remedy(may_attach, walks_runtimes).unwrap_or_default();
         let unnamed = match self.failure.as_ref().map(|failure| failure.reason) {
             Some(limit @ (Unnamed::OpenFileLimit | Unnamed::ProcessLimit)) => limit,
             _ if remedy.is_empty() => Unnamed::OutsideAnyFile,
@@ -205,8 +219,14 @@ impl JitProcess {
         self.has_had_failure = self.failure.is_some();
         let mut listings = Vec::from_iter(std::mem::take(&mut self.code).into_values().flatten());
         listings.sort_by_key(|listing| listing.address);
+        // A process of no known runtime that writes symbols for perf is taken to keep frame pointers for it too.
+        let may_hide_callers = match self.runtime().map(|runtime| runtime.frame_pointer_option()) {
+            Some(option) => option.is_some() && self.attach.keeps_frame_pointers != Some(true),
+            None => self.parent.is_none() && self.tables.iter().all(|table| table.bytes == 0),
+        };
         Module {
             kind: ModuleKind::Jit,
+            may_hide_callers,
             debug_info_error: None,
             path,
             build_id,
@@ -218,7 +238,7 @@ impl JitProcess {
     }
 
     /// Returns what the user can do about this process's unsymbolized JIT code.
-    fn remedy(&self, may_attach: bool) -> Option<String> {
+    fn remedy(&self, may_attach: bool, walks_runtimes: bool) -> Option<String> {
         if self.tables.iter().any(JitSymbolTable::has_dropped_any) {
             return Some("a perf map or jitdump file has more names than the limit of 128 MiB, or for all processes 512 MiB or an eighth of the memory that bpfprof can get, and the later ones are lost; restart the process, or select fewer".into());
         } else if self.has_had_failure {
@@ -231,6 +251,11 @@ impl JitProcess {
         let name = runtime.name();
         Some(match (self.attach_mode(), &self.attach.outcome) {
             (_, Some(AttachOutcome::Refused(advice))) => advice.clone(),
+            (Some(_), _) if walks_runtimes && self.may_be_walked() => {
+                format!(
+                    "a {name} is read only once it has started, and without root only with CAP_SYS_PTRACE"
+                )
+            }
             (Some(_), _) if !may_attach => {
                 format!("{name} processes were not asked for their names; --attach all asks them")
             }

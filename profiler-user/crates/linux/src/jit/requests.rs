@@ -40,7 +40,8 @@ enum ReadKind {
 pub struct RequestQueue {
     reads: BackgroundJobs<(JitProcessId, ReadKind), Result<JitResponse, Unnamed>>,
     /// Attaches have their own thread, so that a slow runtime does not hold up the reads.
-    attaches: BackgroundJobs<JitProcessId, AttachOutcome>,
+    /// Each also gives [`super::process::AttachState::keeps_frame_pointers`].
+    attaches: BackgroundJobs<JitProcessId, (AttachOutcome, Option<bool>)>,
     /// The processes that have been attached to.
     pub attached: Vec<Attached>,
     kept_bytes: u64,
@@ -142,12 +143,14 @@ impl RequestQueue {
             address: region.start,
         };
         let (opener, root) = (opener(root.clone(), region.file.clone(), true), root.clone());
+        let (option, known) = (runtime.frame_pointer_option(), state.keeps_frame_pointers);
         self.attaches.submit(id, move |worker| {
-            let read_flags = || match worker.call(&request, &[], Some(&opener)) {
+            let mut read_flags = || match worker.call(&request, &[], Some(&opener)) {
                 Ok(JitResponse::Flags(flags)) => flags,
                 _ => None,
             };
-            Some(attach::attach(attacher, &root, read_flags))
+            let keeps = known.or_else(|| option.and_then(|name| read_flags()?.remove(name)));
+            Some((attach::attach(attacher, &root, read_flags), keeps))
         });
     }
 
@@ -158,7 +161,7 @@ impl RequestQueue {
             && attacher.mode() != AttachMode::Listing
             && process.attach.outcome == Some(AttachOutcome::Done)
         {
-            self.attaches.submit(id, move |_| Some(attach::detach(attacher, &root)));
+            self.attaches.submit(id, move |_| Some((attach::detach(attacher, &root), None)));
         }
     }
 
@@ -191,6 +194,7 @@ impl RequestQueue {
                         address: symbol.start,
                         full_name: symbol.name.clone(),
                         code: Vec::new(),
+                        inlined: Default::default(),
                     };
                     listings.push((symbol_id, listing));
                 }
@@ -208,7 +212,9 @@ impl RequestQueue {
     pub fn receive(&mut self, processes: &mut FxHashMap<JitProcessId, JitProcess>) {
         for (id, outcome) in self.attaches.ready() {
             if let Some(process) = processes.get_mut(&id) {
-                self.add_attach_outcome(process, outcome.unwrap_or(AttachOutcome::NotReady));
+                let (outcome, keeps) = outcome.unwrap_or((AttachOutcome::NotReady, None));
+                process.attach.keeps_frame_pointers = keeps;
+                self.add_attach_outcome(process, outcome);
             }
         }
         let responses = self.reads.ready();

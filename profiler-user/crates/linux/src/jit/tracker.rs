@@ -30,6 +30,8 @@ pub struct JitOptions {
 
 pub struct JitTracker {
     options: JitOptions,
+    /// Whether the BPF program takes the steps of runtimes, as it does under `--unwind auto`.
+    walks_runtimes: bool,
     processes: FxHashMap<JitProcessId, JitProcess>,
     /// The process that each pid stands for, as of the last change that was applied.
     by_pid: FxHashMap<u32, JitProcessId>,
@@ -42,10 +44,19 @@ pub struct JitTracker {
 }
 
 impl JitTracker {
-    pub fn new(options: JitOptions) -> Self {
+    pub fn new(options: JitOptions, walks_runtimes: bool) -> Self {
         let (processes, by_pid, last_id, pids_with_jit_memory, arrived_roots) = Default::default();
         let requests = RequestQueue::new(options.keep_code);
-        Self { options, processes, by_pid, last_id, pids_with_jit_memory, arrived_roots, requests }
+        Self {
+            options,
+            walks_runtimes,
+            processes,
+            by_pid,
+            last_id,
+            pids_with_jit_memory,
+            arrived_roots,
+            requests,
+        }
     }
 
     /// Whether any living process has memory that may hold JIT code.
@@ -217,7 +228,7 @@ impl JitTracker {
         for (&id, process) in
             self.processes.iter_mut().filter(|(_, process)| process.last_sample > 0)
         {
-            if self.options.may_attach {
+            if self.options.may_attach && !(self.walks_runtimes && process.may_be_walked()) {
                 self.requests.attach(
                     id,
                     process,
@@ -274,7 +285,7 @@ impl JitTracker {
     fn take_module(&mut self, id: JitProcessId) -> Option<JitModule> {
         let process = self.processes.get_mut(&id)?;
         let (sampled, runtime) = (std::mem::take(&mut process.sampled), process.runtime());
-        let module = process.take_module(id, self.options.may_attach);
+        let module = process.take_module(id, self.options.may_attach, self.walks_runtimes);
         let function = |symbol| names::function(&self.symbol(symbol).name, runtime);
         let locations = sampled.iter().map(|(key, sampled)| {
             (sampled.location, self.final_symbol(id, key.address, sampled).map(function))

@@ -3,13 +3,15 @@
 use std::fs::File;
 
 use bpfprof_binary::Image;
-use bpfprof_profile::{Segment, Unnamed};
+use bpfprof_profile::Unnamed;
 use bpfprof_runtimes::RuntimeId;
 use bpfprof_runtimes::attach::RuntimeFlags;
+use bpfprof_runtimes::inspect::MappedBinary;
 use bpfprof_runtimes::jit::reader::{self, JitWriter, ReadPosition, SymbolBatch};
 use serde::{Deserialize, Serialize};
 
 use super::files::JitFile;
+use crate::unwind::worker::LiveProcess;
 use crate::worker::broker;
 
 pub const SUBCOMMAND: &str = "jit-worker";
@@ -65,7 +67,7 @@ fn handle(request: JitRequest) -> JitResponse {
         JitRequest::Flags { runtime, file_offset, address } => JitResponse::Flags(
             match (broker::open(&JitFile::Memory), broker::open(&JitFile::Mapped)) {
                 (Ok(memory), Ok(library)) => Some(
-                    read_flags(runtime, &memory, library, file_offset, address).unwrap_or_default(),
+                    read_flags(runtime, memory, library, file_offset, address).unwrap_or_default(),
                 ),
                 _ => None,
             },
@@ -93,17 +95,13 @@ fn open_perf_map(position: &ReadPosition) -> Result<File, Unnamed> {
 /// Returns `None` if the library is not the runtime's, and the process is then not signalled.
 fn read_flags(
     runtime: RuntimeId,
-    memory: &File,
+    memory: File,
     library: File,
     file_offset: u64,
     address: u64,
 ) -> Option<RuntimeFlags> {
     let library = Image::map(library).ok()?;
-    // A mapping starts at a page boundary, which may be a little before its segment.
-    let holds_offset =
-        |segment: &Segment| file_offset < segment.file_offset.saturating_add(segment.size);
-    let segment = library.segments().into_iter().find(holds_offset)?;
-    let linked_address =
-        segment.linked_address.wrapping_add(file_offset).wrapping_sub(segment.file_offset);
-    Some(runtime.attacher()?.read_flags(memory, &library, address.wrapping_sub(linked_address)))
+    let process = &mut LiveProcess::with_memory(memory);
+    let library = &mut MappedBinary::new(&library, address, file_offset, process)?;
+    Some(runtime.attacher()?.read_flags(library))
 }

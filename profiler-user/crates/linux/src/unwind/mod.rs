@@ -7,6 +7,7 @@ mod runtimes;
 mod table_source;
 pub mod worker;
 
+use std::cell::RefCell;
 use std::sync::{Arc, mpsc};
 
 use bpfprof_binary::unwind::HOST_ISA;
@@ -54,12 +55,13 @@ pub(crate) type UnwinderThread = WorkerThread<UnwinderCommand, UnwindRequest>;
 /// taken for that command.
 pub(crate) fn start(
     (tables, programs): (KernelTables, RuntimePrograms),
+    keep_code: bool,
 ) -> Result<UnwinderThread, Limit> {
     let unwinder = Unwinder {
         tables,
         source: TableSource::new(),
         published: PublishedMappings::new(),
-        runtimes: RuntimeFinder::new(programs),
+        runtimes: RuntimeFinder::new(programs, keep_code),
     };
     WorkerThread::start("unwind", unwinder, Unwinder::handle, |unwinder| unwinder.source.finish())
 }
@@ -107,10 +109,7 @@ impl Unwinder {
             generation: snapshot.header.generation,
             region_starts: Vec::new(),
         };
-        finish_walk(HOST_ISA, request, |region, address| {
-            walk.region_starts.push(region.start);
-            self.rule(pid, space, region, address)
-        });
+        self.finish_walk(request, &mut walk.region_starts);
         walk.region_starts.dedup();
         self.runtimes.search(pid, space, &walk.region_starts, &mut self.source);
         if self.runtimes.is_starting(pid) {
@@ -124,6 +123,26 @@ impl Unwinder {
         }
         if let Some(parts) = self.published.update(&walk, &mappings, &mut self.source) {
             self.tables.publish(pid, &parts);
+        }
+    }
+
+    /// Adds to `region_starts` the start of each region whose rules the walk needs.
+    fn finish_walk(&mut self, request: &mut UnwindRequest, region_starts: &mut Vec<u64>) {
+        let (pid, space) = (request.sample().header.pid, request.mappings.space.clone());
+        let known = request.sample().runtime_stack.as_ref().map_or(0, |stack| stack.frames.len());
+        let shared = RefCell::new(&mut *self);
+        let find_rule = |region: &Region, address| {
+            region_starts.push(region.start);
+            shared.borrow_mut().rule(pid, &space, region, address)
+        };
+        finish_walk(HOST_ISA, request, find_rule, |walk, stack| {
+            let Self { runtimes, source, .. } = &mut **shared.borrow_mut();
+            runtimes.read_ahead(pid, walk, stack, source)
+        });
+        if let Some(stack) = &request.sample().runtime_stack {
+            let mut functions = self.runtimes.new_functions(stack, known);
+            self.runtimes.read_functions(pid, &mut functions, &mut self.source);
+            request.functions.extend(functions);
         }
     }
 

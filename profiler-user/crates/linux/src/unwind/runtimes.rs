@@ -7,12 +7,14 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use bpfprof_pipeline::FileId;
-use bpfprof_pipeline::functions::FunctionRequest;
+use bpfprof_pipeline::functions::{FunctionKey, FunctionRequest};
+use bpfprof_pipeline::read_ahead::PausedWalk;
+use bpfprof_pipeline::{CopiedMemory, FileId, RuntimeStack};
 use bpfprof_profile::Unnamed;
 use bpfprof_runtimes::inspect::{Inspection, Scope, Walkable, is_libc};
 use lru::LruCache;
 use profiler_ebpf::abi::{MAX_RUNTIME_PROCESSES, MAX_RUNTIMES, RuntimeInstance};
+use rustc_hash::FxHashSet;
 use serde_bytes::ByteBuf;
 
 use super::table_source::TableSource;
@@ -29,6 +31,8 @@ const FIRST_RETRY: Duration = Duration::from_millis(2);
 /// The wait stops doubling here, and the runtime is no longer taken to be starting.
 const LAST_RETRY: Duration = Duration::from_secs(1);
 const MAX_LIBC_FILES: usize = 4;
+/// The pipeline's cache has room for more functions than this, so it still has each of these.
+const MAX_RECENT_FUNCTIONS: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
 
 #[derive(Default)]
 struct Process {
@@ -50,12 +54,17 @@ pub struct RuntimeFinder {
     /// The results that hold for other processes too, by the ids of a binary and perhaps of its libc
     /// files. Their load biases count from the binary's origin.
     shared: LruCache<Vec<FileId>, Walkable<RuntimeInstance>>,
+    /// The functions that have been read last.
+    recent_functions: LruCache<FunctionKey, ()>,
+    keep_code: bool,
 }
 
 impl RuntimeFinder {
-    pub fn new(programs: RuntimePrograms) -> Self {
+    pub fn new(programs: RuntimePrograms, keep_code: bool) -> Self {
         Self {
             programs,
+            keep_code,
+            recent_functions: LruCache::sparse(MAX_RECENT_FUNCTIONS),
             processes: LruCache::sparse(MAX_PROCESSES),
             mappings: LruCache::sparse(MAX_PROCESSES),
             shared: LruCache::sparse(MAX_PROCESSES),
@@ -185,13 +194,59 @@ impl RuntimeFinder {
             self.shared.put(key, moved(walk.clone(), origin.wrapping_neg()));
         }
         file.is_unsupported.store(found.is_some() && walk == Walkable::Never, Ordering::Relaxed);
-        file.inspection.get_or_init(|| found);
+        // A runtime that has only just been mapped may not tell its version yet.
+        if found.as_ref().is_none_or(|found| walk != Walkable::NotYet || !found.version.is_empty())
+        {
+            file.inspection.get_or_init(|| found);
+        }
         walk
     }
 
     fn note_failure(&mut self, pid: u32, error: WorkerError) {
         self.processes.get_or_insert_mut(pid, Process::default).has_stalled |=
             error == WorkerError::TimedOut;
+    }
+
+    fn has_stalled(&self, pid: u32) -> bool {
+        self.processes.peek(&pid).is_some_and(|process| process.has_stalled)
+    }
+
+    /// Returns nothing if the process cannot be read, and the walk then fails.
+    pub fn read_ahead(
+        &mut self,
+        pid: u32,
+        walk: PausedWalk,
+        stack: &[(u64, Vec<u64>)],
+        source: &mut TableSource,
+    ) -> CopiedMemory {
+        if self.has_stalled(pid) {
+            return CopiedMemory::default();
+        }
+        let as_bytes =
+            |(start, words): &(_, Vec<u64>)| (*start, ByteBuf::from(bytemuck::cast_slice(words)));
+        let walk = ByteBuf::from(bytemuck::bytes_of(&walk));
+        let request = TableRequest::ReadAhead { walk, stack: stack.iter().map(as_bytes).collect() };
+        let response = source.call_with(&request, &opener(pid, None, Vec::new()));
+        let memory =
+            response.map_err(|error| self.note_failure(pid, error)).unwrap_or_default().memory;
+        CopiedMemory(memory.into_iter().map(|(start, bytes)| (start, bytes.into_vec())).collect())
+    }
+
+    /// Returns the requests for the functions of a deferred walk's frames, from the `first` on, that have not been
+    /// read lately. The pipeline had not seen these frames when it made its own requests.
+    pub fn new_functions(&mut self, stack: &RuntimeStack, first: usize) -> Vec<FunctionRequest> {
+        let request = |frame| FunctionRequest {
+            instance: *stack.instance_of(frame),
+            frame: *frame,
+            response: None,
+        };
+        let mut requests = Vec::from_iter(stack.frames.iter().skip(first).map(request));
+        let mut met = FxHashSet::default();
+        requests.retain(|FunctionRequest { instance, frame, .. }| {
+            let key = FunctionKey::of(instance, frame);
+            self.recent_functions.get(&key).is_none() && met.insert(key)
+        });
+        requests
     }
 
     /// Fills in the responses. A function that stays unknown is counted in the summary.
@@ -201,20 +256,26 @@ impl RuntimeFinder {
         requests: &mut [FunctionRequest],
         source: &mut TableSource,
     ) {
-        if requests.is_empty()
-            || self.processes.peek(&pid).is_some_and(|process| process.has_stalled)
-        {
+        if requests.is_empty() || self.has_stalled(pid) {
             return;
         }
         let as_bytes = |FunctionRequest { instance, frame, .. }: &FunctionRequest| {
             [bytemuck::bytes_of(instance), bytemuck::bytes_of(frame)].map(ByteBuf::from)
         };
-        let request = TableRequest::Functions { frames: requests.iter().map(as_bytes).collect() };
+        let request = TableRequest::Functions {
+            frames: requests.iter().map(as_bytes).collect(),
+            keep_code: self.keep_code,
+        };
         match source.call_with(&request, &opener(pid, None, Vec::new())) {
-            Ok(response) => requests
-                .iter_mut()
-                .zip(response.functions)
-                .for_each(|(request, found)| request.response = found),
+            Ok(response) => {
+                for (request, found) in requests.iter_mut().zip(response.functions) {
+                    if found.is_some() {
+                        self.recent_functions
+                            .put(FunctionKey::of(&request.instance, &request.frame), ());
+                    }
+                    request.response = found;
+                }
+            }
             Err(error) => self.note_failure(pid, error),
         }
     }

@@ -6,8 +6,9 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 use bpfprof_binary::Image;
-use bpfprof_binary::unwind::Compiler;
+use bpfprof_binary::unwind::{Compiler, HOST_ISA};
 use bpfprof_pipeline::functions;
+use bpfprof_pipeline::read_ahead::{PausedWalk, read_ahead};
 use bpfprof_runtimes::inspect::{InspectedProcess, Inspection, MappedBinary};
 use bpfprof_runtimes::jit::reader::bytes_at;
 use bpfprof_runtimes::{RuntimeId, ScriptFunction};
@@ -31,7 +32,9 @@ pub(super) enum TableRequest {
     /// at `start`. The broker opens each [`ProcessFile`].
     Inspect { start: u64, file_offset: u64 },
     /// Reads functions from a process's memory, given the bytes of each one's instance and frame.
-    Functions { frames: Vec<[ByteBuf; 2]> },
+    Functions { frames: Vec<[ByteBuf; 2]>, keep_code: bool },
+    /// Reads what a [`PausedWalk`], given by its bytes, needs from a process's memory.
+    ReadAhead { walk: ByteBuf, stack: Vec<(u64, ByteBuf)> },
     /// Compiles the tables of an arena of JIT code. The broker opens the process's memory.
     Arena { runtime: RuntimeId, start: u64, bytes: u64 },
     /// Removes the files with these keys from the worker's cache, which closes them.
@@ -49,7 +52,13 @@ pub(super) enum ProcessFile {
 
 /// The process of the present request. Its memory is opened only if it is needed.
 #[derive(Default)]
-struct LiveProcess(OnceCell<Option<File>>);
+pub(crate) struct LiveProcess(OnceCell<Option<File>>);
+
+impl LiveProcess {
+    pub fn with_memory(memory: File) -> Self {
+        Self(Some(memory).into())
+    }
+}
 
 impl Memory for LiveProcess {
     fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
@@ -73,6 +82,7 @@ pub(super) struct TableResponse {
     pages: Vec<ByteBuf>,
     pub inspection: Option<Inspection>,
     pub functions: Vec<Option<ScriptFunction>>,
+    pub memory: Vec<(u64, ByteBuf)>,
 }
 
 impl TableResponse {
@@ -123,17 +133,30 @@ fn handle(
             let inspection = MappedBinary::new(&image, start, file_offset, process)?.inspect();
             Some(TableResponse { inspection, ..TableResponse::default() })
         }
-        TableRequest::Functions { frames } => {
+        TableRequest::Functions { frames, keep_code } => {
             let mut process = LiveProcess::default();
             let read = |[instance, frame]: &[ByteBuf; 2]| {
                 let (instance, frame) =
                     (bytemuck::pod_read_unaligned(instance), bytemuck::pod_read_unaligned(frame));
-                functions::read(&instance, &frame, &mut process)
+                let mut function = functions::read(&instance, &frame, &mut process)?;
+                if let Some(compiled) = function.compiled.as_mut().filter(|_| !keep_code) {
+                    compiled.code = Vec::new();
+                }
+                Some(function)
             };
             Some(TableResponse {
                 functions: frames.iter().map(read).collect(),
                 ..TableResponse::default()
             })
+        }
+        TableRequest::ReadAhead { walk, stack } => {
+            let walk: PausedWalk = bytemuck::pod_read_unaligned(&walk);
+            let as_words =
+                |(start, bytes): &(_, ByteBuf)| (*start, bytemuck::pod_collect_to_vec(bytes));
+            let stack = stack.iter().map(as_words).collect();
+            let copied = read_ahead(HOST_ISA, walk, stack, &mut LiveProcess::default());
+            let memory = copied.0.into_iter().map(|(start, bytes)| (start, bytes.into())).collect();
+            Some(TableResponse { memory, ..TableResponse::default() })
         }
         TableRequest::Arena { runtime, start, bytes } => {
             let arena = bytes_at(&broker::open(&()).ok()?, start, bytes).ok()?;

@@ -16,14 +16,16 @@ pub fn count_samples(profile: &mut Profile, runtime_of_task: &[Option<RuntimeLab
         Vec::from_iter(profile.locations.iter().map(|location| profile.is_managed(location)));
     let has_script = |stack: &Stack| stack.frames.iter().any(|id| is_script[id.index()]);
     let has_script = Vec::from_iter(profile.stacks.iter().map(has_script));
-    // Not every sample shows a runtime that is in a file of another name, so one speaks for its process.
+    // Not every sample shows a runtime that is in a file of another name, or the version of one that is starting,
+    // so one that does speaks for its process.
     let processes = || profile.tasks.iter().map(|task| (task.pid, &task.executable));
-    let labelled = processes().zip(runtime_of_task).filter(|(_, label)| label.is_some());
+    let mut labelled = Vec::from_iter(processes().zip(runtime_of_task));
+    labelled.sort_by_key(|(_, label)| label.as_ref().map(|label| label.version.is_some()));
     let runtime_of_process = BTreeMap::from_iter(labelled);
-    let runtime_of_task =
-        Vec::from_iter(processes().zip(runtime_of_task).map(|(process, own)| {
-            own.as_ref().or_else(|| runtime_of_process.get(&process)?.as_ref())
-        }));
+    let runtime_of_task = Vec::from_iter(processes().zip(runtime_of_task).map(|(process, own)| {
+        let with_version = own.as_ref().filter(|label| label.version.is_some());
+        with_version.or_else(|| runtime_of_process.get(&process)?.as_ref())
+    }));
     let mut counts = BTreeMap::<&RuntimeLabel, [u64; 2]>::new();
     for row in profile.rows.iter().filter(|row| row.samples > 0) {
         let Some(runtime) = runtime_of_task[row.task.index()] else { continue };

@@ -6,9 +6,12 @@ use bpfprof_profile::{
     DebugInfoError, Function, GUEST, Id, Interner, Line, List, Location, Module, ModuleKind,
     Profile, Unnamed, Warning,
 };
+use bpfprof_runtimes::ScriptFunction;
+use profiler_ebpf::abi::RuntimeFrame;
 use rustc_hash::FxHashMap;
 
 use super::cache::SymbolCache;
+use super::compiled::{CompiledLocations, Tables};
 use crate::address_space::{FileAddress, Region};
 use crate::functions::{FunctionCache, FunctionKey};
 use crate::{FileId, JitModule, MappedFile};
@@ -36,6 +39,7 @@ pub struct CodeTables {
     /// The key is `None` for the one location of all functions that could not be read.
     script_locations: FxHashMap<Option<Line>, Id<Location>>,
     script_module: Option<Id<Module>>,
+    compiled: CompiledLocations,
 
     kernel_locations: FxHashMap<Location, Id<Location>>,
     kernel_modules: FxHashMap<String, Id<Module>>,
@@ -95,14 +99,25 @@ impl CodeTables {
         }
     }
 
-    /// Returns the location of a position in one of a runtime's functions.
+    /// Returns the location of a runtime's frame.
     pub fn script_location(
         &mut self,
         key: FunctionKey,
-        position: u32,
+        frame: &RuntimeFrame,
         known: &mut FunctionCache,
     ) -> Id<Location> {
-        let line = known.get(key).map(|script| {
+        let (known, position) = (known.get(key), frame.position);
+        if let Some(ScriptFunction { function, compiled: Some(code), .. }) = known {
+            let Self { modules, functions, locations, compiled, .. } = self;
+            let place = (key, frame.id.wrapping_add(position.into()));
+            return compiled.location(
+                Tables { modules, functions, locations },
+                place,
+                function,
+                code,
+            );
+        }
+        let line = known.map(|script| {
             if self.script_functions.len() >= MAX_SCRIPT_KEYS {
                 self.script_functions.clear();
             }

@@ -6,20 +6,23 @@
 
 mod cache;
 mod code_tables;
+mod compiled;
 mod repeats;
 mod script_frames;
 
 use std::collections::VecDeque;
 
 use bpfprof_profile::{Id, Location, Stack};
-use profiler_ebpf::abi::sample_flag;
+use profiler_ebpf::abi::{MAX_RANGES, RuntimeFrame, RuntimeInstance, sample_flag};
 
 pub(crate) use code_tables::CodeTables;
 
 use crate::completeness::{self, UserFrame};
 use crate::functions::{FunctionCache, FunctionKey};
 use crate::unwind::PartialSample;
-use crate::{Host, MappedFile, Sample, SampleSink, SampleStack, SampledTask, WalkOutcome};
+use crate::{
+    Host, MappedFile, RuntimeStack, Sample, SampleSink, SampleStack, SampledTask, WalkOutcome,
+};
 use cache::SymbolCache;
 use repeats::RepeatCache;
 use script_frames::{Code, Placed};
@@ -48,12 +51,12 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
         host: &mut impl Host<File = F>,
         sink: &mut impl SampleSink,
     ) {
+        // The frames that a runtime's step has found need no symbols.
+        let walked =
+            sample.raw.runtime_stack.as_ref().map_or(0, |stack| stack.jit_frames().count());
+        let addresses = sample.raw.user_addresses();
         if let (Some(process), Some(space)) = (sample.jit_process, &sample.space)
-            && sample
-                .raw
-                .user_addresses()
-                .iter()
-                .any(|address| space.may_have_jit_code_at(*address))
+            && addresses.iter().filter(|at| space.may_have_jit_code_at(**at)).count() > walked
         {
             host.want_jit_symbols(process, sample.raw.header.time, space);
             self.waiting_for_jit.push_back(sample);
@@ -135,7 +138,8 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
             let address = raw.header.exact_address;
             let frame =
                 UserFrame { address, region: space.and_then(|space| space.region_at(address)) };
-            stack.exact = Some(self.location(sample, &frame, host));
+            let compiled = self.in_innermost_compilation(raw.runtime_stack.as_deref(), address);
+            stack.exact = compiled.unwrap_or_else(|| Some(self.location(sample, &frame, host)));
         }
         if sample.kernel.is_in_exec {
             return WalkOutcome::default();
@@ -146,29 +150,55 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
         }
         let first = stack.frames.len();
         let (frames, outcome) = completeness::assess(raw, space, first, self.kernel_walker_depth);
-        stack.frames.extend(frames.iter().map(|frame| self.location(sample, frame, host)));
         let Some(script) = raw.runtime_stack.as_deref().filter(|script| !script.frames.is_empty())
         else {
+            stack.frames.extend(frames.iter().map(|frame| self.location(sample, frame, host)));
             return outcome;
         };
-        let native = stack.frames.split_off(first);
         let code_at = |address| match space.and_then(|space| space.region_at(address)) {
             Some(region) if region.may_hold_jit_code() => Code::Generated,
             region => Code::Mapped(region.map(|region| region.start)),
         };
-        let addresses = &raw.user_addresses()[..native.len()];
+        let addresses = &raw.user_addresses()[..frames.len()];
         for placed in script_frames::merge(addresses, outcome.reached_root(), code_at, script) {
             stack.frames.push(match placed {
-                Placed::Native(index) => native[index],
+                Placed::Native(index) => self.location(sample, &frames[index], host),
                 Placed::Script(frame) => {
                     let key = FunctionKey::of(script.instance_of(&frame), &frame);
-                    self.code.script_location(key, frame.position, &mut self.functions)
+                    self.code.script_location(key, &frame, &mut self.functions)
                 }
                 Placed::Unread => self.code.unknown_script_location(),
                 Placed::Truncated => return outcome.cut_by_runtime(),
             });
         }
         outcome
+    }
+
+    /// Returns `None` unless `address` is in code that a runtime's step walks. Its location is then known only if
+    /// the innermost frame is in the same compilation.
+    fn in_innermost_compilation(
+        &mut self,
+        script: Option<&RuntimeStack>,
+        address: u64,
+    ) -> Option<Option<Id<Location>>> {
+        let script = script?;
+        let is_in = |instance: &RuntimeInstance| {
+            instance.is_jit() && (0..MAX_RANGES).any(|range| instance.range_holds(range, address))
+        };
+        script.instances().any(is_in).then(|| {
+            let frame = script.jit_frames().next().filter(|frame| frame.native_depth == 0)?;
+            let key = FunctionKey::of(script.instance_of(frame), frame);
+            let code = self.functions.get(key)?.compiled.as_ref()?;
+            let [end, _] = code.inlined.starts.last()?;
+            let position = address.wrapping_sub(frame.id) as u32;
+            (address.wrapping_sub(code.start) < u64::from(*end)).then(|| {
+                self.code.script_location(
+                    key,
+                    &RuntimeFrame { position, ..*frame },
+                    &mut self.functions,
+                )
+            })
+        })
     }
 
     fn location(

@@ -58,15 +58,16 @@ pub fn merge(
     for (index, slot) in script.state.slots.iter().enumerate() {
         let frames = script.frames.iter().filter(|frame| usize::from(frame.slot) == index);
         let (mut frames, before) = (Vec::from_iter(frames.copied()), merged.len());
-        if slot.instance.evaluator_ranges > 0 {
+        if !slot.instance.is_jit() {
             restore_order(&mut frames);
             let calls = evaluator_calls(native, &code_at, slot, &frames, &mut replaced);
             pair_with_calls(&mut merged, native, reached_root, &calls, slot, &frames);
         } else {
-            // A JIT compiler's frame stands under the native frame of its own code.
-            let depth = |frame: &RuntimeFrame| usize::from(frame.native_depth) + 1;
-            let believed = frames.iter().filter(|frame| depth(frame) <= native.len());
-            merged.extend(believed.map(|frame| (depth(frame), Placed::Script(*frame))));
+            // A JIT compiler's frame takes the place of the native frame of its own code.
+            let depth = |frame: &RuntimeFrame| usize::from(frame.native_depth);
+            frames.retain(|frame| depth(frame) < native.len());
+            replaced.extend(frames.iter().map(depth));
+            merged.extend(frames.iter().map(|frame| (depth(frame), Placed::Script(*frame))));
         }
         match (merged[before..].last(), slot.end()) {
             (Some(&(depth, _)), WalkEnd::Failed(UnwindError::TooDeep)) => {
@@ -77,7 +78,8 @@ pub fn merge(
             _ => {}
         }
     }
-    let shown = (0..native.len()).filter(|index| !replaced.contains(index));
+    replaced.sort_unstable();
+    let shown = (0..native.len()).filter(|index| replaced.binary_search(index).is_err());
     merged.extend(shown.map(|index| (index, Placed::Native(index))));
     merged.sort_by_key(|(depth, _)| *depth);
     merged.into_iter().map(|(_, placed)| placed).collect()

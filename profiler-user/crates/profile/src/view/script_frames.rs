@@ -34,7 +34,10 @@ pub fn dispatch_frames(profile: &Profile, user: &[Id<Location>]) -> Vec<usize> {
 /// alone, because its line and its inlined frames are those of a bytecode that a script frame runs.
 pub fn evaluators(profile: &Profile, user: &[Id<Location>]) -> FxHashSet<Id<Location>> {
     let is_script = |id: Id<Location>| profile.is_interpreted(&profile.locations[id]);
-    let bases = user.windows(2).filter(|pair| is_script(pair[0]) && !is_script(pair[1]));
+    // An interpreted Java method stands on its caller, which may be a compiled one.
+    let is_native =
+        |id: Id<Location>| !is_script(id) && !profile.is_managed(&profile.locations[id]);
+    let bases = user.windows(2).filter(|pair| is_script(pair[0]) && is_native(pair[1]));
     bases.map(|pair| pair[1]).collect()
 }
 

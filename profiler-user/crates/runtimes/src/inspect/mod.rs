@@ -10,6 +10,7 @@ use std::path::Path;
 
 use bpfprof_binary::Image;
 use bpfprof_profile::Segment;
+use bpfprof_profile::text::until_nul;
 use object::{
     Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, RelocationFlags, RelocationTarget, elf,
 };
@@ -162,7 +163,8 @@ impl<'a> MappedBinary<'a> {
         self.read_absolute(self.load_bias.wrapping_add(linked_address))
     }
 
-    fn read_absolute<T: bytemuck::Pod>(&mut self, address: u64) -> Option<T> {
+    /// Reads the process's memory at an address of its own.
+    pub fn read_absolute<T: bytemuck::Pod>(&mut self, address: u64) -> Option<T> {
         (&mut self.memory()).read_value(address)
     }
 
@@ -179,6 +181,12 @@ impl<'a> MappedBinary<'a> {
     pub fn constant<T: bytemuck::Pod>(&self, linked_address: u64) -> Option<T> {
         bytes_at(&self.elf, [linked_address, size_of::<T>() as u64])
             .map(bytemuck::pod_read_unaligned)
+    }
+
+    /// Reads from the file the start of a constant C string, which is at `address` in the process.
+    pub fn literal(&self, address: u64) -> Option<String> {
+        let bytes = bytes_at(&self.elf, [address.wrapping_sub(self.load_bias), 64])?;
+        Some(until_nul(bytes))
     }
 
     /// Returns the file's bytes of a symbol.

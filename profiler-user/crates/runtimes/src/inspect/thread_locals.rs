@@ -169,7 +169,7 @@ impl MappedBinary<'_> {
         path.map_or(Walkable::NotYet, Walkable::Yes)
     }
 
-    pub(super) fn is_arm64(&self) -> bool {
+    pub(crate) fn is_arm64(&self) -> bool {
         self.elf.architecture() == Architecture::Aarch64
     }
 

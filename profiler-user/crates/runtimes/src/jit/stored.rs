@@ -45,7 +45,8 @@ impl StoredJitdump {
         self.with_code.iter().filter(move |symbol| symbol.name == full_name).filter_map(|symbol| {
             // A compilation whose code is cut off has no listing, and the others are still shown.
             let code = reader::bytes_at(&self.file, symbol.source, symbol.size).ok()?;
-            Some(Listing { address: symbol.start, full_name: symbol.name.clone(), code })
+            let (full_name, inlined) = (symbol.name.clone(), Default::default());
+            Some(Listing { address: symbol.start, full_name, code, inlined })
         })
     }
 

@@ -2,21 +2,19 @@
 //! file exists. That signal kills a process that does not expect it, and makes any other JVM print
 //! its threads, so it is sent only after every check has passed.
 
-use std::fs::File;
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::time::{Duration, Instant};
 
-use bpfprof_binary::Image;
-
 use crate::attach::{
     AttachMode, AttachOutcome, AttachTarget, Attacher, RuntimeFlags, STEP_TIMEOUT,
 };
+use crate::inspect::MappedBinary;
 
 /// The request that `jcmd PID Compiler.perfmap` sends.
 const PERF_MAP_REQUEST: &[u8] = b"1\0jcmd\0Compiler.perfmap\0\0\0";
-/// The name of the thread that handles SIGQUIT, as the kernel shortens it.
-const SIGNAL_THREAD: &str = "Signal Dispatch";
+/// The name of the thread that handles SIGQUIT, as the kernel shortens it, and as JDK 26 and later do.
+const SIGNAL_THREAD: &[&str] = &["Signal Dispatch", "Signal ..atcher"];
 
 pub struct HotSpotAttacher;
 
@@ -35,8 +33,8 @@ impl Attacher for HotSpotAttacher {
         socket.map_or_else(|outcome| outcome, request_perf_map)
     }
 
-    fn read_flags(&self, memory: &File, library: &Image, load_bias: u64) -> RuntimeFlags {
-        super::flags::read(memory, library, load_bias).unwrap_or_default()
+    fn read_flags(&self, library: &mut MappedBinary) -> RuntimeFlags {
+        super::flags::read(library).unwrap_or_default()
     }
 }
 

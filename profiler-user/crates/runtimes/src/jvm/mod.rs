@@ -1,14 +1,28 @@
-//! The HotSpot JVM, which from version 17 on writes a perf map when it is asked to.
+//! The HotSpot JVM. The BPF program walks its frames, by the layout that the JVM itself publishes. One whose
+//! layout is not known writes a perf map when it is asked to.
 
 mod attach;
+mod blocks;
+mod compiled;
 mod flags;
+mod inspect;
+mod method;
+mod numbers;
+mod polls;
+mod structs;
 
-use bpfprof_profile::RuntimeHint;
+use bpfprof_profile::{Function, RuntimeHint};
+use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
+use profiler_ebpf::unwind::Memory;
+use profiler_ebpf::unwind::runtimes::hotspot::{self, HotSpot, Layout, frame_kind};
 
-use crate::Runtime;
 use crate::attach::Attacher;
-use crate::environment::Variable;
+use crate::inspect::{MappedBinary, Recognized};
 use crate::jit::names::{ShortName, method_name};
+use crate::{Runtime, ScriptFunction, script};
+
+/// Stands for the outer frames of a virtual thread, which the JVM has not copied back to the stack.
+const ON_HEAP: &str = "[frames on the heap]";
 
 pub struct Jvm;
 
@@ -21,17 +35,43 @@ impl Runtime for Jvm {
         file_name == "libjvm.so"
     }
 
+    fn is_launcher(&self, file_name: &str) -> bool {
+        ["java", "javac", "mvn", "gradle"].contains(&file_name)
+    }
+
+    fn walker(&self) -> Option<u32> {
+        Some(hotspot::ID)
+    }
+
+    fn inspect(&self, binary: &mut MappedBinary) -> Option<Recognized> {
+        inspect::inspect(binary)
+    }
+
+    fn function(
+        &self,
+        instance: &RuntimeInstance,
+        frame: &RuntimeFrame,
+        memory: &mut dyn Memory,
+    ) -> Option<ScriptFunction> {
+        let layout: &Layout = instance.layout();
+        match frame.owner {
+            frame_kind::INTERPRETED => {
+                script::read::<HotSpot>(instance, frame, memory, |_, spans, memory| {
+                    method::from_spans(&layout.at, spans, memory)
+                })
+            }
+            frame_kind::ON_HEAP => Some(ScriptFunction::by_line(Function::named(ON_HEAP))),
+            _ => compiled::read(layout, frame, memory),
+        }
+    }
+
+    fn frame_pointer_option(&self) -> Option<&'static str> {
+        Some("PreserveFramePointer")
+    }
+
     /// A method is `long Busy.hot(long)`.
     fn short_name<'a>(&self, full_name: &'a str) -> Option<ShortName<'a>> {
         method_name(full_name)
-    }
-
-    fn environment(&self, _can_write: &dyn Fn(&str) -> bool) -> &'static [Variable] {
-        // The first option lets a JVM start even if it is too old to know the last one.
-        &[Variable::Options(
-            "JAVA_TOOL_OPTIONS",
-            "-XX:+IgnoreUnrecognizedVMOptions -XX:+PreserveFramePointer -XX:+UnlockDiagnosticVMOptions -XX:+DumpPerfMapAtExit",
-        )]
     }
 
     fn attacher(&self) -> Option<&'static dyn Attacher> {
@@ -43,7 +83,16 @@ impl Runtime for Jvm {
     }
 
     fn hints(&self) -> &'static [RuntimeHint] {
-        &[RuntimeHint::FramePointerOption { runtime: "JVM", option: "-XX:+PreserveFramePointer" }]
+        &[
+            RuntimeHint::FramePointerOption {
+                runtime: "a JVM under --unwind fp",
+                option: "-XX:+PreserveFramePointer",
+            },
+            RuntimeHint::ApproximateLines {
+                extension: ".java",
+                sentence: "Lines and inlined methods are approximate, unless the JVM ran with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints.",
+            },
+        ]
     }
 }
 

@@ -37,6 +37,7 @@ pub fn read(
             lines: Some(table.map_or_else(Vec::new, |table| {
                 lines::decode(layout.line_format, &table, first_line)
             })),
+            compiled: None,
         })
     })
 }

@@ -38,6 +38,7 @@ pub fn read(
             function: Function { file: file?, ..Function::named(&name) },
             is_partial: prefix.is_none() || lines.is_none(),
             lines: Some(lines.unwrap_or_default()),
+            compiled: None,
         })
     })
 }
