@@ -12,9 +12,12 @@ import java.util.function.LongUnaryOperator;
 public class Calls {
     static long sink;
 
+    /** A call of `spin` takes at most one round more than this. */
+    static volatile long mask = 0xfff;
+
     /** The number of rounds is not known to the compiler, so the loop has a safepoint, and with it a scope. */
     public static long spin(long x) {
-        do { x = x * 6364136223846793005L + 1; } while ((x & 0xfff) != 0); // spin
+        do { x = x * 6364136223846793005L + 1; } while ((x & mask) != 0); // spin
         return x;
     }
 
@@ -197,6 +200,9 @@ public class Calls {
     }
 
     public static void main(String[] arguments) throws Exception {
+        // The JVM compiles the loop of `report` for the last time after 100,000 turns, and until then it may call
+        // `spin` without inlining it. Short turns get that over long before the program is ready.
+        if (arguments[0].equals("chain")) mask = 0x3f;
         new Thread() {
             public void run() {
                 try {
@@ -204,6 +210,7 @@ public class Calls {
                 } catch (InterruptedException error) {
                     return;
                 }
+                mask = 0xfff;
                 System.out.println("ready");
             }
         }.start();
