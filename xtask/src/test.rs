@@ -201,7 +201,6 @@ fn imitations() -> Result<()> {
     })
 }
 
-/// Each guest has one of the host's CPUs to itself, because a busy host pauses a guest and spoils its counts.
 fn guests(args: &Args) -> Result<()> {
     install::packages(GUEST_NEEDS)?;
     match &args.guest {

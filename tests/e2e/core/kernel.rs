@@ -17,10 +17,13 @@ fn bpf_programs_have_the_names_of_their_time() {
     }
 }
 
+fn doctor_report() -> serde_json::Value {
+    serde_json::from_str(&succeed(&mut bpfprof(&["doctor", "--json"]))).unwrap()
+}
+
 #[test]
 fn the_doctor_finds_that_recording_works() {
-    let report: serde_json::Value =
-        serde_json::from_str(&succeed(&mut bpfprof(&["doctor", "--json"]))).unwrap();
+    let report = doctor_report();
     let checks = report["checks"].as_array().unwrap();
     for name in
         ["kernel", "btf", "lockdown", "privileges", "perf-events", "bpf", "kernel-names", "cgroups"]
@@ -51,6 +54,11 @@ fn the_harness_loads_the_bpf_programs_that_a_user_gets() {
     };
     let default_tags = tags_with(&[]);
     assert_eq!(tags_in(&record(&list_tags).folder), default_tags);
-    // This also makes each guest's verifier accept the program that `-v` loads.
-    assert_ne!(tags_with(&["-v"]), default_tags);
+    // This also makes each guest's verifier accept the program that `-v` loads. A kernel without
+    // tail calls gets one program for both, whose log is switched on by a variable.
+    let report = doctor_report();
+    let checks = report["checks"].as_array().unwrap();
+    let lacks_tail_calls =
+        checks.iter().any(|check| check["name"] == "tail-calls" && check["status"] != "ok");
+    assert_eq!(tags_with(&["-v"]) == default_tags, lacks_tail_calls);
 }

@@ -19,12 +19,23 @@ pub struct Guest {
     kernel: (&'static str, Source),
     /// QEMU's options for the CPUs.
     machine: &'static str,
+    threads: Threads,
     /// The cgroup layout: `v1`, `v2` or `hybrid`.
     cgroups: &'static str,
     /// The Debian packages to install beside busybox. With none, the guest has no libc either.
     packages: &'static [&'static str],
     /// The tests to run, by parts of their names.
     tests: &'static [&'static str],
+}
+
+/// How many of the host's threads run a guest's CPUs.
+#[derive(Clone, Copy, PartialEq)]
+enum Threads {
+    /// The CPUs take turns. An x86 kernel patches its own code through an `int3`, and a CPU with a
+    /// thread of its own can still run that instruction once it is gone, which kills or hangs the kernel.
+    One,
+    /// On one thread, arm64 is too slow for bpfprof to keep up with its workload.
+    ForEachCpu,
 }
 
 const RUNC: &[&str] = &["runc", "libgcc-s1"];
@@ -51,6 +62,7 @@ pub const GUESTS: &[Guest] = &[
         architecture: Architecture::Arm64,
         kernel: ("linux-image-cloud-arm64", Source::Own),
         machine: "-smp 2 -M virt,virtualization=on -cpu cortex-a72",
+        threads: Threads::ForEachCpu,
         cgroups: "hybrid",
         packages: RUNC_AND_SCRIPTS,
         tests: &["core::", "guest::pmu::", FEWER_CONTAINERS],
@@ -60,6 +72,7 @@ pub const GUESTS: &[Guest] = &[
         architecture: Architecture::X86_64,
         kernel: ("linux-image-cloud-amd64", Source::Bullseye),
         machine: "-smp 2",
+        threads: Threads::One,
         cgroups: "v2",
         packages: RUNC_AND_SCRIPTS,
         tests: &["core::", "a_module_that_is_loaded", FEWER_CONTAINERS],
@@ -69,6 +82,7 @@ pub const GUESTS: &[Guest] = &[
         architecture: Architecture::X86_64,
         kernel: ("linux-image-6.12-cloud-amd64", Source::Own),
         machine: "-smp 2 -cpu max",
+        threads: Threads::One,
         cgroups: "v2",
         packages: &["docker.io", "containerd", "podman", "runc"],
         tests: &["guest::engines::"],
@@ -78,6 +92,7 @@ pub const GUESTS: &[Guest] = &[
         architecture: Architecture::X86_64,
         kernel: ("linux-image-cloud-amd64", Source::Own),
         machine: "-smp 2",
+        threads: Threads::One,
         cgroups: "v1",
         packages: RUNC,
         tests: &["core::", "guest::system::", FEWER_CONTAINERS, NO_SCRIPTS],
@@ -87,6 +102,7 @@ pub const GUESTS: &[Guest] = &[
         architecture: Architecture::X86_64,
         kernel: ("linux-image-6.12-cloud-amd64", Source::Own),
         machine: "-smp 2",
+        threads: Threads::One,
         cgroups: "v2",
         packages: RUNC,
         tests: &["core::", NO_SCRIPTS],
@@ -96,6 +112,7 @@ pub const GUESTS: &[Guest] = &[
         architecture: Architecture::X86_64,
         kernel: ("linux-image-6.12-cloud-amd64", Source::Own),
         machine: "-smp 40",
+        threads: Threads::One,
         cgroups: "v2",
         packages: &[],
         tests: &["guest::many_cpus::"],
@@ -106,6 +123,7 @@ pub const GUESTS: &[Guest] = &[
         architecture: Architecture::Arm64,
         kernel: ("linux-image-6.12-cloud-arm64", Source::Own),
         machine: "-smp 1 -M virt -cpu max,pauth-impdef=on,sve=off -icount shift=0,sleep=off",
+        threads: Threads::One,
         cgroups: "v2",
         packages: &[],
         tests: &["guest::exact::"],
@@ -133,19 +151,28 @@ impl Guest {
     }
 }
 
-/// Runs every guest, as many at a time as there are CPUs. One guest's failure does not hide another's.
+/// Runs every guest, with no more threads at a time than there are CPUs, because a busy host pauses a
+/// guest and spoils its counts. One guest's failure does not hide another's.
 pub fn test_all() -> Result<()> {
     const MAX_AT_A_TIME: usize = 4;
-    let (waiting, failures) = (Mutex::new(GUESTS.iter()), Mutex::new(Vec::new()));
-    let next = || waiting.lock().expect("nothing panics under this lock").next();
-    let run_some = || {
-        for error in std::iter::from_fn(next).filter_map(|guest| guest.test(&[]).err()) {
-            failures.lock().expect("nothing panics under this lock").push(format!("{error:#}"));
-        }
-    };
-    let count = std::thread::available_parallelism()?.get().min(MAX_AT_A_TIME);
-    std::thread::scope(|scope| (0..count).for_each(|_| drop(scope.spawn(run_some))));
-    let failures = failures.into_inner()?;
+    let cpus = std::thread::available_parallelism()?.get();
+    let failures =
+        [test_each(Threads::ForEachCpu, 1), test_each(Threads::One, cpus.min(MAX_AT_A_TIME))]
+            .concat();
     ensure!(failures.is_empty(), "{}", failures.join("\n"));
     Ok(())
+}
+
+/// Runs the guests that have `threads`, and returns their errors.
+fn test_each(threads: Threads, at_a_time: usize) -> Vec<String> {
+    let waiting = Mutex::new(GUESTS.iter().filter(|guest| guest.threads == threads));
+    let next = || waiting.lock().expect("nothing panics under this lock").next();
+    let run_some = || {
+        let errors = std::iter::from_fn(next).filter_map(|guest| guest.test(&[]).err());
+        Vec::from_iter(errors.map(|error| format!("{error:#}")))
+    };
+    std::thread::scope(|scope| {
+        let runners = Vec::from_iter((0..at_a_time).map(|_| scope.spawn(run_some)));
+        runners.into_iter().flat_map(|runner| runner.join().expect("a runner panicked")).collect()
+    })
 }

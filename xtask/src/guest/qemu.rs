@@ -6,23 +6,24 @@ use std::process::Stdio;
 
 use anyhow::{Context, Result};
 
-use super::Guest;
+use super::{Guest, Threads};
 use crate::build::Architecture;
 use crate::shell::command;
 
 const TIME_LIMIT_SECONDS: u32 = 900;
 
 /// Shows the console, and returns whether tests ran and all of them passed.
-///
-/// A guest's CPUs take turns on one thread. The kernel patches its own code through an `int3`, and a CPU with a
-/// thread of its own can still run that instruction after it has been removed, which kills or hangs the kernel.
 pub fn boot(guest: &Guest, kernel: &Path, image: &Path) -> Result<bool> {
     let console = match guest.architecture {
         Architecture::X86_64 => "ttyS0",
         Architecture::Arm64 => "ttyAMA0",
     };
+    let threads = match guest.threads {
+        Threads::One => "single",
+        Threads::ForEachCpu => "multi",
+    };
     let mut qemu = command(&format!(
-        "timeout {TIME_LIMIT_SECONDS} qemu-system-{} {} -accel tcg,thread=single -m 3G -nic none -display none -monitor none -serial stdio -no-reboot",
+        "timeout {TIME_LIMIT_SECONDS} qemu-system-{} {} -accel tcg,thread={threads} -m 3G -nic none -display none -monitor none -serial stdio -no-reboot",
         guest.architecture.gnu(),
         guest.machine
     ));
