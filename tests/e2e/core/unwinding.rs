@@ -84,7 +84,8 @@ fn a_signal_handler_stands_on_what_it_interrupted() {
 #[test]
 fn realigned_and_large_frames_are_crossed() {
     assert_always(&stacks("realigned"), &["main", "realigning", "realigned"]);
-    assert_always(&stacks("large"), &["main", "large", "work"]);
+    // The large frame does not fit in a snapshot, so stacks are broken until the tables are loaded.
+    assert_always(&stacks_for("large", &workload(1.0, 8.0)), &["main", "large", "work"]);
 }
 
 #[test]

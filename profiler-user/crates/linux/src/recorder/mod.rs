@@ -34,8 +34,9 @@ const JIT_SAMPLE_TIMEOUT_NANOSECONDS: u64 = 1_000_000_000;
 /// The end of a recording waits at most this long for JIT symbols and machine code.
 const FINAL_JIT_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// The start of a recording waits at most this long for the programs of runtimes to be loaded.
-const RUNTIMES_TIMEOUT: Duration = Duration::from_secs(2);
+/// The start of a recording waits at most this long for the programs of runtimes to be loaded. On a
+/// slow and busy machine, the verifier alone can take seconds for the JVM's.
+const RUNTIMES_TIMEOUT: Duration = Duration::from_secs(5);
 
 type LivePipeline = Pipeline<LinuxHost, Aggregator>;
 
