@@ -1,6 +1,6 @@
 use bpfprof_tests::folded::assert_share;
 use bpfprof_tests::programs::{ALPHA, DEEP, SHARES, SYSCALLS};
-use bpfprof_tests::record;
+use bpfprof_tests::{record, workload};
 
 #[test]
 fn each_function_gets_its_share_under_its_caller() {
@@ -72,8 +72,10 @@ fn a_deep_stack_comes_out_complete() {
 #[test]
 fn a_stack_past_the_limit_keeps_its_inner_frames_and_says_so() {
     // The first snapshots of so large a stack may find no room in the ring.
-    for (unwind, at_least) in [("auto", 0.9), ("fp", 1.0)] {
-        let recorded = record(&["-F", "99", "--unwind", unwind, "--", &DEEP.path(), "1", "5000"]);
+    for (unwind, at_least, seconds) in [("auto", 0.9, workload(1.0, 6.0)), ("fp", 1.0, "1".into())]
+    {
+        let recorded =
+            record(&["-F", "99", "--unwind", unwind, "--", &DEEP.path(), &seconds, "5000"]);
         let calls = [vec!["deep", "[truncated]"], vec!["descend"; 1023], vec!["bottom"]].concat();
         recorded.folded.only(&["bottom"]).assert_mostly(at_least, &calls);
         assert!(

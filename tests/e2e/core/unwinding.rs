@@ -1,4 +1,7 @@
 //! Stacks through code that has no frame pointers.
+//!
+//! In a guest, the unwind tables can take half a second to reach the kernel. Its workloads run longer and at a
+//! lower rate, so that the ring has room for the snapshots of that time.
 
 use bpfprof_tests::programs::FRAMES;
 use bpfprof_tests::{Folded, record, workload};
@@ -6,15 +9,15 @@ use bpfprof_tests::{Folded, record, workload};
 /// Records one mode of the program and returns its user stacks, nearly all of which must be
 /// complete.
 fn stacks(name: &str) -> Folded {
-    stacks_for(name, "1")
+    stacks_for(name, &workload(1.0, 3.0), &workload(299.0, 99.0))
 }
 
-fn stacks_for(name: &str, seconds: &str) -> Folded {
+fn stacks_for(name: &str, seconds: &str, hertz: &str) -> Folded {
     let recorded = record(&[
         "-e",
         "cpu-clock",
         "-F",
-        "299",
+        hertz,
         "-U",
         "--no-inline",
         "--",
@@ -40,7 +43,9 @@ fn assert_always(folded: &Folded, calls: &[&str]) {
 
 #[test]
 fn a_stack_through_libc_is_complete_from_the_first_sample() {
-    let recorded = record(&["-e", "cpu-clock", "--no-inline", "--", &FRAMES.path(), "sort", "2"]);
+    let (seconds, hertz) = (workload(2.0, 5.0), workload(999.0, 99.0));
+    let options = ["-e", "cpu-clock", "-F", &hertz, "--no-inline"];
+    let recorded = record(&[&options[..], &["--", &FRAMES.path(), "sort", &seconds]].concat());
     let sorting = complete(&recorded.folded, "compare");
     assert_eq!(
         sorting.share_under(&["_start", "main", "outer", "inner", "qsort_r", "compare"]),
@@ -57,7 +62,7 @@ fn a_stack_through_libc_is_complete_from_the_first_sample() {
 #[test]
 fn a_prologue_an_epilogue_and_a_bare_leaf_keep_their_caller() {
     // Each edge is one instruction, so it takes this long to have samples at all of them.
-    let folded = stacks_for("edges", &workload(2.0, 5.0));
+    let folded = stacks_for("edges", &workload(2.0, 8.0), &workload(299.0, 199.0));
     assert_always(&folded, &["main", "edges", "brief"]);
     assert_always(&folded, &["main", "edges", "brief", "leaf"]);
 }
@@ -75,17 +80,20 @@ fn a_signal_handler_stands_on_what_it_interrupted() {
     assert_eq!(complete(&stacks("signal"), "work").share_under(&calls), 1.0);
     // Until the BPF program has the unwind tables, it sends a snapshot of only the handler's
     // alternate stack.
-    let alternate = record(&["-F", "199", "--no-inline", "--", &FRAMES.path(), "alternate", "2"])
-        .folded
-        .only(&["work"]);
+    let seconds = workload(2.0, 7.0);
+    let alternate =
+        record(&["-F", "199", "--no-inline", "--", &FRAMES.path(), "alternate", &seconds])
+            .folded
+            .only(&["work"]);
     assert!(alternate.share_under(&calls) > 0.8, "{alternate}");
 }
 
 #[test]
 fn realigned_and_large_frames_are_crossed() {
     assert_always(&stacks("realigned"), &["main", "realigning", "realigned"]);
-    // The large frame does not fit in a snapshot, so stacks are broken until the tables are loaded.
-    assert_always(&stacks_for("large", &workload(1.0, 8.0)), &["main", "large", "work"]);
+    // The snapshots of the large frame fill the ring soonest.
+    let large = stacks_for("large", &workload(1.0, 8.0), &workload(299.0, 49.0));
+    assert_always(&large, &["main", "large", "work"]);
 }
 
 #[test]
