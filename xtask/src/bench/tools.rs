@@ -148,21 +148,18 @@ pub fn run(script: &str, seconds: u32, load: &Load) -> Result<ToolRun> {
                 .unwrap_or_default(),
         )
     };
-    // A tool may write no stacks, as on an idle machine. Its share of complete ones is then NaN.
-    let (mut complete, mut total) = (0.0, 0.0);
-    for (frames, weight) in folded.stacks() {
-        total += weight as f64;
-        if frames.iter().any(is_root) {
-            complete += weight as f64;
-        }
-    }
+    let complete = match folded.total() {
+        // A tool may write no stacks, as on an idle machine.
+        0 => f64::NAN,
+        total => folded.weight_where(|frames| frames.iter().any(is_root)) as f64 / total as f64,
+    };
     Ok(ToolRun {
         cost,
         seconds_before: time("began")
             .and_then(|began| began.duration_since(start).ok())
             .map_or(f64::NAN, |delay| delay.as_secs_f64()),
         seconds_after: done.duration_since(ended).unwrap_or_default().as_secs_f64(),
-        complete: complete / total,
+        complete,
         progress_rate,
     })
 }
