@@ -1,10 +1,10 @@
 //! Builds the BPF objects. They are committed, so that building bpfprof needs stable Rust alone.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 
 use crate::build::{Architecture, local_paths, remap_flags};
@@ -22,17 +22,32 @@ pub fn build() -> Result<()> {
         for_bpf("build", architecture, features)?.run()?;
         let built = build_dir(architecture).join("bpfel-unknown-none/bpf/bpfprof-bpf");
         let object = objects().join(format!("{architecture}{suffix}.bpf.o"));
-        Command::new(llvm.join("llvm-objcopy"))
-            .arg("--strip-debug")
-            .arg(built)
-            .arg(&object)
-            .run()?;
+        strip(&llvm.join("llvm-objcopy"), &built, &object)?;
         let text = String::from_utf8_lossy(&fs::read(&object)?).into_owned();
         for (local, _) in local_paths()? {
             ensure!(!text.contains(&local), "{} holds the path {local}", object.display());
         }
     }
     Ok(fs::write(objects().join("source.sha256"), inputs_digest()?)?)
+}
+
+/// Leaves out DWARF, and the lines of `.BTF.ext`. aya keeps a copy of all the lines for each function,
+/// which would be most of a short recording's memory, and LLVM has no option to omit them.
+fn strip(objcopy: &Path, built: &Path, stripped: &Path) -> Result<()> {
+    let section = built.with_extension("btf-ext");
+    let argument = format!(".BTF.ext={}", section.display());
+    let run = |options: &[&str]| Command::new(objcopy).args(options).args([built, stripped]).run();
+    run(&["--dump-section", &argument])?;
+    let mut words: Vec<u32> = bytemuck::pod_collect_to_vec(&fs::read(&section)?);
+    let [_, header_bytes, _, _, lines_start, lines_bytes, relocations_start, 0, ..] =
+        &mut words[..]
+    else {
+        bail!("the object has CO-RE relocations, which follow its lines");
+    };
+    (*lines_bytes, *relocations_start) = (0, *lines_start);
+    let kept_words = (*header_bytes + *lines_start) as usize / 4;
+    fs::write(&section, bytemuck::cast_slice(&words[..kept_words]))?;
+    run(&["--strip-debug", "--remove-section", ".rel.BTF.ext", "--update-section", &argument])
 }
 
 fn builds() -> impl Iterator<Item = (&'static str, (&'static str, &'static str))> {

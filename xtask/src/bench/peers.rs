@@ -40,8 +40,14 @@ impl Results {
         let best = peers.iter().map(|peer| (self.median(*peer, measure), ALL[*peer as usize].1));
         match best.filter(|peer| peer.0.is_finite()).min_by(|a, b| a.0.total_cmp(&b.0)) {
             Some((theirs, name)) => {
-                let ratio = self.median(ours, measure) / theirs;
-                println!("  {what}: {ratio:.2} of {name}'s{}", verdict(target, ratio <= target));
+                let [ratio, without_svg] =
+                    [ours, Tool::OursWithoutSvg].map(|tool| self.median(tool, measure) / theirs);
+                let aside = match ours {
+                    Tool::Ours => format!(" ({without_svg:.2} without the SVG)"),
+                    _ => String::new(),
+                };
+                let verdict = verdict(target, ratio <= target);
+                println!("  {what}: {ratio:.2} of {name}'s{aside}{verdict}");
             }
             None => println!("  {what}: no peer to hold it against"),
         }
@@ -63,7 +69,7 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
                     match script.map(|script| tools::run(&script, args.seconds, &load)).transpose()
                     {
                         Ok(outcome) => results.0[tool as usize].extend(outcome),
-                        Err(error) if [Tool::Ours, Tool::OursByPointers].contains(&tool) => {
+                        Err(error) if (tool as usize) < Tool::Perf as usize => {
                             return Err(error);
                         }
                         Err(error) if refusing.insert(name) => {
@@ -101,7 +107,7 @@ fn print(results: &Results, unprofiled_rate: f64) {
 }
 
 fn judge(results: &Results, kind: LoadKind) {
-    let peers = Vec::from_iter(ALL[2..].iter().map(|(tool, _)| *tool));
+    let peers = Vec::from_iter(ALL[Tool::Perf as usize..].iter().map(|(tool, _)| *tool));
     // If no peer has as many complete stacks as bpfprof, the one that comes nearest sets the bar.
     let complete_shares = peers.iter().map(|peer| results.median(*peer, COMPLETE));
     let bar = complete_shares.fold(0.0, f64::max).min(results.median(Tool::Ours, COMPLETE))

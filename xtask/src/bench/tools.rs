@@ -28,6 +28,8 @@ const ROOTS: [&str; 8] = [
 pub enum Tool {
     Ours,
     OursByPointers,
+    /// It writes only the folded stacks, which shows how much of each figure is inferno's.
+    OursWithoutSvg,
     Perf,
     PerfDwarf,
     Bpftrace,
@@ -49,9 +51,10 @@ pub struct ToolRun {
     pub progress_rate: f64,
 }
 
-pub const ALL: [(Tool, &str); 8] = [
+pub const ALL: [(Tool, &str); 9] = [
     (Tool::Ours, "bpfprof"),
     (Tool::OursByPointers, "bpfprof --unwind fp"),
+    (Tool::OursWithoutSvg, "bpfprof, no SVG"),
     (Tool::Perf, "perf -g"),
     (Tool::PerfDwarf, "perf dwarf"),
     (Tool::Bpftrace, "bpftrace"),
@@ -80,7 +83,7 @@ impl Tool {
     pub fn script(self, binary: &Path, hertz: u32, seconds: u32, load: &Load) -> Option<String> {
         let ours = |more| {
             format!(
-                "{} -a -F {hertz} {more} --no-inline --interrupts inline -o out.svg -o out.folded -- ./timer",
+                "{} -a -F {hertz} {more} --no-inline --interrupts inline -o out.folded -- ./timer",
                 binary.display()
             )
         };
@@ -91,8 +94,9 @@ impl Tool {
             )
         };
         Some(match self {
-            Self::Ours => ours(""),
-            Self::OursByPointers => ours("--unwind fp"),
+            Self::Ours => ours("-o out.svg"),
+            Self::OursByPointers => ours("-o out.svg --unwind fp"),
+            Self::OursWithoutSvg => ours(""),
             Self::Perf => perf_script(&format!("-g -F {hertz} -e cpu-clock:I"), "--no-inline"),
             Self::PerfDwarf => {
                 perf_script(&format!("--call-graph dwarf -F {hertz} -e cpu-clock:I"), "--no-inline")

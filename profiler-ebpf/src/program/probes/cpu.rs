@@ -30,6 +30,7 @@ fn sample_and_log(context: PerfEventContext) -> u32 {
 }
 
 /// The entry point for a kernel without tail calls.
+#[cfg(feature = "compat")]
 #[perf_event]
 fn sample_with_runtimes(context: PerfEventContext) -> u32 {
     take_sample::<true>(&context, Runtimes::Linked);

@@ -72,6 +72,7 @@ fn on_switch_and_log(context: RawTracePointContext) -> u32 {
 }
 
 /// The entry point for a kernel without tail calls.
+#[cfg(feature = "compat")]
 #[raw_tracepoint(tracepoint = "sched_switch")]
 fn on_switch_with_runtimes(context: RawTracePointContext) -> u32 {
     switch_in(&context);

@@ -1,8 +1,6 @@
 //! The programs that walk a process that has a language runtime. Each runtime has its own, which
 //! userspace loads when it first sees that runtime. A probe goes on in it by a tail call.
 
-use core::ffi::c_void;
-
 use aya_ebpf::helpers::{bpf_get_smp_processor_id, bpf_tail_call};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, ProgramArray};
@@ -44,6 +42,7 @@ pub enum Runtimes {
     OnDemand(&'static ProgramArray),
     /// The steps of every runtime are part of the probe. Before Linux 6.0, a program on arm64 cannot
     /// have both functions and tail calls.
+    #[cfg(feature = "compat")]
     Linked,
 }
 
@@ -61,6 +60,7 @@ impl Runtimes {
                 unsafe { bpf_tail_call(context.0, programs, process.program as u32) };
                 false
             }
+            #[cfg(feature = "compat")]
             Self::Linked => {
                 every_runtime::walk();
                 true
@@ -144,18 +144,19 @@ pub fn failure_at(time: u64) -> Option<u8> {
         .map(|slot| slot.walk_end as u8)
 }
 
+/// An entry point is a plain function, and is in no program's section. aya links every program of an object
+/// as it loads the object, and would keep a copy of each runtime's steps for each entry point.
 macro_rules! entry_point {
-    ($function:ident, $runtime:ident, $suffix:literal, $section:literal, $may_log:literal) => {
+    ($function:ident, $runtime:ident, $suffix:literal, $may_log:literal) => {
         #[unsafe(export_name = concat!(stringify!($runtime), $suffix))]
-        #[unsafe(link_section = $section)]
-        fn $function(_context: *mut c_void) -> u32 {
+        extern "C" fn $function() -> u32 {
             walk();
             finish::<$may_log>()
         }
     };
 }
 
-/// Declares the loop of one [`Walker`], and its entry point for each type of probe. The loop is a
+/// Declares the loop of one [`Walker`], and its entry points. The loop is a
 /// `bounded_loop` whose functions have the runtime's name in theirs.
 macro_rules! runtime_program {
     ($name:ident, $walker:ty) => {
@@ -201,10 +202,8 @@ macro_rules! runtime_program {
                 0
             }
 
-            entry_point!(from_perf_event, $name, "_perf_event", "perf_event", false);
-            entry_point!(from_perf_event_and_log, $name, "_perf_event_and_log", "perf_event", true);
-            entry_point!(from_tracepoint, $name, "_tracepoint", "raw_tp", false);
-            entry_point!(from_tracepoint_and_log, $name, "_tracepoint_and_log", "raw_tp", true);
+            entry_point!(enter, $name, "_entry", false);
+            entry_point!(enter_and_log, $name, "_entry_and_log", true);
         }
     };
 }

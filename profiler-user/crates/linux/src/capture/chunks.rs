@@ -48,7 +48,7 @@ impl Chunks {
         // Updating a map of maps waits for an RCU grace period after it has taken effect, so another
         // thread does it. Until then, walks are deferred.
         let insert = move || {
-            syscall::insert_inner_map(outer.as_fd(), index, inner.as_fd())
+            syscall::insert_descriptor(outer.as_fd(), index, inner.as_fd())
                 .inspect_err(|error| log::debug!("the kernel lacks some unwind tables: {error}"))
         };
         std::thread::Builder::new().spawn(insert)?;

@@ -41,7 +41,11 @@ pub fn find_user_registers(ebpf: &mut Ebpf) -> Result<()> {
 /// `-v` shows it.
 pub fn refused(error: ProgramError) -> anyhow::Error {
     let ProgramError::LoadError { io_error, verifier_log } = error else { return error.into() };
-    verifier_log.to_string().lines().for_each(|line| log::debug!("{line}"));
+    refused_with_log(&io_error, &verifier_log.to_string())
+}
+
+pub fn refused_with_log(io_error: &std::io::Error, verifier_log: &str) -> anyhow::Error {
+    verifier_log.lines().for_each(|line| log::debug!("{line}"));
     let cause =
         format!("Linux {} refused the BPF program: {io_error}", preflight::kernel_release());
     PreflightError::new(cause, "`sudo bpfprof -v -d 1` shows the verifier's log").into()

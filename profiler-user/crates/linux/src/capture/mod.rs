@@ -9,6 +9,7 @@ mod interrupts;
 mod kallsyms;
 mod kernel_offsets;
 mod kernel_symbols;
+mod linker;
 mod loading;
 mod object;
 mod off_cpu;

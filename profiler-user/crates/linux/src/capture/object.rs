@@ -23,9 +23,10 @@ macro_rules! object {
 }
 
 /// aya can set a map's capacity at load time, but not its flags, so the program is built twice. The
-/// second build also has the branches that do without newer helpers.
+/// second build also has the branches that do without newer helpers, and the probes that make no tail call.
 pub fn for_kernel(features: Features) -> &'static [u8] {
-    let needed = [Feature::GrowingMaps, Feature::TypedTask, Feature::TaskRegisters];
+    let needed =
+        [Feature::GrowingMaps, Feature::TypedTask, Feature::TaskRegisters, Feature::TailCalls];
     if needed.into_iter().all(|feature| features.has(feature)) { PLAIN } else { COMPAT }
 }
 

@@ -1,7 +1,6 @@
 //! The loaded BPF program and its maps.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::{Arc, Mutex, PoisonError};
 
 use anyhow::{Context, Result, anyhow, bail};
 use aya::maps::{HashMap, Map, MapData, PerCpuArray};
@@ -16,6 +15,7 @@ use profiler_ebpf::abi::{
 
 use super::features::{Feature, Features};
 use super::interrupts::{IrqTracer, IrqTracing, MAX_HANDLERS};
+use super::linker::Linker;
 use super::loading::{attach, find_user_registers, loader, refused, take_map};
 use super::off_cpu::OffCpuMaps;
 use super::probes::EntryPoint;
@@ -35,8 +35,7 @@ pub struct Program {
     pub(crate) tables: Option<(KernelTables, RuntimePrograms)>,
     pub(super) irq_tracer: IrqTracer,
     pub(super) off_cpu: Option<OffCpuMaps>,
-    /// The unwinder shares this, to load the programs of runtimes.
-    ebpf: Arc<Mutex<Ebpf>>,
+    ebpf: Ebpf,
     features: Features,
     /// The entry point for perf events.
     sampler: OwnedFd,
@@ -75,6 +74,7 @@ impl Program {
 
         let with_tables = |entries| if use_tables { entries } else { 1 };
         let cpu_count = cpus::possible()?.iter().max().unwrap_or(0) + 1;
+        let object = object::for_kernel(features);
         let mut ebpf = loader()
             .verifier_log_level(if options.verbose {
                 VerifierLogLevel::default()
@@ -96,13 +96,14 @@ impl Program {
             .map_max_entries("MAPPINGS", with_tables(MAX_PROCESSES))
             .map_max_entries("RUNTIME_WALKS", with_tables(cpu_count))
             .map_max_entries("RUNTIMES", with_tables(MAX_RUNTIME_PROCESSES))
-            .load(object::for_kernel(features))
+            .load(object)
             .map_err(|error| {
                 anyhow!(
                     "cannot make the BPF maps: {:#}; check `ulimit -l` and free memory",
                     anyhow!(error)
                 )
             })?;
+        let linker = use_tables.then(|| Linker::new(object, &ebpf)).transpose()?;
         let logger = options.verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
 
         if !features.has(Feature::TaskRegisters) {
@@ -154,10 +155,8 @@ impl Program {
             perf_events: has_tail_calls,
             tracepoints: has_tail_calls && options.sample_types.iter().any(has_tracepoints),
         };
-        let ebpf = Arc::new(Mutex::new(ebpf));
-        let with_runtimes =
-            |tables| RuntimePrograms::take(&ebpf, callers).map(|runtimes| (tables, runtimes));
-        let tables = tables.map(with_runtimes).transpose()?;
+        let runtimes = linker.map(|linker| RuntimePrograms::take(&mut ebpf, linker, callers));
+        let tables = tables.zip(runtimes.transpose()?);
         Ok(Self {
             pid_filter: PidFilter::new(&pids, target)?,
             cgroup_filter,
@@ -177,7 +176,7 @@ impl Program {
         if !self.features.has(Feature::SymbolLookup) {
             return Ok(KernelSymbolLookup::from_kallsyms());
         }
-        KernelSymbolLookup::load(&mut self.ebpf.lock().unwrap_or_else(PoisonError::into_inner))
+        KernelSymbolLookup::load(&mut self.ebpf)
     }
 
     pub(super) fn sampler(&self) -> BorrowedFd<'_> {

@@ -54,7 +54,7 @@ pub fn create(rings: &MapData, cpus: &[u32], bytes: u32) -> Result<Vec<Ring>> {
         for part in parts {
             let insert = move || {
                 part.iter()
-                    .try_for_each(|(cpu, ring)| syscall::insert_inner_map(rings, *cpu, *ring))
+                    .try_for_each(|(cpu, ring)| syscall::insert_descriptor(rings, *cpu, *ring))
             };
             match std::thread::Builder::new().spawn_scoped(scope, insert) {
                 Ok(thread) => threads.push(thread),

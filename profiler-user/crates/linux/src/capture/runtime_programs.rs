@@ -2,20 +2,20 @@
 //! runtime is first seen.
 
 use std::num::NonZeroUsize;
-use std::sync::{Arc, Mutex, PoisonError};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use aya::Ebpf;
-use aya::maps::{HashMap, MapData, ProgramArray};
-use aya::programs::PerfEvent;
+use aya::maps::{HashMap, MapData};
 use lru::LruCache;
 use profiler_ebpf::abi::{
     EVERY_RUNTIME, MAX_RUNTIME_PROCESSES, MAX_RUNTIMES, ProcessRuntimes, RuntimeInstance,
 };
 use profiler_ebpf::unwind::runtimes::program_name;
 
-use super::loading::{self, refused, take_map};
+use super::linker::Linker;
+use super::loading::take_map;
 use super::probes::EntryPoint;
+use super::syscall::{PROG_TYPE_PERF_EVENT, PROG_TYPE_RAW_TRACEPOINT};
 use crate::os::capabilities;
 
 type RuntimesBytes = [u8; size_of::<ProcessRuntimes>()];
@@ -29,10 +29,8 @@ pub struct TailCallers {
 }
 
 pub struct RuntimePrograms {
-    ebpf: Arc<Mutex<Ebpf>>,
-    entry: EntryPoint,
-    for_perf_events: Option<ProgramArray<MapData>>,
-    for_tracepoints: Option<ProgramArray<MapData>>,
+    linker: Linker,
+    callers: TailCallers,
     /// The indexes of the programs that have been loaded, or that the kernel has refused.
     tried: Vec<u32>,
     runtimes_map: HashMap<MapData, u32, RuntimesBytes>,
@@ -41,17 +39,11 @@ pub struct RuntimePrograms {
 }
 
 impl RuntimePrograms {
-    pub(super) fn take(shared: &Arc<Mutex<Ebpf>>, callers: TailCallers) -> Result<Self> {
-        let ebpf = &mut shared.lock().unwrap_or_else(PoisonError::into_inner);
-        let mut array = |is_used: bool, name| {
-            is_used.then(|| anyhow::Ok(take_map(ebpf, name)?.try_into()?)).transpose()
-        };
+    pub(super) fn take(ebpf: &mut Ebpf, linker: Linker, callers: TailCallers) -> Result<Self> {
         Ok(Self {
-            for_perf_events: array(callers.perf_events, "PERF_EVENT_RUNTIMES")?,
-            for_tracepoints: array(callers.tracepoints, "TRACEPOINT_RUNTIMES")?,
             runtimes_map: take_map(ebpf, "RUNTIMES")?.try_into()?,
-            ebpf: shared.clone(),
-            entry: callers.entry,
+            linker,
+            callers,
             tried: Vec::new(),
             published: LruCache::sparse(
                 const { NonZeroUsize::new(MAX_RUNTIME_PROCESSES as usize).unwrap() },
@@ -91,19 +83,18 @@ impl RuntimePrograms {
         }
     }
 
-    fn load(&mut self, index: u32) -> Result<()> {
-        let (_raised, name) = (capabilities::raise(), program_name(index));
-        let ebpf = &mut self.ebpf.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(array) = &mut self.for_perf_events {
-            let program = ebpf.program_mut(&self.entry.of(&format!("{name}_perf_event")));
-            let program: &mut PerfEvent = program.context("no such program")?.try_into()?;
-            program.load().map_err(refused)?;
-            array.set(index, program.fd()?, 0)?;
+    fn load(&self, index: u32) -> Result<()> {
+        let (TailCallers { entry, perf_events, tracepoints }, name) =
+            (self.callers, program_name(index));
+        let arrays = [
+            perf_events.then_some(("PERF_EVENT_RUNTIMES", PROG_TYPE_PERF_EVENT)),
+            tracepoints.then_some(("TRACEPOINT_RUNTIMES", PROG_TYPE_RAW_TRACEPOINT)),
+        ];
+        let arrays = Vec::from_iter(arrays.into_iter().flatten());
+        if !arrays.is_empty() {
+            let _raised = capabilities::raise();
+            self.linker.load_into(&entry.of(&format!("{name}_entry")), &arrays, index)?;
             log::debug!("loaded the BPF program of the runtime {name}");
-        }
-        if let Some(array) = &mut self.for_tracepoints {
-            let program = loading::load(ebpf, &self.entry.of(&format!("{name}_tracepoint")))?;
-            array.set(index, program.fd()?, 0)?;
         }
         Ok(())
     }

@@ -1,13 +1,19 @@
 //! The requests to the `bpf` system call that aya cannot make from a bare descriptor.
 
+use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use aya_obj::Function;
+use aya_obj::generated::bpf_attr__bindgen_ty_4;
 
 const MAP_CREATE: i32 = 0;
 const MAP_UPDATE_ELEM: i32 = 2;
 const PROG_LOAD: i32 = 5;
 const PROG_RUN: i32 = 10;
-const PROG_TYPE_PERF_EVENT: u64 = 7;
+const BTF_LOAD: i32 = 18;
+pub const PROG_TYPE_PERF_EVENT: u32 = 7;
+pub const PROG_TYPE_RAW_TRACEPOINT: u32 = 17;
 const MAP_TYPE_HASH: u32 = 1;
 const MAP_TYPE_ARRAY: u32 = 2;
 const MAP_TYPE_PROG_ARRAY: u32 = 3;
@@ -44,21 +50,54 @@ impl Instruction {
 }
 
 pub fn load_perf_event_program(code: &[Instruction]) -> io::Result<OwnedFd> {
-    let type_and_length = PROG_TYPE_PERF_EVENT | (code.len() as u64) << 32;
-    let fd = bpf(PROG_LOAD, &mut [type_and_length, code.as_ptr() as u64, c"GPL".as_ptr() as u64])?;
-    // SAFETY: the descriptor is new, so nothing else owns it.
-    Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+    let type_and_length = u64::from(PROG_TYPE_PERF_EVENT) | (code.len() as u64) << 32;
+    new_object(PROG_LOAD, &mut [type_and_length, code.as_ptr() as u64, c"GPL".as_ptr() as u64])
+}
+
+pub fn load_btf(bytes: &[u8]) -> io::Result<OwnedFd> {
+    new_object(BTF_LOAD, &mut [bytes.as_ptr() as u64, 0, bytes.len() as u64])
+}
+
+/// Loads a function that aya has linked. The verifier writes to `log` unless that is empty.
+pub fn load_program(
+    program_type: u32,
+    function: &Function,
+    license: &CStr,
+    btf: BorrowedFd,
+    log: &mut [u8],
+) -> io::Result<OwnedFd> {
+    let functions = function.func_info.func_info_bytes();
+    // SAFETY: the struct has only integers.
+    let mut request: bpf_attr__bindgen_ty_4 = unsafe { std::mem::zeroed() };
+    (request.prog_type, request.license) = (program_type, license.as_ptr() as u64);
+    request.insns = function.instructions.as_ptr() as u64;
+    request.insn_cnt = function.instructions.len() as u32;
+    (request.prog_btf_fd, request.func_info) = (btf.as_raw_fd() as u32, functions.as_ptr() as u64);
+    request.func_info_cnt = function.func_info.len() as u32;
+    request.func_info_rec_size = function.func_info_rec_size as u32;
+    for (into, byte) in request.prog_name[..15].iter_mut().zip(function.name.bytes()) {
+        *into = byte as _;
+    }
+    if !log.is_empty() {
+        (request.log_level, request.log_size) = (1, log.len() as u32);
+        request.log_buf = log.as_mut_ptr() as u64;
+    }
+    new_object(PROG_LOAD, &mut request)
 }
 
 /// `definition` has the map's type, its key size, its value size, its capacity and its flags.
 fn new_map(mut definition: [u32; 5]) -> io::Result<OwnedFd> {
-    let fd = bpf(MAP_CREATE, &mut definition)?;
+    new_object(MAP_CREATE, &mut definition)
+}
+
+fn new_object<T>(command: i32, request: &mut T) -> io::Result<OwnedFd> {
+    let fd = bpf(command, request)?;
     // SAFETY: the descriptor is new, so nothing else owns it.
     Ok(unsafe { OwnedFd::from_raw_fd(fd) })
 }
 
-/// Puts `inner` into a map of maps.
-pub fn insert_inner_map(outer: BorrowedFd, index: u32, inner: BorrowedFd) -> io::Result<()> {
+/// Puts a map into an array of maps, or a program into an array of programs.
+pub fn insert_descriptor(outer: BorrowedFd, index: u32, inner: BorrowedFd) -> io::Result<()> {
     let inner = inner.as_raw_fd();
     let (key, value) = (&raw const index as u64, &raw const inner as u64);
     bpf(MAP_UPDATE_ELEM, &mut [outer.as_raw_fd() as u64, key, value, 0]).map(drop)
