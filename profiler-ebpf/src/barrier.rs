@@ -24,3 +24,10 @@ pub fn barrier(value: usize) -> usize {
 pub fn opaque_zero() -> u64 {
     barrier(0) as u64
 }
+
+/// Returns all ones if `a <= b`, and otherwise zero. It has no branch, because the verifier would
+/// follow both sides of one at every level of a binary search.
+#[inline(always)]
+pub fn mask_if_at_most(a: u64, b: u64) -> usize {
+    !barrier(((b.wrapping_sub(a) as i64) >> 63) as usize)
+}

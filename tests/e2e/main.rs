@@ -27,7 +27,9 @@ mod host {
     mod container_state;
     mod debug_files;
     mod debuginfod;
+    mod dotnet;
     mod endings;
+    mod erlang;
     mod events;
     mod features;
     mod growth;
@@ -41,6 +43,7 @@ mod host {
     mod limits;
     mod mappings;
     mod names;
+    mod node;
     mod off_cpu;
     mod oracle;
     mod other_tools;
@@ -52,6 +55,7 @@ mod host {
     mod promises;
     mod proxies;
     mod python;
+    mod real_programs;
     mod refusals;
     mod report;
     mod ruby;

@@ -3,6 +3,7 @@
 
 pub mod agent;
 pub mod browser;
+pub mod builds;
 pub mod cgroup;
 pub mod container;
 pub mod disk;

@@ -36,6 +36,7 @@ const HOST_NEEDS: &[Requirement] = &[
     ("/usr/bin/pgbench", "postgresql"),
     ("/usr/lib/jvm/default-java/bin/javac", "default-jdk-headless"),
     ("/usr/bin/erlc", "erlang-base"),
+    ("/usr/lib/erlang/usr/include/erl_nif.h", "erlang-dev"),
     ("/usr/bin/php", "php-cli"),
     ("/usr/sbin/php-fpm8.2", "php-fpm"),
     ("/usr/bin/curl", "curl"),
@@ -144,11 +145,7 @@ fn lints() -> Result<()> {
 fn host(filters: &[String]) -> Result<()> {
     install_host_needs()?;
     install_viewer_tools()?;
-    install::from_conda_forge(
-        "runtimes",
-        &["dotnet-sdk=10", "dotnet-runtime=10", "python=3.12", "pip"],
-        &["pyroscope-io==1.4.0"],
-    )?;
+    versions::install_runtimes()?;
     on_host()?.args(["--skip", "guest::", "--skip", "packages::"]).args(filters).run()
 }
 
@@ -162,6 +159,10 @@ fn install_versions() -> Result<()> {
     install_host_needs()?;
     versions::install_php()?;
     versions::install_scripts()?;
+    // The TypeScript compiler is one of the real programs.
+    install_viewer_tools()?;
+    versions::install_runtimes()?;
+    versions::install_builds()?;
     versions::install_java()
 }
 

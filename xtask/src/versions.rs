@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::Result;
+use bpfprof_tests::builds::Build;
 
 use crate::build::Architecture;
 use crate::guest::debian::{self, Source};
@@ -126,6 +127,29 @@ pub fn install_java() -> Result<()> {
     let script = "mvn --quiet --batch-mode dependency:copy -Dartifact=tools.profiler:async-profiler:4.6 -DoutputDirectory=.
         jar --extract --file async-profiler-4.6.jar";
     command("sh -ec").arg(script).current_dir(folder).read().map(drop)
+}
+
+/// Puts each of the other builds of Node, .NET and Erlang in its folder of `target`, and Elixir in `target/elixir`.
+pub fn install_builds() -> Result<()> {
+    for build in Build::others() {
+        let packages = match build {
+            Build::Node(version) => format!("nodejs={version}"),
+            // Its dependencies serve only globalization, networking and tracing.
+            Build::DotNet(version) => format!("--no-deps dotnet-runtime={version}"),
+            Build::Erlang(version) => format!("erlang={version}"),
+        };
+        install::from_conda_forge(&build.name(), &Vec::from_iter(packages.split(' ')), &[])?;
+    }
+    install::from_conda_forge("elixir", &["elixir=1.19"], &[])
+}
+
+/// Puts .NET with its compiler, and a Python, in `target/runtimes`.
+pub fn install_runtimes() -> Result<()> {
+    install::from_conda_forge(
+        "runtimes",
+        &["dotnet-sdk=10", "dotnet-runtime=10", "python=3.12", "pip"],
+        &["pyroscope-io==1.4.0"],
+    )
 }
 
 /// Unpacks the libcs of the test of thread-locals, and returns the variables that name their folders.

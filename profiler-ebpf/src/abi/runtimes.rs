@@ -107,6 +107,12 @@ pub struct RuntimeFrame {
     pub flags: u8,
 }
 
+impl RuntimeFrame {
+    /// A frame that is known to be there, but whose function cannot be told. No function has its check value.
+    pub const UNKNOWN: Self =
+        Self { id: 2, owner: 2, check: 0, position: 0, native_depth: 0, slot: 0, flags: 0 };
+}
+
 /// The bits of [`RuntimeFrame::flags`].
 pub mod frame_flag {
     /// The frame is the outermost of those that one native call to the evaluator runs.
@@ -118,6 +124,8 @@ pub mod frame_flag {
     pub const NATIVE: u8 = 4;
     /// An earlier walk has had this function, so nothing of it needs to be sent.
     pub const SEEN_BEFORE: u8 = 8;
+    /// The frame says only what kind of code this is, so a JIT symbol for its address is shown instead if there is one.
+    pub const KIND_ONLY: u8 = 16;
 }
 
 /// What a runtime remembers from one step to the next. It is all zeros before the first step, and each

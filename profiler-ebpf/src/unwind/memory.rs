@@ -36,6 +36,10 @@ impl Memory for &mut dyn Memory {
 /// All the general registers of the innermost frame. A few unwind rules need one that
 /// [`super::Registers`] does not track.
 pub trait SampledRegisters {
+    /// Whether the thread has run on since they were sampled, as in a deferred walk. Its stack is then a snapshot,
+    /// but the rest of its memory may have been freed and used again.
+    const IS_LATE: bool = false;
+
     /// The register at `index` in the kernel's `pt_regs`.
     fn register(&mut self, index: u8) -> Option<u64>;
 }

@@ -16,7 +16,7 @@ mod walk;
 use bytemuck::{Pod, Zeroable};
 
 pub use memory::{Memory, SampledRegisters};
-pub use rule::{Rule, base};
+pub use rule::{CodeWithoutRule, Rule, base};
 pub use variable::VariablePath;
 pub use walk::{Thread, Walk};
 

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::Isa;
-use crate::abi::SampleHeader;
+use crate::abi::{MAX_RANGES, SampleHeader};
 
 /// How to find the caller's registers, for a range of instructions. The CFA (canonical frame
 /// address) is the caller's stack pointer.
@@ -25,6 +25,15 @@ pub struct Rule {
     pub extra: i32,
 }
 
+/// Code that no table covers. The values follow the indexes of a runtime's ranges.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CodeWithoutRule {
+    InFile = MAX_RANGES as isize,
+    Generated,
+    /// The BPF program lacks the mapping or the table, so this may be any code.
+    Unknown,
+}
+
 impl Rule {
     /// A rule with no operand and no offsets.
     pub const fn from_base(base: u8) -> Self {
@@ -33,7 +42,17 @@ impl Rule {
 
     /// The rule for code that a JIT compiler made. `kind` is one of [`crate::abi::jit_code`].
     pub const fn for_jit_code(kind: u64) -> Self {
-        Self { operand: kind as u8, ..Self::from_base(base::FP_FALLBACK) }
+        Self { operand: kind as u8, cfa: 1, ..Self::from_base(base::FP_FALLBACK) }
+    }
+
+    #[inline(always)]
+    pub fn code_without_rule(&self) -> Option<CodeWithoutRule> {
+        match (self.base, self.cfa) {
+            (base::FP_FALLBACK, 0) => Some(CodeWithoutRule::InFile),
+            // A JIT compiler may have mapped the address a moment ago.
+            (base::FP_FALLBACK | base::UNMAPPED, _) => Some(CodeWithoutRule::Generated),
+            _ => None,
+        }
     }
 
     /// Whether this rule, for the next frame of a sample, needs [`Self::adjusted_for_prologue`].
@@ -70,7 +89,7 @@ impl Rule {
 /// The kinds of [`Rule`]. Most of them name the register from which the CFA is computed.
 pub mod base {
     /// No table covers the instruction, so the walk assumes that the code keeps a frame pointer. A
-    /// nonzero `operand` allows that pointer to lead to another stack.
+    /// nonzero `operand` allows that pointer to lead to another stack, and a nonzero `cfa` marks generated code.
     pub const FP_FALLBACK: u8 = 0;
     pub const SP: u8 = 1;
     pub const FP: u8 = 2;

@@ -1,7 +1,7 @@
 //! The walk of one user stack, a step at a time. The caller has the loop: a bounded one in the BPF
 //! program, and a plain one in userspace.
 
-use super::{Isa, Memory, Registers, Rule, SampledRegisters, base, native};
+use super::{CodeWithoutRule, Isa, Memory, Registers, Rule, SampledRegisters, base, native};
 use crate::abi::{MAX_USER_FRAMES, SampleHeader, UnwindError, WalkEnd};
 
 /// What differs between a walk in the kernel and one in userspace.
@@ -9,6 +9,11 @@ pub trait Thread: Memory + SampledRegisters {
     /// Returns the unwind rule of the frame that has these registers, or `None` if only userspace
     /// can find it.
     fn find_rule(&mut self, header: &SampleHeader, registers: &Registers) -> Option<Rule>;
+
+    /// Returns `None` if the code at `address` has an unwind rule.
+    fn code_without_rule(&mut self, _: &SampleHeader, _address: u64) -> Option<CodeWithoutRule> {
+        None
+    }
 
     /// Stores the address of the user frame that follows those that `header` counts.
     fn store_frame(&mut self, header: &SampleHeader, address: u64);

@@ -9,7 +9,7 @@ use bpfprof_formats::summary::Summary;
 use bpfprof_linux::capture::SamplingEvent;
 use bpfprof_linux::os::launch::launch;
 use bpfprof_linux::os::signals::ShutdownGuard;
-use bpfprof_linux::os::user::{User, can_write};
+use bpfprof_linux::os::user::User;
 use bpfprof_linux::preflight::RAISED_LIMITS;
 use bpfprof_linux::{preflight, worker};
 use bpfprof_profile::view::{FoldedStacks, ViewOptions};
@@ -113,10 +113,7 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
     // Beside another target, the command is only a timer.
     let is_sampled = args.runs_command() && !target.request.selects_tasks();
     let variables = if is_sampled && !args.no_runtime_env {
-        environment::for_command(
-            |name| std::env::var_os(name),
-            |folder| can_write(user.as_ref(), folder),
-        )
+        environment::for_command(session.walks_runtimes(), |name| std::env::var_os(name))
     } else {
         Vec::new()
     };

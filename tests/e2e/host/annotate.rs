@@ -80,7 +80,7 @@ fn another_build_is_refused_and_the_right_one_is_found_by_its_id() {
 fn a_dotnet_loop_has_its_samples_and_both_kinds_of_call_by_dump_or_kept_code() {
     let running =
         Managed::dotnet("DOTNET_PerfMapEnabled=1 DOTNET_PerfMapStubGranularity=2", 600).start();
-    let plain = record(&["-d", "1", "-F", "499", "-p", &running.pid()]);
+    let plain = record(&["-d", "1", "-F", "499", "--unwind", "fp", "-p", &running.pid()]);
     assert_eq!(plain.summary["attached"].as_array().unwrap().len(), 0);
     assert_refused(
         &bpfprof(&["annotate", &plain.profile(), "Busy::Hot"]).output().unwrap(),
@@ -92,13 +92,13 @@ fn a_dotnet_loop_has_its_samples_and_both_kinds_of_call_by_dump_or_kept_code() {
         &["Busy::Hot", "--debug-dir", &format!("/proc/{}/root/tmp", running.pid())],
     );
     drop(running);
-    let kept = record_running(&Managed::dotnet("DOTNET_PerfMapEnabled=3", 600), &["--keep-code"]);
-    for text in [by_dump, listing(&kept, &["Busy::Hot"])] {
+    let kept = record_running(&Managed::dotnet("", 600), &["--keep-code"]);
+    for text in [by_dump, listing(&kept, &["Busy.Hot"])] {
         assert!(
             share_in_a_loop(&text) >= 0.9
                 && text.contains("(direct)")
                 && text.contains("(indirect)")
         );
     }
-    assert!(has_line(&listing(&kept, &["Busy::Caller"]), &["direct)", "Busy::Hot"]));
+    assert!(has_line(&listing(&kept, &["Busy.Caller"]), &["direct)", "Busy.Hot"]));
 }

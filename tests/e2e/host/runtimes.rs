@@ -9,9 +9,8 @@ use bpfprof_tests::{Recorded, bpfprof, random_id, record, scratch, sh, succeed};
 use serde_json::Value;
 
 const JAVA: [&str; 2] = ["Busy.caller_[j]", "Busy.hot_[j]"];
-const DOTNET: [&str; 2] = ["Busy::Caller_[j]", "Busy::Hot_[j]"];
 const FRAME_POINTERS: &str = "-XX:+PreserveFramePointer";
-/// With these options, a JVM is treated as one whose layout is not known.
+/// With these options, a runtime is treated as one whose layout is not known.
 const UNREAD: [&str; 2] = ["--unwind", "fp"];
 
 #[track_caller]
@@ -118,20 +117,18 @@ fn a_program_that_only_looks_like_a_jvm_gets_no_signal() {
 }
 
 #[test]
-fn dotnet_is_told_to_write_its_methods_and_then_to_stop() {
-    for recorded in assert_named_everywhere(&Managed::dotnet("", 600), &DOTNET) {
-        assert_eq!(recorded.summary["attached"][0]["runtime"], ".NET");
-    }
+fn a_dotnet_that_is_not_read_is_told_to_write_its_methods_and_then_to_stop() {
     let running = Managed::dotnet("", 600).start();
-    assert_named(&record(&["-d", "0.5", "-F", "999", "-p", &running.pid()]), &DOTNET);
+    let recorded =
+        record(&[&["-d", "0.5", "-F", "999", "-p", &running.pid()], &UNREAD[..]].concat());
+    assert_named(&recorded, &["Busy::Caller_[j]", "Busy::Hot_[j]"]);
+    assert_eq!(recorded.summary["attached"][0]["runtime"], ".NET");
     assert!(!sh("/", "ls -l /proc/$0/fd", &[&running.pid()]).contains("perf-"));
     let closed = Managed::dotnet("DOTNET_EnableDiagnostics=0", 600);
-    assert_advised(&record_running(&closed, &[]), "DOTNET_PerfMapEnabled=1");
-}
-
-#[test]
-fn a_dotnet_method_that_is_replaced_mid_loop_gets_no_false_caller() {
-    let endless = record_command(&Managed::dotnet("", 0), &[]).folded.only(&["Busy::Endless_[j]"]);
+    assert_advised(&record_running(&closed, &UNREAD), "DOTNET_PerfMapEnabled=1");
+    // Frame pointers do not lead to the caller of a method that has been replaced in the middle of its loop.
+    let endless =
+        record_command(&Managed::dotnet("", 0), &UNREAD).folded.only(&["Busy::Endless_[j]"]);
     endless.assert_mostly(0.9, &["[unknown]", "Busy::Endless_[j]"]);
 }
 
@@ -145,40 +142,78 @@ fn php_keeps_its_functions_under_its_jit() {
 }
 
 #[test]
-fn node_is_symbolized_by_its_map_or_its_dump() {
-    let path = ["caller_[j]", "hot_[j]"];
+fn a_perf_map_or_a_dump_is_the_fallback_and_doubles_no_frame() {
     // Inlining is turned off, because a perf map does not describe inlined functions.
-    assert_named_everywhere(
-        &Managed::node(
-            "--perf-basic-prof --interpreted-frames-native-stack --no-turbo-inlining",
-            600,
-        ),
-        &path,
-    );
+    let node = |flag, seconds| {
+        Managed::node(
+            &format!("{flag} --interpreted-frames-native-stack --no-turbo-inlining"),
+            seconds,
+        )
+    };
+    for (program, path) in [
+        (node("--perf-basic-prof", 600), ["caller_[j]", "hot_[j]"]),
+        (Managed::erlang("+JPperf true", "main 600"), ["busy:caller/1_[j]", "busy:hot/2_[j]"]),
+    ] {
+        let running = program.start();
+        for options in [&UNREAD[..], &[]] {
+            let recorded =
+                record(&[&["-d", "1", "-F", "499", "-p", &running.pid()], options].concat());
+            assert_named(&recorded, &path);
+            assert!(
+                path.iter().all(|frame| recorded.folded.under(&[frame, frame]) == 0),
+                "{}",
+                recorded.folded
+            );
+        }
+    }
     // Node completes its jitdump file only when it exits.
-    let dumping =
-        Managed::node("--perf-prof --interpreted-frames-native-stack --no-turbo-inlining", 2);
-    let busy = busy_thread(&record_command(&dumping, &["--no-runtime-env"]), &[]);
-    assert!(
-        busy.share_under(&["hot_[j]"]) > 0.6 && busy.only(&["hot_[j]"]).share_under(&path) >= 0.9,
-        "{busy}"
-    );
-    assert_advised(&record_running(&Managed::node("", 600), &[]), "--perf-basic-prof");
+    let busy = busy_thread(&record_command(&node("--perf-prof", 2), &UNREAD), &[]);
+    assert!(busy.share_under(&["caller_[j]", "hot_[j]"]) > 0.6, "{busy}");
+    assert_advised(&record_running(&Managed::node("", 600), &UNREAD), "--perf-basic-prof");
+    assert_advised(&record_running(&Managed::erlang("", "main 600"), &UNREAD), "+JPperf true");
 }
 
 #[test]
-fn erlang_functions_stand_under_their_callers() {
-    let path = ["busy:caller/1_[j]", "busy:hot/2_[j]"];
-    for recorded in assert_named_everywhere(&Managed::erlang("+JPperf true", "main 600"), &path) {
-        assert!(recorded.figure("complete_stacks") > 0.9, "{}", recorded.folded);
+fn an_unknown_build_keeps_its_native_frames() {
+    for (file, change, program, name) in [
+        (
+            "/usr/lib/erlang/erts-*/bin/beam.smp",
+            r"s \[erts-13|s [erts-83",
+            Managed::erlang("", "main 600"),
+            "Erlang 95",
+        ),
+        (
+            "$RUNTIMES/lib/dotnet/shared/*/*/libcoreclr.so",
+            "#)Version 10|#)Version 90",
+            Managed::dotnet("", 600),
+            ".NET 90.",
+        ),
+        (
+            "$(ldd $(command -v node) | grep -o '/.*libnode[^ ]*' || command -v node)",
+            "v8dbg_off_fp_function|v8dbg_off_fp_________",
+            Managed::node("", 600),
+            "Node ",
+        ),
+    ] {
+        let script = format!(
+            "sed 's|{change}|g' {file} > changed; chmod +x changed; mount --bind changed {file}\n{}",
+            program.0
+        );
+        let recorded = record_running(&Managed(script), &["--attach", "none"]);
+        assert!(
+            recorded.samples() > 100 && !recorded.folded.text.contains("_[j]"),
+            "{}",
+            recorded.folded
+        );
+        let warning = recorded.warning("runtime-unsupported");
+        assert!(warning.is_some_and(|text| text.starts_with(name)), "{}", recorded.messages);
     }
-    assert_advised(&record_running(&Managed::erlang("", "main 600"), &[]), "+JPperf true");
 }
 
 #[test]
 fn diff_names_the_erlang_function_that_was_slowed() {
     let [before, after] = ["5000", "9000"].map(|rounds| {
-        let running = Managed::erlang("+JPperf true", &format!("mix 600 {rounds}")).start();
+        let running = Managed::erlang("", &format!("mix 600 {rounds}")).start();
         record(&["-d", "2", "-F", "4999", "-p", &running.pid()])
     });
     let summary =
@@ -188,17 +223,30 @@ fn diff_names_the_erlang_function_that_was_slowed() {
 }
 
 #[test]
-fn python_ruby_and_perl_need_no_flag_in_a_container() {
-    assert_named_everywhere(
-        &Managed::python("", 600),
-        &["Py_RunMain", "<module>_[j]", "caller_[j]", "hot_[j]"],
-    );
-    for (script, path) in [
-        ("ruby3.1 $BUILT/calls.rb", ["Shop#report_[j]", "Work.spin_[j]"]),
-        ("perl $BUILT/calls.pl", ["Shop::report_[j]", "main::spin_[j]"]),
-    ] {
-        assert_named(&record_container(&Managed(format!("exec {script} chain"))), &path);
+fn one_recording_of_the_whole_machine_names_every_runtime_in_its_container() {
+    let script = |command| Managed(format!("exec {command} chain"));
+    let programs = [
+        (Managed::java("-XX:-Inline", 600), JAVA),
+        (Managed::dotnet("", 600), ["Busy.Caller_[j]", "Busy.Hot_[j]"]),
+        (Managed::node("--no-turbo-inlining", 600), ["caller_[j]", "hot_[j]"]),
+        (Managed::erlang("", "main 600"), ["busy:caller/1_[j]", "busy:hot/2_[j]"]),
+        (Managed::python("", 600), ["caller_[j]", "hot_[j]"]),
+        (Managed::php(600), ["caller_[j]", "Worker::hot_[j]"]),
+        (script("ruby3.1 $BUILT/calls.rb"), ["Shop#report_[j]", "Work.spin_[j]"]),
+        (script("perl $BUILT/calls.pl"), ["Shop::report_[j]", "main::spin_[j]"]),
+    ];
+    let runtime = Runtime::default();
+    let containers = programs.each_ref().map(|(program, _)| {
+        let id = random_id();
+        runtime.run(&id, program.bundle(&id))
+    });
+    let recorded = record(&["-a", "-d", "5", "-F", "499", "--runtime-root", runtime.root()]);
+    for (container, (_, path)) in containers.iter().zip(programs) {
+        let own = recorded.view(&["--container", &container.id, "--interrupts", "hide"]);
+        println!("{path:?}: {:.3} of {}", own.share_under(&path), own.total());
+        assert!(own.share_under(&path) >= 0.8, "{path:?}\n{own}");
     }
+    assert_eq!(recorded.summary["attached"], Value::Array(Vec::new()));
 }
 
 const PHP: [&str; 6] =
@@ -250,26 +298,28 @@ fn stripped_go_has_its_inlined_frames_in_a_container(go: Go) {
 }
 
 #[test]
-fn a_command_gets_the_variables_that_its_runtime_needs() {
-    for (program, hot) in [
-        (Managed::java("", 1), "Busy.hot_[j]"),
-        (Managed::dotnet("", 1), "Busy::Hot_[j]"),
-        (Managed::node("--no-turbo-inlining", 1), "hot_[j]"),
-        (Managed::erlang("", "main 1"), "busy:hot/2_[j]"),
-        (Managed::python("", 1), "hot_[j]"),
+fn a_command_gets_variables_only_if_its_runtime_is_not_read() {
+    for (program, hot, options, variables) in [
+        (Managed::java("", 1), "Busy.hot_[j]", &[][..], 0),
+        (Managed::dotnet("", 1), "Busy.Hot_[j]", &[], 0),
+        (Managed::node("--no-turbo-inlining", 1), "hot_[j]", &[], 0),
+        (Managed::erlang("", "main 1"), "busy:hot/2_[j]", &[], 0),
+        (Managed::erlang("", "main 1"), "busy:hot/2_[j]", &UNREAD, 3),
+        (Managed::python("", 1), "hot_[j]", &[], 0),
     ] {
-        let recorded = record_command(&program, &["--attach", "none"]);
+        let recorded = record_command(&program, &[&["--attach", "none"], options].concat());
         assert!(
             busy_thread(&recorded, &[]).share_under(&[hot]) > 0.5,
             "{hot}\n{}",
             recorded.folded
         );
-        assert_eq!(recorded.summary["runtime_env"].as_array().unwrap().len(), 4);
+        assert_eq!(recorded.summary["runtime_env"].as_array().unwrap().len(), variables);
     }
     let seen = |option| {
         succeed(
             bpfprof(&[
                 "-q",
+                "--unwind=fp",
                 "-o",
                 "/dev/null",
                 "--format",

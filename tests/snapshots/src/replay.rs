@@ -19,6 +19,7 @@ use bpfprof_pipeline::{
     ProcessScan, RawSample, RuntimeStack, StackSnapshot, SymbolResponse, TaskCgroup,
 };
 use bpfprof_profile::{ModuleKind, Profile, SampleType, StackEnd, Unnamed};
+use bpfprof_runtimes::SourceCache;
 use bpfprof_runtimes::inspect::{InspectedProcess, MappedBinary, Walkable, is_libc};
 use bytemuck::Zeroable;
 use profiler_ebpf::abi::{
@@ -289,13 +290,14 @@ impl Host for SnapshotHost<'_> {
             read_ahead(isa, walk, stack.to_vec(), &mut memory)
         });
         let stack = request.sample().runtime_stack.as_deref();
+        let (process, cache) = (&mut SnapshotProcess(self.snapshot), &mut SourceCache::default());
         let read = |(instance, frame): (&RuntimeInstance, &_)| {
-            let response = functions::read(instance, frame, &mut memory);
+            let response = functions::read_live(instance, frame, process, cache);
             FunctionRequest { instance: *instance, frame: *frame, response }
         };
         let frames = stack
             .into_iter()
-            .flat_map(|stack| stack.jit_frames().map(|frame| (stack.instance_of(frame), frame)));
+            .flat_map(|stack| stack.frames.iter().map(|frame| (stack.instance_of(frame), frame)));
         request.functions = frames.map(read).collect();
         self.unwound.push(request);
     }

@@ -6,6 +6,7 @@ mod debug_build;
 mod defaults;
 mod diff_trial;
 mod dwarf;
+mod jit_runtimes;
 mod jvm;
 mod loads;
 mod peers;
@@ -35,6 +36,8 @@ enum Benchmark {
     Scripts,
     /// A sample of Java against a native one, and the memory that a large Java program takes
     Jvm,
+    /// A sample of each of Node, .NET and Erlang against a native one
+    JitRuntimes,
     /// A flame graph with inlined frames of a large debug build, against perf
     DebugBuild,
     /// Our DWARF reader, against blazesym's
@@ -95,6 +98,9 @@ pub fn run(args: &Args) -> Result<()> {
     if args.wants(Benchmark::Jvm) {
         jvm::compare(args, binary)?;
     }
+    if args.wants(Benchmark::JitRuntimes) {
+        jit_runtimes::compare(args, binary)?;
+    }
     if let Some(earlier) = &args.against {
         walker::compare_with_earlier(args, binary, &std::path::absolute(earlier)?)?;
     }
@@ -147,6 +153,10 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
     if args.wants(Benchmark::Jvm) {
         install::packages(&[("/usr/lib/jvm/default-java/bin/javac", "default-jdk-headless")])?;
         versions::install_jdks()?;
+    }
+    if args.wants(Benchmark::JitRuntimes) {
+        install::packages(&[("/usr/bin/node", "nodejs"), ("/usr/bin/erlc", "erlang-base")])?;
+        versions::install_runtimes()?;
     }
     if args.wants(Benchmark::DebugBuild) {
         debug_build::build()?;

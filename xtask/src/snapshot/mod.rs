@@ -1,6 +1,7 @@
 //! Saves snapshots: runs the programs in a guest until they dump core, and hands each core file to
 //! the binary of `bpfprof-snapshots`. That binary is run and not linked, so xtask stays quick to build.
 
+mod builds;
 mod guest;
 mod java;
 mod programs;
@@ -47,6 +48,11 @@ pub fn run(args: &Args) -> Result<()> {
     if wanted().any(|run| matches!(run.variant, Variant::Java(_))) {
         install::packages(&[("/usr/lib/jvm/default-java/bin/javac", "default-jdk-headless")])?;
         versions::install_jdks()?;
+    }
+    if wanted().any(|run| matches!(run.variant, Variant::Build(_))) {
+        install::packages(&[("/usr/bin/erlc", "erlang-base")])?;
+        versions::install_runtimes()?;
+        versions::install_builds()?;
     }
     for architecture in Architecture::ALL {
         let is_x86_64 = architecture == Architecture::X86_64;

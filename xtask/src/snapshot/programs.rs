@@ -3,8 +3,10 @@
 use std::path::Path;
 
 use anyhow::Result;
+use bpfprof_tests::builds::Build;
 use bpfprof_tests::java::Jdk;
 
+use super::builds;
 use super::java::{self, JavaRun};
 use crate::build::Architecture;
 use crate::shell::{CommandExt, command, target_dir, workspace};
@@ -71,6 +73,12 @@ const PROGRAMS: &[SnapshotProgram] = &[
         packages: &["perl-base"],
         command: "/usr/bin/perl /app/calls.pl",
     },
+    SnapshotProgram {
+        name: "node",
+        source: "calls.js",
+        packages: &["nodejs"],
+        command: "/usr/bin/node --allow-natives-syntax --sparkplug /app/calls.js",
+    },
 ];
 
 const JAVA: SnapshotProgram = SnapshotProgram {
@@ -80,11 +88,16 @@ const JAVA: SnapshotProgram = SnapshotProgram {
     command: "/app/launcher",
 };
 
+/// Debian's Erlang brings the libraries that the other builds need too.
+const BUILD: SnapshotProgram =
+    SnapshotProgram { name: "", source: "", packages: &["erlang-base"], command: "" };
+
 pub enum Variant {
     Plain,
     /// The interpreter is conda-forge's, which is in `target/NAME`.
     FromConda,
     Java(JavaRun),
+    Build(Build),
 }
 
 /// A program as it is run for one snapshot.
@@ -102,7 +115,12 @@ pub fn runs() -> impl Iterator<Item = Run> {
         let names = [(program.name.into(), Variant::Plain)].into_iter().chain(names);
         names.map(move |(name, variant)| Run { name, program, variant })
     });
-    others.chain(java::runs().map(|(name, run)| Run {
+    let builds = builds::all().map(|build| Run {
+        name: builds::name(build),
+        program: &BUILD,
+        variant: Variant::Build(build),
+    });
+    others.chain(builds).chain(java::runs().map(|(name, run)| Run {
         name,
         program: &JAVA,
         variant: Variant::Java(run),
@@ -113,7 +131,7 @@ impl Run {
     pub fn is_for_x86_64_only(&self) -> bool {
         match self.variant {
             Variant::Plain => false,
-            Variant::FromConda => true,
+            Variant::FromConda | Variant::Build(_) => true,
             Variant::Java(run) => run.is_for_x86_64_only(),
         }
     }
@@ -121,13 +139,16 @@ impl Run {
     /// Puts the program under `root`, and returns its command.
     pub fn install(&self, architecture: Architecture, root: &Path) -> Result<String> {
         let Self { name, program, .. } = self;
+        if let Variant::Build(build) = self.variant {
+            return builds::install(build, root);
+        }
         program.build(architecture, &root.join("app"))?;
         match self.variant {
             Variant::Plain => return Ok(program.command.into()),
             Variant::Java(run) => {
                 return Ok(format!("{} {}", program.command, run.install(architecture, root)?));
             }
-            Variant::FromConda => {}
+            Variant::FromConda | Variant::Build(_) => {}
         }
         // Only what the interpreter needs to start is copied, since the guest keeps all in memory.
         // Its debug info would make the snapshot large, and slow to minimize. Its files have the

@@ -132,20 +132,25 @@ fn begin(task: BtfPtr, scratch: &mut Scratch) -> Option<()> {
     }
     if config!(use_tables) != 0 {
         snapshot.generation = task::generation(task).unwrap_or_default();
-        let Some(mappings) = rules::mappings_of(header.pid, snapshot.generation.process_key) else {
-            return Some(());
-        };
-        if mappings.generation.code_pages != snapshot.generation.code_pages {
-            let sp = snapshot.registers.sp;
-            if task::stack_top(task, sp) - sp <= MAX_BYTES_TO_DEFER {
-                return Some(());
-            }
-            header.flags |= sample_flag::OUTDATED_MAPPINGS;
-            scratch.is_urgent = true;
-        }
-        header.mappings_sequence = mappings.sequence;
+        let sp = snapshot.registers.sp;
+        choose_mappings(scratch, || task::stack_top(task, sp) - sp > MAX_BYTES_TO_DEFER);
     }
     Some(())
+}
+
+/// Has the walk use the process's mappings, if they are current or `accepts_outdated`. Otherwise it will be deferred.
+#[inline(always)]
+fn choose_mappings(scratch: &mut Scratch, accepts_outdated: impl FnOnce() -> bool) {
+    let (header, generation) = (&mut scratch.record.header, &scratch.snapshot.generation);
+    let Some(mappings) = rules::mappings_of(header.pid, generation.process_key) else { return };
+    if mappings.generation.code_pages != generation.code_pages {
+        if !accepts_outdated() {
+            return;
+        }
+        header.flags |= sample_flag::OUTDATED_MAPPINGS;
+        scratch.is_urgent = true;
+    }
+    header.mappings_sequence = mappings.sequence;
 }
 
 const _: () = assert!(32 * 32 == MAX_USER_FRAMES);

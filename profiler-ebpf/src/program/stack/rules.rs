@@ -8,8 +8,8 @@ use profiler_ebpf::abi::{
     CHUNK_SLOTS, CodeRegion, DIRECTORY, MAX_CHUNKS, MAX_REGIONS, PAGE_BYTES, ProcessMappings,
     SampleHeader, TableLocation, TableRow, jit_code, mappings_key, page_key, sample_flag,
 };
-use profiler_ebpf::barrier;
 use profiler_ebpf::unwind::{Rule, SKIPPED_FRAME, base};
+use profiler_ebpf::{barrier, mask_if_at_most};
 
 use crate::kernel::GROWING_MAP;
 use crate::verifier::{no_unroll, read_once};
@@ -67,13 +67,6 @@ pub fn find(header: &SampleHeader, address: u64) -> Option<&'static Rule> {
         (cached.address, cached.sequence) = (address, valid_for);
     }
     Some(&cached.rule)
-}
-
-/// Returns all ones if `a <= b`, and otherwise zero. It has no branch, because the verifier would
-/// follow both sides of one at every level of a binary search.
-#[inline(always)]
-fn mask_if_at_most(a: u64, b: u64) -> usize {
-    !barrier(((b.wrapping_sub(a) as i64) >> 63) as usize)
 }
 
 /// Searches the mappings and then the table. Returns whether it found a rule, and leaves `rule`

@@ -89,6 +89,10 @@ global_function! {
         }
         walk.state.begin(task::thread_pointer(task::current()), header.time);
         functions::begin_sample();
+        // While such a runtime compiles, it maps more code faster than userspace can publish the mappings.
+        if header.mappings_sequence == 0 && process.instances.iter().any(EveryRuntime::finds_own_code) {
+            super::choose_mappings(scratch, || true);
+        }
         true
     }
 }

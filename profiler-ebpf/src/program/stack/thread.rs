@@ -3,7 +3,9 @@
 use bytemuck::Pod;
 use profiler_ebpf::abi::SampleHeader;
 use profiler_ebpf::barrier;
-use profiler_ebpf::unwind::{Isa, Memory, Registers, Rule, SampledRegisters, Thread, Walk};
+use profiler_ebpf::unwind::{
+    CodeWithoutRule, Isa, Memory, Registers, Rule, SampledRegisters, Thread, Walk,
+};
 
 use super::memory::{StackCache, UserMemory};
 use super::{Scratch, rules};
@@ -40,6 +42,15 @@ impl Thread for CurrentThread<'_> {
             *self.rule = rule.adjusted_for_prologue(code);
         }
         Some(read_once(self.rule))
+    }
+
+    #[inline(always)]
+    fn code_without_rule(
+        &mut self,
+        header: &SampleHeader,
+        address: u64,
+    ) -> Option<CodeWithoutRule> {
+        rules::find(header, address).map_or(Some(CodeWithoutRule::Unknown), Rule::code_without_rule)
     }
 
     #[inline(always)]

@@ -4,8 +4,8 @@ use bytemuck::Zeroable;
 
 use super::{Block, CodeHints, RuntimeStep, StepContext, Walker};
 use crate::abi::{
-    MAX_RANGES, MAX_RUNTIME_FRAMES, MAX_RUNTIMES, RuntimeFrame, RuntimeWalkState, Spans,
-    UnwindError, WalkEnd, frame_flag, record_kind,
+    MAX_RANGES, MAX_RUNTIME_FRAMES, MAX_RUNTIMES, RuntimeFrame, RuntimeSlot, RuntimeWalkState,
+    Spans, UnwindError, WalkEnd, frame_flag, record_kind,
 };
 use crate::unwind::{Registers, Thread, Walk};
 use crate::{barrier, opaque_zero};
@@ -71,7 +71,11 @@ impl RuntimeWalkState {
     /// Chooses the runtime that takes the next step. The step itself is left for the next iteration,
     /// so that the verifier checks it once and not once for each range.
     #[inline(always)]
-    fn choose_runtime(&mut self, address: u64) -> Progress {
+    fn choose_runtime<W: Walker>(
+        &mut self,
+        address: u64,
+        walk: &mut Walk<impl Thread>,
+    ) -> Progress {
         if self.has_native_ended != 0 {
             self.drained_slots += 1;
             self.active_slot = self.drained_slots;
@@ -85,6 +89,13 @@ impl RuntimeWalkState {
                     return Progress::Continue;
                 }
             }
+        }
+        let is_finder = |slot: &RuntimeSlot| slot.is_open != 0 && W::finds_own_code(&slot.instance);
+        if let Some(index) = self.slots.iter().position(is_finder)
+            && let Some(code) = walk.thread.code_without_rule(walk.header, address)
+        {
+            (self.active_slot, self.active_range) = (index as u32 + 1, code as u32);
+            return Progress::Continue;
         }
         Progress::Native
     }
@@ -125,7 +136,7 @@ impl RuntimeWalk {
     pub fn step<W: Walker>(&mut self, walk: &mut Walk<impl Thread>) -> Progress {
         let (state, address) = (&mut self.state, walk.registers.lookup_address());
         let index = match state.active_slot {
-            0 => return state.choose_runtime(address),
+            0 => return state.choose_runtime::<W>(address, walk),
             HANDED_BACK => return state.hand_back(),
             number => barrier(number as usize - 1) % MAX_RUNTIMES,
         };
@@ -185,6 +196,10 @@ impl RuntimeWalk {
                 state.has_native_ended = 1;
                 WalkEnd::Root
             }
+            Ok(RuntimeStep::End(end)) => {
+                (walk.header.walk_end, state.has_native_ended) = (end.to_byte(), 1);
+                WalkEnd::Root
+            }
             Ok(RuntimeStep::Root) => WalkEnd::Root,
             Err(error) => WalkEnd::Failed(error),
         };
@@ -197,7 +212,7 @@ impl RuntimeWalk {
 mod tests {
     use super::*;
     use crate::abi::RuntimeInstance;
-    use crate::unwind::runtimes::{LocateContext, Located, StepResult};
+    use crate::unwind::runtimes::StepResult;
     use crate::unwind::tests::{BASE, walk_with};
     use crate::unwind::{Memory, SampledRegisters};
 
@@ -212,10 +227,6 @@ mod tests {
             let [id, pc] = thread.read_value(registers.sp).ok_or(UnwindError::BadRuntimeFrame)?;
             *registers = Registers { pc, sp: registers.sp + 16, flags: 0, ..*registers };
             Ok(RuntimeStep::Unwound(RuntimeFrame { id, ..RuntimeFrame::default() }))
-        }
-
-        fn locate(_: LocateContext, _: &mut impl Memory) -> Option<Located> {
-            None
         }
     }
 

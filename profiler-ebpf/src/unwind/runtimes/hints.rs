@@ -5,7 +5,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::abi::RuntimeInstance;
 
-const BITS: u32 = 9;
+const BITS: u32 = 10;
 
 /// A direct-mapped cache, which lasts from one walk to the next.
 #[repr(C)]
@@ -19,9 +19,9 @@ pub(super) struct Hint {
     /// The frame's check value and its position.
     pub check: u64,
     pub position: u32,
-    /// A number in the code's header that no other code has.
-    pub serial: u32,
-    pub frame_bytes: u64,
+    /// Each step says what these two hold.
+    pub small: u32,
+    pub large: u64,
 }
 
 impl CodeHints {

@@ -4,28 +4,34 @@
 //! To add a runtime, write a module with a [`Walker`] as [`php`] does, and list it in
 //! [`for_each_runtime`](crate::for_each_runtime).
 
+pub mod beam;
+pub mod clr;
 mod dispatch;
 mod hints;
 pub mod hotspot;
+mod machine_code;
 pub mod perl;
 pub mod php;
 pub mod python;
 mod reading;
 pub mod ruby;
+pub mod v8;
 
 pub use dispatch::{MAX_STEPS, Progress, RuntimeWalk};
 pub use hints::CodeHints;
 pub use reading::{Block, MAX_BLOCK_BYTES};
 
 use super::{Isa, Memory, Registers, SampledRegisters};
-use crate::abi::{Cursor, RuntimeFrame, RuntimeInstance, Spans, UnwindError};
+use crate::abi::{Cursor, RuntimeFrame, RuntimeInstance, Spans, UnwindError, WalkEnd};
 
 /// Calls a macro with the module and the [`Walker`] of every runtime. The BPF program of a runtime is
 /// named after its module.
 #[macro_export]
 macro_rules! for_each_runtime {
     ($with:ident) => {
-        $with! { php::Php, python::Python, ruby::Ruby, perl::Perl, hotspot::HotSpot }
+        $with! {
+            php::Php, python::Python, ruby::Ruby, perl::Perl, hotspot::HotSpot, v8::V8, clr::Clr, beam::Beam
+        }
     };
 }
 
@@ -34,8 +40,8 @@ pub struct StepContext<'a> {
     pub isa: Isa,
     pub instance: &'a RuntimeInstance,
     pub cursor: &'a mut Cursor,
-    /// The index of the instance's range that holds the present native frame. It is `None` once the
-    /// native walk has ended, and an interpreter then gives all its remaining frames.
+    /// The index of the instance's range that holds the present native frame, or else a [`super::CodeWithoutRule`]. It is
+    /// `None` once the native walk has ended, and an interpreter then gives all its remaining frames.
     pub range: Option<u32>,
     /// The registers of the present native frame. A step that returns [`RuntimeStep::Caller`] or
     /// [`RuntimeStep::Unwound`] has replaced them.
@@ -62,6 +68,9 @@ pub enum RuntimeStep {
     /// The native frame cannot be unwound, and the stack ends. Its last few frames, of which this one is the
     /// last, may be `doubtful`, and are then left out.
     Lost { doubtful: u16 },
+    /// The runtime has a stack of its own, whose frames it has given. The whole stack ends with those, and the
+    /// present native frame is left out.
+    End(WalkEnd),
     /// The thread has no more frames of this runtime.
     Root,
 }
@@ -90,10 +99,21 @@ pub type StepResult = Result<RuntimeStep, UnwindError>;
 pub trait Walker {
     fn step(context: StepContext, thread: &mut (impl Memory + SampledRegisters)) -> StepResult;
 
+    /// Whether the step is offered every frame that has no unwind rule. This suits a runtime whose code is
+    /// scattered over more ranges than an instance has. It hands back the frames that are not its own.
+    #[inline(always)]
+    fn finds_own_code(_instance: &RuntimeInstance) -> bool {
+        false
+    }
+
     /// Finds the spans of a frame's function. Returns `None` if it no longer has the frame's check
     /// value. The BPF program runs this once for each function, and sends the spans and all that was
     /// read. Userspace runs it again on that copy, or else on the live process.
-    fn locate(context: LocateContext, memory: &mut impl Memory) -> Option<Located>;
+    /// The default sends nothing, and leaves the whole function for userspace to read.
+    #[inline(always)]
+    fn locate(_context: LocateContext, _memory: &mut impl Memory) -> Option<Located> {
+        Some(Located::Part)
+    }
 }
 
 /// Takes the step of whichever runtime the instance is of.
@@ -111,6 +131,11 @@ macro_rules! every_runtime {
                     $($module::ID => $module::$walker::step(context, thread),)+
                     _ => Ok(RuntimeStep::Root),
                 }
+            }
+
+            #[inline(always)]
+            fn finds_own_code(instance: &RuntimeInstance) -> bool {
+                $(instance.walker == $module::ID && $module::$walker::finds_own_code(instance))||+
             }
 
             #[inline(always)]

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::abi::{Cursor, Span, UnwindError};
 use crate::unwind::Memory;
-use crate::{barrier, opaque_zero};
+use crate::{barrier, mask_if_at_most, opaque_zero};
 
 pub(super) const BAD: UnwindError = UnwindError::BadRuntimeFrame;
 pub const MAX_BLOCK_BYTES: usize = 512;
@@ -13,8 +13,10 @@ const C_STRING_WORDS: usize = 32;
 /// A text's hash covers this many words of it.
 const HASHED_WORDS: usize = 6;
 pub(super) const HASHED_BYTES: u64 = 8 * HASHED_WORDS as u64;
+/// A table of more than four million entries is not searched.
+const MAX_SEARCH_LEVELS: usize = 23;
 /// No page is smaller, so a read that stays within such a part of memory fails wholly or not at all.
-const PAGE_BYTES: u64 = 4096;
+pub(super) const PAGE_BYTES: u64 = 4096;
 
 /// Declares a struct of small numbers, each of which has the name of a column in a runtime's
 /// `layouts.txt`, if it has one. The `layout.c` beside that file defines them. The unused ones make the size a whole
@@ -52,6 +54,26 @@ pub(super) fn read<T: Pod>(
     offset: impl Into<u64>,
 ) -> Result<T, UnwindError> {
     memory.read_value(base.wrapping_add(offset.into())).ok_or(BAD)
+}
+
+/// Searches a sorted table of `count` entries, each `stride` bytes long and starting with a `Key`. Returns the
+/// address of the last entry whose key is at most `wanted`, or else that of the first.
+#[inline(always)]
+pub(super) fn search<Key: Pod + Into<u64>>(
+    memory: &mut impl Memory,
+    [mut entry, mut count, stride]: [u64; 3],
+    wanted: u64,
+) -> Option<u64> {
+    for _ in 0..barrier(MAX_SEARCH_LEVELS) {
+        let half = count / 2;
+        if half == 0 {
+            return Some(entry);
+        }
+        let key: Key = memory.read_value(entry.wrapping_add(half.wrapping_mul(stride)))?;
+        let taken = half & mask_if_at_most(key.into(), wanted) as u64;
+        (entry, count) = (entry.wrapping_add(taken.wrapping_mul(stride)), count - half);
+    }
+    None
 }
 
 #[inline(always)]

@@ -50,6 +50,11 @@ impl LinuxHost {
         })
     }
 
+    /// Whether the BPF program takes the steps of runtimes, as it does under `--unwind auto`.
+    pub fn walks_runtimes(&self) -> bool {
+        self.unwinder.is_some()
+    }
+
     /// Has the workers close their copies of files. The symbolizer has seen only those that are
     /// `symbolized`.
     pub fn close_in_workers(&self, files: Vec<FileId>, symbolized: &[FileId]) {
@@ -193,6 +198,10 @@ impl JitSymbols<Arc<HeldFile>> for LinuxHost {
 
     fn has_jit_symbols(&self, process: JitProcessId, time: u64) -> bool {
         self.jit.has_symbols(process, time)
+    }
+
+    fn has_jit_symbol_at(&self, process: JitProcessId, address: u64, time: u64) -> bool {
+        self.jit.has_symbol_at(process, address, time)
     }
 
     fn jit_location(

@@ -83,6 +83,10 @@ pub(crate) fn assess<'a, F: MappedFile + Clone>(
         WalkEnd::Failed(error) => Some(error),
     };
     let mut frames = Vec::with_capacity(addresses.len());
+    let is_unwound_by_runtime = |depth: usize| {
+        let mut frames = sample.runtime_stack.iter().flat_map(|stack| stack.jit_frames());
+        frames.any(|frame| usize::from(frame.native_depth) == depth)
+    };
     for (depth, &address) in addresses.iter().enumerate() {
         // A call is charged to itself, and not to what follows it, which may be another function's.
         let is_after_call = if depth == 0 { is_after_system_call } else { is_kernel_walked };
@@ -101,6 +105,7 @@ pub(crate) fn assess<'a, F: MappedFile + Clone>(
         if header.mappings_sequence != 0
             && depth < sample.walked_in_kernel
             && space.zip(region).is_some_and(is_newer)
+            && !is_unwound_by_runtime(depth)
         {
             error = Some(UnwindError::StaleMappings);
             break;

@@ -4,7 +4,8 @@
 use std::sync::Arc;
 
 use bpfprof_profile::Function;
-use bpfprof_runtimes::{RuntimeId, ScriptFunction};
+use bpfprof_runtimes::inspect::InspectedProcess;
+use bpfprof_runtimes::{RuntimeId, ScriptFunction, SourceCache};
 use lru::LruCache;
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
 use profiler_ebpf::unwind::Memory;
@@ -40,8 +41,18 @@ pub struct FunctionRequest {
     pub response: Option<ScriptFunction>,
 }
 
-/// Returns the function of a frame, if `memory` still has it.
-pub fn read(
+/// Returns the function of a frame, if the live process still has it.
+pub fn read_live(
+    instance: &RuntimeInstance,
+    frame: &RuntimeFrame,
+    process: &mut dyn InspectedProcess,
+    cache: &mut SourceCache,
+) -> Option<ScriptFunction> {
+    RuntimeId::of_walker(instance.walker)?.live_function(instance, frame, process, cache)
+}
+
+/// Returns the function of a frame, if the copied `memory` has it.
+fn read(
     instance: &RuntimeInstance,
     frame: &RuntimeFrame,
     memory: &mut dyn Memory,

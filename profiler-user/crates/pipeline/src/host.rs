@@ -137,6 +137,10 @@ pub trait JitSymbols<F> {
         true
     }
 
+    fn has_jit_symbol_at(&self, _process: JitProcessId, _address: u64, _time: u64) -> bool {
+        false
+    }
+
     /// Returns the location of the code that was at `address` at `time`. `new_location` makes a
     /// location that has no function yet.
     fn jit_location(

@@ -41,6 +41,8 @@ impl Memory for LiveThread<'_> {
 }
 
 impl SampledRegisters for LiveThread<'_> {
+    const IS_LATE: bool = true;
+
     fn register(&mut self, index: u8) -> Option<u64> {
         self.stack.header.pt_regs.get(usize::from(index)).copied()
     }

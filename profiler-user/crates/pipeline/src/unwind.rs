@@ -8,7 +8,8 @@ use bytemuck::Zeroable;
 use profiler_ebpf::abi::{Generation, SampleHeader, SnapshotHeader, UnwindError, WalkEnd};
 use profiler_ebpf::unwind::runtimes::{EveryRuntime, RuntimeWalk};
 use profiler_ebpf::unwind::{
-    Isa, Memory, Registers, Rule, SKIPPED_FRAME, SampledRegisters, Thread, Walk, base,
+    CodeWithoutRule, Isa, Memory, Registers, Rule, SKIPPED_FRAME, SampledRegisters, Thread, Walk,
+    base,
 };
 use rustc_hash::FxHashMap;
 
@@ -90,6 +91,18 @@ struct SnapshotThread<'a, F, FindRule> {
     addresses: &'a mut Vec<u64>,
 }
 
+impl<F: MappedFile + Clone, FindRule: FnMut(&Region<F>, u64) -> Rule>
+    SnapshotThread<'_, F, FindRule>
+{
+    fn rule_at(&mut self, address: u64) -> Rule {
+        match self.space.region_at(address) {
+            Some(region) => (self.find_rule)(region, address),
+            None if address == SKIPPED_FRAME => Rule::from_base(base::FP_FALLBACK),
+            None => Rule::from_base(base::UNMAPPED),
+        }
+    }
+}
+
 impl<F, FindRule> Memory for SnapshotThread<'_, F, FindRule> {
     fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
         self.snapshot.read(address, into).or_else(|| self.copied.read(address, into))
@@ -101,6 +114,8 @@ impl<F, FindRule> Memory for SnapshotThread<'_, F, FindRule> {
 }
 
 impl<F, FindRule> SampledRegisters for SnapshotThread<'_, F, FindRule> {
+    const IS_LATE: bool = true;
+
     fn register(&mut self, index: u8) -> Option<u64> {
         self.snapshot.header.pt_regs.get(usize::from(index)).copied()
     }
@@ -110,17 +125,16 @@ impl<F: MappedFile + Clone, FindRule: FnMut(&Region<F>, u64) -> Rule> Thread
     for SnapshotThread<'_, F, FindRule>
 {
     fn find_rule(&mut self, header: &SampleHeader, registers: &Registers) -> Option<Rule> {
-        let address = registers.lookup_address();
-        let rule = match self.space.region_at(address) {
-            Some(region) => (self.find_rule)(region, address),
-            None if address == SKIPPED_FRAME => Rule::from_base(base::FP_FALLBACK),
-            None => Rule::from_base(base::UNMAPPED),
-        };
+        let rule = self.rule_at(registers.lookup_address());
         let [a, b, c, d, ..] = self.snapshot.header.code;
         Some(match rule.may_be_in_prologue(self.isa, header) {
             true => rule.adjusted_for_prologue([a, b, c, d]),
             false => rule,
         })
+    }
+
+    fn code_without_rule(&mut self, _: &SampleHeader, address: u64) -> Option<CodeWithoutRule> {
+        self.rule_at(address).code_without_rule()
     }
 
     fn store_frame(&mut self, _: &SampleHeader, address: u64) {

@@ -14,12 +14,15 @@ pub enum Variable {
 }
 
 /// Returns the variables to set for a command, for all runtimes, since nobody knows beforehand which
-/// of them the command will start. `inherited` gives the user's value of a variable, and `can_write`
-/// tells whether the command may write to a folder.
+/// of them the command will start. `inherited` gives the user's value of a variable.
 pub fn for_command(
+    walks_runtimes: bool,
     inherited: impl Fn(&str) -> Option<OsString>,
-    can_write: impl Fn(&str) -> bool,
 ) -> Vec<(&'static str, OsString)> {
+    // The runtimes that have variables have steps only for x86-64.
+    if walks_runtimes && cfg!(target_arch = "x86_64") {
+        return Vec::new();
+    }
     let resolve = |variable: &Variable| match *variable {
         Variable::Setting(name, value) => inherited(name).is_none().then(|| (name, value.into())),
         Variable::Options(name, options) => {
@@ -27,7 +30,7 @@ pub fn for_command(
             Some((name, lists.join(OsStr::new(" "))))
         }
     };
-    let wanted = RuntimeId::all().flat_map(|runtime| runtime.environment(&can_write));
+    let wanted = RuntimeId::all().flat_map(|runtime| runtime.environment());
     wanted.filter_map(resolve).collect()
 }
 
@@ -41,18 +44,10 @@ mod tests {
 
     #[test]
     fn the_users_own_variables_win() {
-        let is_set = |name: &str| ["NODE_OPTIONS", "DOTNET_PerfMapStubGranularity"].contains(&name);
-        let variables = for_command(|name| is_set(name).then(|| "0".into()), |_| true);
-        let options = value(&variables, "NODE_OPTIONS").unwrap();
-        assert!(options.starts_with("--perf") && options.ends_with(" 0"), "{options}");
+        let is_set = |name: &str| ["ERL_FLAGS", "DOTNET_PerfMapStubGranularity"].contains(&name);
+        let variables = for_command(false, |name| is_set(name).then(|| "0".into()));
+        assert_eq!(value(&variables, "ERL_FLAGS"), Some("+JPperf true 0"));
         assert_eq!(value(&variables, "DOTNET_PerfMapStubGranularity"), None);
         assert_eq!(value(&variables, "DOTNET_PerfMapEnabled"), Some("1"));
-    }
-
-    #[test]
-    fn node_gets_no_options_where_it_cannot_write_its_log() {
-        let variables = for_command(|_| None, |folder| folder != ".");
-        assert_eq!(value(&variables, "NODE_OPTIONS"), None);
-        assert_eq!(value(&variables, "ERL_FLAGS"), Some("+JPperf true"));
     }
 }

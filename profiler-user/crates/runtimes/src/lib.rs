@@ -4,6 +4,7 @@
 //! This crate opens no file and no socket. It reads those that its caller hands to it.
 
 pub mod attach;
+mod blocks;
 mod dotnet;
 pub mod environment;
 mod erlang;
@@ -19,9 +20,11 @@ mod python;
 mod ruby;
 mod runtime;
 mod script;
+mod sources;
 
 pub use runtime::{Evaluator, JitUnwinding, Runtime, RuntimeId, hints};
 pub use script::{CompiledCode, ScriptFunction};
+pub use sources::SourceCache;
 
 /// The registry. If a process has two runtimes, the earlier one is taken for the owner of its JIT
 /// code. Python and Perl come late because they are often embedded beside one of the others.

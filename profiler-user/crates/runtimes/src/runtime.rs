@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::attach::Attacher;
 use crate::environment::Variable;
-use crate::inspect::{MappedBinary, Recognized};
+use crate::inspect::{InspectedProcess, MappedBinary, Recognized};
 use crate::jit::names::ShortName;
-use crate::{RUNTIMES, ScriptFunction};
+use crate::{RUNTIMES, ScriptFunction, SourceCache};
 
 /// A language runtime. Only its name is required: each other method's default means that the runtime
 /// needs nothing special there.
@@ -32,7 +32,7 @@ pub trait Runtime: Sync {
     }
 
     /// The id of this runtime's step in the BPF program, if it has one. The runtime then implements
-    /// [`Self::inspect`] and [`Self::function`].
+    /// [`Self::inspect`], and [`Self::function`] or [`Self::live_function`].
     fn walker(&self) -> Option<u32> {
         None
     }
@@ -52,6 +52,17 @@ pub trait Runtime: Sync {
         _memory: &mut dyn Memory,
     ) -> Option<ScriptFunction> {
         None
+    }
+
+    /// Reads a function from the live process. This runs in a worker, whose `cache` outlasts the call.
+    fn live_function(
+        &self,
+        instance: &RuntimeInstance,
+        frame: &RuntimeFrame,
+        process: &mut dyn InspectedProcess,
+        _cache: &mut SourceCache,
+    ) -> Option<ScriptFunction> {
+        self.function(instance, frame, process)
     }
 
     /// How the native calls of its evaluator relate to its frames.
@@ -103,9 +114,9 @@ pub trait Runtime: Sync {
         false
     }
 
-    /// The variables that make a command of this runtime write its JIT symbols. `can_write` tells
-    /// whether the command may write to a folder.
-    fn environment(&self, _can_write: &dyn Fn(&str) -> bool) -> &'static [Variable] {
+    /// The variables that make a command of this runtime write its JIT symbols. They are set only where its step
+    /// cannot run.
+    fn environment(&self) -> &'static [Variable] {
         &[]
     }
 
@@ -138,6 +149,8 @@ pub enum Evaluator {
     /// It runs one group of frames, except that a call which is only one frame away from the last goes
     /// on with the same group. That is how Perl catches exceptions.
     Reenters,
+    /// It runs frames on a stack of their own, and the walk ends with those.
+    HasOwnStack,
 }
 
 /// How the frames of a runtime's JIT code are walked.

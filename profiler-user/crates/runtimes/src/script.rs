@@ -1,6 +1,6 @@
 //! A function that a runtime's step has found, and what all runtimes share in reading one.
 
-use bpfprof_profile::{Function, InlineTable};
+use bpfprof_profile::{Function, InlineTable, Scope};
 use bytemuck::{Pod, Zeroable};
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance, Span, Spans};
 use profiler_ebpf::unwind::Memory;
@@ -41,6 +41,24 @@ impl ScriptFunction {
         Self { function, lines: None, is_partial: false, compiled: None }
     }
 
+    pub(crate) fn named(name: &str) -> Self {
+        Self::by_line(Function::named(name))
+    }
+
+    /// One compilation of a function, whose instructions are in `code`.
+    pub(crate) fn compiled(
+        function: Function,
+        code: Span,
+        inlined: InlineTable,
+        memory: &mut dyn Memory,
+    ) -> Self {
+        let (start, code) = (code.start, table_bytes(code, memory).unwrap_or_default());
+        Self {
+            compiled: Some(CompiledCode { start, inlined, code }.into()),
+            ..Self::by_line(function)
+        }
+    }
+
     /// About how much memory the function takes.
     pub fn bytes(&self) -> usize {
         let compiled = self.compiled.as_ref();
@@ -62,6 +80,27 @@ pub(crate) fn push_line(lines: &mut Vec<[u32; 2]>, position: u32, line: u32) {
     lines.pop_if(|[start, _]| *start == position);
     if lines.last().is_none_or(|[_, last]| *last != line) {
         lines.push([position, line]);
+    }
+}
+
+/// Returns the table of a compilation in which nothing is inlined. `lines` has each offset in the code at which the
+/// line changes, and the new line or 0.
+pub(crate) fn without_inlining(
+    function: &Function,
+    lines: &[[u32; 2]],
+    code_bytes: u32,
+) -> InlineTable {
+    let mut numbers = Vec::from_iter(lines.iter().map(|[_, line]| *line));
+    numbers.sort_unstable();
+    numbers.dedup();
+    let start = |&[offset, line]: &[u32; 2]| {
+        [offset, numbers.partition_point(|other| *other < line) as u32]
+    };
+    let starts = lines.iter().filter(|[offset, _]| *offset < code_bytes).map(start);
+    InlineTable {
+        functions: vec![function.clone().into()],
+        starts: starts.chain([[code_bytes, InlineTable::NO_SCOPE]]).collect(),
+        scopes: numbers.iter().map(|&line| Scope { function: 0, line, caller: None }).collect(),
     }
 }
 

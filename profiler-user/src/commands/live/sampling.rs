@@ -43,7 +43,7 @@ pub struct SamplingOptions {
     /// The memory for a profile's stacks and rows; past it, detail is given up and totals stay
     #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = size::bytes)]
     pub memory_limit: u64,
-    /// Which running processes to ask for their functions' names: .NET, and a JVM that cannot be read
+    /// Which running processes to ask for their functions' names: a JVM or a .NET that cannot be read
     #[arg(long, value_name = "WHICH", default_value = "targets")]
     attach: Attach,
     /// Also look for container names in this data or state folder of a runtime (repeatable)

@@ -134,6 +134,10 @@ impl Session {
         }
     }
 
+    pub fn walks_runtimes(&self) -> bool {
+        self.recorder.walks_runtimes()
+    }
+
     /// Returns what the user should know before the recording runs.
     pub fn notices(&self) -> &[Warning] {
         &self.recorder.capture().notices

@@ -54,7 +54,11 @@ pub fn import(core: &Path, root: &Path) -> Result<Process> {
         let (start, size) = (segment.p_vaddr(LE), segment.p_memsz(LE));
         let end = start.checked_add(size).context("a segment ends beyond all memory")?;
         let Ok(dumped) = segment.data(LE, core) else { bail!("it is cut short") };
-        let file_mapping = file_mappings.iter().find(|mapping| mapping.start == start);
+        // A JIT compiler may keep its code in a memory file.
+        let is_on_disk =
+            |mapping: &&Mapping| !mapping.path.iter().any(|path| path.starts_with("/memfd:"));
+        let file_mapping =
+            file_mappings.iter().find(|mapping| mapping.start == start).filter(is_on_disk);
         let mut mapping =
             file_mapping.cloned().unwrap_or(Mapping { start, end, file_offset: 0, path: None });
         let is_executable = segment.p_flags(LE) & elf::PF_X != 0;

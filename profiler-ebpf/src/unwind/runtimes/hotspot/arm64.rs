@@ -82,13 +82,6 @@ pub(super) fn has_set_sender_sp(
         && (0..barrier(INSTRUCTIONS.into())).any(|index| is_copy(block, index))
 }
 
-/// Whether the instruction before `address` is `bl` or `blr`.
-#[inline(always)]
-pub(super) fn follows_call(address: u64, memory: &mut impl Memory) -> bool {
-    let call: u32 = memory.read_value(address.wrapping_sub(4)).unwrap_or(0);
-    call >> 26 == 0b10_0101 || call & 0xffff_fc1f == 0xd63f_0000
-}
-
 /// Returns the register from which an `and sp, xN, #-16` takes the stack pointer.
 #[inline(always)]
 pub(super) fn source_of_sp(instruction: u32) -> Option<u8> {

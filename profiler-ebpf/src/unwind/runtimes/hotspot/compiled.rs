@@ -26,7 +26,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         if hint.key != key || !self.is_at_java_call() {
             return None;
         }
-        let Hint { check, position, serial, frame_bytes, .. } = hint;
+        let Hint { check, position, small: serial, large: frame_bytes, .. } = hint;
         let id = pc.wrapping_sub(1).wrapping_sub(position.into());
         self.block.load(self.thread, id, u64::from(at.compile_id) + 4).ok()?;
         if self.block.at(at.block_used) as u8 != 1 || self.block.at(at.compile_id) as u32 != serial
@@ -63,7 +63,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             let (key, hint) = self.hints.entry(self.instance, pc);
             let RuntimeFrame { check, position, .. } = frame;
             let serial = self.block.at(at.compile_id) as u32;
-            *hint = Hint { key, check, position, serial, frame_bytes: bytes };
+            *hint = Hint { key, check, position, small: serial, large: bytes };
         }
         if !is_exact && built == Built::All {
             sp = sp.wrapping_add(match self.isa {

@@ -22,6 +22,7 @@ use super::{
     Block, CodeHints, LocateContext, Located, RuntimeStep, StepContext, StepResult, Walker,
 };
 use crate::abi::{MAX_RANGES, RuntimeFrame, RuntimeInstance};
+use crate::unwind::runtimes::machine_code::follows_call;
 use crate::unwind::{Isa, Memory, Registers, SampledRegisters};
 
 /// The `walker` of an instance of HotSpot.
@@ -143,7 +144,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             || address == self.layout.call_stub_return
             || self.is_generated(address)
                 && match self.isa {
-                    Isa::Arm64 => arm64::follows_call(address, self.thread),
+                    Isa::Arm64 => follows_call(Isa::Arm64, address, self.thread),
                     _ => x86_64::call_target(address, self.thread).is_some(),
                 }
     }

@@ -5,6 +5,7 @@ use super::compiled::Built;
 use super::{Blob, Extent, MAX_TRIES, Step, arm64, frame_kind, x86_64};
 use crate::abi::RuntimeFrame;
 use crate::unwind::runtimes::RuntimeStep;
+use crate::unwind::runtimes::machine_code::follows_call;
 use crate::unwind::{Isa, Memory, Registers, SampledRegisters};
 
 /// The stub through which native code calls Java code lies within this distance of its return address.
@@ -106,7 +107,8 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let (in_record, in_register) =
             (self.caller_by_frame_pointer(), self.caller(self.no_frame()));
         let is_own = (blob.start..blob.end(&self.layout.at, self.block)).contains(&in_register.pc);
-        if self.is_interrupted() && !is_own && arm64::follows_call(in_register.pc, self.thread) {
+        if self.is_interrupted() && !is_own && follows_call(Isa::Arm64, in_register.pc, self.thread)
+        {
             return in_record.filter(|caller| caller.pc == in_register.pc).or(Some(in_register));
         }
         in_record.filter(|caller| self.is_generated(caller.pc))

@@ -1,9 +1,9 @@
 //! Recognizes the x86-64 instructions with which HotSpot's code builds a frame, removes it, and calls.
 
 use super::compiled::Built;
-use crate::barrier;
 use crate::unwind::Memory;
 use crate::unwind::runtimes::Block;
+use crate::unwind::runtimes::machine_code::{Pattern, SEARCHED_BYTES, find_first};
 
 /// The indexes of registers in `pt_regs`.
 pub(super) const RAX: u8 = 10;
@@ -13,8 +13,6 @@ pub(super) const R13: u8 = 2;
 pub(super) const PUSH_RBP: u8 = 0x55;
 pub(super) const POP_R13: [u8; 2] = [0x41, 0x5d];
 const POP_RBP: u8 = 0x5d;
-/// This much code has room to restore every general register, or to move a dozen arguments.
-const SEARCHED_WORDS: u16 = 24;
 const RET: u8 = 0xc3;
 /// The entry barrier is all that follows the building of the frame in a prologue, and is no longer than this.
 const MAX_BARRIER_BYTES: u64 = 32;
@@ -56,42 +54,12 @@ pub(super) fn built(pc: u64, prologue_left: u64, memory: &mut impl Memory) -> Op
     }
 }
 
-/// Returns the address of the first three bytes in [`SEARCHED_WORDS`] from `start` that are `wanted`, once each has
-/// been or-ed with its byte of `ignored`. It tests the eight places of a word at once.
-#[inline(always)]
-fn find(
-    start: u64,
-    wanted: [u64; 3],
-    ignored: [u64; 3],
-    block: &mut Block,
-    memory: &mut impl Memory,
-) -> Option<u64> {
-    const EACH: u64 = u64::MAX / 255;
-    let differences =
-        |word: u64, index: usize| (word | (ignored[index] * EACH)) ^ (wanted[index] * EACH);
-    block.load(memory, start, 8 * (SEARCHED_WORDS + 1)).ok()?;
-    for index in 0..barrier(SEARCHED_WORDS.into()) as u16 {
-        let (word, next) = (block.word(8 * index), block.word(8 * index + 8));
-        let all = differences(word, 0)
-            | differences(word >> 8 | next << 56, 1)
-            | differences(word >> 16 | next << 48, 2);
-        // The lowest of these bits is the top one of the first zero byte.
-        let zeros = all.wrapping_sub(EACH) & !all & (0x80 * EACH);
-        if zeros != 0 {
-            return Some(
-                start.wrapping_add(8 * u64::from(index) + u64::from(zeros.trailing_zeros() / 8)),
-            );
-        }
-    }
-    None
-}
-
 /// Returns how many bytes a slow path, such as that of a collector's barrier, has put below the method's frame at
 /// `pc`. If it has any, the next instruction that moves the stack pointer is an `add` outside an epilogue.
 #[inline(always)]
 pub(super) fn spilled(pc: u64, block: &mut Block, memory: &mut impl Memory) -> Option<u64> {
     // This finds `add`, `sub` and `and` of a constant and `%rsp`.
-    let next = find(pc, [0x48, 0x83, 0xec], [0, 0x02, 0x28], block, memory)?;
+    let next = find_first(pc, [Pattern([0x48, 0x83, 0xec], [0, 0x02, 0x28])], block, memory)?;
     match memory.read_value::<[u8; 8]>(next)? {
         [_, 0x83, 0xc4, bytes, after, ..] if after != POP_RBP => Some(bytes.into()),
         [_, 0x81, 0xc4, low, high, 0, 0, after] if after != POP_RBP => {
@@ -104,8 +72,8 @@ pub(super) fn spilled(pc: u64, block: &mut Block, memory: &mut impl Memory) -> O
 /// Whether an adapter has run its `mov %rsp, %r13` or `lea 8(%rsp), %r13` shortly before `pc`.
 #[inline(always)]
 pub(super) fn has_set_sender_sp(pc: u64, block: &mut Block, memory: &mut impl Memory) -> bool {
-    let start = pc.wrapping_sub(8 * u64::from(SEARCHED_WORDS) + 2);
-    find(start, [0x4c, 0x8f, 0xec], [0, 0x06, 0x80], block, memory).is_some()
+    let start = pc.wrapping_sub(SEARCHED_BYTES + 2);
+    find_first(start, [Pattern([0x4c, 0x8f, 0xec], [0, 0x06, 0x80])], block, memory).is_some()
 }
 
 /// Returns the target of the call that ends at `address`, if its instructions have the target.

@@ -168,6 +168,10 @@ impl JitTracker {
             .is_none_or(|process| process.read_until >= time || process.failure.is_some())
     }
 
+    pub fn has_symbol_at(&self, id: JitProcessId, address: u64, time: u64) -> bool {
+        self.find(id, address, time).is_some()
+    }
+
     /// Looks in the process's own tables, and then in those of its ancestors as of each fork.
     fn find(&self, mut id: JitProcessId, address: u64, mut time: u64) -> Option<SymbolId> {
         loop {

@@ -1,7 +1,6 @@
 //! Identifies the user who ran sudo, who owns the output files and runs the launched command.
 
 use std::ffi::OsString;
-use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 
 use uzers::os::unix::UserExt;
@@ -39,20 +38,4 @@ impl User {
 
 pub fn home_of(uid: u32) -> Option<PathBuf> {
     Some(uzers::get_user_by_uid(uid)?.home_dir().to_owned())
-}
-
-/// Whether this process can create files in `folder` and, going by the folder's mode bits, so can
-/// `user`.
-pub fn can_write(user: Option<&User>, folder: &str) -> bool {
-    const WRITE_AND_SEARCH: u32 = 0o3;
-    let mode_allows = |user: &User| {
-        let Ok(metadata) = std::fs::metadata(folder) else { return false };
-        let shift = match () {
-            () if metadata.uid() == user.uid => 6,
-            () if user.groups().contains(&metadata.gid()) => 3,
-            () => 0,
-        };
-        metadata.mode() >> shift & WRITE_AND_SEARCH == WRITE_AND_SEARCH
-    };
-    rustix::fs::access(folder, rustix::fs::Access::WRITE_OK).is_ok() && user.is_none_or(mode_allows)
 }

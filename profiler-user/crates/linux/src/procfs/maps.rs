@@ -1,6 +1,7 @@
 //! Reads `/proc/PID/maps`.
 
 use std::io::{BufRead, BufReader};
+use std::path::PathBuf;
 
 use bpfprof_pipeline::{FileKey, Mapping, ProcessScan};
 
@@ -22,14 +23,27 @@ pub fn scan(pid: u32) -> Option<ProcessScan> {
     read_through(pid).or_else(|| other_threads().find_map(read_through))
 }
 
+/// Returns `None` if no file is mapped at `address`, or if the process has exited.
+pub fn path_mapped_at(pid: u32, address: u64) -> Option<PathBuf> {
+    let file = std::fs::File::open(format!("/proc/{pid}/maps")).ok()?;
+    let lines = BufReader::new(file).split(b'\n').map_while(Result::ok);
+    let mut mappings = lines.filter_map(|line| parse_if(&line, |_| true));
+    let found = mappings.find(|mapping| (mapping.start..mapping.end).contains(&address))?;
+    (found.file.inode != 0).then(|| PathBuf::from(&found.file.path))
+}
+
 /// Parses one line. Returns `None` for a mapping that is not executable, and for a malformed line,
 /// which the kernel never writes.
 pub fn parse(line: &[u8]) -> Option<Mapping> {
+    parse_if(line, |permissions| permissions.contains('x'))
+}
+
+fn parse_if(line: &[u8], is_wanted: impl Fn(&str) -> bool) -> Option<Mapping> {
     let mut fields = line.splitn(6, |byte| *byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
     let hex = |text: &str| u64::from_str_radix(text, 16).ok();
     let (start, end) = text()?.split_once('-')?;
-    text().filter(|permissions| permissions.contains('x'))?;
+    text().filter(|permissions| is_wanted(permissions))?;
     let file_offset = hex(text()?)?;
     let (major, minor) = text()?.split_once(':')?;
     let inode = text()?.parse().ok()?;

@@ -90,6 +90,10 @@ impl Recorder {
         self.pipeline.host.expect_runtime(runtime);
     }
 
+    pub fn walks_runtimes(&self) -> bool {
+        self.pipeline.host.walks_runtimes()
+    }
+
     pub fn start(&mut self) {
         // The processes that are already running then have their runtimes' frames from the first sample.
         self.poll();

@@ -21,7 +21,9 @@ use super::table_source::TableSource;
 use super::worker::{ProcessFile, TableRequest};
 use crate::capture::RuntimePrograms;
 use crate::files::{AddressSpace, HeldFile, Region};
+use crate::os::files::{RootDir, open_for_owner, open_path};
 use crate::os::{capabilities, limits};
+use crate::procfs;
 use crate::worker::{Opener, WorkerError};
 
 const MAX_PROCESSES: NonZeroUsize = NonZeroUsize::new(2 * MAX_RUNTIME_PROCESSES as usize).unwrap();
@@ -124,7 +126,7 @@ impl RuntimeFinder {
                     ));
                     return;
                 }
-                Walkable::Yes(instance) => self.add(pid, space, instance),
+                Walkable::Yes(instance) => self.add(pid, space, file, instance),
                 Walkable::Never if file.holds_no_runtime() => continue,
                 Walkable::Never => {}
             }
@@ -132,10 +134,16 @@ impl RuntimeFinder {
         }
     }
 
-    fn add(&mut self, pid: u32, space: &AddressSpace, instance: RuntimeInstance) {
+    fn add(&mut self, pid: u32, space: &AddressSpace, file: &HeldFile, instance: RuntimeInstance) {
+        // V8 maps a part of its binary again, which says nothing of where the rest is.
+        let is_own = |region: &&Region| region.file.as_ref().is_some_and(|own| own.id == file.id);
+        let Some(&Region { sequence, .. }) =
+            space.region_at(instance.first_address()).filter(is_own)
+        else {
+            return;
+        };
         let sequence_of =
             |instance: &RuntimeInstance| Some(space.region_at(instance.first_address())?.sequence);
-        let Some(sequence) = sequence_of(&instance) else { return };
         let (process, instance) = (
             self.processes.get_or_insert_mut(pid, Process::default),
             RuntimeInstance { sequence, ..instance },
@@ -297,5 +305,21 @@ fn opener(pid: u32, binary: Option<Arc<HeldFile>>, libc_files: Vec<Arc<HeldFile>
         ProcessFile::Memory => open_memory(pid),
         ProcessFile::Binary => binary.as_ref().ok_or(Unnamed::Denied)?.open(),
         ProcessFile::Libc(index) => libc_files.get(index).ok_or(Unnamed::Denied)?.open(),
+        ProcessFile::Pdb(address) => open_pdb(pid, address),
     })
+}
+
+/// The path is the process's choice, so it is followed only within that process's root.
+fn open_pdb(pid: u32, address: u64) -> Result<File, Unnamed> {
+    let find_dll = || {
+        let _raised = capabilities::raise();
+        let path = procfs::maps::path_mapped_at(pid, address)?;
+        // A process that has exited has no root.
+        let root = open_path(format!("/proc/{pid}/root")).ok()?;
+        Some((RootDir(root), path, procfs::status(pid, "Uid")?))
+    };
+    let (root, dll, uids) = find_dll().ok_or(Unnamed::FileGone)?;
+    let owners = Vec::from_iter(uids.split_whitespace().flat_map(str::parse));
+    open_for_owner(|| root.open_path(&dll.with_extension("pdb")), &owners)
+        .map_err(limits::reason_for_open_error)
 }

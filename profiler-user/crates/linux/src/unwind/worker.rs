@@ -11,7 +11,7 @@ use bpfprof_pipeline::functions;
 use bpfprof_pipeline::read_ahead::{PausedWalk, read_ahead};
 use bpfprof_runtimes::inspect::{InspectedProcess, Inspection, MappedBinary};
 use bpfprof_runtimes::jit::reader::bytes_at;
-use bpfprof_runtimes::{RuntimeId, ScriptFunction};
+use bpfprof_runtimes::{RuntimeId, ScriptFunction, SourceCache};
 use lru::LruCache;
 use profiler_ebpf::abi::PAGE_BYTES;
 use profiler_ebpf::unwind::{Memory, Rule};
@@ -48,6 +48,8 @@ pub(super) enum ProcessFile {
     Binary,
     /// One of the files that may be the process's libc.
     Libc(usize),
+    /// The PDB file beside the DLL that is mapped at this address.
+    Pdb(u64),
 }
 
 /// The process of the present request. Its memory is opened only if it is needed.
@@ -73,6 +75,11 @@ impl InspectedProcess for LiveProcess {
         // The broker refuses the index after the last. A file that is not ELF is not a libc.
         let files = (0..).map_while(|index| broker::open(&ProcessFile::Libc(index)).ok());
         files.flat_map(Image::map).collect()
+    }
+
+    fn pdb_file(&mut self, address: u64) -> Option<File> {
+        // Most DLLs have none, and their methods have no lines.
+        broker::open(&ProcessFile::Pdb(address)).ok()
     }
 }
 
@@ -101,9 +108,9 @@ impl TableResponse {
 }
 
 pub fn serve() -> anyhow::Result<()> {
-    let mut cache = LruCache::new(MAX_PARSED_FILES);
+    let (mut cache, mut sources) = (LruCache::new(MAX_PARSED_FILES), SourceCache::default());
     crate::worker::serve(|request, fds| {
-        handle(request, fds.first(), &mut cache).unwrap_or_default()
+        handle(request, fds.first(), &mut cache, &mut sources).unwrap_or_default()
     })
 }
 
@@ -113,6 +120,7 @@ fn handle(
     request: TableRequest,
     file: Option<&OwnedFd>,
     cache: &mut LruCache<u64, Compiler>,
+    sources: &mut SourceCache,
 ) -> Option<TableResponse> {
     let image = || broker::open(&()).and_then(Image::map).ok();
     match request {
@@ -138,7 +146,7 @@ fn handle(
             let read = |[instance, frame]: &[ByteBuf; 2]| {
                 let (instance, frame) =
                     (bytemuck::pod_read_unaligned(instance), bytemuck::pod_read_unaligned(frame));
-                let mut function = functions::read(&instance, &frame, &mut process)?;
+                let mut function = functions::read_live(&instance, &frame, &mut process, sources)?;
                 if let Some(compiled) = function.compiled.as_mut().filter(|_| !keep_code) {
                     compiled.code = Vec::new();
                 }

@@ -1,5 +1,6 @@
 //! The executable memory of one process at one moment.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use bpfprof_runtimes::RuntimeId;
@@ -166,6 +167,8 @@ struct RuntimeCode {
     runtime: RuntimeId,
     /// A program of that name beside a library of that name only starts the library.
     is_program: bool,
+    /// V8 maps a small part of its binary again.
+    size: Reverse<u64>,
     start: u64,
 }
 
@@ -173,5 +176,10 @@ fn runtime_in<F: MappedFile>(region: &Region<F>) -> Option<RuntimeCode> {
     let file = region.file.as_ref()?;
     let runtime = file.runtime()?;
     let is_program = !file.path().file_name()?.as_encoded_bytes().starts_with(b"lib");
-    Some(RuntimeCode { runtime, is_program, start: region.start })
+    Some(RuntimeCode {
+        runtime,
+        is_program,
+        size: Reverse(region.end - region.start),
+        start: region.start,
+    })
 }

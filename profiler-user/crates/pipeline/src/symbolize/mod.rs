@@ -13,15 +13,18 @@ mod script_frames;
 use std::collections::VecDeque;
 
 use bpfprof_profile::{Id, Location, Stack};
-use profiler_ebpf::abi::{MAX_RANGES, RuntimeFrame, RuntimeInstance, sample_flag};
+use profiler_ebpf::abi::{MAX_RANGES, RuntimeFrame, RuntimeInstance, frame_flag, sample_flag};
+use profiler_ebpf::unwind::runtimes::{EveryRuntime, Walker};
 
 pub(crate) use code_tables::CodeTables;
 
+use crate::address_space::Region;
 use crate::completeness::{self, UserFrame};
 use crate::functions::{FunctionCache, FunctionKey};
 use crate::unwind::PartialSample;
 use crate::{
-    Host, MappedFile, RuntimeStack, Sample, SampleSink, SampleStack, SampledTask, WalkOutcome,
+    Host, MappedFile, RawSample, RuntimeStack, Sample, SampleSink, SampleStack, SampledTask,
+    WalkOutcome,
 };
 use cache::SymbolCache;
 use repeats::RepeatCache;
@@ -51,12 +54,8 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
         host: &mut impl Host<File = F>,
         sink: &mut impl SampleSink,
     ) {
-        // The frames that a runtime's step has found need no symbols.
-        let walked =
-            sample.raw.runtime_stack.as_ref().map_or(0, |stack| stack.jit_frames().count());
-        let addresses = sample.raw.user_addresses();
         if let (Some(process), Some(space)) = (sample.jit_process, &sample.space)
-            && addresses.iter().filter(|at| space.may_have_jit_code_at(**at)).count() > walked
+            && unnamed_addresses(&sample.raw).any(|address| space.may_have_jit_code_at(address))
         {
             host.want_jit_symbols(process, sample.raw.header.time, space);
             self.waiting_for_jit.push_back(sample);
@@ -138,8 +137,15 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
             let address = raw.header.exact_address;
             let frame =
                 UserFrame { address, region: space.and_then(|space| space.region_at(address)) };
-            let compiled = self.in_innermost_compilation(raw.runtime_stack.as_deref(), address);
-            stack.exact = compiled.unwrap_or_else(|| Some(self.location(sample, &frame, host)));
+            let script = raw.runtime_stack.as_deref();
+            let is_walked = frame.region.is_some_and(Region::may_hold_jit_code)
+                && script.is_some_and(|script| {
+                    script.instances().any(|one| walks_code_at(one, address))
+                });
+            // In the rest of the code that a runtime's step walks, the exact location is not known.
+            stack.exact = script
+                .and_then(|script| self.in_innermost_compilation(script, address))
+                .or_else(|| (!is_walked).then(|| self.location(sample, &frame, host)));
         }
         if sample.kernel.is_in_exec {
             return WalkOutcome::default();
@@ -163,6 +169,9 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
         for placed in script_frames::merge(addresses, outcome.reached_root(), code_at, script) {
             stack.frames.push(match placed {
                 Placed::Native(index) => self.location(sample, &frames[index], host),
+                Placed::Script(frame) if has_better_symbol(sample, &frame, host) => {
+                    self.location(sample, &frames[usize::from(frame.native_depth)], host)
+                }
                 Placed::Script(frame) => {
                     let key = FunctionKey::of(script.instance_of(&frame), &frame);
                     self.code.script_location(key, &frame, &mut self.functions)
@@ -174,31 +183,19 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
         outcome
     }
 
-    /// Returns `None` unless `address` is in code that a runtime's step walks. Its location is then known only if
-    /// the innermost frame is in the same compilation.
+    /// Returns the location of `address` if the innermost frame is in the same compilation.
     fn in_innermost_compilation(
         &mut self,
-        script: Option<&RuntimeStack>,
+        script: &RuntimeStack,
         address: u64,
-    ) -> Option<Option<Id<Location>>> {
-        let script = script?;
-        let is_in = |instance: &RuntimeInstance| {
-            instance.is_jit() && (0..MAX_RANGES).any(|range| instance.range_holds(range, address))
-        };
-        script.instances().any(is_in).then(|| {
-            let frame = script.jit_frames().next().filter(|frame| frame.native_depth == 0)?;
-            let key = FunctionKey::of(script.instance_of(frame), frame);
-            let code = self.functions.get(key)?.compiled.as_ref()?;
-            let [end, _] = code.inlined.starts.last()?;
-            let position = address.wrapping_sub(frame.id) as u32;
-            (address.wrapping_sub(code.start) < u64::from(*end)).then(|| {
-                self.code.script_location(
-                    key,
-                    &RuntimeFrame { position, ..*frame },
-                    &mut self.functions,
-                )
-            })
-        })
+    ) -> Option<Id<Location>> {
+        let frame = script.frames.first().filter(|frame| frame.native_depth == 0)?;
+        let key = FunctionKey::of(script.instance_of(frame), frame);
+        let code = self.functions.get(key)?.compiled.as_ref()?;
+        let [end, _] = code.inlined.starts.last()?;
+        let frame = RuntimeFrame { position: address.wrapping_sub(frame.id) as u32, ..*frame };
+        (address.wrapping_sub(code.start) < u64::from(*end))
+            .then(|| self.code.script_location(key, &frame, &mut self.functions))
     }
 
     fn location(
@@ -217,4 +214,31 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
         };
         known.unwrap_or_else(|| self.code.unknown_location())
     }
+}
+
+/// Returns the addresses of the user frames that no runtime's step has named.
+fn unnamed_addresses(raw: &RawSample) -> impl Iterator<Item = u64> {
+    let walked = raw.runtime_stack.iter().flat_map(|stack| stack.jit_frames());
+    let mut named = walked.filter(|frame| frame.flags & frame_flag::KIND_ONLY == 0).peekable();
+    (0..).zip(raw.user_addresses()).filter_map(move |(depth, address)| {
+        named.next_if(|frame| frame.native_depth == depth).is_none().then_some(*address)
+    })
+}
+
+fn walks_code_at(instance: &RuntimeInstance, address: u64) -> bool {
+    EveryRuntime::finds_own_code(instance)
+        || instance.is_jit() && (0..MAX_RANGES).any(|range| instance.range_holds(range, address))
+}
+
+/// Whether the runtime knows only what kind of code a frame is in, and a perf map or a jitdump file has its name.
+fn has_better_symbol<F>(
+    sample: &PartialSample<F>,
+    frame: &RuntimeFrame,
+    host: &impl Host<File = F>,
+) -> bool {
+    let address = sample.raw.user_addresses().get(usize::from(frame.native_depth));
+    frame.flags & frame_flag::KIND_ONLY != 0
+        && sample.jit_process.zip(address).is_some_and(|(process, address)| {
+            host.has_jit_symbol_at(process, *address, sample.raw.header.time)
+        })
 }

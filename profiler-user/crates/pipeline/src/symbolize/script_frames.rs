@@ -58,7 +58,9 @@ pub fn merge(
     for (index, slot) in script.state.slots.iter().enumerate() {
         let frames = script.frames.iter().filter(|frame| usize::from(frame.slot) == index);
         let (mut frames, before) = (Vec::from_iter(frames.copied()), merged.len());
-        if !slot.instance.is_jit() {
+        if evaluator(slot) == Evaluator::HasOwnStack {
+            merged.extend(frames.iter().map(|frame| (native.len(), Placed::Script(*frame))));
+        } else if !slot.instance.is_jit() {
             restore_order(&mut frames);
             let calls = evaluator_calls(native, &code_at, slot, &frames, &mut replaced);
             pair_with_calls(&mut merged, native, reached_root, &calls, slot, &frames);
@@ -83,6 +85,11 @@ pub fn merge(
     merged.extend(shown.map(|index| (index, Placed::Native(index))));
     merged.sort_by_key(|(depth, _)| *depth);
     merged.into_iter().map(|(_, placed)| placed).collect()
+}
+
+fn evaluator(slot: &RuntimeSlot) -> Evaluator {
+    RuntimeId::of_walker(slot.instance.walker)
+        .map_or(Evaluator::RunsFrames, |runtime| runtime.evaluator())
 }
 
 fn is_entry(frame: &RuntimeFrame) -> bool {
@@ -120,9 +127,8 @@ fn evaluator_calls(
     let is_generated = |index| code(index) == Some(Code::Generated);
     let evaluators = Vec::from_iter((0..native.len()).filter(|index| is_evaluator(*index)));
     let interpreted = |base| Call { base, compiled: None };
-    let kind = RuntimeId::of_walker(instance.walker).map(|runtime| runtime.evaluator());
-    match kind.unwrap_or(Evaluator::RunsFrames) {
-        Evaluator::RunsFrames => {
+    match evaluator(slot) {
+        Evaluator::RunsFrames | Evaluator::HasOwnStack => {
             let has_jit = evaluators.len() < frames.iter().filter(|frame| is_entry(frame)).count();
             let call = |index| match is_evaluator(index) {
                 true => Some(interpreted(index)),

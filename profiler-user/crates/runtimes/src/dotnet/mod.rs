@@ -1,14 +1,25 @@
-//! .NET, which writes a perf map and a jitdump file when a variable or its diagnostics socket tells
-//! it to.
+//! .NET. The BPF program walks its frames, and their names come from the metadata of its DLLs. One whose layout is not
+//! known writes a perf map and a jitdump file when a variable or its diagnostics socket tells it to.
 
+mod assembly;
+mod bounds;
 mod diagnostics;
+mod inspect;
+mod metadata;
+mod method;
+mod names;
+mod pdb;
+mod ready_to_run;
 
 use bpfprof_profile::{Function, RuntimeHint};
+use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
+use profiler_ebpf::unwind::runtimes::clr;
 
-use crate::Runtime;
 use crate::attach::Attacher;
 use crate::environment::Variable;
+use crate::inspect::{InspectedProcess, MappedBinary, Recognized};
 use crate::jit::names::{ShortName, method_name};
+use crate::{Runtime, ScriptFunction, SourceCache};
 
 pub struct DotNet;
 
@@ -21,13 +32,35 @@ impl Runtime for DotNet {
         file_name == "libcoreclr.so"
     }
 
+    fn is_launcher(&self, file_name: &str) -> bool {
+        file_name == "dotnet"
+    }
+
+    fn walker(&self) -> Option<u32> {
+        Some(clr::ID)
+    }
+
+    fn inspect(&self, binary: &mut MappedBinary) -> Option<Recognized> {
+        inspect::inspect(binary)
+    }
+
+    fn live_function(
+        &self,
+        instance: &RuntimeInstance,
+        frame: &RuntimeFrame,
+        process: &mut dyn InspectedProcess,
+        cache: &mut SourceCache,
+    ) -> Option<ScriptFunction> {
+        method::read(instance, frame, process, cache)
+    }
+
     fn jit_memory_file(&self) -> Option<&'static str> {
         Some("/memfd:doublemapper")
     }
 
     /// On-stack replacement (OSR) swaps in new code for a method while its loop runs. The new code's
-    /// frame record returns into the old code and links to the caller's caller, so a walk finds the
-    /// method twice and never finds its caller.
+    /// frame record returns into the old code and links to the caller's caller, so a walk by frame
+    /// pointers finds the method twice and never finds its caller.
     fn hides_caller(&self, callee: &Function, next: &Function) -> bool {
         callee.full_name.ends_with("OSR]") && callee.name == next.name
     }
@@ -37,7 +70,7 @@ impl Runtime for DotNet {
         method_name(full_name)
     }
 
-    fn environment(&self, _can_write: &dyn Fn(&str) -> bool) -> &'static [Variable] {
+    fn environment(&self) -> &'static [Variable] {
         &[
             Variable::Setting("DOTNET_PerfMapEnabled", "1"),
             // By default .NET 10 dumps whole blocks of stubs, fails to read one, and stops its

@@ -1,8 +1,17 @@
-//! Erlang and Elixir, on the BEAM's JIT compiler.
+//! Erlang and Elixir, on the BEAM's JIT compiler. The BPF program walks the stack of the running Erlang process. A BEAM
+//! whose layout is not known writes a perf map when it is started with a flag.
+
+mod function;
+mod inspect;
+mod terms;
+
+use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
+use profiler_ebpf::unwind::runtimes::beam::{self, owner};
 
 use crate::environment::Variable;
+use crate::inspect::{InspectedProcess, MappedBinary, Recognized};
 use crate::jit::names::ShortName;
-use crate::{JitUnwinding, Runtime};
+use crate::{Evaluator, JitUnwinding, Runtime, ScriptFunction, SourceCache};
 
 pub struct Erlang;
 
@@ -13,6 +22,36 @@ impl Runtime for Erlang {
 
     fn owns_file(&self, file_name: &str) -> bool {
         file_name.starts_with("beam.")
+    }
+
+    fn is_launcher(&self, file_name: &str) -> bool {
+        ["erl", "escript", "elixir", "iex", "mix"].contains(&file_name)
+    }
+
+    fn walker(&self) -> Option<u32> {
+        Some(beam::ID)
+    }
+
+    fn inspect(&self, binary: &mut MappedBinary) -> Option<Recognized> {
+        inspect::inspect(binary)
+    }
+
+    fn live_function(
+        &self,
+        instance: &RuntimeInstance,
+        frame: &RuntimeFrame,
+        process: &mut dyn InspectedProcess,
+        _: &mut SourceCache,
+    ) -> Option<ScriptFunction> {
+        match frame.owner {
+            owner::STUB => Some(ScriptFunction::named("[stub]")),
+            owner::SCHEDULER => Some(ScriptFunction::named("[scheduler]")),
+            _ => function::read(instance.layout(), frame, process),
+        }
+    }
+
+    fn evaluator(&self) -> Evaluator {
+        Evaluator::HasOwnStack
     }
 
     fn jit_unwinding(&self) -> JitUnwinding {
@@ -33,7 +72,7 @@ impl Runtime for Erlang {
         Some(ShortName { name: name.into(), file: "" })
     }
 
-    fn environment(&self, _can_write: &dyn Fn(&str) -> bool) -> &'static [Variable] {
+    fn environment(&self) -> &'static [Variable] {
         &[Variable::Options("ERL_FLAGS", "+JPperf true")]
     }
 

@@ -61,9 +61,10 @@ pub(super) fn x86_64_address(instruction: &Instruction, known: &[Option<u64>; 25
     Some(base.wrapping_add(instruction.memory_displacement64()))
 }
 
-fn arm64_first_global(code: &[u8], address: u64) -> Option<u64> {
+/// Returns each address that an `add` makes or a load uses, and whether it is a load's.
+fn arm64_addresses(code: &[u8], address: u64) -> impl Iterator<Item = (u64, bool)> {
     let mut known = [None::<u64>; 32];
-    for (index, word) in (0u64..).zip(arm64_words(code)) {
+    (0u64..).zip(arm64_words(code)).filter_map(move |(index, word)| {
         let (target, source) = (bits(word, 0, 5) as usize, bits(word, 5, 5) as usize);
         let (is_adrp, is_add) =
             (word & 0x9f00_0000 == 0x9000_0000, word & 0xffc0_0000 == 0x9100_0000);
@@ -71,15 +72,33 @@ fn arm64_first_global(code: &[u8], address: u64) -> Option<u64> {
             let pages = sign_extend(bits(word, 5, 19) << 2 | bits(word, 29, 2), 21);
             known[target] =
                 Some((address.wrapping_add(4 * index) & !0xfff).wrapping_add(pages << 12));
+            None
         } else if is_add {
             known[target] = known[source].map(|base| base.wrapping_add(bits(word, 10, 12)));
-        } else if let Some((base, offset)) = arm64_load(word)
-            && let Some(base) = known[base]
-        {
-            return Some(base.wrapping_add(offset));
+            Some((known[target]?, false))
+        } else {
+            let (base, offset) = arm64_load(word)?;
+            Some((known[base]?.wrapping_add(offset), true))
         }
+    })
+}
+
+fn arm64_first_global(code: &[u8], address: u64) -> Option<u64> {
+    arm64_addresses(code, address).find_map(|(found, is_loaded)| is_loaded.then_some(found))
+}
+
+/// Returns the numbers in a function's first instructions that may be addresses. The caller must check each.
+pub fn addresses(elf: &object::File, [address, size]: [u64; 2]) -> Vec<u64> {
+    let code = bytes_at(elf, [address, size.min(MAX_BYTES)]).unwrap_or_default();
+    if elf.architecture() == Architecture::Aarch64 {
+        return arm64_addresses(code, address).map(|(found, _)| found).collect();
     }
-    None
+    // A program that is not position-independent has its addresses as constants.
+    let numbers = |instruction: Instruction| {
+        [instruction.memory_displacement64(), instruction.immediate32().into()]
+    };
+    let instructions = Decoder::with_ip(64, code, address, DecoderOptions::NONE).into_iter();
+    instructions.flat_map(numbers).filter(|number| *number >= 4096).collect()
 }
 
 /// Returns the linked address of the first global variable that the function loads.

@@ -6,6 +6,8 @@ mod instructions;
 mod interpret;
 mod thread_locals;
 
+use std::collections::HashMap;
+use std::fs::File;
 use std::path::Path;
 
 use bpfprof_binary::Image;
@@ -25,6 +27,11 @@ pub use thread_locals::WordRow;
 pub trait InspectedProcess: Memory {
     /// Returns the files that may be its libc, which [`is_libc`] tells by their names.
     fn libc_files(&mut self) -> Vec<Image>;
+
+    /// Opens the PDB file beside the DLL that is mapped at `address`.
+    fn pdb_file(&mut self, _address: u64) -> Option<File> {
+        None
+    }
 }
 
 /// Whether the file at `path` may have a process's `pthread_getspecific`.
@@ -153,6 +160,27 @@ impl<'a> MappedBinary<'a> {
         symbol(&self.elf, name)
     }
 
+    /// Returns the `int` of each symbol whose name starts with `prefix`, by the rest of that name.
+    pub fn integers(&self, prefix: &str) -> HashMap<&'a str, i32> {
+        let symbols = self.elf.dynamic_symbols().chain(self.elf.symbols());
+        let integer = |symbol: object::Symbol<'a, '_>| {
+            let name = symbol.name_bytes().ok()?.strip_prefix(prefix.as_bytes())?;
+            // A variable that is zero has no bytes in the file.
+            Some((str::from_utf8(name).ok()?, self.constant(symbol.address()).unwrap_or(0)))
+        };
+        symbols.filter(|symbol| !symbol.is_undefined()).filter_map(integer).collect()
+    }
+
+    /// Returns the start of the text that follows `prefix` in the binary's data.
+    pub fn text_after(&self, prefix: &str) -> Option<String> {
+        [".data", ".rodata"].into_iter().find_map(|name| {
+            let section = self.image.section(name)?;
+            let start = memchr::memmem::find(section.bytes(), prefix.as_bytes())? + prefix.len();
+            let rest = &section.bytes()[start..];
+            Some(until_nul(&rest[..rest.len().min(256)]))
+        })
+    }
+
     /// Returns the linked address and the size of a section.
     pub fn section_extent(&self, name: &str) -> Option<[u64; 2]> {
         self.elf.section_by_name(name).map(|section| [section.address(), section.size()])
@@ -220,6 +248,11 @@ impl<'a> MappedBinary<'a> {
     /// variable whose own symbol has been stripped.
     pub fn first_global_of(&self, function: &str) -> Option<u64> {
         instructions::first_global(&self.elf, self.symbol(function)?)
+    }
+
+    /// Returns the linked addresses that the first instructions of a function, given by its start and its size, make.
+    pub fn addresses_in(&self, function: [u64; 2]) -> Vec<u64> {
+        instructions::addresses(&self.elf, function)
     }
 }
 

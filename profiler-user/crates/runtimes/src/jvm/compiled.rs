@@ -10,9 +10,9 @@ use profiler_ebpf::unwind::Memory;
 use profiler_ebpf::unwind::runtimes::Block;
 use profiler_ebpf::unwind::runtimes::hotspot::{self, Blob, Layout, Offsets};
 
-use super::blocks::CachedBlocks;
 use super::numbers::Numbers;
 use super::polls;
+use crate::blocks::CachedBlocks;
 use crate::script::{member, push_line, table_bytes};
 use crate::{CompiledCode, ScriptFunction};
 

@@ -2,7 +2,6 @@
 //! layout is not known writes a perf map when it is asked to.
 
 mod attach;
-mod blocks;
 mod compiled;
 mod flags;
 mod inspect;
@@ -11,7 +10,7 @@ mod numbers;
 mod polls;
 mod structs;
 
-use bpfprof_profile::{Function, RuntimeHint};
+use bpfprof_profile::RuntimeHint;
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
 use profiler_ebpf::unwind::Memory;
 use profiler_ebpf::unwind::runtimes::hotspot::{self, HotSpot, Layout, frame_kind};
@@ -60,7 +59,7 @@ impl Runtime for Jvm {
                     method::from_spans(&layout.at, spans, memory)
                 })
             }
-            frame_kind::ON_HEAP => Some(ScriptFunction::by_line(Function::named(ON_HEAP))),
+            frame_kind::ON_HEAP => Some(ScriptFunction::named(ON_HEAP)),
             _ => compiled::read(layout, frame, memory),
         }
     }

@@ -1,8 +1,20 @@
-//! Node, whose V8 engine writes a perf map when it is started with a flag.
+//! Node. The BPF program walks the frames of its engine, V8, by the layout that V8 publishes for debuggers. One whose
+//! layout is not known writes a perf map when it is started with a flag.
 
-use crate::Runtime;
-use crate::environment::Variable;
-use crate::jit::names::{ShortName, base_name};
+mod compiled;
+mod function;
+mod heap;
+mod inspect;
+mod positions;
+
+use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
+use profiler_ebpf::unwind::runtimes::v8::{self, FrameKind};
+
+use crate::blocks::CachedBlocks;
+use crate::inspect::{InspectedProcess, MappedBinary, Recognized};
+use crate::jit::names::ShortName;
+use crate::{Runtime, ScriptFunction, SourceCache};
+use heap::Heap;
 
 /// The kinds of code that V8 lists with a script and a position.
 const SCRIPT_KINDS: [&str; 6] =
@@ -21,6 +33,32 @@ impl Runtime for Node {
         matches!(file_name, "node" | "nodejs") || file_name.starts_with("libnode.so")
     }
 
+    fn walker(&self) -> Option<u32> {
+        Some(v8::ID)
+    }
+
+    fn inspect(&self, binary: &mut MappedBinary) -> Option<Recognized> {
+        inspect::inspect(binary)
+    }
+
+    fn live_function(
+        &self,
+        instance: &RuntimeInstance,
+        frame: &RuntimeFrame,
+        process: &mut dyn InspectedProcess,
+        cache: &mut SourceCache,
+    ) -> Option<ScriptFunction> {
+        let mut heap = Heap::new(instance, CachedBlocks::new(process), cache);
+        let found = match FrameKind::of(frame) {
+            FrameKind::Function => heap.interpreted(frame)?,
+            FrameKind::Compiled => heap.compiled(frame)?,
+            FrameKind::WebAssembly => return Some(ScriptFunction::named("[wasm]")),
+        };
+        // The collector may have moved or freed an object while it was being read.
+        heap.memory.forget();
+        heap.has_function_of(frame).then_some(found)
+    }
+
     /// A function is `JS:*name /path/file.js:LINE:COLUMN`.
     fn short_name<'a>(&self, full_name: &'a str) -> Option<ShortName<'a>> {
         let (_, rest) =
@@ -31,24 +69,12 @@ impl Runtime for Node {
         let (name, position) = (&rest[..gap], rest[gap..].trim_start());
         let file_and_line = position.rsplit_once(':').map_or(position, |(before, _)| before);
         let file = file_and_line.rsplit_once(':').map_or(file_and_line, |(file, _)| file);
-        let name = match name {
-            "" => format!("(anonymous) {}", base_name(file_and_line)),
-            _ => name.into(),
-        };
+        let name = if name.is_empty() { function::anonymous(file_and_line) } else { name.into() };
         Some(ShortName { name, file })
     }
 
     fn tags_names(&self) -> bool {
         true
-    }
-
-    fn environment(&self, can_write: &dyn Fn(&str) -> bool) -> &'static [Variable] {
-        // With these options V8 writes to both folders. Where it cannot, it aborts or puts its log
-        // on standard output.
-        if !can_write(".") || !can_write("/tmp") {
-            return &[];
-        }
-        &[Variable::Options("NODE_OPTIONS", "--perf-basic-prof --interpreted-frames-native-stack")]
     }
 
     fn jit_symbols_advice(&self) -> &'static str {

@@ -1,4 +1,4 @@
-//! Reads a process's memory a block at a time. The structs and the names of one class lie close together, and each
+//! Reads a process's memory a block at a time. The structs and the names of one function lie close together, and each
 //! read of a live process is a system call.
 
 use profiler_ebpf::unwind::Memory;
@@ -15,6 +15,11 @@ pub struct CachedBlocks<'a> {
 impl<'a> CachedBlocks<'a> {
     pub fn new(process: &'a mut dyn Memory) -> Self {
         Self { process, blocks: FxHashMap::default() }
+    }
+
+    /// Has the next reads look at the process again.
+    pub fn forget(&mut self) {
+        self.blocks.clear();
     }
 }
 
