@@ -56,6 +56,9 @@ pub fn from_conda_forge(name: &str, packages: &[&str], from_pypi: &[&str]) -> Re
 
 /// Installs missing rustup items. `kind` is `component` or `target`.
 pub fn rustup(kind: &str, names: &[&str]) -> Result<()> {
+    // Two runs of rustup would spoil each other's downloads.
+    static INSTALLING: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = INSTALLING.lock();
     let installed = command(&format!("rustup {kind} list --installed")).read()?;
     for name in names {
         if !installed.lines().any(|line| line.starts_with(name)) {

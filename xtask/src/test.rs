@@ -108,10 +108,12 @@ impl Args {
 pub fn run(args: &Args) -> Result<()> {
     if args.matrix {
         prepare_matrix()?;
+    } else if args.parts() == DEFAULT_TIER {
+        return default_tier(&args.filters);
     }
     args.parts().iter().try_for_each(|part| match part {
         Part::Lints => lints(),
-        Part::Unit => cargo("test --quiet --locked --workspace --exclude bpfprof-tests").run(),
+        Part::Unit => unit_tests(),
         Part::Host => host(&args.filters),
         Part::Versions => versions(&args.filters),
         Part::Imitations => imitations(),
@@ -121,6 +123,24 @@ pub fn run(args: &Args) -> Result<()> {
             on_host()?.args(["--ignored", "packages::"]).run()
         }
     })
+}
+
+/// Installing, and the end of a release build, leave CPUs idle, so they run beside the lints and the unit tests.
+fn default_tier(filters: &[String]) -> Result<()> {
+    std::thread::scope(|scope| {
+        let installing = scope.spawn(install_for_host);
+        let building = scope.spawn(|| build::statically(Architecture::NATIVE).map(drop));
+        lints()?;
+        unit_tests()?;
+        [installing, building]
+            .into_iter()
+            .try_for_each(|thread| thread.join().expect("it does not panic"))
+    })?;
+    host(filters)
+}
+
+fn unit_tests() -> Result<()> {
+    cargo("test --quiet --locked --workspace --exclude bpfprof-tests").run()
 }
 
 fn lints() -> Result<()> {
@@ -142,10 +162,14 @@ fn lints() -> Result<()> {
     npm("run --silent check").run()
 }
 
-fn host(filters: &[String]) -> Result<()> {
+fn install_for_host() -> Result<()> {
     install_host_needs()?;
+    versions::install_runtimes()
+}
+
+fn host(filters: &[String]) -> Result<()> {
+    install_for_host()?;
     install_viewer_tools()?;
-    versions::install_runtimes()?;
     on_host()?.args(["--skip", "guest::", "--skip", "packages::"]).args(filters).run()
 }
 

@@ -6,6 +6,7 @@ mod exact;
 mod many_cpus;
 mod pmu;
 mod system;
+mod verifier;
 
 fn assert_in_guest() {
     assert!(

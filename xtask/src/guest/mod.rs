@@ -65,7 +65,7 @@ pub const GUESTS: &[Guest] = &[
         threads: Threads::ForEachCpu,
         cgroups: "hybrid",
         packages: RUNC_AND_SCRIPTS,
-        tests: &["core::", "guest::pmu::", FEWER_CONTAINERS],
+        tests: &["core::", "guest::pmu::", "guest::verifier::", FEWER_CONTAINERS],
     },
     Guest {
         name: "5.10",
@@ -75,7 +75,7 @@ pub const GUESTS: &[Guest] = &[
         threads: Threads::One,
         cgroups: "v2",
         packages: RUNC_AND_SCRIPTS,
-        tests: &["core::", "a_module_that_is_loaded", FEWER_CONTAINERS],
+        tests: &["core::", "a_module_that_is_loaded", "guest::verifier::", FEWER_CONTAINERS],
     },
     Guest {
         name: "engines",
@@ -105,7 +105,7 @@ pub const GUESTS: &[Guest] = &[
         threads: Threads::One,
         cgroups: "v2",
         packages: RUNC,
-        tests: &["core::", NO_SCRIPTS],
+        tests: &["core::containers::", "core::kernel::", "core::stacks::"],
     },
     Guest {
         name: "many-cpus",

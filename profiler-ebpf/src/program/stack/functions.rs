@@ -57,7 +57,7 @@ impl Memory for SentMemory {
 
 /// Returns what [`Walker::locate`] needs for the frame that the last step added.
 #[inline(always)]
-fn last_frame() -> Option<LocateContext<'static>> {
+pub fn last_frame() -> Option<LocateContext<'static>> {
     let walk = runtime_walk()?;
     let frame = walk.frames.get_mut(barrier((walk.state.frame_count as usize).wrapping_sub(1)))?;
     let instance = &walk.state.slots[barrier(frame.slot.into()) % MAX_RUNTIMES].instance;

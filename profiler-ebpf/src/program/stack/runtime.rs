@@ -5,10 +5,13 @@ use aya_ebpf::helpers::{bpf_get_smp_processor_id, bpf_tail_call};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{Array, HashMap, ProgramArray};
 use profiler_ebpf::abi::{
-    MAX_RUNTIME_PROGRAMS, ProcessRuntimes, RuntimeFrame, RuntimeWalkState, WalkEnd,
+    MAX_RUNTIME_PROGRAMS, ProcessRuntimes, RuntimeFrame, RuntimeInstance, RuntimeWalkState, WalkEnd,
 };
 use profiler_ebpf::for_each_runtime;
-use profiler_ebpf::unwind::runtimes::{self, EveryRuntime, Progress, RuntimeWalk, Walker};
+use profiler_ebpf::unwind::runtimes::{
+    self, EveryRuntime, Progress, RuntimeStep, RuntimeWalk, StepContext, StepResult, Walker,
+};
+use profiler_ebpf::unwind::{Memory, SampledRegisters};
 
 use super::{Scratch, functions, native_step, scratch};
 use crate::kernel::{ContextPtr, GROWING_MAP, copy};
@@ -160,10 +163,10 @@ macro_rules! entry_point {
     };
 }
 
-/// Declares the loop of one [`Walker`], and its entry points. The loop is a
+/// Declares the loop of one step, and its entry points. The loop is a
 /// `bounded_loop` whose functions have the runtime's name in theirs.
 macro_rules! runtime_program {
-    ($name:ident, $walker:ty) => {
+    ($name:ident, $step:expr, $locate:expr) => {
         mod $name {
             use super::*;
             use crate::verifier::no_unroll;
@@ -172,14 +175,14 @@ macro_rules! runtime_program {
 
             #[unsafe(export_name = concat!(stringify!($name), "_step"))]
             #[inline(never)]
-            extern "C" fn runtime_step() -> u32 {
-                step::<$walker>()
+            pub extern "C" fn runtime_step() -> u32 {
+                $step
             }
 
             #[unsafe(export_name = concat!(stringify!($name), "_locate"))]
             #[inline(never)]
-            extern "C" fn locate() -> u32 {
-                functions::locate::<$walker>().into()
+            pub extern "C" fn locate() -> u32 {
+                $locate
             }
 
             #[unsafe(export_name = concat!(stringify!($name), "_turn"))]
@@ -212,11 +215,42 @@ macro_rules! runtime_program {
     };
 }
 
+/// Takes the turns between the steps of runtimes, in which the next one is chosen.
+struct NoRuntime;
+
+impl Walker for NoRuntime {
+    #[inline(always)]
+    fn step(_: StepContext, _: &mut (impl Memory + SampledRegisters)) -> StepResult {
+        Ok(RuntimeStep::Root)
+    }
+
+    #[inline(always)]
+    fn finds_own_code(instance: &RuntimeInstance) -> bool {
+        EveryRuntime::finds_own_code(instance)
+    }
+}
+
+/// The program of every runtime calls the functions of the others. The verifier takes ten times as long over one
+/// function that has all their steps.
 macro_rules! runtime_programs {
     ($($module:ident::$walker:ident),+) => {
-        $(runtime_program!($module, runtimes::$module::$walker);)+
+        $(runtime_program!(
+            $module,
+            step::<runtimes::$module::$walker>(),
+            functions::locate::<runtimes::$module::$walker>().into()
+        );)+
+        runtime_program!(
+            every_runtime,
+            match runtime_walk().and_then(|walk| walk.state.active_instance()).map(|instance| instance.walker) {
+                $(Some(runtimes::$module::ID) => $module::runtime_step(),)+
+                _ => step::<NoRuntime>(),
+            },
+            match functions::last_frame().map(|context| context.instance.walker) {
+                $(Some(runtimes::$module::ID) => $module::locate(),)+
+                _ => 0,
+            }
+        );
     };
 }
 
 for_each_runtime!(runtime_programs);
-runtime_program!(every_runtime, EveryRuntime);

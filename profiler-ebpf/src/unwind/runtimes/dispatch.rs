@@ -4,8 +4,8 @@ use bytemuck::Zeroable;
 
 use super::{Block, CodeHints, RuntimeStep, StepContext, Walker};
 use crate::abi::{
-    MAX_RANGES, MAX_RUNTIME_FRAMES, MAX_RUNTIMES, RuntimeFrame, RuntimeSlot, RuntimeWalkState,
-    Spans, UnwindError, WalkEnd, frame_flag, record_kind,
+    MAX_RANGES, MAX_RUNTIME_FRAMES, MAX_RUNTIMES, RuntimeFrame, RuntimeInstance, RuntimeSlot,
+    RuntimeWalkState, Spans, UnwindError, WalkEnd, frame_flag, record_kind,
 };
 use crate::unwind::{Registers, Thread, Walk};
 use crate::{barrier, opaque_zero};
@@ -56,10 +56,15 @@ impl RuntimeWalkState {
         }
     }
 
+    /// The runtime that takes the next step, if one has been chosen.
+    #[inline(always)]
+    pub fn active_instance(&self) -> Option<&RuntimeInstance> {
+        Some(&self.slots.get(barrier((self.active_slot as usize).wrapping_sub(1)))?.instance)
+    }
+
     /// Whether the next step is that of a JIT compiler, which reads the process's memory beyond its stack.
     pub fn is_in_jit_code(&self) -> bool {
-        let slot = self.slots.get((self.active_slot as usize).wrapping_sub(1));
-        self.has_native_ended == 0 && slot.is_some_and(|slot| slot.instance.is_jit())
+        self.has_native_ended == 0 && self.active_instance().is_some_and(RuntimeInstance::is_jit)
     }
 
     /// Has a walk that was deferred go on with its native frames.
@@ -211,7 +216,6 @@ impl RuntimeWalk {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::abi::RuntimeInstance;
     use crate::unwind::runtimes::StepResult;
     use crate::unwind::tests::{BASE, walk_with};
     use crate::unwind::{Memory, SampledRegisters};

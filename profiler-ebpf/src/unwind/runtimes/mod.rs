@@ -137,14 +137,6 @@ macro_rules! every_runtime {
             fn finds_own_code(instance: &RuntimeInstance) -> bool {
                 $(instance.walker == $module::ID && $module::$walker::finds_own_code(instance))||+
             }
-
-            #[inline(always)]
-            fn locate(context: LocateContext, memory: &mut impl Memory) -> Option<Located> {
-                match context.instance.walker {
-                    $($module::ID => $module::$walker::locate(context, memory),)+
-                    _ => None,
-                }
-            }
         }
 
         /// Returns the name of the module that has this `ID`, or `every_runtime` if none does.
