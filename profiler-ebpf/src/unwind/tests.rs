@@ -215,7 +215,10 @@ proptest! {
 
 #[test]
 fn jit_code_has_no_frame_in_its_prologue_and_epilogue() {
-    let cfa = |kind, code| Rule::for_jit_code(kind).adjusted_for_prologue(code).cfa;
+    let cfa = |kind, code| {
+        let rule = Rule::for_jit_code(kind).adjusted_for_prologue(code);
+        if rule.base == base::SP { rule.cfa } else { 0 }
+    };
     let (push, between, body) =
         ([0, 0x55, 0x48, 0x89], [0x55, 0x48, 0x89, 0xe5], [0xe5, 0x48, 0x89, 0xc3]);
     assert_eq!([push, between, body].map(|code| cfa(PLAIN, code)), [8, 16, 0]);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
-use bpfprof_profile::text::printable;
+use bpfprof_profile::text::{count, printable};
 use bpfprof_profile::{Id, Location, Profile};
 
 const MAX_LISTED: usize = 20;
@@ -76,7 +76,8 @@ pub fn function(
     let (wanted, is_inlined) = (printable(wanted), test == 2);
     if let [(full_name, only)] = found[..] {
         let note = is_inlined.then(|| format!("{wanted} ran only inlined in this function."));
-        return Ok((full_name.to_string(), only.locations.clone(), Vec::from_iter(note)));
+        let notes = note.into_iter().chain(note_on_inlining(profile, only.name)).collect();
+        return Ok((full_name.to_string(), only.locations.clone(), notes));
     }
     found.sort_by_key(|(_, candidate)| std::cmp::Reverse(candidate.weight));
     let listed: String = found
@@ -92,4 +93,41 @@ pub fn function(
         found.len(),
         more.unwrap_or_default()
     )
+}
+
+/// A listing has only the function's own code, so a function that a compiler has begun to inline seems to have shrunk.
+fn note_on_inlining(profile: &Profile, name: &str) -> Option<String> {
+    let has_it_inlined = |location: &Location| {
+        let names = location.lines.iter().map(|line| &profile.functions[line.function].name);
+        names.rev().position(|own| own == name).is_some_and(|depth| depth > 0)
+    };
+    let is_elsewhere = Vec::from_iter(profile.locations.iter().map(has_it_inlined));
+    let stacks = profile
+        .stack_weights()
+        .filter(|(stack, _)| stack.frames.iter().any(|id| is_elsewhere[id.index()]));
+    let weight = stacks.fold(0u64, |sum, (_, weight)| sum.saturating_add(weight));
+    (weight > 0).then(|| {
+        format!(
+            "{} {} have it inlined in other functions, and are not counted here.",
+            count(weight),
+            profile.recording.unit()
+        )
+    })
+}
+
+#[test]
+fn a_function_that_also_ran_inlined_says_so() {
+    use bpfprof_profile::{Function, Line, Stack};
+    let mut profile = bpfprof_profile::example::profile(&[("app;main", 5)]);
+    let [inner, outer] = ["inner", "outer"]
+        .map(|name| Line { function: profile.functions.push(Function::named(name)), number: 1 });
+    let [_, inlined] = [vec![inner], vec![inner, outer]]
+        .map(|lines| profile.locations.push(Location { lines, ..Location::default() }));
+    assert_eq!(function(&profile, "inner").unwrap().2, [""; 0]);
+    profile.rows[0].stack =
+        profile.stacks.push(Stack { frames: vec![inlined], ..Stack::default() });
+    assert!(
+        function(&profile, "inner").unwrap().2[0].contains("have it inlined in other functions")
+    );
+    assert_eq!(function(&profile, "outer").unwrap().2, [""; 0]);
 }

@@ -64,6 +64,20 @@ fn a_reloaded_module_has_its_new_names(erlang: Build) {
 }
 
 #[test]
+fn a_deep_recursion_keeps_its_callers() {
+    let busy = busy_stacks(&Build::Erlang(0).record("deep", "")).only(&["calls:spin/2"]);
+    assert!(busy.share_under(&["calls:repeat/2", "calls:deep/1", "lists:map/2"]) > 0.99, "{busy}");
+    assert!(busy.share_under(&["[frames not read]"]) > 0.5, "{busy}");
+}
+
+#[test]
+fn a_process_that_has_returned_gets_no_frames_of_another() {
+    let exiting =
+        busy_stacks(&Build::Erlang(0).record("brief", "")).only(&["erts_do_exit_process"]);
+    exiting.assert_mostly(1.0, &["[scheduler]", "erts_do_exit_process"]);
+}
+
+#[test]
 fn annotate_shows_the_line_of_each_instruction() {
     assert_annotated(Build::Erlang(0), "", CHAIN[3], "spin");
 }

@@ -60,6 +60,7 @@ fn an_addon_and_webassembly_call_back(node: Build) {
         let back = busy.share_under(&["node::Start", "main", mode, middle, "callback"]);
         let inside =
             busy.share(busy.only(&["main", mode]).weight_where(|frames| frames.ends_with(&[own])));
+        assert_eq!(busy.under(&["0"]), 0, "{busy}");
         assert!(back > 0.1 && inside > 0.1 && back + inside > 0.9, "{back} and {inside}\n{busy}");
     }
 }

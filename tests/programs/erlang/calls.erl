@@ -1,7 +1,7 @@
 %% `main MODE` runs one mode for ever, and prints a line first.
 %% A comment at the end of a line is a mark by which the tests find that line.
 -module(calls).
--export([main/1, chain/1, edges/1, bif/1, allocate/1, nif/1, dirty/1, switch/1, reload/1, burn/0, burn_dirty/0]).
+-export([main/1, chain/1, edges/1, bif/1, allocate/1, deep/1, brief/1, nif/1, dirty/1, switch/1, reload/1, burn/0, burn_dirty/0]).
 
 main([Mode]) ->
     Mode =/= "nif" andalso Mode =/= "dirty" orelse erlang:load_nif(filename:rootname(code:which(calls)), 0),
@@ -43,6 +43,10 @@ allocate(X) -> put(X rem 16, build(500, X, [])), X + 1.
 
 build(0, _, List) -> List;
 build(N, X, List) -> build(N - 1, X, [{N, X} | List]).
+
+deep(X) -> length(lists:map(fun(N) -> spin(20, N) + X end, lists:seq(1, 100000))) + 1.
+
+brief(X) -> {_, Monitor} = spawn_monitor(fun() -> X end), receive {_, Monitor, _, _, _} -> X end.
 
 nif(X) -> calls:burn() + X.
 dirty(X) -> calls:burn_dirty() + X.

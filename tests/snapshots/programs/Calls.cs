@@ -15,7 +15,7 @@ static class Calls
     {
         for (int round = 0; ; round++)
         {
-            if (round == 1000000) return raise(SIGSYS);
+            if (round == 1000000) return raise(SIGSYS) + 1;
         }
     }
 

@@ -25,4 +25,5 @@ optimized([false]);
 %CompileBaseline(baseline);
 %OptimizeFunctionOnNextCall(optimized);
 optimized([false]);
-optimized([true]);
+// A microtask has none of Node's own scripts under it, whose text would make the snapshot large.
+Promise.resolve([true]).then(optimized);

@@ -172,8 +172,13 @@ fn runtime_stack(snapshot: &Snapshot, sequence: u64) -> Option<Box<RuntimeStack>
             .inspect()?
             .walk()
         {
-            Walkable::Yes(instance) => Some(RuntimeInstance { sequence, ..instance }),
-            Walkable::NotYet | Walkable::Never => None,
+            // V8 maps a part of its binary again, which says nothing of where the rest is.
+            Walkable::Yes(instance)
+                if (mapping.start..mapping.end).contains(&instance.first_address()) =>
+            {
+                Some(RuntimeInstance { sequence, ..instance })
+            }
+            _ => None,
         }
     })?;
     let memory = CopiedMemory(if instance.is_jit() { Vec::new() } else { snapshot.memory.runs() });

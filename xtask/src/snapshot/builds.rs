@@ -59,9 +59,14 @@ pub fn install(build: Build, root: &Path) -> Result<String> {
         Build::Erlang(_) => {
             let erlang = "lib/erlang";
             copy(&format!(
-                "{erlang}/erts-*/bin/beam.smp {erlang}/erts-*/bin/erl_child_setup {erlang}/bin/start.boot \
+                "{erlang}/erts-*/bin/beam.smp {erlang}/erts-*/bin/erl_child_setup {erlang}/erts-*/bin/inet_gethost {erlang}/bin/start.boot \
                 {erlang}/lib/kernel-*/ebin {erlang}/lib/stdlib-*/ebin"
             ))?;
+            shell(
+                "sed -i 's|/home/|/____/|g' $0/lib/erlang/lib/*/ebin/*.beam",
+                &root.join(&opt[1..]),
+                root,
+            )?;
             shell(&format!("{home}/bin/erlc +deterministic -o $0 calls.erl"), &folder, &sources)?;
             let bin = shell("cd $0; echo erts-*/bin", &Path::new(&home).join(erlang), root)?;
             let bin = format!("{opt}/{erlang}/{}", bin.trim());

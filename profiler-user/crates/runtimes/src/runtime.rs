@@ -37,6 +37,11 @@ pub trait Runtime: Sync {
         None
     }
 
+    /// Whether its step also names the code that its JIT compiler makes.
+    fn walks_jit_code(&self) -> bool {
+        false
+    }
+
     /// Recognizes this runtime by a binary's symbols, and works out what its step needs. This runs in
     /// a worker.
     fn inspect(&self, _binary: &mut MappedBinary) -> Option<Recognized> {

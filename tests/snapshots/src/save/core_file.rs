@@ -54,9 +54,10 @@ pub fn import(core: &Path, root: &Path) -> Result<Process> {
         let (start, size) = (segment.p_vaddr(LE), segment.p_memsz(LE));
         let end = start.checked_add(size).context("a segment ends beyond all memory")?;
         let Ok(dumped) = segment.data(LE, core) else { bail!("it is cut short") };
-        // A JIT compiler may keep its code in a memory file.
-        let is_on_disk =
-            |mapping: &&Mapping| !mapping.path.iter().any(|path| path.starts_with("/memfd:"));
+        // A JIT compiler may keep its code in a memory file, and the rings of io_uring have no path.
+        let is_on_disk = |mapping: &&Mapping| {
+            mapping.path.iter().all(|path| path.starts_with('/') && !path.starts_with("/memfd:"))
+        };
         let file_mapping =
             file_mappings.iter().find(|mapping| mapping.start == start).filter(is_on_disk);
         let mut mapping =

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use bpfprof_snapshots::{CodePosition, Snapshot, Stack};
+use bpfprof_snapshots::{CodePosition, Frame, Snapshot, Stack};
 
 /// Prints the address of each native frame as a profile has it. That is the return address less one,
 /// except in the innermost frame, a signal frame and the frame that a signal interrupted. A system
@@ -63,7 +63,13 @@ impl Backtrace {
         let positions = self.addresses.iter().map(|address| snapshot.code_position(*address));
         let has_jit = stack.has_jit_frames();
         let positions: Vec<CodePosition> = if has_jit {
-            positions.map_while(|found| found).collect()
+            // gdb may go on into V8's interpreter, where the replay has the function that it runs.
+            let is_native =
+                |frame: &&Frame| !["[jit]", "[interpreted]"].contains(&frame.module.as_str());
+            positions
+                .map_while(|found| found)
+                .take(stack.frames.iter().take_while(is_native).count())
+                .collect()
         } else {
             positions.flatten().collect()
         };

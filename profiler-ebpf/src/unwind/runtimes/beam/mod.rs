@@ -14,9 +14,7 @@ use super::hints::Hint;
 use super::machine_code::{Pattern, find_last};
 use super::reading::{BAD, cursor, layout};
 use super::{Block, CodeHints, RuntimeStep, StepContext, StepResult, Walker};
-use crate::abi::{
-    MAX_RUNTIME_FRAMES, RuntimeFrame, RuntimeInstance, UnwindError, WalkEnd, frame_flag,
-};
+use crate::abi::{MAX_RUNTIME_FRAMES, RuntimeFrame, RuntimeInstance, WalkEnd, frame_flag};
 use crate::barrier;
 use crate::unwind::{Isa, Memory, Registers, SampledRegisters};
 use modules::Module;
@@ -31,6 +29,8 @@ pub mod owner {
     pub const STUB: u64 = 1;
     /// The work of a scheduler between two Erlang processes.
     pub const SCHEDULER: u64 = 2;
+    /// The middle of a deep stack, which is not read.
+    pub const SKIPPED: u64 = 3;
 }
 
 layout! {
@@ -53,8 +53,12 @@ pub struct Layout {
     pub at: Offsets,
 }
 
-/// A stack is cut short after this many words.
-const MAX_WORDS: u32 = 16 << 10;
+/// Of a deeper stack, this many words or frames are read from its top, and then its outermost words. A function that
+/// recurses over a long list so keeps its callers.
+const INNER_WORDS: u32 = 8 << 10;
+const INNER_FRAMES: u32 = 500;
+const OUTER_WORDS: u64 = 500;
+const _: () = assert!(INNER_FRAMES as usize + (OUTER_WORDS as usize) < MAX_RUNTIME_FRAMES);
 const WORDS_PER_STEP: usize = 16;
 
 mod stage {
@@ -73,6 +77,8 @@ mod stage {
 struct BeamCursor {
     /// The address of the next word of the Erlang stack.
     next: u64,
+    /// The address at which that stack ends, and some other process's may start.
+    bottom: u64,
     /// The last word that may be a return address, or else one more than the address of the sampled instruction.
     pc: u64,
     /// The module of the last frame, which has been read in this walk.
@@ -135,11 +141,22 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     /// A function that calls itself from the same place many times over gets one frame, as in Erlang's own stack traces.
     #[inline(always)]
     fn scan(&mut self) -> RuntimeStep {
-        if self.cursor.words >= MAX_WORDS || self.cursor.frames as usize >= MAX_RUNTIME_FRAMES - 1 {
-            return self.end(WalkEnd::Failed(UnwindError::TooDeep));
+        let outer = self.cursor.bottom.wrapping_sub(8 * OUTER_WORDS);
+        if (self.cursor.words >= INNER_WORDS || self.cursor.frames >= INNER_FRAMES)
+            && self.cursor.next < outer
+        {
+            self.cursor.next = outer;
+            return frame_of(owner::SKIPPED);
         }
         for _ in 0..barrier(WORDS_PER_STEP) {
-            let Some(word) = self.thread.read_stack_word(self.cursor.next & !7) else {
+            let next = self.cursor.next;
+            if next >= self.cursor.bottom && self.cursor.frames == 0 {
+                // The process has returned from its outermost function, and is exiting.
+                return self.end_in_scheduler();
+            }
+            let Some(word) =
+                self.thread.read_stack_word(next & !7).filter(|_| next < self.cursor.bottom)
+            else {
                 return self.end(WalkEnd::Failed(BAD));
             };
             self.cursor.next = self.cursor.next.wrapping_add(8);
@@ -246,9 +263,9 @@ impl Walker for Beam {
         let registers: &Registers = context.registers;
         let mut step = Step { instance, layout, cursor, block, hints, thread };
         if step.cursor.stage == stage::SCAN {
-            step.scan();
+            let scanned = step.scan();
             if step.cursor.stage != stage::FIND_MODULE {
-                return Ok(RuntimeStep::Hidden);
+                return Ok(scanned);
             }
             return Ok(step.through_known_call().unwrap_or(RuntimeStep::Hidden));
         }

@@ -8,6 +8,7 @@ use super::{Step, frame_of, owner, stage};
 use crate::abi::{UnwindError, WalkEnd};
 use crate::unwind::runtimes::RuntimeStep;
 use crate::unwind::{CodeWithoutRule, Memory, Registers, SampledRegisters};
+use crate::{barrier, mask_if_at_most};
 
 const DIRTY_SCHEDULER: u32 = 0;
 const GENERATED: u32 = CodeWithoutRule::Generated as u32;
@@ -16,6 +17,8 @@ const GENERATED: u32 = CodeWithoutRule::Generated as u32;
 const MAX_RBX_OFFSET: u64 = 256;
 /// A scheduler's thread has at least this much stack, unless the user asks for less.
 const MAX_NATIVE_BYTES: u64 = 128 << 10;
+const SEARCHED_MEMBERS: u16 = 16;
+const MAX_STACK_BYTES: u64 = 1 << 32;
 /// JIT code goes back to the Erlang stack by `mov %rbp, %rsp` or by `mov N(%r13), %rsp`. After the scheduler has
 /// returned a process, `mov %rax, %r13` comes first.
 const FROM_RBP: [u8; 3] = [0x48, 0x89, 0xec];
@@ -54,9 +57,23 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
 
     /// Starts with the address at `pc`, and goes on with the words from `top` on.
     #[inline(always)]
-    fn start_at(&mut self, pc: u64, top: u64) -> RuntimeStep {
-        (self.cursor.pc, self.cursor.next) = (pc, top);
-        self.go_on(stage::FIND_MODULE)
+    fn start_at(&mut self, pc: u64, top: u64) -> Option<RuntimeStep> {
+        // Of the members that follow a process's stack pointer, the nearest above that is the end of its heap and stack.
+        let members = self
+            .cursor
+            .scheduler
+            .process
+            .wrapping_add(u64::from(self.layout.at.process_stack) + 16);
+        self.block.load(self.thread, members, 8 * SEARCHED_MEMBERS).ok()?;
+        let mut size = MAX_STACK_BYTES;
+        for index in 0..barrier(SEARCHED_MEMBERS.into()) as u16 {
+            // A stale term may point anywhere, and its tag moves it out of reach.
+            let word = self.block.word(8 * index);
+            let distance = (word.wrapping_sub(top) % (1 << 62)) | ((word % 8) * MAX_STACK_BYTES);
+            size -= size.wrapping_sub(distance) & mask_if_at_most(distance, size) as u64;
+        }
+        (self.cursor.pc, self.cursor.next, self.cursor.bottom) = (pc, top, top.wrapping_add(size));
+        (size < MAX_STACK_BYTES).then(|| self.go_on(stage::FIND_MODULE))
     }
 
     #[inline(always)]
@@ -79,8 +96,9 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let mut is_in_call = !is_interrupted;
         match range {
             Some(DIRTY_SCHEDULER) => {
-                (self.cursor.next, self.cursor.words) = (self.saved_top(&scheduler)?, 1);
-                return Some(self.go_on(stage::SCAN));
+                let top = self.saved_top(&scheduler)?;
+                self.cursor.words = 1;
+                return self.start_at(0, top);
             }
             None | Some(GENERATED) if scheduler.runs_jit_code(frame) => {}
             None => {
@@ -93,7 +111,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let first = if is_in_call { pc } else { pc.wrapping_add(1) };
         self.cursor.words = is_in_call.into();
         if !is_in_call && frame.sp != scheduler.registers {
-            return Some(self.start_at(first, frame.sp));
+            return self.start_at(first, frame.sp);
         }
         let patterns = [FROM_RBP, FROM_PROCESS, NEXT_PROCESS].map(|bytes| Pattern(bytes, [0; 3]));
         let found = find_first(pc, patterns, self.block, self.thread);
@@ -103,11 +121,11 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             Some(NEXT_PROCESS) => return Some(self.end_in_scheduler()),
             _ => return range.map(|_| self.end_in_scheduler()),
         };
-        Some(self.start_at(first, top))
+        self.start_at(first, top)
     }
 
     #[inline(always)]
-    fn end_in_scheduler(&mut self) -> RuntimeStep {
+    pub(super) fn end_in_scheduler(&mut self) -> RuntimeStep {
         self.end(WalkEnd::Root);
         frame_of(owner::SCHEDULER)
     }
@@ -115,11 +133,9 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     /// Ends the stack, or leaves that for when a deferred walk has come to the JIT code.
     #[inline(always)]
     pub(super) fn finish(&mut self, range: Option<u32>, frame: &Registers) -> RuntimeStep {
-        let end = match self.cursor.end as u8 {
-            byte if byte == WalkEnd::Root.to_byte() => WalkEnd::Root,
-            byte if byte == UnwindError::TooDeep as u8 => WalkEnd::Failed(UnwindError::TooDeep),
-            _ => WalkEnd::Failed(UnwindError::BadRuntimeFrame),
-        };
+        let has_root = self.cursor.end == WalkEnd::Root.to_byte().into();
+        let end =
+            if has_root { WalkEnd::Root } else { WalkEnd::Failed(UnwindError::BadRuntimeFrame) };
         match range {
             Some(DIRTY_SCHEDULER) => RuntimeStep::End(end),
             Some(GENERATED) if self.cursor.scheduler.runs_jit_code(frame) => RuntimeStep::End(end),

@@ -199,7 +199,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         }
         let function = self.slot(slot::FUNCTION);
         let shared = self.shared_of(function)?;
-        let identity = self.identity(shared)?;
+        let identity = self.identity(shared).filter(|_| !objects::is_of_webassembly(self.block))?;
         if self.registers.flags & Registers::INTERRUPTED != 0 {
             // This is a builtin that runs on the function's frame, as the handler of a bytecode does.
             self.leave_without_frame();

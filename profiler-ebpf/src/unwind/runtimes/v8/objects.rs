@@ -8,6 +8,8 @@ use super::Offsets;
 use crate::unwind::Memory;
 
 const MAP_INSTANCE_TYPE: u16 = 12;
+const SCRIPT_TYPE: u16 = 48;
+const WEBASSEMBLY_SCRIPT: u64 = 3;
 pub const SCRIPT_ID: u16 = 64;
 /// The elements of an array follow its map and its length.
 pub const ARRAY_START: u16 = 16;
@@ -52,6 +54,12 @@ pub fn identity(
         *script_map = block.word(0);
     }
     Some(mix(shared, block.word(SCRIPT_ID) | u64::from(literal_id)))
+}
+
+/// Whether the function that [`identity`] has just read is one that a WebAssembly module exports. Its frame is a builtin's.
+#[inline(always)]
+pub(super) fn is_of_webassembly(block: &Block) -> bool {
+    block.word(SCRIPT_TYPE) == WEBASSEMBLY_SCRIPT << 32
 }
 
 /// The check value of a [`super::FrameKind::Function`] frame.

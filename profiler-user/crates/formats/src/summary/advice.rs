@@ -131,7 +131,7 @@ pub fn on_names(
             }
             Unnamed::FunctionGone => (
                 "runtime-names",
-                "a runtime's functions had been freed, or could not be read; without root, add CAP_SYS_PTRACE".to_owned(),
+                "a runtime's functions had been freed, or their process had ended, before they were read; if you are not root, add CAP_SYS_PTRACE".to_owned(),
             ),
             // The recorder has already added a warning about this, with the right fix.
             Unnamed::KernelHidden => return None,

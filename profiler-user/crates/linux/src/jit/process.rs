@@ -251,9 +251,9 @@ impl JitProcess {
         let name = runtime.name();
         Some(match (self.attach_mode(), &self.attach.outcome) {
             (_, Some(AttachOutcome::Refused(advice))) => advice.clone(),
-            (Some(_), _) if walks_runtimes && self.may_be_walked() => {
+            _ if walks_runtimes && self.may_be_walked() && runtime.walks_jit_code() => {
                 format!(
-                    "a {name} is read only once it has started, and without root only with CAP_SYS_PTRACE"
+                    "a {name} process is read only once it has started, and without root only with CAP_SYS_PTRACE"
                 )
             }
             (Some(_), _) if !may_attach => {

@@ -40,6 +40,10 @@ impl Runtime for DotNet {
         Some(clr::ID)
     }
 
+    fn walks_jit_code(&self) -> bool {
+        true
+    }
+
     fn inspect(&self, binary: &mut MappedBinary) -> Option<Recognized> {
         inspect::inspect(binary)
     }
@@ -90,7 +94,7 @@ impl Runtime for DotNet {
     fn hints(&self) -> &'static [RuntimeHint] {
         &[RuntimeHint::PrecompiledFiles {
             extension: ".dll",
-            advice: "is precompiled .NET code; start it with DOTNET_ReadyToRun=0",
+            advice: "is precompiled .NET code, which is not read while its process is starting or once it has ended; under --unwind fp, start it with DOTNET_ReadyToRun=0",
         }]
     }
 }

@@ -77,11 +77,7 @@ impl Pdb {
 
 #[cfg(test)]
 proptest::proptest! {
-    #![proptest_config(proptest::test_runner::Config {
-        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..Default::default()
-    })]
+    #![proptest_config(bpfprof_profile::example::seeded())]
 
     #[test]
     fn damaged_tables_give_no_panic(rows in [0..4u32, 0..4], rest in proptest::collection::vec(0..6u8, 64..256)) {

@@ -15,6 +15,7 @@ use crate::script::{member, push_line, table_bytes, without_inlining};
 
 /// A function starts with an `ErtsCodeInfo`, which has its module, its name and its arity at this offset.
 const INFO_MFA: u64 = 16;
+const INFO_BYTES: u64 = 40;
 /// A location has its line in this many low bits, and above them the index of its file.
 const LINE_BITS: u32 = 24;
 
@@ -33,6 +34,7 @@ pub fn read(
     let [module, name, arity]: [u64; 3] = member(memory, start, INFO_MFA)?;
     let [module, name] =
         [module, name].map(|atom| terms::atom(layout, atom, memory).map(terms::quoted));
+    let start = start.checked_add(INFO_BYTES).filter(|start| *start <= end)?;
     // A module that was compiled without lines has no table.
     let (file, lines) = lines(frame.owner, index, start, memory).unwrap_or_default();
     let function = Function { file, ..Function::named(&format!("{}:{}/{arity}", module?, name?)) };
@@ -69,7 +71,7 @@ fn lines(
         let is_own =
             location != 0 && *file.get_or_insert(location >> LINE_BITS) == location >> LINE_BITS;
         let offset =
-            if lines.is_empty() { 0 } else { address.checked_sub(start)?.try_into().ok()? };
+            if lines.is_empty() { 0 } else { address.saturating_sub(start).try_into().ok()? };
         push_line(&mut lines, offset, if is_own { location % (1 << LINE_BITS) } else { 0 });
     }
     let name = member(memory, files, 8 * file?)?;

@@ -32,6 +32,10 @@ impl Runtime for Erlang {
         Some(beam::ID)
     }
 
+    fn walks_jit_code(&self) -> bool {
+        true
+    }
+
     fn inspect(&self, binary: &mut MappedBinary) -> Option<Recognized> {
         inspect::inspect(binary)
     }
@@ -45,6 +49,7 @@ impl Runtime for Erlang {
     ) -> Option<ScriptFunction> {
         match frame.owner {
             owner::STUB => Some(ScriptFunction::named("[stub]")),
+            owner::SKIPPED => Some(ScriptFunction::named("[frames not read]")),
             owner::SCHEDULER => Some(ScriptFunction::named("[scheduler]")),
             _ => function::read(instance.layout(), frame, process),
         }

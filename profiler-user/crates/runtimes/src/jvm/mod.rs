@@ -42,6 +42,10 @@ impl Runtime for Jvm {
         Some(hotspot::ID)
     }
 
+    fn walks_jit_code(&self) -> bool {
+        true
+    }
+
     fn inspect(&self, binary: &mut MappedBinary) -> Option<Recognized> {
         inspect::inspect(binary)
     }

@@ -37,6 +37,10 @@ impl Runtime for Node {
         Some(v8::ID)
     }
 
+    fn walks_jit_code(&self) -> bool {
+        true
+    }
+
     fn inspect(&self, binary: &mut MappedBinary) -> Option<Recognized> {
         inspect::inspect(binary)
     }
