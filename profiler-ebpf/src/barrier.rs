@@ -31,3 +31,10 @@ pub fn opaque_zero() -> u64 {
 pub fn mask_if_at_most(a: u64, b: u64) -> usize {
     !barrier(((b.wrapping_sub(a) as i64) >> 63) as usize)
 }
+
+/// Returns `value`, of which the verifier then knows no more than it does of `unknown`. An old verifier checks a
+/// loop's body again for each range that the loop's variables can have, unless they pass through here.
+#[inline(always)]
+pub fn untracked(value: u64, unknown: u64) -> u64 {
+    (barrier(value.wrapping_add(unknown) as usize) as u64).wrapping_sub(unknown)
+}

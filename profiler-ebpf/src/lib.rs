@@ -9,4 +9,4 @@ pub mod abi;
 mod barrier;
 pub mod unwind;
 
-pub use barrier::{barrier, mask_if_at_most, opaque_zero};
+pub use barrier::{barrier, mask_if_at_most, opaque_zero, untracked};

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 
-use super::{Block, CodeHints, RuntimeStep, StepContext, Walker};
+use super::{Block, CodeHints, FoundFrame, RuntimeStep, StepContext, Walker};
 use crate::abi::{
     MAX_RANGES, MAX_RUNTIME_FRAMES, MAX_RUNTIMES, RuntimeFrame, RuntimeInstance, RuntimeSlot,
     RuntimeWalkState, Spans, UnwindError, WalkEnd, frame_flag, record_kind,
@@ -36,6 +36,7 @@ pub struct RuntimeWalk {
     pub block: Block,
     pub spans: Spans,
     pub hints: CodeHints,
+    pub found: FoundFrame,
 }
 
 /// The value of `active_slot` after an entry frame, when the native frame is still to be unwound.
@@ -158,11 +159,12 @@ impl RuntimeWalk {
             thread_pointer: state.thread_pointer,
             block: &mut self.block,
             hints: &mut self.hints,
+            found: &mut self.found,
         };
         let end = match W::step(context, &mut walk.thread) {
-            Ok(step @ (RuntimeStep::Frame(frame) | RuntimeStep::Unwound(frame))) => {
-                let native_depth = walk.header.user_frames;
-                if matches!(step, RuntimeStep::Unwound(_)) {
+            Ok(step @ (RuntimeStep::Frame | RuntimeStep::Unwound)) => {
+                let (frame, native_depth) = (&self.found.0, walk.header.user_frames);
+                if step == RuntimeStep::Unwound {
                     let has_room = walk.push_frame(address);
                     state.has_native_ended |= u32::from(!has_room);
                     if !has_room || walk.registers.flags & Registers::IN_RUNTIME == 0 {
@@ -172,7 +174,7 @@ impl RuntimeWalk {
                 match self.frames.get_mut(barrier(state.frame_count as usize)) {
                     None => TOO_DEEP,
                     Some(stored) => {
-                        *stored = RuntimeFrame { native_depth, slot: index as u8, ..frame };
+                        *stored = RuntimeFrame { native_depth, slot: index as u8, ..*frame };
                         state.frame_count += 1;
                         if frame.flags & frame_flag::ENTRY != 0 && state.has_native_ended == 0 {
                             state.active_slot = HANDED_BACK;
@@ -230,7 +232,7 @@ mod tests {
             };
             let [id, pc] = thread.read_value(registers.sp).ok_or(UnwindError::BadRuntimeFrame)?;
             *registers = Registers { pc, sp: registers.sp + 16, flags: 0, ..*registers };
-            Ok(RuntimeStep::Unwound(RuntimeFrame { id, ..RuntimeFrame::default() }))
+            Ok(context.found.unwound(RuntimeFrame { id, ..RuntimeFrame::default() }))
         }
     }
 

@@ -21,6 +21,8 @@ pub use dispatch::{MAX_STEPS, Progress, RuntimeWalk};
 pub use hints::CodeHints;
 pub use reading::{Block, MAX_BLOCK_BYTES};
 
+use bytemuck::Zeroable;
+
 use super::{Isa, Memory, Registers, SampledRegisters};
 use crate::abi::{Cursor, RuntimeFrame, RuntimeInstance, Spans, UnwindError, WalkEnd};
 
@@ -49,22 +51,43 @@ pub struct StepContext<'a> {
     pub thread_pointer: u64,
     pub block: &'a mut Block,
     pub hints: &'a mut CodeHints,
+    pub found: &'a mut FoundFrame,
+}
+
+/// Where a step leaves the frame that it has found. If the frame were a field of [`RuntimeStep`], the compiler would
+/// copy its undefined bytes for the other variants, and Linux 5.10 refuses to read an unwritten word of the BPF stack.
+#[repr(transparent)]
+#[derive(Zeroable)]
+pub struct FoundFrame(RuntimeFrame);
+
+impl FoundFrame {
+    #[inline(always)]
+    pub fn frame(&mut self, frame: RuntimeFrame) -> RuntimeStep {
+        self.0 = frame;
+        RuntimeStep::Frame
+    }
+
+    #[inline(always)]
+    pub fn unwound(&mut self, frame: RuntimeFrame) -> RuntimeStep {
+        self.0 = frame;
+        RuntimeStep::Unwound
+    }
 }
 
 /// What one step of a runtime did.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum RuntimeStep {
-    /// It found a frame, whose `native_depth` and `slot` the walk fills in. It is called again, unless
+    /// It left a [`FoundFrame`], whose `native_depth` and `slot` the walk fills in. It is called again, unless
     /// the frame is an entry frame.
-    Frame(RuntimeFrame),
+    Frame,
     /// It passed a frame that is not shown, and is called again.
     Hidden,
     /// It has no more to say about this native frame, which is unwound by its table.
     HandBack,
     /// It has unwound this native frame itself, and the walk goes on from the new registers.
     Caller,
-    /// Like `Caller`, and the native frame is this frame of the runtime, which is shown in its place.
-    Unwound(RuntimeFrame),
+    /// Like `Caller`, and the native frame is the [`FoundFrame`], which is shown in its place.
+    Unwound,
     /// The native frame cannot be unwound, and the stack ends. Its last few frames, of which this one is the
     /// last, may be `doubtful`, and are then left out.
     Lost { doubtful: u16 },

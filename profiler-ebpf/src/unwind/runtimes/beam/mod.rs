@@ -13,7 +13,7 @@ use bytemuck::{Pod, Zeroable};
 use super::hints::Hint;
 use super::machine_code::{Pattern, find_last};
 use super::reading::{BAD, cursor, layout};
-use super::{Block, CodeHints, RuntimeStep, StepContext, StepResult, Walker};
+use super::{Block, CodeHints, FoundFrame, RuntimeStep, StepContext, StepResult, Walker};
 use crate::abi::{MAX_RUNTIME_FRAMES, RuntimeFrame, RuntimeInstance, WalkEnd, frame_flag};
 use crate::barrier;
 use crate::unwind::{Isa, Memory, Registers, SampledRegisters};
@@ -99,6 +99,7 @@ struct Step<'a, T> {
     cursor: &'a mut BeamCursor,
     block: &'a mut Block,
     hints: &'a mut CodeHints,
+    found: &'a mut FoundFrame,
     thread: &'a mut T,
 }
 
@@ -121,7 +122,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         self.cursor.stage = if frames == 0 { stage::SKIP_FRAME } else { stage::SCAN };
         self.cursor.frames += 1;
         let position = pc.wrapping_sub(1).wrapping_sub(id) as u32;
-        RuntimeStep::Frame(RuntimeFrame {
+        self.found.frame(RuntimeFrame {
             id,
             owner,
             check,
@@ -131,11 +132,16 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         })
     }
 
+    #[inline(always)]
+    fn frame_of(&mut self, owner: u64) -> RuntimeStep {
+        self.found.frame(RuntimeFrame { owner, check: owner, ..RuntimeFrame::default() })
+    }
+
     /// Passes an address that is in no function. Only the sampled instruction gets a frame for that.
     #[inline(always)]
     fn pass_stub(&mut self) -> RuntimeStep {
         self.cursor.stage = stage::SCAN;
-        if self.cursor.words == 0 { frame_of(owner::STUB) } else { RuntimeStep::Hidden }
+        if self.cursor.words == 0 { self.frame_of(owner::STUB) } else { RuntimeStep::Hidden }
     }
 
     /// A function that calls itself from the same place many times over gets one frame, as in Erlang's own stack traces.
@@ -146,7 +152,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             && self.cursor.next < outer
         {
             self.cursor.next = outer;
-            return frame_of(owner::SKIPPED);
+            return self.frame_of(owner::SKIPPED);
         }
         for _ in 0..barrier(WORDS_PER_STEP) {
             let next = self.cursor.next;
@@ -244,11 +250,6 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     }
 }
 
-#[inline(always)]
-fn frame_of(owner: u64) -> RuntimeStep {
-    RuntimeStep::Frame(RuntimeFrame { owner, check: owner, ..RuntimeFrame::default() })
-}
-
 pub struct Beam;
 
 impl Walker for Beam {
@@ -261,7 +262,8 @@ impl Walker for Beam {
         };
         let (layout, cursor) = (instance.layout(), cursor::<BeamCursor>(context.cursor));
         let registers: &Registers = context.registers;
-        let mut step = Step { instance, layout, cursor, block, hints, thread };
+        let mut step =
+            Step { instance, layout, cursor, block, hints, found: context.found, thread };
         if step.cursor.stage == stage::SCAN {
             let scanned = step.scan();
             if step.cursor.stage != stage::FIND_MODULE {

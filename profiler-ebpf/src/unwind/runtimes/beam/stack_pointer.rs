@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::super::machine_code::{Pattern, find_first};
 use super::super::reading::read;
-use super::{Step, frame_of, owner, stage};
+use super::{Step, owner, stage};
 use crate::abi::{UnwindError, WalkEnd};
 use crate::unwind::runtimes::RuntimeStep;
 use crate::unwind::{CodeWithoutRule, Memory, Registers, SampledRegisters};
@@ -127,7 +127,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     #[inline(always)]
     pub(super) fn end_in_scheduler(&mut self) -> RuntimeStep {
         self.end(WalkEnd::Root);
-        frame_of(owner::SCHEDULER)
+        self.frame_of(owner::SCHEDULER)
     }
 
     /// Ends the stack, or leaves that for when a deferred walk has come to the JIT code.

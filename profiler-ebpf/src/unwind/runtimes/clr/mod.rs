@@ -12,7 +12,7 @@ use bytemuck::{Pod, Zeroable};
 use super::hints::Hint;
 use super::machine_code::{follows_call, follows_call_by_address};
 use super::reading::{cursor, layout};
-use super::{Block, CodeHints, RuntimeStep, StepContext, StepResult, Walker};
+use super::{Block, CodeHints, FoundFrame, RuntimeStep, StepContext, StepResult, Walker};
 use crate::abi::{RuntimeFrame, RuntimeInstance, frame_flag};
 use crate::unwind::{CodeWithoutRule, Isa, Memory, Registers, SampledRegisters};
 use code_map::{Method, MethodStart, Section};
@@ -89,6 +89,7 @@ struct Step<'a, T> {
     registers: &'a mut Registers,
     block: &'a mut Block,
     hints: &'a mut CodeHints,
+    found: &'a mut FoundFrame,
     thread: &'a mut T,
 }
 
@@ -102,7 +103,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     fn leave(&mut self, frame: RuntimeFrame, rule: FrameRule) -> Option<RuntimeStep> {
         *self.registers = rule.caller(self.registers, self.thread)?;
         self.cursor.stage = stage::FIND_SECTION;
-        Some(RuntimeStep::Unwound(frame))
+        Some(self.found.unwound(frame))
     }
 
     /// A hint has the frame's rule and its owner. There are none for code that can be freed, so none needs confirming.
@@ -240,7 +241,16 @@ impl Walker for Clr {
             return Ok(RuntimeStep::HandBack);
         };
         let (layout, cursor) = (instance.layout(), cursor(context.cursor));
-        let mut step = Step { instance, layout, cursor, registers, block, hints, thread };
+        let mut step = Step {
+            instance,
+            layout,
+            cursor,
+            registers,
+            block,
+            hints,
+            found: context.found,
+            thread,
+        };
         Ok(step.take(range == CodeWithoutRule::Generated as u32).unwrap_or_else(|| {
             step.cursor.stage = stage::FIND_SECTION;
             RuntimeStep::HandBack

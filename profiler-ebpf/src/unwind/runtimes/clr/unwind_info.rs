@@ -1,8 +1,8 @@
 //! Turns a method's `UNWIND_INFO`, or the rest of its epilogue, into the rule that leads to its caller.
 
 use super::super::Block;
-use crate::barrier;
 use crate::unwind::{Memory, Registers};
+use crate::{barrier, untracked};
 
 /// A prologue saves at most six registers, and one that replaces a running method describes two frames.
 const MAX_CODES: usize = 24;
@@ -59,12 +59,18 @@ impl FrameRule {
         let [_, _, count, frame]: [u8; 4] = memory.read_value(info)?;
         let count = Some(usize::from(count)).filter(|count| *count <= MAX_CODES)?;
         block.load(memory, info.wrapping_add(4), 2 * count as u64).ok()?;
-        let (mut is_from_fp, mut words, mut fp_distance, mut next) = (false, 0u64, 0, 0);
+        let (mut is_from_fp, mut words, mut fp_distance, mut next) = (0, 0, 0, 0);
         for index in 0..barrier(MAX_CODES) {
+            [is_from_fp, words, fp_distance, next] = [
+                untracked(is_from_fp, info),
+                untracked(words, info),
+                untracked(fp_distance, info),
+                untracked(next, info),
+            ];
             // The indexes that are skipped have the operands of a code.
-            if index >= count {
+            if index as u64 >= untracked(count as u64, info) {
                 break;
-            } else if index < barrier(next) {
+            } else if (index as u64) < next {
                 continue;
             }
             let code = |index: usize| u64::from(block.at(2 * index as u16) as u16);
@@ -90,16 +96,16 @@ impl FrameRule {
                 operation::SAVE_FAR if operand != RBP => (2, 0),
                 _ => return None,
             };
-            next = index + 1 + operands;
+            next = index as u64 + 1 + operands;
             if is_done {
                 words =
                     from_fp.map_or(words.wrapping_add(undone), |pairs| (2 * pairs).wrapping_neg());
-                is_from_fp |= from_fp.is_some();
+                is_from_fp |= u64::from(from_fp.is_some());
                 fp_distance =
                     after_popping(fp_distance, undone, kind == operation::PUSH && operand == RBP);
             }
         }
-        Some(Self::new(is_from_fp, words, fp_distance))
+        Some(Self::new(is_from_fp != 0, words, fp_distance))
     }
 
     /// Returns `None` unless the function has freed its frame by `pc`, and has only registers left to pop. The JIT
@@ -122,8 +128,9 @@ impl FrameRule {
                 break;
             }
             words += 1;
-            fp_distance = after_popping(fp_distance, 1, code & 0xff == 0x58 + RBP);
-            (code, rest) = (code >> bits | rest << (64 - bits), rest >> bits);
+            fp_distance = untracked(after_popping(fp_distance, 1, code & 0xff == 0x58 + RBP), pc);
+            (code, rest) =
+                (untracked(code >> bits | rest << (64 - bits), pc), untracked(rest >> bits, pc));
         }
         (is_leaving || words != 0).then_some(Self::new(false, words, fp_distance))
     }

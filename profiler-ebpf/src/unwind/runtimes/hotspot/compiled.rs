@@ -41,7 +41,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         }
         *self.registers = Registers { flags: Registers::IN_RUNTIME, ..caller };
         self.cursor.run_length += 1;
-        Some(RuntimeStep::Unwound(frame))
+        Some(self.found.unwound(frame))
     }
 
     #[inline(always)]

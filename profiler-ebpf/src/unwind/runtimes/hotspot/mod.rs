@@ -19,7 +19,8 @@ pub use blob::Blob;
 
 use super::reading::{cursor, layout};
 use super::{
-    Block, CodeHints, LocateContext, Located, RuntimeStep, StepContext, StepResult, Walker,
+    Block, CodeHints, FoundFrame, LocateContext, Located, RuntimeStep, StepContext, StepResult,
+    Walker,
 };
 use crate::abi::{MAX_RANGES, RuntimeFrame, RuntimeInstance};
 use crate::unwind::runtimes::machine_code::follows_call;
@@ -112,6 +113,7 @@ struct Step<'a, T> {
     registers: &'a mut Registers,
     block: &'a mut Block,
     hints: &'a mut CodeHints,
+    found: &'a mut FoundFrame,
     thread: &'a mut T,
 }
 
@@ -189,13 +191,13 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             Some(caller) if !self.is_generated(caller.pc) => {
                 (self.cursor.run_length, self.cursor.is_at_java_call) = (0, 0);
                 *self.registers = caller;
-                return RuntimeStep::Unwound(frame);
+                return self.found.unwound(frame);
             }
             Some(caller) => *self.registers = caller,
             None => self.cursor.is_lost = 1,
         }
         self.registers.flags |= Registers::IN_RUNTIME;
-        RuntimeStep::Unwound(frame)
+        self.found.unwound(frame)
     }
 
     /// Has the next step try another place for the return address, until the tries run out.
@@ -234,7 +236,17 @@ impl Walker for HotSpot {
             return Ok(RuntimeStep::HandBack);
         };
         let (layout, cursor) = (instance.layout(), cursor(context.cursor));
-        let mut step = Step { isa, instance, layout, cursor, registers, block, hints, thread };
+        let mut step = Step {
+            isa,
+            instance,
+            layout,
+            cursor,
+            registers,
+            block,
+            hints,
+            found: context.found,
+            thread,
+        };
         Ok(step.take().unwrap_or_else(|| {
             let doubtful = match step.cursor.run_length {
                 length @ ..=DOUBTFUL_FRAMES => length as u16,

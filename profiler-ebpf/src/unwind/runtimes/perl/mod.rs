@@ -101,7 +101,7 @@ impl Walker for Perl {
         let owner = read(thread, statement, layout.statement_file)?;
         let check = function::check(layout, id, owner, block, thread)?;
         let frame = RuntimeFrame { id, owner, check, position, flags, ..Default::default() };
-        Ok(RuntimeStep::Frame(frame))
+        Ok(context.found.frame(frame))
     }
 
     #[inline(always)]

@@ -162,7 +162,7 @@ impl Walker for Php {
             (cursor.last_function, cursor.last_check) = (id, check);
         }
         let check = cursor.last_check;
-        Ok(RuntimeStep::Frame(RuntimeFrame {
+        Ok(context.found.frame(RuntimeFrame {
             id,
             check,
             position,

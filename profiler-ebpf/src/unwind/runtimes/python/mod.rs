@@ -105,7 +105,7 @@ impl Walker for Python {
         let check = code.check(layout, &mut cursor.file, block, thread)?;
         let flags = if is_entry { frame_flag::ENTRY } else { 0 };
         let frame = RuntimeFrame { id: call.code, owner, check, position, ..Default::default() };
-        Ok(RuntimeStep::Frame(RuntimeFrame { flags, ..frame }))
+        Ok(context.found.frame(RuntimeFrame { flags, ..frame }))
     }
 
     #[inline(always)]

@@ -9,7 +9,9 @@ pub mod iseq;
 use bytemuck::{Pod, Zeroable};
 
 use super::reading::{BAD, cursor, layout, mix, read};
-use super::{Block, LocateContext, Located, RuntimeStep, StepContext, StepResult, Walker};
+use super::{
+    Block, FoundFrame, LocateContext, Located, RuntimeStep, StepContext, StepResult, Walker,
+};
 use crate::abi::{RuntimeFrame, RuntimeInstance, frame_flag};
 use crate::unwind::{Memory, SampledRegisters};
 
@@ -85,15 +87,15 @@ pub struct Ruby;
 impl Walker for Ruby {
     #[inline(always)]
     fn step(context: StepContext, thread: &mut (impl Memory + SampledRegisters)) -> StepResult {
-        let StepContext { instance, thread_pointer, registers, block, .. } = context;
+        let StepContext { instance, thread_pointer, registers, block, found, .. } = context;
         let (cursor, offsets): (&mut RubyCursor, _) =
             (cursor(context.cursor), &instance.layout::<Layout>().offsets);
         if cursor.end == 0 {
-            return try_next_context(instance, thread_pointer, registers.sp, cursor, thread);
+            return try_next_context(instance, thread_pointer, registers.sp, cursor, found, thread);
         } else if cursor.next >= cursor.end && cursor.environment == 0 {
             return Ok(RuntimeStep::Root);
         }
-        let step = read_frame(offsets, cursor, block, thread);
+        let step = read_frame(offsets, cursor, block, found, thread);
         // Before 3.3, a frame is counted a moment before it is filled in.
         if step.is_err() && cursor.next == cursor.innermost.wrapping_add(offsets.frame_bytes.into())
         {
@@ -119,6 +121,7 @@ fn try_next_context(
     thread_pointer: u64,
     sp: u64,
     cursor: &mut RubyCursor,
+    found: &mut FoundFrame,
     memory: &mut impl Memory,
 ) -> StepResult {
     let layout: &Layout = instance.layout();
@@ -174,7 +177,7 @@ fn try_next_context(
         && (layout.running_context == 0
             || read(memory, layout.running_context, 0u16) == Ok(context));
     let collection = RuntimeFrame { id: GARBAGE_COLLECTION, check: 1, ..Default::default() };
-    Ok(if is_collecting { RuntimeStep::Frame(collection) } else { RuntimeStep::Hidden })
+    Ok(if is_collecting { found.frame(collection) } else { RuntimeStep::Hidden })
 }
 
 #[inline(always)]
@@ -182,6 +185,7 @@ fn read_frame(
     offsets: &Offsets,
     cursor: &mut RubyCursor,
     block: &mut Block,
+    found: &mut FoundFrame,
     memory: &mut impl Memory,
 ) -> StepResult {
     let mut environment = core::mem::take(&mut cursor.environment);
@@ -216,7 +220,7 @@ fn read_frame(
         frame.id = has_method.then(|| block.word(offsets.method_name)).ok_or(BAD)? << 1 | C_METHOD;
         (frame.check, frame.flags) = (mix(mix(0, frame.id), owner), frame_flag::NATIVE);
         frame.position = read(memory, block.word(METHOD_DEFINITION), DEFINITION_FUNCTION)?;
-        return Ok(RuntimeStep::Frame(frame));
+        return Ok(found.frame(frame));
     }
     let body = iseq::Body::load(offsets, cursor.iseq, block, memory)?;
     (frame.id, frame.position) = (cursor.iseq, body.position(cursor.pc));
@@ -225,7 +229,7 @@ fn read_frame(
     if has(cursor.flags, offsets.finish_flag) && cursor.pc != 0 {
         frame.flags = frame_flag::ENTRY;
     }
-    Ok(RuntimeStep::Frame(frame))
+    Ok(found.frame(frame))
 }
 
 /// Returns whether an environment's `memo` leads to a method entry, which is then in `block`. Once a

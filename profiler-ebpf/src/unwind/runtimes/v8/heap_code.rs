@@ -36,7 +36,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         (self.confirmation(hash) == small).then(|| {
             self.leave_frame();
             let flags = frame_flag::SEEN_BEFORE;
-            RuntimeStep::Unwound(RuntimeFrame {
+            self.found.unwound(RuntimeFrame {
                 id,
                 owner,
                 check,
@@ -137,7 +137,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             (false, true) if !T::IS_LATE => self.leave_without_frame(),
             (false, _) => return None,
         }
-        Some(RuntimeStep::Unwound(RuntimeFrame { owner, check, ..frame }))
+        Some(self.found.unwound(RuntimeFrame { owner, check, ..frame }))
     }
 
     /// The code does not lead to its regular expression, but the builtin that called it has that or its data on the
@@ -162,6 +162,6 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         }
         self.leave_frame();
         let flags = if owner == 0 { frame_flag::KIND_ONLY } else { 0 };
-        RuntimeStep::Unwound(RuntimeFrame { owner, check: code.check(owner), flags, ..frame })
+        self.found.unwound(RuntimeFrame { owner, check: code.check(owner), flags, ..frame })
     }
 }

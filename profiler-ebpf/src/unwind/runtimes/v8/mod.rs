@@ -11,7 +11,7 @@ use bytemuck::{Pod, Zeroable};
 
 use super::machine_code::follows_call;
 use super::reading::{cursor, layout};
-use super::{Block, CodeHints, RuntimeStep, StepContext, StepResult, Walker};
+use super::{Block, CodeHints, FoundFrame, RuntimeStep, StepContext, StepResult, Walker};
 use crate::abi::{RuntimeFrame, RuntimeInstance, frame_flag};
 use crate::unwind::{CodeWithoutRule, Isa, Memory, Registers, SKIPPED_FRAME, SampledRegisters};
 use objects::{is_pointer, member};
@@ -105,6 +105,7 @@ struct Step<'a, T> {
     registers: &'a mut Registers,
     block: &'a mut Block,
     hints: &'a mut CodeHints,
+    found: &'a mut FoundFrame,
     thread: &'a mut T,
 }
 
@@ -184,7 +185,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     fn through_webassembly(&mut self) -> RuntimeStep {
         self.leave_frame();
         let flags = frame_flag::KIND_ONLY;
-        RuntimeStep::Unwound(RuntimeFrame { check: 1, flags, ..RuntimeFrame::default() })
+        self.found.unwound(RuntimeFrame { check: 1, flags, ..RuntimeFrame::default() })
     }
 
     /// Takes the step through code that says nothing of a function, so that only the frame can.
@@ -218,10 +219,10 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         self.leave_frame();
         if T::IS_LATE && owner == 0 {
             // Nothing confirms that the function is still at the address which the frame has.
-            return Some(RuntimeStep::Unwound(RuntimeFrame::UNKNOWN));
+            return Some(self.found.unwound(RuntimeFrame::UNKNOWN));
         }
         let (check, position) = (objects::function_check(identity, owner), position as u32);
-        Some(RuntimeStep::Unwound(RuntimeFrame {
+        Some(self.found.unwound(RuntimeFrame {
             id: shared,
             owner,
             check,
@@ -267,7 +268,17 @@ impl Walker for V8 {
             return Ok(RuntimeStep::HandBack);
         };
         let (at, cursor) = (&instance.layout::<Layout>().at, cursor(context.cursor));
-        let mut step = Step { isa, instance, at, cursor, registers, block, hints, thread };
+        let mut step = Step {
+            isa,
+            instance,
+            at,
+            cursor,
+            registers,
+            block,
+            hints,
+            found: context.found,
+            thread,
+        };
         Ok(step.take(range == CodeWithoutRule::Unknown as u32).unwrap_or_else(|| {
             step.forget_frame();
             RuntimeStep::HandBack
