@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{CgroupIds, Generation, NAME_BYTES, WalkEnd};
-use crate::unwind::Registers;
+use crate::unwind::{Registers, SavedPlaces};
 
 /// The default of `perf_event_max_stack`, which limits `bpf_get_stack`.
 pub const MAX_KERNEL_FRAMES: usize = 127;
@@ -123,6 +123,7 @@ pub struct SnapshotHeader {
     pub generation: Generation,
     /// The registers of the frame at which the walk stopped.
     pub registers: Registers,
+    pub saved: SavedPlaces,
     /// The registers of the innermost frame, in the order of the kernel's `pt_regs`.
     pub pt_regs: [u64; PT_REGS_WORDS],
     /// The code from one byte before the instruction at which the walk stopped, or zeros if it is unreadable.

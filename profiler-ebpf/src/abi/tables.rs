@@ -56,7 +56,7 @@ pub struct CodeRegion {
     pub file: u64,
 }
 
-/// The file ids for code that a JIT compiler made. It has no tables, and is walked by frame
+/// The file ids for code that a JIT compiler made, if it has no tables and is walked by frame
 /// pointers.
 pub mod jit_code {
     pub const PLAIN: u64 = 0;

@@ -89,8 +89,8 @@ unwind_errors! {
         "the unwind rule leads down the stack and not up it";
     MisalignedFrame = 9, "misaligned_frame",
         "the unwind rule leads to a misaligned frame";
-    /// Most registers are known only in the innermost frame. On arm64, the stack pointer is also
-    /// unknown after a step by frame pointer.
+    /// Most registers are unknown after a step that was not by a table. On arm64, so is the stack
+    /// pointer after a step by frame pointer.
     UnknownRegister = 10, "unknown_register",
         "the unwind rule needs a register that is not known here";
     ZeroReturnAddress = 11, "zero_return_address",
@@ -115,6 +115,9 @@ unwind_errors! {
     /// Only userspace finds this error, from [`super::sample_flag::AT_KERNEL_BOUNDARY`].
     InKernelEntry = 18, "in_kernel_entry",
         "the kernel had not saved the user registers yet";
+    /// A step by an inferred rule failed its check.
+    NotAfterCall = 19, "not_after_call",
+        "the return address does not follow a call";
 }
 
 #[test]

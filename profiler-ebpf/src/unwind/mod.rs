@@ -4,10 +4,12 @@
 //! A [`Walk`] looks at the address of each frame. If a runtime has registered that address, the frame
 //! goes to the runtime's step in [`runtimes`]. Otherwise [`native`] unwinds it by rules and frame pointers.
 
+pub mod call_site;
 mod memory;
 pub mod native;
 mod rule;
 pub mod runtimes;
+mod saved;
 #[cfg(test)]
 mod tests;
 mod variable;
@@ -16,7 +18,8 @@ mod walk;
 use bytemuck::{Pod, Zeroable};
 
 pub use memory::{Memory, SampledRegisters};
-pub use rule::{CodeWithoutRule, Rule, base};
+pub use rule::{CodeWithoutRule, Rule, RuleRow, base, detail};
+pub use saved::SavedPlaces;
 pub use variable::VariablePath;
 pub use walk::{Thread, Walk};
 
@@ -48,13 +51,20 @@ pub struct Registers {
 impl Registers {
     /// The flag that says that `pc` is the next instruction to run, and not a return address.
     pub const INTERRUPTED: u64 = 1;
-    /// The flag for the innermost frame, the only one in which every register is known.
+    /// The flag for the innermost frame.
     pub const SAMPLED: u64 = 2;
     /// The flag that says that `sp` is not valid. It is set on arm64 after a step by frame pointer,
     /// because a frame record there may be anywhere in its function's frame.
     pub const SP_UNKNOWN: u64 = 4;
     /// The flag with which a runtime's step says that the caller is in its code too, and so is its next frame.
     pub const IN_RUNTIME: u64 = 8;
+    /// The flag that says that the last step was by a table.
+    pub const BY_TABLE: u64 = 16;
+    /// The flag that says that every step since the sample or a signal frame was by a table, so that [`SavedPlaces`]
+    /// leads to the other registers.
+    pub const ALL_KNOWN: u64 = 32;
+    /// The flags of the innermost frame.
+    pub const AT_SAMPLE: u64 = Self::SAMPLED | Self::INTERRUPTED | Self::ALL_KNOWN;
 
     /// The address at which to look up this frame's rule. A return address points past its call,
     /// which may be the next function's first byte, so one is subtracted from it.

@@ -1,6 +1,9 @@
 //! One step up a native stack.
 
-use super::{Isa, Memory, Registers, Rule, SKIPPED_FRAME, SampledRegisters, base};
+use super::saved::context_offset;
+use super::{
+    Isa, Memory, Registers, Rule, SKIPPED_FRAME, SampledRegisters, SavedPlaces, base, detail,
+};
 use crate::abi::UnwindError;
 
 /// No frame is larger than the usual limit on a whole stack. A frame pointer that is further than
@@ -26,12 +29,16 @@ pub fn step(
     isa: Isa,
     rule: &Rule,
     callee: &Registers,
+    saved: &SavedPlaces,
     thread: &mut (impl Memory + SampledRegisters),
 ) -> Result<Option<Registers>, UnwindError> {
     let slots = match rule.base {
         base::ROOT => return Ok(None),
         base::UNSUPPORTED => return Err(UnwindError::UnsupportedRule),
         base::UNMAPPED => return Err(UnwindError::OutsideMappings),
+        base::BEFORE_FUNCTION if callee.flags & Registers::INTERRUPTED == 0 => {
+            return Err(UnwindError::NotAfterCall);
+        }
         base::CLONE if callee.flags & Registers::SAMPLED == 0 => {
             return Err(UnwindError::UnknownRegister);
         }
@@ -48,7 +55,7 @@ pub fn step(
             by_frame_pointer(isa, rule.base == base::GO_SWITCH || rule.operand != 0, callee)?
         }
         base::SIGNAL => by_signal_frame(isa, callee, thread)?,
-        _ => by_table(isa, rule, callee, thread)?,
+        _ => by_table(isa, rule, callee, saved, thread)?,
     };
     let mut caller = slots.caller;
     caller.fp = restore(isa, slots.fp, caller.fp, thread)?;
@@ -58,9 +65,21 @@ pub fn step(
         caller.pc &= ARM64_ADDRESS_BITS;
     }
     match (caller.pc, caller.fp) {
+        (0, _) if ends_at_zero(isa, rule, &caller) => Ok(None),
         (0, 0) => Err(UnwindError::ZeroFramePointer),
         (0, _) => Err(UnwindError::ZeroReturnAddress),
         _ => Ok(Some(caller)),
+    }
+}
+
+/// Whether a return address of zero marks the outermost frame, as some start code and fiber libraries have it do. Assembly
+/// whose table leaves out its pushes gives a zero too, but seems to have no frame.
+#[inline(always)]
+fn ends_at_zero(isa: Isa, rule: &Rule, caller: &Registers) -> bool {
+    let is_exact = caller.flags & Registers::BY_TABLE != 0 && caller.sp.is_multiple_of(16);
+    match rule.details & detail::INFERRED {
+        0 => is_exact && matches!(rule.base, base::SP | base::FP) && rule.cfa > 8,
+        _ => is_exact && isa == Isa::Arm64 && rule.fp != 0 && caller.fp == 0,
     }
 }
 
@@ -117,11 +136,10 @@ fn by_signal_frame(
     if callee.flags & Registers::SP_UNKNOWN != 0 {
         return Err(UnwindError::UnknownRegister);
     }
-    let (start, [pc, sp, fp, extra]) =
-        if isa == Isa::Arm64 { (312, [32, 31, 29, 30]) } else { (40, [16, 15, 10, 11]) };
-    let slot = |index: u64| callee.sp.wrapping_add(start + 8 * index);
+    let [pc, sp, fp, extra] = if isa == Isa::Arm64 { [32, 31, 29, 30] } else { [16, 15, 10, 11] };
+    let slot = |index: u64| callee.sp.wrapping_add(context_offset(isa) + 8 * index);
     let sp = stack_word(memory, slot(sp))?;
-    let caller = Registers { sp, flags: Registers::INTERRUPTED, ..*callee };
+    let caller = Registers { sp, flags: Registers::INTERRUPTED | Registers::ALL_KNOWN, ..*callee };
     Ok(SaveSlots { caller, pc: slot(pc), fp: slot(fp), extra: slot(extra) })
 }
 
@@ -130,6 +148,7 @@ fn by_table(
     isa: Isa,
     rule: &Rule,
     callee: &Registers,
+    saved: &SavedPlaces,
     thread: &mut (impl Memory + SampledRegisters),
 ) -> Result<SaveSlots, UnwindError> {
     let add = |address: u64, offset: i32| address.wrapping_add_signed(offset.into());
@@ -147,30 +166,32 @@ fn by_table(
             _ => return Err(UnwindError::UnknownRegister),
         };
     }
-    let mut caller = Registers { flags: 0, ..*callee };
-    let in_register = if rule.base == base::REGISTER || rule.base == base::RETURN_IN_REGISTER {
-        if callee.flags & Registers::SAMPLED == 0 {
-            return Err(UnwindError::UnknownRegister);
+    let mut caller =
+        Registers { flags: Registers::BY_TABLE | callee.flags & Registers::ALL_KNOWN, ..*callee };
+    let in_register = match rule.base {
+        base::REGISTER | base::RETURN_IN_REGISTER | base::STORED_BY_INDEX => {
+            saved.register(isa, rule.operand, callee, thread)?
         }
-        thread.register(rule.operand).ok_or(UnwindError::UnknownRegister)?
-    } else {
-        0
+        _ => 0,
     };
-    let mut cfa = add(
-        match rule.base {
-            base::SP | base::GO | base::CLONE | base::RETURN_IN_REGISTER | base::STORED_BY_SP => sp,
-            base::PLT => {
-                sp.wrapping_add(if callee.pc & 15 >= u64::from(rule.operand) { 8 } else { 0 })
-            }
-            base::FP | base::STORED_BY_FP => callee.fp,
-            base::RBX => callee.extra,
-            base::REGISTER => in_register,
-            _ => return Err(UnwindError::UnsupportedRule),
-        },
-        rule.cfa,
-    );
-    if rule.base == base::STORED_BY_FP || rule.base == base::STORED_BY_SP {
-        cfa = stack_word(thread, cfa)?.wrapping_add(rule.operand.into());
+    let (from, addend) = match rule.base {
+        base::SP | base::GO | base::CLONE | base::RETURN_IN_REGISTER => (sp, None),
+        // Only a sample in padding or at a function's last instruction gets here.
+        base::BEFORE_FUNCTION => (sp.wrapping_add(if is_arm { 0 } else { 8 }), None),
+        base::PLT => {
+            (sp.wrapping_add(if callee.pc & 15 >= u64::from(rule.operand) { 8 } else { 0 }), None)
+        }
+        base::FP => (callee.fp, None),
+        base::RBX => (callee.extra, None),
+        base::REGISTER => (in_register, None),
+        base::STORED_BY_SP => (sp, Some(rule.operand)),
+        base::STORED_BY_FP | base::STORED_IN_FRAME => (callee.fp, Some(rule.operand)),
+        base::STORED_BY_INDEX => (sp.wrapping_add(in_register.wrapping_mul(8)), Some(8)),
+        _ => return Err(UnwindError::UnsupportedRule),
+    };
+    let mut cfa = add(from, rule.cfa);
+    if let Some(addend) = addend {
+        cfa = stack_word(thread, cfa)?.wrapping_add(addend.into());
     }
     if cfa & 7 != 0 {
         return Err(UnwindError::MisalignedFrame);
@@ -180,8 +201,14 @@ fn by_table(
     }
     caller.sp = cfa;
 
-    let slot = |offset: i32| if offset == 0 { 0 } else { add(cfa, offset) };
-    let (mut fp, mut extra) = (slot(rule.fp), slot(rule.extra));
+    let slot = |offset: i32, by_sp: u16| {
+        // A product takes the place of a branch, of which the verifier would follow both sides.
+        let is_by_sp = crate::barrier(usize::from(rule.details / by_sp % 2)) as u64;
+        let from = cfa.wrapping_add(sp.wrapping_sub(8).wrapping_sub(cfa).wrapping_mul(is_by_sp));
+        if offset == 0 { 0 } else { add(from, offset) }
+    };
+    let (mut fp, mut extra) =
+        (slot(rule.fp, detail::FP_BY_SP), slot(rule.extra, detail::EXTRA_BY_SP));
     if rule.base == base::STORED_BY_FP {
         fp = add(callee.fp, rule.fp);
     } else if rule.base == base::GO {

@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Isa;
+use super::{Isa, Registers, saved};
 use crate::abi::{MAX_RANGES, SampleHeader};
 
 /// How to find the caller's registers, for a range of instructions. The CFA (canonical frame
@@ -10,8 +10,8 @@ use crate::abi::{MAX_RANGES, SampleHeader};
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Pod, Zeroable)]
 pub struct Rule {
-    /// In a table, the offset within the page of the first instruction that the rule applies to.
-    pub start: u16,
+    /// The bits of [`detail`], and where the registers of [`super::SavedPlaces`] are saved.
+    pub details: u16,
     /// One of the constants in [`base`].
     pub base: u8,
     /// A parameter whose meaning depends on `base`.
@@ -23,6 +23,22 @@ pub struct Rule {
     /// The offset from the CFA at which [`super::Registers::extra`] is saved, or 0 if it is
     /// unchanged. The return address needs no offset on x86-64, where it is just below the CFA.
     pub extra: i32,
+}
+
+/// A rule in the table of a page, which applies up to the next row.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Pod, Zeroable)]
+pub struct RuleRow {
+    /// The offset within the page of the first instruction that the rule applies to.
+    pub start: u32,
+    pub rule: Rule,
+}
+
+impl RuleRow {
+    /// The only row of a page that has one rule throughout.
+    pub const fn whole_page(rule: Rule) -> Self {
+        Self { start: 0, rule }
+    }
 }
 
 /// Code that no table covers. The values follow the indexes of a runtime's ranges.
@@ -37,7 +53,7 @@ pub enum CodeWithoutRule {
 impl Rule {
     /// A rule with no operand and no offsets.
     pub const fn from_base(base: u8) -> Self {
-        Self { start: 0, base, operand: 0, cfa: 0, fp: 0, extra: 0 }
+        Self { details: 0, base, operand: 0, cfa: 0, fp: 0, extra: 0 }
     }
 
     /// The rule for code that a JIT compiler made. `kind` is one of [`crate::abi::jit_code`].
@@ -45,9 +61,38 @@ impl Rule {
         Self { operand: kind as u8, cfa: 1, ..Self::from_base(base::FP_FALLBACK) }
     }
 
+    /// The rule for generated memory that has no code yet. It fails, so the walk is deferred, and userspace looks again.
+    pub const NO_CODE_YET: Self = Self {
+        details: detail::INFERRED | detail::GENERATED,
+        ..Self::from_base(base::UNSUPPORTED)
+    };
+
+    /// Notes that the register at `index` in `pt_regs` has been saved, at an offset from the CFA or else somewhere unknown.
+    pub fn with_saved(self, isa: Isa, index: u8, offset: Option<i64>) -> Self {
+        let Some(lane) = saved::lane(isa, index) else { return self };
+        let slot = match offset {
+            Some(offset @ -56..=-16) if offset % 8 == 0 && isa != Isa::Arm64 => {
+                (-offset / 8) as u16
+            }
+            _ => saved::LOST,
+        };
+        Self { details: self.details | slot << (saved::LANE_BITS * lane), ..self }
+    }
+
+    /// Whether a step from `frame` by this rule may be wrong, so that its return address must be checked.
+    #[inline(always)]
+    pub fn needs_check(&self, frame: &Registers) -> bool {
+        let needs_register = matches!(self.base, base::REGISTER | base::STORED_BY_INDEX);
+        self.details & detail::INFERRED != 0
+            || needs_register && frame.flags & Registers::INTERRUPTED == 0
+    }
+
+    /// An inferred rule counts as none, because a runtime knows its own code better.
     #[inline(always)]
     pub fn code_without_rule(&self) -> Option<CodeWithoutRule> {
         match (self.base, self.cfa) {
+            _ if self.details & detail::GENERATED != 0 => Some(CodeWithoutRule::Generated),
+            _ if self.details & detail::INFERRED != 0 => Some(CodeWithoutRule::InFile),
             (base::FP_FALLBACK, 0) => Some(CodeWithoutRule::InFile),
             // A JIT compiler may have mapped the address a moment ago.
             (base::FP_FALLBACK | base::UNMAPPED, _) => Some(CodeWithoutRule::Generated),
@@ -86,6 +131,18 @@ impl Rule {
     }
 }
 
+/// The flags in [`Rule::details`].
+pub mod detail {
+    /// The rule was inferred from machine code.
+    pub const INFERRED: u16 = 1 << 15;
+    /// That code was generated, and may have been replaced since.
+    pub const GENERATED: u16 = 1 << 14;
+    /// The offset `fp` counts from a word below the stack pointer, because the function has realigned its stack.
+    pub const FP_BY_SP: u16 = 1 << 13;
+    /// So does the offset `extra`.
+    pub const EXTRA_BY_SP: u16 = 1 << 12;
+}
+
 /// The kinds of [`Rule`]. Most of them name the register from which the CFA is computed.
 pub mod base {
     /// No table covers the instruction, so the walk assumes that the code keeps a frame pointer. A
@@ -94,12 +151,12 @@ pub mod base {
     pub const SP: u8 = 1;
     pub const FP: u8 = 2;
     pub const RBX: u8 = 3;
-    /// The CFA is an offset from register `operand`, which is known only in the innermost frame.
+    /// The CFA is an offset from register `operand`.
     pub const REGISTER: u8 = 4;
     /// Like `SP`, but the return address is in register `operand`, where `vfork` keeps it.
     pub const RETURN_IN_REGISTER: u8 = 5;
     /// The function has realigned its stack. The CFA is stored at offset `cfa` from the frame
-    /// pointer, and the caller's frame pointer at offset `fp` from it.
+    /// pointer, less `operand`, and the caller's frame pointer at offset `fp` from it.
     pub const STORED_BY_FP: u8 = 6;
     /// The CFA, minus `operand`, is stored at offset `cfa` from the stack pointer.
     pub const STORED_BY_SP: u8 = 7;
@@ -124,4 +181,11 @@ pub mod base {
     pub const CLONE: u8 = 15;
     /// The address is in no executable mapping. No table holds this rule: a lookup gives it.
     pub const UNMAPPED: u8 = 16;
+    /// Like `STORED_BY_SP`, from the frame pointer.
+    pub const STORED_IN_FRAME: u8 = 17;
+    /// The CFA, minus 8, is stored at offset `cfa` from the stack pointer, plus as many words as register `operand` says.
+    pub const STORED_BY_INDEX: u8 = 18;
+    /// The byte comes before a function, and is not the end of a call. A return address just after it was put on a new
+    /// stack by the code that made a fiber, so the stack is complete.
+    pub const BEFORE_FUNCTION: u8 = 19;
 }

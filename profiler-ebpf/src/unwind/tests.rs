@@ -4,7 +4,9 @@ use proptest::test_runner::RngSeed;
 
 use super::native::step;
 use super::runtimes::{RuntimeWalk, Walker};
-use super::{Isa, Memory, Registers, Rule, SampledRegisters, Thread, Walk, base};
+use super::{
+    Isa, Memory, Registers, Rule, SampledRegisters, SavedPlaces, Thread, Walk, base, detail,
+};
 use crate::abi::UnwindError::{self, *};
 use crate::abi::jit_code::{ON_OWN_STACK, PLAIN};
 use crate::abi::{RuntimeInstance, SampleHeader};
@@ -66,6 +68,7 @@ pub fn walk_with<W: Walker>(
         isa: Isa::X86_64,
         header: &mut SampleHeader::zeroed(),
         registers: &mut Registers { pc, sp, ..SAMPLED },
+        saved: &mut SavedPlaces::default(),
         thread: TestThread { memory, frames: Vec::new() },
     };
     let mut runtimes = RuntimeWalk::zeroed();
@@ -80,7 +83,13 @@ fn walk(isa: Isa, fp: u64, mut stack: Vec<u64>) -> (Vec<u64>, UnwindError) {
     let mut registers = Registers { pc: 1, sp: BASE, fp, ..Registers::default() };
     let mut callers = Vec::new();
     loop {
-        match step(isa, &Rule::from_base(base::FP_FALLBACK), &registers, &mut stack) {
+        match step(
+            isa,
+            &Rule::from_base(base::FP_FALLBACK),
+            &registers,
+            &SavedPlaces::default(),
+            &mut stack,
+        ) {
             Ok(caller) => registers = caller.expect("only a table marks the outermost frame"),
             Err(error) => return (callers, error),
         }
@@ -129,16 +138,11 @@ proptest! {
     }
 }
 
-const SAMPLED: Registers = Registers {
-    pc: 0x40c,
-    sp: BASE,
-    fp: BASE + 16,
-    extra: BASE + 8,
-    flags: Registers::SAMPLED | Registers::INTERRUPTED,
-};
+const SAMPLED: Registers =
+    Registers { pc: 0x40c, sp: BASE, fp: BASE + 16, extra: BASE + 8, flags: Registers::AT_SAMPLE };
 
 fn rule(base: u8, operand: u8, [cfa, fp, extra]: [i32; 3]) -> Rule {
-    Rule { start: 0, base, operand, cfa, fp, extra }
+    Rule { details: 0, base, operand, cfa, fp, extra }
 }
 
 /// Returns the caller's pc, sp and fp. Word N of the stack is 0x100 + N, except that word 1 is an
@@ -146,7 +150,7 @@ fn rule(base: u8, operand: u8, [cfa, fp, extra]: [i32; 3]) -> Rule {
 fn caller(isa: Isa, rule: Rule, callee: Registers) -> Result<Option<[u64; 3]>, UnwindError> {
     let mut stack = Vec::from_iter(0x100..0x180);
     stack[1] = BASE + 64;
-    let caller = step(isa, &rule, &callee, &mut stack)?;
+    let caller = step(isa, &rule, &callee, &SavedPlaces::default(), &mut stack)?;
     Ok(caller.map(|caller| [caller.pc, caller.sp, caller.fp]))
 }
 
@@ -162,6 +166,12 @@ fn each_kind_of_x86_64_rule_finds_the_caller() {
         (rule(base::RETURN_IN_REGISTER, 5, [0, 0, 0]), [BASE + 40, BASE, same]),
         (rule(base::STORED_BY_FP, 0, [-8, 0, 0]), [0x107, BASE + 64, 0x102]),
         (rule(base::STORED_BY_SP, 8, [8, 0, 0]), [0x108, BASE + 72, same]),
+        (rule(base::STORED_IN_FRAME, 8, [-8, -16, 0]), [0x108, BASE + 72, 0x107]),
+        (
+            Rule { details: detail::FP_BY_SP, ..rule(base::STORED_BY_SP, 0, [8, 32, 0]) },
+            [0x107, BASE + 64, 0x103],
+        ),
+        (Rule::from_base(base::BEFORE_FUNCTION), [0x100, BASE + 8, same]),
         (rule(base::PLT, 13, [8, 0, 0]), [0x100, BASE + 8, same]),
         (rule(base::PLT, 11, [8, 0, 0]), [BASE + 64, BASE + 16, same]),
         (rule(base::GO, 0, [32, 0, 0]), [0x103, BASE + 32, 0x102]),
@@ -189,6 +199,26 @@ fn each_way_that_a_step_fails_has_its_own_error() {
         assert_eq!(caller(Isa::X86_64, rule, outer), Err(error), "{rule:?}");
     }
     assert_eq!(walk(Isa::X86_64, BASE, vec![BASE + 16, 0]), (vec![], ZeroReturnAddress));
+}
+
+#[test]
+fn an_outer_frames_register_comes_from_where_it_was_last_saved() {
+    const R12: u8 = 3;
+    const R13: u8 = 2;
+    const RAX: u8 = 10;
+    let (mut saved, mut stack) = (SavedPlaces::default(), Vec::from_iter(0x100..0x180));
+    let outer = Registers { flags: Registers::ALL_KNOWN, ..SAMPLED };
+    let mut found = |saved: &SavedPlaces| {
+        [R12, R13, RAX].map(|index| saved.register(Isa::X86_64, index, &outer, &mut stack))
+    };
+    let saves = |index, offset| Rule::default().with_saved(Isa::X86_64, index, offset);
+    assert_eq!(found(&saved), [Ok(BASE + 24), Ok(BASE + 16), Ok(BASE + 80)]);
+    saved.note(&saves(R12, Some(-24)), BASE + 64);
+    saved.note(&saves(R13, None), BASE + 128);
+    assert_eq!(found(&saved), [Ok(0x105), Err(UnknownRegister), Ok(BASE + 80)]);
+    // A signal frame has `r8` to `r15`, `rdi`, `rsi`, `rbp`, `rbx`, `rdx` and then `rax`.
+    saved.restart(BASE);
+    assert_eq!(found(&saved), [Ok(0x104), Ok(0x105), Ok(0x10d)]);
 }
 
 #[test]

@@ -1,7 +1,11 @@
 //! The walk of one user stack, a step at a time. The caller has the loop: a bounded one in the BPF
 //! program, and a plain one in userspace.
 
-use super::{CodeWithoutRule, Isa, Memory, Registers, Rule, SampledRegisters, base, native};
+use super::saved::context_offset;
+use super::{
+    CodeWithoutRule, Isa, Memory, Registers, Rule, SampledRegisters, SavedPlaces, base, call_site,
+    native,
+};
 use crate::abi::{MAX_USER_FRAMES, SampleHeader, UnwindError, WalkEnd};
 
 /// What differs between a walk in the kernel and one in userspace.
@@ -15,6 +19,15 @@ pub trait Thread: Memory + SampledRegisters {
         None
     }
 
+    /// Whether a function may return to this address. If the BPF program says no, userspace decides.
+    #[inline(always)]
+    fn is_return_address(&mut self, isa: Isa, address: u64) -> bool
+    where
+        Self: Sized,
+    {
+        call_site::follows_call(isa, address, self)
+    }
+
     /// Stores the address of the user frame that follows those that `header` counts.
     fn store_frame(&mut self, header: &SampleHeader, address: u64);
 }
@@ -25,6 +38,7 @@ pub struct Walk<'a, T> {
     pub header: &'a mut SampleHeader,
     /// The registers of the frame that the walk is at.
     pub registers: &'a mut Registers,
+    pub saved: &'a mut SavedPlaces,
     pub thread: T,
 }
 
@@ -44,11 +58,33 @@ impl<T: Thread> Walk<'_, T> {
     /// Like [`Self::step`], with a rule that the caller has chosen.
     #[inline(always)]
     pub fn step_by(&mut self, rule: &Rule) -> bool {
-        if !self.push_frame(self.registers.frame_address(rule)) {
+        let frame = &*self.registers;
+        if rule.base == base::BEFORE_FUNCTION && frame.flags & Registers::BY_TABLE != 0 {
+            return self.end(WalkEnd::Root);
+        }
+        let mut caller = native::step(self.isa, rule, frame, self.saved, &mut self.thread);
+        if rule.needs_check(frame) {
+            if let Ok(Some(Registers { pc, .. })) = caller
+                && !self.thread.is_return_address(self.isa, pc)
+            {
+                caller = Err(UnwindError::NotAfterCall);
+            }
+            // The code may be paged out or new, or the caller may be a signal's trampoline.
+            if caller.is_err() && !T::IS_LATE {
+                return self.end(WalkEnd::Deferred);
+            }
+        }
+        if !self.push_frame(frame.frame_address(rule)) {
             return false;
         }
-        match native::step(self.isa, rule, self.registers, &mut self.thread) {
+        match caller {
             Ok(Some(caller)) => {
+                match rule.base {
+                    base::SIGNAL => {
+                        self.saved.restart(self.registers.sp.wrapping_add(context_offset(self.isa)))
+                    }
+                    _ => self.saved.note(rule, caller.sp),
+                }
                 *self.registers = caller;
                 true
             }

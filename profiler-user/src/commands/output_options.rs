@@ -45,6 +45,9 @@ pub struct OutputOptions {
     /// Add the source file and line to each frame
     #[arg(long)]
     lines: bool,
+    /// Keep functions without symbols apart, as [FILE+0xSTART]
+    #[arg(long)]
+    offsets: bool,
     /// Leave out inlined functions
     #[arg(long)]
     no_inline: bool,
@@ -93,6 +96,7 @@ impl OutputOptions {
             group_by: self.group_by.clone(),
             inlined: !self.no_inline,
             lines: self.lines,
+            offsets: self.offsets,
             frames: self.frames,
             hidden: self.hide.clone(),
             reverse: self.reverse,

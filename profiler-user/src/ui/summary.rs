@@ -54,7 +54,13 @@ pub fn text(
             );
         }
         let (complete, named) = (share(summary.complete_stacks), share(summary.named_frames));
-        row("quality", format!("{complete} of stacks complete, {named} of frames symbolized"));
+        let leaves = share(summary.symbolized_leaves);
+        row(
+            "quality",
+            format!(
+                "{leaves} of leaves symbolized, {complete} of stacks complete, {named} of frames symbolized"
+            ),
+        );
         for (rank, runtime) in summary.runtimes.iter().take(HOTTEST).enumerate() {
             let name =
                 format!("{} {}", runtime.name, runtime.version.as_deref().unwrap_or_default());

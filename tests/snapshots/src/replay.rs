@@ -12,8 +12,8 @@ use bpfprof_binary::unwind::Compiler;
 use bpfprof_pipeline::address_space::Region;
 use bpfprof_pipeline::functions::{self, FunctionRequest};
 use bpfprof_pipeline::kernel::KernelModule;
-use bpfprof_pipeline::read_ahead::read_ahead;
-use bpfprof_pipeline::unwind::{UnwindRequest, finish_walk};
+use bpfprof_pipeline::read_ahead::{PausedWalk, read_ahead};
+use bpfprof_pipeline::unwind::{UnwindRequest, WalkHost, finish_walk};
 use bpfprof_pipeline::{
     Aggregator, CopiedMemory, Event, FileId, FileKey, Host, JitSymbols, Pipeline, PipelineOptions,
     ProcessScan, RawSample, RuntimeStack, StackSnapshot, SymbolResponse, TaskCgroup,
@@ -25,7 +25,7 @@ use bytemuck::Zeroable;
 use profiler_ebpf::abi::{
     PAGE_BYTES, RuntimeInstance, SampleHeader, SnapshotHeader, WalkEnd, jit_code, sample_flag,
 };
-use profiler_ebpf::unwind::{Memory, Rule, base};
+use profiler_ebpf::unwind::{Memory, Rule, RuleRow, base};
 
 use crate::{Architecture, BLOCK_BYTES, Blocks, CodePosition, Frame, Mapping, Snapshot, Stack};
 
@@ -58,7 +58,7 @@ pub fn replay(snapshot: &Snapshot) -> Result<Stack> {
 }
 
 /// Returns the unwind table of each page of the file at `path` that has a frame of `stack`.
-pub fn unwind_tables(snapshot: &Snapshot, path: &str, stack: &Stack) -> Vec<Vec<Rule>> {
+pub fn unwind_tables(snapshot: &Snapshot, path: &str, stack: &Stack) -> Vec<Vec<RuleRow>> {
     let positions = stack.positions.iter().filter(|position| position.path == path);
     let compiler = compiler(snapshot, path);
     positions.map(|position| page_rules(compiler.as_ref(), position.file_offset)).collect()
@@ -74,8 +74,8 @@ fn compiler(snapshot: &Snapshot, path: &str) -> Option<Compiler> {
     Compiler::new(image(snapshot, path).ok()?).ok()
 }
 
-fn page_rules(compiler: Option<&Compiler>, file_offset: u64) -> Vec<Rule> {
-    compiler.map_or(vec![Rule::from_base(base::FP_FALLBACK)], |compiler| {
+fn page_rules(compiler: Option<&Compiler>, file_offset: u64) -> Vec<RuleRow> {
+    compiler.map_or(vec![RuleRow::whole_page(Rule::from_base(base::FP_FALLBACK))], |compiler| {
         compiler.page(file_offset / PAGE_BYTES)
     })
 }
@@ -241,6 +241,49 @@ fn stack_of(profile: &Profile) -> Result<Stack> {
     Ok(stack)
 }
 
+struct SnapshotWalk<'a> {
+    snapshot: &'a Snapshot,
+    compilers: BTreeMap<Arc<Path>, Option<Compiler>>,
+}
+
+impl SnapshotWalk<'_> {
+    fn compiler(&mut self, path: &Arc<Path>) -> Option<&Compiler> {
+        self.compilers
+            .entry(path.clone())
+            .or_insert_with(|| compiler(self.snapshot, &path.to_string_lossy()))
+            .as_ref()
+    }
+}
+
+impl WalkHost<SnapshotFile> for SnapshotWalk<'_> {
+    fn rule(&mut self, region: &Region<SnapshotFile>, address: u64) -> Rule {
+        let (Some((_, path)), Some(position)) = (&region.file, region.file_address(address)) else {
+            return Rule::for_jit_code(jit_code::PLAIN);
+        };
+        let rows = page_rules(self.compiler(path), position.offset);
+        rows[rows.partition_point(|row| u64::from(row.start) <= position.offset % PAGE_BYTES) - 1]
+            .rule
+    }
+
+    fn code_before(&mut self, region: &Region<SnapshotFile>, address: u64) -> Option<u64> {
+        match &region.file {
+            Some((_, path)) => {
+                self.compiler(path)?.code_before(region.file_address(address - 1)?.offset + 1)
+            }
+            None => (&self.snapshot.memory).read_value(address - 8),
+        }
+    }
+
+    fn read_ahead(&mut self, walk: PausedWalk, stack: &[(u64, Vec<u64>)]) -> CopiedMemory {
+        read_ahead(
+            self.snapshot.architecture.isa(),
+            walk,
+            stack.to_vec(),
+            &mut &self.snapshot.memory,
+        )
+    }
+}
+
 /// A host that does each piece of work at once, with the files of a snapshot.
 struct SnapshotHost<'a> {
     snapshot: &'a Snapshot,
@@ -276,24 +319,8 @@ impl Host for SnapshotHost<'_> {
     }
 
     fn submit_unwind(&mut self, mut request: UnwindRequest<SnapshotFile>) {
-        let mut compilers = BTreeMap::new();
-        let find_rule = |region: &Region<SnapshotFile>, address| {
-            let (Some((_, path)), Some(position)) = (&region.file, region.file_address(address))
-            else {
-                return Rule::for_jit_code(jit_code::PLAIN);
-            };
-            let compiler = compilers
-                .entry(path.clone())
-                .or_insert_with(|| compiler(self.snapshot, &path.to_string_lossy()));
-            let rules = page_rules(compiler.as_ref(), position.offset);
-            rules[rules
-                .partition_point(|rule| u64::from(rule.start) <= position.offset % PAGE_BYTES)
-                - 1]
-        };
-        let (isa, mut memory) = (self.snapshot.architecture.isa(), &self.snapshot.memory);
-        finish_walk(isa, &mut request, find_rule, |walk, stack| {
-            read_ahead(isa, walk, stack.to_vec(), &mut memory)
-        });
+        let mut host = SnapshotWalk { snapshot: self.snapshot, compilers: BTreeMap::new() };
+        finish_walk(self.snapshot.architecture.isa(), &mut request, &mut host);
         let stack = request.sample().runtime_stack.as_deref();
         let (process, cache) = (&mut SnapshotProcess(self.snapshot), &mut SourceCache::default());
         let read = |(instance, frame): (&RuntimeInstance, &_)| {

@@ -87,7 +87,7 @@ impl Snapshot {
         };
         let [pc, sp, fp, extra] = indexes
             .map(|index| self.registers.get(index).copied().context("a register is missing"));
-        let flags = Registers::SAMPLED | Registers::INTERRUPTED;
+        let flags = Registers::AT_SAMPLE;
         Ok(Registers { pc: pc?, sp: sp?, fp: fp?, extra: extra?, flags })
     }
 

@@ -48,6 +48,6 @@ pub fn registers(pt_regs: &SavedRegisters) -> Registers {
         sp: pt_regs.word(SP),
         fp: pt_regs.word(X29),
         extra: pt_regs.word(X30),
-        flags: Registers::SAMPLED | Registers::INTERRUPTED,
+        flags: Registers::AT_SAMPLE,
     }
 }

@@ -46,6 +46,6 @@ pub fn registers(pt_regs: &SavedRegisters) -> Registers {
         sp: pt_regs.word(SP),
         fp: pt_regs.word(BP),
         extra: pt_regs.word(BX),
-        flags: Registers::SAMPLED | Registers::INTERRUPTED,
+        flags: Registers::AT_SAMPLE,
     }
 }

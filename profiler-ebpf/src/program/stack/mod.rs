@@ -116,6 +116,7 @@ fn begin(task: BtfPtr, scratch: &mut Scratch) -> Option<()> {
         return None;
     }
     (snapshot.registers, scratch.is_32_bit) = (registers, arch::is_32_bit(&snapshot.pt_regs));
+    snapshot.saved.restart(0);
     scratch.stack.clear();
     // This stands if the loop runs out of iterations.
     header.walk_end = WalkEnd::Failed(UnwindError::TooDeep).to_byte();

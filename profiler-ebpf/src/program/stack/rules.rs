@@ -8,7 +8,7 @@ use profiler_ebpf::abi::{
     CHUNK_SLOTS, CodeRegion, DIRECTORY, MAX_CHUNKS, MAX_REGIONS, PAGE_BYTES, ProcessMappings,
     SampleHeader, TableLocation, TableRow, jit_code, mappings_key, page_key, sample_flag,
 };
-use profiler_ebpf::unwind::{Rule, SKIPPED_FRAME, base};
+use profiler_ebpf::unwind::{Rule, SKIPPED_FRAME, base, detail};
 use profiler_ebpf::{barrier, mask_if_at_most};
 
 use crate::kernel::GROWING_MAP;
@@ -62,8 +62,10 @@ pub fn find(header: &SampleHeader, address: u64) -> Option<&'static Rule> {
         if !look_up(header, address, &mut cached.rule) {
             return None;
         }
-        // An address that is unmapped now may be mapped at the next sample.
-        let valid_for = if cached.rule.base == base::UNMAPPED { 0 } else { sequence };
+        // An address that is unmapped now may be mapped at the next sample, and generated code may be replaced.
+        let may_change =
+            cached.rule.base == base::UNMAPPED || cached.rule.details & detail::GENERATED != 0;
+        let valid_for = if may_change { 0 } else { sequence };
         (cached.address, cached.sequence) = (address, valid_for);
     }
     Some(&cached.rule)

@@ -166,18 +166,14 @@ macro_rules! entry_point {
 /// Declares the loop of one step, and its entry points. The loop is a
 /// `bounded_loop` whose functions have the runtime's name in theirs.
 macro_rules! runtime_program {
-    ($name:ident, $step:expr, $locate:expr) => {
+    ($name:ident, $step:expr, $locate:expr $(, $own_step:item)?) => {
         mod $name {
             use super::*;
             use crate::verifier::no_unroll;
 
             const SIDE: usize = runtimes::MAX_STEPS.isqrt();
 
-            #[unsafe(export_name = concat!(stringify!($name), "_step"))]
-            #[inline(never)]
-            pub extern "C" fn runtime_step() -> u32 {
-                $step
-            }
+            $($own_step)?
 
             #[unsafe(export_name = concat!(stringify!($name), "_locate"))]
             #[inline(never)]
@@ -188,7 +184,7 @@ macro_rules! runtime_program {
             #[unsafe(export_name = concat!(stringify!($name), "_turn"))]
             #[inline(never)]
             extern "C" fn turn() -> u32 {
-                follow_up(runtime_step(), locate).into()
+                follow_up($step, locate).into()
             }
 
             #[unsafe(export_name = concat!(stringify!($name), "_turns"))]
@@ -230,20 +226,32 @@ impl Walker for NoRuntime {
     }
 }
 
+#[unsafe(no_mangle)]
+#[inline(never)]
+extern "C" fn no_runtime_step() -> u32 {
+    step::<NoRuntime>()
+}
+
 /// The program of every runtime calls the functions of the others. The verifier takes ten times as long over one
-/// function that has all their steps.
+/// function that has all their steps. A chain of calls may use 512 bytes of stack, which leaves a step 256 of them
+/// when this program is part of a probe.
 macro_rules! runtime_programs {
     ($($module:ident::$walker:ident),+) => {
         $(runtime_program!(
             $module,
-            step::<runtimes::$module::$walker>(),
-            functions::locate::<runtimes::$module::$walker>().into()
+            runtime_step(),
+            functions::locate::<runtimes::$module::$walker>().into(),
+            #[unsafe(export_name = concat!(stringify!($module), "_step"))]
+            #[inline(never)]
+            pub extern "C" fn runtime_step() -> u32 {
+                step::<runtimes::$module::$walker>()
+            }
         );)+
         runtime_program!(
             every_runtime,
             match runtime_walk().and_then(|walk| walk.state.active_instance()).map(|instance| instance.walker) {
                 $(Some(runtimes::$module::ID) => $module::runtime_step(),)+
-                _ => step::<NoRuntime>(),
+                _ => no_runtime_step(),
             },
             match functions::last_frame().map(|context| context.instance.walker) {
                 $(Some(runtimes::$module::ID) => $module::locate(),)+

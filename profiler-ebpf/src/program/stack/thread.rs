@@ -27,7 +27,13 @@ impl Scratch {
         let Self { record, snapshot, stack, rule, .. } = self;
         let thread =
             CurrentThread { frames: &mut record.frames, pt_regs: &snapshot.pt_regs, stack, rule };
-        Walk { isa, header: &mut record.header, registers: &mut snapshot.registers, thread }
+        Walk {
+            isa,
+            header: &mut record.header,
+            registers: &mut snapshot.registers,
+            saved: &mut snapshot.saved,
+            thread,
+        }
     }
 }
 

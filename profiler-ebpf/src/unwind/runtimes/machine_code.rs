@@ -2,7 +2,7 @@
 
 use super::Block;
 use crate::barrier;
-use crate::unwind::{Isa, Memory};
+use crate::unwind::Memory;
 
 /// This much x86-64 code has room to restore every general register, or to move a dozen arguments.
 pub(super) const SEARCHED_BYTES: u64 = 8 * SEARCHED_WORDS as u64;
@@ -61,30 +61,6 @@ pub(super) fn find_last<const N: usize>(
         let byte = found.swap_bytes().trailing_zeros() / 8;
         Some(start.wrapping_add(8 * u64::from(index) + 7).wrapping_sub(byte.into()))
     })
-}
-
-/// Whether the instruction that ends at `address` may be a call.
-#[inline(always)]
-pub(super) fn follows_call(isa: Isa, address: u64, memory: &mut impl Memory) -> bool {
-    let Some(code) = memory.read_value::<u64>(address.wrapping_sub(8)) else { return false };
-    if isa == Isa::Arm64 {
-        // These are `bl` and `blr`.
-        return code >> 58 == 0x25 || (code >> 32) & 0xffff_fc1f == 0xd63f_0000;
-    }
-    // An indirect call has 0xff, and then a byte whose middle bits are 2 and whose top bits give its length.
-    let is_indirect =
-        |length: u32, kind: u64| (code >> (64 - 8 * length)) & 0xf8ff == kind << 8 | 0xff;
-    follows_call_by_address(code)
-        | is_indirect(2, 0xd0)
-        | is_indirect(2, 0x10)
-        | is_indirect(3, 0x50)
-        | is_indirect(6, 0x90)
-}
-
-/// Whether eight bytes of x86-64 code end with a call whose target, or the place of that, is in the instruction.
-#[inline(always)]
-pub(super) fn follows_call_by_address(code: u64) -> bool {
-    ((code >> 24) as u8 == 0xe8) | ((code >> 16) as u16 == 0x15ff)
 }
 
 #[test]

@@ -81,6 +81,11 @@ impl Image {
         Ok(Self { file, bytes, build_id })
     }
 
+    /// Returns another handle to the same bytes.
+    pub fn share(&self) -> Self {
+        Self { file: None, bytes: self.bytes.clone(), build_id: self.build_id.clone() }
+    }
+
     /// Returns a descriptor with the image's content, for a library that cannot read from memory.
     pub(crate) fn descriptor(&self) -> io::Result<File> {
         if let Some(file) = &self.file {

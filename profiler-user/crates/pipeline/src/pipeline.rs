@@ -29,8 +29,9 @@ pub struct PipelineOptions {
 /// What the pipeline has noticed and cannot act on by itself. The caller takes these away.
 #[derive(Default)]
 pub struct Findings {
-    /// The processes that have mapped so much that most of it has probably been unmapped again.
-    pub overgrown: FxHashSet<u32>,
+    /// The processes that have mapped so much that most of it has probably been unmapped again, or that may have
+    /// moved their code.
+    pub to_rescan: FxHashSet<u32>,
     /// The processes that ran code outside their known mappings, or whose executable memory changed
     /// without an event. `mremap` leaves no record, for example.
     pub out_of_date: FxHashSet<u32>,
@@ -222,6 +223,13 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
             }
             _ => self.unwind.forget(pid, &mut self.host),
         }
+        // The memory may be a copy of the file's code, which only a rescan can tell.
+        let covers_file = match &change {
+            ProcessChange::Mmap { pid, region, .. } => {
+                self.processes.space(*pid).is_some_and(|space| space.would_lose_file_to(region))
+            }
+            _ => false,
+        };
         self.processes.apply(change);
         if may_bring_runtime
             && let Some(pid) = pid
@@ -231,7 +239,7 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
         }
         let is_overgrown =
             |pid: &u32| self.processes.space(*pid).is_some_and(|space| space.needs_rescan());
-        self.findings.overgrown.extend(pid.filter(is_overgrown));
+        self.findings.to_rescan.extend(pid.filter(|pid| covers_file || is_overgrown(pid)));
     }
 
     /// Attaches to a sample all that depends on its moment, and sends it to the next stage.

@@ -66,7 +66,7 @@ pub fn read_ahead(
     let stack = StackSnapshot { header: snapshot, memory: stack };
     let thread = LiveThread { stack, process, copied: CopiedMemory::default() };
     let (header, registers) = (&mut SampleHeader::zeroed(), &mut { snapshot.registers });
-    let mut walk = Walk { isa, header, registers, thread };
+    let mut walk = Walk { isa, header, registers, saved: &mut { snapshot.saved }, thread };
     let mut runtimes = RuntimeWalk { state, ..RuntimeWalk::zeroed() };
     for _ in 0..MAX_STEPS {
         if !runtimes.state.is_in_jit_code() {

@@ -38,6 +38,30 @@ struct TestHost {
 
 impl JitSymbols<TestFile> for TestHost {}
 
+/// The code at 0x10200 is the outermost, and no other function has a frame.
+struct TestRules;
+
+impl crate::unwind::WalkHost<TestFile> for TestRules {
+    fn rule(&mut self, _: &crate::address_space::Region<TestFile>, address: u64) -> Rule {
+        match address {
+            ..0x10200 => Rule { cfa: 8, ..Rule::from_base(base::SP) },
+            _ => Rule::from_base(base::ROOT),
+        }
+    }
+
+    fn code_before(&mut self, _: &crate::address_space::Region<TestFile>, _: u64) -> Option<u64> {
+        None
+    }
+
+    fn read_ahead(
+        &mut self,
+        _: crate::read_ahead::PausedWalk,
+        _: &[(u64, Vec<u64>)],
+    ) -> crate::CopiedMemory {
+        Default::default()
+    }
+}
+
 impl Host for TestHost {
     type File = TestFile;
 
@@ -58,11 +82,7 @@ impl Host for TestHost {
     }
 
     fn submit_unwind(&mut self, mut request: UnwindRequest<TestFile>) {
-        let rule = |_: &_, address| match address {
-            ..0x10200 => Rule { cfa: 8, ..Rule::from_base(base::SP) },
-            _ => Rule::from_base(base::ROOT),
-        };
-        finish_walk(Isa::X86_64, &mut request, rule, |_, _| Default::default());
+        finish_walk(Isa::X86_64, &mut request, &mut TestRules);
         self.unwound.push(request);
     }
 

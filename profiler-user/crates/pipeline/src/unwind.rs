@@ -9,7 +9,7 @@ use profiler_ebpf::abi::{Generation, SampleHeader, SnapshotHeader, UnwindError, 
 use profiler_ebpf::unwind::runtimes::{EveryRuntime, RuntimeWalk};
 use profiler_ebpf::unwind::{
     CodeWithoutRule, Isa, Memory, Registers, Rule, SKIPPED_FRAME, SampledRegisters, Thread, Walk,
-    base,
+    base, call_site,
 };
 use rustc_hash::FxHashMap;
 
@@ -80,30 +80,39 @@ impl<F> UnwindRequest<F> {
     }
 }
 
+/// What a deferred walk needs from its host.
+pub trait WalkHost<F> {
+    fn rule(&mut self, region: &Region<F>, address: u64) -> Rule;
+
+    /// Returns the eight bytes of code before a return address.
+    fn code_before(&mut self, region: &Region<F>, address: u64) -> Option<u64>;
+
+    /// Has [`crate::read_ahead::read_ahead`] run on the live process. `stack` is the memory of the stack snapshot.
+    fn read_ahead(&mut self, walk: PausedWalk, stack: &[(u64, Vec<u64>)]) -> CopiedMemory;
+}
+
 /// A thread as a stack snapshot shows it.
-struct SnapshotThread<'a, F, FindRule> {
+struct SnapshotThread<'a, F, H> {
     isa: Isa,
     snapshot: StackSnapshot,
     /// What has been read ahead for the frames of a JIT compiler.
     copied: CopiedMemory,
     space: &'a AddressSpace<F>,
-    find_rule: FindRule,
+    host: &'a mut H,
     addresses: &'a mut Vec<u64>,
 }
 
-impl<F: MappedFile + Clone, FindRule: FnMut(&Region<F>, u64) -> Rule>
-    SnapshotThread<'_, F, FindRule>
-{
+impl<F: MappedFile + Clone, H: WalkHost<F>> SnapshotThread<'_, F, H> {
     fn rule_at(&mut self, address: u64) -> Rule {
         match self.space.region_at(address) {
-            Some(region) => (self.find_rule)(region, address),
+            Some(region) => self.host.rule(region, address),
             None if address == SKIPPED_FRAME => Rule::from_base(base::FP_FALLBACK),
             None => Rule::from_base(base::UNMAPPED),
         }
     }
 }
 
-impl<F, FindRule> Memory for SnapshotThread<'_, F, FindRule> {
+impl<F, H> Memory for SnapshotThread<'_, F, H> {
     fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
         self.snapshot.read(address, into).or_else(|| self.copied.read(address, into))
     }
@@ -113,7 +122,7 @@ impl<F, FindRule> Memory for SnapshotThread<'_, F, FindRule> {
     }
 }
 
-impl<F, FindRule> SampledRegisters for SnapshotThread<'_, F, FindRule> {
+impl<F, H> SampledRegisters for SnapshotThread<'_, F, H> {
     const IS_LATE: bool = true;
 
     fn register(&mut self, index: u8) -> Option<u64> {
@@ -121,9 +130,7 @@ impl<F, FindRule> SampledRegisters for SnapshotThread<'_, F, FindRule> {
     }
 }
 
-impl<F: MappedFile + Clone, FindRule: FnMut(&Region<F>, u64) -> Rule> Thread
-    for SnapshotThread<'_, F, FindRule>
-{
+impl<F: MappedFile + Clone, H: WalkHost<F>> Thread for SnapshotThread<'_, F, H> {
     fn find_rule(&mut self, header: &SampleHeader, registers: &Registers) -> Option<Rule> {
         let rule = self.rule_at(registers.lookup_address());
         let [a, b, c, d, ..] = self.snapshot.header.code;
@@ -137,19 +144,25 @@ impl<F: MappedFile + Clone, FindRule: FnMut(&Region<F>, u64) -> Rule> Thread
         self.rule_at(address).code_without_rule()
     }
 
+    fn is_return_address(&mut self, isa: Isa, address: u64) -> bool {
+        let call = address.wrapping_sub(1);
+        let Some(region) = self.space.region_at(call) else { return false };
+        self.host
+            .code_before(region, address)
+            .is_some_and(|code| call_site::ends_in_call(isa, code))
+            || matches!(self.host.rule(region, call).base, base::SIGNAL | base::BEFORE_FUNCTION)
+    }
+
     fn store_frame(&mut self, _: &SampleHeader, address: u64) {
         self.addresses.push(address);
     }
 }
 
 /// Goes on with a deferred walk, and adds the native frames and those of runtimes to its sample.
-/// `find_rule` returns the unwind rule for an address in a region. `read_ahead` is given the memory of the stack
-/// snapshot too, and has [`crate::read_ahead::read_ahead`] run on the live process.
 pub fn finish_walk<F: MappedFile + Clone>(
     isa: Isa,
     request: &mut UnwindRequest<F>,
-    find_rule: impl FnMut(&Region<F>, u64) -> Rule,
-    mut read_ahead: impl FnMut(PausedWalk, &[(u64, Vec<u64>)]) -> CopiedMemory,
+    host: &mut impl WalkHost<F>,
 ) {
     let RawSample { header, addresses, stack_snapshot, runtime_stack, .. } =
         &mut *request.sample.raw;
@@ -162,9 +175,10 @@ pub fn finish_walk<F: MappedFile + Clone>(
     // This stands if the walk runs out of steps.
     header.walk_end = WalkEnd::Failed(UnwindError::TooDeep).to_byte();
     let (registers, space) = (&mut { snapshot.header.registers }, &*request.mappings.space);
-    let (snapshot, copied) = (*snapshot, CopiedMemory::default());
-    let thread = SnapshotThread { isa, snapshot, copied, space, find_rule, addresses };
-    let mut walk = Walk { isa, header, registers, thread };
+    let (saved, snapshot, copied) =
+        (&mut { snapshot.header.saved }, *snapshot, CopiedMemory::default());
+    let thread = SnapshotThread { isa, snapshot, copied, space, host, addresses };
+    let mut walk = Walk { isa, header, registers, saved, thread };
     let Some(stack) = runtime_stack
         .as_mut()
         .filter(|stack| stack.state.slots.iter().any(|slot| slot.is_open != 0))
@@ -178,8 +192,9 @@ pub fn finish_walk<F: MappedFile + Clone>(
     runtimes.run::<EveryRuntime, _>(&mut walk, |state, Walk { registers, thread, .. }| {
         if !std::mem::replace(&mut was_in_jit_code, state.is_in_jit_code()) && was_in_jit_code {
             let snapshot = SnapshotHeader { registers: **registers, ..thread.snapshot.header };
-            thread.copied =
-                read_ahead(PausedWalk { state: *state, snapshot }, &thread.snapshot.memory);
+            thread.copied = thread
+                .host
+                .read_ahead(PausedWalk { state: *state, snapshot }, &thread.snapshot.memory);
         }
     });
     // A runtime may have taken frames back.

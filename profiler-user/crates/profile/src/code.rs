@@ -173,6 +173,8 @@ pub struct Location {
     /// The functions at this address, innermost first, so that all but the last were inlined. The
     /// list is empty if the address is unsymbolized.
     pub lines: Vec<Line>,
+    /// For an unsymbolized address in a file, the linked address at which its function starts. It is 0 if that is not known.
+    pub function_start: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

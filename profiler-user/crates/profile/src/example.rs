@@ -42,7 +42,12 @@ pub fn profile(stacks: &[(&str, u64)]) -> Profile {
             let line = (name != "?")
                 .then(|| Line { function: functions.intern(Function::named(name)), number: 0 });
             let offset = line.map_or(0, |line| 16 + line.function.index() as u64);
-            let location = Location { module: Some(module), offset, lines: Vec::from_iter(line) };
+            let location = Location {
+                module: Some(module),
+                offset,
+                lines: Vec::from_iter(line),
+                function_start: 0,
+            };
             stack.frames.push(locations.intern(location));
         }
         (stack.kernel_frames, stack.interrupt) = (roles.len(), classify(&roles));

@@ -58,7 +58,7 @@ impl ProfileBuilder {
         let module = old.module.map(|id| {
             *self.copied.entry(id).or_insert_with(|| self.modules.intern(from.modules[id].clone()))
         });
-        self.locations.intern(Location { module, offset: old.offset, lines })
+        self.locations.intern(Location { module, lines, ..*old })
     }
 
     fn finish(self, recording: Recording) -> Profile {

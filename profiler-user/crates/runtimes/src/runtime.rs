@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use bpfprof_profile::{Function, RuntimeHint};
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
-use profiler_ebpf::unwind::{Memory, Rule};
+use profiler_ebpf::unwind::{Memory, RuleRow};
 use serde::{Deserialize, Serialize};
 
 use crate::attach::Attacher;
@@ -87,7 +87,7 @@ pub trait Runtime: Sync {
 
     /// For [`JitUnwinding::Arenas`], returns the unwind rules of each table page of an arena, or
     /// `None` if the bytes are not an arena's. This runs in a worker.
-    fn arena_rules(&self, _arena: &[u8]) -> Option<Vec<Vec<Rule>>> {
+    fn arena_rules(&self, _arena: &[u8]) -> Option<Vec<Vec<RuleRow>>> {
         None
     }
 
@@ -161,14 +161,13 @@ pub enum Evaluator {
 /// How the frames of a runtime's JIT code are walked.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum JitUnwinding {
+    /// By frame pointers. In a small region, code that keeps none gets inferred rules, unless the runtime has a step for it.
     FramePointers,
     /// By frame pointers, which may lead to another stack: the JIT code has a stack of its own, and
     /// calls native code on the thread's.
     OwnStack,
     /// The code fills arenas of this size, whose unwind rules come from [`Runtime::arena_rules`].
-    Arenas {
-        bytes: u64,
-    },
+    Arenas { bytes: u64 },
 }
 
 /// A runtime's position in the registry. The lower of two ids has priority.

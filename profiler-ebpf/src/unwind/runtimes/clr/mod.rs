@@ -10,10 +10,10 @@ mod unwind_info;
 use bytemuck::{Pod, Zeroable};
 
 use super::hints::Hint;
-use super::machine_code::{follows_call, follows_call_by_address};
 use super::reading::{cursor, layout};
 use super::{Block, CodeHints, FoundFrame, RuntimeStep, StepContext, StepResult, Walker};
 use crate::abi::{RuntimeFrame, RuntimeInstance, frame_flag};
+use crate::unwind::call_site::{ends_in_call_by_address, follows_call};
 use crate::unwind::{CodeWithoutRule, Isa, Memory, Registers, SampledRegisters};
 use code_map::{Method, MethodStart, Section};
 use unwind_info::FrameRule;
@@ -134,7 +134,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             .filter(|_| self.is_interrupted())?;
         let is_return_address = match is_in_section {
             true => follows_call(Isa::X86_64, caller, self.thread),
-            false => follows_call_by_address(self.thread.read_value(caller.wrapping_sub(8))?),
+            false => ends_in_call_by_address(self.thread.read_value(caller.wrapping_sub(8))?),
         };
         let frame =
             RuntimeFrame { check: 1, flags: frame_flag::KIND_ONLY, ..RuntimeFrame::default() };

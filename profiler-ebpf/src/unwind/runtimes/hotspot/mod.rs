@@ -23,7 +23,7 @@ use super::{
     Walker,
 };
 use crate::abi::{MAX_RANGES, RuntimeFrame, RuntimeInstance};
-use crate::unwind::runtimes::machine_code::follows_call;
+use crate::unwind::call_site::follows_call;
 use crate::unwind::{Isa, Memory, Registers, SampledRegisters};
 
 /// The `walker` of an instance of HotSpot.

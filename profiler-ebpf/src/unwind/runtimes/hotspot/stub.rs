@@ -4,8 +4,8 @@
 use super::compiled::Built;
 use super::{Blob, Extent, MAX_TRIES, Step, arm64, frame_kind, x86_64};
 use crate::abi::RuntimeFrame;
+use crate::unwind::call_site::follows_call;
 use crate::unwind::runtimes::RuntimeStep;
-use crate::unwind::runtimes::machine_code::follows_call;
 use crate::unwind::{Isa, Memory, Registers, SampledRegisters};
 
 /// The stub through which native code calls Java code lies within this distance of its return address.

@@ -9,10 +9,10 @@ pub mod objects;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::machine_code::follows_call;
 use super::reading::{cursor, layout};
 use super::{Block, CodeHints, FoundFrame, RuntimeStep, StepContext, StepResult, Walker};
 use crate::abi::{RuntimeFrame, RuntimeInstance, frame_flag};
+use crate::unwind::call_site::follows_call;
 use crate::unwind::{CodeWithoutRule, Isa, Memory, Registers, SKIPPED_FRAME, SampledRegisters};
 use objects::{is_pointer, member};
 

@@ -12,6 +12,7 @@ mod stubs;
 mod symbol_table;
 mod units;
 
+use std::cell::OnceCell;
 use std::time::{Duration, Instant};
 
 pub use code::MachineCode;
@@ -25,6 +26,7 @@ use bpfprof_profile::text::MAX_NAME_BYTES;
 use bpfprof_profile::{DebugInfoError, Segment, Unnamed};
 
 use crate::Image;
+use crate::unwind::Compiler;
 use dwarf::{DamagedDwarf, Dwarf};
 use stubs::Callee;
 use symbol_table::SymbolTable;
@@ -52,6 +54,8 @@ pub struct Binary {
     go: Option<GoTables>,
     dwarf: Option<Dwarf>,
     dwarf_time: Duration,
+    /// This finds where the functions that have no symbols start.
+    unwind_rules: OnceCell<Option<Compiler>>,
     is_stripped: bool,
     debug_info_error: Option<DebugInfoError>,
     /// The build ids of debug files that would help, and were not found.
@@ -123,6 +127,7 @@ impl Binary {
             go,
             dwarf,
             dwarf_time: start.elapsed(),
+            unwind_rules: OnceCell::new(),
             is_stripped,
             debug_info_error,
             wanted,
@@ -135,10 +140,13 @@ impl Binary {
             let file = raw.file[..raw.file.floor_char_boundary(MAX_NAME_BYTES)].to_owned();
             SymbolFrame { name, full_name, file, line: raw.line }
         };
-        let mut frames = Vec::new();
+        let (mut frames, mut function_starts) = (Vec::new(), Vec::new());
         for &offset in file_offsets {
             let address = Segment::linked_address(&self.segments, offset);
             let raw_frames = address.and_then(|address| self.raw_frames(address, search));
+            let unnamed = address.filter(|_| raw_frames.is_none());
+            function_starts
+                .push(unnamed.and_then(|address| self.function_start(address)).unwrap_or(0));
             frames.push(raw_frames.into_iter().flatten().map(frame).collect());
         }
         let (build_id, segments, wanted) =
@@ -147,10 +155,18 @@ impl Binary {
             build_id,
             segments,
             frames,
+            function_starts,
             wanted,
             is_stripped: self.is_stripped,
             debug_info_error: self.debug_info_error,
         }
+    }
+
+    fn function_start(&self, address: u64) -> Option<u64> {
+        // Without the rules of its file, a location is shown by that file's name alone.
+        let compiler =
+            self.unwind_rules.get_or_init(|| Compiler::new(self.image.as_ref()?.share()).ok());
+        compiler.as_ref()?.function_start(address)
     }
 
     fn symbol(&self, address: u64) -> Option<&str> {

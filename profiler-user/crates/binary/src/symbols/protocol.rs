@@ -43,6 +43,8 @@ pub struct Symbolized {
     pub segments: Vec<Segment>,
     /// For each offset, its frames, innermost first.
     pub frames: Vec<Vec<SymbolFrame>>,
+    /// For each offset, its [`bpfprof_profile::Location::function_start`].
+    pub function_starts: Vec<u64>,
     /// The build ids of debug files that would help, and were not found.
     pub wanted: Vec<String>,
     /// Whether no full symbol table was found.

@@ -1,4 +1,4 @@
-//! Finds the `clone` system call with which glibc starts a thread. The parent and the child return
+//! Finds the `clone` system call with which libc starts a thread. The parent and the child return
 //! from it at the same address but on different stacks, which CFI cannot express. On x86-64 glibc ends
 //! its CFI just before the call, and on arm64 the CFI describes only the parent.
 
@@ -31,16 +31,28 @@ fn x86_64(code: &[u8]) -> Vec<Range<usize>> {
         [0x0f, 0x8c, _, _, _, _, 0x74, 0x01, 0xc3, ..] => Some(start..start + CALL.len() + 9),
         _ => None,
     };
-    memchr::memmem::find_iter(code, &CALL).filter_map(extent).collect()
+    // In musl it is `syscall; test %eax, %eax`, then a `jne` over the child's `xor %ebp, %ebp`.
+    const MUSL_CALL: [u8; 5] = [0x0f, 0x05, 0x85, 0xc0, 0x75];
+    let in_musl = memchr::memmem::find_iter(code, &MUSL_CALL)
+        .filter(|start| matches!(code[start + MUSL_CALL.len()..], [_, 0x31, 0xed, ..]));
+    memchr::memmem::find_iter(code, &CALL)
+        .filter_map(extent)
+        .chain(in_musl.map(|start| start..start + 8))
+        .collect()
 }
 
 fn arm64(code: &[u8]) -> Vec<Range<usize>> {
-    // The code is `mov x8, #220` (clone) or `#435` (clone3), then `svc 0; cmp x0, #0`, then a `b.eq`.
-    const CALL: [u8; 8] = [0x01, 0, 0, 0xd4, 0x1f, 0, 0, 0xf1];
+    // The code is `mov x8, #220` (clone) or `#435` (clone3), then `svc 0`, then `cmp x0, #0` and a `b.eq`, or a `cbz x0`.
+    const CALL: [u8; 4] = [0x01, 0, 0, 0xd4];
     let word = |at: usize| Some(u32::from_le_bytes(*code.get(at..)?.first_chunk()?));
     let extent = |start: usize| {
         let is_clone = [0xd280_1b88, 0xd280_3668].contains(&word(start.checked_sub(4)?)?);
-        (is_clone && word(start + 8)? & 0xff00_001f == 0x5400_0000).then_some(start..start + 12)
+        match word(start + 4).filter(|_| is_clone)? {
+            0xf100_001f => {
+                (word(start + 8)? & 0xff00_001f == 0x5400_0000).then_some(start..start + 12)
+            }
+            next => (next & 0xff00_001f == 0xb400_0000).then_some(start..start + 8),
+        }
     };
     memchr::memmem::find_iter(code, &CALL).filter_map(extent).collect()
 }

@@ -1,17 +1,18 @@
-//! Compiles the unwind rules of one page of a file, from its CFI, Go's pclntab and known code patterns.
+//! Compiles the unwind rules of one page of a file, from its CFI, Go's pclntab, known code patterns and inference.
 
 use std::cell::OnceCell;
 use std::ops::Range;
 
 use bpfprof_profile::Segment;
 use gimli::{DebugFrame, EhFrame};
-use object::{Architecture, Object, ObjectKind, ObjectSection, ObjectSymbol};
+use object::{Object, ObjectKind, ObjectSection, ObjectSymbol};
 use profiler_ebpf::abi::PAGE_BYTES;
-use profiler_ebpf::unwind::{Isa, Rule, base};
+use profiler_ebpf::unwind::{Isa, Rule, RuleRow, base};
 
 use super::fde::FdeTable;
+use super::gaps::{self, Gaps};
 use super::range_map::RangeMap;
-use super::{HOST_ISA, clone, function_entry_rule, go};
+use super::{HOST_ISA, clone, fibers, function_entry_rule, go, isa_of};
 use crate::symbols::GoTables;
 use crate::{Image, Section};
 
@@ -42,17 +43,14 @@ pub struct Compiler {
     eh_frame: Option<FdeTable<EhFrame<Section>>>,
     debug_frame: OnceCell<Option<FdeTable<DebugFrame<Section>>>>,
     go: Option<GoTables>,
+    gaps: Gaps,
 }
 
 impl Compiler {
     /// Accepts an x86-64 or an arm64 file, whichever machine this runs on.
     pub fn new(image: Image) -> Result<Self, CompileError> {
         let elf = image.elf().ok_or(CompileError::Malformed)?;
-        let isa = match elf.architecture() {
-            Architecture::X86_64 => Isa::X86_64,
-            Architecture::Aarch64 => Isa::Arm64,
-            _ => return Err(CompileError::UnsupportedArchitecture),
-        };
+        let isa = isa_of(&elf).ok_or(CompileError::UnsupportedArchitecture)?;
         let mut default_rules = plt_rules(isa, &elf);
         if isa == Isa::Arm64 {
             let leaves = vdso_leaf_functions(&elf, &image.bytes);
@@ -62,11 +60,13 @@ impl Compiler {
         let starts_process = elf.kind() == ObjectKind::Executable
             || image.has(".interp")
             || image.bytes.len() < MAX_DYNAMIC_LINKER_BYTES && is_dynamic_linker(&elf);
+        let segments = image.segments();
         Ok(Self {
             isa,
+            gaps: Gaps::new(isa, &elf, &segments),
             default_rules,
             entry_point: starts_process.then(|| elf.entry()),
-            segments: image.segments(),
+            segments,
             eh_frame: FdeTable::eh_frame(&image),
             debug_frame: OnceCell::new(),
             go: GoTables::open(&image),
@@ -91,7 +91,7 @@ impl Compiler {
 
     /// Returns the rules for the file offsets from `page * PAGE_BYTES` on, sorted by their offset in
     /// the page. The first starts at 0, and each applies up to the next.
-    pub fn page(&self, page: u64) -> Vec<Rule> {
+    pub fn page(&self, page: u64) -> Vec<RuleRow> {
         let mut rules = RangeMap::new();
         let page_start = page.saturating_mul(PAGE_BYTES);
         let page_end = page_start.saturating_add(PAGE_BYTES);
@@ -104,12 +104,83 @@ impl Compiler {
             let code = self.image.bytes.get(offsets.start as usize..offsets.end as usize);
             if let (Some(address), Some(code)) = (address, code) {
                 let addresses = address..address + code.len() as u64;
-                rules.set_segment(addresses.clone(), (offsets.start - page_start) as u16);
+                rules.set_segment(addresses.clone(), (offsets.start - page_start) as u32);
                 self.add_rules(&mut rules, addresses, code);
                 self.add_clone_rules(&mut rules, address, offsets);
             }
         }
-        rules.into_rules()
+        rules.into_rows()
+    }
+
+    /// Returns the eight bytes before a file offset, for the check of a return address.
+    pub fn code_before(&self, offset: u64) -> Option<u64> {
+        Some(u64::from_le_bytes(*self.image.bytes.get(..offset as usize)?.last_chunk()?))
+    }
+
+    /// Returns the linked address at which the function, or the part of one, that has `address` starts.
+    pub fn function_start(&self, address: u64) -> Option<u64> {
+        let in_eh_frame = self.eh_frame.as_ref().and_then(|table| table.extent_at(address));
+        if let Some(extent) = in_eh_frame.or_else(|| self.debug_frame()?.extent_at(address)) {
+            return Some(extent.start);
+        }
+        self.gaps.infer(&self.file(), &self.gap_at(address)?, address).1?.function_start(address)
+    }
+
+    fn debug_frame(&self) -> Option<&FdeTable<DebugFrame<Section>>> {
+        self.debug_frame
+            .get_or_init(|| FdeTable::debug_frame(&self.image).filter(|_| self.go.is_none()))
+            .as_ref()
+    }
+
+    fn file(&self) -> gaps::File<'_> {
+        gaps::File { image: &self.image, segments: &self.segments, entry_point: self.entry_point }
+    }
+
+    /// Returns the code around `address` that no table covers. The address itself must have no rule.
+    fn gap_at(&self, address: u64) -> Option<Range<u64>> {
+        let mut gap =
+            self.gaps.sections().iter().find(|section| section.contains(&address))?.clone();
+        self.eh_frame.iter().for_each(|table| table.narrow(&mut gap, address));
+        self.debug_frame().iter().for_each(|table| table.narrow(&mut gap, address));
+        match self.go.as_ref().and_then(go::extent) {
+            Some(go) if go.contains(&address) => None,
+            Some(go) if go.start > address => Some(gap.start..gap.end.min(go.start)),
+            Some(go) => Some(gap.start.max(go.end)..gap.end),
+            None => Some(gap),
+        }
+    }
+
+    /// Fills the holes that the tables have left among `addresses`.
+    fn add_inferred_rules(&self, rules: &mut RangeMap, addresses: &Range<u64>) {
+        let (file, before_function) = (self.file(), Rule::from_base(base::BEFORE_FUNCTION));
+        let is_padding = |range: &Range<u64>| {
+            file.code(range).is_some_and(|code| gaps::is_padding(self.isa, code))
+        };
+        for hole in rules.holes() {
+            if hole.start > addresses.start && hole.end < addresses.end && is_padding(&hole) {
+                rules.insert(hole, before_function);
+                continue;
+            }
+            for section in self.gaps.sections() {
+                let (mut start, end) = (hole.start.max(section.start), hole.end.min(section.end));
+                while let Some(gap) =
+                    self.gap_at(start).filter(|gap| start < end && gap.contains(&start))
+                {
+                    if is_padding(&gap) {
+                        rules.insert(start..end.min(gap.end), before_function);
+                        start = gap.end;
+                        continue;
+                    }
+                    let (part, inferred) = self.gaps.infer(&file, &gap, start);
+                    let wanted = start..end.min(part.end);
+                    let add = |range: Range<u64>, rule| {
+                        rules.insert(range.start.max(wanted.start)..range.end.min(wanted.end), rule)
+                    };
+                    inferred.inspect(|inferred| inferred.for_each_rule(&wanted, add));
+                    start = part.end;
+                }
+            }
+        }
     }
 
     /// `address` is the linked address of `offsets.start`. A `clone` call may straddle either end of
@@ -129,26 +200,24 @@ impl Compiler {
         self.default_rules.iter().for_each(|(range, rule)| rules.insert(range.clone(), *rule));
         if let Some(go) = &self.go {
             go::for_each_rule(self.isa, go, &addresses, |range, rule| rules.insert(range, rule));
-        } else if let Some(table) =
-            self.debug_frame.get_or_init(|| FdeTable::debug_frame(&self.image))
-        {
+        } else if let Some(table) = self.debug_frame() {
             table.for_each_rule(self.isa, &addresses, |range, rule| rules.insert(range, rule));
         }
         if let Some(table) = &self.eh_frame {
             table.for_each_rule(self.isa, &addresses, |range, rule| rules.insert(range, rule));
         }
-        // The entry code is the outermost frame up to the next change of rule. If there is no change
-        // nearby, it has no CFI, and is marked only if its end is plain, lest the range include `main`.
+        // Entry code that has CFI is the outermost frame up to the next change of rule. Inference finds the end of any other.
         if let Some(entry) = self.entry_point.filter(|entry| addresses.contains(entry))
-            && let Some(end) = rules
-                .next_boundary(entry..entry.saturating_add(MAX_ENTRY_CODE_BYTES))
-                .or_else(|| {
-                    Some(
-                        entry + halt_offset(self.isa, &code[(entry - addresses.start) as usize..])?,
-                    )
-                })
+            && !rules.holes().iter().any(|hole| hole.contains(&entry))
+            && let Some(end) =
+                rules.next_boundary(entry..entry.saturating_add(MAX_ENTRY_CODE_BYTES))
         {
             rules.insert(entry..end, Rule::from_base(base::ROOT));
+        }
+        self.add_inferred_rules(rules, &addresses);
+        for offset in fibers::trampolines(self.isa, code) {
+            let start = addresses.start + offset as u64;
+            rules.insert(start - 1..start, Rule::from_base(base::BEFORE_FUNCTION));
         }
         let trampoline = sigreturn_trampoline(self.isa);
         for offset in memchr::memmem::find_iter(code, trampoline) {
@@ -159,14 +228,6 @@ impl Compiler {
             rules.insert(range, Rule::from_base(base::SIGNAL));
         }
     }
-}
-
-/// Returns where x86-64 entry code ends in a call and a `hlt`. That of glibc had no CFI before 2.16, and
-/// programs that are built to run anywhere still link it.
-fn halt_offset(isa: Isa, entry_code: &[u8]) -> Option<u64> {
-    let mut windows = entry_code.windows(6).take(MAX_ENTRY_CODE_BYTES as usize);
-    let call = windows.position(|bytes| matches!(bytes, [0xe8, .., 0xf4]));
-    call.filter(|_| isa == Isa::X86_64).map(|call| call as u64 + 6)
 }
 
 /// Returns the machine code that calls `rt_sigreturn`. It has no CFI in musl or on arm64.

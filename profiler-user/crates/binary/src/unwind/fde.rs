@@ -113,6 +113,20 @@ impl<S: UnwindSection<Section>> FdeTable<S> {
         extent.filter(|extent| extent.contains(&address))
     }
 
+    /// Narrows `gap`, which has `address`, to the code between two functions of this table.
+    pub fn narrow(&self, gap: &mut Range<u64>, address: u64) {
+        let index = self.index.search(address);
+        for (start, _) in [index, index + 1].into_iter().filter_map(|index| self.index.get(index)) {
+            if start > address {
+                gap.end = gap.end.min(start);
+            } else {
+                // A function whose entry is damaged is a gap of its own.
+                let end = self.extent_at(start).map_or(start, |extent| extent.end);
+                gap.start = gap.start.max(end.min(address));
+            }
+        }
+    }
+
     /// Calls `add` with each CFI row of the functions that overlap `addresses`. A later call overrides
     /// an earlier one.
     pub fn for_each_rule(

@@ -58,6 +58,17 @@ pub fn for_each_rule(
     }
 }
 
+/// Returns the addresses of all the code that the table covers.
+pub fn extent(go: &GoTables) -> Option<Range<u64>> {
+    let table = go.table()?;
+    let last = table.index_at(u32::MAX);
+    let last = table.function(last).or_else(|| table.function(last.checked_sub(1)?))?;
+    Some(
+        table.text_start
+            ..table.text_start.saturating_add(u64::from(last.entry) + u64::from(last.size)),
+    )
+}
+
 /// Returns the length of the prologue, and of the epilogue's instruction that frees the frame. Both
 /// are inferred from the offset at which the frame size first changes. Returns `None` if the function
 /// does not start by making a frame.

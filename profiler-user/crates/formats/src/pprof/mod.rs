@@ -117,6 +117,7 @@ mod tests {
         let mut profile = example::mixed();
         profile.stacks[Id::at(1)].exact = Some(Id::at(0));
         profile.stacks[Id::at(1)].kernel_truncated = true;
+        profile.locations[Id::at(0)].function_start = 0x1a40;
         profile.rows[2].cpu = None;
         profile.recording.sample_types = SampleType::ALL.into_iter().collect();
         profile.rows[3].values = Values::of(SampleType::OffCpu, 1234);

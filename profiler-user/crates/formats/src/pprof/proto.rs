@@ -82,6 +82,9 @@ pub struct Location {
     pub address: u64,
     #[prost(message, repeated, tag = "4")]
     pub lines: Vec<Line>,
+    /// This field is bpfprof's own, and other readers skip it.
+    #[prost(uint64, tag = "1000")]
+    pub function_start: u64,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

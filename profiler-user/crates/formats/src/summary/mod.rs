@@ -23,6 +23,8 @@ pub struct Summary {
     pub lost_samples: u64,
     pub event_count: u64,
     pub shares: Shares,
+    /// The share of the samples whose innermost frame is symbolized.
+    pub symbolized_leaves: Option<f64>,
     pub complete_stacks: Option<f64>,
     pub named_frames: Option<f64>,
     /// For each reason why a frame is missing or unsymbolized, the number of samples that it affected.
@@ -101,7 +103,7 @@ impl Summary {
     /// Summarizes `profile`. `hints` make the advice in the warnings specific to each runtime.
     pub fn new(profile: &Profile, hints: &[RuntimeHint]) -> Self {
         let recording = &profile.recording;
-        let (mut modes, mut ends) = ([0u64; 4], [0u64; 3]);
+        let (mut modes, mut ends, mut symbolized_leaves) = ([0u64; 4], [0u64; 3], 0);
         let mut locations = vec![0u64; profile.locations.len()];
         for (stack, weight) in profile.stack_weights() {
             modes[Mode::of(stack) as usize] += weight;
@@ -113,6 +115,9 @@ impl Summary {
                 (None, false) => stack.end,
             };
             ends[end as usize] += weight;
+            if stack.frames.first().is_some_and(|leaf| !profile.locations[*leaf].lines.is_empty()) {
+                symbolized_leaves += weight;
+            }
             for frame in shown_frames(stack) {
                 locations[frame.index()] = locations[frame.index()].saturating_add(weight);
             }
@@ -136,6 +141,7 @@ impl Summary {
             lost_samples: recording.lost_samples,
             event_count: profile.rows.iter().map(|row| row.events()).sum(),
             shares: Shares::of(recording, modes),
+            symbolized_leaves: measured(symbolized_leaves),
             complete_stacks: measured(ends[StackEnd::Root as usize]),
             named_frames: (total > 0 && !recording.foreign)
                 .then(|| (1.0 - unnamed.iter().map(|(_, share)| share).sum::<f64>()).max(0.0)),

@@ -119,6 +119,7 @@ fn all_but_samples(
             id: number(id),
             mapping: location.module.map_or(0, number),
             address: location.offset,
+            function_start: location.function_start,
             lines: lines
                 .map(|line| proto::Line {
                     function: number(line.function),

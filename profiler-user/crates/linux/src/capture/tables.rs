@@ -8,7 +8,7 @@ use aya::maps::{HashMap, Map, MapData};
 use indexmap::IndexSet;
 use lru::LruCache;
 use profiler_ebpf::abi::{MAX_PROCESSES, ProcessMappings, TableLocation, TableRow, mappings_key};
-use profiler_ebpf::unwind::{Rule, base};
+use profiler_ebpf::unwind::{Rule, RuleRow, base};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::chunks::Chunks;
@@ -62,13 +62,13 @@ impl KernelTables {
     }
 
     /// Adds the table of a page, which has at least one rule and at most one for each of its bytes.
-    pub fn add_page(&mut self, key: u64, rules: &[Rule]) {
+    pub fn add_page(&mut self, key: u64, rules: &[RuleRow]) {
         let mut distinct = IndexSet::<Rule, FxBuildHasher>::default();
-        let mut slots_back =
-            |rule: &Rule| distinct.insert_full(Rule { start: 0, ..*rule }).0 as u16 + 1;
-        let rows: Vec<TableRow> = rules.iter().map(|rule| [rule.start, slots_back(rule)]).collect();
+        let mut slots_back = |rule| distinct.insert_full(rule).0 as u16 + 1;
+        let rows: Vec<TableRow> =
+            rules.iter().map(|row| [row.start as u16, slots_back(row.rule)]).collect();
         if distinct.len() > MAX_DISTINCT_RULES {
-            return self.add_page(key, &[Rule::from_base(base::UNSUPPORTED)]);
+            return self.add_page(key, &[RuleRow::whole_page(Rule::from_base(base::UNSUPPORTED))]);
         }
         let size = (distinct.len() + rows.len().div_ceil(4)) as u32;
         let start = self.allocator.allocate(key, size, |oldest| {

@@ -244,7 +244,7 @@ fn is_of_generation(entry: &mut CacheEntry, wanted: u32) -> bool {
 
 /// Copies our own vDSO into a memory file. If that fails, frames in the vDSO are unsymbolized.
 fn own_vdso() -> Option<OwnedFd> {
-    let mappings = maps::scan(std::process::id())?.mappings;
+    let mappings = maps::scan(std::process::id())?.0.mappings;
     let vdso = mappings.iter().find(|mapping| mapping.file.path == VDSO)?;
     // SAFETY: the kernel keeps the vDSO mapped and readable for the life of the process.
     let image = unsafe {

@@ -2,6 +2,7 @@
 //! of time is decided here: when to drain, rescan, evict and end an interval.
 
 mod intervals;
+mod moved_text;
 #[cfg(test)]
 mod replay;
 mod scanner;
@@ -138,7 +139,7 @@ impl Recorder {
         if pipeline.has_many_unsubmitted_offsets() {
             pipeline.exchange_symbols();
         }
-        scanner.want_rescan(pipeline.findings.overgrown.drain());
+        scanner.want_rescan(pipeline.findings.to_rescan.drain());
         scanner.release_files(source, pipeline);
         if pipeline.sink.has_many_exited_threads() {
             pipeline.sink.compact(pipeline.complete_until(), procfs::exists);

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use bpfprof_pipeline::{Event, FileId, ProcessScan};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::LivePipeline;
 use super::source::KernelSource;
+use super::{LivePipeline, moved_text};
 use crate::os::clock;
 use crate::procfs::{self, maps};
 
@@ -29,8 +29,9 @@ pub struct Scanner {
 }
 
 fn scan(pid: u32, pipeline: &mut LivePipeline) -> Option<ProcessScan> {
-    let scan = maps::scan(pid)?;
+    let (mut scan, unbacked) = maps::scan(pid)?;
     pipeline.host.files.root_of(scan.tid);
+    moved_text::restore(&mut scan, unbacked, &mut pipeline.host.files);
     Some(scan)
 }
 

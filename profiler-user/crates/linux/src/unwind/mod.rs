@@ -2,33 +2,37 @@
 //! gives the program the mappings, unwind tables and runtimes that they needed. Only a worker process
 //! compiles tables.
 
+mod generated;
 mod published;
 mod runtimes;
 mod table_source;
+mod walk;
 pub mod worker;
 
-use std::cell::RefCell;
+use std::num::NonZeroUsize;
 use std::sync::{Arc, mpsc};
 
 use bpfprof_binary::unwind::HOST_ISA;
 use bpfprof_pipeline::FileId;
-use bpfprof_pipeline::unwind::finish_walk;
-use profiler_ebpf::abi::{
-    MAX_REGIONS, PAGE_BYTES, UnwindError, WalkEnd, jit_code, page_key, sample_flag,
-};
-use profiler_ebpf::unwind::Rule;
+use bpfprof_pipeline::unwind::{WalkHost, finish_walk};
+use lru::LruCache;
+use profiler_ebpf::abi::{MAX_REGIONS, PAGE_BYTES, UnwindError, WalkEnd, sample_flag};
 
 use crate::capture::{KernelTables, RuntimePrograms};
 use crate::files::{AddressSpace, HeldFile, Region};
 use crate::os::limits::Limit;
 use crate::os::threads;
 use crate::worker::WorkerThread;
+use generated::GeneratedPages;
 use published::{DeferredWalk, MAX_PUBLISHED_REGIONS, PublishedMappings};
 use runtimes::RuntimeFinder;
+pub(crate) use runtimes::open_memory;
 use table_source::TableSource;
+use walk::LiveWalk;
 
 /// A library with at most this much code is small enough to get its tables before it is sampled.
 const SMALL_LIBRARY_BYTES: u64 = 64 << 10;
+const MAX_MAPPED_IN: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 
 pub(crate) type UnwindRequest = bpfprof_pipeline::unwind::UnwindRequest<Arc<HeldFile>>;
 
@@ -61,6 +65,8 @@ pub(crate) fn start(
         tables,
         source: TableSource::new(),
         published: PublishedMappings::new(),
+        generated: GeneratedPages::new(),
+        mapped_in: LruCache::sparse(MAX_MAPPED_IN),
         runtimes: RuntimeFinder::new(programs, keep_code),
     };
     WorkerThread::start("unwind", unwinder, Unwinder::handle, |unwinder| unwinder.source.finish())
@@ -71,6 +77,9 @@ struct Unwinder {
     source: TableSource,
     published: PublishedMappings,
     runtimes: RuntimeFinder,
+    generated: GeneratedPages,
+    /// The pages of code that have been read so that they are mapped, by their pid, region and number.
+    mapped_in: LruCache<(u32, u64, u64), ()>,
 }
 
 impl Unwinder {
@@ -109,7 +118,7 @@ impl Unwinder {
             generation: snapshot.header.generation,
             region_starts: Vec::new(),
         };
-        self.finish_walk(request, &mut walk.region_starts);
+        self.finish_walk(request, &mut walk);
         walk.region_starts.dedup();
         self.runtimes.search(pid, space, &walk.region_starts, &mut self.source);
         if self.runtimes.is_starting(pid) {
@@ -126,19 +135,19 @@ impl Unwinder {
         }
     }
 
-    /// Adds to `region_starts` the start of each region whose rules the walk needs.
-    fn finish_walk(&mut self, request: &mut UnwindRequest, region_starts: &mut Vec<u64>) {
-        let (pid, space) = (request.sample().header.pid, request.mappings.space.clone());
+    fn live_walk<'a>(
+        &'a mut self,
+        space: &'a AddressSpace,
+        walk: &'a mut DeferredWalk,
+    ) -> LiveWalk<'a> {
+        let DeferredWalk { pid, had_mappings, ref mut region_starts, .. } = *walk;
+        LiveWalk { unwinder: self, pid, space, region_starts, may_lack_code: had_mappings }
+    }
+
+    fn finish_walk(&mut self, request: &mut UnwindRequest, walk: &mut DeferredWalk) {
+        let (pid, space) = (walk.pid, request.mappings.space.clone());
         let known = request.sample().runtime_stack.as_ref().map_or(0, |stack| stack.frames.len());
-        let shared = RefCell::new(&mut *self);
-        let find_rule = |region: &Region, address| {
-            region_starts.push(region.start);
-            shared.borrow_mut().rule(pid, &space, region, address)
-        };
-        finish_walk(HOST_ISA, request, find_rule, |walk, stack| {
-            let Self { runtimes, source, .. } = &mut **shared.borrow_mut();
-            runtimes.read_ahead(pid, walk, stack, source)
-        });
+        finish_walk(HOST_ISA, request, &mut self.live_walk(&space, walk));
         if let Some(stack) = &request.sample().runtime_stack {
             let mut functions = self.runtimes.new_functions(stack, known);
             self.runtimes.read_functions(pid, &mut functions, &mut self.source);
@@ -156,24 +165,8 @@ impl Unwinder {
             for address in
                 (region.start..region.end).step_by(PAGE_BYTES as usize).chain([region.end - 1])
             {
-                self.rule(walk.pid, space, region, address);
+                self.live_walk(space, walk).rule(region, address);
             }
-            walk.region_starts.push(region.start);
         }
-    }
-
-    /// Returns the rule for an address, and compiles the table of its page if there is none yet.
-    fn rule(&mut self, pid: u32, space: &AddressSpace, region: &Region, address: u64) -> Rule {
-        let (tables_id, start_offset) = self.source.tables_of(pid, space, region);
-        if [jit_code::PLAIN, jit_code::ON_OWN_STACK].contains(&tables_id) {
-            return Rule::for_jit_code(tables_id);
-        }
-        let offset = start_offset.wrapping_add(address - region.start);
-        let key = page_key(tables_id, offset);
-        self.tables.rule(key, offset % PAGE_BYTES).unwrap_or_else(|| {
-            let rules = self.source.page(tables_id, region.file.as_ref(), offset / PAGE_BYTES);
-            self.tables.add_page(key, &rules);
-            self.tables.rule(key, offset % PAGE_BYTES).unwrap_or_default()
-        })
     }
 }

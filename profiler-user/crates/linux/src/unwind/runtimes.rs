@@ -227,17 +227,26 @@ impl RuntimeFinder {
         stack: &[(u64, Vec<u64>)],
         source: &mut TableSource,
     ) -> CopiedMemory {
-        if self.has_stalled(pid) {
-            return CopiedMemory::default();
-        }
         let as_bytes =
             |(start, words): &(_, Vec<u64>)| (*start, ByteBuf::from(bytemuck::cast_slice(words)));
         let walk = ByteBuf::from(bytemuck::bytes_of(&walk));
         let request = TableRequest::ReadAhead { walk, stack: stack.iter().map(as_bytes).collect() };
-        let response = source.call_with(&request, &opener(pid, None, Vec::new()));
-        let memory =
-            response.map_err(|error| self.note_failure(pid, error)).unwrap_or_default().memory;
+        let memory = self.call_about(pid, &request, source).memory;
         CopiedMemory(memory.into_iter().map(|(start, bytes)| (start, bytes.into_vec())).collect())
+    }
+
+    /// Makes a request that reads a process's memory. The response is empty if the process has stalled the worker.
+    pub(super) fn call_about(
+        &mut self,
+        pid: u32,
+        request: &TableRequest,
+        source: &mut TableSource,
+    ) -> super::worker::TableResponse {
+        if self.has_stalled(pid) {
+            return Default::default();
+        }
+        let response = source.call_with(request, &opener(pid, None, Vec::new()));
+        response.map_err(|error| self.note_failure(pid, error)).unwrap_or_default()
     }
 
     /// Returns the requests for the functions of a deferred walk's frames, from the `first` on, that have not been

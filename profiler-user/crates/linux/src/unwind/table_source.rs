@@ -14,9 +14,10 @@ use bpfprof_runtimes::{JitUnwinding, RuntimeId};
 use indexmap::IndexSet;
 use lru::LruCache;
 use profiler_ebpf::abi::{FILE_BITS, PAGE_BYTES, jit_code};
-use profiler_ebpf::unwind::{Rule, base};
+use profiler_ebpf::unwind::{Rule, RuleRow, base};
 use rustc_hash::FxHashMap;
 
+use super::generated;
 use super::runtimes::open_memory;
 use super::worker::{SUBCOMMAND, TableRequest, TableResponse};
 use crate::files::{AddressSpace, HeldFile, Region};
@@ -27,15 +28,18 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
 const FIRST_ARENA_ID: u64 = 1 << (FILE_BITS - 1);
 const MAX_ARENA_KINDS: usize = 16;
 const MAX_CACHED_ARENAS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
+const MAX_CALL_SITES: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 
 pub struct TableSource {
     worker: Worker,
     /// The files that the worker has been sent.
     files: FxHashMap<FileId, FileState>,
     /// The tables of each kind of arena, page by page. Arenas with the same code share their tables.
-    arena_kinds: IndexSet<Vec<Vec<Rule>>>,
+    arena_kinds: IndexSet<Vec<Vec<RuleRow>>>,
     /// Maps the start and the sequence number of a region of JIT code to the id of its tables.
     arena_ids: LruCache<(u64, u64), u64>,
+    /// The code before each return address that has been checked, by its file and offset.
+    call_sites: LruCache<(FileId, u64), u64>,
 }
 
 #[derive(Default)]
@@ -49,7 +53,13 @@ impl TableSource {
         let mut worker = Worker::new(SUBCOMMAND, REQUEST_TIMEOUT);
         worker.warm_up();
         let (files, arena_kinds) = Default::default();
-        Self { worker, files, arena_kinds, arena_ids: LruCache::sparse(MAX_CACHED_ARENAS) }
+        Self {
+            worker,
+            files,
+            arena_kinds,
+            arena_ids: LruCache::sparse(MAX_CACHED_ARENAS),
+            call_sites: LruCache::sparse(MAX_CALL_SITES),
+        }
     }
 
     /// Stops the worker, and returns its overhead.
@@ -68,9 +78,10 @@ impl TableSource {
             Some((runtime, JitUnwinding::Arenas { bytes })) if region.may_hold_jit_code() => {
                 self.arena_id(pid, runtime, bytes, region)
             }
+            Some((runtime, _)) if runtime.walks_jit_code() => return (jit_code::PLAIN, 0),
             _ => jit_code::PLAIN,
         };
-        (id, 0)
+        (generated::tables_id(pid, region).filter(|_| id == jit_code::PLAIN).unwrap_or(id), 0)
     }
 
     fn arena_id(&mut self, pid: u32, runtime: RuntimeId, bytes: u64, region: &Region) -> u64 {
@@ -89,7 +100,12 @@ impl TableSource {
     }
 
     /// Returns the rules of one page of a file, or without a file, of the arenas with these tables.
-    pub fn page(&mut self, tables_id: u64, file: Option<&Arc<HeldFile>>, page: u64) -> Vec<Rule> {
+    pub fn page(
+        &mut self,
+        tables_id: u64,
+        file: Option<&Arc<HeldFile>>,
+        page: u64,
+    ) -> Vec<RuleRow> {
         let Some(file) = file else {
             // The kernel merges adjacent arenas into one region, in which the tables repeat.
             let pages = &self.arena_kinds[(tables_id - FIRST_ARENA_ID) as usize];
@@ -97,7 +113,22 @@ impl TableSource {
         };
         let response =
             self.call(file, &TableRequest::Page { key: file.id.0, version: file.version, page });
-        response.pages().next().unwrap_or_else(|| vec![Rule::from_base(base::FP_FALLBACK)])
+        response
+            .pages()
+            .next()
+            .unwrap_or_else(|| vec![RuleRow::whole_page(Rule::from_base(base::FP_FALLBACK))])
+    }
+
+    /// Returns the eight bytes before an offset of a file.
+    pub fn code_before(&mut self, file: &Arc<HeldFile>, offset: u64) -> Option<u64> {
+        if let Some(known) = self.call_sites.get(&(file.id, offset)) {
+            return Some(*known);
+        }
+        let code = self
+            .call(file, &TableRequest::FileCode { key: file.id.0, version: file.version, offset })
+            .code?;
+        self.call_sites.put((file.id, offset), code);
+        Some(code)
     }
 
     /// Makes a request that is about a process, and not about the tables of a file.

@@ -2,11 +2,12 @@
 
 use std::cell::OnceCell;
 use std::fs::File;
+use std::hash::BuildHasher;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 use bpfprof_binary::Image;
-use bpfprof_binary::unwind::{Compiler, HOST_ISA};
+use bpfprof_binary::unwind::{Compiler, HOST_ISA, generated};
 use bpfprof_pipeline::functions;
 use bpfprof_pipeline::read_ahead::{PausedWalk, read_ahead};
 use bpfprof_runtimes::inspect::{InspectedProcess, Inspection, MappedBinary};
@@ -14,7 +15,7 @@ use bpfprof_runtimes::jit::reader::bytes_at;
 use bpfprof_runtimes::{RuntimeId, ScriptFunction, SourceCache};
 use lru::LruCache;
 use profiler_ebpf::abi::PAGE_BYTES;
-use profiler_ebpf::unwind::{Memory, Rule};
+use profiler_ebpf::unwind::{Memory, RuleRow};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -28,6 +29,12 @@ pub(super) enum TableRequest {
     /// Compiles the table of one page of the file that the broker opens. The request comes with that
     /// file's `O_PATH` descriptor.
     Page { key: u64, version: FileVersion, page: u64 },
+    /// Reads the code before an offset of such a file.
+    FileCode { key: u64, version: FileVersion, offset: u64 },
+    /// Reads eight bytes of a process's code.
+    LiveCode { address: u64 },
+    /// Infers the table of the page at the address `page` from a process's memory, unless that has the hash of last time.
+    Generated { start: u64, bytes: u64, page: u64, known_hash: Option<u64> },
     /// Looks for a runtime in a binary, of which a process has mapped the code from `file_offset` on
     /// at `start`. The broker opens each [`ProcessFile`].
     Inspect { start: u64, file_offset: u64 },
@@ -87,20 +94,23 @@ impl InspectedProcess for LiveProcess {
 pub(super) struct TableResponse {
     /// Each page's rules are sent as bytes, which are quicker to copy than to serialize one by one.
     pages: Vec<ByteBuf>,
+    pub code: Option<u64>,
+    pub hash: u64,
     pub inspection: Option<Inspection>,
     pub functions: Vec<Option<ScriptFunction>>,
     pub memory: Vec<(u64, ByteBuf)>,
 }
 
 impl TableResponse {
-    fn with_pages(pages: Vec<Vec<Rule>>) -> Self {
+    fn with_pages(pages: Vec<Vec<RuleRow>>) -> Self {
         let pages = pages.iter().map(|rules| ByteBuf::from(bytemuck::cast_slice(rules))).collect();
         Self { pages, ..Self::default() }
     }
 
     /// Returns the rules of each page. The worker is untrusted, so this stops at a malformed page.
-    pub fn pages(&self) -> impl Iterator<Item = Vec<Rule>> {
-        let pages = self.pages.iter().map(|bytes| bytemuck::pod_collect_to_vec::<_, Rule>(bytes));
+    pub fn pages(&self) -> impl Iterator<Item = Vec<RuleRow>> {
+        let pages =
+            self.pages.iter().map(|bytes| bytemuck::pod_collect_to_vec::<_, RuleRow>(bytes));
         pages.take_while(|rules| {
             rules.len() <= PAGE_BYTES as usize && rules.first().is_some_and(|rule| rule.start == 0)
         })
@@ -114,6 +124,18 @@ pub fn serve() -> anyhow::Result<()> {
     })
 }
 
+fn compiler<'a>(
+    key: u64,
+    version: FileVersion,
+    file: &OwnedFd,
+    cache: &'a mut LruCache<u64, Compiler>,
+) -> Option<&'a Compiler> {
+    FileVersion::of(file).filter(|found| found.is_same_size(version))?;
+    let open =
+        || Compiler::for_host(broker::open(&()).and_then(Image::map).or(Err(()))?).or(Err(()));
+    cache.try_get_or_insert(key, open).ok()
+}
+
 /// Returns `None` if a file cannot be opened or parsed. The walk then falls back on frame pointers,
 /// and the summary counts the samples for which that fails.
 fn handle(
@@ -122,16 +144,25 @@ fn handle(
     cache: &mut LruCache<u64, Compiler>,
     sources: &mut SourceCache,
 ) -> Option<TableResponse> {
-    let image = || broker::open(&()).and_then(Image::map).ok();
     match request {
         TableRequest::Page { key, version, page } => {
-            if !FileVersion::of(file?)?.is_same_size(version) {
-                return None;
-            }
-            let compiler = cache.pop(&key).or_else(|| Compiler::for_host(image()?).ok())?;
-            let rules = compiler.page(page);
-            cache.put(key, compiler);
-            Some(TableResponse::with_pages(vec![rules]))
+            Some(TableResponse::with_pages(vec![compiler(key, version, file?, cache)?.page(page)]))
+        }
+        TableRequest::FileCode { key, version, offset } => Some(TableResponse {
+            code: compiler(key, version, file?, cache)?.code_before(offset),
+            ..TableResponse::default()
+        }),
+        TableRequest::LiveCode { address } => Some(TableResponse {
+            code: LiveProcess::default().read_value(address),
+            ..TableResponse::default()
+        }),
+        TableRequest::Generated { start, bytes, page, known_hash } => {
+            let mut code = vec![0; bytes as usize];
+            LiveProcess::default().read(start, &mut code)?;
+            let hash = rustc_hash::FxBuildHasher.hash_one(&code);
+            let rows =
+                (known_hash != Some(hash)).then(|| generated::page(HOST_ISA, &code, start, page));
+            Some(TableResponse { hash, ..TableResponse::with_pages(Vec::from_iter(rows)) })
         }
         TableRequest::Inspect { start, file_offset } => {
             let (image, process) = (

@@ -127,9 +127,15 @@ impl<F: MappedFile + Clone> AddressSpace<F> {
     }
 
     /// Whether a walk by the mappings of sequence number `then` may have used other rules for `region`.
-    /// All anonymous memory has the same rule.
+    /// Anonymous memory has only rules that hold for any, or that are checked.
     pub fn has_other_rules_since(&self, region: &Region<F>, then: u64) -> bool {
         region.sequence > then && (region.file.is_some() || self.file_replaced_at > then)
+    }
+
+    /// Whether a new region is anonymous memory, on any size of page, that starts within a file's code.
+    pub fn would_lose_file_to(&self, new: &Region<F>) -> bool {
+        let old = self.region_at(new.start).and_then(|old| old.file.as_ref());
+        old.is_some() && new.file.as_ref().is_none_or(|file| file.path().ends_with("anon_hugepage"))
     }
 
     pub fn may_have_jit_code_at(&self, address: u64) -> bool {

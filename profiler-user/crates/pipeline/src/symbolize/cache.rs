@@ -21,6 +21,8 @@ pub struct FileSymbols {
     /// The lines of all the offsets that have had a response, and the index at which each one's end.
     lines: Vec<Line>,
     line_ends: Vec<u32>,
+    /// Where the function of each unsymbolized offset starts, by the offset's index.
+    function_starts: FxHashMap<u32, u64>,
 }
 
 impl FileSymbols {
@@ -29,6 +31,10 @@ impl FileSymbols {
     pub fn lines(&self, index: usize) -> Option<&[Line]> {
         let end = *self.line_ends.get(index)? as usize;
         Some(&self.lines[self.line_ends[..index].last().map_or(0, |start| *start as usize)..end])
+    }
+
+    pub fn function_start(&self, index: usize) -> u64 {
+        self.function_starts.get(&(index as u32)).copied().unwrap_or(0)
     }
 
     fn add_response(&mut self, response: SymbolResponse) {
@@ -40,6 +46,10 @@ impl FileSymbols {
                     module.unnamed = Unnamed::BetweenSymbols;
                 }
                 module.debug_info_error = symbolized.debug_info_error.or(module.debug_info_error);
+                let starts = (self.line_ends.len() as u32..)
+                    .zip(symbolized.function_starts)
+                    .take(response.offsets);
+                self.function_starts.extend(starts.filter(|(_, start)| *start != 0));
                 symbolized.frames.into_iter()
             }
             Err(reason) => {

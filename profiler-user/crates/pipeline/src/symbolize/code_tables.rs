@@ -69,7 +69,7 @@ impl CodeTables {
             let location = self.locations.push(Location {
                 module: Some(*module),
                 offset: key.offset,
-                lines: Vec::new(),
+                ..Location::default()
             });
             self.awaiting_lines.push_back((
                 location,
@@ -146,7 +146,7 @@ impl CodeTables {
         *self.script_locations.entry(line).or_insert_with(|| {
             // The offset means nothing, but keeps locations distinct for tools that merge by address.
             let (offset, lines) = (self.locations.len() as u64, Vec::from_iter(line));
-            self.locations.push(Location { module: Some(module), offset, lines })
+            self.locations.push(Location { module: Some(module), offset, lines, function_start: 0 })
         })
     }
 
@@ -157,7 +157,12 @@ impl CodeTables {
         }
         let module = Some(self.modules.push(Module { path: GUEST.into(), ..Module::default() }));
         let lines = vec![self.line_in(Function::named(GUEST))];
-        *self.guest.insert(self.locations.push(Location { module, offset: 0, lines }))
+        *self.guest.insert(self.locations.push(Location {
+            module,
+            offset: 0,
+            lines,
+            function_start: 0,
+        }))
     }
 
     pub fn kernel_location(
@@ -172,7 +177,12 @@ impl CodeTables {
             self.modules.push(Module { kind, path, unnamed: why_unnamed, ..Module::default() })
         });
         let lines = Vec::from_iter(name.map(|name| self.line_in(Function::named(name))));
-        let entry = self.kernel_locations.entry(Location { module: Some(module), offset, lines });
+        let entry = self.kernel_locations.entry(Location {
+            module: Some(module),
+            offset,
+            lines,
+            function_start: 0,
+        });
         *entry.or_insert_with_key(|location| self.locations.push(location.clone()))
     }
 
@@ -200,6 +210,7 @@ impl CodeTables {
                 Line { function, ..*line }
             };
             self.locations[location].lines = lines.iter().map(copy).collect();
+            self.locations[location].function_start = symbols.function_start(index as usize);
             self.awaiting_lines.pop_front();
         }
     }

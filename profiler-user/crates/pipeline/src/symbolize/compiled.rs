@@ -65,7 +65,12 @@ impl CompiledLocations {
         if lines.is_empty() {
             lines.push(line((function, 0)));
         }
-        let location = locations.push(Location { module: Some(module), offset: address, lines });
+        let location = locations.push(Location {
+            module: Some(module),
+            offset: address,
+            lines,
+            function_start: 0,
+        });
         self.locations.insert((key, address), location);
         location
     }

@@ -190,7 +190,10 @@ impl<'a> FrameBuilder<'a> {
             runs.extend(names(profile, location, options).iter().enumerate().map(frame));
             (start, runs.len() as u32)
         };
-        if options.lines || options.inlined && location.lines.len() > 1 {
+        if options.lines
+            || options.inlined && location.lines.len() > 1
+            || options.offsets && location.lines.is_empty()
+        {
             return shown();
         }
         let function = location.lines.last().map(|line| line.function);
@@ -221,7 +224,11 @@ pub fn names<'a>(
             .map(name)
             .collect();
     }
-    vec![function_name(profile, location)]
+    let name = function_name(profile, location);
+    match name.strip_suffix(']').filter(|_| options.offsets && location.function_start != 0) {
+        Some(file) => vec![format!("{file}+{:#x}]", location.function_start).into()],
+        None => vec![name],
+    }
 }
 
 /// Returns the name of the function that holds a location's code, or else that of its file.

@@ -23,6 +23,8 @@ pub struct ViewOptions {
     pub group_by: Vec<Group>,
     pub inlined: bool,
     pub lines: bool,
+    /// Whether to show code that has no symbol by the start of its function, and not by its file alone.
+    pub offsets: bool,
     pub frames: Frames,
     /// A frame of code that matches one of these is left out.
     pub hidden: Vec<Regex>,
@@ -41,6 +43,7 @@ impl Default for ViewOptions {
             group_by,
             inlined: true,
             lines: false,
+            offsets: false,
             frames: Frames::Mixed,
             hidden: Vec::new(),
             reverse: false,

@@ -12,7 +12,7 @@ mod trampolines;
 use bpfprof_profile::RuntimeHint;
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
 use profiler_ebpf::unwind::runtimes::python;
-use profiler_ebpf::unwind::{Memory, Rule};
+use profiler_ebpf::unwind::{Memory, RuleRow};
 
 use crate::inspect::{MappedBinary, Recognized};
 use crate::jit::names::{ShortName, base_name};
@@ -56,7 +56,7 @@ impl Runtime for Python {
         JitUnwinding::Arenas { bytes: trampolines::ARENA_BYTES }
     }
 
-    fn arena_rules(&self, arena: &[u8]) -> Option<Vec<Vec<Rule>>> {
+    fn arena_rules(&self, arena: &[u8]) -> Option<Vec<Vec<RuleRow>>> {
         trampolines::rules(arena)
     }
 

@@ -8,7 +8,7 @@ mod objects;
 use bpfprof_profile::RuntimeHint;
 use profiler_ebpf::abi::{PAGE_BYTES, RuntimeFrame, RuntimeInstance};
 use profiler_ebpf::unwind::runtimes::ruby;
-use profiler_ebpf::unwind::{Memory, Rule, base};
+use profiler_ebpf::unwind::{Memory, Rule, RuleRow, base};
 
 use crate::inspect::{MappedBinary, Recognized};
 use crate::{Evaluator, JitUnwinding, Runtime, ScriptFunction};
@@ -58,11 +58,12 @@ impl Runtime for Ruby {
         JitUnwinding::Arenas { bytes: PAGE_BYTES }
     }
 
-    fn arena_rules(&self, arena: &[u8]) -> Option<Vec<Vec<Rule>>> {
+    fn arena_rules(&self, arena: &[u8]) -> Option<Vec<Vec<RuleRow>>> {
         let has = |code| memchr::memmem::find(arena, code).is_some();
         let rule =
             Rule { cfa: YJIT_FRAME_BYTES, extra: -YJIT_FRAME_BYTES, ..Rule::from_base(base::SP) };
-        (has(YJIT_ENTRY) && !has(FRAME_POINTER_ENTRY)).then(|| vec![vec![rule]])
+        (has(YJIT_ENTRY) && !has(FRAME_POINTER_ENTRY))
+            .then(|| vec![vec![RuleRow::whole_page(rule)]])
     }
 
     fn hints(&self) -> &'static [RuntimeHint] {

@@ -133,8 +133,13 @@ impl PprofReader<'_> {
             };
             let lines = location.lines.iter().map(line).collect::<Option<_>>().context(DAMAGED)?;
             let module = modules.get(&location.mapping).copied();
-            let id =
-                self.profile.locations.push(Location { module, offset: location.address, lines });
+            let function_start = if self.is_ours { location.function_start } else { 0 };
+            let id = self.profile.locations.push(Location {
+                module,
+                offset: location.address,
+                lines,
+                function_start,
+            });
             locations.insert(location.id, id);
         }
         Ok(locations)

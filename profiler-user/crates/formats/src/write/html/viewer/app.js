@@ -119,7 +119,7 @@ function showFacts() {
   document.title = element("title", HTMLElement).textContent = data.title;
   element("about", HTMLElement).textContent = data.about;
   const summary = data.summary;
-  const shares = summary ? Object.entries({ user: null, kernel: null, softirq: null, ...summary.shares, "complete stacks": summary.complete_stacks, "symbolized frames": summary.named_frames }) : [];
+  const shares = summary ? Object.entries({ user: null, kernel: null, softirq: null, ...summary.shares, "symbolized leaves": summary.symbolized_leaves, "complete stacks": summary.complete_stacks, "symbolized frames": summary.named_frames }) : [];
   const counts = summary ? Object.entries({ samples: summary.samples, lost: summary.lost_samples }) : [];
   const figures = [...counts.map(([name, count]) => [name, count.toLocaleString("en")]), ...shares.map(([name, share]) => [name, share === null ? "unseen" : percent(share)])];
   for (const [name, value] of figures) element("figures", HTMLElement).appendChild(document.createElement("div")).append(withText("dt", name), withText("dd", value));

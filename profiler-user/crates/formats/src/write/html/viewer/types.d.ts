@@ -12,6 +12,7 @@ interface Data {
     lost_samples: number;
     shares: Record<string, number | null>;
     complete_stacks: number | null;
+    symbolized_leaves: number | null;
     named_frames: number | null;
   } | null;
   /** The change in each function. It is null unless the page shows a comparison. */

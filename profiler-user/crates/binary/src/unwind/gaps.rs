@@ -1,0 +1,157 @@
+//! Decides which code to infer rules from: the gaps between a file's tables, each when a page of it is first needed.
+
+use std::cell::{OnceCell, RefCell};
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::rc::Rc;
+
+use bpfprof_profile::Segment;
+use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
+use profiler_ebpf::abi::PAGE_BYTES;
+use profiler_ebpf::unwind::{Isa, Rule};
+
+use super::infer::{self, Area, Inferred};
+use crate::Image;
+
+/// A larger gap is taken in parts of this size, each with a margin of its neighbours' code.
+const PART_BYTES: u64 = 2 << 20;
+const MARGIN_BYTES: u64 = 128 << 10;
+const MAX_CACHED_PARTS: usize = 32;
+/// Nearly every program has a gap this small, for the C runtime's start files. It is not worth reading the symbols.
+const SMALL_GAP_BYTES: u64 = 512;
+const MAX_PADDING_BYTES: usize = 64;
+/// A file that has tables, and a gap of this size that keeps frame pointers, has embedded the output of a JIT compiler,
+/// as V8 does. Such code runs on the frames of other code, so it is left to the frame pointers.
+const EMBEDDED_CODE_BYTES: usize = 768 << 10;
+const BYTES_PER_FRAME_RECORD: usize = 8 << 10;
+
+type InferredRules = Rc<Inferred<Option<Rule>>>;
+
+pub struct Gaps {
+    isa: Isa,
+    /// The linked addresses of the sections that have code, without the PLT.
+    sections: Vec<Range<u64>>,
+    symbols: OnceCell<Vec<u64>>,
+    /// The parts that were inferred last, by their first addresses.
+    parts: RefCell<VecDeque<(u64, InferredRules)>>,
+}
+
+/// What is known of a file, apart from its gaps.
+pub struct File<'a> {
+    pub image: &'a Image,
+    pub segments: &'a [Segment],
+    pub entry_point: Option<u64>,
+}
+
+impl File<'_> {
+    pub fn code(&self, addresses: &Range<u64>) -> Option<&[u8]> {
+        let offset = Segment::file_offset(self.segments, addresses.start)? as usize;
+        self.image.bytes.get(offset..)?.get(..addresses.end.checked_sub(addresses.start)? as usize)
+    }
+}
+
+impl Gaps {
+    pub fn new(isa: Isa, elf: &object::File, segments: &[Segment]) -> Self {
+        let is_code = |section: &object::Section| {
+            section.kind() == SectionKind::Text
+                && !section.name().is_ok_and(|name| name.contains("plt"))
+        };
+        let extent = |start: u64, size: u64| start..start.saturating_add(size);
+        let sections =
+            elf.sections().filter(is_code).map(|section| extent(section.address(), section.size()));
+        let mut sections = Vec::from_iter(sections.take(64));
+        if elf.sections().next().is_none() {
+            sections.extend(
+                segments.iter().map(|segment| extent(segment.linked_address, segment.size)),
+            );
+        }
+        Self { isa, sections, symbols: OnceCell::new(), parts: RefCell::default() }
+    }
+
+    pub fn sections(&self) -> &[Range<u64>] {
+        &self.sections
+    }
+
+    /// Returns the addresses of the part of `gap` that has `address`, and the rules that have been inferred for it.
+    pub fn infer(
+        &self,
+        file: &File,
+        gap: &Range<u64>,
+        address: u64,
+    ) -> (Range<u64>, Option<InferredRules>) {
+        let (part, window) = window_of(gap, address);
+        let mut parts = self.parts.borrow_mut();
+        if let Some((_, inferred)) = parts.iter().find(|(start, _)| *start == part.start) {
+            return (part, Some(inferred.clone()));
+        }
+        let Some(mut code) = file.code(&window) else { return (part, None) };
+        let is_between_tables = !self.sections.contains(gap)
+            && file.image.decompressed_size(".eh_frame") > (gap.end - gap.start) / 4;
+        if is_between_tables && is_embedded(self.isa, code) {
+            code = &[];
+        }
+        let read_symbols = || {
+            file.image.elf().map(|elf| function_symbols(elf.symbols().chain(elf.dynamic_symbols())))
+        };
+        let symbols = match gap.end - gap.start {
+            ..=SMALL_GAP_BYTES => &[][..],
+            _ => self.symbols.get_or_init(|| read_symbols().unwrap_or_default()),
+        };
+        let [first, last] =
+            [window.start, window.end].map(|end| symbols.partition_point(|symbol| *symbol < end));
+        let (isa, symbols, entry_point) = (self.isa, &symbols[first..last], file.entry_point);
+        let inferred = Rc::new(infer::rules(&Area {
+            isa,
+            code,
+            address: window.start,
+            symbols,
+            entry_point,
+            is_generated: false,
+        }));
+        if gap.end - gap.start > PAGE_BYTES / 8 {
+            parts.push_front((part.start, inferred.clone()));
+            parts.truncate(MAX_CACHED_PARTS);
+        }
+        (part, Some(inferred))
+    }
+}
+
+/// Returns the part of `gap` that has `address`, and the code from which its rules are inferred.
+pub fn window_of(gap: &Range<u64>, address: u64) -> (Range<u64>, Range<u64>) {
+    let start = address - (address - gap.start) % PART_BYTES;
+    let end = start.saturating_add(PART_BYTES).min(gap.end);
+    (
+        start..end,
+        start.saturating_sub(MARGIN_BYTES).max(gap.start)
+            ..end.saturating_add(MARGIN_BYTES).min(gap.end),
+    )
+}
+
+/// Returns the addresses of the functions, in order. The cold part of a function has a symbol too, but is not called.
+pub fn function_symbols<'a>(symbols: impl Iterator<Item = object::Symbol<'a, 'a>>) -> Vec<u64> {
+    let is_function = |symbol: &object::Symbol| {
+        symbol.kind() == SymbolKind::Text && symbol.name().is_ok_and(|name| !name.contains(".cold"))
+    };
+    let mut addresses = Vec::from_iter(symbols.filter(is_function).map(|symbol| symbol.address()));
+    addresses.sort_unstable();
+    addresses
+}
+
+/// Whether the bytes are only those of the instructions that fill the space between functions. This needs no decoder,
+/// since real code has a return or a jump.
+pub fn is_padding(isa: Isa, code: &[u8]) -> bool {
+    let fillers: &[u8] = match isa {
+        Isa::Arm64 => &[0x00, 0x03, 0x1f, 0x20, 0xd4, 0xd5],
+        _ => &[0x00, 0x0f, 0x1f, 0x2e, 0x40, 0x44, 0x66, 0x80, 0x84, 0x90, 0xcc],
+    };
+    code.len() < MAX_PADDING_BYTES && code.iter().all(|byte| fillers.contains(byte))
+}
+
+fn is_embedded(isa: Isa, code: &[u8]) -> bool {
+    // These are `mov x29, sp`, and `push %rbp; mov %rsp, %rbp`.
+    let frame_record: &[u8] =
+        if isa == Isa::Arm64 { &[0xfd, 0x03, 0x00, 0x91] } else { &[0x55, 0x48, 0x89, 0xe5] };
+    code.len() >= EMBEDDED_CODE_BYTES
+        && memchr::memmem::find_iter(code, frame_record).count()
+            >= code.len() / BYTES_PER_FRAME_RECORD
+}

@@ -1,0 +1,142 @@
+//! Infers unwind rules from machine code that no table covers. It follows the flow of control, and tracks where the
+//! stack pointer, the return address and the preserved registers are.
+//!
+//! The walk checks each step by such a rule: its return address must follow a call.
+
+pub mod accuracy;
+mod arm64;
+mod explore;
+mod instruction;
+mod rules;
+mod search;
+mod state;
+mod sweep;
+#[cfg(test)]
+mod tests;
+mod x86_64;
+
+use std::hash::Hash;
+use std::ops::Range;
+
+use profiler_ebpf::unwind::{Isa, Rule, base};
+
+use explore::Explorer;
+use instruction::{Abi, Decoder};
+use search::Search;
+use state::State;
+use sweep::mark;
+
+/// A stretch of machine code, with all that is known of its functions.
+#[derive(Clone, Copy)]
+pub struct Area<'a> {
+    pub isa: Isa,
+    pub code: &'a [u8],
+    /// The linked address of the code.
+    pub address: u64,
+    /// The addresses of the functions that have symbols.
+    pub symbols: &'a [u64],
+    pub entry_point: Option<u64>,
+    /// Whether a JIT compiler made the code. A function there that keeps a frame pointer gets no rules.
+    pub is_generated: bool,
+}
+
+impl Area<'_> {
+    fn offset_of(&self, address: u64) -> Option<usize> {
+        Some(address.wrapping_sub(self.address) as usize).filter(|offset| *offset < self.code.len())
+    }
+}
+
+/// What has been inferred of an area. `T` describes an instruction.
+pub struct Inferred<T> {
+    address: u64,
+    descriptions: Vec<T>,
+    /// Ranges of offsets in order, each with the index of its description.
+    runs: Vec<(Range<u32>, u32)>,
+    /// The offsets at which a function, or a part of one that lies apart from it, starts.
+    starts: Vec<u32>,
+    /// The offsets of the bytes before functions that no call precedes.
+    before_functions: Vec<u32>,
+}
+
+impl<T> Inferred<T> {
+    /// Returns the descriptions of the instructions that have been reached among `addresses`.
+    pub fn runs(&self, addresses: &Range<u64>) -> impl Iterator<Item = (Range<u64>, &T)> {
+        let at = |offset: u32| self.address + u64::from(offset);
+        let (first, end) =
+            (self.runs.partition_point(|(run, _)| at(run.end) <= addresses.start), addresses.end);
+        let runs = self.runs[first..].iter().take_while(move |(run, _)| at(run.start) < end);
+        runs.map(move |(run, index)| {
+            (at(run.start)..at(run.end), &self.descriptions[*index as usize])
+        })
+    }
+
+    /// Returns `None` unless the instruction at `address` has been reached.
+    pub fn function_start(&self, address: u64) -> Option<u64> {
+        self.runs(&(address..address + 1)).next()?;
+        let count =
+            self.starts.partition_point(|start| self.address + u64::from(*start) <= address);
+        Some(self.address + u64::from(*self.starts[..count].last()?))
+    }
+}
+
+impl Inferred<Option<Rule>> {
+    /// Calls `add` with the rules that overlap `addresses`. A later call overrides an earlier one.
+    pub fn for_each_rule(&self, addresses: &Range<u64>, mut add: impl FnMut(Range<u64>, Rule)) {
+        self.runs(addresses)
+            .filter_map(|(run, rule)| Some((run, (*rule)?)))
+            .for_each(|(run, rule)| add(run, rule));
+        let bytes = self.before_functions.iter().map(|offset| self.address + u64::from(*offset));
+        for byte in bytes.filter(|byte| addresses.contains(byte)) {
+            add(byte..byte + 1, Rule::from_base(base::BEFORE_FUNCTION));
+        }
+    }
+}
+
+/// Returns the best rule of each instruction.
+pub fn rules(area: &Area) -> Inferred<Option<Rule>> {
+    infer(area, |abi, state| rules::all(abi, state).next())
+}
+
+fn infer<T: Hash + Eq>(area: &Area, describe: fn(&'static Abi, &State) -> T) -> Inferred<T> {
+    match area.isa {
+        Isa::Arm64 => infer_with(arm64::Arm64::new(area.code, area.address), area, describe),
+        _ => infer_with(x86_64::X86_64::new(area.code, area.address), area, describe),
+    }
+}
+
+fn infer_with<T: Hash + Eq>(
+    mut decoder: impl Decoder,
+    area: &Area,
+    describe: fn(&'static Abi, &State) -> T,
+) -> Inferred<T> {
+    let landmarks = sweep::sweep(&mut decoder, area);
+    let Search { explorer, functions, owners, starts, .. } =
+        Search::run(Explorer::new(decoder, area, landmarks, describe));
+    let mut runs = Vec::<(Range<u32>, u32)>::new();
+    for (offset, owner) in (0..).zip(owners) {
+        let Some(index) = explorer.description_at(offset as usize) else { continue };
+        match runs.last_mut() {
+            _ if area.is_generated && functions[owner as usize].has_frame_record => {}
+            Some((run, last)) if run.end == offset && *last == index as u32 => run.end += 1,
+            _ => runs.push((offset..offset + 1, index as u32)),
+        }
+    }
+    // Code that makes a fiber takes the address of the place to which the fiber's first function is to return.
+    let may_end_fiber = |offset: &usize| {
+        let has = |mark| explorer.landmarks.has(*offset, mark);
+        has(mark::AFTER_EXIT)
+            && !has(mark::AFTER_CALL)
+            && has(mark::ADDRESS_TAKEN)
+            && !area.is_generated
+    };
+    Inferred {
+        address: area.address,
+        runs,
+        starts: starts.keys().map(|start| *start as u32).collect(),
+        before_functions: (1..area.code.len())
+            .filter(may_end_fiber)
+            .map(|offset| offset as u32 - 1)
+            .collect(),
+        descriptions: explorer.descriptions.into_iter().collect(),
+    }
+}
