@@ -68,4 +68,5 @@ mod host {
     mod stored;
     mod top;
     mod unwinding;
+    mod without_tables;
 }

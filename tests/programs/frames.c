@@ -5,6 +5,8 @@
 #include <signal.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/wait.h>
+#include <ucontext.h>
 
 static double seconds;
 #define BUSY while (cpu_seconds() < seconds)
@@ -74,20 +76,43 @@ FRAME void *thread(void *unused) {
 // Spins in code that has no table, with a frame pointer that leads to a made-up frame.
 FRAME void decoy(void) { leaf(1); }
 
-FRAME void misled(void) {
+INLINE void spoil_frame_pointer(int returns) {
 #if defined(__x86_64__)
-    // push %rbp; mov %rsi, %rbp; 1: dec %rdi; jnz 1b; pop %rbp; ret
-    unsigned char code[] = {0x55, 0x48, 0x89, 0xf5, 0x48, 0xff, 0xcf, 0x75, 0xfb, 0x5d, 0xc3};
+    // push %rbp; mov %rsi, %rbp; 1: dec %rdi; jnz 1b; pop %rbp; and then ret, or pop %rax; jmp *%rax
+    unsigned char code[] = {0x55, 0x48, 0x89, 0xf5, 0x48, 0xff, 0xcf, 0x75, 0xfb, 0x5d, returns ? 0xc3 : 0x58, 0xff, 0xe0};
 #else
-    // mov x9, x29; mov x29, x1; 1: subs x0, x0, #1; b.ne 1b; mov x29, x9; ret
-    unsigned code[] = {0xaa1d03e9, 0xaa0103fd, 0xf1000400, 0x54ffffe1, 0xaa0903fd, 0xd65f03c0};
+    // stp x29, x30, [sp, #-16]!; mov x29, x1; 1: subs x0, x0, #1; b.ne 1b; ldp x29, x30, [sp], #16; and then ret, or br x30
+    unsigned code[] = {0xa9bf7bfd, 0xaa0103fd, 0xf1000400, 0x54ffffe1, 0xa8c17bfd, returns ? 0xd65f03c0 : 0xd61f03c0};
 #endif
     char *page = mmap(0, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    memcpy(page, code, sizeof code);
-    __builtin___clear_cache(page, page + sizeof code);
     volatile long made_up[8] = {0, (long)decoy + 2};
-    BUSY((void (*)(long, volatile long *))page)(1000000, made_up);
+    // Each copy is written when the last has run for a while, with no event to tell of it.
+    for (char *copy = page; cpu_seconds() < seconds; copy += 256) {
+        memcpy(copy, code, sizeof code);
+        __builtin___clear_cache(copy, copy + sizeof code);
+        for (double end = cpu_seconds() + seconds / 3; cpu_seconds() < end && cpu_seconds() < seconds;)
+            ((void (*)(long, volatile long *))copy)(1000000, made_up);
+    }
 }
+
+// Code that never returns is not taken as a function, and is left to its frame pointer.
+FRAME void misled(void) { spoil_frame_pointer(0); }
+FRAME void generating(void) { spoil_frame_pointer(1); }
+
+#ifdef __GLIBC__
+static ucontext_t scheduler, fiber;
+
+FRAME void fiber_start(void) {
+    for (;;) work(), swapcontext(&fiber, &scheduler);
+}
+
+FRAME void scheduling(void) {
+    getcontext(&fiber);
+    fiber.uc_stack.ss_sp = malloc(fiber.uc_stack.ss_size = 1 << 16);
+    makecontext(&fiber, fiber_start, 0);
+    BUSY swapcontext(&scheduler, &fiber);
+}
+#endif
 
 int main(int argc, char **argv) {
     pthread_t other;
@@ -101,6 +126,11 @@ int main(int argc, char **argv) {
     WHEN("realigned") realigning();
     WHEN("large") large();
     WHEN("misled") misled();
+    WHEN("generated") generating();
+#ifdef __GLIBC__
+    WHEN("fiber") scheduling();
+#endif
+    WHEN("forked") fork() ? wait(0) : (outer(), 0);
     WHEN("thread") pthread_create(&other, 0, thread, 0), pthread_join(other, 0);
     return 0;
 }

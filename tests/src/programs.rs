@@ -70,7 +70,8 @@ impl Go {
 }
 
 impl Program {
-    /// `flags` come after the defaults, which keep frame pointers in every function.
+    /// `flags` come after the defaults, which keep frame pointers in every function. A `name` that ends in `-musl`
+    /// is built for that libc, with no defaults.
     pub const fn new(name: &'static str, source: &'static str, flags: &'static str) -> Self {
         Self { name, source, flags, go: Go::Old }
     }
@@ -89,6 +90,11 @@ pub const FRAMES: Program = Program::new(
     "frames",
     "frames.c",
     "-O2 -fomit-frame-pointer -momit-leaf-frame-pointer -pthread",
+);
+pub const FRAMES_WITHOUT_TABLES: Program = Program::new(
+    "bare-frames",
+    "frames.c",
+    "-O2 -fomit-frame-pointer -momit-leaf-frame-pointer -fno-asynchronous-unwind-tables -fno-unwind-tables -pthread",
 );
 pub const NAPS: Program = Program::new("naps", "naps.c", "-g");
 pub const BLOCKS: Program = Program::new("blocks", "blocks.c", "-pthread");
@@ -120,6 +126,7 @@ pub const FOR_GUESTS: &[Program] = &[
     UDP,
     FAMILY,
     FRAMES,
+    FRAMES_WITHOUT_TABLES,
     NAPS,
     BLOCKS,
     BPF_CHURN,
@@ -159,6 +166,7 @@ impl Program {
             command
         };
         let mut command = match self.source.rsplit('.').next() {
+            Some("c") if self.name.ends_with("-musl") => Command::new("musl-gcc"),
             Some("c") => gnu("gcc"),
             Some("cpp") => gnu("g++"),
             Some("go") => {

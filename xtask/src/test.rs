@@ -43,6 +43,12 @@ const HOST_NEEDS: &[Requirement] = &[
     ("/usr/bin/openssl", "openssl"),
     ("/usr/bin/cgi-fcgi", "libfcgi-bin"),
     ("/usr/bin/xz", "xz-utils"),
+    ("/usr/bin/musl-gcc", "musl-tools"),
+    ("/usr/share/doc/libgmp-dev/copyright", "libgmp-dev"),
+    ("/usr/share/doc/libboost-context1.74.0/copyright", "libboost-context1.74.0"),
+    ("/usr/bin/gpg", "gpg"),
+    ("/usr/bin/x264", "x264"),
+    ("/usr/bin/cjpeg", "libjpeg-turbo-progs"),
     ("/sbin/setcap", "libcap2-bin"),
     ("/usr/share/doc/libc6-dbg/copyright", "libc6-dbg"),
 ];

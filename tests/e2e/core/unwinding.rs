@@ -3,7 +3,7 @@
 //! In a guest, the unwind tables can take half a second to reach the kernel. Its workloads run longer and at a
 //! lower rate, so that the ring has room for the snapshots of that time.
 
-use bpfprof_tests::programs::FRAMES;
+use bpfprof_tests::programs::{FRAMES, FRAMES_WITHOUT_TABLES};
 use bpfprof_tests::{Folded, record, workload};
 
 /// Records one mode of the program and returns its user stacks, nearly all of which must be
@@ -99,6 +99,24 @@ fn realigned_and_large_frames_are_crossed() {
 #[test]
 fn a_thread_reaches_its_own_root() {
     assert_always(&stacks("thread"), &["thread", "work"]);
+}
+
+#[test]
+fn code_without_tables_a_fiber_and_generated_code_keep_their_callers() {
+    let (program, seconds) = (FRAMES_WITHOUT_TABLES.path(), workload(0.7, 2.0));
+    let script = "for name in sort fiber generated; do $0 $name $1; done";
+    let options = ["-e", "cpu-clock", "-F", &workload(299.0, 99.0), "-U", "--no-inline", "--"];
+    let folded = record(&[&options[..], &["sh", "-c", script, &program, &seconds]].concat())
+        .folded
+        .only(&["bare-frames"]);
+    assert!(folded.share_under(&["[broken stack]"]) < 0.02, "{}", folded.only(&["[broken stack]"]));
+    assert_eq!(
+        complete(&folded, "inner").share_under(&["_start", "main", "outer", "inner"]),
+        1.0,
+        "{folded}"
+    );
+    assert_always(&folded, &["bare-frames", "fiber_start", "work"]);
+    assert_always(&folded, &["main", "generating", "[unknown]"]);
 }
 
 #[test]

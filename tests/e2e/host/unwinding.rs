@@ -94,7 +94,7 @@ fn musls_start_code_is_a_root() {
 }
 
 #[test]
-fn damaged_tables_cost_only_that_files_stacks() {
+fn code_whose_tables_are_damaged_gets_inferred_rules() {
     let folder = scratch();
     let script = "objcopy -O binary --only-section=.eh_frame $0 frames; tr '\\000-\\037' '\\340-\\377' < frames > damaged
         objcopy --update-section .eh_frame=damaged $0 app";
@@ -102,7 +102,7 @@ fn damaged_tables_cost_only_that_files_stacks() {
     let folded =
         record(&["--", "sh", "-c", "$0 edges 0.3; $1 0.3", &within(&folder, "app"), &ALPHA.path()])
             .folded;
-    assert_eq!(folded.only(&["leaf"]).share_under(&["[broken stack]"]), 1.0, "{folded}");
+    folded.only(&["leaf"]).assert_mostly(1.0, &["main", "edges", "brief", "leaf"]);
     assert_eq!(folded.only(&["alpha_work"]).share_under(&["_start", "main"]), 1.0, "{folded}");
 }
 

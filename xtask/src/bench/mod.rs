@@ -6,6 +6,7 @@ mod debug_build;
 mod defaults;
 mod diff_trial;
 mod dwarf;
+mod inference;
 mod jit_runtimes;
 mod jvm;
 mod loads;
@@ -42,6 +43,8 @@ enum Benchmark {
     DebugBuild,
     /// Our DWARF reader, against blazesym's
     Dwarf,
+    /// How often inferred unwind rules are right, and a recording on musl against one on glibc
+    Inference,
     /// Large folded files against inferno, and a large HTML page in Chromium
     Reports,
     /// How often `diff` finds a real change, and how often one that is not there
@@ -113,6 +116,9 @@ pub fn run(args: &Args) -> Result<()> {
     if args.wants(Benchmark::Dwarf) {
         dwarf::compare(args)?;
     }
+    if args.wants(Benchmark::Inference) {
+        inference::compare(args, binary)?;
+    }
     if args.wants(Benchmark::Diff) {
         diff_trial::run(binary)?;
     }
@@ -167,6 +173,9 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
             ("/usr/share/doc/libc6-dbg/copyright", "libc6-dbg"),
         ])?;
         dwarf::build()?;
+    }
+    if args.wants(Benchmark::Inference) {
+        inference::prepare()?;
     }
     let path = format!(
         "PATH={}:{}:{}",

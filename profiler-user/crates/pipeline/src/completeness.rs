@@ -35,6 +35,8 @@ pub struct WalkOutcome {
     native: NativeEnd,
     /// Why the walk of a runtime's frames stopped early, if it did.
     script_error: Option<UnwindError>,
+    /// Whether every step was by a rule, and none by a frame pointer alone.
+    had_rules: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -153,16 +155,27 @@ pub(crate) fn assess<'a, F: MappedFile + Clone>(
             }
         }
     };
-    (frames, WalkOutcome { native, script_error })
+    (
+        frames,
+        WalkOutcome {
+            native,
+            script_error,
+            had_rules: before_fallback == 0 && header.mappings_sequence != 0,
+        },
+    )
 }
 
 impl WalkOutcome {
     /// The outcome for an empty stack, which stands for time in which no stack was walked.
-    pub(crate) const NOT_WALKED: Self = Self { native: NativeEnd::NotWalked, script_error: None };
+    pub(crate) const NOT_WALKED: Self =
+        Self { native: NativeEnd::NotWalked, script_error: None, had_rules: false };
 
     /// The outcome for a sample whose user stack cannot be believed at all.
-    pub(crate) const IN_KERNEL_ENTRY: Self =
-        Self { native: NativeEnd::Failed(UnwindError::InKernelEntry), script_error: None };
+    pub(crate) const IN_KERNEL_ENTRY: Self = Self {
+        native: NativeEnd::Failed(UnwindError::InKernelEntry),
+        script_error: None,
+        had_rules: false,
+    };
 
     /// The outcome once the stack has been cut where the frames of its runtime ran out of room.
     pub(crate) fn cut_by_runtime(self) -> Self {
@@ -183,7 +196,7 @@ impl WalkOutcome {
         if let Some(interrupt) = &mut stack.interrupt {
             interrupt.frames = interrupt.frames.min(depth);
         }
-        Self { native: NativeEnd::OverMemoryLimit, script_error: None }
+        Self { native: NativeEnd::OverMemoryLimit, script_error: None, had_rules: false }
     }
 }
 
@@ -231,7 +244,7 @@ impl<'a> StackFinisher<'a> {
             NativeEnd::FallbackFailed => (StackEnd::Broken, Some(self.why_no_table(stack))),
         };
         let (end, reason) = match end {
-            StackEnd::Root if self.may_lack_callers(stack) => {
+            StackEnd::Root if !outcome.had_rules && self.may_lack_callers(stack) => {
                 (StackEnd::Broken, Some("unchecked_frame_pointer"))
             }
             _ => (end, reason),

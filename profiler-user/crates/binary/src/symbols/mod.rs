@@ -26,8 +26,9 @@ use bpfprof_profile::text::MAX_NAME_BYTES;
 use bpfprof_profile::{DebugInfoError, Segment, Unnamed};
 
 use crate::Image;
-use crate::unwind::Compiler;
+use crate::unwind::{Compiler, MAX_ENTRY_CODE_BYTES};
 use dwarf::{DamagedDwarf, Dwarf};
+use object::{Object, ObjectSymbol};
 use stubs::Callee;
 use symbol_table::SymbolTable;
 
@@ -169,6 +170,24 @@ impl Binary {
         compiler.as_ref()?.function_start(address)
     }
 
+    /// Returns the name of the entry point, if `address` is in its code. In musl that symbol has no type and no size.
+    fn entry_symbol(&self, address: u64) -> Option<String> {
+        let elf = self.image.as_ref().filter(|_| !self.is_stripped)?.elf()?;
+        let entry = Some(elf.entry())
+            .filter(|entry| address.wrapping_sub(*entry) < MAX_ENTRY_CODE_BYTES)?;
+        let mut symbols =
+            elf.symbols().filter(|symbol| symbol.is_global() && symbol.address() == entry);
+        // A name that cannot be read leaves the address without one.
+        Some(
+            symbols
+                .next()
+                .filter(|_| self.function_start(address) == Some(entry))?
+                .name()
+                .ok()?
+                .to_owned(),
+        )
+    }
+
     fn symbol(&self, address: u64) -> Option<&str> {
         let mut tables = self.symbols.iter();
         tables
@@ -205,7 +224,12 @@ impl Binary {
             outermost.function = symbol;
         }
         if outermost.function.is_empty() {
-            return in_go;
+            return in_go.or_else(|| {
+                Some(vec![RawFrame {
+                    function: self.entry_symbol(address)?,
+                    ..RawFrame::default()
+                }])
+            });
         }
         if raw_frames.iter().any(|inlined| inlined.function.is_empty()) {
             raw_frames.clear();

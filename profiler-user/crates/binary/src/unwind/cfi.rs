@@ -105,8 +105,16 @@ fn cfa_from_expression(expression: &[u8]) -> Option<Rule> {
         if register == DW_OP_BREG_RBP { base::STORED_IN_FRAME } else { base::STORED_BY_SP };
     let (base, operand) = match (register, rest) {
         (DW_OP_BREG_RBP | DW_OP_BREG_RSP, [DW_OP_DEREF]) => (stored, 0),
-        (DW_OP_BREG_RBP | DW_OP_BREG_RSP, &[DW_OP_DEREF, DW_OP_PLUS_UCONST, addend @ ..0x80]) => {
-            (stored, addend)
+        (DW_OP_BREG_RBP | DW_OP_BREG_RSP, [DW_OP_DEREF, DW_OP_PLUS_UCONST, addend @ ..]) => {
+            let mut addend = gimli::EndianSlice::new(addend, gimli::LittleEndian);
+            (
+                stored,
+                gimli::leb128::read::unsigned(&mut addend)
+                    .ok()
+                    .filter(|_| addend.is_empty())?
+                    .try_into()
+                    .ok()?,
+            )
         }
         // This is `*(rsp + offset + 8 * register) + 8`, for a frame whose size depends on an argument.
         (
@@ -131,6 +139,7 @@ fn the_usual_expressions_are_understood_and_no_others() {
         found(&[0x77, 8, 0x79, 0, 0x38, 0x1e, 0x22, 0x06, 0x23, 8]),
         Some((base::STORED_BY_INDEX, 8, 8))
     );
+    assert_eq!(found(&[0x77, 8, 0x06, 0x23, 0x88, 0x80, 0]), Some((base::STORED_BY_SP, 8, 8)));
     assert_eq!(found(&[0x77, 0x98, 0x01, 0x06, 0x23, 0x08]), Some((base::STORED_BY_SP, 152, 8)));
     assert_eq!(
         found(&[0x77, 8, 0x80, 0, 0x3f, 0x1a, 0x3b, 0x2a, 0x33, 0x24, 0x22]),

@@ -18,7 +18,7 @@ use crate::{Image, Section};
 
 /// The CFI of the dynamic linker's entry code does not mark it as the outermost frame. That code is
 /// at most this long.
-const MAX_ENTRY_CODE_BYTES: u64 = 128;
+pub const MAX_ENTRY_CODE_BYTES: u64 = 128;
 /// A larger file is not the dynamic linker, so its exports need not be read.
 const MAX_DYNAMIC_LINKER_BYTES: usize = 2 << 20;
 
@@ -57,10 +57,13 @@ impl Compiler {
             default_rules.extend(leaves.map(|range| (range, function_entry_rule(isa))));
         }
         // An ordinary library's entry point means nothing: it is just the start of its code.
+        let segments = image.segments();
+        let entry_code = Segment::file_offset(&segments, elf.entry())
+            .and_then(|at| image.bytes.get(at as usize..));
         let starts_process = elf.kind() == ObjectKind::Executable
+            || entry_code.is_some_and(|code| clears_frame_pointer(isa, code))
             || image.has(".interp")
             || image.bytes.len() < MAX_DYNAMIC_LINKER_BYTES && is_dynamic_linker(&elf);
-        let segments = image.segments();
         Ok(Self {
             isa,
             gaps: Gaps::new(isa, &elf, &segments),
@@ -256,6 +259,19 @@ fn plt_rules(isa: Isa, elf: &object::File) -> Vec<(Range<u64>, Rule)> {
         Some((start.saturating_add(header_bytes)..start.saturating_add(section.size()), rule))
     };
     sections.into_iter().filter_map(stubs).collect()
+}
+
+/// Whether code starts by marking its frame as the outermost, perhaps after a landing pad for indirect branches.
+fn clears_frame_pointer(isa: Isa, code: &[u8]) -> bool {
+    // These are `xor %ebp, %ebp`, `xor %rbp, %rbp` and `mov x29, #0`.
+    let ways: &[&[u8]] = if isa == Isa::Arm64 {
+        &[&[0x1d, 0, 0x80, 0xd2]]
+    } else {
+        &[&[0x31, 0xed], &[0x48, 0x31, 0xed]]
+    };
+    [code, code.get(4..).unwrap_or_default()]
+        .iter()
+        .any(|code| ways.iter().any(|way| code.starts_with(way)))
 }
 
 fn is_dynamic_linker(elf: &object::File) -> bool {

@@ -18,6 +18,7 @@ mod range_map;
 use object::{Architecture, Object};
 use profiler_ebpf::unwind::{Isa, Rule, base};
 
+pub(crate) use compile::MAX_ENTRY_CODE_BYTES;
 pub use compile::{CompileError, Compiler};
 pub use fde::FdeTable;
 pub use infer::accuracy::Accuracy;

@@ -225,6 +225,11 @@ impl<'a, D: Decoder, T: Hash + Eq> Explorer<'a, D, T> {
                 if !is_doubtful && !self.blocks.contains_key(&next) {
                     return true;
                 }
+                let joined =
+                    self.blocks.get(&next).filter(|_| !self.landmarks.has(next, mark::FUNCTION));
+                self.attempt.is_confirmed |= !self.landmarks.last_callees.contains(&callee)
+                    && joined
+                        .is_some_and(|id| self.states[*id as usize].depth(abi) == state.depth(abi));
                 let state = self.intern(state);
                 self.attempt.continuations.push((next, state, callee));
             }

@@ -157,11 +157,11 @@ impl State {
             }
             // With a frame record the old stack pointer is not needed, and this may be any pointer to a local.
             Value::Stack(Place { origin: 0, offset })
-                if place.origin != 0 && !has_cfa_in_record =>
+                if place.origin != 0
+                    && !has_cfa_in_record
+                    && self.stored_sp.is_none_or(|(_, known)| known == offset) =>
             {
-                if self.stored_sp.is_none_or(|(_, known)| known == offset) {
-                    self.stored_sp = Some((place, offset));
-                }
+                self.stored_sp = Some((place, offset))
             }
             _ => {}
         }
