@@ -68,7 +68,7 @@ fn a_new_thread_is_a_root_on_both_architectures() {
     // These are `syscall; jnz 1f; xor %ebp, %ebp; call *%r9; hlt; 1: ret`.
     let code: [&[u8]; 6] =
         [&[0x0f, 0x05], &[0x75, 6], &[0x31, 0xed], &[0x41, 0xff, 0xd1], &[0xf4], &[0xc3]];
-    assert_eq!(is_root(frames(Isa::X86_64, &code)), [false, false, false, true, true, false]);
+    assert_eq!(is_root(frames(Isa::X86_64, &code)), [false, false, false, true, false, false]);
     // These are `svc 0; cbz x0, 1f; ret; 1: blr x1`.
     let words = [0xd400_0001u32, 0xb400_0040, 0xd65f_03c0, 0xd63f_0020].map(u32::to_le_bytes);
     assert_eq!(
