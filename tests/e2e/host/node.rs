@@ -3,6 +3,7 @@
 use bpfprof_tests::builds::{
     Build, assert_annotated, assert_generations_stay_apart, assert_true_callers, busy_stacks,
 };
+use bpfprof_tests::folded::passes;
 use bpfprof_tests::java::busy_thread;
 use bpfprof_tests::test_with_each_build;
 
@@ -76,7 +77,17 @@ fn names_stay_right_while_the_collector_moves_and_frees_functions(node: Build) {
         busy_stacks(&node.record("churn", "--expose-gc --stress-compaction --single-threaded"));
     assert_generations_stay_apart(&busy, ["even", "odd"]);
     let collecting = busy.only(&["v8::internal::Heap::CollectGarbage"]);
-    assert!(collecting.share_under(&["main", "churn"]) > 0.9, "{collecting}");
+    // A function that has been moved before it could be read is unknown, and how often that happens depends on the load.
+    let is_misnamed = |frames: &[&str]| {
+        !passes(frames, &["main", "churn"])
+            && !frames.contains(&"[unknown]")
+            && !frames.contains(&"[broken stack]")
+    };
+    assert!(
+        collecting.share_under(&["main", "churn"]) > 0.5
+            && collecting.weight_where(is_misnamed) == 0,
+        "{collecting}"
+    );
 }
 
 #[test]

@@ -5,7 +5,7 @@ use aya::maps::Map;
 use aya::programs::{ProgramError, RawTracePoint};
 use aya::{Ebpf, EbpfLoader};
 
-use crate::os::{seccomp, threads};
+use crate::os::{limits, seccomp, threads};
 use crate::preflight::{self, PreflightError};
 
 pub fn take_map(ebpf: &mut Ebpf, name: &str) -> Result<Map> {
@@ -46,6 +46,10 @@ pub fn refused(error: ProgramError) -> anyhow::Error {
 
 pub fn refused_with_log(io_error: &std::io::Error, verifier_log: &str) -> anyhow::Error {
     verifier_log.lines().for_each(|line| log::debug!("{line}"));
+    // A program that lacks a descriptor for itself may be refused with any error.
+    if let Err(limit) = limits::check_free_descriptors(2) {
+        return limit.into();
+    }
     let cause =
         format!("Linux {} refused the BPF program: {io_error}", preflight::kernel_release());
     PreflightError::new(cause, "`sudo bpfprof -v -d 1` shows the verifier's log").into()

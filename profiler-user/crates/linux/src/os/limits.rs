@@ -100,9 +100,12 @@ fn memory_rlimit() -> Option<u64> {
 /// Fails unless enough descriptors are free to load the BPF program. With too few, aya concludes
 /// that the kernel lacks features, and reports misleading errors.
 pub fn check_open_files() -> Result<(), Limit> {
-    const NEEDED: usize = 56;
+    check_free_descriptors(56)
+}
+
+pub fn check_free_descriptors(needed: usize) -> Result<(), Limit> {
     let copy = |_| rustix::io::fcntl_dupfd_cloexec(io::stderr(), 0);
-    match (0..NEEDED).map(copy).collect::<Result<Vec<_>, _>>() {
+    match (0..needed).map(copy).collect::<Result<Vec<_>, _>>() {
         Err(rustix::io::Errno::MFILE) => Err(Limit::OpenFiles),
         _ => Ok(()),
     }
