@@ -21,6 +21,12 @@ asm(".globl disguised\n.type disguised, @function\ndisguised:\n"
     "lea (%rsp,%rdx), %rcx\nmov (%rcx), %r8\nmov %rsi, (%rcx)\n"
     "1: dec %rdi\njnz 1b\nmov %r8, (%rcx)\nret\n.size disguised, . - disguised");
 
+// Runs `start` on another stack, with `planted` as its return address or, if that is 1, under a trampoline.
+void enter_fiber(void *top, void (*start)(void), void *planted);
+asm(".globl enter_fiber\n.type enter_fiber, @function\nenter_fiber:\n"
+    "mov %rdi, %rsp\nmov %rsi, %r12\nlea 1f(%rip), %rax\ncmp $1, %rdx\nje 2f\npush %rdx\nmov %rsi, %rax\n2: jmp *%rax\n"
+    "1: call *%r12\nud2\n.size enter_fiber, . - enter_fiber");
+
 FRAME void work(void) {
     for (volatile int round = 0; round < 100000; round++) {}
 }
@@ -52,14 +58,23 @@ FRAME void fiber_start(transfer scheduler) {
     for (;;) work(), scheduler = jump_fcontext(scheduler.from, 0);
 }
 
+FRAME void own_start(void) {
+    BUSY work();
+    _exit(0);
+}
+
 int main(int argc, char **argv) {
     seconds = atof(argv[2]);
 #define WHEN(name) if (!strcmp(argv[1], name))
     WHEN("register") BUSY by_register(clobbering);
     WHEN("disguised") BUSY disguised(1000000, (char *)decoy + 12, 0);
+    char *top = (char *)malloc(1 << 16) + (1 << 16);
+    WHEN("zero") enter_fiber(top, own_start, 0);
+    WHEN("function") enter_fiber(top, own_start, decoy);
+    WHEN("trampoline") enter_fiber(top, own_start, (void *)1);
     WHEN("gmp") multiplying();
     WHEN("boost") {
-        void *fiber = make_fcontext((char *)malloc(1 << 16) + (1 << 16), 1 << 16, fiber_start);
+        void *fiber = make_fcontext(top, 1 << 16, fiber_start);
         BUSY fiber = jump_fcontext(fiber, 0).from;
     }
     return 0;

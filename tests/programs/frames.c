@@ -99,6 +99,14 @@ INLINE void spoil_frame_pointer(int returns) {
 FRAME void misled(void) { spoil_frame_pointer(0); }
 FRAME void generating(void) { spoil_frame_pointer(1); }
 
+// The compiler moves the call of a cold function out of its caller, to the start of the program's code.
+FRAME __attribute__((cold)) void seldom(void) { work(); }
+FRAME long branching(long value) {
+    long first = leaf(value);
+    if (first) seldom();
+    return leaf(first) + value;
+}
+
 #ifdef __GLIBC__
 static ucontext_t scheduler, fiber;
 
@@ -126,6 +134,7 @@ int main(int argc, char **argv) {
     WHEN("realigned") realigning();
     WHEN("large") large();
     WHEN("misled") misled();
+    WHEN("cold") branching(1);
     WHEN("generated") generating();
 #ifdef __GLIBC__
     WHEN("fiber") scheduling();

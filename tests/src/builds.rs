@@ -230,15 +230,20 @@ pub fn assert_true_callers(stacks: &Folded, callers: &[(&str, &str)]) {
 /// `odd`, and each runs for ten samples.
 #[track_caller]
 pub fn assert_generations_stay_apart(stacks: &Folded, [even, odd]: [&str; 2]) {
-    let mut weights = BTreeMap::<u32, u64>::new();
+    let (mut weights, mut named) = (BTreeMap::<u32, u64>::new(), 0);
     for (frames, weight) in stacks.stacks() {
         let number = |frame: &&str| frame.rsplit_once("made")?.1.get(..6)?.parse::<u32>().ok();
         let Some(generation) = frames.iter().find_map(number) else { continue };
         assert!(!frames.contains(if generation % 2 == 0 { &odd } else { &even }), "{frames:?}");
-        *weights.entry(generation).or_default() += weight;
+        // A collection or a compilation may run past the function's 10 ms.
+        let is_overtime = frames
+            .iter()
+            .skip_while(|frame| number(frame).is_none())
+            .any(|frame| frame.starts_with("v8::"));
+        *weights.entry(generation).or_default() += if is_overtime { 0 } else { weight };
+        named += weight;
     }
-    let (named, all) =
-        (weights.values().sum::<u64>(), stacks.under(&[even]) + stacks.under(&[odd]));
+    let all = stacks.under(&[even]) + stacks.under(&[odd]);
     assert!(
         weights.len() >= 10 && weights.values().all(|weight| *weight <= 18),
         "{weights:?}\n{stacks}"

@@ -126,6 +126,9 @@ pub mod frame_flag {
     pub const SEEN_BEFORE: u8 = 8;
     /// The frame says only what kind of code this is, so a JIT symbol for its address is shown instead if there is one.
     pub const KIND_ONLY: u8 = 16;
+    /// A deferred walk found the function by addresses alone. Code that is made from strings, again and again, may have
+    /// taken all of those since the sample, so a function is shown only if it comes from a file.
+    pub const LATE: u8 = 32;
 }
 
 /// What a runtime remembers from one step to the next. It is all zeros before the first step, and each

@@ -8,6 +8,20 @@ pub fn follows_call(isa: Isa, address: u64, memory: &mut impl Memory) -> bool {
     memory.read_value(address.wrapping_sub(8)).is_some_and(|code| ends_in_call(isa, code))
 }
 
+/// Returns the machine code that calls `rt_sigreturn`, to which a signal handler returns.
+pub const fn sigreturn_trampoline(isa: Isa) -> &'static [u8] {
+    match isa {
+        Isa::Arm64 => &[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4],
+        _ => &[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05],
+    }
+}
+
+#[inline(always)]
+pub fn is_sigreturn_trampoline(isa: Isa, address: u64, memory: &mut impl Memory) -> bool {
+    let start = sigreturn_trampoline(isa).first_chunk().map(|bytes| u64::from_le_bytes(*bytes));
+    memory.read_value(address) == start
+}
+
 /// Whether eight bytes of code may end with a call.
 #[inline(always)]
 pub fn ends_in_call(isa: Isa, code: u64) -> bool {

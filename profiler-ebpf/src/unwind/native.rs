@@ -65,7 +65,7 @@ pub fn step(
         caller.pc &= ARM64_ADDRESS_BITS;
     }
     match (caller.pc, caller.fp) {
-        (0, _) if ends_at_zero(isa, rule, &caller) => Ok(None),
+        (0, _) if ends_at_zero(rule, &caller) => Ok(None),
         (0, 0) => Err(UnwindError::ZeroFramePointer),
         (0, _) => Err(UnwindError::ZeroReturnAddress),
         _ => Ok(Some(caller)),
@@ -75,12 +75,11 @@ pub fn step(
 /// Whether a return address of zero marks the outermost frame, as some start code and fiber libraries have it do. Assembly
 /// whose table leaves out its pushes gives a zero too, but seems to have no frame.
 #[inline(always)]
-fn ends_at_zero(isa: Isa, rule: &Rule, caller: &Registers) -> bool {
-    let is_exact = caller.flags & Registers::BY_TABLE != 0 && caller.sp.is_multiple_of(16);
-    match rule.details & detail::INFERRED {
-        0 => is_exact && matches!(rule.base, base::SP | base::FP) && rule.cfa > 8,
-        _ => is_exact && isa == Isa::Arm64 && rule.fp != 0 && caller.fp == 0,
-    }
+fn ends_at_zero(rule: &Rule, caller: &Registers) -> bool {
+    caller.flags & Registers::BY_TABLE != 0
+        && caller.sp.is_multiple_of(16)
+        && matches!(rule.base, base::SP | base::FP)
+        && rule.cfa > 8
 }
 
 /// Reads the aligned word that contains `address`.

@@ -26,6 +26,7 @@ pub trait Thread: Memory + SampledRegisters {
         Self: Sized,
     {
         call_site::follows_call(isa, address, self)
+            || call_site::is_sigreturn_trampoline(isa, address, self)
     }
 
     /// Stores the address of the user frame that follows those that `header` counts.
@@ -69,7 +70,7 @@ impl<T: Thread> Walk<'_, T> {
             {
                 caller = Err(UnwindError::NotAfterCall);
             }
-            // The code may be paged out or new, or the caller may be a signal's trampoline.
+            // The code may be paged out or new, or the frame may be a fiber's first.
             if caller.is_err() && !T::IS_LATE {
                 return self.end(WalkEnd::Deferred);
             }

@@ -39,12 +39,11 @@ fn ready_to_run_code_has_its_names(dotnet: Build) {
         "System.Collections.Generic.ArraySortHelper<T>.IntroSort",
         "System.Globalization.Ordinal.CompareStringIgnoreCase",
     ];
-    assert!(
-        busy.share_under(&path[..2]) > 0.95
-            && busy.share_under(&path) > 0.05
-            && !busy.text.contains(".dll]"),
-        "{busy}"
-    );
+    let others =
+        Vec::from_iter(busy.stacks().filter(|(frames, _)| !frames.contains(&path[1])).take(20));
+    assert!(busy.share_under(&path[..2]) > 0.95, "{others:?}");
+    assert!(busy.share_under(&path) > 0.05, "{busy}");
+    assert_eq!(busy.text.lines().find(|line| line.contains(".dll]")), None);
 }
 
 test_with_each_build!(DotNet, generic_and_async_methods_are_readable);

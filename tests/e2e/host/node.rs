@@ -9,6 +9,8 @@ use bpfprof_tests::test_with_each_build;
 
 const CHAIN: [&str; 4] = ["chain", "report", "total", "spin"];
 const INTERPRETED: &str = "--no-opt --no-maglev --no-sparkplug";
+/// Maglev's code in Node 24 does not say what it has inlined, and how long it runs depends on the machine.
+const WITHOUT_MAGLEV: &str = "--no-maglev";
 const BASELINE: &str = "--no-opt --no-maglev --sparkplug";
 
 test_with_each_build!(Node, a_chain_has_every_function_and_line_in_each_tier);
@@ -50,14 +52,14 @@ fn a_prologue_an_epilogue_and_a_builtin_keep_their_caller(node: Build) {
 
 test_with_each_build!(Node, a_regular_expression_has_its_pattern);
 fn a_regular_expression_has_its_pattern(node: Build) {
-    let busy = busy_stacks(&node.record("match", ""));
+    let busy = busy_stacks(&node.record("match", WITHOUT_MAGLEV));
     assert!(busy.share_under(&["main", "match", r"RegExp: (\w+)\s\1\s+x\d"]) > 0.95, "{busy}");
 }
 
 test_with_each_build!(Node, an_addon_and_webassembly_call_back);
 fn an_addon_and_webassembly_call_back(node: Build) {
     for (mode, middle, own) in [("native", "visit", "burn"), ("assembly", "[wasm]", "[wasm]")] {
-        let busy = busy_stacks(&node.record(mode, ""));
+        let busy = busy_stacks(&node.record(mode, WITHOUT_MAGLEV));
         let back = busy.share_under(&["node::Start", "main", mode, middle, "callback"]);
         let inside =
             busy.share(busy.only(&["main", mode]).weight_where(|frames| frames.ends_with(&[own])));
@@ -73,8 +75,9 @@ fn a_worker_has_its_frames(node: Build) {
 
 test_with_each_build!(Node, names_stay_right_while_the_collector_moves_and_frees_functions);
 fn names_stay_right_while_the_collector_moves_and_frees_functions(node: Build) {
-    let busy =
-        busy_stacks(&node.record("churn", "--expose-gc --stress-compaction --single-threaded"));
+    let busy = busy_stacks(
+        &node.record("churn", "--expose-gc --stress-compaction --single-threaded --no-maglev"),
+    );
     assert_generations_stay_apart(&busy, ["even", "odd"]);
     let collecting = busy.only(&["v8::internal::Heap::CollectGarbage"]);
     // A function that has been moved before it could be read is unknown, and how often that happens depends on the load.

@@ -3,7 +3,7 @@
 
 use std::process::Command;
 
-use bpfprof_tests::programs::{FIRST_PLUGIN, Program};
+use bpfprof_tests::programs::{FIRST_PLUGIN, FRAMES_WITHOUT_TABLES, Program};
 use bpfprof_tests::recording::Recorded;
 use bpfprof_tests::{Folded, Running, record, scratch, sh, within};
 
@@ -122,6 +122,42 @@ fn an_inferred_step_to_an_address_after_no_call_ends_the_stack() {
 fn a_fiber_of_boost_is_complete_from_its_first_function() {
     let folded = complete(&[&ASSEMBLY.path(), "boost", "0.5"]).folded.only(&["work"]);
     folded.assert_mostly(1.0, &["assembly", "fiber_start", "work"]);
+}
+
+#[test]
+fn a_fiber_is_complete_whichever_way_it_was_started() {
+    let flags = "-fomit-frame-pointer -falign-functions=64 -Wl,--no-as-needed -lgmp -l:libboost_context.so.1.74.0 -fno-asynchronous-unwind-tables";
+    let bare = Program::new("bare-assembly", "assembly.c", flags);
+    for (program, way) in [
+        (ASSEMBLY, "zero"),
+        (ASSEMBLY, "trampoline"),
+        (bare, "zero"),
+        (bare, "function"),
+        (bare, "trampoline"),
+    ] {
+        let folded = complete(&[&program.path(), way, "0.3"]).folded.only(&["work"]);
+        let root = if way == "trampoline" { "enter_fiber" } else { program.name };
+        folded.assert_mostly(1.0, &[root, "own_start", "work"]);
+    }
+}
+
+#[test]
+fn a_cold_part_has_its_functions_frame() {
+    let folded = complete(&[&FRAMES_WITHOUT_TABLES.path(), "cold", "0.3"]).folded.only(&["work"]);
+    folded.assert_mostly(1.0, &["main", "branching.cold", "seldom", "work"]);
+}
+
+#[test]
+fn a_handler_on_an_alternate_stack_stands_on_the_code_without_tables_that_it_interrupted() {
+    let folded = record(&["-U", "--", &ON_MUSL.path(), "alternate", "1.5"]).folded.only(&["work"]);
+    assert!(folded.share_under(&["_start", "main", "interrupted", "handler"]) > 0.8, "{folded}");
+}
+
+#[test]
+fn an_assembly_function_whose_symbol_has_no_size_has_its_name() {
+    let program = Program::new("static-frames-musl", "frames.c", "-O2 -static").path();
+    let recorded = complete(&[&program, "sort", "1"]);
+    assert!(recorded.figure("symbolized_leaves") > 0.999, "{}", recorded.folded);
 }
 
 fn moved(contents: &str) -> Folded {

@@ -35,7 +35,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let hash = objects::header_hash(id, self.block, self.thread)?;
         (self.confirmation(hash) == small).then(|| {
             self.leave_frame();
-            let flags = frame_flag::SEEN_BEFORE;
+            let flags = frame_flag::SEEN_BEFORE | Self::FUNCTION_FLAGS;
             self.found.unwound(RuntimeFrame {
                 id,
                 owner,
@@ -137,7 +137,12 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             (false, true) if !T::IS_LATE => self.leave_without_frame(),
             (false, _) => return None,
         }
-        Some(self.found.unwound(RuntimeFrame { owner, check, ..frame }))
+        Some(self.found.unwound(RuntimeFrame {
+            owner,
+            check,
+            flags: Self::FUNCTION_FLAGS,
+            ..frame
+        }))
     }
 
     /// The code does not lead to its regular expression, but the builtin that called it has that or its data on the

@@ -110,6 +110,8 @@ struct Step<'a, T> {
 }
 
 impl<T: Memory + SampledRegisters> Step<'_, T> {
+    const FUNCTION_FLAGS: u8 = if T::IS_LATE { frame_flag::LATE } else { 0 };
+
     /// Whether the frame pointer is surely that of the present address's code, which is so at a call.
     #[inline(always)]
     fn is_at_call(&self) -> bool {
@@ -227,6 +229,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             owner,
             check,
             position,
+            flags: Self::FUNCTION_FLAGS,
             ..Default::default()
         }))
     }

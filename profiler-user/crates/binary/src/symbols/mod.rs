@@ -170,6 +170,13 @@ impl Binary {
         compiler.as_ref()?.function_start(address)
     }
 
+    /// Returns the name of an assembly function whose symbol has no size, if its code leads to `address`. In a stripped
+    /// file, that code could be a neighbour that has lost its symbol.
+    fn symbol_without_size(&self, address: u64) -> Option<String> {
+        let start = (!self.is_stripped).then(|| self.function_start(address))??;
+        self.symbols.iter().find_map(|table| table.label_between(start, address)).map(str::to_owned)
+    }
+
     /// Returns the name of the entry point, if `address` is in its code. In musl that symbol has no type and no size.
     fn entry_symbol(&self, address: u64) -> Option<String> {
         let elf = self.image.as_ref().filter(|_| !self.is_stripped)?.elf()?;
@@ -226,7 +233,9 @@ impl Binary {
         if outermost.function.is_empty() {
             return in_go.or_else(|| {
                 Some(vec![RawFrame {
-                    function: self.entry_symbol(address)?,
+                    function: self
+                        .symbol_without_size(address)
+                        .or_else(|| self.entry_symbol(address))?,
                     ..RawFrame::default()
                 }])
             });

@@ -51,9 +51,18 @@ impl SymbolTable {
 
     /// Returns a symbol without a size that is exactly at `address`, such as a signal trampoline.
     pub fn label(&self, address: u64) -> Option<&str> {
+        self.label_between(address, address)
+    }
+
+    /// Returns a symbol without a size that is at `start`, unless another follows it by `address`.
+    pub fn label_between(&self, start: u64, address: u64) -> Option<&str> {
         let symbol = self.resolver.find_sym(address, &FindSymOpts::Basic).ok()?.ok()?;
-        Some(symbol.name)
-            .filter(|name| symbol.addr == address && !name.is_empty() && !name.starts_with('$'))
+        Some(self.public_names.get(&start).map_or(symbol.name, String::as_str)).filter(|name| {
+            symbol.addr == start
+                && (start == address || symbol.size.is_none())
+                && !name.is_empty()
+                && !name.starts_with('$')
+        })
     }
 
     /// Returns the symbol whose extent holds `address`. A symbol without a size has no extent.
@@ -87,7 +96,7 @@ fn public_names(elf: &object::File) -> FxHashMap<u64, String> {
         if elf.dynamic_symbol_table().is_some() { elf.dynamic_symbols() } else { elf.symbols() };
     let rank = |name: &str| (name.len() - name.trim_start_matches('_').len(), name.len());
     for symbol in exported.take(MAX_SYMBOLS) {
-        if symbol.kind() == SymbolKind::Text && symbol.is_global() && symbol.size() > 0
+        if symbol.kind() == SymbolKind::Text && symbol.is_global() && symbol.address() != 0
             && let Ok(name) = symbol.name()
             // A mangled name has no better alias.
             && !name.is_empty() && !is_mangled(name)

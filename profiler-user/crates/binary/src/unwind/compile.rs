@@ -7,7 +7,7 @@ use bpfprof_profile::Segment;
 use gimli::{DebugFrame, EhFrame};
 use object::{Object, ObjectKind, ObjectSection, ObjectSymbol};
 use profiler_ebpf::abi::PAGE_BYTES;
-use profiler_ebpf::unwind::{Isa, Rule, RuleRow, base};
+use profiler_ebpf::unwind::{Isa, Rule, RuleRow, base, call_site};
 
 use super::fde::FdeTable;
 use super::gaps::{self, Gaps};
@@ -222,7 +222,8 @@ impl Compiler {
             let start = addresses.start + offset as u64;
             rules.insert(start - 1..start, Rule::from_base(base::BEFORE_FUNCTION));
         }
-        let trampoline = sigreturn_trampoline(self.isa);
+        // This code has no CFI in musl or on arm64.
+        let trampoline = call_site::sigreturn_trampoline(self.isa);
         for offset in memchr::memmem::find_iter(code, trampoline) {
             // The handler returns to the trampoline's first byte, and the unwinder looks up a return
             // address minus one, so the rule starts a byte early.
@@ -230,15 +231,6 @@ impl Compiler {
             let range = start.saturating_sub(1)..start + trampoline.len() as u64;
             rules.insert(range, Rule::from_base(base::SIGNAL));
         }
-    }
-}
-
-/// Returns the machine code that calls `rt_sigreturn`. It has no CFI in musl or on arm64.
-fn sigreturn_trampoline(isa: Isa) -> &'static [u8] {
-    if isa == Isa::Arm64 {
-        &[0x68, 0x11, 0x80, 0xd2, 0x01, 0, 0, 0xd4]
-    } else {
-        &[0x48, 0xc7, 0xc0, 0x0f, 0, 0, 0, 0x0f, 0x05]
     }
 }
 

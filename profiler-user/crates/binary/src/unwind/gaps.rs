@@ -16,6 +16,7 @@ use crate::Image;
 /// A larger gap is taken in parts of this size, each with a margin of its neighbours' code.
 const PART_BYTES: u64 = 2 << 20;
 const MARGIN_BYTES: u64 = 128 << 10;
+const MAX_COLD_BYTES: u64 = 512 << 10;
 const MAX_CACHED_PARTS: usize = 32;
 /// Nearly every program has a gap this small, for the C runtime's start files. It is not worth reading the symbols.
 const SMALL_GAP_BYTES: u64 = 512;
@@ -79,21 +80,34 @@ impl Gaps {
         gap: &Range<u64>,
         address: u64,
     ) -> (Range<u64>, Option<InferredRules>) {
-        let (part, window) = window_of(gap, address);
+        let (part, mut window) = window_of(gap, address);
         let mut parts = self.parts.borrow_mut();
         if let Some((_, inferred)) = parts.iter().find(|(start, _)| *start == part.start) {
             return (part, Some(inferred.clone()));
         }
-        let Some(mut code) = file.code(&window) else { return (part, None) };
+        // Linkers put the cold parts of functions first, then the entry code, which has a table, and then the functions.
+        let section = self.sections.iter().find(|section| section.contains(&address));
+        if let Some((section, entry)) = section.zip(file.entry_point)
+            && (gap.end..section.end).contains(&entry)
+            && entry - gap.start < MAX_COLD_BYTES
+        {
+            window.end = section.end.min(entry + PART_BYTES);
+        }
+        let is_code = |code: &&[u8]| {
+            code.chunks(256).any(|chunk| chunk.iter().fold(0, |bits, byte| bits | byte) != 0)
+        };
+        let Some(mut code) = file.code(&window).filter(is_code) else { return (part, None) };
         let is_between_tables = !self.sections.contains(gap)
             && file.image.decompressed_size(".eh_frame") > (gap.end - gap.start) / 4;
-        if is_between_tables && is_embedded(self.isa, code) {
+        if is_between_tables
+            && is_embedded(self.isa, &code[..(gap.end.min(window.end) - window.start) as usize])
+        {
             code = &[];
         }
         let read_symbols = || {
             file.image.elf().map(|elf| function_symbols(elf.symbols().chain(elf.dynamic_symbols())))
         };
-        let symbols = match gap.end - gap.start {
+        let symbols = match window.end - window.start {
             ..=SMALL_GAP_BYTES => &[][..],
             _ => self.symbols.get_or_init(|| read_symbols().unwrap_or_default()),
         };
@@ -108,7 +122,7 @@ impl Gaps {
             entry_point,
             is_generated: false,
         }));
-        if gap.end - gap.start > PAGE_BYTES / 8 {
+        if window.end - window.start > PAGE_BYTES / 8 {
             parts.push_front((part.start, inferred.clone()));
             parts.truncate(MAX_CACHED_PARTS);
         }

@@ -21,7 +21,7 @@ pub fn on_stacks(ends: [f64; 3], hints: &[RuntimeHint]) -> impl Iterator<Item = 
             StackEnd::Broken,
             "broken-stacks",
             format!(
-                "could not be walked to their root; code with no unwind table, and all code under --unwind fp, needs frame pointers (-fno-omit-frame-pointer{jit_options}), and a new process's first stacks must be under 128 KiB"
+                "could not be walked to their root; unwind_errors in --summary has the reasons. A large JIT compiler's code, and all code under --unwind fp, needs frame pointers (-fno-omit-frame-pointer{jit_options}), and a new process's first stacks must be under 128 KiB"
             ),
         ),
         (

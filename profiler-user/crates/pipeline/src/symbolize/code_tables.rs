@@ -7,7 +7,7 @@ use bpfprof_profile::{
     Profile, Unnamed, Warning,
 };
 use bpfprof_runtimes::ScriptFunction;
-use profiler_ebpf::abi::RuntimeFrame;
+use profiler_ebpf::abi::{RuntimeFrame, frame_flag};
 use rustc_hash::FxHashMap;
 
 use super::cache::SymbolCache;
@@ -106,7 +106,10 @@ impl CodeTables {
         frame: &RuntimeFrame,
         known: &mut FunctionCache,
     ) -> Id<Location> {
-        let (known, position) = (known.get(key), frame.position);
+        let is_certain = |script: &&ScriptFunction| {
+            frame.flags & frame_flag::LATE == 0 || !script.function.file.starts_with('[')
+        };
+        let (known, position) = (known.get(key).filter(is_certain), frame.position);
         if let Some(ScriptFunction { function, compiled: Some(code), .. }) = known {
             let Self { modules, functions, locations, compiled, .. } = self;
             let place = (key, frame.id.wrapping_add(position.into()));

@@ -217,6 +217,9 @@ impl Decoder for Arm64<'_> {
             }
             return;
         };
+        if let (Opcode::BLR, Some(callee)) = (last.opcode, register(last.operands[0])) {
+            state.use_as_address(callee);
+        }
         if flow(last, 0) != Flow::Next {
             return;
         }

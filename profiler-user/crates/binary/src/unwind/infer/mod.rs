@@ -13,6 +13,7 @@ mod state;
 mod sweep;
 #[cfg(test)]
 mod tests;
+mod trampolines;
 mod x86_64;
 
 use std::hash::Hash;
@@ -121,20 +122,25 @@ fn infer_with<T: Hash + Eq>(
             _ => runs.push((offset..offset + 1, index as u32)),
         }
     }
-    // Code that makes a fiber takes the address of the place to which the fiber's first function is to return.
-    let may_end_fiber = |offset: &usize| {
-        let has = |mark| explorer.landmarks.has(*offset, mark);
-        has(mark::AFTER_EXIT)
-            && !has(mark::AFTER_CALL)
-            && has(mark::ADDRESS_TAKEN)
+    // A fiber's first function may return to the start of any other, such as the one that follows the area.
+    let is_after_no_call = |offset: &usize| {
+        let has = |offset, mark| explorer.landmarks.has(offset, mark);
+        let is_start = has(*offset, mark::ADDRESS_TAKEN)
+            || has(*offset, mark::FUNCTION | mark::AFTER_EXIT | mark::AFTER_CALL)
+                && starts.get(offset) == Some(&true)
+            || *offset == area.code.len();
+        let is_unused =
+            has(offset - 1, mark::PADDING) && explorer.description_at(offset - 1).is_none();
+        is_start
             && !area.is_generated
+            && (is_unused || has(*offset, mark::AFTER_EXIT) && !has(*offset, mark::AFTER_CALL))
     };
     Inferred {
         address: area.address,
         runs,
         starts: starts.keys().map(|start| *start as u32).collect(),
-        before_functions: (1..area.code.len())
-            .filter(may_end_fiber)
+        before_functions: (1..=area.code.len())
+            .filter(is_after_no_call)
             .map(|offset| offset as u32 - 1)
             .collect(),
         descriptions: explorer.descriptions.into_iter().collect(),

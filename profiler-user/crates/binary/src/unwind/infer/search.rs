@@ -11,6 +11,7 @@ use super::explore::{Attempt, Explorer, Policy, StateId};
 use super::instruction::Decoder;
 use super::state::State;
 use super::sweep::mark;
+use super::trampolines;
 
 const GUESSING: Policy = Policy { is_trusted: false, doubts_calls: false, persists: false };
 const TRUSTING: Policy = Policy { is_trusted: true, ..GUESSING };
@@ -68,8 +69,12 @@ impl<'a, D: Decoder, T: Hash + Eq> Search<'a, D, T> {
             last_turn: Turn::AfterOtherCalls,
             tail_callees,
         };
-        if let Some(start) = area.entry_point.and_then(|address| area.offset_of(address)) {
-            let root = search.explorer.intern(&State { is_root: true, ..at_entry });
+        let root = search.explorer.intern(&State { is_root: true, ..at_entry });
+        let Explorer { decoder, landmarks, .. } = &mut search.explorer;
+        let entry_point = area.entry_point.and_then(|address| area.offset_of(address));
+        for start in
+            Vec::from_iter(entry_point.into_iter().chain(trampolines::find(decoder, landmarks)))
+        {
             search.add_known_function(start, root);
         }
         for start in search.explorer.landmarks.functions.clone() {

@@ -19,6 +19,7 @@ const ABI: &Abi = &Abi {
     preserved: &[RETURN_ADDRESS, RBP, 3, 12, 13, 14, 15],
     entry_offset: -8,
 };
+const LOWEST_FIXED_ADDRESS: u64 = 2 << 20;
 /// `syscall` overwrites `rax`, `rcx` and `r11`.
 const SYSTEM_CALL_RESULTS: [usize; 3] = [0, 1, 11];
 
@@ -157,12 +158,21 @@ impl Decoder for X86_64<'_> {
         self.decoder.set_ip(self.address.wrapping_add(offset as u64));
         self.decoder.decode_out(&mut self.last);
         let last = Some(&self.last).filter(|last| !last.is_invalid())?;
-        let is_address = last.mnemonic() == Mnemonic::Lea && last.is_ip_rel_memory_operand();
+        let takes_address = match last.code() {
+            Code::Lea_r64_m if last.is_ip_rel_memory_operand() => {
+                Some(last.ip_rel_memory_address())
+            }
+            // A program that is not position-independent is linked far above the constants that code usually has.
+            Code::Mov_r32_imm32 | Code::Mov_rm64_imm32 => {
+                Some(last.immediate(1)).filter(|value| *value >= LOWEST_FIXED_ADDRESS)
+            }
+            _ => None,
+        };
         Some(Instruction {
             length: last.len(),
             flow: self.flow()?,
             is_padding: matches!(last.mnemonic(), Mnemonic::Nop | Mnemonic::Int3),
-            takes_address: is_address.then(|| last.ip_rel_memory_address()),
+            takes_address,
             pops: last.mnemonic() == Mnemonic::Pop,
         })
     }
@@ -171,6 +181,9 @@ impl Decoder for X86_64<'_> {
         let (last, sp) = (&self.last, state.registers[RSP]);
         if last.memory_base().is_gpr64() && last.mnemonic() != Mnemonic::Nop {
             state.use_as_address(last.memory_base().number());
+        }
+        if let (Mnemonic::Call, Some(callee)) = (last.mnemonic(), self.register(0)) {
+            state.use_as_address(callee);
         }
         match last.mnemonic() {
             _ if last.flow_control() != FlowControl::Next
