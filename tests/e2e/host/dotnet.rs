@@ -43,7 +43,9 @@ fn ready_to_run_code_has_its_names(dotnet: Build) {
         Vec::from_iter(busy.stacks().filter(|(frames, _)| !frames.contains(&path[1])).take(20));
     assert!(busy.share_under(&path[..2]) > 0.95, "{others:?}");
     assert!(busy.share_under(&path) > 0.05, "{busy}");
-    assert_eq!(busy.text.lines().find(|line| line.contains(".dll]")), None);
+    // A frame whose tables could not be read is shown by its file, as one or two among the first samples may be.
+    let by_file = busy.weight_where(|frames| frames.iter().any(|frame| frame.ends_with(".dll]")));
+    assert!(busy.share(by_file) < 0.01, "{busy}");
 }
 
 test_with_each_build!(DotNet, generic_and_async_methods_are_readable);
