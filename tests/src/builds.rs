@@ -230,20 +230,20 @@ pub fn assert_true_callers(stacks: &Folded, callers: &[(&str, &str)]) {
 /// `odd`, and each runs for ten samples.
 #[track_caller]
 pub fn assert_generations_stay_apart(stacks: &Folded, [even, odd]: [&str; 2]) {
-    let (mut weights, mut named) = (BTreeMap::<u32, u64>::new(), 0);
+    // V8's collector and compiler may run past a function's 10 ms, and many of their walks are deferred, which leaves
+    // evaluated code unknown.
+    let is_running = |frames: &[&str]| {
+        let caller = frames.iter().position(|frame| [even, odd].contains(frame));
+        caller.is_some_and(|caller| !frames[caller..].iter().any(|frame| frame.starts_with("v8::")))
+    };
+    let mut weights = BTreeMap::<u32, u64>::new();
     for (frames, weight) in stacks.stacks() {
         let number = |frame: &&str| frame.rsplit_once("made")?.1.get(..6)?.parse::<u32>().ok();
         let Some(generation) = frames.iter().find_map(number) else { continue };
         assert!(!frames.contains(if generation % 2 == 0 { &odd } else { &even }), "{frames:?}");
-        // A collection or a compilation may run past the function's 10 ms.
-        let is_overtime = frames
-            .iter()
-            .skip_while(|frame| number(frame).is_none())
-            .any(|frame| frame.starts_with("v8::"));
-        *weights.entry(generation).or_default() += if is_overtime { 0 } else { weight };
-        named += weight;
+        *weights.entry(generation).or_default() += if is_running(&frames) { weight } else { 0 };
     }
-    let all = stacks.under(&[even]) + stacks.under(&[odd]);
+    let (named, all) = (weights.values().sum::<u64>(), stacks.weight_where(is_running));
     assert!(
         weights.len() >= 10 && weights.values().all(|weight| *weight <= 18),
         "{weights:?}\n{stacks}"

@@ -25,7 +25,7 @@ impl PidFilter {
     /// Adds the targets that are running now. The tracepoints, which must already be attached, add
     /// later ones.
     pub fn new(map: &MapData, target: &Target) -> Result<Self> {
-        let length = (Self::entries(target) * PIDS_PER_ENTRY) as usize;
+        let length = (map.info()?.max_entries() * PIDS_PER_ENTRY) as usize;
         let filter = Self(MmapOptions::new().len(length).map_raw(map.fd().as_fd().as_raw_fd())?);
         let request = &target.request;
         request.pids.iter().for_each(|pid| filter.add(*pid, pid_filter::PROCESS));
