@@ -238,9 +238,7 @@ pub fn assert_generations_stay_apart(stacks: &Folded, [even, odd]: [&str; 2]) {
     };
     let mut weights = BTreeMap::<u32, u64>::new();
     for (frames, weight) in stacks.stacks() {
-        let number = |frame: &&str| frame.rsplit_once("made")?.1.get(..6)?.parse::<u32>().ok();
-        let Some(generation) = frames.iter().find_map(number) else { continue };
-        assert!(!frames.contains(if generation % 2 == 0 { &odd } else { &even }), "{frames:?}");
+        let Some(generation) = checked_generation(&frames, [even, odd]) else { continue };
         *weights.entry(generation).or_default() += if is_running(&frames) { weight } else { 0 };
     }
     let (named, all) = (weights.values().sum::<u64>(), stacks.weight_where(is_running));
@@ -249,6 +247,15 @@ pub fn assert_generations_stay_apart(stacks: &Folded, [even, odd]: [&str; 2]) {
         "{weights:?}\n{stacks}"
     );
     assert!(named * 10 >= all * 8, "{named} of {all}\n{stacks}");
+}
+
+/// Returns the number of a stack's function `madeNNNNNN`, and asserts that it is not under the other kind's caller.
+#[track_caller]
+pub fn checked_generation(frames: &[&str], [even, odd]: [&str; 2]) -> Option<u32> {
+    let number = |frame: &&str| frame.rsplit_once("made")?.1.get(..6)?.parse::<u32>().ok();
+    let generation = frames.iter().find_map(number)?;
+    assert!(!frames.contains(if generation % 2 == 0 { &odd } else { &even }), "{frames:?}");
+    Some(generation)
 }
 
 /// Asserts that the listing of a function has an instruction at the line of `mark`, and that two recordings compare.

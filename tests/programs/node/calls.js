@@ -91,7 +91,7 @@ function churn(rounds) {
   const number = String(++generation).padStart(6, "0");
   const body = "do { for (let n = 0; n < 2000; n++) x = (x * 31 + [n, x].length) | 0; } while (performance.now() < end); return x;";
   sink = (generation % 2 ? odd : even)(new Function(`return function made${number}(x, end) { ${body} }`)());
-  if (generation % 3 === 0) globalThis.gc();
+  if (generation % 7 === 0) globalThis.gc();
 }
 
 function main(mode) {

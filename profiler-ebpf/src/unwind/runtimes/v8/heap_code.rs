@@ -127,7 +127,8 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             (shared, self.is_at_call() && !T::IS_LATE || self.shared_of(function) == Some(shared))
         };
         let check = code.check(self.identity(owner)?);
-        if self.is_at_call() {
+        // Code that is evaluated again and again gets all the addresses that a hint has of its forerunner.
+        if self.is_at_call() && objects::is_of_named_script(self.block, self.thread) {
             let (small, position) = (self.confirmation(code.hash), frame.position);
             let (key, hint) = self.hints.entry(self.instance, self.registers.pc);
             *hint = Hint { key, check, position, small, large: owner };

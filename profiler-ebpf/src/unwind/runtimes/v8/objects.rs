@@ -10,6 +10,7 @@ use crate::unwind::Memory;
 const MAP_INSTANCE_TYPE: u16 = 12;
 const SCRIPT_TYPE: u16 = 48;
 const WEBASSEMBLY_SCRIPT: u64 = 3;
+pub const SCRIPT_NAME: u16 = 16;
 pub const SCRIPT_ID: u16 = 64;
 /// The elements of an array follow its map and its length.
 pub const ARRAY_START: u16 = 16;
@@ -60,6 +61,14 @@ pub fn identity(
 #[inline(always)]
 pub(super) fn is_of_webassembly(block: &Block) -> bool {
     block.word(SCRIPT_TYPE) == WEBASSEMBLY_SCRIPT << 32
+}
+
+/// Whether the script that [`identity`] has just read has a name, which one from `eval` or `new Function` has not.
+#[inline(always)]
+pub(super) fn is_of_named_script(block: &Block, memory: &mut impl Memory) -> bool {
+    const FIRST_NONSTRING_TYPE: u16 = 128;
+    let map = member(memory, block.word(SCRIPT_NAME), 0);
+    map.and_then(|map| type_in_map(memory, map)).is_some_and(|found| found < FIRST_NONSTRING_TYPE)
 }
 
 /// The check value of a [`super::FrameKind::Function`] frame.

@@ -6,7 +6,7 @@ use bpfprof_profile::Function;
 use bytemuck::Zeroable;
 use profiler_ebpf::abi::RuntimeFrame;
 use profiler_ebpf::unwind::runtimes::Block;
-use profiler_ebpf::unwind::runtimes::v8::objects::{self, SCRIPT_ID};
+use profiler_ebpf::unwind::runtimes::v8::objects::{self, SCRIPT_ID, SCRIPT_NAME};
 
 use super::heap::{Heap, for_each_chunk, smi, type_of};
 use super::positions;
@@ -18,7 +18,6 @@ use crate::script::{push_line, top_level};
 const MAX_SOURCE_CHARACTERS: u32 = 64 << 20;
 const MAX_LINES: usize = 2 << 20;
 const SCRIPT_SOURCE: u16 = 8;
-const SCRIPT_NAME: u16 = 16;
 const SCRIPT_LINE_OFFSET: u16 = 24;
 /// A `ScopeInfo` with this many variables has their names in one hash table.
 const MIN_HASHED_VARIABLES: u32 = 75;
