@@ -130,9 +130,11 @@ impl Compiler {
     }
 
     fn debug_frame(&self) -> Option<&FdeTable<DebugFrame<Section>>> {
-        self.debug_frame
-            .get_or_init(|| FdeTable::debug_frame(&self.image).filter(|_| self.go.is_none()))
-            .as_ref()
+        // Go's own table says the same, and needs no decompression.
+        if self.go.is_some() {
+            return None;
+        }
+        self.debug_frame.get_or_init(|| FdeTable::debug_frame(&self.image)).as_ref()
     }
 
     fn file(&self) -> gaps::File<'_> {
@@ -166,8 +168,8 @@ impl Compiler {
             }
             for section in self.gaps.sections() {
                 let (mut start, end) = (hole.start.max(section.start), hole.end.min(section.end));
-                while let Some(gap) =
-                    self.gap_at(start).filter(|gap| start < end && gap.contains(&start))
+                while start < end
+                    && let Some(gap) = self.gap_at(start).filter(|gap| gap.contains(&start))
                 {
                     if is_padding(&gap) {
                         rules.insert(start..end.min(gap.end), before_function);
