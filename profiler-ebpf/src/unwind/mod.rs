@@ -66,6 +66,11 @@ impl Registers {
     /// The flags of the innermost frame.
     pub const AT_SAMPLE: u64 = Self::SAMPLED | Self::INTERRUPTED | Self::ALL_KNOWN;
 
+    #[inline(always)]
+    pub fn is_interrupted(&self) -> bool {
+        self.flags & Self::INTERRUPTED != 0
+    }
+
     /// The address at which to look up this frame's rule. A return address points past its call,
     /// which may be the next function's first byte, so one is subtracted from it.
     #[inline(always)]

@@ -8,10 +8,10 @@ use crate::abi::UnwindError;
 
 /// No frame is larger than the usual limit on a whole stack. A frame pointer that is further than
 /// this from the stack pointer points to something else.
-const MAX_FRAME_BYTES: u64 = 8 << 20;
+pub(super) const MAX_FRAME_BYTES: u64 = 8 << 20;
 
 /// On arm64, pointer authentication signs a return address in the bits above these.
-const ARM64_ADDRESS_BITS: u64 = (1 << 48) - 1;
+pub(super) const ARM64_ADDRESS_BITS: u64 = (1 << 48) - 1;
 
 /// The addresses at which the caller's registers are saved. An address of 0 means that `caller`
 /// already has the value of that register.
@@ -36,7 +36,7 @@ pub fn step(
         base::ROOT => return Ok(None),
         base::UNSUPPORTED => return Err(UnwindError::UnsupportedRule),
         base::UNMAPPED => return Err(UnwindError::OutsideMappings),
-        base::BEFORE_FUNCTION if callee.flags & Registers::INTERRUPTED == 0 => {
+        base::BEFORE_FUNCTION if !callee.is_interrupted() => {
             return Err(UnwindError::NotAfterCall);
         }
         base::CLONE if callee.flags & Registers::SAMPLED == 0 => {
@@ -70,6 +70,41 @@ pub fn step(
         (0, _) => Err(UnwindError::ZeroReturnAddress),
         _ => Ok(Some(caller)),
     }
+}
+
+/// Like [`step`], in a third of its instructions, for the rules that compilers give to most functions. Returns `None`
+/// for any other rule, at the outermost frame and on an error, all of which are left to [`step`].
+#[inline(always)]
+pub fn plain_step(
+    isa: Isa,
+    rule: &Rule,
+    callee: &Registers,
+    memory: &mut impl Memory,
+) -> Option<Registers> {
+    let is_arm = isa == Isa::Arm64;
+    if rule.details & !detail::SAVED_PLACES != 0
+        || is_arm && (rule.extra == 0 || callee.flags & Registers::SP_UNKNOWN != 0)
+    {
+        return None;
+    }
+    let from = match rule.base {
+        base::SP => callee.sp,
+        base::FP => callee.fp,
+        _ => return None,
+    };
+    let cfa = Some(from.wrapping_add_signed(rule.cfa.into()))
+        .filter(|cfa| cfa & 7 == 0 && *cfa >= callee.sp)?;
+    let mut saved_at = |offset: i32, unchanged: u64| match offset {
+        0 => Some(unchanged),
+        _ => memory.read_stack_word(cfa.wrapping_add_signed(offset.into()) & !7),
+    };
+    let fp = saved_at(rule.fp, callee.fp)?;
+    let (extra, pc) = match is_arm {
+        true => (callee.extra, saved_at(rule.extra, 0)? & ARM64_ADDRESS_BITS),
+        false => (saved_at(rule.extra, callee.extra)?, saved_at(-8, 0)?),
+    };
+    let flags = Registers::BY_TABLE | callee.flags & Registers::ALL_KNOWN;
+    (pc != 0).then_some(Registers { pc, sp: cfa, fp, extra, flags })
 }
 
 /// Whether a return address of zero marks the outermost frame, as some start code and fiber libraries have it do. Assembly
@@ -220,7 +255,7 @@ fn by_table(
     } else if is_arm {
         // A call overwrites the link register, so only an interrupted frame can still have its return
         // address there.
-        if extra == 0 && callee.flags & Registers::INTERRUPTED == 0 {
+        if extra == 0 && !callee.is_interrupted() {
             return Err(UnwindError::UnknownRegister);
         }
         (caller.pc, pc, extra) = (callee.extra, extra, 0);

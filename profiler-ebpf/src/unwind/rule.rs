@@ -83,8 +83,7 @@ impl Rule {
     #[inline(always)]
     pub fn needs_check(&self, frame: &Registers) -> bool {
         let needs_register = matches!(self.base, base::REGISTER | base::STORED_BY_INDEX);
-        self.details & detail::INFERRED != 0
-            || needs_register && frame.flags & Registers::INTERRUPTED == 0
+        self.details & detail::INFERRED != 0 || needs_register && !frame.is_interrupted()
     }
 
     /// An inferred rule counts as none, because a runtime knows its own code better.
@@ -141,6 +140,8 @@ pub mod detail {
     pub const FP_BY_SP: u16 = 1 << 13;
     /// So does the offset `extra`.
     pub const EXTRA_BY_SP: u16 = 1 << 12;
+    /// These bits say where the registers of [`crate::unwind::SavedPlaces`] are saved.
+    pub const SAVED_PLACES: u16 = EXTRA_BY_SP - 1;
 }
 
 /// The kinds of [`Rule`]. Most of them name the register from which the CFA is computed.

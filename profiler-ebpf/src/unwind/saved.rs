@@ -3,7 +3,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Isa, Memory, Registers, Rule, SampledRegisters};
+use super::{Isa, Memory, Registers, Rule, SampledRegisters, detail};
 use crate::abi::UnwindError;
 use crate::barrier;
 
@@ -52,9 +52,12 @@ impl SavedPlaces {
         self.context = context;
     }
 
-    /// Notes the registers that a frame has saved. This has no branch, for the verifier's sake.
+    /// Notes the registers that a frame has saved. A lane has no branch of its own, for the verifier's sake.
     #[inline(always)]
     pub fn note(&mut self, rule: &Rule, cfa: u64) {
+        if rule.details & detail::SAVED_PLACES == 0 {
+            return;
+        }
         for (lane, place) in self.lanes.iter_mut().enumerate() {
             let slot = u64::from(rule.details) >> (LANE_BITS * lane) & 7;
             let is_unchanged = (barrier(((slot + 7) >> 3) as usize) as u64).wrapping_sub(1);

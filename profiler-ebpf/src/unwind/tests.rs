@@ -2,7 +2,7 @@ use bytemuck::Zeroable;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
-use super::native::step;
+use super::native::{plain_step, step};
 use super::runtimes::{RuntimeWalk, Walker};
 use super::{
     Isa, Memory, Registers, Rule, SampledRegisters, SavedPlaces, Thread, Walk, base, detail,
@@ -240,6 +240,24 @@ proptest! {
     fn no_table_rule_steps_down_the_stack(base in 1..9u8, operand: u8, offsets: [i32; 3], arm: bool) {
         let found = caller(if arm { Isa::Arm64 } else { Isa::X86_64 }, rule(base, operand, offsets), SAMPLED);
         prop_assert!(found.is_err() || matches!(found, Ok(Some([_, sp, _])) if sp >= BASE));
+    }
+
+    #[test]
+    fn a_plain_step_is_the_step(
+        base in 0..4u8,
+        offsets in [0..32i32, -24..1, -24..1],
+        details in prop_oneof![0..=detail::SAVED_PLACES, any::<u16>()],
+        flags in 0..64u64,
+        mut stack in prop::collection::vec(prop_oneof![Just(0), any::<u64>()], 0..20),
+        arm: bool,
+    ) {
+        let (isa, callee) = (if arm { Isa::Arm64 } else { Isa::X86_64 }, Registers { flags, ..SAMPLED });
+        let rule = Rule { details, ..rule(base, 0, offsets.map(|halves| 4 * halves)) };
+        let (plain, whole) = (plain_step(isa, &rule, &callee, &mut stack), step(isa, &rule, &callee, &SavedPlaces::default(), &mut stack));
+        let is_usual = !arm && matches!(base, base::SP | base::FP) && details <= detail::SAVED_PLACES;
+        if plain.is_some() || is_usual {
+            prop_assert_eq!(plain, whole.ok().flatten());
+        }
     }
 }
 

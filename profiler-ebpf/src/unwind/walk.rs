@@ -94,6 +94,22 @@ impl<T: Thread> Walk<'_, T> {
         }
     }
 
+    /// Like [`Self::step_by`] if [`native::plain_step`] can take the step. Otherwise it returns false and changes nothing.
+    #[inline(always)]
+    pub fn try_plain_step(&mut self, rule: &Rule) -> bool {
+        let Some(caller) = native::plain_step(self.isa, rule, self.registers, &mut self.thread)
+        else {
+            return false;
+        };
+        if usize::from(self.header.user_frames) >= MAX_USER_FRAMES {
+            return false;
+        }
+        self.push_frame(self.registers.lookup_address());
+        *self.registers = caller;
+        self.saved.note(rule, caller.sp);
+        true
+    }
+
     /// Adds the present frame as the last one, and returns false.
     #[inline(always)]
     pub fn fail(&mut self, error: UnwindError) -> bool {

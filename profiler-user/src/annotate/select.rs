@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Result, bail};
 use bpfprof_profile::text::{count, printable};
+use bpfprof_profile::view::name_with_offset;
 use bpfprof_profile::{Id, Location, Profile};
 
 const MAX_LISTED: usize = 20;
@@ -30,17 +31,16 @@ pub fn function(
     // those are keyed by short name. Two files may each have a script function of one name.
     let mut all = BTreeMap::<String, Candidate>::new();
     for (id, location) in profile.locations.with_ids() {
-        let Some(function) = location.lines.last().map(|line| &profile.functions[line.function])
-        else {
-            continue;
+        let function = location.lines.last().map(|line| &profile.functions[line.function]);
+        let key = match function {
+            Some(function) if !profile.is_managed(location) => Some(function.full_name.clone()),
+            Some(function) if function.file.is_empty() => Some(function.name.clone()),
+            Some(function) => Some(format!("{} ({})", function.name, function.file)),
+            None => name_with_offset(profile, location),
         };
-        let key = match profile.is_managed(location) {
-            true if !function.file.is_empty() => format!("{} ({})", function.name, function.file),
-            true => function.name.clone(),
-            false => function.full_name.clone(),
-        };
+        let Some(key) = key else { continue };
         let candidate = all.entry(key).or_default();
-        candidate.name = &function.name;
+        candidate.name = function.map_or("", |function| &function.name);
         candidate.locations.push(id);
         candidate.weight = candidate.weight.saturating_add(weights[id.index()]);
     }
@@ -60,7 +60,12 @@ pub fn function(
         &|full_name, _| full_name == wanted,
         &|_, candidate| candidate.name == wanted,
         &|_, candidate| inlines(candidate),
-        &|full_name, candidate| candidate.name.contains(wanted) || full_name.contains(wanted),
+        // The name of a file is no reason to list its unnamed functions.
+        &|full_name, candidate| {
+            candidate.name.contains(wanted)
+                || full_name.contains(wanted)
+                    && (!candidate.name.is_empty() || wanted.contains("0x"))
+        },
     ];
     let matches = tests.map(|test| {
         Vec::from_iter(all.iter().filter(|(full_name, candidate)| test(full_name, candidate)))

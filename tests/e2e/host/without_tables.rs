@@ -5,7 +5,7 @@ use std::process::Command;
 
 use bpfprof_tests::programs::{FIRST_PLUGIN, FRAMES_WITHOUT_TABLES, Program};
 use bpfprof_tests::recording::Recorded;
-use bpfprof_tests::{Folded, Running, record, scratch, sh, within};
+use bpfprof_tests::{Folded, Running, bpfprof, record, scratch, sh, succeed, within};
 
 const ON_MUSL: Program = Program::new("frames-musl", "frames.c", "-O2 -fomit-frame-pointer");
 const ASSEMBLY: Program = Program::new(
@@ -199,6 +199,12 @@ fn offsets_keep_the_functions_of_a_stripped_file_apart() {
         recorded.folded.assert_mostly(0.9, &["[app]", "[app]"]);
         assert!(
             recorded.figure("symbolized_leaves") < 0.1 && recorded.figure("named_frames") > 0.15
+        );
+        let listing = succeed(&mut bpfprof(&["annotate", &recorded.profile(), &frame("brief")]));
+        let call = frame("leaf").replace("[app+0x", "").replace(']', "");
+        assert!(
+            listing.lines().any(|line| line.contains("call") && line.contains(&call)),
+            "{listing}"
         );
     }
 }

@@ -157,9 +157,22 @@ fn choose_mappings(scratch: &mut Scratch, accepts_outdated: impl FnOnce() -> boo
 const _: () = assert!(32 * 32 == MAX_USER_FRAMES);
 bounded_loop!(fn walk_native, native_steps: 32 squared times native_step);
 
+/// Adds the present frame and moves to its caller. Returns whether there is a caller.
+#[inline(always)]
+fn native_step() -> bool {
+    config!(use_tables) != 0 && plain_step() || any_step()
+}
+
 global_function! {
-    /// Adds the present frame and moves to its caller. Returns whether there is a caller.
-    fn native_step() -> bool {
+    fn plain_step() -> bool {
+        let Some(scratch) = scratch().filter(|scratch| !scratch.is_32_bit) else { return false };
+        let rule = rules::cached(&scratch.record.header, scratch.snapshot.registers.lookup_address());
+        rule.is_some_and(|rule| scratch.walk(arch::NATIVE).try_plain_step(rule))
+    }
+}
+
+global_function! {
+    fn any_step() -> bool {
         let Some(scratch) = scratch() else { return false };
         match (scratch.is_32_bit, arch::COMPAT) {
             (false, _) if config!(use_tables) != 0 => scratch.walk(arch::NATIVE).step(),

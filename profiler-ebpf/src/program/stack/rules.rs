@@ -51,13 +51,26 @@ pub fn mappings_of(pid: u32, process_key: u64) -> Option<&'static ProcessMapping
     (mappings.generation.process_key == process_key).then_some(mappings)
 }
 
+#[inline(always)]
+fn cache_entry(sequence: u64, address: u64) -> Option<&'static mut CachedRule> {
+    let slot = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_BITS)) as u32;
+    // SAFETY: only one walk at a time uses this CPU's cache, for the reasons in `on_this_cpu`.
+    Some(unsafe { &mut *RULE_CACHE.get_ptr_mut(slot).filter(|_| sequence != 0)? })
+}
+
+/// Like [`find`], but returns `None` unless this CPU has found the rule before.
+#[inline(always)]
+pub fn cached(header: &SampleHeader, address: u64) -> Option<&'static Rule> {
+    let sequence = header.mappings_sequence;
+    let cached = cache_entry(sequence, address)?;
+    (cached.address == address && cached.sequence == sequence).then_some(&cached.rule)
+}
+
 /// Returns `None` if the mappings or the table are missing, so that only userspace can find the rule.
 #[inline(always)]
 pub fn find(header: &SampleHeader, address: u64) -> Option<&'static Rule> {
     let sequence = header.mappings_sequence;
-    let slot = (address.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - CACHE_BITS)) as u32;
-    // SAFETY: only one walk at a time uses this CPU's cache, for the reasons in `on_this_cpu`.
-    let cached = unsafe { &mut *RULE_CACHE.get_ptr_mut(slot).filter(|_| sequence != 0)? };
+    let cached = cache_entry(sequence, address)?;
     if cached.address != address || cached.sequence != sequence {
         if !look_up(header, address, &mut cached.rule) {
             return None;

@@ -92,7 +92,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let scheduler = self.scheduler(thread_pointer)?;
         self.cursor.scheduler = scheduler;
         let (mut pc, mut fp) = (frame.pc, Some(frame.fp));
-        let is_interrupted = frame.flags & Registers::INTERRUPTED != 0;
+        let is_interrupted = frame.is_interrupted();
         let mut is_in_call = !is_interrupted;
         match range {
             Some(DIRTY_SCHEDULER) => {

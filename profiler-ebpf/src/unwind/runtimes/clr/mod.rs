@@ -95,11 +95,6 @@ struct Step<'a, T> {
 
 impl<T: Memory + SampledRegisters> Step<'_, T> {
     #[inline(always)]
-    fn is_interrupted(&self) -> bool {
-        self.registers.flags & Registers::INTERRUPTED != 0
-    }
-
-    #[inline(always)]
     fn leave(&mut self, frame: RuntimeFrame, rule: FrameRule) -> Option<RuntimeStep> {
         *self.registers = rule.caller(self.registers, self.thread)?;
         self.cursor.stage = stage::FIND_SECTION;
@@ -112,7 +107,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let pc = self.registers.pc;
         let (key, &mut Hint { key: known, check, position, small, large: owner }) =
             self.hints.entry(self.instance, pc);
-        if known != key || self.is_interrupted() {
+        if known != key || self.registers.is_interrupted() {
             return None;
         }
         let (id, flags) =
@@ -131,7 +126,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let caller = self
             .thread
             .read_stack_word(self.registers.sp & !7)
-            .filter(|_| self.is_interrupted())?;
+            .filter(|_| self.registers.is_interrupted())?;
         let is_return_address = match is_in_section {
             true => follows_call(Isa::X86_64, caller, self.thread),
             false => ends_in_call_by_address(self.thread.read_value(caller.wrapping_sub(8))?),
@@ -156,13 +151,15 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         };
         let (position, can_be_freed) = (address.wrapping_sub(id) as u32, section.can_be_freed());
         let pc = self.registers.pc;
-        let in_epilogue =
-            self.is_interrupted().then(|| FrameRule::in_epilogue(pc, [begin, end], self.thread));
+        let in_epilogue = self
+            .registers
+            .is_interrupted()
+            .then(|| FrameRule::in_epilogue(pc, [begin, end], self.thread));
         let rule = match in_epilogue.flatten() {
             Some(rule) => rule,
             None => FrameRule::from_info(info, pc.wrapping_sub(begin), self.block, self.thread)?,
         };
-        if !self.is_interrupted() && !can_be_freed {
+        if !self.registers.is_interrupted() && !can_be_freed {
             let (key, hint) = self.hints.entry(self.instance, pc);
             *hint = Hint { key, check, position, small: rule.0, large: owner };
         }

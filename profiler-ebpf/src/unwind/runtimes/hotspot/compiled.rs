@@ -50,7 +50,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let mut sp = self.registers.sp.wrapping_add(8 * self.cursor.tries);
         let (bytes, mut built) = (blob.frame_bytes(at, self.block), Built::All);
         let is_exact = self.is_at_java_call();
-        if self.is_interrupted() {
+        if self.registers.is_interrupted() {
             // The methods that link the call of a method handle only jump to their target.
             built = if bytes == 0 { Built::Nothing } else { self.built_by_method(blob) };
         } else if pc == blob.address(at, self.block, at.deopt_handler)

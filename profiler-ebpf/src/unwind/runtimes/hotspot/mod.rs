@@ -24,6 +24,7 @@ use super::{
 };
 use crate::abi::{MAX_RANGES, RuntimeFrame, RuntimeInstance};
 use crate::unwind::call_site::follows_call;
+use crate::unwind::native::ARM64_ADDRESS_BITS;
 use crate::unwind::{Isa, Memory, Registers, SampledRegisters};
 
 /// The `walker` of an instance of HotSpot.
@@ -91,8 +92,6 @@ struct HotSpotCursor {
 const DOUBTFUL_FRAMES: u64 = 8;
 /// How many words of the stack are searched for a return address that is not where it should be.
 const MAX_TRIES: u64 = 96;
-/// Pointer authentication on arm64 signs a return address in the bits above these.
-const ADDRESS_BITS: u64 = (1 << 48) - 1;
 
 /// How much of a frame has been built.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -118,11 +117,6 @@ struct Step<'a, T> {
 }
 
 impl<T: Memory + SampledRegisters> Step<'_, T> {
-    #[inline(always)]
-    fn is_interrupted(&self) -> bool {
-        self.registers.flags & Registers::INTERRUPTED != 0
-    }
-
     /// Whether the frame is at a call of a Java method, around which nothing is pushed.
     #[inline(always)]
     fn is_at_java_call(&self) -> bool {
@@ -177,7 +171,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let fp = if has_record { self.word(top.wrapping_sub(16)) } else { fp };
         let is_in_register = self.isa == Isa::Arm64 && !has_record;
         let pc = if is_in_register { extra } else { self.word(top.wrapping_sub(8)) };
-        let pc = if self.isa == Isa::Arm64 { pc & ADDRESS_BITS } else { pc };
+        let pc = if self.isa == Isa::Arm64 { pc & ARM64_ADDRESS_BITS } else { pc };
         Registers { pc, sp: top, fp, extra, flags: 0 }
     }
 

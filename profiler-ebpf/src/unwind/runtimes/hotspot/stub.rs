@@ -21,7 +21,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let is_called_back = self.is_at_java_call();
         let caller = if pc.abs_diff(self.layout.call_stub_return) < CALL_STUB_REACH {
             self.caller_by_frame_pointer()
-        } else if !self.is_interrupted() && bytes != 0 {
+        } else if !self.registers.is_interrupted() && bytes != 0 {
             let caller = self.caller(self.extent(Built::All, sp, bytes));
             // Only the stub of a foreign function's upcall is between Java code and a native caller.
             Some(caller).filter(|caller| is_called_back || self.is_generated(caller.pc))
@@ -30,7 +30,9 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
                 b"Stub" if is_called_back => return self.through_return_barrier(),
                 [0, ..] if is_called_back => None,
                 _ if is_called_back => self.caller_by_frame_pointer(),
-                name @ (b"vtab" | b"Inli" | b"Meth" | b"I2C/") if self.is_interrupted() => {
+                name @ (b"vtab" | b"Inli" | b"Meth" | b"I2C/")
+                    if self.registers.is_interrupted() =>
+                {
                     return self.through_jump(frame, name == b"I2C/");
                 }
                 // The JVM itself calls this one, to flush the instruction cache.
@@ -49,7 +51,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     fn caller_by_frame_pointer(&mut self) -> Option<Registers> {
         let Registers { pc, sp, fp, .. } = *self.registers;
         let built = match self.isa {
-            _ if !self.is_interrupted() => None,
+            _ if !self.registers.is_interrupted() => None,
             Isa::Arm64 => match self.thread.read_value(pc) {
                 Some(arm64::SET_FP) => Some(Built::Record),
                 Some(arm64::RET) => Some(Built::Nothing),
@@ -107,7 +109,9 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let (in_record, in_register) =
             (self.caller_by_frame_pointer(), self.caller(self.no_frame()));
         let is_own = (blob.start..blob.end(&self.layout.at, self.block)).contains(&in_register.pc);
-        if self.is_interrupted() && !is_own && follows_call(Isa::Arm64, in_register.pc, self.thread)
+        if self.registers.is_interrupted()
+            && !is_own
+            && follows_call(Isa::Arm64, in_register.pc, self.thread)
         {
             return in_record.filter(|caller| caller.pc == in_register.pc).or(Some(in_register));
         }
@@ -142,7 +146,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             ..=64 => Extent { top: fp.wrapping_add(16), has_record: true },
             _ => self.no_frame(),
         });
-        let is_native = self.is_interrupted() && !self.is_generated(caller.pc);
+        let is_native = self.registers.is_interrupted() && !self.is_generated(caller.pc);
         (is_native && x86_64::follows_indirect_call(caller.pc, self.thread)).then_some(caller)
     }
 }

@@ -7,7 +7,7 @@ use super::{OUTSIDE_HEAP, Step, slot};
 use crate::abi::{RuntimeFrame, frame_flag};
 use crate::barrier;
 use crate::unwind::runtimes::{MAX_BLOCK_BYTES, RuntimeStep};
-use crate::unwind::{Memory, Registers, SampledRegisters};
+use crate::unwind::{Memory, SampledRegisters};
 
 /// The heap consists of chunks of this size and alignment.
 const CHUNK_BYTES: u64 = 256 << 10;
@@ -111,7 +111,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             return Some(self.through_webassembly());
         }
         let (mut function, is_interrupted) =
-            (self.slot(slot::FUNCTION), self.registers.flags & Registers::INTERRUPTED != 0);
+            (self.slot(slot::FUNCTION), self.registers.is_interrupted());
         let (owner, has_frame) = if code.kind == at.baseline_kind {
             let has_frame = self.is_at_call()
                 || self.slot(slot::BYTECODE) == code.data

@@ -13,6 +13,7 @@ use super::reading::{cursor, layout};
 use super::{Block, CodeHints, FoundFrame, RuntimeStep, StepContext, StepResult, Walker};
 use crate::abi::{RuntimeFrame, RuntimeInstance, frame_flag};
 use crate::unwind::call_site::follows_call;
+use crate::unwind::native::{ARM64_ADDRESS_BITS, MAX_FRAME_BYTES};
 use crate::unwind::{CodeWithoutRule, Isa, Memory, Registers, SKIPPED_FRAME, SampledRegisters};
 use objects::{is_pointer, member};
 
@@ -70,10 +71,6 @@ mod slot {
     pub const BYTECODE_OFFSET: u64 = 40;
 }
 
-/// No frame is larger than the usual limit on a whole stack.
-const MAX_FRAME_BYTES: u64 = 8 << 20;
-/// Pointer authentication on arm64 signs a return address in the bits above these.
-const ADDRESS_BITS: u64 = (1 << 48) - 1;
 /// A builtin that a handler has jumped to may have a count or a pointer in the register of the bytecode's offset.
 const BYTECODE_OFFSETS: core::ops::Range<u64> = 48..1 << 20;
 /// The value of `stream` for an address that is not in the heap.
@@ -157,7 +154,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     #[inline(always)]
     fn leave_frame(&mut self) {
         let record = self.registers.fp;
-        let (fp, pc) = (self.word(record), self.word(record.wrapping_add(8)) & ADDRESS_BITS);
+        let (fp, pc) = (self.word(record), self.word(record.wrapping_add(8)) & ARM64_ADDRESS_BITS);
         let (sp, flags) = (record.wrapping_add(16), Registers::IN_RUNTIME);
         *self.registers = Registers { pc, sp, fp, flags, ..*self.registers };
         self.forget_frame();
@@ -172,7 +169,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             return self.leave_frame();
         }
         let pc = match self.word(sp) {
-            _ if self.isa == Isa::Arm64 => extra & ADDRESS_BITS,
+            _ if self.isa == Isa::Arm64 => extra & ARM64_ADDRESS_BITS,
             top if top == fp => self.word(sp.wrapping_add(8)),
             top => top,
         };
@@ -203,7 +200,7 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let function = self.slot(slot::FUNCTION);
         let shared = self.shared_of(function)?;
         let identity = self.identity(shared).filter(|_| !objects::is_of_webassembly(self.block))?;
-        if self.registers.flags & Registers::INTERRUPTED != 0 {
+        if self.registers.is_interrupted() {
             // This is a builtin that runs on the function's frame, as the handler of a bytecode does.
             self.leave_without_frame();
             return Some(RuntimeStep::Caller);

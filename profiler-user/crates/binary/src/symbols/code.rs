@@ -63,7 +63,7 @@ impl MachineCode {
     }
 
     /// Returns the start and the bytes of the function, or the part of one, that holds the address.
-    /// It is `None` if no symbol covers the address, which `annotate` reports.
+    /// It is `None` if neither a symbol nor an unwind rule covers the address, which `annotate` reports.
     pub fn body(&self, address: u64) -> Option<(u64, &[u8])> {
         let in_go = || {
             let table = self.binary.go.as_ref()?.table()?;
@@ -75,7 +75,8 @@ impl MachineCode {
         };
         let extent =
             self.binary.symbols.iter().find_map(|table| Some(table.with_extent(address)?.1));
-        let extent = extent.or_else(in_go).filter(|extent| extent.contains(&address))?;
+        let extent = extent.or_else(in_go).filter(|extent| extent.contains(&address));
+        let extent = extent.or_else(|| self.binary.function_at(address))?;
         let bytes = self
             .binary
             .image

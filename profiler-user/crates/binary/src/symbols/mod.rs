@@ -13,6 +13,7 @@ mod symbol_table;
 mod units;
 
 use std::cell::OnceCell;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 pub use code::MachineCode;
@@ -164,10 +165,14 @@ impl Binary {
     }
 
     fn function_start(&self, address: u64) -> Option<u64> {
+        Some(self.function_at(address)?.start)
+    }
+
+    fn function_at(&self, address: u64) -> Option<Range<u64>> {
         // Without the rules of its file, a location is shown by that file's name alone.
         let compiler =
             self.unwind_rules.get_or_init(|| Compiler::new(self.image.as_ref()?.share()).ok());
-        compiler.as_ref()?.function_start(address)
+        compiler.as_ref()?.function_at(address)
     }
 
     /// Returns the name of an assembly function whose symbol has no size, if its code leads to `address`. In a stripped

@@ -120,13 +120,15 @@ impl Compiler {
         Some(u64::from_le_bytes(*self.image.bytes.get(..offset as usize)?.last_chunk()?))
     }
 
-    /// Returns the linked address at which the function, or the part of one, that has `address` starts.
-    pub fn function_start(&self, address: u64) -> Option<u64> {
+    /// Returns the linked addresses of the function, or the part of one, that has `address`.
+    pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
         let in_eh_frame = self.eh_frame.as_ref().and_then(|table| table.extent_at(address));
         if let Some(extent) = in_eh_frame.or_else(|| self.debug_frame()?.extent_at(address)) {
-            return Some(extent.start);
+            return Some(extent);
         }
-        self.gaps.infer(&self.file(), &self.gap_at(address)?, address).1?.function_start(address)
+        let (_, inferred) =
+            self.gaps.infer(&self.file(), &self.gap_at(address)?, address..address + 1);
+        inferred?.function_at(address)
     }
 
     fn debug_frame(&self) -> Option<&FdeTable<DebugFrame<Section>>> {
@@ -176,13 +178,12 @@ impl Compiler {
                         start = gap.end;
                         continue;
                     }
-                    let (part, inferred) = self.gaps.infer(&file, &gap, start);
-                    let wanted = start..end.min(part.end);
+                    let (wanted, inferred) = self.gaps.infer(&file, &gap, start..end);
                     let add = |range: Range<u64>, rule| {
                         rules.insert(range.start.max(wanted.start)..range.end.min(wanted.end), rule)
                     };
                     inferred.inspect(|inferred| inferred.for_each_rule(&wanted, add));
-                    start = part.end;
+                    start = wanted.end;
                 }
             }
         }

@@ -1,23 +1,24 @@
 //! Decides which code to infer rules from: the gaps between a file's tables, each when a page of it is first needed.
 
 use std::cell::{OnceCell, RefCell};
-use std::collections::VecDeque;
+use std::num::NonZero;
 use std::ops::Range;
 use std::rc::Rc;
 
 use bpfprof_profile::Segment;
+use lru::LruCache;
 use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
-use profiler_ebpf::abi::PAGE_BYTES;
 use profiler_ebpf::unwind::{Isa, Rule};
 
-use super::infer::{self, Area, Inferred};
+use super::infer::{self, Area, Inferred, Landmarks};
 use crate::Image;
 
 /// A larger gap is taken in parts of this size, each with a margin of its neighbours' code.
 const PART_BYTES: u64 = 2 << 20;
 const MARGIN_BYTES: u64 = 128 << 10;
 const MAX_COLD_BYTES: u64 = 512 << 10;
-const MAX_CACHED_PARTS: usize = 32;
+const MAX_CACHED_PARTS: NonZero<usize> = NonZero::new(16).unwrap();
+const MAX_CACHED_SPANS: NonZero<usize> = NonZero::new(64).unwrap();
 /// Nearly every program has a gap this small, for the C runtime's start files. It is not worth reading the symbols.
 const SMALL_GAP_BYTES: u64 = 512;
 const MAX_PADDING_BYTES: usize = 64;
@@ -33,8 +34,10 @@ pub struct Gaps {
     /// The linked addresses of the sections that have code, without the PLT.
     sections: Vec<Range<u64>>,
     symbols: OnceCell<Vec<u64>>,
-    /// The parts that were inferred last, by their first addresses.
-    parts: RefCell<VecDeque<(u64, InferredRules)>>,
+    /// The landmarks of the parts that were swept last, by their first addresses.
+    parts: RefCell<LruCache<u64, Option<Rc<Landmarks>>>>,
+    /// The rules that were inferred last, by the first address of their part and their offsets in its window.
+    spans: RefCell<LruCache<(u64, Range<usize>), InferredRules>>,
 }
 
 /// What is known of a file, apart from its gaps.
@@ -66,25 +69,49 @@ impl Gaps {
                 segments.iter().map(|segment| extent(segment.linked_address, segment.size)),
             );
         }
-        Self { isa, sections, symbols: OnceCell::new(), parts: RefCell::default() }
+        let (parts, spans) =
+            (LruCache::new(MAX_CACHED_PARTS).into(), LruCache::new(MAX_CACHED_SPANS).into());
+        Self { isa, sections, symbols: OnceCell::new(), parts, spans }
     }
 
     pub fn sections(&self) -> &[Range<u64>] {
         &self.sections
     }
 
-    /// Returns the addresses of the part of `gap` that has `address`, and the rules that have been inferred for it.
+    /// Returns as many of the `wanted` addresses of `gap` as lie in one part, from the first, and their rules.
     pub fn infer(
         &self,
         file: &File,
         gap: &Range<u64>,
-        address: u64,
+        wanted: Range<u64>,
     ) -> (Range<u64>, Option<InferredRules>) {
+        let (part, window) = self.window(file, gap, wanted.start);
+        let served = wanted.start..wanted.end.min(part.end);
+        let Some(code) = file.code(&window) else { return (served, None) };
+        let (isa, entry_point) = (self.isa, file.entry_point);
+        let area = Area {
+            isa,
+            code,
+            address: window.start,
+            symbols: &[],
+            entry_point,
+            is_generated: false,
+        };
+        let sweep = || self.sweep(file, gap, area).map(Rc::new);
+        let Some(landmarks) = self.parts.borrow_mut().get_or_insert(part.start, sweep).clone()
+        else {
+            return (served, None);
+        };
+        let span = landmarks
+            .span((served.start - window.start) as usize..(served.end - window.start) as usize);
+        let key = (part.start, span.clone());
+        let rules = || Rc::new(infer::rules(&area, &landmarks, span));
+        (served, Some(self.spans.borrow_mut().get_or_insert(key, rules).clone()))
+    }
+
+    /// Like [`window_of`], with the functions that the gap may have the cold parts of.
+    fn window(&self, file: &File, gap: &Range<u64>, address: u64) -> (Range<u64>, Range<u64>) {
         let (part, mut window) = window_of(gap, address);
-        let mut parts = self.parts.borrow_mut();
-        if let Some((_, inferred)) = parts.iter().find(|(start, _)| *start == part.start) {
-            return (part, Some(inferred.clone()));
-        }
         // Linkers put the cold parts of functions first, then the entry code, which has a table, and then the functions.
         let section = self.sections.iter().find(|section| section.contains(&address));
         if let Some((section, entry)) = section.zip(file.entry_point)
@@ -93,16 +120,18 @@ impl Gaps {
         {
             window.end = section.end.min(entry + PART_BYTES);
         }
-        let is_code = |code: &&[u8]| {
-            code.chunks(256).any(|chunk| chunk.iter().fold(0, |bits, byte| bits | byte) != 0)
-        };
-        let Some(mut code) = file.code(&window).filter(is_code) else { return (part, None) };
+        (part, window)
+    }
+
+    /// Returns `None` if the area has no code that rules should be inferred for.
+    fn sweep(&self, file: &File, gap: &Range<u64>, area: Area) -> Option<Landmarks> {
+        let (code, window) = (area.code, area.address..area.address + area.code.len() as u64);
+        let is_zeros = |chunk: &[u8]| chunk.iter().fold(0, |bits, byte| bits | byte) == 0;
         let is_between_tables = !self.sections.contains(gap)
             && file.image.decompressed_size(".eh_frame") > (gap.end - gap.start) / 4;
-        if is_between_tables
-            && is_embedded(self.isa, &code[..(gap.end.min(window.end) - window.start) as usize])
-        {
-            code = &[];
+        let in_gap = &code[..(gap.end.min(window.end) - window.start) as usize];
+        if code.chunks(256).all(is_zeros) || is_between_tables && is_embedded(self.isa, in_gap) {
+            return None;
         }
         let read_symbols = || {
             file.image.elf().map(|elf| function_symbols(elf.symbols().chain(elf.dynamic_symbols())))
@@ -113,20 +142,7 @@ impl Gaps {
         };
         let [first, last] =
             [window.start, window.end].map(|end| symbols.partition_point(|symbol| *symbol < end));
-        let (isa, symbols, entry_point) = (self.isa, &symbols[first..last], file.entry_point);
-        let inferred = Rc::new(infer::rules(&Area {
-            isa,
-            code,
-            address: window.start,
-            symbols,
-            entry_point,
-            is_generated: false,
-        }));
-        if window.end - window.start > PAGE_BYTES / 8 {
-            parts.push_front((part.start, inferred.clone()));
-            parts.truncate(MAX_CACHED_PARTS);
-        }
-        (part, Some(inferred))
+        Some(Area { symbols: &symbols[first..last], ..area }.sweep())
     }
 }
 

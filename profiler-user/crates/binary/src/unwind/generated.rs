@@ -26,7 +26,7 @@ pub fn page(isa: Isa, code: &[u8], address: u64, page: u64) -> Vec<RuleRow> {
         offset += run.len();
     }
     let area = Area { isa, code, address, symbols: &[], entry_point: None, is_generated: true };
-    infer::rules(&area).for_each_rule(&addresses, |range, rule| {
+    infer::all_rules(&area).for_each_rule(&addresses, |range, rule| {
         rules.insert(range, Rule { details: rule.details | detail::GENERATED, ..rule })
     });
     rules.into_rows()

@@ -224,11 +224,15 @@ pub fn names<'a>(
             .map(name)
             .collect();
     }
+    let with_offset = options.offsets.then(|| name_with_offset(profile, location)).flatten();
+    vec![with_offset.map_or_else(|| function_name(profile, location), Cow::Owned)]
+}
+
+/// Returns the name that `--offsets` gives to the function of an unsymbolized location, if its start is known.
+pub fn name_with_offset(profile: &Profile, location: &Location) -> Option<String> {
     let name = function_name(profile, location);
-    match name.strip_suffix(']').filter(|_| options.offsets && location.function_start != 0) {
-        Some(file) => vec![format!("{file}+{:#x}]", location.function_start).into()],
-        None => vec![name],
-    }
+    let file = name.strip_suffix(']').filter(|_| location.function_start != 0)?;
+    Some(format!("{file}+{:#x}]", location.function_start))
 }
 
 /// Returns the name of the function that holds a location's code, or else that of its file.

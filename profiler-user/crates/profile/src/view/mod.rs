@@ -12,7 +12,7 @@ use super::interrupts::Context;
 use super::{Id, List, Profile, Stack, Task, Value};
 pub use costs::{costs, hottest};
 use frame_builder::FrameBuilder;
-pub use frame_builder::{function_name, names};
+pub use frame_builder::{function_name, name_with_offset, names};
 pub use script_frames::{Frames, dispatch_frames, evaluators};
 
 #[derive(Clone, Debug)]

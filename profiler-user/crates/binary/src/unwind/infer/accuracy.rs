@@ -4,10 +4,11 @@
 use std::ops::Range;
 
 use object::{Object, ObjectSection};
+use profiler_ebpf::abi::PAGE_BYTES;
 use profiler_ebpf::unwind::{Isa, Rule, base, detail};
 
 use super::instruction::Decoder;
-use super::{Area, arm64, infer, rules, x86_64};
+use super::{Area, Inferred, arm64, infer, rules, x86_64};
 use crate::Image;
 use crate::unwind::FdeTable;
 use crate::unwind::gaps::{function_symbols, window_of};
@@ -41,25 +42,36 @@ impl Accuracy {
                 entry_point: None,
                 is_generated: false,
             };
-            let inferred = infer(&area, |abi, state| Vec::from_iter(rules::all(abi, state)));
-            let mut rows = Vec::new();
-            table.for_each_rule(isa, &served, |range, rule| rows.push((range, rule)));
-            rows.retain(|(range, rule)| served.contains(&range.start) && is_ordinary(rule));
-            for (range, truth) in rows {
-                for address in instructions(&area, range) {
-                    match inferred.runs(&(address..address + 1)).next().map(|(_, rules)| &rules[..])
-                    {
-                        None | Some([]) => accuracy.missed.push(address),
-                        Some(rules) if rules.iter().any(|rule| agrees(isa, rule, &truth)) => {
-                            accuracy.right += 1
-                        }
-                        Some(_) => accuracy.wrong.push(address),
-                    }
+            let landmarks = area.sweep();
+            // Each page is inferred apart from the others, as in a recording.
+            for page in served.clone().step_by(PAGE_BYTES as usize) {
+                let page = page..served.end.min(page + PAGE_BYTES);
+                let mut rows = Vec::new();
+                table.for_each_rule(isa, &page, |range, rule| rows.push((range, rule)));
+                rows.retain(|(range, rule)| page.contains(&range.start) && is_ordinary(rule));
+                let end = rows.iter().fold(page.end, |end, (range, _)| end.max(range.end));
+                let span = landmarks
+                    .span((page.start - window.start) as usize..(end - window.start) as usize);
+                let inferred = infer(&area, &landmarks, span, |abi, state| {
+                    Vec::from_iter(rules::all(abi, state))
+                });
+                for (range, truth) in rows {
+                    instructions(&area, range)
+                        .into_iter()
+                        .for_each(|address| accuracy.add(isa, address, &inferred, &truth));
                 }
             }
             start = served.end;
         }
         Some(accuracy)
+    }
+
+    fn add(&mut self, isa: Isa, address: u64, inferred: &Inferred<Vec<Rule>>, truth: &Rule) {
+        match inferred.runs(&(address..address + 1)).next().map(|(_, rules)| &rules[..]) {
+            None | Some([]) => self.missed.push(address),
+            Some(rules) if rules.iter().any(|rule| agrees(isa, rule, truth)) => self.right += 1,
+            Some(_) => self.wrong.push(address),
+        }
     }
 
     pub fn instructions(&self) -> usize {

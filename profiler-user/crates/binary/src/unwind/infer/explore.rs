@@ -7,13 +7,15 @@ use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::Area;
+use super::byte_table::ByteTable;
 use super::instruction::{Abi, Callee, Condition, Decoder, Flow, Instruction};
 use super::state::{State, Value};
 use super::sweep::{Landmarks, mark};
 
-/// The attempts on an area may take this many steps for each of its bytes. Real code needs less than one.
+/// The attempts may take this many steps for each byte that is searched. Real code needs less than one.
 const STEPS_PER_BYTE: usize = 4;
-const MIN_STEPS: usize = 1024;
+/// This leaves room for the parts of functions that lie elsewhere in the area.
+const MIN_STEPS: usize = 16 << 10;
 /// The flag in [`Explorer::described`] for each byte of an instruction but its first.
 const INSIDE: u32 = 1 << 31;
 
@@ -59,12 +61,12 @@ pub struct Attempt {
 pub struct Explorer<'a, D, T> {
     pub decoder: D,
     pub area: &'a Area<'a>,
-    pub landmarks: Landmarks,
+    pub landmarks: &'a Landmarks,
     pub states: IndexSet<State, FxBuildHasher>,
     describe: fn(&'static Abi, &State) -> T,
     pub descriptions: IndexSet<T, FxBuildHasher>,
     /// For each byte, one more than the index of its instruction's description, or 0 if nothing has reached it.
-    described: Vec<u32>,
+    described: ByteTable,
     /// The state at the start of each block that an attempt which was kept has reached.
     blocks: FxHashMap<usize, StateId>,
     steps_left: usize,
@@ -77,12 +79,13 @@ impl<'a, D: Decoder, T: Hash + Eq> Explorer<'a, D, T> {
     pub fn new(
         decoder: D,
         area: &'a Area,
-        landmarks: Landmarks,
+        landmarks: &'a Landmarks,
+        searched_bytes: usize,
         describe: fn(&'static Abi, &State) -> T,
     ) -> Self {
         let (states, descriptions, blocks, attempt, queue) = Default::default();
         let (described, steps_left) =
-            (vec![0; area.code.len()], MIN_STEPS + STEPS_PER_BYTE * area.code.len());
+            (ByteTable::new(area.code.len()), MIN_STEPS + STEPS_PER_BYTE * searched_bytes);
         let policy = Policy { is_trusted: false, doubts_calls: false, persists: false };
         Self {
             decoder,
@@ -102,7 +105,7 @@ impl<'a, D: Decoder, T: Hash + Eq> Explorer<'a, D, T> {
 
     /// Returns the index of the description of the instruction that has this byte.
     pub fn description_at(&self, offset: usize) -> Option<usize> {
-        (self.described[offset] & !INSIDE).checked_sub(1).map(|index| index as usize)
+        (self.described.get(offset) & !INSIDE).checked_sub(1).map(|index| index as usize)
     }
 
     pub fn intern(&mut self, state: &State) -> StateId {
@@ -130,7 +133,7 @@ impl<'a, D: Decoder, T: Hash + Eq> Explorer<'a, D, T> {
         attempt
             .instructions
             .iter()
-            .for_each(|(offset, length)| self.described[*offset..][..*length].fill(0));
+            .for_each(|(offset, length)| self.described.fill(*offset..offset + length, 0));
     }
 
     fn contradict(&mut self, is_contradiction: bool) {
@@ -157,12 +160,12 @@ impl<'a, D: Decoder, T: Hash + Eq> Explorer<'a, D, T> {
                 }
             }
             let number = self.descriptions.insert_full(description).0 as u32 + 1;
-            self.described[offset..next].fill(number | INSIDE);
-            self.described[offset] = number;
+            self.described.fill(offset..offset + 1, number);
+            self.described.fill(offset + 1..next, number | INSIDE);
             let breaks_abi = std::mem::take(&mut state.is_implausible)
                 || instruction.flow != Flow::Next && state.has_lost_register(abi);
             self.contradict(breaks_abi && !self.policy.is_trusted && !state.is_root);
-            if !self.follow(offset, &instruction, &mut state) || next == self.described.len() {
+            if !self.follow(offset, &instruction, &mut state) || next == self.area.code.len() {
                 return;
             } else if self.landmarks.has(next, mark::FUNCTION) {
                 self.attempt.oddities += 1;
@@ -177,12 +180,12 @@ impl<'a, D: Decoder, T: Hash + Eq> Explorer<'a, D, T> {
 
     /// Returns false if the instruction overlaps another.
     fn claim(&mut self, offset: usize, length: usize) -> bool {
-        let bytes = &self.described[offset..][..length];
-        let is_new = bytes.iter().all(|byte| *byte == 0);
+        let first = self.described.get(offset);
+        let is_new = (offset..offset + length).all(|byte| self.described.get(byte) == 0);
         if is_new {
             self.attempt.instructions.push((offset, length));
         }
-        is_new || bytes[0] & INSIDE == 0 && bytes[0] != 0
+        is_new || first & INSIDE == 0 && first != 0
     }
 
     fn call(&mut self, callee: Callee, state: &mut State) {
@@ -326,7 +329,7 @@ impl<'a, D: Decoder, T: Hash + Eq> Explorer<'a, D, T> {
             // Only a jump that the sweep missed leads into the middle of a block.
             None if self.description_at(to).is_some() => {
                 return self
-                    .contradict(self.described[to] & INSIDE != 0 && !self.policy.is_trusted);
+                    .contradict(self.described.get(to) & INSIDE != 0 && !self.policy.is_trusted);
             }
             None => *state,
             Some(known) => {

@@ -1,10 +1,13 @@
 //! Infers unwind rules from machine code that no table covers. It follows the flow of control, and tracks where the
 //! stack pointer, the return address and the preserved registers are.
 //!
+//! An area is swept once, which is cheap. Only the functions that are wanted are then explored.
+//!
 //! The walk checks each step by such a rule: its return address must follow a call.
 
 pub mod accuracy;
 mod arm64;
+mod byte_table;
 mod explore;
 mod instruction;
 mod rules;
@@ -25,6 +28,7 @@ use explore::Explorer;
 use instruction::{Abi, Decoder};
 use search::Search;
 use state::State;
+pub use sweep::Landmarks;
 use sweep::mark;
 
 /// A stretch of machine code, with all that is known of its functions.
@@ -44,6 +48,13 @@ pub struct Area<'a> {
 impl Area<'_> {
     fn offset_of(&self, address: u64) -> Option<usize> {
         Some(address.wrapping_sub(self.address) as usize).filter(|offset| *offset < self.code.len())
+    }
+
+    pub fn sweep(&self) -> Landmarks {
+        match self.isa {
+            Isa::Arm64 => sweep::sweep(&mut arm64::Arm64::new(self.code, self.address), self),
+            _ => sweep::sweep(&mut x86_64::X86_64::new(self.code, self.address), self),
+        }
     }
 }
 
@@ -71,12 +82,14 @@ impl<T> Inferred<T> {
         })
     }
 
-    /// Returns `None` unless the instruction at `address` has been reached.
-    pub fn function_start(&self, address: u64) -> Option<u64> {
+    /// Returns the addresses of the function, or the part of one, that has `address`, if that has been reached.
+    pub fn function_at(&self, address: u64) -> Option<Range<u64>> {
         self.runs(&(address..address + 1)).next()?;
-        let count =
-            self.starts.partition_point(|start| self.address + u64::from(*start) <= address);
-        Some(self.address + u64::from(*self.starts[..count].last()?))
+        let at = |offset: &u32| self.address + u64::from(*offset);
+        let (before, after) =
+            self.starts.split_at(self.starts.partition_point(|start| at(start) <= address));
+        let next = after.first().map_or(u64::MAX, at);
+        Some(at(before.last()?)..next.min(at(&self.runs.last()?.0.end)))
     }
 }
 
@@ -93,40 +106,55 @@ impl Inferred<Option<Rule>> {
     }
 }
 
-/// Returns the best rule of each instruction.
-pub fn rules(area: &Area) -> Inferred<Option<Rule>> {
-    infer(area, |abi, state| rules::all(abi, state).next())
+/// Returns the best rule of each instruction in `span`, which is a result of [`Landmarks::span`].
+pub fn rules(area: &Area, landmarks: &Landmarks, span: Range<usize>) -> Inferred<Option<Rule>> {
+    infer(area, landmarks, span, |abi, state| rules::all(abi, state).next())
 }
 
-fn infer<T: Hash + Eq>(area: &Area, describe: fn(&'static Abi, &State) -> T) -> Inferred<T> {
+/// Returns the best rule of each instruction in an area.
+pub fn all_rules(area: &Area) -> Inferred<Option<Rule>> {
+    rules(area, &area.sweep(), 0..area.code.len())
+}
+
+fn infer<T: Hash + Eq>(
+    area: &Area,
+    landmarks: &Landmarks,
+    span: Range<usize>,
+    describe: fn(&'static Abi, &State) -> T,
+) -> Inferred<T> {
+    let Area { code, address, .. } = *area;
     match area.isa {
-        Isa::Arm64 => infer_with(arm64::Arm64::new(area.code, area.address), area, describe),
-        _ => infer_with(x86_64::X86_64::new(area.code, area.address), area, describe),
+        Isa::Arm64 => infer_with(arm64::Arm64::new(code, address), area, landmarks, span, describe),
+        _ => infer_with(x86_64::X86_64::new(code, address), area, landmarks, span, describe),
     }
 }
 
 fn infer_with<T: Hash + Eq>(
-    mut decoder: impl Decoder,
+    decoder: impl Decoder,
     area: &Area,
+    landmarks: &Landmarks,
+    span: Range<usize>,
     describe: fn(&'static Abi, &State) -> T,
 ) -> Inferred<T> {
-    let landmarks = sweep::sweep(&mut decoder, area);
+    let spans = landmarks.with_sources(&span);
+    let bytes = spans.iter().map(Range::len).sum();
     let Search { explorer, functions, owners, starts, .. } =
-        Search::run(Explorer::new(decoder, area, landmarks, describe));
+        Search::run(Explorer::new(decoder, area, landmarks, bytes, describe), &spans);
     let mut runs = Vec::<(Range<u32>, u32)>::new();
-    for (offset, owner) in (0..).zip(owners) {
+    for offset in span.start as u32..span.end as u32 {
         let Some(index) = explorer.description_at(offset as usize) else { continue };
         match runs.last_mut() {
-            _ if area.is_generated && functions[owner as usize].has_frame_record => {}
+            _ if area.is_generated
+                && functions[owners.get(offset as usize) as usize].has_frame_record => {}
             Some((run, last)) if run.end == offset && *last == index as u32 => run.end += 1,
             _ => runs.push((offset..offset + 1, index as u32)),
         }
     }
     // A fiber's first function may return to the start of any other, such as the one that follows the area.
     let is_after_no_call = |offset: &usize| {
-        let has = |offset, mark| explorer.landmarks.has(offset, mark);
-        let is_start = has(*offset, mark::ADDRESS_TAKEN)
-            || has(*offset, mark::FUNCTION | mark::AFTER_EXIT | mark::AFTER_CALL)
+        let has = |offset, mark| landmarks.has(offset, mark);
+        let is_start = has(*offset, mark::ADDRESS_TAKEN | mark::FUNCTION)
+            || has(*offset, mark::AFTER_EXIT | mark::AFTER_CALL)
                 && starts.get(offset) == Some(&true)
             || *offset == area.code.len();
         let is_unused =
@@ -139,7 +167,7 @@ fn infer_with<T: Hash + Eq>(
         address: area.address,
         runs,
         starts: starts.keys().map(|start| *start as u32).collect(),
-        before_functions: (1..=area.code.len())
+        before_functions: (span.start + 1..=span.end)
             .filter(is_after_no_call)
             .map(|offset| offset as u32 - 1)
             .collect(),

@@ -1,4 +1,4 @@
-//! Finds the functions of an area, and the state in which each piece of their code is reached.
+//! Finds the functions in some spans of an area, and the state in which each piece of their code is reached.
 //!
 //! The known functions come first. Control flow does not lead to all code: not to a function that is only called
 //! through a pointer, to the cases of a switch or to a landing pad. Nor does it say which calls return. For such
@@ -6,7 +6,9 @@
 
 use std::collections::BTreeMap;
 use std::hash::Hash;
+use std::ops::Range;
 
+use super::byte_table::ByteTable;
 use super::explore::{Attempt, Explorer, Policy, StateId};
 use super::instruction::Decoder;
 use super::state::State;
@@ -43,9 +45,10 @@ pub struct Search<'a, D, T> {
     pub explorer: Explorer<'a, D, T>,
     pub functions: Vec<Function>,
     /// For each byte that has been reached, the index of its function.
-    pub owners: Vec<u32>,
+    pub owners: ByteTable,
     /// The offsets at which a function or a distant part of one starts, and whether it is a function.
     pub starts: BTreeMap<usize, bool>,
+    spans: &'a [Range<usize>],
     entry: StateId,
     /// The places after calls that may not return, each with its function and its state.
     continuations: BTreeMap<(Turn, usize), (usize, StateId)>,
@@ -55,29 +58,30 @@ pub struct Search<'a, D, T> {
 }
 
 impl<'a, D: Decoder, T: Hash + Eq> Search<'a, D, T> {
-    pub fn run(mut explorer: Explorer<'a, D, T>) -> Self {
+    pub fn run(mut explorer: Explorer<'a, D, T>, spans: &'a [Range<usize>]) -> Self {
         let (area, at_entry) = (explorer.area, State::at_entry(D::ABI));
-        let (entry, owners) = (explorer.intern(&at_entry), vec![0; area.code.len()]);
+        let (entry, owners) = (explorer.intern(&at_entry), ByteTable::new(area.code.len()));
         let (functions, starts, continuations, tail_callees) = Default::default();
         let mut search = Self {
             explorer,
             functions,
             owners,
             starts,
+            spans,
             entry,
             continuations,
             last_turn: Turn::AfterOtherCalls,
             tail_callees,
         };
         let root = search.explorer.intern(&State { is_root: true, ..at_entry });
-        let Explorer { decoder, landmarks, .. } = &mut search.explorer;
+        let (landmarks, decoder) = (search.explorer.landmarks, &mut search.explorer.decoder);
         let entry_point = area.entry_point.and_then(|address| area.offset_of(address));
-        for start in
-            Vec::from_iter(entry_point.into_iter().chain(trampolines::find(decoder, landmarks)))
+        let offsets = || spans.iter().cloned().flatten();
+        for start in entry_point.into_iter().chain(trampolines::find(decoder, landmarks, offsets()))
         {
             search.add_known_function(start, root);
         }
-        for start in search.explorer.landmarks.functions.clone() {
+        for start in offsets().filter(|offset| landmarks.has(*offset, mark::FUNCTION)) {
             search.add_known_function(start, entry);
         }
         search.go_on();
@@ -139,13 +143,14 @@ impl<'a, D: Decoder, T: Hash + Eq> Search<'a, D, T> {
         attempt
             .instructions
             .iter()
-            .for_each(|(offset, length)| self.owners[*offset..][..*length].fill(owner as u32));
+            .for_each(|(offset, length)| self.owners.fill(*offset..offset + length, owner as u32));
         for (target, is_tail_call) in attempt.far_targets {
             self.starts.entry(target).or_insert(is_tail_call);
-            self.tail_callees.extend(is_tail_call.then_some(target));
+            let is_searched = self.spans.iter().any(|span| span.contains(&target));
+            self.tail_callees.extend((is_tail_call && is_searched).then_some(target));
         }
         for (next, state, callee) in attempt.continuations {
-            let landmarks = &self.explorer.landmarks;
+            let landmarks = self.explorer.landmarks;
             let has = |mark| landmarks.has(landmarks.skip_padding(next), mark);
             let turn = match has(mark::JUMP_TARGET) {
                 true if has(mark::FAR_TARGET) || landmarks.last_callees.contains(&callee) => {
@@ -175,9 +180,11 @@ impl<'a, D: Decoder, T: Hash + Eq> Search<'a, D, T> {
     }
 
     fn continue_after_call(&mut self, next: usize, owner: usize, state: StateId) {
-        let landmarks = &self.explorer.landmarks;
+        let landmarks = self.explorer.landmarks;
         let code = landmarks.skip_padding(next);
-        if code >= self.owners.len() || self.is_reached(next) || landmarks.has(code, mark::FUNCTION)
+        if code >= landmarks.marks.len()
+            || self.is_reached(next)
+            || landmarks.has(code, mark::FUNCTION)
         {
             return;
         }
@@ -254,11 +261,10 @@ impl<'a, D: Decoder, T: Hash + Eq> Search<'a, D, T> {
 
     /// The first pass leaves the code that a jump or a call may lead to, once the code before that has been reached.
     fn try_unreached_code(&mut self, is_last_pass: bool) {
-        let mut owner = None;
-        for offset in 0..self.owners.len() {
-            let (landmarks, area) = (&self.explorer.landmarks, self.explorer.area);
+        let (landmarks, area, mut owner) = (self.explorer.landmarks, self.explorer.area, None);
+        for offset in self.spans.iter().cloned().flatten() {
             if self.is_reached(offset) {
-                owner = Some(self.owners[offset] as usize);
+                owner = Some(self.owners.get(offset) as usize);
                 continue;
             } else if landmarks.has(offset, mark::PADDING)
                 && !(area.is_generated && area.code[offset] != 0)
@@ -288,7 +294,7 @@ impl<'a, D: Decoder, T: Hash + Eq> Search<'a, D, T> {
                 self.try_guesses(&guesses);
                 self.go_on();
             }
-            owner = self.is_reached(offset).then(|| self.owners[offset] as usize);
+            owner = self.is_reached(offset).then(|| self.owners.get(offset) as usize);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Decodes code from its start to its end, and marks the places that may begin a function or a block.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashSet;
 
 use super::Area;
@@ -27,6 +29,8 @@ pub struct Landmarks {
     pub functions: Vec<usize>,
     /// Each of these is called by some function's last instruction, and so probably never returns.
     pub last_callees: FxHashSet<Callee>,
+    /// The target and the source of each jump to a [`mark::FAR_TARGET`] that is not a known function, in order.
+    far_jumps: Vec<(usize, usize)>,
 }
 
 impl Landmarks {
@@ -39,6 +43,26 @@ impl Landmarks {
             **marks & (mark::PADDING | mark::FUNCTION | mark::JUMP_TARGET) == mark::PADDING
         };
         offset + self.marks[offset..].iter().take_while(is_padding).count()
+    }
+
+    /// Widens some offsets to the nearest known starts of functions.
+    pub fn span(&self, offsets: Range<usize>) -> Range<usize> {
+        let before = self.functions.partition_point(|start| *start <= offsets.start);
+        let after = self.functions.partition_point(|start| *start < offsets.end);
+        let start = self.functions[..before].last().copied().unwrap_or(0);
+        start..self.functions.get(after).copied().unwrap_or(self.marks.len())
+    }
+
+    /// Returns, in order, a span and those of the functions that may have their cold parts in it.
+    pub fn with_sources(&self, span: &Range<usize>) -> Vec<Range<usize>> {
+        let first = self.far_jumps.partition_point(|(to, _)| *to < span.start);
+        let jumps = self.far_jumps[first..].iter().take_while(|(to, _)| *to < span.end);
+        let sources = jumps.map(|(_, from)| *from).filter(|from| !span.contains(from));
+        let mut spans = Vec::from_iter(sources.map(|from| self.span(from..from + 1)));
+        spans.push(span.clone());
+        spans.sort_unstable_by_key(|span| span.start);
+        spans.dedup();
+        spans
     }
 
     /// Whether no function is known to start between two offsets.
@@ -106,12 +130,15 @@ pub fn sweep(decoder: &mut impl Decoder, area: &Area) -> Landmarks {
     let mut landmarks = Landmarks {
         functions: (0..marks.len()).filter(is_function).collect(),
         last_callees,
+        far_jumps: Vec::new(),
         marks,
     };
     for (from, to) in backward_jumps {
         if !landmarks.may_share_function(from, to) {
             landmarks.marks[to] |= mark::FAR_TARGET;
+            landmarks.far_jumps.extend((!landmarks.has(to, mark::FUNCTION)).then_some((to, from)));
         }
     }
+    landmarks.far_jumps.sort_unstable();
     landmarks
 }

@@ -20,7 +20,7 @@ fn area(isa: Isa, code: &[u8]) -> Area<'_> {
 /// Returns the base and the offset of the CFA at each instruction.
 fn frames(isa: Isa, instructions: &[&[u8]]) -> Vec<Option<(u8, i32)>> {
     let (code, mut address) = (instructions.concat(), ADDRESS);
-    let inferred = rules(&area(isa, &code));
+    let inferred = all_rules(&area(isa, &code));
     let frame = |instruction: &&[u8]| {
         let rule = inferred.runs(&(address..address + 1)).next().and_then(|(_, rule)| *rule);
         address += instruction.len() as u64;
@@ -110,7 +110,7 @@ proptest! {
     ) {
         let code = pieces.concat();
         let area = Area { is_generated, ..area(if is_arm { Isa::Arm64 } else { Isa::X86_64 }, &code) };
-        let ends = Vec::from_iter(rules(&area).runs(&(0..u64::MAX)).flat_map(|(run, _)| [run.start, run.end]));
+        let ends = Vec::from_iter(all_rules(&area).runs(&(0..u64::MAX)).flat_map(|(run, _)| [run.start, run.end]));
         prop_assert!(ends.is_sorted() && ends.iter().all(|end| (ADDRESS..=ADDRESS + code.len() as u64).contains(end)));
     }
 }

@@ -8,9 +8,13 @@ const MAX_INSTRUCTIONS: usize = 10;
 
 /// Returns the offsets of the code that calls a function whose address it was handed in a preserved register, and then
 /// traps. No ordinary function can do that, since it does not know what those registers hold.
-pub fn find<D: Decoder>(decoder: &mut D, landmarks: &Landmarks) -> Vec<usize> {
+pub fn find<D: Decoder>(
+    decoder: &mut D,
+    landmarks: &Landmarks,
+    among: impl Iterator<Item = usize>,
+) -> Vec<usize> {
     let first = landmarks.skip_padding(0);
-    let starts = (0..landmarks.marks.len()).filter(|offset| {
+    let starts = among.filter(|offset| {
         *offset == first || landmarks.has(*offset, mark::FUNCTION | mark::ADDRESS_TAKEN)
     });
     starts.filter(|start| is_trampoline(decoder, *start).is_some()).collect()
