@@ -68,5 +68,6 @@ mod host {
     mod stored;
     mod top;
     mod unwinding;
+    mod waits;
     mod without_tables;
 }

@@ -35,9 +35,9 @@ macro_rules! test_with_each_jdk {
 #[derive(Clone, Copy, PartialEq, PartialOrd)]
 pub struct Jdk(pub u32);
 
-/// Compiles `Calls.java` into `folder`, for every version.
+/// Compiles `Calls.java` and `Locks.java` into `folder`, for every version.
 pub fn compile(folder: &Path) {
-    let script = "$0/bin/javac --release 8 -Xlint:-options -d $1 $2/Calls.java";
+    let script = "$0/bin/javac --release 8 -Xlint:-options -d $1 $2/Calls.java $2/Locks.java";
     std::fs::create_dir_all(folder).unwrap();
     sh(
         "/",

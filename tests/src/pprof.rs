@@ -28,6 +28,7 @@ pub fn of_cpu(function: &str, samples: i64, period: i64) -> Profile {
         functions: vec![Function { id: 1, name: 5, ..Function::default() }],
         locations: vec![location(1, 1)],
         samples: vec![Sample {
+            waker: None,
             locations: vec![1],
             values: vec![samples, samples * period],
             labels: Vec::new(),

@@ -98,6 +98,8 @@ pub const FRAMES_WITHOUT_TABLES: Program = Program::new(
 );
 pub const NAPS: Program = Program::new("naps", "naps.c", "-g");
 pub const BLOCKS: Program = Program::new("blocks", "blocks.c", "-pthread");
+/// This is static, so that it also runs in a container.
+pub const WAITS: Program = Program::new("waits", "waits.c", "-static -pthread");
 pub const BPF_CHURN: Program = Program::new("bpf_churn", "bpf_churn.c", "");
 pub const COUNTER_HOG: Program = Program::new("counter_hog", "counter_hog.c", "");
 pub const KVM: Program = Program::new("kvm", "kvm.c", "");
@@ -129,6 +131,7 @@ pub const FOR_GUESTS: &[Program] = &[
     FRAMES_WITHOUT_TABLES,
     NAPS,
     BLOCKS,
+    WAITS,
     BPF_CHURN,
     FIXED,
     ALPHA,

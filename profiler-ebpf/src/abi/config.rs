@@ -61,6 +61,13 @@ pub struct KernelOffsets {
     /// This is 0 if the kernel keeps no count of execs in `task_struct`.
     pub task_exec_id: u32,
     pub task_stack: u32,
+    pub task_on_cpu: u32,
+    pub task_wake_cpu: u32,
+    pub task_runtime: u32,
+    /// These three are 0 if the kernel cannot limit a cgroup's CPU time.
+    pub task_run_queue: u32,
+    pub run_queue_throttled_time: u32,
+    pub run_queue_throttle_count: u32,
     pub mm_end_code: u32,
     pub mm_exec_vm: u32,
     pub mm_start_stack: u32,

@@ -2,8 +2,6 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{OffCpuRecord, blocking_site};
-
 /// The capacity of the `CGROUP_FILTER` map.
 pub const CGROUP_FILTER_ENTRIES: u32 = 4096;
 
@@ -50,39 +48,17 @@ pub struct CpuCounters {
     /// The value of `dropped` when the program last logged it.
     pub logged_drops: u64,
     /// Records other than samples that found the ring full: stack snapshots, runtime frames,
-    /// off-CPU times and cgroup paths.
+    /// threads' exits and cgroup paths.
     pub lost_records: u64,
     /// Context switches of threads for which the `THREADS` map had no room.
     pub untracked_switches: u64,
-    /// Nonzero while the context switch probe is using the per-CPU scratch maps, which it shares
+    /// Nonzero while an off-CPU probe is using the per-CPU scratch maps, which it shares
     /// with the CPU probe.
     pub is_busy: u64,
     /// Samples whose walk was left for userspace to finish.
     pub deferred: u64,
     /// The time that the program spent on the samples that passed the filter.
     pub nanoseconds: u64,
-}
-
-/// The most threads whose off-CPU time is tracked at once: the capacity of the `THREADS` map.
-pub const MAX_TRACKED_THREADS: u32 = 32_768;
-
-/// A value of the `THREADS` map.
-#[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub struct TrackedThread {
-    pub record: OffCpuRecord,
-    pub limiters: [RateLimiter; blocking_site::COUNT],
-    /// The hash of each blocking site, or 0 while its slot is free.
-    pub site_hashes: [u32; blocking_site::COUNT],
-}
-
-/// Counts the context switches in one window of time. The more there have been, the smaller the
-/// chance that the stack of the next is walked.
-#[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-pub struct RateLimiter {
-    pub window: u32,
-    pub count: u32,
 }
 
 /// The top byte of a key of the `HANDLERS` map. The rest of the key is the number of the vector or

@@ -6,6 +6,7 @@ mod maps;
 mod records;
 mod runtimes;
 mod tables;
+mod waits;
 mod walk_end;
 
 pub use config::*;
@@ -13,4 +14,5 @@ pub use maps::*;
 pub use records::*;
 pub use runtimes::*;
 pub use tables::*;
+pub use waits::*;
 pub use walk_end::*;

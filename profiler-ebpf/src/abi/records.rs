@@ -17,8 +17,8 @@ pub mod record_kind {
     pub const SNAPSHOT_HEADER: u8 = 3;
     pub const SNAPSHOT_PAGE: u8 = 4;
     pub const RUNTIME_FRAMES: u8 = 5;
-    pub const OFF_CPU: u8 = 6;
-    /// A thread's last [`super::OffCpuRecord`], which has its final totals.
+    pub const WAIT: u8 = 6;
+    /// A thread's last [`crate::abi::WaitRecord`], whose `switched_out` is when it exited.
     pub const THREAD_EXIT: u8 = 7;
     pub const RUNTIME_MEMORY: u8 = 8;
 }
@@ -139,57 +139,6 @@ pub struct SnapshotPage {
     pub start: u64,
     pub length: u64,
     pub words: [u64; SNAPSHOT_PAGE_BYTES as usize / 8],
-}
-
-/// The slots in which a thread's off-CPU time is totalled. A blocking site is the user instruction
-/// pointer and stack pointer at which the thread went to sleep.
-pub mod blocking_site {
-    pub const COUNT: usize = 8;
-    /// The slot for all preemptions, wherever they happen.
-    pub const PREEMPTED: usize = 0;
-    /// The slot that further sites share, once the six slots before it are taken.
-    pub const OVERFLOW: usize = COUNT - 1;
-}
-
-/// One thread's off-CPU time. The program sends it when the thread comes back from a context switch
-/// whose stack was walked, and when the thread exits.
-#[repr(C)]
-#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
-pub struct OffCpuRecord {
-    pub kind: u32,
-    pub tid: u32,
-    /// When the program first saw the thread. This tells apart threads that have had the same tid.
-    pub tracked_since: u64,
-    /// When the thread last left its CPU.
-    pub switched_out: u64,
-    /// When the thread became runnable again, or 0 until then.
-    pub woken: u64,
-    /// When the thread ran again, or 0 until then.
-    pub switched_in: u64,
-    /// How many context switches the stack of the last one stands for, or 0 if it was not walked.
-    pub weight: u32,
-    /// The [`blocking_site`] slot of the last context switch.
-    pub site: u32,
-    /// For each blocking site, the nanoseconds asleep and the nanoseconds waiting for a CPU. A
-    /// context switch is added when the thread comes back from it.
-    pub totals: [[u64; 2]; blocking_site::COUNT],
-}
-
-impl OffCpuRecord {
-    /// Ends the thread's off-CPU interval at `now`, and adds it to the totals. Returns false if the
-    /// thread was not off its CPU.
-    #[inline(always)]
-    pub fn switch_in(&mut self, now: u64) -> bool {
-        if self.switched_out == 0 || self.switched_in != 0 {
-            return false;
-        }
-        let woken = if self.woken == 0 { now } else { self.woken };
-        (self.woken, self.switched_in) = (woken, now);
-        let totals = &mut self.totals[self.site as usize % blocking_site::COUNT];
-        totals[0] += woken.saturating_sub(self.switched_out);
-        totals[1] += now.saturating_sub(woken);
-        true
-    }
 }
 
 /// One component of the path of a cgroup that is not yet in the `CGROUP_FILTER` map.

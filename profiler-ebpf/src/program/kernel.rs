@@ -35,7 +35,7 @@ impl ContextPtr {
     }
 }
 
-/// The current task, or a kernel struct that it leads to. Where the kernel gives the verifier the
+/// The current task or that of an iterator, or a kernel struct that it leads to. Where the kernel gives the verifier the
 /// task's BTF type, reading a member is a plain load. Elsewhere it calls a helper.
 #[derive(Clone, Copy)]
 pub struct BtfPtr(pub *const u8);
@@ -105,7 +105,7 @@ impl ProbeReadPtr {
 #[inline(always)]
 pub fn on_this_cpu<T>(map: &PerCpuArray<T>) -> Option<&'static mut T> {
     // SAFETY: nothing else uses the value during this run. The kernel never re-enters a program on
-    // one CPU, and the CPU probe leaves the maps that it shares with the context switch probe alone
+    // one CPU, and each probe leaves the maps that it shares with the off-CPU probes alone
     // while `CpuCounters::is_busy` is set.
     map.get_ptr_mut(0).map(|value| unsafe { &mut *value })
 }

@@ -60,13 +60,24 @@ pub fn begin(
     time: u64,
 ) -> Option<&'static mut SampleRecord> {
     let record = &mut stack::scratch()?.record;
-    let header = &mut record.header;
+    begin_header(&mut record.header, task, ids, cgroups, time)?;
+    Some(record)
+}
+
+#[inline(always)]
+pub fn begin_header(
+    header: &mut SampleHeader,
+    task: BtfPtr,
+    ids: TaskIds,
+    cgroups: &CgroupIds,
+    time: u64,
+) -> Option<()> {
     (header.kind, header.time) = (record_kind::SAMPLE, time);
     (header.flags, header.softirq, header.exact_address, header.kernel_frames) = (0, 0, 0, 0);
     (header.pid, header.tid, header.cgroups) = (ids.pid, ids.tid, *cgroups);
     task::copy_name(task, &mut header.thread_name);
     task::copy_name(task.follow(config!(offsets.task_group_leader))?, &mut header.process_name);
-    Some(record)
+    Some(())
 }
 
 /// Sends the record and counts it. A deferred sample wakes userspace, so that the missing tables

@@ -110,10 +110,10 @@ pub fn user_registers(task: BtfPtr) -> Option<ProbeReadPtr> {
         return None;
     }
     if !has_task_registers() {
-        let stack: u64 = current_for_probe_read().read(config!(offsets.task_stack));
+        let stack: u64 = ProbeReadPtr(task.0 as u64).read(config!(offsets.task_stack));
         return Some(ProbeReadPtr(stack.wrapping_add(*REGISTERS_OFFSET.get(0)?)));
     }
-    // SAFETY: `task` is the current task, with its type known to the verifier.
+    // SAFETY: the verifier knows the type of `task`.
     Some(ProbeReadPtr(unsafe { generated::bpf_task_pt_regs(task.0 as *mut _) } as u64))
 }
 

@@ -42,15 +42,15 @@ macro_rules! global_function {
 /// The verifier follows every iteration of a loop, so two short loops are nested. Unlike `bpf_loop`,
 /// this works on every kernel that we support.
 macro_rules! bounded_loop {
-    ($visibility:vis fn $name:ident, $round:ident: $side:literal squared times $step:ident) => {
+    ($visibility:vis fn $name:ident($($argument:ident: $type:ty)?), $round:ident: $side:literal squared times $step:ident) => {
         global_function! {
-            fn $round() -> bool {
-                $crate::verifier::no_unroll($side).all(|_| $step())
+            fn $round($($argument: $type)?) -> bool {
+                $crate::verifier::no_unroll($side).all(|_| $step($($argument)?))
             }
         }
         global_function! {
-            $visibility fn $name() -> bool {
-                $crate::verifier::no_unroll($side).all(|_| $round())
+            $visibility fn $name($($argument: $type)?) -> bool {
+                $crate::verifier::no_unroll($side).all(|_| $round($($argument)?))
             }
         }
     };

@@ -1,8 +1,8 @@
 //! How the command line spells the choices that the library crates define.
 
-use bpfprof_formats::Format;
-use bpfprof_profile::Value;
+use bpfprof_formats::{Format, TableView};
 use bpfprof_profile::view::{Frames, Group, Interrupts};
+use bpfprof_profile::{Blocked, Value};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 /// A choice's word on the command line, its value, and its line of help, which may be empty.
@@ -32,6 +32,18 @@ pub const GROUPS: [Choice<Group>; 7] = [
     ("thread", Group::Thread, ""),
     ("cpu", Group::Cpu, ""),
     ("none", Group::None, ""),
+];
+
+pub const VIEWS: [Choice<TableView>; 2] = [
+    ("functions", TableView::Functions, "Each function's self and total share"),
+    ("waits", TableView::Waits, "The places that block and the longest waits, with their wakers"),
+];
+
+pub const STATES: [Choice<Blocked>; 4] = [
+    ("sleeping", Blocked::Sleeping, "In an ordinary sleep"),
+    ("uninterruptible", Blocked::Uninterruptible, "In a sleep that no signal ends, as for a disk"),
+    ("runnable", Blocked::Runnable, "Waiting for a CPU, throttled or not"),
+    ("throttled", Blocked::Throttled, "Held back by a cgroup's CPU limit"),
 ];
 
 pub fn values() -> impl Iterator<Item = Choice<Value>> {

@@ -112,7 +112,7 @@ fn side(args: &Args, paths: &[PathBuf]) -> Result<Vec<Profile>> {
     let (mut runs, debug_dirs) =
         (load_all(paths, &args.output.filter)?, args.debug_dirs.checked()?);
     for run in &mut runs {
-        args.output.check_value(&run.recording)?;
+        args.output.check_profile(run)?;
         offline::symbolize(run, debug_dirs)?;
         run.functions
             .iter_mut()

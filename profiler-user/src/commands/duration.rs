@@ -2,8 +2,16 @@
 
 use std::time::Duration;
 
-const UNITS: [(&str, f64); 6] =
-    [("ms", 0.001), ("s", 1.0), ("m", 60.0), ("h", 3600.0), ("d", 86_400.0), ("", 1.0)];
+const UNITS: [(&str, f64); 8] = [
+    ("us", 1e-6),
+    ("µs", 1e-6),
+    ("ms", 0.001),
+    ("s", 1.0),
+    ("m", 60.0),
+    ("h", 3600.0),
+    ("d", 86_400.0),
+    ("", 1.0),
+];
 const MAX_SECONDS: f64 = 3650.0 * 86_400.0;
 
 /// Parses a length of time that may be zero.

@@ -8,6 +8,7 @@ use bpfprof_profile::view::FoldedStacks;
 use bpfprof_profile::{Profile, Value, merge, view};
 use regex::Regex;
 
+use super::wait_options::WaitOptions;
 use super::{UsageError, duration};
 
 #[derive(Clone, Default, clap::Args)]
@@ -24,6 +25,8 @@ pub struct FilterOptions {
     /// Keep the time up to T
     #[arg(long, value_name = "T", value_parser = TimeBound::parse)]
     to: Option<TimeBound>,
+    #[command(flatten)]
+    pub waits: WaitOptions,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,7 +66,7 @@ impl FilterOptions {
             _ => false,
         };
         ensure!(!is_empty, UsageError("--from is not before --to\n  swap them".into()));
-        Ok(())
+        self.waits.check()
     }
 
     pub fn has_offsets(&self) -> bool {
@@ -77,10 +80,11 @@ impl FilterOptions {
     }
 
     /// Returns the profile with only the rows that pass. Patterns are matched against the frames
-    /// that `options` would show before `--hide`. A time slice is kept if its middle is in the range.
+    /// that `options` would show before `--hide`. A time slice is kept if its middle is in the range,
+    /// and a single wait is cut down to its part in it.
     pub fn apply<'a>(&self, profile: &'a Profile, options: &view::ViewOptions) -> Cow<'a, Profile> {
         let has_patterns = !(self.focus.is_empty() && self.ignore.is_empty());
-        if !has_patterns && self.from.or(self.to).is_none() {
+        if !has_patterns && self.from.or(self.to).is_none() && self.waits.given().is_none() {
             return Cow::Borrowed(profile);
         }
         let range = self.range(profile.recording.start_unix_nanoseconds);
@@ -103,13 +107,21 @@ impl FilterOptions {
         let mut indices = 0..;
         let mut kept = merge::keep(profile, |row| {
             let index = indices.next().unwrap_or_default();
-            range.contains(&(i128::from(row.slice.start) + i128::from(row.slice.length / 2)))
+            let [start, end] = [row.slice.start, row.slice.end()].map(i128::from);
+            let is_in_range = match profile.is_single_wait(row) {
+                true => start < range.end && (end > range.start || range.start <= 0),
+                false => range.contains(&start.midpoint(end)),
+            };
+            is_in_range
+                && self.waits.allows(profile, row)
                 && focused.as_ref().is_none_or(|rows| rows[index])
                 && ignored.as_ref().is_none_or(|rows| !rows[index])
         });
         if self.from.or(self.to).is_some() {
-            let slices =
-                profile.rows.iter().map(|row| row.slice.start.saturating_add(row.slice.length));
+            let [from, to] =
+                [range.start, range.end].map(|time| time.clamp(0, u64::MAX.into()) as u64);
+            kept.clip_waits(&(from..to));
+            let slices = profile.rows.iter().map(|row| row.slice.end());
             let end = slices.fold(profile.recording.duration_nanoseconds, u64::max);
             let covered = (range.end.min(end.into()) - range.start.max(0)).max(0) as u64;
             let recording = &mut kept.recording;

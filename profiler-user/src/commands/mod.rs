@@ -19,6 +19,7 @@ mod sample_type_options;
 mod size;
 mod target_options;
 mod top;
+mod wait_options;
 
 use std::ffi::OsString;
 use std::fmt;

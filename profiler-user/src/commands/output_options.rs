@@ -5,8 +5,8 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use bpfprof_formats::{Drawing, Format};
-use bpfprof_profile::view::{self, Frames, Group, Interrupts, StackPart};
+use bpfprof_formats::{Drawing, Format, TableView};
+use bpfprof_profile::view::{self, Frames, Group, Interrupts, StackPart, WaitFrames};
 use bpfprof_profile::{Descriptor, Profile, Recording, Value};
 use regex::Regex;
 
@@ -57,9 +57,15 @@ pub struct OutputOptions {
     /// Remove the frames that match, and keep their stacks (repeatable)
     #[arg(long, value_name = "REGEX")]
     hide: Vec<Regex>,
-    /// Which sample type to show, of those that were recorded
-    #[arg(long, value_name = "WHICH", default_value = "cpu", value_parser = one_of(choices::values()))]
-    value: Value,
+    /// Which sample type to show, of those that were recorded [default: cpu; off-cpu with --wakers or an option about waits]
+    #[arg(long, value_name = "WHICH", value_parser = one_of(choices::values()))]
+    value: Option<Value>,
+    /// What a text or Markdown table lists [default: functions]
+    #[arg(long, value_name = "WHAT", value_parser = one_of(choices::VIEWS))]
+    view: Option<TableView>,
+    /// How many rows each such table has
+    #[arg(short = 'n', long, value_name = "N")]
+    limit: Option<usize>,
     /// Merge stacks from the leaf
     #[arg(long)]
     reverse: bool,
@@ -85,6 +91,26 @@ pub enum DefaultOutput {
 }
 
 impl OutputOptions {
+    /// Returns one of the options that were given and that are only about waits.
+    fn option_of_waits(&self) -> Option<&'static str> {
+        (self.view == Some(TableView::Waits))
+            .then_some("--view waits")
+            .or(self.filter.waits.given())
+    }
+
+    fn value(&self) -> Value {
+        self.value.unwrap_or(if self.option_of_waits().is_some() {
+            Value::OFF_CPU
+        } else {
+            Value::CPU
+        })
+    }
+
+    /// Returns the options with another default for `--value`.
+    pub fn or_value(&self, value: Option<Value>) -> Self {
+        Self { value: self.value.or(value), ..self.clone() }
+    }
+
     pub fn options(&self) -> view::ViewOptions {
         view::ViewOptions {
             split: self.split,
@@ -100,25 +126,32 @@ impl OutputOptions {
             frames: self.frames,
             hidden: self.hide.clone(),
             reverse: self.reverse,
-            value: self.value,
+            value: self.value(),
+            waits: WaitFrames::WithWaker,
         }
     }
 
     pub fn check_value(&self, recording: &Recording) -> Result<()> {
-        if let Some(missing) = recording.missing_sample_type(self.value) {
+        if let Some(missing) = recording.missing_sample_type(self.value()) {
             let Descriptor { title, record_option, .. } = missing.descriptor();
             bail!(UsageError(format!(
-                "--value needs {title} in every profile\n  record with {record_option}"
+                "{} needs {title} in every profile\n  record with {record_option}",
+                self.option_of_waits().unwrap_or("--value")
             )));
         }
         ensure!(
-            recording.can_show(self.value),
+            recording.can_show(self.value()),
             UsageError(
                 "--value wall adds up time, and this event is not time\n  record with -e cpu-clock"
                     .into()
             )
         );
         Ok(())
+    }
+
+    pub fn check_profile(&self, profile: &Profile) -> Result<()> {
+        self.check_value(&profile.recording)?;
+        self.filter.waits.check_profile(profile, self.view == Some(TableView::Waits))
     }
 
     pub fn drawing<'a>(&'a self, profile: &'a Profile) -> Drawing<'a> {
@@ -128,7 +161,8 @@ impl OutputOptions {
     /// Returns the drawing without applying `--focus`, `--ignore`, `--from` and `--to`.
     pub fn unfiltered<'a>(&'a self, profile: Cow<'a, Profile>) -> Drawing<'a> {
         let mut drawing = Drawing::new(profile, self.options(), self.title.as_deref());
-        drawing.inverted = self.inverted;
+        (drawing.inverted, drawing.table, drawing.limit) =
+            (self.inverted, self.view.unwrap_or_default(), self.limit);
         drawing.runtime_hints = bpfprof_runtimes::hints();
         drawing
     }
@@ -136,14 +170,25 @@ impl OutputOptions {
     /// Checks that everything can be written, and writes nothing yet.
     pub fn outputs(&self, fallback: DefaultOutput, inputs: &[PathBuf]) -> Result<Outputs> {
         self.filter.check()?;
+        if let Some(option) = self.option_of_waits().filter(|_| !self.value().has_waits()) {
+            bail!(UsageError(format!(
+                "{option} is about time off the CPU, which --value cpu does not show\n  leave out --value"
+            )));
+        }
+        ensure!(
+            self.view != Some(TableView::Waits) || !matches!(fallback, DefaultOutput::Comparison),
+            UsageError("a comparison lists functions, and not waits\n  --value off-cpu compares the calls that block".into())
+        );
+        let table_option = self.view.map(|_| "--view").or(self.limit.map(|_| "--limit"));
         let stdout = Path::new("-");
         let unasked = self.outputs.is_empty() && self.format.is_none();
         let keeps_previous = unasked && matches!(fallback, DefaultOutput::GraphAndProfile);
         let wanted: Vec<(&Path, Format)> = if keeps_previous {
-            vec![
+            let files = [
                 (Path::new("flamegraph.svg"), Format::Svg),
                 (Path::new("profile.pb.gz"), Format::Pprof),
-            ]
+            ];
+            files.into_iter().chain(table_option.map(|_| (stdout, Format::Text))).collect()
         } else if unasked && self.summary.as_deref() == Some(stdout) {
             Vec::new()
         } else if self.outputs.is_empty() {
@@ -154,6 +199,13 @@ impl OutputOptions {
                 .map(|path| Ok((&**path, self.format_of(path, &fallback)?)))
                 .collect::<Result<_>>()?
         };
+        if let Some(option) =
+            table_option.filter(|_| !wanted.iter().any(|(_, format)| format.writer().is_table))
+        {
+            bail!(UsageError(format!(
+                "{option} changes only a text or Markdown table\n  add -o -, or an output that ends in .txt or .md"
+            )));
+        }
         let prints_binary =
             wanted.iter().any(|(path, format)| *path == stdout && format.writer().is_binary);
         ensure!(
@@ -174,12 +226,16 @@ impl OutputOptions {
     }
 
     fn format_of(&self, path: &Path, fallback: &DefaultOutput) -> Result<Format, UsageError> {
-        let piped =
-            (path == Path::new("-")).then_some(if matches!(fallback, DefaultOutput::Comparison) {
+        let piped = (path == Path::new("-")).then_some(
+            if matches!(fallback, DefaultOutput::Comparison)
+                || self.view.is_some()
+                || self.limit.is_some()
+            {
                 Format::Text
             } else {
                 Format::Folded
-            });
+            },
+        );
         self.format.or(piped).or_else(|| Format::of_file(path)).ok_or_else(|| {
             UsageError(format!(
                 "the ending of {} names no format\n  end it in one of {}, or add --format",

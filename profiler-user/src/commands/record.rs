@@ -13,7 +13,7 @@ use bpfprof_linux::os::user::User;
 use bpfprof_linux::preflight::RAISED_LIMITS;
 use bpfprof_linux::{preflight, worker};
 use bpfprof_profile::view::{FoldedStacks, ViewOptions};
-use bpfprof_profile::{Recording, Value};
+use bpfprof_profile::{Recording, SampleType, SampleTypes, Value};
 use bpfprof_runtimes::environment;
 use rustix::process::{Resource, Rlimit, getrlimit};
 
@@ -38,6 +38,9 @@ pub struct Args {
     sampling: SamplingOptions,
     #[command(flatten)]
     sample_types: SampleTypeOptions,
+    /// Like --off-cpu, and also record the thread and the stack that ended each wait
+    #[arg(long)]
+    wakers: bool,
     /// Also time each interrupt handler exactly, with tracepoints
     #[arg(long)]
     irq_times: bool,
@@ -74,8 +77,9 @@ pub fn run(args: &Args) -> Result<u8> {
 
 /// `limits` are those that we were started with, which a command gets.
 async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
+    let output = args.output.or_value(args.wakers.then_some(Value::OFF_CPU));
     // If a folder may not be written and privilege is missing too, the advice should be to use sudo.
-    let outputs = args.output.outputs(DefaultOutput::GraphAndProfile, &[]);
+    let outputs = output.outputs(DefaultOutput::GraphAndProfile, &[]);
     let mut outputs = outputs.or_else(|error| {
         if error.is::<UsageError>() {
             Err(error)
@@ -85,12 +89,13 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
         }
     })?;
     let event = args.sampling.event.unwrap_or(SamplingEvent::CLOCK).to_string();
-    let sample_types = args.sample_types.0;
-    args.output.check_value(&Recording { event, sample_types, ..Recording::default() })?;
+    let sample_types: SampleTypes =
+        args.sample_types.0.iter().chain(args.wakers.then_some(SampleType::OffCpu)).collect();
+    output.check_value(&Recording { event, sample_types, ..Recording::default() })?;
     let target = args.sampling.resolve_target(args.command.first())?;
     let mut stop = StopCondition::new(&target.request)?;
     let hertz = if target.command.is_some() { COMMAND_HERTZ } else { DEFAULT_HERTZ };
-    let view = args.output.options();
+    let view = output.options();
     let keeps_lines = outputs.formats().any(|format| format.writer().keeps_debug_info);
     let options = SessionOptions {
         default_hertz: hertz,
@@ -99,6 +104,7 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
         irq_times: args.irq_times,
         keep_code: args.keep_code,
         sample_types,
+        wakers: args.wakers,
         verbose: args.verbosity.verbose,
     };
     let mut session = Session::open(&args.sampling, &target, &options)?;
@@ -149,7 +155,7 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
     profile.recording.runtime_env = variables.iter().map(|(name, _)| (*name).into()).collect();
     let others = profile.recording.overhead.unwrap_or_default();
     profile.recording.overhead = Some(meter.total(others));
-    let mut drawing = args.output.drawing(&profile);
+    let mut drawing = output.drawing(&profile);
     drawing.stored = Some(&profile);
     outputs.write_drawings(|format, out| format.write(&drawing, out));
     let summary = Summary {
@@ -163,7 +169,7 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
             FoldedStacks::of(&drawing.profile, &ViewOptions { value: Value::CPU, ..view })
         });
         ui::say(&ui::summary::text(
-            &profile,
+            &drawing,
             &summary,
             on_cpu.as_ref().unwrap_or_else(|| drawing.view()),
             &outputs.written,

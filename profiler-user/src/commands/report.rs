@@ -33,7 +33,7 @@ pub fn run(args: &Args) -> Result<()> {
     let mut outputs = args.output.outputs(DefaultOutput::Table, &args.profiles)?;
     let mut profile = merge_all(load_all(&args.profiles, &args.output.filter)?)?;
     let is_blank = profile.is_blank();
-    args.output.check_value(&profile.recording)?;
+    args.output.check_profile(&profile)?;
     let request = args.target.request();
     if request.describe().is_some() {
         profile = stored::select(&profile, &request)?;

@@ -4,12 +4,12 @@ use std::collections::VecDeque;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use bpfprof_formats as formats;
 use bpfprof_linux::filter::{TargetRequest, stored};
 use bpfprof_linux::os::signals::ShutdownGuard;
 use bpfprof_linux::symbols::offline;
-use bpfprof_profile::{Profile, merge};
+use bpfprof_profile::{Profile, SampleType, Value, merge};
 use ratatui::crossterm::event::Event;
 use rustix::process::{Signal, getpid, kill_process};
 use tokio::signal::unix::SignalKind;
@@ -18,7 +18,8 @@ use super::live::{
     self, DEFAULT_HERTZ, IntervalSchedule, SamplingOptions, Session, SessionOptions, StopCondition,
 };
 use super::output::Destination;
-use super::{duration, input, rolling_folder};
+use super::wait_options::WaitOptions;
+use super::{UsageError, duration, input, rolling_folder};
 use crate::ui::top::terminal::{self, Terminal};
 use crate::ui::top::{Screen, ScreenAction, plain_tables};
 use crate::ui::{self, Verbosity};
@@ -35,6 +36,11 @@ pub struct Args {
     /// Stop after this long
     #[arg(short, long, value_name = "T", value_parser = duration::positive)]
     duration: Option<Duration>,
+    /// Also record time asleep or waiting for a CPU, and show that first; the key w switches
+    #[arg(long)]
+    off_cpu: bool,
+    #[command(flatten)]
+    waits: WaitOptions,
     #[command(flatten)]
     sampling: SamplingOptions,
 }
@@ -50,16 +56,25 @@ struct LiveView {
     session: Session,
     window: VecDeque<Profile>,
     window_length: usize,
+    waits: WaitOptions,
+}
+
+fn with_waits(profile: Profile, waits: &WaitOptions) -> Profile {
+    if waits.given().is_none() {
+        profile
+    } else {
+        merge::keep(&profile, |row| waits.allows(&profile, row))
+    }
 }
 
 /// Samples until there is a new profile to show. Returns `None` when it is time to stop.
 async fn next(live: &mut Option<LiveView>, stop: &mut StopCondition) -> Result<Option<Profile>> {
-    let Some(LiveView { session, window, window_length }) = live else {
+    let Some(LiveView { session, window, window_length, waits }) = live else {
         stop.reached().await;
         return Ok(None);
     };
     let Some(newest) = session.next_profiles(stop).await else { return Ok(None) };
-    window.extend(newest);
+    window.extend(newest.into_iter().map(|profile| with_waits(profile, waits)));
     window.drain(..window.len().saturating_sub(*window_length));
     merge::merge(window.iter().cloned().collect()).map(Some)
 }
@@ -75,9 +90,18 @@ pub fn run(args: &Args) -> Result<()> {
 async fn watch(args: &Args) -> Result<()> {
     let (mut profile, mut live, request) =
         (Profile::default(), None, &args.sampling.target.request());
+    let shows_waits = args.off_cpu || args.waits.given().is_some();
+    let value = if shows_waits { Value::OFF_CPU } else { Value::CPU };
+    args.waits.check()?;
     let mut stop;
     if let Some(path) = &args.profile {
         profile = input::load(path)?;
+        ensure!(
+            profile.recording.can_show(value),
+            UsageError("this profile has no time off the CPU\n  record with --off-cpu".into())
+        );
+        args.waits.check_profile(&profile, false)?;
+        profile = with_waits(profile, &args.waits);
         if request.describe().is_some() {
             profile = stored::select(&profile, request)?;
         }
@@ -89,6 +113,7 @@ async fn watch(args: &Args) -> Result<()> {
         let options = SessionOptions {
             default_hertz: DEFAULT_HERTZ,
             wants_lines: true,
+            sample_types: shows_waits.then_some(SampleType::OffCpu).into_iter().collect(),
             ..SessionOptions::default()
         };
         let mut session = Session::open(&args.sampling, &target, &options)?;
@@ -97,14 +122,18 @@ async fn watch(args: &Args) -> Result<()> {
             length: REFRESH,
             refresh_jit_symbols: false,
         }));
-        live =
-            Some(LiveView { session, window: VecDeque::new(), window_length: args.window.into() });
+        live = Some(LiveView {
+            session,
+            window: VecDeque::new(),
+            window_length: args.window.into(),
+            waits: args.waits.clone(),
+        });
     }
     stop.start(args.duration);
     let is_terminal = ui::can_draw_on(std::io::stdout());
-    let print = |profile: Profile| ui::print(plain_tables(profile));
+    let print = |profile: Profile| ui::print(plain_tables(profile, value));
     let result = match (is_terminal, &live) {
-        (true, _) => interact(Screen::new(profile), &mut live, &mut stop).await,
+        (true, _) => interact(Screen::new(profile, value), &mut live, &mut stop).await,
         (false, None) => print(profile).map(drop),
         (false, Some(_)) => loop {
             let Some(profile) = next(&mut live, &mut stop).await? else { break Ok(()) };

@@ -1,24 +1,29 @@
 //! The few lines that end a recording.
 
-use bpfprof_formats::summary::Summary;
-use bpfprof_profile::text::{count, percent, printable, ratio};
+use bpfprof_formats::Drawing;
+use bpfprof_formats::summary::{OffCpu, Summary};
+use bpfprof_profile::text::{count, percent, printable, ratio, time};
 use bpfprof_profile::view::{FoldedStacks, hottest};
-use bpfprof_profile::{HandlerKind, Profile, Warning};
+use bpfprof_profile::waits::report::WaitReport;
+use bpfprof_profile::{HandlerKind, Warning};
 
 use super::{Style, styled};
 
 const HOTTEST: usize = 5;
+/// How many of the places that block are named, and by how many frames.
+const PLACES: usize = 3;
+const FRAMES: usize = 4;
 
 /// Formats the summary. It leaves out the warnings that were already `shown` as notices at the
 /// start.
 pub fn text(
-    profile: &Profile,
+    drawing: &Drawing,
     summary: &Summary,
     view: &FoldedStacks,
     written: &[String],
     shown: &[Warning],
 ) -> String {
-    let recording = &profile.recording;
+    let recording = &drawing.stored.unwrap_or(&drawing.profile).recording;
     let heading = format!("Sampled {}: {}", recording.target, recording.describe_sampling());
     let mut lines = vec![styled(Style::Bold, &printable(&heading))];
     let mut row =
@@ -82,17 +87,7 @@ pub fn text(
         row(if rank == 0 { "interrupts" } else { "" }, text);
     }
     if let Some(off) = &summary.off_cpu {
-        row(
-            "off-cpu",
-            format!(
-                "{:.2} s asleep, {:.2} s waiting for a CPU; --value off-cpu or wall shows where",
-                off.sleeping_seconds, off.waiting_seconds
-            ),
-        );
-        row(
-            "",
-            "a thread counts once it leaves a CPU, so one that slept throughout does not".into(),
-        );
+        off_cpu_rows(off, drawing, &mut row);
     }
     if !summary.attached.is_empty() {
         let each =
@@ -119,4 +114,51 @@ pub fn text(
         lines.push(format!("{} {}", styled(Style::Yellow, "note:"), printable(&warning.message)));
     }
     lines.join("\n")
+}
+
+fn off_cpu_rows(off: &OffCpu, drawing: &Drawing, mut row: impl FnMut(&str, String)) {
+    let describe = |whole: f64, what: &str, part: f64, which: &str| {
+        let [whole, part_text] = [whole, part].map(|seconds| time((seconds * 1e9) as u64));
+        if part > 0.0 {
+            format!("{whole} {what} ({part_text} {which})")
+        } else {
+            format!("{whole} {what}")
+        }
+    };
+    let asleep =
+        describe(off.sleeping_seconds, "asleep", off.uninterruptible_seconds, "uninterruptible");
+    let runnable =
+        describe(off.waiting_seconds, "waiting for a CPU", off.throttled_seconds, "throttled");
+    let complete = off
+        .complete_stacks
+        .map_or(String::new(), |share| format!(", {} in complete stacks", percent(share)));
+    row("off-cpu", format!("{asleep}, {runnable}{complete}"));
+    let report = WaitReport::of(&drawing.profile, &drawing.options);
+    let chain = |frames: &[String]| {
+        frames[..frames.len().min(FRAMES)].join(" < ").chars().take(100).collect::<String>()
+    };
+    // A place at which threads wait for one another says more than one at which they wait for their timers.
+    let mut places = Vec::from_iter(&report.places);
+    places.sort_by_key(|place| std::cmp::Reverse(place.woken_by_threads));
+    for (rank, place) in places.into_iter().take(PLACES).enumerate() {
+        row(
+            if rank == 0 { "waits" } else { "" },
+            format!("{:>6} {} in {}", time(place.total), place.state.name(), chain(&place.stack)),
+        );
+        if let Some(((name, stack), ended)) = place.wakers.first() {
+            row(
+                "",
+                format!(
+                    "       {} woken by {name}: {}",
+                    percent(ratio(*ended, place.total).unwrap_or(0.0)),
+                    chain(stack)
+                ),
+            );
+        }
+    }
+    let throughout = report.waits.iter().filter(|wait| wait.place.is_none()).count() as u64;
+    if throughout > 0 {
+        row("", format!("{} of the threads slept throughout", count(throughout)));
+    }
+    row("", "`bpfprof report PROFILE --view waits` lists the waits, and --value off-cpu or wall draws them".into());
 }

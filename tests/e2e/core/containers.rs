@@ -132,9 +132,17 @@ fn time_lost_to_a_cpu_limit_is_reported() {
     let mut limited = bundle(ALPHA, "600");
     limited.config["linux"]["resources"] = json!({"cpu": {"quota": 20_000, "period": 100_000}});
     let _container = runtime.run("slow", limited);
-    let recorded = record(&["-d", "3", "--runtime-root", runtime.root(), "--container", "slow"]);
+    let recorded =
+        record(&["-d", "3", "--off-cpu", "--runtime-root", runtime.root(), "--container", "slow"]);
     // The limit throttles four fifths of the time, less what the container spends waiting for a
     // busy CPU.
     assert!((0.8..2.8).contains(&recorded.figure("throttled_seconds")), "{}", recorded.summary);
     assert!(recorded.warning("throttled").is_some());
+    let waits = recorded.view(&["--state", "runnable"]);
+    let throttled = waits.under(&["alpha_work", "[throttled]", "[waiting for CPU]"]) as f64 / 1e6;
+    assert!(
+        (throttled / recorded.figure("throttled_seconds") - 1.0).abs() < 0.25,
+        "{waits}{}",
+        recorded.summary
+    );
 }

@@ -15,8 +15,9 @@ use bpfprof_pipeline::kernel::KernelModule;
 use bpfprof_pipeline::read_ahead::{PausedWalk, read_ahead};
 use bpfprof_pipeline::unwind::{UnwindRequest, WalkHost, finish_walk};
 use bpfprof_pipeline::{
-    Aggregator, CopiedMemory, Event, FileId, FileKey, Host, JitSymbols, Pipeline, PipelineOptions,
-    ProcessScan, RawSample, RuntimeStack, StackSnapshot, SymbolResponse, TaskCgroup,
+    Aggregator, AggregatorOptions, CopiedMemory, Event, FileId, FileKey, Host, JitSymbols,
+    Pipeline, PipelineOptions, ProcessScan, RawSample, RuntimeStack, StackSnapshot, SymbolResponse,
+    TaskCgroup,
 };
 use bpfprof_profile::{ModuleKind, Profile, SampleType, StackEnd, Unnamed};
 use bpfprof_runtimes::SourceCache;
@@ -40,7 +41,11 @@ pub fn replay(snapshot: &Snapshot) -> Result<Stack> {
     let host = SnapshotHost { snapshot, unwound: Vec::new(), symbols: Vec::new() };
     let options =
         PipelineOptions { keep_idle: false, kernel_text_start: None, kernel_walker_depth: 127 };
-    let mut pipeline = Pipeline::new(host, Aggregator::new(0, BUDGET_BYTES), options);
+    let mut pipeline = Pipeline::new(
+        host,
+        Aggregator::new(0, AggregatorOptions::with_budget(BUDGET_BYTES)),
+        options,
+    );
     pipeline.ingest_event(1, Event::Scan(scan(snapshot)));
     pipeline.advance(1);
     // Every region of one scan has the same sequence number.
@@ -48,8 +53,10 @@ pub fn replay(snapshot: &Snapshot) -> Result<Stack> {
         pipeline.with_host(|_, state| Some(state.processes.space(PID)?.regions().next()?.sequence));
     pipeline.ingest_event(2, Event::Sample(sample(snapshot, sequence.unwrap_or(0))?.into()));
     pipeline.advance(u64::MAX);
-    let (interval, mut profile) =
-        (pipeline.end_interval(Aggregator::new(0, BUDGET_BYTES)), Profile::default());
+    let (interval, mut profile) = (
+        pipeline.end_interval(Aggregator::new(0, AggregatorOptions::with_budget(BUDGET_BYTES))),
+        Profile::default(),
+    );
     pipeline.receive_symbols();
     pipeline
         .finish_interval(interval, &mut profile)
@@ -126,6 +133,7 @@ fn sample(snapshot: &Snapshot, sequence: u64) -> Result<RawSample> {
     };
     let walk_end = WalkEnd::Deferred.to_byte();
     Ok(RawSample {
+        wait: None,
         header: SampleHeader {
             pid: PID,
             tid: PID,

@@ -15,6 +15,7 @@ mod reports;
 mod scripts;
 mod spread;
 mod tools;
+mod waits;
 mod walker;
 
 use std::path::PathBuf;
@@ -39,6 +40,8 @@ enum Benchmark {
     Jvm,
     /// A sample of each of Node, .NET and Erlang against a native one
     JitRuntimes,
+    /// How much --wakers and --off-cpu slow a pipe ping-pong, against perf
+    Waits,
     /// A flame graph with inlined frames of a large debug build, against perf
     DebugBuild,
     /// Our DWARF reader, against blazesym's
@@ -103,6 +106,9 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if args.wants(Benchmark::JitRuntimes) {
         jit_runtimes::compare(args, binary)?;
+    }
+    if args.wants(Benchmark::Waits) {
+        waits::compare(args, binary)?;
     }
     if let Some(earlier) = &args.against {
         walker::compare_with_earlier(args, binary, &std::path::absolute(earlier)?)?;

@@ -13,14 +13,18 @@ const PSTATE: u32 = 33 * 8;
 pub const REGISTER_BYTES: u32 = 36 * 8;
 /// The offset of the period in `struct bpf_perf_event_data`, where it follows the registers.
 pub const PERIOD: u32 = 34 * 8;
-/// The offset of `syscallno` in the kernel's `struct pt_regs`, after the user registers and `orig_x0`.
-const SYSTEM_CALL_NUMBER: u32 = 35 * 8;
+/// The offsets of `orig_x0` and `syscallno` in the kernel's `struct pt_regs`, after the user registers.
+pub const FIRST_ARGUMENT: u32 = 34 * 8;
+pub const SYSTEM_CALL_NUMBER: u32 = 35 * 8;
 
 const PSTATE_LEVEL: u64 = 0xf;
 const PSTATE_32_BIT: u64 = 0x10;
 
 /// The bytes of the instruction `svc 0`.
 pub const SYSTEM_CALL: [u8; 4] = [0x01, 0, 0, 0xd4];
+
+/// The number of the `futex` system call.
+pub const FUTEX: u32 = 98;
 
 pub const NATIVE: Isa = Isa::Arm64;
 /// The instruction set of a 32-bit task, if its stack can be walked. 32-bit Arm has no single frame layout.

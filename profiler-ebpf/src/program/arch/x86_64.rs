@@ -6,7 +6,8 @@ use crate::kernel::ContextPtr;
 // Offsets in `struct pt_regs`, which are part of the kernel's ABI.
 const BP: u32 = 4 * 8;
 const BX: u32 = 5 * 8;
-const ORIGINAL_AX: u32 = 15 * 8;
+pub const FIRST_ARGUMENT: u32 = 14 * 8;
+pub const SYSTEM_CALL_NUMBER: u32 = 15 * 8;
 pub const PC: u32 = 16 * 8;
 const CS: u32 = 17 * 8;
 pub const SP: u32 = 19 * 8;
@@ -20,6 +21,9 @@ const USER32_CS: u16 = 0x23;
 /// The bytes of the instruction `syscall`.
 pub const SYSTEM_CALL: [u8; 2] = [0x0f, 0x05];
 
+/// The number of the `futex` system call.
+pub const FUTEX: u32 = 202;
+
 pub const NATIVE: Isa = Isa::X86_64;
 /// The instruction set of a 32-bit task, if its stack can be walked.
 pub const COMPAT: Option<Isa> = Some(Isa::X86);
@@ -31,7 +35,7 @@ pub fn in_user_mode(event: ContextPtr) -> bool {
 
 #[inline(always)]
 pub fn is_in_system_call(pt_regs: &SavedRegisters) -> bool {
-    pt_regs.word(ORIGINAL_AX) as i64 >= 0
+    pt_regs.word(SYSTEM_CALL_NUMBER) as i64 >= 0
 }
 
 #[inline(always)]

@@ -10,7 +10,7 @@ use profiler_ebpf::abi::{
     CGROUP_FILTER_ENTRIES, CgroupHierarchy, CgroupIds, CgroupRecord, cgroup_filter, record_kind,
 };
 
-use crate::kernel::{BtfPtr, GROWING_MAP, ProbeReadPtr, now, on_this_cpu};
+use crate::kernel::{BtfPtr, GROWING_MAP, ProbeReadPtr, now};
 use crate::verifier::{no_unroll, read_once};
 use crate::{ring, task};
 
@@ -18,8 +18,17 @@ use crate::{ring, task};
 static CGROUP_FILTER: HashMap<CgroupIds, u8> =
     HashMap::with_max_entries(CGROUP_FILTER_ENTRIES, GROWING_MAP);
 
+/// The task iterator has a sender of its own, because any probe may interrupt it.
 #[map]
-static PATH_SENDER: PerCpuArray<PathSender> = PerCpuArray::with_max_entries(1, 0);
+static PATH_SENDERS: PerCpuArray<PathSender> = PerCpuArray::with_max_entries(2, 0);
+const OF_PROBES: u32 = 0;
+const OF_ITERATOR: u32 = 1;
+
+#[inline(always)]
+fn sender(owner: u32) -> Option<&'static mut PathSender> {
+    // SAFETY: nothing else uses the value during this run, for the reasons in `on_this_cpu`.
+    PATH_SENDERS.get_ptr_mut(owner).map(|sender| unsafe { &mut *sender })
+}
 
 struct PathSender {
     /// The cgroups whose paths this CPU last sent in full.
@@ -66,50 +75,59 @@ pub fn is_wanted(ids: &CgroupIds) -> Option<bool> {
 #[inline(always)]
 pub fn allows(ids: &CgroupIds) -> bool {
     is_wanted(ids).unwrap_or_else(|| {
-        send_paths(ids);
+        send_paths(OF_PROBES, task::current_for_probe_read(), ids);
         true
     })
 }
 
+/// Sends the paths of a task that the iterator has met, unless userspace has decided about them.
 #[inline(always)]
-fn send_paths(ids: &CgroupIds) {
-    let Some(sender) = on_this_cpu(&PATH_SENDER) else { return };
+pub fn send_paths_of_listed(task: ProbeReadPtr, ids: &CgroupIds) {
+    if is_wanted(ids).is_none() {
+        send_paths(OF_ITERATOR, task, ids);
+    }
+}
+
+#[inline(always)]
+fn send_paths(owner: u32, task: ProbeReadPtr, ids: &CgroupIds) {
+    let Some(sender) = sender(owner) else { return };
     let second = now() >> 30;
     let pairs = sender.last_sent.iter().zip(ids);
     if pairs.fold(second ^ sender.second, |differences, (old, new)| differences | old ^ new) == 0 {
         return;
     }
     let mut slots = no_unroll(ids.len());
-    if slots.all(|slot| send_path(slot as u8, config!(hierarchies[slot % ids.len()]))) {
+    if slots.all(|slot| send_path(owner, task, slot as u8, config!(hierarchies[slot % ids.len()])))
+    {
         (sender.last_sent, sender.second) = (*ids, second);
     }
 }
 
-/// Sends the current task's path in one hierarchy, and returns whether it got all the way to the root.
+/// Sends a task's path in one hierarchy, and returns whether it got all the way to the root.
 #[inline(always)]
-fn send_path(slot: u8, hierarchy: CgroupHierarchy) -> bool {
+fn send_path(owner: u32, task: ProbeReadPtr, slot: u8, hierarchy: CgroupHierarchy) -> bool {
     if hierarchy.version == 0 {
         return true;
     }
-    let Some(sender) = on_this_cpu(&PATH_SENDER) else { return false };
+    let Some(sender) = sender(owner) else { return false };
     // `struct cgroup` starts with a `cgroup_subsys_state` that points back to it, so this leads to the
     // cgroup under both v1 and v2.
-    sender.next_level = task::current_for_probe_read()
+    sender.next_level = task
         .follow(config!(offsets.task_cgroups))
         .follow(hierarchy.offset)
         .follow(config!(offsets.css_cgroup));
     sender.record.kind = record_kind::CGROUP;
     sender.record.hierarchy = slot;
-    send_cgroup_path();
+    send_cgroup_path(owner);
     read_once(&sender.next_level.0) == 0
 }
 
 // At most 64 components of a path are sent.
-bounded_loop!(fn send_cgroup_path, send_cgroup_names: 8 squared times send_cgroup_name);
+bounded_loop!(fn send_cgroup_path(owner: u32), send_cgroup_names: 8 squared times send_cgroup_name);
 
 global_function! {
-    fn send_cgroup_name() -> bool {
-        let Some(PathSender { next_level, record, .. }) = on_this_cpu(&PATH_SENDER) else {
+    fn send_cgroup_name(owner: u32) -> bool {
+        let Some(PathSender { next_level, record, .. }) = sender(owner) else {
             return false;
         };
         let node = next_level.follow(config!(offsets.cgroup_node));

@@ -47,7 +47,7 @@ fn take_sample<const MAY_LOG: bool>(context: &PerfEventContext, runtimes: Runtim
     irq::exclude_sampling_interrupt();
 
     let ids = TaskIds::current();
-    // While the context switch probe is walking a stack, a sample would measure only bpfprof's own work.
+    // While an off-CPU probe is walking a stack, a sample would measure only bpfprof's own work.
     if counters.is_busy != 0 || !filter::pid::allows(ids) {
         return None;
     }
@@ -64,7 +64,7 @@ fn take_sample<const MAY_LOG: bool>(context: &PerfEventContext, runtimes: Runtim
     let header = &mut record.header;
     (header.sample_type, header.value) = (SAMPLE_TYPE, period);
     header.flags = if task::is_idle() { sample_flag::IDLE } else { 0 };
-    irq::label_sample(header);
+    irq::label_sample(header, config!(samples_by_nmi) != 0);
     // With `precise_ip`, the event's registers are those of the exact instruction. The stack belongs to
     // the interrupt that came a little later, when the CPU may have entered or left the kernel.
     let precise = config!(precise) != 0;

@@ -107,14 +107,14 @@ pub fn exclude_sampling_interrupt() {
     }
 }
 
-/// Records in a sample which interrupt handlers this CPU is in.
+/// Records in a sample which interrupt handlers this CPU is in. A sample that a hard interrupt takes cannot see another.
 #[inline(always)]
-pub fn label_sample(header: &mut SampleHeader) {
+pub fn label_sample(header: &mut SampleHeader, sees_hardirqs: bool) {
     if config!(track_interrupts) != 0
         && let Some(state) = on_this_cpu(&IRQ_STATE)
     {
         header.softirq = if state.softirq.key == 0 { 0 } else { state.softirq.key as u8 + 1 };
-        if config!(samples_by_nmi) != 0 && state.depth > 0 {
+        if sees_hardirqs && state.depth > 0 {
             header.flags |= sample_flag::IN_HARDIRQ;
         }
     }

@@ -94,7 +94,7 @@ impl StackCache {
     }
 }
 
-bounded_loop!(pub fn send_stack, send_stack_pages: 6 squared times send_stack_page);
+bounded_loop!(pub fn send_stack(), send_stack_pages: 6 squared times send_stack_page);
 
 global_function! {
     fn send_stack_page() -> bool {

@@ -107,16 +107,9 @@ fn begin(task: BtfPtr, scratch: &mut Scratch) -> Option<()> {
     let Scratch { record: SampleRecord { header, .. }, snapshot, .. } = scratch;
     (header.user_frames, header.mappings_sequence, header.frames_before_fallback) = (0, 0, 0);
     (header.walk_end, scratch.is_urgent) = (WalkEnd::Root.to_byte(), false);
-    let (from, into) = (task::user_registers(task)?.0 as _, snapshot.pt_regs.as_mut_ptr().cast());
-    // SAFETY: the helper checks the address, and the registers fit.
-    unsafe { generated::bpf_probe_read_kernel(into, arch::REGISTER_BYTES, from) };
-    let registers = arch::registers(&snapshot.pt_regs);
-    // The workers of io_uring and vhost are threads of a process that never run its code.
-    if registers.pc | registers.sp == 0 {
-        return None;
-    }
-    (snapshot.registers, scratch.is_32_bit) = (registers, arch::is_32_bit(&snapshot.pt_regs));
-    snapshot.saved.restart(0);
+    copy_user_registers(task, snapshot)?;
+    let registers = snapshot.registers;
+    scratch.is_32_bit = arch::is_32_bit(&snapshot.pt_regs);
     scratch.stack.clear();
     // This stands if the loop runs out of iterations.
     header.walk_end = WalkEnd::Failed(UnwindError::TooDeep).to_byte();
@@ -139,6 +132,18 @@ fn begin(task: BtfPtr, scratch: &mut Scratch) -> Option<()> {
     Some(())
 }
 
+/// Has a walk start at the task's user registers. Returns `None` if it has none.
+#[inline(always)]
+pub fn copy_user_registers(task: BtfPtr, snapshot: &mut SnapshotHeader) -> Option<()> {
+    let (from, into) = (task::user_registers(task)?.0 as _, snapshot.pt_regs.as_mut_ptr().cast());
+    // SAFETY: the helper checks the address, and the registers fit.
+    unsafe { generated::bpf_probe_read_kernel(into, arch::REGISTER_BYTES, from) };
+    snapshot.registers = arch::registers(&snapshot.pt_regs);
+    snapshot.saved.restart(0);
+    // The workers of io_uring and vhost are threads of a process that never run its code.
+    (snapshot.registers.pc | snapshot.registers.sp != 0).then_some(())
+}
+
 /// Has the walk use the process's mappings, if they are current or `accepts_outdated`. Otherwise it will be deferred.
 #[inline(always)]
 fn choose_mappings(scratch: &mut Scratch, accepts_outdated: impl FnOnce() -> bool) {
@@ -155,7 +160,7 @@ fn choose_mappings(scratch: &mut Scratch, accepts_outdated: impl FnOnce() -> boo
 }
 
 const _: () = assert!(32 * 32 == MAX_USER_FRAMES);
-bounded_loop!(fn walk_native, native_steps: 32 squared times native_step);
+bounded_loop!(fn walk_native(), native_steps: 32 squared times native_step);
 
 /// Adds the present frame and moves to its caller. Returns whether there is a caller.
 #[inline(always)]

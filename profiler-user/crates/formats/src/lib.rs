@@ -6,4 +6,4 @@ pub mod summary;
 mod write;
 
 pub use write::pprof::encode as stored;
-pub use write::{Difference, Drawing, Format, FormatWriter, both_sides, pyroscope};
+pub use write::{Difference, Drawing, Format, FormatWriter, TableView, both_sides, pyroscope};

@@ -6,11 +6,12 @@ use std::time::Duration;
 use bpfprof_pipeline::address_space::ProcessChange;
 use bpfprof_pipeline::kernel::KernelModule;
 use bpfprof_pipeline::{
-    FileId, Host, JitModule, JitProcessId, JitSymbols, Mapping, SymbolResponse,
+    FileId, Host, JitModule, JitProcessId, JitSymbols, Mapping, RawSample, SampledWait,
+    SymbolResponse,
 };
 use bpfprof_profile::{Id, Location};
 
-use crate::capture::{KernelSymbolLookup, Program};
+use crate::capture::{KernelSymbolLookup, Program, TrackedThreads};
 use crate::files::{AddressSpace, HeldFile, OpenFiles};
 use crate::jit::{JitOptions, JitTracker};
 use crate::os::clock;
@@ -22,8 +23,10 @@ pub struct LinuxHost {
     pub files: OpenFiles,
     pub jit: JitTracker,
     kernel_symbols: KernelSymbolLookup,
-    /// This is `None` if stacks are walked by frame pointers alone, and after it has been stopped.
+    tracked_threads: Option<TrackedThreads>,
+    /// This is `None` if no stack is walked by tables, and after it has been stopped.
     unwinder: Option<UnwinderThread>,
+    walks_runtimes: bool,
     has_seen_runtime: bool,
     symbolizer: Option<Symbolizer>,
     /// The responses that were collected when the two threads above were stopped.
@@ -37,11 +40,18 @@ impl LinuxHost {
         symbolizer: Symbolizer,
         jit: JitOptions,
     ) -> anyhow::Result<Self> {
-        let start = |tables| unwind::start(tables, jit.keep_code);
+        let walks_runtimes = program.walks_by_tables;
+        let start = |tables| unwind::start(tables, jit.keep_code, walks_runtimes);
         Ok(Self {
             kernel_symbols: program.kernel_symbol_lookup()?,
             files: OpenFiles::new(),
-            jit: JitTracker::new(jit, program.tables.is_some()),
+            jit: JitTracker::new(jit, walks_runtimes),
+            walks_runtimes,
+            tracked_threads: program
+                .off_cpu
+                .as_ref()
+                .map(|probes| probes.tracked_threads())
+                .transpose()?,
             unwinder: program.tables.take().map(start).transpose()?,
             has_seen_runtime: false,
             symbolizer: Some(symbolizer),
@@ -52,7 +62,7 @@ impl LinuxHost {
 
     /// Whether the BPF program takes the steps of runtimes, as it does under `--unwind auto`.
     pub fn walks_runtimes(&self) -> bool {
-        self.unwinder.is_some()
+        self.walks_runtimes
     }
 
     /// Has the workers close their copies of files. The symbolizer has seen only those that are
@@ -142,6 +152,10 @@ impl Host for LinuxHost {
             .map_or_else(|| std::mem::take(&mut self.last_unwound), UnwinderThread::ready)
     }
 
+    fn is_still_blocked(&self, wait: &SampledWait) -> bool {
+        self.tracked_threads.as_ref().is_some_and(|threads| threads.is_still_in(wait))
+    }
+
     fn outdate_mappings(&mut self, pid: u32) {
         self.tell_unwinder(UnwinderCommand::Outdate { pid });
     }
@@ -151,8 +165,10 @@ impl Host for LinuxHost {
     }
 
     fn prepare_runtime(&mut self, pid: u32, space: &Arc<AddressSpace>) {
-        self.has_seen_runtime = true;
-        self.tell_unwinder(UnwinderCommand::PrepareRuntime { pid, space: space.clone() });
+        if self.walks_runtimes {
+            self.has_seen_runtime = true;
+            self.tell_unwinder(UnwinderCommand::PrepareRuntime { pid, space: space.clone() });
+        }
     }
 
     fn submit_symbols(&mut self, file: Self::File, file_offsets: Vec<u64>) {
@@ -192,8 +208,13 @@ impl JitSymbols<Arc<HeldFile>> for LinuxHost {
         self.jit.process_of(pid)
     }
 
-    fn want_jit_symbols(&mut self, process: JitProcessId, time: u64, space: &AddressSpace) {
-        self.jit.want_symbols(process, time, space, &mut self.files);
+    fn want_jit_symbols(
+        &mut self,
+        process: JitProcessId,
+        sample: &RawSample,
+        space: &AddressSpace,
+    ) {
+        self.jit.want_symbols(process, sample, space, &mut self.files);
     }
 
     fn has_jit_symbols(&self, process: JitProcessId, time: u64) -> bool {

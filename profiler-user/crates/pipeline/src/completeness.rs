@@ -27,7 +27,6 @@ const LIBC_START_FUNCTIONS: [&str; 10] = [
     "__clone3",
     "thread_start",
 ];
-const LIBC_FILE_PREFIXES: [&str; 4] = ["libc.so", "libc-", "libpthread", "ld-musl"];
 
 /// All that is known about how a stack ends, until its frames have symbols.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -301,11 +300,7 @@ impl<'a> StackFinisher<'a> {
     /// A stripped libc has no symbol for the caller of `main` or of a thread's first function.
     fn ends_in_stripped_libc(&self, stack: &Stack, error: UnwindError) -> bool {
         let &[.., callee, outermost] = &stack.frames[stack.kernel_frames..] else { return false };
-        let is_in_libc = self.profile.locations[outermost].module.is_some_and(|module| {
-            let file_name = self.profile.modules[module].file_name();
-            LIBC_FILE_PREFIXES.iter().any(|prefix| file_name.starts_with(prefix))
-        });
-        is_in_libc
+        self.profile.is_in_libc(outermost)
             && self.name(outermost).is_none()
             && (error == UnwindError::ZeroFramePointer || self.name(callee) == Some("main"))
     }

@@ -4,9 +4,9 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::Arc;
 
-use profiler_ebpf::abi::OffCpuRecord;
+use profiler_ebpf::abi::WaitRecord;
 
-use crate::RawSample;
+use crate::{RawSample, ThreadListing};
 
 /// Where events come from: the kernel's ring buffers, a scan of procfs, or saved input.
 pub trait EventSource {
@@ -25,8 +25,10 @@ impl EventSource for Vec<(u64, Event)> {
 #[derive(Debug)]
 pub enum Event {
     Sample(Box<RawSample>),
-    /// A thread's time off the CPU. It goes straight to the sink, so the event's time is not used.
-    OffCpuTimes(OffCpuRecord),
+    /// Time off the CPU counts from the first listing to the last.
+    Threads(ThreadListing),
+    /// A thread has exited, and this has its time on the CPU.
+    ThreadExit(WaitRecord),
     /// The thread `tid` mapped executable memory.
     Mmap {
         pid: u32,

@@ -7,10 +7,10 @@ use bpfprof_binary::symbols::Symbolized;
 use bpfprof_profile::{Function, Id, Location, Module, Unnamed};
 use bpfprof_runtimes::RuntimeId;
 
-use crate::Mapping;
 use crate::address_space::{AddressSpace, ProcessChange};
 use crate::kernel::KernelModule;
 use crate::unwind::UnwindRequest;
+use crate::{Mapping, RawSample, SampledWait};
 
 /// Identifies one version of one mapped file. No id is used twice in a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -89,6 +89,11 @@ pub trait Host: JitSymbols<Self::File> {
 
     fn take_unwound(&mut self) -> Vec<UnwindRequest<Self::File>>;
 
+    /// Whether a thread has not run since it was listed with this open wait.
+    fn is_still_blocked(&self, _wait: &SampledWait) -> bool {
+        true
+    }
+
     /// Tells the host that a process has mapped more since its last unwind request.
     fn outdate_mappings(&mut self, _pid: u32) {}
 
@@ -130,7 +135,13 @@ pub trait JitSymbols<F> {
     }
 
     /// Asks for the process's JIT symbols to be read up to the time of a sample.
-    fn want_jit_symbols(&mut self, _process: JitProcessId, _time: u64, _space: &AddressSpace<F>) {}
+    fn want_jit_symbols(
+        &mut self,
+        _process: JitProcessId,
+        _sample: &RawSample,
+        _space: &AddressSpace<F>,
+    ) {
+    }
 
     /// Whether a sample of this time has no more JIT symbols to wait for.
     fn has_jit_symbols(&self, _process: JitProcessId, _time: u64) -> bool {

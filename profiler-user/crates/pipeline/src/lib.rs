@@ -15,6 +15,7 @@
 
 pub mod address_space;
 mod aggregate;
+pub mod blocked;
 mod completeness;
 mod event;
 pub mod functions;
@@ -29,8 +30,9 @@ mod symbolize;
 #[cfg(test)]
 mod tests;
 pub mod unwind;
+mod waits;
 
-pub use aggregate::{Aggregator, TaskCgroup};
+pub use aggregate::{Aggregator, AggregatorOptions, TaskCgroup};
 pub use completeness::{StackFinisher, WalkOutcome};
 pub use event::{Event, EventSource, FileKey, Mapping, ProcessScan};
 pub use host::{
@@ -39,3 +41,4 @@ pub use host::{
 pub use pipeline::{EndedInterval, FileUse, Findings, Pipeline, PipelineOptions};
 pub use sample::{CopiedMemory, RawSample, RuntimeStack, StackSnapshot};
 pub use sink::{Sample, SampleSink, SampleStack, SampledTask};
+pub use waits::{SampledWait, ThreadListing};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bpfprof_profile::Profile;
 use bpfprof_runtimes::inspect::is_libc;
-use profiler_ebpf::abi::sample_flag;
+use profiler_ebpf::abi::{WaitRecord, sample_flag};
 use rustc_hash::FxHashSet;
 
 use crate::address_space::{ProcessChange, Processes, Region};
@@ -12,8 +12,10 @@ use crate::kernel::{KernelModule, KernelStacks};
 use crate::reorder::ReorderBuffer;
 use crate::symbolize::{CodeTables, SymbolizeStage};
 use crate::unwind::{PartialSample, UnwindStage};
+use crate::waits::WaitLedger;
 use crate::{
     Event, EventSource, FileId, Host, MappedFile, Mapping, ProcessScan, RawSample, SampleSink,
+    ThreadListing,
 };
 
 #[derive(Clone, Copy)]
@@ -44,6 +46,8 @@ pub struct Findings {
 /// An event that has been ingested, and waits for its turn.
 enum Queued<F> {
     Sample(Box<RawSample>),
+    Threads(ThreadListing),
+    ThreadExit(Box<WaitRecord>),
     Process(ProcessChange<F>),
     KernelCode { start: u64, length: u64, name: Option<String> },
     KernelModules(Vec<KernelModule>),
@@ -81,6 +85,7 @@ pub struct Pipeline<H: Host, S> {
     /// The kernel modules as of the newest event, which is ahead of the watermark.
     newest_modules: Vec<KernelModule>,
     processes: Processes<H::File>,
+    waits: WaitLedger,
     kernel: KernelStacks,
     unwind: UnwindStage<H::File>,
     symbolize: SymbolizeStage<H::File>,
@@ -100,6 +105,7 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
             kernel: KernelStacks::new(kernel_text_start, modules.clone(), kernel_walker_depth),
             newest_modules: modules,
             processes: Processes::default(),
+            waits: WaitLedger::new(),
             unwind: UnwindStage::new(),
             symbolize: SymbolizeStage::new(kernel_walker_depth),
         }
@@ -110,10 +116,12 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
     pub fn ingest(&mut self, source: &mut impl EventSource) {
         let mut events = source.poll();
         let symbols = &self.kernel.symbols;
+        let is_in_core = |sample: &RawSample| {
+            sample.kernel_addresses().iter().all(|address| symbols.is_core(*address))
+        };
         let may_be_in_module = |(_, event): &(u64, Event)| match event {
-            Event::Sample(sample) => {
-                !sample.kernel_addresses().iter().all(|address| symbols.is_core(*address))
-            }
+            Event::Sample(sample) => !is_in_core(sample),
+            Event::Threads(listing) => !listing.threads.iter().all(is_in_core),
             _ => false,
         };
         if !symbols.are_hidden() && events.iter().any(may_be_in_module) {
@@ -127,8 +135,9 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
     pub fn ingest_event(&mut self, time: u64, event: Event) {
         let change = match event {
             Event::Sample(sample) => return self.reorder.push(time, Queued::Sample(sample)),
-            Event::OffCpuTimes(times) => {
-                return self.sink.add_off_cpu_times(&times, self.host.now());
+            Event::Threads(listing) => return self.reorder.push(time, Queued::Threads(listing)),
+            Event::ThreadExit(thread) => {
+                return self.reorder.push(time, Queued::ThreadExit(thread.into()));
             }
             Event::KernelCode { start, length, name } => {
                 return self.reorder.push(time, Queued::KernelCode { start, length, name });
@@ -190,6 +199,16 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
         for (time, queued) in self.reorder.take_until(watermark) {
             match queued {
                 Queued::Sample(sample) => self.begin_sample(sample),
+                Queued::Threads(listing) => {
+                    let open = self
+                        .waits
+                        .list(time, listing, |tid, time| self.sink.add_time_on_cpu(tid, time));
+                    open.into_iter().for_each(|sample| self.begin_sample(sample.into()));
+                }
+                Queued::ThreadExit(thread) => {
+                    let on_cpu = self.waits.time_on_cpu(&thread, thread.switched_in);
+                    on_cpu.into_iter().for_each(|time| self.sink.add_time_on_cpu(thread.tid, time));
+                }
                 Queued::Process(change) => self.apply(time, change),
                 Queued::KernelCode { start, length, name } => {
                     self.kernel.replace_code(time, start, length, name, &mut self.symbolize.code)
@@ -243,10 +262,13 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
     }
 
     /// Attaches to a sample all that depends on its moment, and sends it to the next stage.
-    fn begin_sample(&mut self, raw: Box<RawSample>) {
+    fn begin_sample(&mut self, mut raw: Box<RawSample>) {
+        if raw.wait.as_mut().is_some_and(|wait| !wait.is_open() && !self.waits.claim_ended(wait)) {
+            return;
+        }
         let mut kernel = self.kernel.resolve(&raw, &mut self.symbolize.code, &mut self.host);
         let (pid, is_idle) = (raw.header.pid, raw.header.flags & sample_flag::IDLE != 0);
-        if is_idle && !self.keep_idle && kernel.stack.interrupt.is_none() {
+        if is_idle && !self.keep_idle && kernel.stack.interrupt.is_none() && raw.wait.is_none() {
             return;
         }
         if (raw.header.exact_address as i64) < 0 {
@@ -275,7 +297,12 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
         }
     }
 
-    fn symbolize_when_ready(&mut self, sample: PartialSample<H::File>) {
+    fn symbolize_when_ready(&mut self, mut sample: PartialSample<H::File>) {
+        if let Some(wait) = sample.raw.wait.as_ref().filter(|wait| wait.is_open())
+            && !(self.host.is_still_blocked(wait) && self.waits.claim_open(&mut sample.raw))
+        {
+            return;
+        }
         let (pid, space) = (sample.raw.header.pid, sample.space.as_deref());
         if let Some(&innermost) = sample.raw.user_addresses().first() {
             if pid != 0 && space.is_none_or(|space| space.region_at(innermost).is_none()) {
@@ -302,12 +329,14 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
         self.symbolize.oldest().is_some()
     }
 
+    /// Returns the time before which every sample has been unwound.
+    pub fn unwound_until(&self) -> u64 {
+        self.unwind.oldest().unwrap_or(self.watermark).min(self.watermark)
+    }
+
     /// Returns the time before which every sample has reached the sink.
     pub fn complete_until(&self) -> u64 {
-        [self.unwind.oldest(), self.symbolize.oldest()]
-            .into_iter()
-            .flatten()
-            .fold(self.watermark, u64::min)
+        self.unwound_until().min(self.symbolize.oldest().unwrap_or(u64::MAX))
     }
 
     /// Has the host symbolize the new offsets in files, and takes in the symbols that are ready.

@@ -6,7 +6,9 @@ use profiler_ebpf::abi::{
 };
 use profiler_ebpf::unwind::Memory;
 
-#[derive(Debug)]
+use crate::SampledWait;
+
+#[derive(Clone, Debug)]
 pub struct RawSample {
     pub header: SampleHeader,
     pub sample_type: SampleType,
@@ -19,9 +21,21 @@ pub struct RawSample {
     pub stack_snapshot: Option<Box<StackSnapshot>>,
     /// Present if the BPF program knew a runtime of the process.
     pub runtime_stack: Option<Box<RuntimeStack>>,
+    /// Present in a sample of time off the CPU.
+    pub wait: Option<Box<SampledWait>>,
 }
 
 impl RawSample {
+    /// Whether the sample is of the code that ended a wait, which may be outside the target.
+    pub fn is_waker(&self) -> bool {
+        self.wait.as_ref().is_some_and(|wait| wait.is_waker())
+    }
+
+    /// Whether the thread is still off its CPU.
+    pub fn is_blocked(&self) -> bool {
+        self.wait.as_ref().is_some_and(|wait| wait.is_open())
+    }
+
     pub fn kernel_addresses(&self) -> &[u64] {
         &self.addresses[..self.kernel_depth()]
     }
@@ -36,7 +50,7 @@ impl RawSample {
 }
 
 /// The frames of a process's language runtimes, innermost first.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct RuntimeStack {
     pub state: RuntimeWalkState,
     pub frames: Vec<RuntimeFrame>,
@@ -60,7 +74,7 @@ impl RuntimeStack {
 }
 
 /// Pieces of a process's memory, each with its address. A read must lie within one piece.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct CopiedMemory(pub Vec<(u64, Vec<u8>)>);
 
 impl Memory for CopiedMemory {
@@ -74,7 +88,7 @@ impl Memory for CopiedMemory {
 
 /// The registers at which the BPF program stopped a walk, and a copy of the stack from there up. A
 /// stack may hold secrets, so the copy is never written to any output.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct StackSnapshot {
     pub header: SnapshotHeader,
     /// Each run of stack memory that was copied: its address and its words.

@@ -4,9 +4,8 @@ use std::sync::Arc;
 
 use bpfprof_profile::{Id, SampleType, Stack};
 use profiler_ebpf::abi::CgroupIds;
-use profiler_ebpf::abi::OffCpuRecord;
 
-use crate::{RuntimeLabel, WalkOutcome};
+use crate::{RuntimeLabel, SampledWait, WalkOutcome};
 
 /// Where finished samples go. A sink serves one interval, and the locations in its stacks are those
 /// of that interval's profile.
@@ -15,9 +14,8 @@ pub trait SampleSink {
     /// stack may come with that id in place of its frames.
     fn add(&mut self, sample: Sample) -> Option<Id<Stack>>;
 
-    /// Takes a thread's exact time off the CPU, which arrived at `now`. The stack from which the
-    /// thread left the CPU comes as a sample, either before or after this.
-    fn add_off_cpu_times(&mut self, _times: &OffCpuRecord, _now: u64) {}
+    /// Takes the time for which a thread has had a CPU in this interval, as the off-CPU probes measure it.
+    fn add_time_on_cpu(&mut self, _tid: u32, _nanoseconds: u64) {}
 }
 
 pub struct Sample {
@@ -29,6 +27,8 @@ pub struct Sample {
     pub sample_type: SampleType,
     /// What the sample stands for, in the unit of its type. For a CPU sample, this is its period.
     pub value: u64,
+    /// In a sample of time off the CPU, this takes the place of the value.
+    pub wait: Option<Box<SampledWait>>,
 }
 
 pub enum SampleStack {

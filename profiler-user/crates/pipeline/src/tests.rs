@@ -136,6 +136,7 @@ fn raw_sample(addresses: &[u64], end: WalkEnd) -> RawSample {
         walked_in_kernel: addresses.len(),
         stack_snapshot: None,
         runtime_stack: None,
+        wait: None,
     }
 }
 
@@ -149,12 +150,18 @@ fn new_pipeline() -> Pipeline<TestHost, Aggregator> {
         kernel_text_start: Some(KERNEL_TEXT),
         kernel_walker_depth: 127,
     };
-    Pipeline::new(TestHost::default(), Aggregator::new(0, 1 << 20), options)
+    Pipeline::new(
+        TestHost::default(),
+        Aggregator::new(0, AggregatorOptions::with_budget(1 << 20)),
+        options,
+    )
 }
 
 fn end_interval(pipeline: &mut Pipeline<TestHost, Aggregator>) -> Profile {
-    let (interval, mut profile) =
-        (pipeline.end_interval(Aggregator::new(0, 1 << 20)), Profile::default());
+    let (interval, mut profile) = (
+        pipeline.end_interval(Aggregator::new(0, AggregatorOptions::with_budget(1 << 20))),
+        Profile::default(),
+    );
     pipeline.receive_symbols();
     assert!(pipeline.has_symbols_of(&interval));
     pipeline

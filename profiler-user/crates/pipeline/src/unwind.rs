@@ -68,7 +68,7 @@ pub struct MappingsVersion<F> {
 
 /// A sample whose walk is to be finished, or whose functions are to be read. The host hands the request back when that is done.
 pub struct UnwindRequest<F> {
-    sample: PartialSample<F>,
+    pub(crate) sample: PartialSample<F>,
     pub mappings: MappingsVersion<F>,
     /// The functions to read from the live process.
     pub functions: Vec<FunctionRequest>,
@@ -89,17 +89,24 @@ pub trait WalkHost<F> {
 
     /// Has [`crate::read_ahead::read_ahead`] run on the live process. `stack` is the memory of the stack snapshot.
     fn read_ahead(&mut self, walk: PausedWalk, stack: &[(u64, Vec<u64>)]) -> CopiedMemory;
+
+    /// Reads the live process, for the walk of a thread that is blocked.
+    fn read_live(&mut self, _address: u64, _into: &mut [u8]) -> Option<()> {
+        None
+    }
 }
 
 /// A thread as a stack snapshot shows it.
-struct SnapshotThread<'a, F, H> {
-    isa: Isa,
-    snapshot: StackSnapshot,
+pub(crate) struct SnapshotThread<'a, F, H> {
+    pub isa: Isa,
+    pub snapshot: StackSnapshot,
     /// What has been read ahead for the frames of a JIT compiler.
-    copied: CopiedMemory,
-    space: &'a AddressSpace<F>,
-    host: &'a mut H,
-    addresses: &'a mut Vec<u64>,
+    pub copied: CopiedMemory,
+    /// Whether the thread has not run since, so that all its memory is read from the live process.
+    pub is_blocked: bool,
+    pub space: &'a AddressSpace<F>,
+    pub host: &'a mut H,
+    pub addresses: &'a mut Vec<u64>,
 }
 
 impl<F: MappedFile + Clone, H: WalkHost<F>> SnapshotThread<'_, F, H> {
@@ -112,13 +119,20 @@ impl<F: MappedFile + Clone, H: WalkHost<F>> SnapshotThread<'_, F, H> {
     }
 }
 
-impl<F, H> Memory for SnapshotThread<'_, F, H> {
+impl<F, H: WalkHost<F>> Memory for SnapshotThread<'_, F, H> {
     fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
+        if self.is_blocked {
+            return self.host.read_live(address, into);
+        }
         self.snapshot.read(address, into).or_else(|| self.copied.read(address, into))
     }
 
     fn read_stack_word(&mut self, address: u64) -> Option<u64> {
-        self.snapshot.read_stack_word(address)
+        if self.is_blocked {
+            self.read_value(address)
+        } else {
+            self.snapshot.read_stack_word(address)
+        }
     }
 }
 
@@ -177,7 +191,8 @@ pub fn finish_walk<F: MappedFile + Clone>(
     let (registers, space) = (&mut { snapshot.header.registers }, &*request.mappings.space);
     let (saved, snapshot, copied) =
         (&mut { snapshot.header.saved }, *snapshot, CopiedMemory::default());
-    let thread = SnapshotThread { isa, snapshot, copied, space, host, addresses };
+    let thread =
+        SnapshotThread { isa, snapshot, copied, is_blocked: false, space, host, addresses };
     let mut walk = Walk { isa, header, registers, saved, thread };
     let Some(stack) = runtime_stack
         .as_mut()
@@ -268,6 +283,7 @@ impl<F: MappedFile + Clone> UnwindStage<F> {
         self.in_flight.drain(..finished.len());
         let take = |mut request: UnwindRequest<F>| {
             functions.add_responses(request.functions);
+            request.sample.raw.stack_snapshot = None;
             // The walk may have found more frames.
             request
                 .sample

@@ -157,6 +157,12 @@ impl Segment {
 }
 
 impl Module {
+    pub fn is_libc(&self) -> bool {
+        ["libc.so", "libc-", "libpthread", "ld-musl"]
+            .iter()
+            .any(|prefix| self.file_name().starts_with(prefix))
+    }
+
     pub fn file_name(&self) -> &str {
         self.path.rsplit('/').next().unwrap_or_default()
     }

@@ -10,7 +10,7 @@ pub fn seeded() -> Config {
 }
 
 /// Builds a profile from folded stacks. Each starts with its process, followed by its frames,
-/// outermost first. `name_[k]` is a kernel frame, `?` is unsymbolized, and the first frame may be
+/// outermost first. `name_[k]` is a kernel frame, `name@libc` is in libc, `?` is unsymbolized, and the first frame may be
 /// `[truncated]` or `[broken stack]`. The process `web` is in a container.
 pub fn profile(stacks: &[(&str, u64)]) -> Profile {
     let recording = Recording {
@@ -24,7 +24,7 @@ pub fn profile(stacks: &[(&str, u64)]) -> Profile {
     let mut profile = Profile { recording, ..Profile::default() };
     let file = profile.modules.push(Module { path: "/lib/libfoo.so".into(), ..Module::default() });
     let kernel = Module { kind: ModuleKind::Kernel, path: "[kernel]".into(), ..Module::default() };
-    let kernel = profile.modules.push(kernel);
+    let (kernel, mut libc) = (profile.modules.push(kernel), None);
     let (mut functions, mut locations) = (Interner::default(), Interner::default());
     let (mut all_stacks, mut tasks) = (Interner::default(), Interner::default());
     for (index, (folded, samples)) in stacks.iter().enumerate() {
@@ -38,6 +38,16 @@ pub fn profile(stacks: &[(&str, u64)]) -> Profile {
             }
             let (name, module) =
                 frame.strip_suffix("_[k]").map_or((frame, file), |name| (name, kernel));
+            let (name, module) = name.strip_suffix("@libc").map_or((name, module), |name| {
+                (
+                    name,
+                    *libc.get_or_insert_with(|| {
+                        profile
+                            .modules
+                            .push(Module { path: "/lib/libc.so.6".into(), ..Module::default() })
+                    }),
+                )
+            });
             roles.extend((module == kernel).then(|| Role::of(name)));
             let line = (name != "?")
                 .then(|| Line { function: functions.intern(Function::named(name)), number: 0 });
@@ -67,6 +77,7 @@ pub fn profile(stacks: &[(&str, u64)]) -> Profile {
             slice: Slice { start: 0, length: 2_000_000_000 },
             samples: *samples,
             values: Values::of(SampleType::Cpu, samples * 10_000_000),
+            waits: None,
         });
     }
     Profile {
@@ -76,6 +87,36 @@ pub fn profile(stacks: &[(&str, u64)]) -> Profile {
         tasks: tasks.into_list(),
         ..profile
     }
+}
+
+/// A folded stack, its state, when it waited in milliseconds, and the folded stack of its waker.
+pub type ExampleWait<'a> = (&'a str, Blocked, std::ops::Range<u64>, Option<&'a str>);
+
+/// Builds a profile of single waits.
+pub fn waits(waits: &[ExampleWait]) -> Profile {
+    let stacks =
+        waits.iter().flat_map(|(stack, .., waker)| [(*stack, 0), (waker.unwrap_or(stack), 0)]);
+    let mut all = profile(&Vec::from_iter(stacks));
+    all.recording.sample_types = SampleType::ALL.into_iter().collect();
+    let mut blocked = rustc_hash::FxHashMap::default();
+    for ((_, state, span, waker), rows) in waits.iter().zip(std::mem::take(&mut all.rows).chunks(2))
+    {
+        let with_state = Stack { blocked: Some(*state), ..all.stacks[rows[0].stack].clone() };
+        let stack =
+            *blocked.entry(with_state.clone()).or_insert_with(|| all.stacks.push(with_state));
+        let slice =
+            Slice { start: span.start * 1_000_000, length: (span.end - span.start) * 1_000_000 };
+        let waker = waker.map(|_| Waker { stack: rows[1].stack, task: Some(rows[1].task) });
+        let waits = all.waits.push(Waits {
+            count: 1,
+            longest: slice.length,
+            single: Some(SingleWait::default()),
+            waker,
+        });
+        let values = Values::of(SampleType::OffCpu, slice.length);
+        all.rows.push(Row { stack, slice, values, waits: Some(waits), ..rows[0] });
+    }
+    merge::keep(&all, |_| true)
 }
 
 /// Returns a profile with one stack of each kind.

@@ -14,6 +14,7 @@ mod runtime_hint;
 mod sample_type;
 pub mod text;
 pub mod view;
+pub mod waits;
 
 #[cfg(any(test, feature = "example"))]
 pub mod example;
@@ -30,6 +31,7 @@ pub use recording::{
 
 pub use runtime_hint::RuntimeHint;
 pub use sample_type::{Descriptor, SampleType, SampleTypes, Value, Values};
+pub use waits::{Blocked, SingleWait, Waits, Waker};
 
 use interrupts::Interrupt;
 
@@ -45,6 +47,7 @@ pub struct Profile {
     pub locations: List<Location>,
     pub stacks: List<Stack>,
     pub tasks: List<Task>,
+    pub waits: List<Waits>,
     pub rows: Vec<Row>,
 }
 
@@ -59,10 +62,12 @@ pub struct Row {
     /// How many samples of the perf event the row adds up. It is 0 in a row of another sample type.
     pub samples: u64,
     pub values: Values,
+    pub waits: Option<Id<Waits>>,
 }
 
 impl Row {
-    /// The sum of the samples' periods, in the unit of the perf event.
+    /// The sum of the samples' periods, in the unit of the perf event. Beside time off the CPU, those of the clock are
+    /// scaled to their thread's exact time on the CPU.
     pub fn events(&self) -> u64 {
         self.values[SampleType::Cpu]
     }
@@ -80,6 +85,12 @@ pub struct Slice {
     pub length: u64,
 }
 
+impl Slice {
+    pub fn end(self) -> u64 {
+        self.start.saturating_add(self.length)
+    }
+}
+
 /// A stack, made of interrupt handlers, the kernel code that they interrupted, and the user code.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Stack {
@@ -95,22 +106,6 @@ pub struct Stack {
     /// in another function, so joining the two could invent a call.
     pub exact: Option<Id<Location>>,
     pub blocked: Option<Blocked>,
-}
-
-/// Why a thread was off the CPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Blocked {
-    Sleeping,
-    Waiting,
-}
-
-impl Blocked {
-    pub const ALL: [Self; 2] = [Self::Sleeping, Self::Waiting];
-
-    /// Returns the name of the frame that is drawn on top of the blocked thread's stack.
-    pub fn marker(self) -> &'static str {
-        ["[sleeping]", "[waiting for CPU]"][self as usize]
-    }
 }
 
 /// What lies beyond a stack's outermost frame.
@@ -204,6 +199,10 @@ impl Profile {
         location.module.is_some_and(|id| self.modules[id].kind == ModuleKind::Interpreted)
     }
 
+    pub fn is_in_libc(&self, location: Id<Location>) -> bool {
+        self.locations[location].module.is_some_and(|id| self.modules[id].is_libc())
+    }
+
     /// Returns why a location in `module` is unsymbolized, if it is.
     pub fn why_unnamed(&self, module: Option<Id<Module>>) -> Unnamed {
         module.map_or(Unnamed::OutsideAnyFile, |id| self.modules[id].unnamed)
@@ -232,10 +231,11 @@ impl Profile {
         let units = value.units();
         let at_clock_rate = self.recording.is_clock() && units.pprof_unit == "nanoseconds";
         let period = if at_clock_rate { self.recording.period() } else { units.nominal_period };
+        self.rows = self.rows_by_slice();
         for row in &mut self.rows {
             let sum = value.sum(row.values);
             row.samples = (sum as f64 / period as f64).round() as u64;
-            row.values = Values::of(SampleType::Cpu, sum);
+            (row.values, row.waits) = (Values::of(SampleType::Cpu, sum), None);
         }
         self.recording.sample_types = SampleTypes::default();
     }

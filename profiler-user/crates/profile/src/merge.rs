@@ -4,8 +4,8 @@ use anyhow::{Result, bail, ensure};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{
-    Function, Id, Interner, Line, Location, Module, Profile, Recording, Row, SampleType, Slice,
-    Stack, Task, Warning,
+    Function, Id, Interner, Line, List, Location, Module, Profile, Recording, Row, SampleType,
+    Slice, Stack, Task, Waits, Waker, Warning,
 };
 
 #[derive(Default)]
@@ -15,50 +15,77 @@ struct ProfileBuilder {
     locations: Interner<Location>,
     stacks: Interner<Stack>,
     tasks: Interner<Task>,
+    waits: List<Waits>,
     rows: Vec<Row>,
-    /// Maps the module ids of the profile that is being added to those of the result.
-    copied: FxHashMap<Id<Module>, Id<Module>>,
+    copied: CopiedIds,
+}
+
+/// Maps the ids of the profile that is being added to those of the result.
+#[derive(Default)]
+struct CopiedIds {
+    modules: FxHashMap<Id<Module>, Id<Module>>,
+    locations: FxHashMap<Id<Location>, Id<Location>>,
+    stacks: FxHashMap<Id<Stack>, Id<Stack>>,
+    tasks: FxHashMap<Id<Task>, Id<Task>>,
 }
 
 impl ProfileBuilder {
     /// Copies `rows` of the profile `from`, with `delay` added to their times.
     fn add<'a>(&mut self, from: &Profile, rows: impl Iterator<Item = &'a Row>, delay: u64) {
-        let (mut locations, mut stacks, mut tasks) =
-            (FxHashMap::default(), FxHashMap::default(), FxHashMap::default());
-        self.copied.clear();
+        self.copied = CopiedIds::default();
         for row in rows {
-            let stack = *stacks.entry(row.stack).or_insert_with(|| {
-                let mut copy = |id: &Id<Location>| {
-                    *locations
-                        .entry(*id)
-                        .or_insert_with(|| self.location(from, &from.locations[*id]))
-                };
-                let old = &from.stacks[row.stack];
-                let new = Stack {
-                    frames: old.frames.iter().map(&mut copy).collect(),
-                    exact: old.exact.as_ref().map(copy),
-                    ..*old
-                };
-                self.stacks.intern(new)
+            let (stack, task) = (self.stack(from, row.stack), self.task(from, row.task));
+            let waits = from.waits_of(row).map(|waits| {
+                let waker = waits.waker.map(|Waker { stack, task }| Waker {
+                    stack: self.stack(from, stack),
+                    task: task.map(|id| self.task(from, id)),
+                });
+                self.waits.push(Waits { waker, ..*waits })
             });
-            let task = *tasks
-                .entry(row.task)
-                .or_insert_with(|| self.tasks.intern(from.tasks[row.task].clone()));
             let slice = Slice { start: row.slice.start.saturating_add(delay), ..row.slice };
-            self.rows.push(Row { stack, task, slice, ..*row });
+            self.rows.push(Row { stack, task, slice, waits, ..*row });
         }
     }
 
-    fn location(&mut self, from: &Profile, old: &Location) -> Id<Location> {
+    fn task(&mut self, from: &Profile, id: Id<Task>) -> Id<Task> {
+        *self.copied.tasks.entry(id).or_insert_with(|| self.tasks.intern(from.tasks[id].clone()))
+    }
+
+    fn stack(&mut self, from: &Profile, id: Id<Stack>) -> Id<Stack> {
+        if let Some(known) = self.copied.stacks.get(&id) {
+            return *known;
+        }
+        let (old, mut copy) = (&from.stacks[id], |id: &Id<Location>| self.location(from, *id));
+        let new = Stack {
+            frames: old.frames.iter().map(&mut copy).collect(),
+            exact: old.exact.as_ref().map(copy),
+            ..*old
+        };
+        *self.copied.stacks.entry(id).or_insert(self.stacks.intern(new))
+    }
+
+    fn location(&mut self, from: &Profile, id: Id<Location>) -> Id<Location> {
+        if let Some(known) = self.copied.locations.get(&id) {
+            return *known;
+        }
+        let old = &from.locations[id];
         let line = |line: &Line| Line {
             function: self.functions.intern(from.functions[line.function].clone()),
             ..*line
         };
         let lines = old.lines.iter().map(line).collect();
         let module = old.module.map(|id| {
-            *self.copied.entry(id).or_insert_with(|| self.modules.intern(from.modules[id].clone()))
+            *self
+                .copied
+                .modules
+                .entry(id)
+                .or_insert_with(|| self.modules.intern(from.modules[id].clone()))
         });
-        self.locations.intern(Location { module, lines, ..*old })
+        *self.copied.locations.entry(id).or_insert(self.locations.intern(Location {
+            module,
+            lines,
+            ..*old
+        }))
     }
 
     fn finish(self, recording: Recording) -> Profile {
@@ -74,6 +101,7 @@ impl ProfileBuilder {
             locations: self.locations.into_list(),
             stacks: self.stacks.into_list(),
             tasks: self.tasks.into_list(),
+            waits: self.waits,
             rows: self.rows,
         }
     }

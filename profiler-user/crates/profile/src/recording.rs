@@ -35,6 +35,9 @@ pub struct Recording {
     /// The sample types that were collected.
     #[serde(flatten)]
     pub sample_types: SampleTypes,
+    /// Whether the code that ended each sleep was sampled.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub has_wakers: bool,
     /// Whether the event can land inside a hard interrupt handler.
     pub sees_hardirqs: bool,
     /// With `--irq-times`, the time of each interrupt handler that ran.
@@ -148,6 +151,7 @@ impl Recording {
         self.mixed_rates |= other.mixed_rates || other.rate != self.rate;
         self.foreign |= other.foreign;
         self.sees_hardirqs &= other.sees_hardirqs;
+        self.has_wakers &= other.has_wakers;
         self.sample_types = self.sample_types.intersection(other.sample_types);
         for (reason, count) in &other.unwind_errors {
             let sum = self.unwind_errors.entry(reason.clone()).or_default();
@@ -202,6 +206,14 @@ impl Recording {
     /// The unit of [`super::Profile::weight_as`].
     pub fn unit_of(&self, value: Value) -> &str {
         if value == Value::CPU { self.unit() } else { value.units().display_unit }
+    }
+
+    /// Formats a weight of [`super::Profile::weight_as`] for people. A time has its unit, and a count has none.
+    pub fn format_weight(&self, value: Value, weight: u64) -> String {
+        match value.is_time() {
+            true => super::text::time(weight.saturating_mul(value.units().display_divisor)),
+            false => super::text::count(weight),
+        }
     }
 
     /// The name and the unit that `sample_type` has in a pprof file.

@@ -2,10 +2,10 @@
 
 use super::{Id, Row, SampleType, Slice, Stack, Task, Values};
 
-const FIRST_SLICE_NANOSECONDS: u64 = 100_000_000;
+pub const FIRST_SLICE_NANOSECONDS: u64 = 100_000_000;
 /// Time slices are not merged below this number, because a comparison estimates its noise from the
 /// variation between slices.
-const MIN_SLICES: u64 = 32;
+pub const MIN_SLICES: u64 = 32;
 pub const MAX_ROWS: usize = 200_000;
 /// Samples are appended as they come, and equal ones are added up after at least this many.
 const BATCH: usize = 4096;
@@ -33,6 +33,27 @@ struct PackedRow {
 impl PackedRow {
     fn order(&self) -> (u32, usize, usize, u32) {
         (self.slice, self.stack.index(), self.task.index(), self.cpu)
+    }
+}
+
+/// The kinds of detail that a table has given up to stay within its limit.
+#[derive(Clone, Copy, Default)]
+pub struct MergedDetail {
+    pub slices: bool,
+    pub cpus: bool,
+    pub threads: bool,
+    pub waits: bool,
+}
+
+impl MergedDetail {
+    /// Names what any of the tables has given up.
+    pub fn names(tables: &[Self]) -> Vec<String> {
+        let flags = |table: &Self| [table.slices, table.cpus, table.threads, table.waits];
+        let names = ["time slices", "CPUs", "threads", "the shorter waits"].into_iter().enumerate();
+        names
+            .filter(|(index, _)| tables.iter().any(|table| flags(table)[*index]))
+            .map(|(_, what)| what.to_owned())
+            .collect()
     }
 }
 
@@ -95,16 +116,6 @@ impl Rows {
         self.entries.truncate(self.sorted_length);
     }
 
-    /// Spreads a span of time over the slices that it covers, counting each nanosecond `weight`
-    /// times.
-    pub fn add_span(&mut self, key: RowKey, mut span: std::ops::Range<u64>, weight: u64) {
-        while !span.is_empty() {
-            let end = (span.start + 1).next_multiple_of(self.slice_length).min(span.end);
-            self.add(key, span.start, (end - span.start).saturating_mul(weight));
-            span.start = end;
-        }
-    }
-
     /// Keeps the rows within their limit by merging slices, then CPUs, then threads.
     /// `merged_task` gives the task that a thread which has ended may be folded into.
     pub fn enforce_limit(&mut self, mut merged_task: impl FnMut(Id<Task>) -> Id<Task>) {
@@ -145,40 +156,17 @@ impl Rows {
         self.sum();
     }
 
-    /// Merges time slices and CPUs as far as `other` has, so that its rows can be added to this table.
-    pub fn coarsen_like(&mut self, other: &Self) {
-        while self.slice_length < other.slice_length {
-            self.merge_slices();
-        }
-        if other.cpus_merged && !self.cpus_merged {
-            self.merge_cpus();
-        }
-    }
-
     pub fn renumber_tasks(&mut self, mut renumber: impl FnMut(Id<Task>) -> Id<Task>) {
         self.merge(|entry| entry.task = renumber(entry.task));
     }
 
-    /// Removes the rows that `is_taken` picks, and returns them.
-    pub fn take(&mut self, is_taken: impl Fn(Id<Stack>, Id<Task>) -> bool) -> Vec<Row> {
-        self.sum();
-        let taken =
-            Vec::from_iter(self.entries.extract_if(.., |row| is_taken(row.stack, row.task)));
-        self.sorted_length = self.entries.len();
-        taken.iter().map(|entry| self.row(entry, u64::MAX)).collect()
-    }
-
-    /// Names the kinds of detail that any of the tables has given up to stay within its limit.
-    pub fn merged(all: &[&Self]) -> Vec<String> {
-        let flags = |rows: &Self| {
-            [rows.slice_length > FIRST_SLICE_NANOSECONDS, rows.cpus_merged, rows.threads_merged]
-        };
-        ["time slices", "CPUs", "threads"]
-            .into_iter()
-            .enumerate()
-            .filter(|(index, _)| all.iter().any(|rows| flags(rows)[*index]))
-            .map(|(_, what)| what.to_owned())
-            .collect()
+    pub fn merged(&self) -> MergedDetail {
+        MergedDetail {
+            slices: self.slice_length > FIRST_SLICE_NANOSECONDS,
+            cpus: self.cpus_merged,
+            threads: self.threads_merged,
+            waits: false,
+        }
     }
 
     /// Returns the rows. The last time slice is cut short at the recording's `duration`.
@@ -197,7 +185,7 @@ impl Rows {
         let cpu = (cpu != ALL_CPUS).then_some(cpu);
         let samples = if self.sample_type == SampleType::Cpu { samples } else { 0 };
         let values = Values::of(self.sample_type, value);
-        Row { stack, task, cpu, slice: Slice { start, length }, samples, values }
+        Row { stack, task, cpu, slice: Slice { start, length }, samples, values, waits: None }
     }
 }
 
@@ -219,7 +207,7 @@ mod tests {
             rows.add(key(0, 0, tick as u32 % 2), tick * 10_000_000, 7);
             rows.enforce_limit(|task| task);
         }
-        assert_eq!(Rows::merged(&[&rows]), ["time slices"]);
+        assert_eq!(MergedDetail::names(&[rows.merged()]), ["time slices"]);
         let rows = rows.finish(1_000_000_000_000);
         assert!((64..=400).contains(&rows.len()), "{}", rows.len());
         assert_eq!(

@@ -41,9 +41,6 @@ pub struct Descriptor {
     /// How many of `pprof_unit` count as one sample in a comparison. Time is counted at the
     /// recording's own period instead, if the recording sampled the clock.
     pub nominal_period: u64,
-    /// Whether a sample is taken as its thread leaves the CPU. Its stack then starts in the scheduler
-    /// and not at an interrupted instruction, and its value is known only once the thread is back.
-    pub at_context_switch: bool,
 }
 
 impl SampleType {
@@ -65,7 +62,6 @@ impl SampleType {
                 display_unit: "nanoseconds",
                 display_divisor: 1,
                 nominal_period: 10_000_000,
-                at_context_switch: false,
             },
             Self::OffCpu => &Descriptor {
                 pprof_type: "off_cpu",
@@ -78,7 +74,6 @@ impl SampleType {
                 display_unit: "microseconds",
                 display_divisor: 1000,
                 nominal_period: 10_000_000,
-                at_context_switch: true,
             },
         }
     }
@@ -194,6 +189,7 @@ pub enum Value {
 
 impl Value {
     pub const CPU: Self = Self::Of(SampleType::Cpu);
+    pub const OFF_CPU: Self = Self::Of(SampleType::OffCpu);
 
     pub fn all() -> impl Iterator<Item = Self> {
         SampleType::ALL.into_iter().map(Self::Of).chain([Self::Wall])
@@ -228,6 +224,15 @@ impl Value {
             Self::Of(sample_type) => sample_type.descriptor(),
             Self::Wall => SampleType::OffCpu.descriptor(),
         }
+    }
+
+    /// Whether the weights are lengths of time. Those of the CPU are counts of samples or of events.
+    pub fn is_time(self) -> bool {
+        self != Self::CPU && self.units().pprof_unit == "nanoseconds"
+    }
+
+    pub fn has_waits(self) -> bool {
+        self.sample_types().contains(&SampleType::OffCpu)
     }
 
     /// Adds up those of a row's `values` that this choice shows, in their stored unit.

@@ -68,6 +68,25 @@ pub fn count(number: u64) -> String {
     text
 }
 
+/// Formats a length of time to three digits, in the unit that fits it.
+pub fn time(nanoseconds: u64) -> String {
+    let units = [(1e9, "s"), (1e6, "ms"), (1e3, "µs")];
+    let Some((size, unit)) =
+        units.into_iter().find(|(size, _)| nanoseconds as f64 >= 0.9995 * size)
+    else {
+        return format!("{nanoseconds}ns");
+    };
+    let number = nanoseconds as f64 / size;
+    let decimals = [9.995, 99.95].iter().filter(|limit| number < **limit).count();
+    format!("{number:.decimals$}{unit}")
+}
+
+#[test]
+fn a_time_has_three_digits() {
+    let times = [0, 999, 1_234, 999_600, 50_049_000, 99_960_000, 4_321_000_000_000].map(time);
+    assert_eq!(times, ["0ns", "999ns", "1.23µs", "1.00ms", "50.0ms", "100ms", "4321s"]);
+}
+
 /// Returns `part` divided by `total`, or `None` if `total` is zero.
 pub fn ratio(part: u64, total: u64) -> Option<f64> {
     (total > 0).then(|| part as f64 / total as f64)

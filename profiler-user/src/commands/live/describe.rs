@@ -109,7 +109,7 @@ fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
         count(totals.untracked_switches)
     );
     let lost_records = format!(
-        "{} records other than samples found their buffer full, so some stacks are broken, or lack their runtime's frames, their container or their time off the CPU; lower -F, or give bpfprof more CPU",
+        "{} records other than samples found their buffer full, so some stacks are broken, or lack their runtime's frames or their container; lower -F, or give bpfprof more CPU",
         count(totals.lost_records)
     );
     [

@@ -38,6 +38,7 @@ pub struct SessionOptions {
     pub irq_times: bool,
     pub keep_code: bool,
     pub sample_types: SampleTypes,
+    pub wakers: bool,
     pub verbose: bool,
 }
 
@@ -79,6 +80,7 @@ impl Session {
             event: sampling.event.or(options.wants_time.then_some(SamplingEvent::CLOCK)),
             rate,
             sample_types: options.sample_types,
+            wakers: options.wakers,
             irq_tracing: match (options.irq_times, kernel_text_start) {
                 (true, _) => IrqTracing::Time,
                 // Without kernel symbols, only the tracepoints can tell interrupts apart.
@@ -98,6 +100,7 @@ impl Session {
             rate,
             target: target.describe(),
             sample_types: options.sample_types,
+            has_wakers: options.wakers,
             has_target: target.selects_tasks(),
             handlers: options.irq_times.then(Vec::new),
             sees_hardirqs: capture.event.sees_hardirqs(),

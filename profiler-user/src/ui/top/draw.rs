@@ -17,6 +17,7 @@ Enter          a function's callers and callees; only this container or process;
 Esc            back
 /              search
 o              order by self or by total time
+w              time on the CPU, or waiting (with --off-cpu)
 p, space       pause
 s              save what is shown as a profile
 ?              these keys
@@ -50,17 +51,19 @@ impl Screen {
         let paused = Span::from(if self.is_paused { " paused " } else { "" }).reversed();
         frame.render_widget(Line::from(vec!["bpfprof ".bold(), paused, heading.into()]), top);
 
+        let names = self.model.shares.iter().map(|(name, _)| name.len() + 1).max().unwrap_or(0);
+        let colours =
+            if self.model.value.has_waits() { [146, 140, 104, 168] } else { [215, 75, 175, 168] };
         let mode = |((name, share), colour): ((&str, Option<f64>), u8)| {
-            let figure = format!("{name:<8}{:>6} ", share.map_or("unseen".into(), percent));
+            let figure = format!("{name:<names$}{:>6} ", share.map_or("unseen".into(), percent));
             Line::from(vec![
                 figure.into(),
-                bar(share.unwrap_or(0.0), bars.width.saturating_sub(15)).fg(Color::Indexed(colour)),
+                bar(share.unwrap_or(0.0), bars.width.saturating_sub(names as u16 + 7))
+                    .fg(Color::Indexed(colour)),
             ])
         };
         frame.render_widget(
-            Paragraph::new(Vec::from_iter(
-                self.model.shares.named().into_iter().zip([215, 75, 175, 168]).map(mode),
-            )),
+            Paragraph::new(Vec::from_iter(self.model.shares.into_iter().zip(colours).map(mode))),
             bars,
         );
         let titles = TABS.iter().map(|(tab, title)| format!("{} {title}", *tab as u8 + 1));
@@ -94,8 +97,8 @@ impl Screen {
         let (first, name, barred) = match (self.tab, self.trail.last()) {
             (Tab::Functions, None) => ("self", "function".into(), usize::from(self.by_total)),
             (Tab::Functions, Some(function)) => ("self", format!("around {function}"), 1),
-            (Tab::Containers, _) => ("kernel", "container".into(), 1),
-            _ => ("kernel", "process".into(), 1),
+            (Tab::Containers, _) => (self.model.owners_column(), "container".into(), 1),
+            _ => (self.model.owners_column(), "process".into(), 1),
         };
         let row = |item: &lists::ListItem| {
             let shares = item.weights.map(|weight| ratio(weight, total).unwrap_or(0.0));
@@ -137,10 +140,10 @@ proptest::proptest! {
     #![proptest_config(proptest::test_runner::Config { cases: 48, ..bpfprof_profile::example::seeded() })]
 
     #[test]
-    fn any_keys_at_any_size_leave_a_screen_that_shows_only_the_profiles_text(width in 0..90u16, height in 0..20u16, keys in "[1234jkhl/op?aEX]{0,30}") {
+    fn any_keys_at_any_size_leave_a_screen_that_shows_only_the_profiles_text(width in 0..90u16, height in 0..20u16, keys in "[1234jkhl/opw?aEX]{0,30}") {
         use ratatui::crossterm::event::KeyCode;
         let mut terminal = ratatui::Terminal::new(ratatui::backend::TestBackend::new(width, height)).unwrap();
-        let mut screen = Screen::new(bpfprof_profile::example::mixed());
+        let mut screen = Screen::new(bpfprof_profile::example::mixed(), bpfprof_profile::Value::CPU);
         for (index, key) in keys.chars().enumerate() {
             screen.press(match key { 'E' => KeyCode::Enter, 'X' => KeyCode::Esc, letter => KeyCode::Char(letter) }.into());
             if index % 7 == 6 {

@@ -108,6 +108,7 @@ impl Selection {
                 FrameKind::Interrupt => [175, 218],
                 FrameKind::Group => [250, 253],
                 FrameKind::Gap => [209, 210],
+                FrameKind::Waiting => [146, 189],
             };
             let style = Style::new().fg(Color::Indexed(16)).bg(Color::Indexed(shades[index % 2]));
             let style = if it == selected { Style::new().reversed().bold() } else { style };

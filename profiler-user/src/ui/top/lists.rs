@@ -3,8 +3,7 @@
 use std::cmp::Reverse;
 
 use bpfprof_profile::text::{percent, ratio};
-use bpfprof_profile::view::Mode;
-use bpfprof_profile::{Id, Profile};
+use bpfprof_profile::{Id, Profile, Value};
 
 use super::Tab;
 use super::model::{Name, ProfileIndex};
@@ -18,7 +17,7 @@ pub struct ListItem {
     pub role: &'static str,
     pub name: Id<Name>,
     /// A function's self and total weight. For a container or a process, its weight in the kernel
-    /// and its total weight.
+    /// or on the run queue, and its total weight.
     pub weights: [u64; 2],
 }
 
@@ -110,21 +109,22 @@ pub fn neighbours(model: &ProfileIndex, function: &str) -> Vec<ListItem> {
 pub(super) fn owners(model: &ProfileIndex, tab: Tab) -> Vec<ListItem> {
     let mut tally = NameWeights::new(model);
     for row in model.rows.iter().filter(|row| row.is_shown) {
-        tally.add(row.owner(tab), row.weight, row.mode != Mode::User);
+        tally.add(row.owner(tab), row.weight, row.is_in_first_column);
     }
     tally.sorted(model, "", by_total)
 }
 
 /// Returns the tables that `top` prints when its output is not a terminal.
-pub fn plain_tables(profile: Profile) -> String {
-    let model = ProfileIndex::new(profile);
-    let modes = (model.shares.named())
+pub fn plain_tables(profile: Profile, value: Value) -> String {
+    let model = ProfileIndex::new(profile, value);
+    let modes = model
+        .shares
         .map(|(mode, share)| format!("{mode} {}", share.map_or("unseen".into(), percent)));
     let mut text = format!("{}\n{}\n", model.heading, modes.join(", "));
     for ([first, name], items, rows) in [
         (["self", "function"], functions(&model, false), PLAIN_FUNCTIONS),
-        (["kernel", "container"], owners(&model, Tab::Containers), PLAIN_OWNERS),
-        (["kernel", "process"], owners(&model, Tab::Processes), PLAIN_OWNERS),
+        ([model.owners_column(), "container"], owners(&model, Tab::Containers), PLAIN_OWNERS),
+        ([model.owners_column(), "process"], owners(&model, Tab::Processes), PLAIN_OWNERS),
     ] {
         text += &format!("\n{first:>7} {:>7}  {name}\n", "total");
         for item in items.iter().take(rows) {
@@ -151,7 +151,7 @@ mod tests {
 
     #[test]
     fn the_functions_of_what_is_shown_are_those_of_the_report() {
-        let mut model = ProfileIndex::new(example::mixed());
+        let mut model = ProfileIndex::new(example::mixed(), Value::CPU);
         for owner in
             [None, Some((Tab::Containers, "shop".into())), Some((Tab::Containers, "[host]".into()))]
         {
@@ -167,10 +167,10 @@ mod tests {
 
     #[test]
     fn a_recursion_has_its_outermost_caller_and_its_innermost_callee() {
-        let model = ProfileIndex::new(example::profile(&[
-            ("p;main;walk;walk", 3),
-            ("p;main;walk;walk;visit", 4),
-        ]));
+        let model = ProfileIndex::new(
+            example::profile(&[("p;main;walk;walk", 3), ("p;main;walk;walk;visit", 4)]),
+            Value::CPU,
+        );
         let expected = [("caller main".into(), [3, 7]), ("callee visit".into(), [4, 4])];
         assert_eq!(said(&model, neighbours(&model, "walk")), expected);
     }

@@ -6,7 +6,7 @@ mod lists;
 mod model;
 pub mod terminal;
 
-use bpfprof_profile::Profile;
+use bpfprof_profile::{Profile, Value};
 use lists::ListItem;
 pub use lists::plain_tables;
 use model::ProfileIndex;
@@ -58,10 +58,10 @@ pub struct Screen {
 }
 
 impl Screen {
-    pub fn new(profile: Profile) -> Self {
+    pub fn new(profile: Profile, value: Value) -> Self {
         let mut screen = Self {
             newer: None,
-            model: ProfileIndex::new(profile),
+            model: ProfileIndex::new(profile, value),
             entered: None,
             trail: Vec::new(),
             tab: Tab::Functions,
@@ -87,8 +87,22 @@ impl Screen {
         if self.is_paused {
             return self.newer = Some(profile);
         }
+        self.show_by(profile, self.model.value);
+    }
+
+    fn switch_value(&mut self) {
+        let value = if self.model.value == Value::CPU { Value::OFF_CPU } else { Value::CPU };
+        if self.model.profile.recording.can_show(value) {
+            let profile = std::mem::take(&mut self.model.profile);
+            self.show_by(profile, value);
+        } else {
+            self.message = "waiting is not recorded; that needs --off-cpu".into();
+        }
+    }
+
+    fn show_by(&mut self, profile: Profile, value: Value) {
         let selected = self.selected().filter(|_| self.cursor > 0);
-        self.model = ProfileIndex::new(profile);
+        self.model = ProfileIndex::new(profile, value);
         self.model.show_only(self.entered.as_ref());
         self.list();
         let selected = selected.and_then(|(role, name)| Some((role, self.model.find(&name)?)));
@@ -189,6 +203,7 @@ impl Screen {
                 self.is_paused ^= true;
                 self.newer.take().into_iter().for_each(|newer| self.show(newer));
             }
+            KeyCode::Char('w') => self.switch_value(),
             KeyCode::Char('o') => {
                 self.by_total ^= true;
                 self.open(self.tab);

@@ -4,9 +4,9 @@ use std::cell::OnceCell;
 
 use bpfprof_formats::summary::Shares;
 use bpfprof_profile::flame::{FlameBox, FlameLayout};
-use bpfprof_profile::text::{count, printable};
-use bpfprof_profile::view::{FoldedStacks, Mode, ViewOptions};
-use bpfprof_profile::{Id, Interner, List, Profile, Row, Task, merge};
+use bpfprof_profile::text::{count, printable, ratio};
+use bpfprof_profile::view::{FoldedStacks, Mode, ViewOptions, WaitFrames};
+use bpfprof_profile::{Blocked, Id, Interner, List, Profile, Row, Task, Value, merge};
 use indexmap::IndexSet;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -26,7 +26,10 @@ pub struct IndexedRow {
     stack: Option<u32>,
     /// The names of the row's container and of its process.
     owners: [Id<Name>; 2],
-    pub mode: Mode,
+    /// An index into [`ProfileIndex::shares`].
+    mode: usize,
+    /// Whether the row counts in the first column of its owners, which [`ProfileIndex::owners_column`] names.
+    pub is_in_first_column: bool,
     pub weight: u64,
     pub is_shown: bool,
 }
@@ -41,7 +44,9 @@ pub struct ProfileIndex {
     pub view: FoldedStacks,
     pub total: u64,
     pub heading: String,
-    pub shares: Shares,
+    pub value: Value,
+    /// The share of each mode of the CPU, or of each state of a wait.
+    pub shares: [(&'static str, Option<f64>); 4],
     frame_ranks: Vec<u32>,
     boxes: OnceCell<Vec<FlameBox>>,
 }
@@ -63,8 +68,9 @@ fn owners(task: Option<&Task>) -> [String; 2] {
 }
 
 impl ProfileIndex {
-    pub fn new(profile: Profile) -> Self {
-        let (frames, shown) = FoldedStacks::by_row(&profile, &ViewOptions::default());
+    pub fn new(profile: Profile, value: Value) -> Self {
+        let options = ViewOptions { value, waits: WaitFrames::UpToCall, ..ViewOptions::default() };
+        let (frames, shown) = FoldedStacks::by_row(&profile, &options);
         let mut texts = Interner::default();
         let mut name = |text: String| Id::<Name>::at(texts.intern(text).index());
         let functions =
@@ -79,8 +85,11 @@ impl ProfileIndex {
                 owners: *by_task
                     .entry(task)
                     .or_insert_with(|| owners(task.map(|id| &profile.tasks[id])).map(&mut name)),
-                mode: Mode::of(stack),
-                weight: profile.weight(row),
+                mode: stack.blocked.map_or(Mode::of(stack) as usize, |state| state as usize),
+                is_in_first_column: stack
+                    .blocked
+                    .map_or(Mode::of(stack) != Mode::User, |state| !state.is_asleep()),
+                weight: profile.weight_as(value, row),
                 is_shown: true,
             }
         };
@@ -102,7 +111,8 @@ impl ProfileIndex {
             view,
             total: 0,
             heading: String::new(),
-            shares: Shares::of(&profile.recording, [0; 4]),
+            value,
+            shares: Default::default(),
             boxes: OnceCell::new(),
             profile,
         };
@@ -122,7 +132,7 @@ impl ProfileIndex {
         for (row, stored) in self.rows.iter_mut().zip(&self.profile.rows) {
             row.is_shown = owner.is_none_or(|(tab, name)| Some(row.owner(tab)) == name);
             if row.is_shown {
-                modes[row.mode as usize] += row.weight;
+                modes[row.mode] += row.weight;
                 samples += stored.samples;
                 row.stack
                     .iter()
@@ -133,10 +143,24 @@ impl ProfileIndex {
         let lost = Some(recording.lost_samples).filter(|lost| *lost > 0);
         let lost = lost.map_or(String::new(), |lost| format!(", {} lost", count(lost)));
         let (sampling, samples) = (recording.describe_sampling(), count(samples));
-        self.heading =
-            printable(&format!("{sampling}, {samples} samples{lost}: {}", recording.target));
-        (self.total, self.shares, self.boxes) =
-            (self.view.total(), Shares::of(recording, modes), OnceCell::new());
+        (self.total, self.boxes) = (self.view.total(), OnceCell::new());
+        let mut heading = format!("{sampling}, {samples} samples");
+        self.shares = Shares::of(recording, modes).named();
+        if self.value.has_waits() {
+            heading = format!(
+                "{} off the CPU in {:.1} s",
+                recording.format_weight(self.value, self.total),
+                recording.seconds()
+            );
+            self.shares = Blocked::ALL.map(|state| {
+                (state.name(), ratio(modes[state as usize], self.total).or(Some(0.0)))
+            });
+        }
+        self.heading = printable(&format!("{heading}{lost}: {}", recording.target));
+    }
+
+    pub fn owners_column(&self) -> &'static str {
+        if self.value.has_waits() { "runq" } else { "kernel" }
     }
 
     /// Returns the boxes of the flame graph, with the root first.

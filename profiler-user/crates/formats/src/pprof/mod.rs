@@ -14,8 +14,12 @@ pub const METADATA_COMMENT: &str = "bpfprof recording ";
 /// The pprof system name of `[truncated]` and `[broken stack]`. No real symbol can have it.
 pub const GAP_NAME: &str = "\0gap";
 
-/// The values of the `blocked` label, in the order of `Blocked`.
-pub const BLOCKED: [&str; 2] = ["sleeping", "waiting"];
+/// The values of the labels `blocked` and `wait_state`, in the order of `Blocked`.
+pub const BLOCKED: [[&str; 2]; 4] =
+    [["sleeping", ""], ["sleeping", "uninterruptible"], ["waiting", ""], ["waiting", "throttled"]];
+
+/// The values of the `single_wait` label, by whether the wait began before the recording and whether it had not ended.
+pub const SINGLE_WAIT: [[&str; 2]; 2] = [["whole", "unfinished"], ["began_earlier", "throughout"]];
 
 /// The data that pprof has no field for. It is stored as JSON in a comment.
 #[derive(Serialize, Deserialize)]
@@ -79,6 +83,12 @@ pub mod label {
     pub const SLICE_START: &str = "slice_start";
     pub const SLICE_LENGTH: &str = "slice_length";
     pub const BLOCKED: &str = "blocked";
+    pub const WAIT_STATE: &str = "wait_state";
+    pub const WAITS: &str = "waits";
+    pub const LONGEST_WAIT: &str = "longest_wait";
+    pub const SINGLE_WAIT: &str = "single_wait";
+    pub const WAIT_BEFORE_SLICE: &str = "wait_before_slice";
+    pub const WAKER: &str = "waker";
     pub const CONTEXT: &str = "context";
     pub const VECTOR: &str = "softirq";
     pub const INTERRUPT_FRAMES: &str = "interrupt_frames";
@@ -94,13 +104,13 @@ mod tests {
     use std::io::Read;
 
     use bpfprof_profile::view::ViewOptions;
-    use bpfprof_profile::{Id, Pod, SampleType, Values, example};
+    use bpfprof_profile::{Blocked, Id, Pod, SampleType, SingleWait, Value, Values, example};
     use proptest::prelude::*;
 
     use super::*;
     use crate::stored as write;
     use crate::summary::Summary;
-    use crate::{Drawing, Format};
+    use crate::{Drawing, Format, TableView};
 
     fn read(bytes: &[u8]) -> anyhow::Result<bpfprof_profile::Profile> {
         crate::read::profile(bytes, u64::MAX)
@@ -126,6 +136,22 @@ mod tests {
         profile.modules[Id::at(0)].unnamed = Unnamed::FileGone;
         let pod = Pod { namespace: "prod".into(), name: "shop-1".into() };
         profile.tasks[Id::at(0)].container.as_mut().unwrap().pod = Some(pod);
+        assert_eq!(read(&write(&profile).unwrap()).unwrap(), profile);
+    }
+
+    #[test]
+    fn waits_and_their_wakers_survive_a_round_trip() {
+        let wakers =
+            [None, Some("q;[broken stack];write;sys_write_[k]"), None, Some("q;nvme_irq_[k]")];
+        let waits = Blocked::ALL
+            .into_iter()
+            .zip(wakers)
+            .map(|(state, waker)| ("p;main;read", state, 1..9, waker));
+        let mut profile = example::waits(&Vec::from_iter(waits));
+        profile.waits[Id::at(0)].single = None;
+        profile.waits[Id::at(2)].single =
+            Some(SingleWait { before_slice: 7, began_earlier: true, is_unfinished: false });
+        profile.waits[Id::at(3)].waker.as_mut().unwrap().task = None;
         assert_eq!(read(&write(&profile).unwrap()).unwrap(), profile);
     }
 
@@ -180,15 +206,21 @@ mod tests {
         #[test]
         fn damage_gives_an_error_or_a_profile_that_can_be_drawn(
             changes in prop::collection::vec((any::<prop::sample::Index>(), any::<u8>()), 1..4),
+            has_waits: bool,
         ) {
-            let mut bytes = plain(&example::mixed());
+            let waits = example::waits(&[("p;main;read", Blocked::Sleeping, 1..9, Some("q;write"))]);
+            let mut bytes = plain(&if has_waits { waits } else { example::mixed() });
             for (place, byte) in changes {
                 *place.get_mut(&mut bytes) = byte;
             }
             if let Ok(profile) = read(&bytes) {
                 prop_assert!(Summary::new(&profile, &[]).complete_stacks.is_none_or(|share| share <= 1.0));
-                let drawing = Drawing::new(std::borrow::Cow::Owned(profile), ViewOptions::default(), None);
-                prop_assert!(Format::Svg.write(&drawing, &mut std::io::sink()).is_ok());
+                let value = if has_waits { Value::OFF_CPU } else { Value::CPU };
+                let mut drawing = Drawing::new(std::borrow::Cow::Owned(profile), ViewOptions { value, ..ViewOptions::default() }, None);
+                drawing.table = TableView::Waits;
+                for format in [Format::Svg, Format::Text, Format::Firefox] {
+                    prop_assert!(format.write(&drawing, &mut std::io::sink()).is_ok());
+                }
             }
         }
     }

@@ -44,6 +44,18 @@ pub struct Sample {
     pub values: Vec<i64>,
     #[prost(message, repeated, tag = "3")]
     pub labels: Vec<Label>,
+    /// This field is bpfprof's own, and other readers skip it.
+    #[prost(message, optional, tag = "1000")]
+    pub waker: Option<Waker>,
+}
+
+/// The stack and the task that ended a sample's waits, in the form of a sample's own.
+#[derive(Clone, PartialEq, prost::Message)]
+pub struct Waker {
+    #[prost(uint64, repeated, tag = "1")]
+    pub locations: Vec<u64>,
+    #[prost(message, repeated, tag = "3")]
+    pub labels: Vec<Label>,
 }
 
 #[derive(Clone, PartialEq, prost::Message)]

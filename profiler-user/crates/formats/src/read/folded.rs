@@ -116,6 +116,7 @@ impl<'a> FoldedReader<'a> {
         let row = |(index, weight): (usize, &f64)| {
             let [samples, events] = [1.0, 1000.0].map(|scale| (weight * scale).round() as u64);
             Row {
+                waits: None,
                 stack: Id::at(index),
                 task: Id::at(0),
                 cpu: None,

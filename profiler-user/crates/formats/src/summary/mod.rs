@@ -1,17 +1,20 @@
 //! The figures that say what a profile holds and how far to trust it.
 
 mod advice;
+mod off_cpu;
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use bpfprof_profile::text::ratio;
 use bpfprof_profile::view::Mode;
 use bpfprof_profile::{
-    Attached, Blocked, Container, GUEST, Handler, Id, Location, Module, Overhead, Profile,
-    Recording, RuntimeHint, SampleType, Stack, StackEnd, Unnamed, Warning,
+    Attached, Container, GUEST, Handler, Id, Location, Module, Overhead, Profile, Recording,
+    RuntimeHint, SampleType, Stack, StackEnd, Unnamed, Warning,
 };
 use rustc_hash::FxHashMap;
 use serde::Serialize;
+
+pub use off_cpu::OffCpu;
 
 /// Its JSON form is the output of `--summary`, whose keys must stay. A share is `None` if it could
 /// not be measured.
@@ -55,13 +58,6 @@ pub struct RuntimeShare {
     pub samples: u64,
     /// The share of those samples that have a frame of the runtime's own language.
     pub script_frames: Option<f64>,
-}
-
-/// The time that threads spent off the CPU, summed over all threads.
-#[derive(Debug, Serialize)]
-pub struct OffCpu {
-    pub sleeping_seconds: f64,
-    pub waiting_seconds: f64,
 }
 
 /// A container's share of the samples, without the interrupts that landed on its tasks.
@@ -134,6 +130,7 @@ impl Summary {
         ));
         warnings.extend(advice::on_names(profile, &unnamed, hints));
         warnings.extend(advice::on_interpreters(profile, hints));
+        warnings.extend(off_cpu::idle_threads_warning(profile));
         Self {
             event: recording.event.clone(),
             duration_seconds: recording.seconds(),
@@ -157,16 +154,7 @@ impl Summary {
             )
             .filter(|_| recording.has_target),
             throttled_seconds: recording.throttled_seconds,
-            off_cpu: recording.has_sample_type(SampleType::OffCpu).then(|| {
-                let [sleeping_seconds, waiting_seconds] = Blocked::ALL.map(|why| {
-                    let rows = profile
-                        .rows
-                        .iter()
-                        .filter(|row| profile.stacks[row.stack].blocked == Some(why));
-                    rows.map(|row| row.values[SampleType::OffCpu]).sum::<u64>() as f64 / 1e9
-                });
-                OffCpu { sleeping_seconds, waiting_seconds }
-            }),
+            off_cpu: recording.has_sample_type(SampleType::OffCpu).then(|| OffCpu::of(profile)),
             attached: recording.attached.clone(),
             runtime_env: recording.runtime_env.clone(),
             interrupts: recording.handlers.clone(),

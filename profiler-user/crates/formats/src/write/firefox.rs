@@ -3,9 +3,9 @@
 use std::io::Write;
 
 use anyhow::Result;
-use bpfprof_profile::Value;
 use bpfprof_profile::text::printable;
 use bpfprof_profile::view::{FoldedStacks, FrameKind};
+use bpfprof_profile::{Profile, Value};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use fxprof_processed_profile::{
@@ -25,7 +25,13 @@ fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
 }
 
 fn convert(drawing: &Drawing) -> fx::Profile {
-    let (profile, recording) = (&*drawing.profile, &drawing.profile.recording);
+    // A weight is a whole number of intervals, to which most single waits would not come.
+    let by_slice = drawing.options.value.has_waits().then(|| Profile {
+        rows: drawing.profile.rows_by_slice(),
+        ..Profile::clone(&drawing.profile)
+    });
+    let (profile, recording) =
+        (by_slice.as_ref().unwrap_or(&drawing.profile), &drawing.profile.recording);
     let sum =
         |of: fn(&bpfprof_profile::Row) -> u64| profile.rows.iter().map(of).sum::<u64>().max(1);
     let mean_period = sum(|row| row.events()) as f64 / sum(|row| row.samples) as f64;

@@ -11,6 +11,8 @@ pub mod pyroscope;
 mod speedscope;
 mod svg;
 mod table;
+mod text_table;
+mod waits;
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
@@ -22,6 +24,7 @@ use bpfprof_profile::view::{self, FoldedStacks};
 use bpfprof_profile::{Profile, RuntimeHint};
 
 pub use difference::{Difference, both_sides};
+pub use table::TableView;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -102,6 +105,8 @@ pub struct FormatWriter {
     pub is_binary: bool,
     /// Whether the output is a flame graph that a browser can open.
     pub is_picture: bool,
+    /// Whether `--view` and `--limit` choose what the output shows.
+    pub is_table: bool,
     /// Whether the output holds source lines and inlined frames whatever the view options say, so
     /// that a recording has to collect them.
     pub keeps_debug_info: bool,
@@ -117,6 +122,7 @@ impl FormatWriter {
             write_diff: None,
             is_binary: false,
             is_picture: false,
+            is_table: false,
             keeps_debug_info: false,
         }
     }
@@ -132,6 +138,9 @@ pub struct Drawing<'a> {
     pub title: Option<&'a str>,
     /// Whether to draw an icicle graph, with the root at the top.
     pub inverted: bool,
+    /// What a table lists, and how many of them.
+    pub table: TableView,
+    pub limit: Option<usize>,
     /// Makes the advice in the page's notes specific to each runtime.
     pub runtime_hints: &'a [RuntimeHint],
     view: OnceCell<FoldedStacks>,
@@ -149,6 +158,8 @@ impl<'a> Drawing<'a> {
             options,
             title,
             inverted: false,
+            table: TableView::default(),
+            limit: None,
             runtime_hints: &[],
             view: OnceCell::new(),
         }
@@ -161,6 +172,17 @@ impl<'a> Drawing<'a> {
 
     pub fn unit(&self) -> &str {
         self.profile.recording.unit_of(self.options.value)
+    }
+
+    /// Returns the weight of all that is shown, with its unit.
+    pub fn describe_total(&self) -> String {
+        let value = self.options.value;
+        let total = self.profile.recording.format_weight(value, self.view().total());
+        if value.is_time() {
+            format!("{total} of {} time", value.name())
+        } else {
+            format!("{total} {}", self.unit())
+        }
     }
 
     pub fn view(&self) -> &FoldedStacks {

@@ -4,7 +4,9 @@ use std::io::Write;
 
 use anyhow::Result;
 use bpfprof_profile::interrupts::Context;
-use bpfprof_profile::{Id, Profile, Recording, Row, SampleType, Stack, StackEnd, Task};
+use bpfprof_profile::{
+    Id, Profile, Recording, Row, SampleType, Stack, StackEnd, Task, Waits, Waker,
+};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use indexmap::IndexSet;
@@ -14,8 +16,8 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Drawing, FormatWriter};
 use crate::pprof::{
-    BLOCKED, GAP_NAME, METADATA_COMMENT, Metadata, ModuleMetadata, VERSION, VERSION_COMMENT, label,
-    proto,
+    BLOCKED, GAP_NAME, METADATA_COMMENT, Metadata, ModuleMetadata, SINGLE_WAIT, VERSION,
+    VERSION_COMMENT, label, proto,
 };
 
 /// Samples are encoded this many bytes at a time, so that they are never all in memory.
@@ -25,6 +27,7 @@ const SAMPLES_FIELD: u32 = 2;
 const LOCATIONS_FIELD: u32 = 1;
 const VALUES_FIELD: u32 = 2;
 const LABELS_FIELD: u32 = 3;
+const WAKER_FIELD: u32 = 1000;
 const MARKED_ENDS: [StackEnd; 2] = [StackEnd::Truncated, StackEnd::Broken];
 
 pub const WRITER: FormatWriter = FormatWriter {
@@ -47,17 +50,14 @@ pub fn encode(profile: &Profile) -> Result<Vec<u8>> {
     // encoded only once.
     let tasks =
         Vec::from_iter(profile.tasks.iter().map(|task| encoded(&strings.task_labels(task))));
-    let (mut of_stacks, mut of_slices) = (FxHashMap::default(), FxHashMap::default());
+    let (mut of_stacks, mut of_slices, mut of_wakers) =
+        (FxHashMap::default(), FxHashMap::default(), FxHashMap::default());
     let (mut batch, mut sample) = (Vec::new(), Vec::new());
     let (mut locations, mut values) = (Vec::new(), Vec::new());
     for row in &profile.rows {
         let stack = &profile.stacks[row.stack];
         locations.clear();
-        locations.extend(stack.frames.iter().copied().map(number));
-        // Other pprof viewers ignore our labels, so missing frames are also marked by a frame of
-        // their own.
-        let marker = MARKED_ENDS.iter().position(|end| *end == stack.end);
-        locations.extend(marker.map(|index| (profile.locations.len() + 1 + index) as u64));
+        locations.extend(location_ids(profile, stack));
         values.clear();
         values.push(row.samples as i64);
         values.extend(
@@ -73,6 +73,14 @@ pub fn encode(profile: &Profile) -> Result<Vec<u8>> {
         );
         let slice = of_slices.entry((row.cpu, row.slice));
         sample.extend_from_slice(slice.or_insert_with(|| encoded(&strings.row_labels(row))));
+        if let Some(waits) = profile.waits_of(row) {
+            sample.extend(encoded(&strings.wait_labels(waits)));
+            if let Some(waker) = waits.waker {
+                sample.extend_from_slice(
+                    of_wakers.entry(waker).or_insert_with(|| strings.waker_fields(waker, profile)),
+                );
+            }
+        }
         bytes::encode(SAMPLES_FIELD, &sample, &mut batch);
         if batch.len() > BATCH_BYTES {
             gzip.write_all(&batch)?;
@@ -82,6 +90,17 @@ pub fn encode(profile: &Profile) -> Result<Vec<u8>> {
     gzip.write_all(&batch)?;
     gzip.write_all(&all_but_samples(profile, recording, strings)?.encode_to_vec())?;
     Ok(gzip.finish()?)
+}
+
+/// Other pprof viewers ignore our labels, so missing frames are also marked by a frame of their own.
+fn location_ids(profile: &Profile, stack: &Stack) -> impl Iterator<Item = u64> {
+    let marker = MARKED_ENDS.iter().position(|end| *end == stack.end);
+    stack
+        .frames
+        .iter()
+        .copied()
+        .map(number)
+        .chain(marker.map(|index| (profile.locations.len() + 1 + index) as u64))
 }
 
 fn encoded(labels: &[proto::Label]) -> Vec<u8> {
@@ -234,10 +253,12 @@ impl Strings {
             StackEnd::Truncated => "truncated",
             StackEnd::Broken => "broken",
         };
+        let [blocked, state] = stack.blocked.map_or([""; 2], |state| BLOCKED[state as usize]);
         let mut labels = self.texts(&[
             (label::CONTEXT, context),
             (label::VECTOR, vector.map_or("", |vector| vector.name())),
-            (label::BLOCKED, stack.blocked.map_or("", |why| BLOCKED[why as usize])),
+            (label::BLOCKED, blocked),
+            (label::WAIT_STATE, state),
             (label::STACK_END, end),
             (label::KERNEL_END, if stack.kernel_truncated { "truncated" } else { "" }),
         ]);
@@ -257,6 +278,39 @@ impl Strings {
             labels.push(self.number(label::EXACT_ADDRESS, exact.offset, "address"));
         }
         labels
+    }
+
+    fn wait_labels(&mut self, waits: &Waits) -> Vec<proto::Label> {
+        let mut labels = vec![
+            self.number(label::WAITS, waits.count, "count"),
+            self.number(label::LONGEST_WAIT, waits.longest, "nanoseconds"),
+        ];
+        if let Some(single) = waits.single {
+            let extent =
+                SINGLE_WAIT[usize::from(single.began_earlier)][usize::from(single.is_unfinished)];
+            labels.extend(self.texts(&[(label::SINGLE_WAIT, extent)]));
+            labels.extend((single.before_slice > 0).then(|| {
+                self.number(label::WAIT_BEFORE_SLICE, single.before_slice, "nanoseconds")
+            }));
+        }
+        labels
+    }
+
+    /// Returns a sample's encoded waker, and a label with its name for other tools.
+    fn waker_fields(&mut self, waker: Waker, profile: &Profile) -> Vec<u8> {
+        let (stack, mut bytes) = (
+            &profile.stacks[waker.stack],
+            encoded(&self.texts(&[(label::WAKER, waker.name(profile))])),
+        );
+        let mut labels = self.stack_labels(stack, profile);
+        labels
+            .extend(waker.task.into_iter().flat_map(|task| self.task_labels(&profile.tasks[task])));
+        message::encode(
+            WAKER_FIELD,
+            &proto::Waker { locations: location_ids(profile, stack).collect(), labels },
+            &mut bytes,
+        );
+        bytes
     }
 
     fn row_labels(&mut self, row: &Row) -> Vec<proto::Label> {

@@ -141,6 +141,7 @@ fn pprof(
         let number =
             |id: &_| names.insert_full(strings.index(&frames[*id].function())).0 as u64 + 1;
         proto::Sample {
+            waker: None,
             locations: shown.iter().rev().map(number).collect(),
             values: vec![events as i64],
             labels: Vec::new(),

@@ -7,6 +7,7 @@ const MAGIC: u16 = 0xeb9f;
 const STRUCT: u32 = 4;
 const UNION: u32 = 5;
 const ENUM: u32 = 6;
+const FUNCTION: u32 = 12;
 /// `typedef`, `volatile` and `const`, which stand for another type.
 const TRANSPARENT_KINDS: [u32; 3] = [8, 9, 10];
 
@@ -81,6 +82,11 @@ impl<'a> Btf<'a> {
             .filter(|(prefix, _)| Some(*prefix) == name_prefix(name.as_bytes()))
             .filter_map(|(_, id)| self.by_id(*id));
         types.find(|words| kind(words) == wanted && self.is_named(words[0], name))
+    }
+
+    pub fn function_id(&self, name: &str) -> Option<u32> {
+        let is_it = |words: &[u32]| kind(words) == FUNCTION && self.is_named(words[0], name);
+        (1..self.starts.len() as u32).find(|id| self.by_id(*id).is_some_and(is_it))
     }
 
     /// The byte offset of a member, given as `struct.member` or `struct.member.member`.

@@ -46,13 +46,13 @@ pub struct IrqTracer {
 }
 
 impl IrqTracer {
-    pub fn attach(ebpf: &mut Ebpf, tracing: IrqTracing, samples_by_nmi: bool) -> Result<Self> {
+    pub fn attach(ebpf: &mut Ebpf, tracing: IrqTracing, sees_hardirqs: bool) -> Result<Self> {
         // Each exit is attached before its entry, so that no handler is entered and never left.
         if tracing != IrqTracing::Off {
             attach(ebpf, "softirq_exit", "softirq_exit")?;
             attach(ebpf, "softirq_entry", "softirq_entry")?;
         }
-        if tracing == IrqTracing::Time || tracing == IrqTracing::Track && samples_by_nmi {
+        if tracing == IrqTracing::Time || tracing == IrqTracing::Track && sees_hardirqs {
             attach(ebpf, "hardirq_exit", "irq_handler_exit")?;
             attach(ebpf, "device_entry", "irq_handler_entry")?;
             for (name, _) in SYSTEM_VECTORS {

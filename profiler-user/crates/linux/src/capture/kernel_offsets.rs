@@ -11,8 +11,9 @@ use super::btf::Btf;
 use crate::containers::Hierarchy;
 use crate::preflight::BTF_PATH;
 
-/// Returns a configuration that has its offsets filled in, and zero in every other field.
-pub fn read(hierarchies: &[Hierarchy]) -> Result<Config> {
+/// Returns a configuration that has its offsets filled in, and zero in every other field. With `off_cpu`, it also
+/// returns the BTF id of the task iterator.
+pub fn read(hierarchies: &[Hierarchy], off_cpu: bool) -> Result<(Config, Option<u32>)> {
     let mut file =
         std::fs::File::open(BTF_PATH).with_context(|| format!("cannot read {BTF_PATH}"))?;
     let length = file.metadata()?.len() as usize;
@@ -41,7 +42,25 @@ pub fn read(hierarchies: &[Hierarchy]) -> Result<Config> {
             }
         };
     }
-    Ok(config)
+    let task_iterator =
+        off_cpu.then(|| add_scheduler_offsets(&btf, &mut config.offsets)).transpose()?;
+    Ok((config, task_iterator))
+}
+
+fn add_scheduler_offsets(btf: &Btf, offsets: &mut KernelOffsets) -> Result<u32> {
+    offsets.task_on_cpu = btf.offset("task_struct.on_cpu")?;
+    offsets.task_wake_cpu = btf.offset("task_struct.wake_cpu")?;
+    offsets.task_runtime = btf.offset("task_struct.se.sum_exec_runtime")?;
+    // The first of these came with Linux 6.6, and the last was renamed to the second in 5.19.
+    let mut clocks = ["self", "pelt", "task"].into_iter();
+    if let Some(time) =
+        clocks.find_map(|clock| btf.offset(&format!("cfs_rq.throttled_clock_{clock}_time")).ok())
+    {
+        offsets.run_queue_throttled_time = time;
+        offsets.run_queue_throttle_count = btf.offset("cfs_rq.throttle_count")?;
+        offsets.task_run_queue = btf.offset("task_struct.se.cfs_rq")?;
+    }
+    btf.function_id("bpf_iter_task").context("this kernel has no BPF task iterator, which --off-cpu needs\n  boot 5.10 or later, or RHEL 8.9 or later")
 }
 
 fn offsets(btf: &Btf) -> Result<KernelOffsets> {
@@ -80,5 +99,6 @@ fn offsets(btf: &Btf) -> Result<KernelOffsets> {
         cgroup_node: btf.offset("cgroup.kn")?,
         node_id: btf.offset("kernfs_node.id")?,
         node_name: btf.offset("kernfs_node.name")?,
+        ..KernelOffsets::zeroed()
     })
 }

@@ -1,18 +1,19 @@
-//! Links and loads one function of the BPF object as a program, when it is first needed.
+//! Links and loads functions of the BPF object as programs, when they are first needed.
 //!
 //! aya's loader links all the programs of an object at once and keeps them, which for the runtimes' programs
-//! would be more memory than the rest of a short recording takes. This makes the same calls for one of them.
+//! would be more memory than the rest of a short recording takes. This makes the same calls for a few of them.
 
 use std::collections::HashMap;
 use std::ffi::CStr;
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use anyhow::{Context, Result, bail};
 use aya::Ebpf;
 use aya::maps::Map;
 use aya_obj::{Object, Program, ProgramSection};
 
-use super::{loading, syscall};
+use super::loading;
+use super::syscall::{self, ProgramKind};
 
 const VERIFIER_LOG_BYTES: usize = 16 << 20;
 
@@ -34,6 +35,7 @@ impl Linker {
             | Map::LruHashMap(data)
             | Map::PerCpuArray(data)
             | Map::PerCpuHashMap(data)
+            | Map::PerfEventArray(data)
             | Map::ProgramArray(data)
             | Map::RingBuf(data)) = map
             else {
@@ -44,22 +46,31 @@ impl Linker {
         Ok(Self { object, maps })
     }
 
-    /// Loads the function `name` once for each array of programs, whose name and type of program are given,
-    /// and puts it there at `index`.
-    pub fn load_into(&self, name: &str, arrays: &[(&str, u32)], index: u32) -> Result<()> {
+    pub fn map(&self, name: &str) -> Result<BorrowedFd<'_>> {
+        Ok(self.maps.get(name).with_context(|| format!("no map {name}"))?.as_fd())
+    }
+
+    /// Loads each function as a program of its kind.
+    pub fn load(&self, functions: &[(&str, ProgramKind)]) -> Result<Vec<OwnedFd>> {
+        if functions.is_empty() {
+            return Ok(Vec::new());
+        }
         let mut object = Object::parse(self.object)?;
         let features = aya::features();
         let btf_features = features.btf().context("the kernel cannot load BTF")?;
         let btf = object.fixup_and_sanitize_btf(btf_features)?.context("the object has no BTF")?;
         let btf = syscall::load_btf(&btf.to_bytes())?;
 
-        let found = object.functions.iter_mut().find(|(_, function)| function.name == name);
-        let (&key, entry) = found.context("no such function")?;
-        entry.func_info.func_info.iter_mut().for_each(|info| info.insn_off = 0);
-        let (section_index, address) = key;
-        let (license, section) = (object.license.clone(), ProgramSection::PerfEvent);
-        let program = Program { license, kernel_version: None, section, section_index, address };
-        object.programs = [(name.to_owned(), program)].into();
+        object.programs.clear();
+        for (name, _) in functions {
+            let found = object.functions.iter_mut().find(|(_, function)| function.name == *name);
+            let (&(section_index, address), entry) = found.context("no such function")?;
+            entry.func_info.func_info.iter_mut().for_each(|info| info.insn_off = 0);
+            let (license, section) = (object.license.clone(), ProgramSection::PerfEvent);
+            let program =
+                Program { license, kernel_version: None, section, section_index, address };
+            object.programs.insert(name.to_string(), program);
+        }
         let sections = object.functions.keys().map(|(section, _)| *section).collect();
         let definitions = std::mem::take(&mut object.maps);
         let maps = definitions.iter().filter_map(|(name, definition)| {
@@ -69,22 +80,20 @@ impl Linker {
         object.relocate_calls(&sections)?;
         object.sanitize_functions(features);
 
-        for &(array, program_type) in arrays {
-            let (function, license) = (&object.functions[&key], &object.license);
-            let load = |log: &mut [u8]| {
-                syscall::load_program(program_type, function, license, btf.as_fd(), log)
-            };
-            let program = load(&mut []).map_err(|error| {
+        let load_one = |&(name, kind): &(&str, ProgramKind)| {
+            let (function, license) =
+                (&object.functions[&object.programs[name].function_key()], &object.license);
+            let load =
+                |log: &mut [u8]| syscall::load_program(kind, function, license, btf.as_fd(), log);
+            load(&mut []).map_err(|error| {
                 let mut log =
                     vec![0; VERIFIER_LOG_BYTES * usize::from(log::log_enabled!(log::Level::Debug))];
                 // This fails again, and says why.
                 let _ = load(&mut log);
                 let log = CStr::from_bytes_until_nul(&log).unwrap_or_default();
                 loading::refused_with_log(&error, &log.to_string_lossy())
-            })?;
-            let array = self.maps.get(array).context("no array of programs")?;
-            syscall::insert_descriptor(array.as_fd(), index, program.as_fd())?;
-        }
-        Ok(())
+            })
+        };
+        functions.iter().map(load_one).collect()
     }
 }

@@ -32,11 +32,11 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bpfprof_profile::{Handler, Rate, SampleTypes, Warning};
-use profiler_ebpf::abi::OffCpuRecord;
 use tokio::sync::Notify;
 
 pub use interrupts::IrqTracing;
 pub(crate) use kernel_symbols::KernelSymbolLookup;
+pub(crate) use off_cpu::TrackedThreads;
 pub use pid_filter::PidFilter;
 pub use program::Program;
 pub use records::Record;
@@ -56,6 +56,8 @@ pub struct CaptureOptions<'a> {
     pub event: Option<SamplingEvent>,
     pub rate: Rate,
     pub sample_types: SampleTypes,
+    /// Whether to sample the code that ends each sleep.
+    pub wakers: bool,
     pub irq_tracing: IrqTracing,
     /// Whether to unwind by tables, and not by frame pointers alone.
     pub use_tables: bool,
@@ -74,6 +76,7 @@ impl<'a> CaptureOptions<'a> {
             event: Some(SamplingEvent::CLOCK),
             rate,
             sample_types: SampleTypes::default(),
+            wakers: false,
             irq_tracing: IrqTracing::Off,
             use_tables: true,
             kernel_walker: false,
@@ -142,6 +145,7 @@ pub struct Capture {
     pub notices: Vec<Warning>,
     /// This is signalled when a buffer should be drained.
     pub wake: Arc<Notify>,
+    pub(crate) has_wakers: bool,
     rate: Rate,
     request: TargetRequest,
     cpus: BTreeMap<u32, Cpu>,
@@ -163,6 +167,7 @@ impl Capture {
             event,
             notices,
             wake: Arc::default(),
+            has_wakers: options.wakers,
             rate: options.rate,
             request: options.target.request.clone(),
             cpus: BTreeMap::new(),
@@ -177,7 +182,7 @@ impl Capture {
 
     fn add_cpus(&mut self, numbers: &[u32]) -> Result<()> {
         let new = numbers.iter().copied().filter(|cpu| !self.cpus.contains_key(cpu));
-        // A thread that left a sampled CPU may come back on any CPU, which then sends its times.
+        // A thread that left a sampled CPU may come back on any CPU, which then sends its wait.
         let (with_ring, others): (Vec<u32>, Vec<u32>) =
             new.partition(|cpu| self.request.allows_cpu(*cpu) || self.program.off_cpu.is_some());
         let rings = self.program.add_rings(&with_ring, self.ring_bytes)?;
@@ -189,6 +194,7 @@ impl Capture {
             let event = self.request.allows_cpu(*number).then_some(self.event);
             cpu.open_events(event, self.rate, &self.program, &self.wake)?;
             cpu.set_sampling(self.is_sampling);
+            self.program.off_cpu.iter_mut().try_for_each(|probes| probes.add_cpu(*number))?;
         }
         Ok(())
     }
@@ -196,10 +202,14 @@ impl Capture {
     pub fn set_sampling(&mut self, on: bool) {
         self.is_sampling = on;
         self.program.irq_tracer.set_timing(on);
+        self.cpus.values_mut().for_each(|cpu| cpu.set_sampling(on));
+    }
+
+    /// Has the threads that leave a CPU timed, or no more of them.
+    pub(crate) fn set_tracking(&mut self, on: bool) {
         if let Some(off_cpu) = &mut self.program.off_cpu {
             off_cpu.track_cpus(|cpu| on && self.request.allows_cpu(cpu));
         }
-        self.cpus.values_mut().for_each(|cpu| cpu.set_sampling(on));
     }
 
     /// Passes on the records that have arrived, with their times. They are in order within each
@@ -226,11 +236,6 @@ impl Capture {
             log::debug!("cannot add a CPU: {error:#}");
         }
         !new.is_empty()
-    }
-
-    /// Returns the off-CPU times of every living thread, if they are being recorded.
-    pub(crate) fn living_threads(&self, end: u64) -> Vec<OffCpuRecord> {
-        self.program.off_cpu.iter().flat_map(|maps| maps.living_threads(end)).collect()
     }
 
     /// Returns the times of the interrupt handlers, if they are being timed.

@@ -1,10 +1,21 @@
-//! Which entry points of the BPF program take each type of sample.
+//! Which functions of the BPF object take each type of sample, and what they are attached to.
 
-use anyhow::Result;
-use aya::Ebpf;
+use std::os::fd::{AsFd, OwnedFd};
+
+use anyhow::{Context, Result};
 use bpfprof_profile::SampleType;
 
-use super::loading;
+use super::CaptureOptions;
+use super::linker::Linker;
+use super::syscall::{self, ProgramKind};
+
+/// This tracepoint follows a context switch in the new thread, from Linux 6.16 on.
+const SCHEDULE_EXIT: &str = "sched_exit_tp";
+/// This one is in the interrupt that a CPU sends itself.
+pub const SELF_INTERRUPT: &str =
+    if cfg!(target_arch = "aarch64") { "ipi_entry" } else { "irq_work_entry" };
+/// Tests set this to have a new kernel do without [`SCHEDULE_EXIT`].
+const TEST_VARIABLE: &str = "BPFPROF_TEST_SELF_INTERRUPT";
 
 /// Which of its entry points each probe uses.
 #[derive(Clone, Copy)]
@@ -22,18 +33,61 @@ impl EntryPoint {
     }
 }
 
-/// Returns each program that a sample type needs, with the tracepoint that it is attached to.
-pub fn tracepoints(sample_type: SampleType, entry: EntryPoint) -> Vec<(String, &'static str)> {
+/// Returns each function that a sample type needs, with its tracepoints. It is attached to the first that the kernel has.
+fn tracepoints(
+    sample_type: SampleType,
+    options: &CaptureOptions,
+    entry: EntryPoint,
+) -> Vec<(String, &'static [&'static str])> {
     match sample_type {
         // The program of this type is attached to each CPU's perf event.
         SampleType::Cpu => Vec::new(),
-        SampleType::OffCpu => {
-            vec![("on_wakeup".into(), "sched_wakeup"), (entry.of("on_switch"), "sched_switch")]
-        }
+        SampleType::OffCpu => vec![
+            (
+                entry.of("sample_resumed"),
+                &[SCHEDULE_EXIT, SELF_INTERRUPT]
+                    [usize::from(std::env::var_os(TEST_VARIABLE).is_some())..],
+            ),
+            (
+                if options.wakers { entry.of("sample_waker") } else { "on_waking".into() },
+                &["sched_waking"],
+            ),
+            ("on_switch".into(), &["sched_switch"]),
+        ],
     }
 }
 
-pub fn attach(ebpf: &mut Ebpf, sample_type: SampleType, entry: EntryPoint) -> Result<()> {
-    let mut programs = tracepoints(sample_type, entry).into_iter();
-    programs.try_for_each(|(program, tracepoint)| loading::attach(ebpf, &program, tracepoint))
+/// A program that runs at a tracepoint until this is dropped.
+pub struct AttachedProbe {
+    pub tracepoint: &'static str,
+    _link: OwnedFd,
+}
+
+pub fn attach(
+    linker: &Linker,
+    options: &CaptureOptions,
+    entry: EntryPoint,
+) -> Result<Vec<AttachedProbe>> {
+    let probes = Vec::from_iter(
+        options
+            .sample_types
+            .iter()
+            .flat_map(|sample_type| tracepoints(sample_type, options, entry)),
+    );
+    let programs = linker.load(&Vec::from_iter(
+        probes.iter().map(|(name, _)| (name.as_str(), ProgramKind::Tracepoint)),
+    ))?;
+    let attach = |((_, tracepoints), program): (&(_, &[&'static str]), OwnedFd)| {
+        let attach_to = |tracepoint| {
+            syscall::attach(program.as_fd(), tracepoint)
+                .map(|_link| AttachedProbe { tracepoint, _link })
+        };
+        let attached = tracepoints[1..]
+            .iter()
+            .fold(attach_to(tracepoints[0]), |first, next| first.or_else(|_| attach_to(next)));
+        attached.with_context(|| {
+            format!("cannot attach to the {} tracepoint", tracepoints.join(" or "))
+        })
+    };
+    probes.iter().zip(programs).map(attach).collect()
 }

@@ -7,7 +7,7 @@ use aya::maps::{HashMap, Map, MapData, PerCpuArray};
 use aya::programs::PerfEvent;
 use aya::{Ebpf, VerifierLogLevel};
 use aya_log::EbpfLogger;
-use bpfprof_profile::Warning;
+use bpfprof_profile::{SampleType, Warning};
 use profiler_ebpf::abi::{
     CgroupIds, CpuCounters, MAX_PAGES, MAX_PROCESSES, MAX_RUNTIME_PROCESSES, NAME_BYTES,
     cgroup_filter,
@@ -17,8 +17,8 @@ use super::features::{Feature, Features};
 use super::interrupts::{IrqTracer, IrqTracing, MAX_HANDLERS};
 use super::linker::Linker;
 use super::loading::{attach, find_user_registers, loader, refused, take_map};
-use super::off_cpu::OffCpuMaps;
-use super::probes::EntryPoint;
+use super::off_cpu::OffCpuProbes;
+use super::probes::{AttachedProbe, EntryPoint};
 use super::rings::{self, Ring};
 use super::runtime_programs::{RuntimePrograms, TailCallers};
 use super::{
@@ -31,10 +31,12 @@ use crate::preflight::{self, KernelVersion};
 pub struct Program {
     pub pid_filter: PidFilter,
     /// The userspace unwinder takes these, and keeps them filled. They are `None` if the program
-    /// walks by frame pointers alone.
+    /// walks by frame pointers alone, and there are no blocked threads to walk.
     pub(crate) tables: Option<(KernelTables, RuntimePrograms)>,
+    pub(crate) walks_by_tables: bool,
     pub(super) irq_tracer: IrqTracer,
-    pub(super) off_cpu: Option<OffCpuMaps>,
+    pub(crate) off_cpu: Option<OffCpuProbes>,
+    _probes: Vec<AttachedProbe>,
     ebpf: Ebpf,
     features: Features,
     /// The entry point for perf events.
@@ -55,7 +57,8 @@ impl Program {
         let unsafe_user_reads = KernelVersion::running().check_user_reads().err();
         notices.extend(unsafe_user_reads.as_ref().map(|error| error.as_warning("kernel-walker")));
         let features = Features::probe()?;
-        let mut config = kernel_offsets::read(options.hierarchies)?;
+        let has_waits = options.sample_types.contains(SampleType::OffCpu);
+        let (mut config, task_iterator) = kernel_offsets::read(options.hierarchies, has_waits)?;
         config.pid_namespace = preflight::own_pid_namespace().unwrap_or(0);
         config.filter_by_id = target.selects_ids().into();
         config.filter_by_name = (!names.is_empty()).into();
@@ -72,7 +75,8 @@ impl Program {
         config.has_task_registers = features.has(Feature::TaskRegisters).into();
         config.logs = options.verbose.into();
 
-        let with_tables = |entries| if use_tables { entries } else { 1 };
+        let has_tables = use_tables || has_waits;
+        let with_tables = |entries| if has_tables { entries } else { 1 };
         let cpu_count = cpus::possible()?.iter().max().unwrap_or(0) + 1;
         let object = object::for_kernel(features);
         let mut ebpf = loader()
@@ -85,7 +89,8 @@ impl Program {
             .override_global(aya_log::LEVEL, &if options.verbose { u8::MAX } else { 0 }, true)
             .map_max_entries("RINGS", cpu_count)
             .map_max_entries("TRACKED_CPUS", cpu_count)
-            .map_max_entries("THREADS", OffCpuMaps::thread_capacity(options.sample_types))
+            .map_max_entries("SELF_INTERRUPTS", cpu_count)
+            .map_max_entries("THREADS", OffCpuProbes::thread_capacity(options.sample_types))
             .map_max_entries("PID_FILTER", PidFilter::entries(target))
             .map_max_entries("NAME_FILTER", names.len().max(1) as u32)
             .map_max_entries(
@@ -103,7 +108,9 @@ impl Program {
                     anyhow!(error)
                 )
             })?;
-        let linker = use_tables.then(|| Linker::new(object, &ebpf)).transpose()?;
+        let has_tracepoints = options.sample_types.iter().count() > 1;
+        let linker =
+            (use_tables || has_tracepoints).then(|| Linker::new(object, &ebpf)).transpose()?;
         let logger = options.verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
 
         if !features.has(Feature::TaskRegisters) {
@@ -135,13 +142,20 @@ impl Program {
             attach(&mut ebpf, "on_rename", "task_rename")?;
         }
 
-        let irq_tracer = IrqTracer::attach(&mut ebpf, options.irq_tracing, event.sees_hardirqs())?;
-        for sample_type in options.sample_types.iter() {
-            probes::attach(&mut ebpf, sample_type, entry)?;
-        }
-
-        let off_cpu = OffCpuMaps::take(&mut ebpf, options.sample_types)?;
-        let tables = use_tables.then(|| KernelTables::take(&mut ebpf)).transpose()?;
+        let irq_tracer = IrqTracer::attach(
+            &mut ebpf,
+            options.irq_tracing,
+            event.sees_hardirqs() || options.wakers,
+        )?;
+        let probes = linker
+            .as_ref()
+            .map_or(Ok(Vec::new()), |linker| probes::attach(linker, options, entry))?;
+        let off_cpu = linker
+            .as_ref()
+            .zip(task_iterator)
+            .map(|(linker, id)| OffCpuProbes::new(&mut ebpf, linker, &probes, id))
+            .transpose()?;
+        let tables = has_tables.then(|| KernelTables::take(&mut ebpf)).transpose()?;
         let mut take = |name| take_map(&mut ebpf, name);
         let (Map::Array(pids), Map::ArrayOfMaps(rings)) = (take("PID_FILTER")?, take("RINGS")?)
         else {
@@ -149,12 +163,9 @@ impl Program {
         };
         let (cgroup_filter, counters) =
             (take("CGROUP_FILTER")?.try_into()?, take("COUNTERS")?.try_into()?);
-        let has_tracepoints = |sample_type| !probes::tracepoints(sample_type, entry).is_empty();
-        let callers = TailCallers {
-            entry,
-            perf_events: has_tail_calls,
-            tracepoints: has_tail_calls && options.sample_types.iter().any(has_tracepoints),
-        };
+        let perf_events = has_tail_calls && use_tables;
+        let callers =
+            TailCallers { entry, perf_events, tracepoints: perf_events && has_tracepoints };
         let runtimes = linker.map(|linker| RuntimePrograms::take(&mut ebpf, linker, callers));
         let tables = tables.zip(runtimes.transpose()?);
         Ok(Self {
@@ -165,6 +176,8 @@ impl Program {
             irq_tracer,
             off_cpu,
             tables,
+            walks_by_tables: use_tables,
+            _probes: probes,
             ebpf,
             sampler,
             rings,

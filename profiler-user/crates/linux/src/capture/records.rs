@@ -1,12 +1,12 @@
 //! Parses the records that the BPF program writes to its rings.
 
-use bpfprof_pipeline::{CopiedMemory, Event, RawSample, RuntimeStack, StackSnapshot};
+use bpfprof_pipeline::{CopiedMemory, Event, RawSample, RuntimeStack, SampledWait, StackSnapshot};
 use bpfprof_profile::SampleType;
 use bpfprof_profile::text::until_nul;
 use bytemuck::Pod;
 use profiler_ebpf::abi::{
-    CgroupRecord, MAX_KERNEL_FRAMES, RuntimeWalkState, SampleHeader, WalkEnd, record_kind,
-    sample_flag,
+    CgroupRecord, MAX_KERNEL_FRAMES, RuntimeWalkState, SampleHeader, WaitRecord, WalkEnd,
+    record_kind, sample_flag,
 };
 
 /// What one record from the kernel says. Only events go on to the pipeline.
@@ -26,10 +26,11 @@ pub enum Record {
     },
 }
 
-/// Parses the records of one ring. A sample's stack snapshot and script frames come in records of
+/// Parses the records of one ring. A sample's wait, stack snapshot and script frames come in records of
 /// their own before it, and are kept here until it comes.
 #[derive(Default)]
 pub struct RecordParser {
+    wait: Option<WaitRecord>,
     stack_snapshot: Option<Box<StackSnapshot>>,
     runtime_stack: Option<Box<RuntimeStack>>,
     /// The memory of new functions, and the time of the sample that has them.
@@ -74,9 +75,13 @@ impl RecordParser {
                 }
                 let has_snapshot = header.end() == WalkEnd::Deferred
                     || header.flags & sample_flag::OUTDATED_MAPPINGS != 0;
+                let sample_type = *SampleType::ALL.get(header.sample_type as usize)?;
+                let wait = self.wait.take().filter(|_| sample_type == SampleType::OffCpu);
                 let sample = RawSample {
                     header,
-                    sample_type: *SampleType::ALL.get(header.sample_type as usize)?,
+                    sample_type,
+                    wait: wait
+                        .map(|record| SampledWait { record, ..SampledWait::default() }.into()),
                     cpu,
                     addresses,
                     walked_in_kernel: header.user_frames.into(),
@@ -89,8 +94,10 @@ impl RecordParser {
                 };
                 return Some((header.time, Record::Event(Event::Sample(sample.into()))));
             }
-            record_kind::OFF_CPU | record_kind::THREAD_EXIT => {
-                return Some((0, Record::Event(Event::OffCpuTimes(split(bytes)?.0))));
+            record_kind::WAIT => self.wait = Some(split(bytes)?.0),
+            record_kind::THREAD_EXIT => {
+                let (thread, _): (WaitRecord, _) = split(bytes)?;
+                return Some((thread.switched_out, Record::Event(Event::ThreadExit(thread))));
             }
             record_kind::CGROUP => {
                 let (CgroupRecord { hierarchy, id, parent, name, .. }, _) = split(bytes)?;

@@ -2,6 +2,7 @@
 //! runtime is first seen.
 
 use std::num::NonZeroUsize;
+use std::os::fd::AsFd;
 
 use anyhow::Result;
 use aya::Ebpf;
@@ -15,7 +16,7 @@ use profiler_ebpf::unwind::runtimes::program_name;
 use super::linker::Linker;
 use super::loading::take_map;
 use super::probes::EntryPoint;
-use super::syscall::{PROG_TYPE_PERF_EVENT, PROG_TYPE_RAW_TRACEPOINT};
+use super::syscall::{self, ProgramKind};
 use crate::os::capabilities;
 
 type RuntimesBytes = [u8; size_of::<ProcessRuntimes>()];
@@ -87,13 +88,19 @@ impl RuntimePrograms {
         let (TailCallers { entry, perf_events, tracepoints }, name) =
             (self.callers, program_name(index));
         let arrays = [
-            perf_events.then_some(("PERF_EVENT_RUNTIMES", PROG_TYPE_PERF_EVENT)),
-            tracepoints.then_some(("TRACEPOINT_RUNTIMES", PROG_TYPE_RAW_TRACEPOINT)),
+            perf_events.then_some(("PERF_EVENT_RUNTIMES", ProgramKind::PerfEvent)),
+            tracepoints.then_some(("TRACEPOINT_RUNTIMES", ProgramKind::Tracepoint)),
         ];
         let arrays = Vec::from_iter(arrays.into_iter().flatten());
         if !arrays.is_empty() {
             let _raised = capabilities::raise();
-            self.linker.load_into(&entry.of(&format!("{name}_entry")), &arrays, index)?;
+            let function = entry.of(&format!("{name}_entry"));
+            let programs = self
+                .linker
+                .load(&Vec::from_iter(arrays.iter().map(|(_, kind)| (function.as_str(), *kind))))?;
+            for ((array, _), program) in arrays.iter().zip(programs) {
+                syscall::insert_descriptor(self.linker.map(array)?, index, program.as_fd())?;
+            }
             log::debug!("loaded the BPF program of the runtime {name}");
         }
         Ok(())

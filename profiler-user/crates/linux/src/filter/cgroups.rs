@@ -112,6 +112,10 @@ impl CgroupFilter {
         &self.hierarchies
     }
 
+    pub fn selects_some(&self) -> bool {
+        !(self.subtrees.is_empty() && self.container_filter.allows_all())
+    }
+
     pub fn container_index(&self) -> &ContainerIndex {
         &self.container_index
     }

@@ -90,6 +90,8 @@ pub struct JitProcess {
     pub has_had_failure: bool,
     /// The time of the latest sample in JIT code, or 0 if there has been none.
     pub last_sample: u64,
+    /// Whether it has been sampled as a target. One that has only woken a target is not attached to.
+    pub is_target: bool,
 
     pub attach: AttachState,
     pub sampled: FxHashMap<SampledAddress, SampledLocation>,

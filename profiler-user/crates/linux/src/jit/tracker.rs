@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use bpfprof_pipeline::address_space::ProcessChange;
-use bpfprof_pipeline::{JitModule, JitProcessId};
+use bpfprof_pipeline::{JitModule, JitProcessId, RawSample};
 use bpfprof_profile::{Attached, Id, Location, Overhead};
 use bpfprof_runtimes::jit::{JitSymbol, names};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -145,7 +145,7 @@ impl JitTracker {
     pub fn want_symbols(
         &mut self,
         id: JitProcessId,
-        time: u64,
+        sample: &RawSample,
         space: &AddressSpace,
         files: &mut OpenFiles,
     ) {
@@ -157,7 +157,8 @@ impl JitTracker {
                 }
                 process.note_mappings(space);
             }
-            process.last_sample = process.last_sample.max(time);
+            process.last_sample = process.last_sample.max(sample.header.time);
+            process.is_target |= !sample.is_waker();
             next = process.parent.map(|(parent, _)| parent);
         }
     }
@@ -232,7 +233,10 @@ impl JitTracker {
         for (&id, process) in
             self.processes.iter_mut().filter(|(_, process)| process.last_sample > 0)
         {
-            if self.options.may_attach && !(self.walks_runtimes && process.may_be_walked()) {
+            if self.options.may_attach
+                && process.is_target
+                && !(self.walks_runtimes && process.may_be_walked())
+            {
                 self.requests.attach(
                     id,
                     process,

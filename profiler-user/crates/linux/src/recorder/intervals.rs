@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use bpfprof_pipeline::{Aggregator, EndedInterval};
+use bpfprof_pipeline::{Aggregator, AggregatorOptions, EndedInterval};
 use bpfprof_profile::{Profile, Recording, Warning};
 use rustix::thread::CapabilitySet;
 
@@ -43,15 +43,14 @@ pub struct Intervals {
     /// While there is a cut, later events wait until all the samples before it have reached the sink.
     pub cut: Option<Cut>,
     ended: VecDeque<Ended>,
-    /// The memory budget of each interval's stacks and rows.
-    budget_bytes: usize,
+    options: AggregatorOptions,
     last_eviction: Option<Instant>,
     evictions: u32,
 }
 
 impl Intervals {
-    pub fn new(budget_bytes: usize) -> Self {
-        Self { cut: None, ended: VecDeque::new(), budget_bytes, last_eviction: None, evictions: 0 }
+    pub fn new(options: AggregatorOptions) -> Self {
+        Self { cut: None, ended: VecDeque::new(), options, last_eviction: None, evictions: 0 }
     }
 
     /// Whether a profile is on its way.
@@ -73,7 +72,7 @@ impl Intervals {
 
     pub fn end(&mut self, time: u64, source: &mut KernelSource, pipeline: &mut LivePipeline) {
         let start = pipeline.sink.start;
-        let interval = pipeline.end_interval(Aggregator::new(time, self.budget_bytes));
+        let interval = pipeline.end_interval(Aggregator::new(time, self.options));
         let age = (clock::now() - start) as i64;
         let recording = Recording {
             start_unix_nanoseconds: jiff::Timestamp::now().as_nanosecond() as i64 - age,
@@ -139,6 +138,10 @@ fn take_warnings(source: &mut KernelSource, pipeline: &mut LivePipeline) -> Vec<
         let message = "records of mappings came faster than they were read, so some user stacks are [unknown]; give bpfprof more CPU, as with nice -n -10";
         warnings.push(Warning::new("lost-mappings", message));
     }
+    warnings.extend(source.listing_error.take().map(|error| {
+        let message = format!("threads could not be listed ({error}), so the waits of those that stayed blocked are missing; check `ulimit -n` and free memory");
+        Warning::new("resource-limit", message)
+    }));
     if std::mem::take(&mut findings.saw_unknown_process)
         && !preflight::has_capability(CapabilitySet::SYS_PTRACE)
     {

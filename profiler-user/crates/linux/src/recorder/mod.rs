@@ -11,15 +11,15 @@ mod source;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use bpfprof_pipeline::{Aggregator, Event, Pipeline, PipelineOptions};
+use bpfprof_pipeline::{Aggregator, AggregatorOptions, Event, Pipeline, PipelineOptions};
 use bpfprof_profile::Profile;
 use profiler_ebpf::abi::MAX_KERNEL_FRAMES;
 
-use crate::capture::Capture;
+use crate::capture::{Capture, SamplingEvent};
 use crate::filter::{CgroupFilter, Target};
 use crate::host::LinuxHost;
 use crate::jit::JitOptions;
-use crate::os::{clock, signals};
+use crate::os::{capabilities, clock, signals};
 use crate::symbols::Symbolizer;
 use crate::worker::StoppingWorker;
 use crate::{preflight, procfs};
@@ -76,10 +76,13 @@ impl Recorder {
         let kernel_walker_depth = MAX_KERNEL_FRAMES.min(max_stack as usize).max(1);
         let host = LinuxHost::new(&mut capture.program, symbolizer, jit)?;
         let options = PipelineOptions { keep_idle, kernel_text_start, kernel_walker_depth };
-        let mut pipeline = Pipeline::new(host, Aggregator::new(0, budget_bytes), options);
+        let samples_all_time =
+            capture.event == SamplingEvent::CLOCK && target.request.cpus.is_empty();
+        let aggregation = AggregatorOptions { budget_bytes, samples_all_time };
+        let mut pipeline = Pipeline::new(host, Aggregator::new(0, aggregation), options);
         let source = KernelSource::new(capture, cgroups, target);
         scanner::scan_all(&source, &mut pipeline);
-        let (scanner, intervals) = (Scanner::default(), Intervals::new(budget_bytes));
+        let (scanner, intervals) = (Scanner::default(), Intervals::new(aggregation));
         Ok(Self { source, pipeline, scanner, intervals, last_housekeeping: Instant::now() })
     }
 
@@ -99,8 +102,15 @@ impl Recorder {
         // The processes that are already running then have their runtimes' frames from the first sample.
         self.poll();
         self.pipeline.host.wait_for_runtimes(RUNTIMES_TIMEOUT);
-        self.pipeline.sink.start = clock::now();
+        self.source.capture.set_tracking(true);
+        if self.source.cgroups.selects_some() && self.source.list_threads(false).is_some() {
+            // That listing has sent the paths of the threads' cgroups. The next stops tracking the rejected ones.
+            self.poll();
+        }
+        let (listing, start) = (self.source.list_threads(false), clock::now());
         self.source.capture.set_sampling(true);
+        self.pipeline.sink.start = start;
+        listing.into_iter().for_each(|listing| self.pipeline.ingest_event(start, listing));
     }
 
     /// Returns how many CPU samples the present interval has.
@@ -141,9 +151,6 @@ impl Recorder {
         }
         scanner.want_rescan(pipeline.findings.to_rescan.drain());
         scanner.release_files(source, pipeline);
-        if pipeline.sink.has_many_exited_threads() {
-            pipeline.sink.compact(pipeline.complete_until(), procfs::exists);
-        }
         intervals.end_if_ready(source, pipeline);
         if now >= self.last_housekeeping + HOUSEKEEPING_INTERVAL {
             self.do_housekeeping();
@@ -171,14 +178,21 @@ impl Recorder {
         pipeline.exchange_symbols();
         pipeline.host.jit.fetch_code();
         pipeline.symbolize_exited_jit_processes();
-        pipeline.sink.find_exited_threads(clock::now(), procfs::exists);
         pipeline.sink.compact(pipeline.complete_until(), procfs::exists);
     }
 
     /// Ends the present interval now, unless an earlier cut is still pending. With
     /// `refreshes_jit_symbols`, the runtimes that list their code on request are attached to for it.
     pub fn cut(&mut self, refreshes_jit_symbols: bool) {
-        self.intervals.cut.get_or_insert(Cut { time: clock::now(), refreshes_jit_symbols });
+        if self.intervals.cut.is_none() {
+            let time = clock::now();
+            self.intervals.cut = Some(Cut { time, refreshes_jit_symbols });
+            let _raised = capabilities::raise();
+            self.source
+                .list_threads(false)
+                .into_iter()
+                .for_each(|listing| self.pipeline.ingest_event(time, listing));
+        }
         // Throttled time is reported only for a whole recording.
         self.source.throttling = None;
     }
@@ -198,8 +212,16 @@ impl Recorder {
         let Self { source, pipeline, intervals, .. } = self;
         source.capture.set_sampling(false);
         let end = clock::now();
-        for times in source.capture.living_threads(end) {
-            pipeline.ingest_event(end, Event::OffCpuTimes(times));
+        source.capture.set_tracking(false);
+        if let Some(listing) = source.list_threads(true) {
+            pipeline.ingest_event(end, listing);
+            // A thread that runs before its stack has been read reports its wait itself, so the buffers are drained meanwhile.
+            while pipeline.unwound_until() <= end && !signals::is_cancelled() {
+                let watermark = clock::now();
+                pipeline.ingest(source);
+                pipeline.advance(watermark);
+                std::thread::sleep(Duration::from_millis(1));
+            }
         }
         pipeline.ingest(source);
         pipeline.advance(u64::MAX);

@@ -1,6 +1,6 @@
 //! The kernel as the pipeline's event source: the capture, and the userspace half of its filters.
 
-use bpfprof_pipeline::{Event, EventSource, TaskCgroup};
+use bpfprof_pipeline::{Event, EventSource, RawSample, TaskCgroup, ThreadListing};
 use profiler_ebpf::abi::CgroupIds;
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -15,7 +15,7 @@ pub struct KernelSource {
     pub throttling: Option<CpuThrottling>,
     /// While throttling is measured, the cgroups that have had samples, and whether each is watched.
     sampled_cgroups: FxHashMap<CgroupIds, bool>,
-    /// With a filter by id, the pids that the user gave. Without one, any process may be sampled.
+    /// With a filter by id, the pids that the user gave. Without one, or with wakers, any process may be sampled.
     target_pids: Option<Vec<u32>>,
     /// The processes that have lost a thread, perhaps their last.
     pub maybe_exited: FxHashSet<u32>,
@@ -23,6 +23,8 @@ pub struct KernelSource {
     pub needs_full_scan: bool,
     /// Whether side-band records have been lost in the present interval.
     pub has_lost_records: bool,
+    /// Why threads could not be listed in the present interval.
+    pub listing_error: Option<std::io::Error>,
     /// Whether the last poll brought nothing but samples.
     pub is_idle: bool,
 }
@@ -31,10 +33,12 @@ impl KernelSource {
     pub fn new(capture: Capture, cgroups: CgroupFilter, target: &Target) -> Self {
         Self {
             throttling: target.selects_tasks().then(|| CpuThrottling::new(cgroups.hierarchies())),
+            target_pids: (target.selects_ids() && !capture.has_wakers)
+                .then(|| target.processes.clone()),
+            listing_error: None,
             capture,
             cgroups,
             sampled_cgroups: FxHashMap::default(),
-            target_pids: target.selects_ids().then(|| target.processes.clone()),
             maybe_exited: FxHashSet::default(),
             needs_full_scan: false,
             has_lost_records: false,
@@ -47,6 +51,22 @@ impl KernelSource {
         self.target_pids.as_ref().is_none_or(|pids| {
             self.capture.program.pid_filter.is_target(pid) || pids.contains(&pid)
         })
+    }
+
+    /// Returns `None` unless time off the CPU is recorded.
+    pub fn list_threads(&mut self, is_last: bool) -> Option<Event> {
+        let listed = self.capture.program.off_cpu.as_ref()?.list_threads();
+        let mut threads =
+            listed.map_err(|error| self.listing_error = Some(error)).unwrap_or_default();
+        threads.retain(|thread| self.may_keep(thread));
+        Some(Event::Threads(ThreadListing { threads, is_last }))
+    }
+
+    fn may_keep(&mut self, sample: &RawSample) -> bool {
+        if self.throttling.is_some() {
+            self.sampled_cgroups.entry(sample.header.cgroups).or_default();
+        }
+        self.cgroups.check_sample(&sample.header.cgroups) != CgroupDecision::Reject
     }
 
     /// Decides about new cgroups, and writes the decisions to the BPF program's cache.
@@ -96,12 +116,7 @@ impl EventSource for KernelSource {
             }
         });
         events.retain(|(_, event)| match event {
-            Event::Sample(sample) => {
-                if self.throttling.is_some() {
-                    self.sampled_cgroups.entry(sample.header.cgroups).or_default();
-                }
-                self.cgroups.check_sample(&sample.header.cgroups) != CgroupDecision::Reject
-            }
+            Event::Sample(sample) => sample.is_waker() || self.may_keep(sample),
             Event::Mmap { pid, .. } => self.may_sample(*pid),
             Event::RecordsLost => {
                 (self.needs_full_scan, self.has_lost_records) = (true, true);

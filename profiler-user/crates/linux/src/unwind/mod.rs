@@ -3,6 +3,7 @@
 //! compiles tables.
 
 mod generated;
+mod live_pages;
 mod published;
 mod runtimes;
 mod table_source;
@@ -13,8 +14,8 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, mpsc};
 
 use bpfprof_binary::unwind::HOST_ISA;
-use bpfprof_pipeline::FileId;
 use bpfprof_pipeline::unwind::{WalkHost, finish_walk};
+use bpfprof_pipeline::{FileId, blocked};
 use lru::LruCache;
 use profiler_ebpf::abi::{MAX_REGIONS, PAGE_BYTES, UnwindError, WalkEnd, sample_flag};
 
@@ -24,6 +25,7 @@ use crate::os::limits::Limit;
 use crate::os::threads;
 use crate::worker::WorkerThread;
 use generated::GeneratedPages;
+use live_pages::LivePages;
 use published::{DeferredWalk, MAX_PUBLISHED_REGIONS, PublishedMappings};
 use runtimes::RuntimeFinder;
 pub(crate) use runtimes::open_memory;
@@ -60,12 +62,15 @@ pub(crate) type UnwinderThread = WorkerThread<UnwinderCommand, UnwindRequest>;
 pub(crate) fn start(
     (tables, programs): (KernelTables, RuntimePrograms),
     keep_code: bool,
+    walks_runtimes: bool,
 ) -> Result<UnwinderThread, Limit> {
     let unwinder = Unwinder {
         tables,
         source: TableSource::new(),
         published: PublishedMappings::new(),
         generated: GeneratedPages::new(),
+        live_pages: LivePages::new(),
+        walks_runtimes,
         mapped_in: LruCache::sparse(MAX_MAPPED_IN),
         runtimes: RuntimeFinder::new(programs, keep_code),
     };
@@ -77,7 +82,9 @@ struct Unwinder {
     source: TableSource,
     published: PublishedMappings,
     runtimes: RuntimeFinder,
+    walks_runtimes: bool,
     generated: GeneratedPages,
+    live_pages: LivePages,
     /// The pages of code that have been read so that they are mapped, by their pid, region and number.
     mapped_in: LruCache<(u32, u64, u64), ()>,
 }
@@ -118,6 +125,9 @@ impl Unwinder {
             generation: snapshot.header.generation,
             region_starts: Vec::new(),
         };
+        if sample.is_blocked() {
+            return self.walk_blocked_thread(request, &mut walk);
+        }
         self.finish_walk(request, &mut walk);
         walk.region_starts.dedup();
         self.runtimes.search(pid, space, &walk.region_starts, &mut self.source);
@@ -145,9 +155,31 @@ impl Unwinder {
     }
 
     fn finish_walk(&mut self, request: &mut UnwindRequest, walk: &mut DeferredWalk) {
-        let (pid, space) = (walk.pid, request.mappings.space.clone());
+        let space = request.mappings.space.clone();
         let known = request.sample().runtime_stack.as_ref().map_or(0, |stack| stack.frames.len());
         finish_walk(HOST_ISA, request, &mut self.live_walk(&space, walk));
+        self.read_new_functions(request, known);
+    }
+
+    fn walk_blocked_thread(&mut self, request: &mut UnwindRequest, walk: &mut DeferredWalk) {
+        let (pid, space) = (walk.pid, request.mappings.space.clone());
+        self.live_pages.begin_walk(pid, request.sample().header.time);
+        let known = self.runtimes.instances(pid);
+        blocked::walk(HOST_ISA, request, &known, &mut self.live_walk(&space, walk));
+        if self.walks_runtimes {
+            // A runtime in a file of another name is found only once a walk has met that file.
+            self.runtimes.search(pid, &space, &walk.region_starts, &mut self.source);
+        }
+        let found = self.runtimes.instances(pid);
+        if found != known {
+            blocked::walk(HOST_ISA, request, &found, &mut self.live_walk(&space, walk));
+        }
+        self.read_new_functions(request, 0);
+    }
+
+    /// Reads the functions of a sample's frames that come after the `known` ones.
+    fn read_new_functions(&mut self, request: &mut UnwindRequest, known: usize) {
+        let pid = request.sample().header.pid;
         if let Some(stack) = &request.sample().runtime_stack {
             let mut functions = self.runtimes.new_functions(stack, known);
             self.runtimes.read_functions(pid, &mut functions, &mut self.source);

@@ -78,6 +78,10 @@ impl RuntimeFinder {
         self.programs.retract(pid);
     }
 
+    pub fn instances(&self, pid: u32) -> Vec<RuntimeInstance> {
+        self.processes.peek(&pid).map(|process| process.instances.clone()).unwrap_or_default()
+    }
+
     /// Whether the process has a runtime that should be inspected again soon.
     pub fn is_starting(&self, pid: u32) -> bool {
         self.processes

@@ -92,6 +92,15 @@ impl WalkHost<std::sync::Arc<HeldFile>> for LiveWalk<'_> {
             .code_before(file, region.file_offset.wrapping_add(address - region.start))
     }
 
+    fn read_live(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
+        let Unwinder { live_pages, runtimes, source, .. } = self.unwinder;
+        live_pages.read(address, into, |start| {
+            let mut response =
+                runtimes.call_about(self.pid, &TableRequest::LivePage { start }, source);
+            response.memory.pop().map(|(_, page)| page.into_vec()).unwrap_or_default()
+        })
+    }
+
     fn read_ahead(&mut self, walk: PausedWalk, stack: &[(u64, Vec<u64>)]) -> CopiedMemory {
         self.unwinder.runtimes.read_ahead(self.pid, walk, stack, &mut self.unwinder.source)
     }

@@ -14,7 +14,7 @@ use bpfprof_runtimes::inspect::{InspectedProcess, Inspection, MappedBinary};
 use bpfprof_runtimes::jit::reader::bytes_at;
 use bpfprof_runtimes::{RuntimeId, ScriptFunction, SourceCache};
 use lru::LruCache;
-use profiler_ebpf::abi::PAGE_BYTES;
+use profiler_ebpf::abi::{PAGE_BYTES, SNAPSHOT_PAGE_BYTES};
 use profiler_ebpf::unwind::{Memory, RuleRow};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -33,6 +33,8 @@ pub(super) enum TableRequest {
     FileCode { key: u64, version: FileVersion, offset: u64 },
     /// Reads eight bytes of a process's code.
     LiveCode { address: u64 },
+    /// Reads one page of a process's memory.
+    LivePage { start: u64 },
     /// Infers the table of the page at the address `page` from a process's memory, unless that has the hash of last time.
     Generated { start: u64, bytes: u64, page: u64, known_hash: Option<u64> },
     /// Looks for a runtime in a binary, of which a process has mapped the code from `file_offset` on
@@ -156,6 +158,11 @@ fn handle(
             code: LiveProcess::default().read_value(address),
             ..TableResponse::default()
         }),
+        TableRequest::LivePage { start } => {
+            let mut page = vec![0; SNAPSHOT_PAGE_BYTES as usize];
+            LiveProcess::default().read(start, &mut page)?;
+            Some(TableResponse { memory: vec![(start, page.into())], ..TableResponse::default() })
+        }
         TableRequest::Generated { start, bytes, page, known_hash } => {
             let mut code = vec![0; bytes as usize];
             LiveProcess::default().read(start, &mut code)?;

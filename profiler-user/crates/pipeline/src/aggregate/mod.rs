@@ -1,18 +1,22 @@
 //! The sink that adds samples up into the stacks, tasks and rows of a profile.
 
-mod off_cpu;
+mod on_cpu;
 mod runtimes;
 mod stacks;
+mod waits;
 
-use bpfprof_profile::rows::{MAX_ROWS, RowKey, Rows};
+use bpfprof_profile::rows::{MAX_ROWS, MergedDetail, RowKey, Rows};
 use bpfprof_profile::text::until_nul;
-use bpfprof_profile::{Blocked, Container, Id, Interner, Profile, SampleType, Stack, Task, merge};
-use profiler_ebpf::abi::{CgroupIds, OffCpuRecord};
+use bpfprof_profile::{
+    Blocked, Container, Id, Interner, Profile, SampleType, Stack, Task, Waker, merge,
+};
+use profiler_ebpf::abi::CgroupIds;
 use rustc_hash::FxHashMap;
 
 use crate::{Sample, SampleSink, SampleStack, SampledTask, WalkOutcome};
-use off_cpu::OffCpuJoiner;
+use on_cpu::TimesOnCpu;
 use stacks::StackTable;
+use waits::WaitAggregator;
 
 /// The memory that one row takes, both here and when the profile is written.
 const ROW_BYTES: usize = 160;
@@ -26,6 +30,14 @@ pub struct TaskCgroup {
     pub container: Option<Container>,
 }
 
+#[derive(Clone, Copy)]
+pub struct AggregatorOptions {
+    /// Stacks may use three quarters of this, and the rows of each sample type a quarter.
+    pub budget_bytes: usize,
+    /// Whether the samples of a thread stand for all of its time on the CPU, and for nothing else.
+    pub samples_all_time: bool,
+}
+
 pub struct Aggregator {
     /// When the interval began, on the clock of the samples.
     pub start: u64,
@@ -34,14 +46,23 @@ pub struct Aggregator {
     stacks: StackTable,
     tasks: Interner<SampledTask>,
     tasks_after_compaction: usize,
-    /// The rows of each sample type, in the order of [`SampleType::ALL`].
+    /// The rows of each sample type, in the order of [`SampleType::ALL`]. Those of waits are apart.
     rows: [Rows; SampleType::ALL.len()],
-    off_cpu: OffCpuJoiner,
+    waits: WaitAggregator,
+    times_on_cpu: Option<TimesOnCpu>,
+}
+
+impl AggregatorOptions {
+    pub fn with_budget(budget_bytes: usize) -> Self {
+        Self { budget_bytes, samples_all_time: false }
+    }
 }
 
 impl Aggregator {
-    /// Stacks may use three quarters of `budget_bytes`, and the rows of each sample type a quarter.
-    pub fn new(start: u64, budget_bytes: usize) -> Self {
+    pub fn new(
+        start: u64,
+        AggregatorOptions { budget_bytes, samples_all_time }: AggregatorOptions,
+    ) -> Self {
         let max_rows = MAX_ROWS.min(budget_bytes / 4 / ROW_BYTES);
         Self {
             start,
@@ -50,25 +71,14 @@ impl Aggregator {
             tasks: Interner::default(),
             tasks_after_compaction: 0,
             rows: SampleType::ALL.map(|sample_type| Rows::of(sample_type, max_rows)),
-            off_cpu: OffCpuJoiner::new(max_rows),
+            waits: WaitAggregator::new(max_rows),
+            times_on_cpu: samples_all_time.then(TimesOnCpu::default),
         }
-    }
-
-    /// Whether so many threads have exited that [`Self::compact`] should be called before its time.
-    pub fn has_many_exited_threads(&self) -> bool {
-        self.off_cpu.has_many_exited()
-    }
-
-    /// Finds the threads whose exit records were lost. `exists` tells whether a thread id is in use.
-    pub fn find_exited_threads(&mut self, now: u64, exists: impl Fn(u32) -> bool) {
-        self.off_cpu.find_exited(now, exists);
     }
 
     /// Keeps the rows within their budget, by giving up detail. Every sample from before
     /// `complete_until` has been added, and `exists` tells whether a task id is in use.
     pub fn compact(&mut self, complete_until: u64, exists: impl Fn(u32) -> bool) {
-        let off_cpu_rows = &mut self.rows[SampleType::OffCpu as usize];
-        self.off_cpu.settle_exited(complete_until, self.start, off_cpu_rows);
         // A thread that has exited may be folded into its process, and a process into its name.
         let mut folded_tasks = FxHashMap::default();
         let mut fold = |id: Id<Task>| {
@@ -82,6 +92,7 @@ impl Aggregator {
             })
         };
         self.rows.iter_mut().for_each(|rows| rows.enforce_limit(&mut fold));
+        self.waits.compact(complete_until, self.start, fold);
         if self.tasks.len() > 2 * self.tasks_after_compaction + TASKS_BEFORE_COMPACTION {
             self.drop_unused_tasks();
         }
@@ -95,14 +106,14 @@ impl Aggregator {
             *new_ids[id.index()].get_or_insert_with(keep)
         };
         self.rows.iter_mut().for_each(|rows| rows.renumber_tasks(&mut renumber));
-        self.off_cpu.renumber_tasks(&mut renumber);
+        self.waits.renumber_tasks(&mut renumber);
         self.tasks_after_compaction = self.tasks.len();
     }
 
     /// Gives the stacks, tasks and rows to a profile that has its locations and its duration.
     /// `cgroup_of` returns `None` for a cgroup that has turned out to be outside the target.
     pub fn finish(
-        self,
+        mut self,
         profile: &mut Profile,
         cgroup_of: impl Fn(&CgroupIds) -> Option<TaskCgroup>,
     ) {
@@ -124,16 +135,24 @@ impl Aggregator {
         };
         profile.tasks = self.tasks.into_list().into_iter().map(describe).collect();
 
-        let recording = &mut profile.recording;
-        recording.merged =
-            Rows::merged(&Vec::from_iter(self.rows.iter().chain([&self.off_cpu.estimates])));
-        recording
-            .merged
-            .extend(self.stacks.has_cut_any.then(|| "the outer frames of new stacks".into()));
-        let duration = recording.duration_nanoseconds;
+        let (mut merged, duration) = (
+            Vec::from_iter(self.rows.iter().map(Rows::merged)),
+            profile.recording.duration_nanoseconds,
+        );
         let mut tables = self.rows.into_iter().map(|rows| rows.finish(duration));
         profile.rows = tables.next().unwrap_or_default();
-        profile.rows.extend(self.off_cpu.finish(duration).into_iter().chain(tables.flatten()));
+        profile.rows.extend(tables.flatten());
+        merged.push(self.waits.finish(self.start, profile, |id| self.stacks.get(id)));
+        let has_all_threads = !merged[SampleType::Cpu as usize].threads;
+        let unknown_stack = || {
+            has_all_threads.then(|| self.stacks.intern(Stack::default(), WalkOutcome::NOT_WALKED))
+        };
+        self.times_on_cpu.unwrap_or_default().scale(profile, unknown_stack);
+        profile.recording.merged = MergedDetail::names(&merged);
+        profile
+            .recording
+            .merged
+            .extend(self.stacks.has_cut_any.then(|| "the outer frames of new stacks".into()));
 
         // Samples are kept for as long as it is not known whether their cgroup is in the target.
         let all_rows = profile.rows.len();
@@ -145,48 +164,40 @@ impl Aggregator {
             *profile = merge::keep(profile, |_| true);
         }
     }
-
-    /// An off-CPU sample has only the stack. Its value comes in an [`OffCpuRecord`].
-    fn add_off_cpu_stack(
-        &mut self,
-        (tid, time): (u32, u64),
-        key: impl Fn(Id<Stack>) -> RowKey,
-        stack: Stack,
-        outcome: WalkOutcome,
-    ) {
-        let [walked, unwalked] = [(stack, outcome), (Stack::default(), WalkOutcome::NOT_WALKED)]
-            .map(|(stack, outcome)| {
-                Blocked::ALL.map(|state| {
-                    key(self
-                        .stacks
-                        .intern(Stack { blocked: Some(state), ..stack.clone() }, outcome))
-                })
-            });
-        self.off_cpu.add_stack(tid, time, walked, unwalked, self.start);
-    }
 }
 
 impl SampleSink for Aggregator {
     fn add(&mut self, sample: Sample) -> Option<Id<Stack>> {
-        let (tid, task) = (sample.task.tid, Id::at(self.tasks.intern(sample.task).index()));
-        let key = |stack| RowKey { stack, task, cpu: Some(sample.cpu) };
+        let (pid, tid, wait) = (sample.task.pid, sample.task.tid, sample.wait.as_deref());
         let stack = match sample.stack {
-            SampleStack::Frames(stack, outcome)
-                if sample.sample_type.descriptor().at_context_switch =>
-            {
-                self.add_off_cpu_stack((tid, sample.time), key, stack, outcome);
-                return None;
+            SampleStack::Frames(stack, outcome) => {
+                let blocked = wait.filter(|wait| !wait.is_waker()).map(|_| Blocked::Sleeping);
+                self.stacks.intern(Stack { blocked, ..stack }, outcome)
             }
-            SampleStack::Frames(stack, outcome) => self.stacks.intern(stack, outcome),
             SampleStack::Known(stack) => stack,
         };
-        let rows = &mut self.rows[sample.sample_type as usize];
-        rows.add(key(stack), sample.time.saturating_sub(self.start), sample.value);
+        let task = || Id::at(self.tasks.intern(sample.task).index());
+        match wait {
+            Some(wait) if wait.is_waker() => {
+                let task = self.stacks.get(stack).interrupt.is_none().then(task);
+                self.waits.add_waker(wait, Waker { stack, task }, tid)
+            }
+            Some(wait) => {
+                self.waits.add(wait, (task(), pid), |state| self.stacks.in_state(stack, state))
+            }
+            None => {
+                let (key, time) = (
+                    RowKey { stack, task: task(), cpu: Some(sample.cpu) },
+                    sample.time.saturating_sub(self.start),
+                );
+                self.rows[sample.sample_type as usize].add(key, time, sample.value);
+            }
+        }
         self.cpu_samples += u64::from(sample.sample_type == SampleType::Cpu);
         Some(stack)
     }
 
-    fn add_off_cpu_times(&mut self, times: &OffCpuRecord, now: u64) {
-        self.off_cpu.add_times(times, self.start, now);
+    fn add_time_on_cpu(&mut self, tid: u32, nanoseconds: u64) {
+        self.times_on_cpu.iter_mut().for_each(|times| times.add(tid, nanoseconds));
     }
 }

@@ -1,6 +1,7 @@
 //! Holds each distinct stack once, within a memory budget.
 
-use bpfprof_profile::{Id, Interner, Location, Profile, Stack};
+use bpfprof_profile::{Blocked, Id, Interner, Location, Profile, Stack};
+use rustc_hash::FxHashMap;
 
 use crate::{StackFinisher, WalkOutcome};
 
@@ -12,6 +13,7 @@ const DEPTH_NEAR_BUDGET: usize = 4;
 
 pub struct StackTable {
     stacks: Interner<(Stack, WalkOutcome)>,
+    states: FxHashMap<(Id<Stack>, Blocked), Id<Stack>>,
     bytes: usize,
     budget_bytes: usize,
     /// Whether any stack has lost its outer frames to the budget.
@@ -20,7 +22,13 @@ pub struct StackTable {
 
 impl StackTable {
     pub fn new(budget_bytes: usize) -> Self {
-        Self { stacks: Interner::default(), bytes: 0, budget_bytes, has_cut_any: false }
+        Self {
+            stacks: Interner::default(),
+            states: FxHashMap::default(),
+            bytes: 0,
+            budget_bytes,
+            has_cut_any: false,
+        }
     }
 
     pub fn intern(&mut self, stack: Stack, outcome: WalkOutcome) -> Id<Stack> {
@@ -38,6 +46,20 @@ impl StackTable {
             self.bytes += bytes;
         }
         Id::at(index)
+    }
+
+    pub fn get(&self, id: Id<Stack>) -> &Stack {
+        &self.stacks[Id::at(id.index())].0
+    }
+
+    /// Returns a stack that differs from a known one only in its state.
+    pub fn in_state(&mut self, id: Id<Stack>, state: Blocked) -> Id<Stack> {
+        if let Some(known) = self.states.get(&(id, state)) {
+            return *known;
+        }
+        let (stack, outcome) = self.stacks[Id::at(id.index())].clone();
+        let new = self.intern(Stack { blocked: Some(state), ..stack }, outcome);
+        *self.states.entry((id, state)).or_insert(new)
     }
 
     /// Gives its stacks to a profile that has its locations and rows. Also counts the samples in

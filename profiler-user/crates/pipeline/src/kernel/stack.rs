@@ -2,12 +2,19 @@
 
 use bpfprof_profile::interrupts::{self, Context, Interrupt, Role, Vector, classify};
 use bpfprof_profile::{Id, Location, Stack, Unnamed};
-use profiler_ebpf::abi::{SampleHeader, sample_flag};
+use profiler_ebpf::abi::{SampleHeader, sample_flag, wait_flag};
 use rustc_hash::FxHashMap;
 
 use super::symbols::{CORE_KERNEL, KernelModule, KernelSymbol, KernelSymbols};
 use crate::symbolize::CodeTables;
 use crate::{Host, RawSample};
+
+/// `__schedule` and its callers. Some kernels name it by the start of its section.
+const SCHEDULER_FUNCTIONS: [&str; 4] =
+    ["__schedule", "__sched_text_start", "schedule", "preempt_schedule"];
+/// The functions whose return runs the softirq of a packet that they have queued on this CPU.
+const TRANSMIT_FUNCTIONS: [&str; 3] =
+    ["__dev_queue_xmit", "ip_finish_output2", "ip6_finish_output2"];
 
 /// A sample's stack while it has only its kernel frames.
 pub struct KernelStack {
@@ -17,6 +24,8 @@ pub struct KernelStack {
     pub is_in_exec: bool,
     /// Whether the saved user registers are those of the task's previous entry to the kernel.
     pub has_stale_registers: bool,
+    /// Whether a thread had left the scheduler before the stack of its wait could be walked. The sample then has no frames.
+    pub is_late: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -25,8 +34,12 @@ pub struct KernelFrame {
     role: Role,
     /// Whether the next frame out is an interrupted instruction, and not a return address.
     saves_registers: bool,
-    /// Whether this is the function that switches tasks.
+    /// Whether this is one of [`SCHEDULER_FUNCTIONS`].
     is_scheduler: bool,
+    /// Whether this is the function that wakes a task.
+    is_wake_up: bool,
+    /// Whether this function sends a packet.
+    is_transmit: bool,
     is_exit_code: bool,
 }
 
@@ -65,24 +78,30 @@ impl KernelStacks {
         }
         let mut frames = Vec::with_capacity(sample.addresses.len());
         let mut roles = Vec::with_capacity(addresses.len());
-        let (mut is_interrupted, is_switch) =
-            (true, sample.sample_type.descriptor().at_context_switch);
-        let mut is_leaving = false;
+        let (is_waker, is_wait) = (sample.is_waker(), sample.wait.is_some() && !sample.is_waker());
+        let (mut is_interrupted, mut is_in_probe) =
+            (sample.wait.is_none(), sample.wait.is_some() && !sample.is_blocked());
+        let (mut is_leaving, mut is_sending) = (false, false);
         for address in addresses {
             // A return address points past its call, which may be the next function's first byte.
             let frame = self.frame(address.wrapping_sub((!is_interrupted).into()), code, host);
-            // The frames above the scheduler are the tracepoint and our own BPF program.
-            if is_switch && frame.is_scheduler {
-                frames.clear();
+            // The frames above the scheduler's are those of the tracepoint and of our own BPF program.
+            if is_in_probe && if is_waker { frame.is_wake_up } else { frame.is_scheduler } {
+                (frames, roles, is_in_probe) =
+                    (Vec::with_capacity(frames.capacity()), Vec::new(), false);
             }
             frames.push(frame.location);
             roles.push(frame.role);
             is_leaving |= frame.is_exit_code;
+            is_sending |= frame.is_transmit;
             is_interrupted = frame.saves_registers;
         }
-        let traced = traced_interrupt(&sample.header, addresses.len());
-        let interrupt = match (classify(&roles), traced.map(|interrupt| interrupt.context)) {
-            _ if is_switch => None,
+        let is_late = is_wait
+            && (is_in_probe && !are_hidden && !frames.is_empty()
+                || sample.wait.as_ref().is_some_and(|wait| wait.record.has(wait_flag::NOT_WALKED)));
+        let traced = traced_interrupt(&sample.header, frames.len());
+        let mut interrupt = match (classify(&roles), traced.map(|interrupt| interrupt.context)) {
+            _ if is_wait => None,
             _ if are_hidden => traced,
             // The stack shows no vector while the softirq loop is about to call a handler or has
             // just left one, but the tracepoints know which vector that time belongs to.
@@ -92,16 +111,33 @@ impl KernelStacks {
             ) => Some(Interrupt { context, frames }),
             (from_symbols, _) => from_symbols,
         };
+        if is_late {
+            frames.clear();
+        } else if is_waker && is_sending && !roles.contains(&Role::HardirqEntry) {
+            // A packet to a local socket is received in a softirq on its writer's stack.
+            interrupt.take_if(|interrupt| interrupt.context.label() == Some("NET_RX"));
+        } else if is_waker && sample.header.flags & sample_flag::IDLE != 0 {
+            // Only an interrupt gives an idle CPU work to do.
+            interrupt.get_or_insert(Interrupt { context: Context::Hardirq, frames: frames.len() });
+        }
+        frames.truncate(
+            interrupt.filter(|_| is_waker).map_or(usize::MAX, |interrupt| interrupt.frames),
+        );
         let stack = Stack {
             kernel_frames: frames.len(),
             frames,
-            kernel_truncated: !are_hidden && addresses.len() >= self.max_depth,
+            kernel_truncated: !are_hidden && !is_late && addresses.len() >= self.max_depth,
             interrupt,
             ..Stack::default()
         };
         let has_stale_registers =
             sample.header.flags & sample_flag::AT_KERNEL_BOUNDARY != 0 && !is_leaving;
-        KernelStack { stack, is_in_exec: roles.contains(&Role::Loader), has_stale_registers }
+        KernelStack {
+            stack,
+            is_in_exec: roles.contains(&Role::Loader),
+            has_stale_registers,
+            is_late,
+        }
     }
 
     pub fn frame(
@@ -132,10 +168,15 @@ impl KernelStacks {
                 location,
             });
         }
+        let starts_with = |prefixes: &[&str]| {
+            name.is_some_and(|name| prefixes.iter().any(|prefix| name.starts_with(prefix)))
+        };
         let frame = KernelFrame {
             location,
             role: name.map_or(Role::Ordinary, Role::of),
-            is_scheduler: name == Some("__schedule"),
+            is_scheduler: starts_with(&SCHEDULER_FUNCTIONS),
+            is_wake_up: starts_with(&["try_to_wake_up"]),
+            is_transmit: starts_with(&TRANSMIT_FUNCTIONS),
             is_exit_code: name.is_some_and(interrupts::is_exit_code),
             saves_registers: name.is_some_and(interrupts::saves_registers),
         };

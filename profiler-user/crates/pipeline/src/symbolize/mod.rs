@@ -57,7 +57,7 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
         if let (Some(process), Some(space)) = (sample.jit_process, &sample.space)
             && unnamed_addresses(&sample.raw).any(|address| space.may_have_jit_code_at(address))
         {
-            host.want_jit_symbols(process, sample.raw.header.time, space);
+            host.want_jit_symbols(process, &sample.raw, space);
             self.waiting_for_jit.push_back(sample);
         } else {
             self.emit(sample, host, sink);
@@ -122,7 +122,16 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
         };
         let (time, value) = (header.time, header.value);
         let (cpu, sample_type) = (sample.raw.cpu, sample.raw.sample_type);
-        self.repeats.remember(sink.add(Sample { time, cpu, task, stack, sample_type, value }));
+        let wait = sample.raw.wait.take();
+        self.repeats.remember(sink.add(Sample {
+            time,
+            cpu,
+            task,
+            stack,
+            sample_type,
+            value,
+            wait,
+        }));
     }
 
     /// Appends the locations of the sample's user frames to `stack`, which has its kernel frames.
@@ -147,7 +156,9 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
                 .and_then(|script| self.in_innermost_compilation(script, address))
                 .or_else(|| (!is_walked).then(|| self.location(sample, &frame, host)));
         }
-        if sample.kernel.is_in_exec {
+        if sample.kernel.is_late {
+            return WalkOutcome::NOT_WALKED;
+        } else if sample.kernel.is_in_exec || raw.is_waker() && stack.interrupt.is_some() {
             return WalkOutcome::default();
         } else if sample.kernel.has_stale_registers {
             return WalkOutcome::IN_KERNEL_ENTRY;

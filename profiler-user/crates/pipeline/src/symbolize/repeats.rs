@@ -31,6 +31,7 @@ impl RepeatCache {
             || sample.jit_process.is_some()
             || raw.runtime_stack.is_some()
             || header.exact_address != 0
+            || sample.kernel.is_late
         {
             return None;
         }
@@ -38,7 +39,7 @@ impl RepeatCache {
         let depths = (raw.walked_in_kernel as u32) << 16 | header.frames_before_fallback;
         key.extend([
             u64::from(depths) << 32 | u64::from(u32::from_ne_bytes(bytes)),
-            raw.sample_type as u64,
+            raw.sample_type as u64 | u64::from(raw.is_waker()) << 32,
             header.mappings_sequence,
             sample.space.as_ref().map_or(0, |space| space.version),
         ]);

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use crate::view::{FoldedStacks, ViewOptions};
+use crate::view::{FoldedStacks, ViewOptions, WaitFrames};
 use crate::{Interner, Profile};
 
 /// Each run's time slices are joined into at most this many blocks, so that neighboring blocks are
@@ -62,7 +62,10 @@ impl Side {
             starts.dedup();
             let (first, count) = (side.blocks(), starts.len().clamp(1, BLOCKS));
             side.run_blocks.push(first..first + count);
-            let (frames, shown) = FoldedStacks::by_row(run, options);
+            let (frames, shown) = FoldedStacks::by_row(
+                run,
+                &ViewOptions { waits: WaitFrames::UpToCall, ..options.clone() },
+            );
             let leaves = shown
                 .into_iter()
                 .map(|stack| stack?.iter().rfind(|id| frames[**id].is_code()).copied());

@@ -4,8 +4,8 @@ use std::cmp::Reverse;
 
 use rustc_hash::FxHashMap;
 
-use super::FoldedStacks;
-use crate::Interner;
+use super::{FoldedStacks, ViewOptions, WaitFrames};
+use crate::{Interner, Profile};
 
 /// One function's self weight, and its total weight with all that it calls.
 #[derive(Debug, PartialEq)]
@@ -40,8 +40,24 @@ pub fn costs(view: &FoldedStacks) -> Vec<FunctionCost> {
             }
         }
     }
+    sorted(costs)
+}
+
+fn sorted(mut costs: Vec<FunctionCost>) -> Vec<FunctionCost> {
     costs.sort_by(|a, b| (b.self_weight, b.total, &a.name).cmp(&(a.self_weight, a.total, &b.name)));
     costs
+}
+
+/// Like [`costs`], where a wait is the self time of the call that blocked, and counts for none of its waker's functions.
+pub fn costs_with_waits(profile: &Profile, options: &ViewOptions) -> Vec<FunctionCost> {
+    let [calls, all] = [WaitFrames::UpToCall, WaitFrames::WithoutWaker]
+        .map(|waits| costs(&FoldedStacks::of(profile, &ViewOptions { waits, ..options.clone() })));
+    let calls = FxHashMap::from_iter(calls.into_iter().map(|cost| (cost.name, cost.self_weight)));
+    let with_self = |cost: FunctionCost| FunctionCost {
+        self_weight: calls.get(&cost.name).copied().unwrap_or(0),
+        ..cost
+    };
+    sorted(all.into_iter().map(with_self).collect())
 }
 
 /// Returns the functions with the most self weight. This takes much less work than [`costs`].
@@ -69,6 +85,17 @@ fn the_hottest_are_those_that_head_the_table() {
     let table = Vec::from_iter(costs(&view).into_iter().map(|cost| (cost.name, cost.self_weight)));
     assert_eq!(hottest(&view, 3), table[..3]);
     assert_eq!(hottest(&view, 99), table[..6]);
+}
+
+#[test]
+fn a_wait_is_the_self_time_of_the_call_that_blocked() {
+    let wait =
+        ("p;main;read@libc;__schedule_[k]", crate::Blocked::Sleeping, 0..5, Some("q;writer"));
+    let options = ViewOptions { value: crate::Value::OFF_CPU, ..Default::default() };
+    let costs = costs_with_waits(&crate::example::waits(&[wait]), &options);
+    let rows =
+        Vec::from_iter(costs.iter().map(|cost| (cost.name.as_str(), cost.self_weight, cost.total)));
+    assert_eq!(rows, [("read", 5000, 5000), ("__schedule_[k]", 0, 5000), ("main", 0, 5000)]);
 }
 
 #[test]

@@ -4,10 +4,13 @@ use std::borrow::Cow;
 
 use rustc_hash::FxHashMap;
 
-use super::{Frame, FrameKind, FrameList, Group, Interrupts, Mode, StackPart, ViewOptions};
+use super::{
+    Frame, FrameKind, FrameList, Group, Interrupts, Mode, StackPart, ViewOptions, WaitFrames,
+};
+use crate::waits::blocking_call;
 use crate::{
     Function, Id, Interner, Line, Location, Module, ModuleKind, Profile, Stack, StackEnd, Task,
-    text,
+    Waker, text,
 };
 
 /// The start and the end of a range in [`FrameBuilder::runs`].
@@ -54,11 +57,10 @@ impl<'a> FrameBuilder<'a> {
         stack: &Stack,
         task: Id<Task>,
         cpu: Option<u32>,
+        waker: Option<Waker>,
     ) -> Option<Vec<Id<Frame>>> {
-        let options = self.options;
-        let (kernel, user) = stack.frames.split_at(stack.kernel_frames);
-        let (handler, kernel) =
-            kernel.split_at(stack.interrupt.map_or(0, |interrupt| interrupt.frames));
+        let (options, user) = (self.options, &stack.frames[stack.kernel_frames..]);
+        let handler = &stack.frames[..stack.interrupt.map_or(0, |interrupt| interrupt.frames)];
         let dropped = match options.only {
             Some(StackPart::User) => user.is_empty() || stack.interrupt.is_some(),
             Some(StackPart::Kernel) => stack.kernel_frames == 0,
@@ -99,21 +101,31 @@ impl<'a> FrameBuilder<'a> {
             if let Some(name) = interrupt.context.label() {
                 self.label(&mut out, name, FrameKind::Group);
             }
+        } else if let Some(state) = stack.blocked {
+            let is_cut = options.waits == WaitFrames::UpToCall;
+            let first = if is_cut {
+                blocking_call(self.profile, stack, options.only == Some(StackPart::Kernel))
+            } else {
+                0
+            };
+            self.task_code(&mut out, stack, first);
+            // A function of libc has others inlined in it.
+            let is_in_libc = is_cut
+                && options.frames != super::Frames::Script
+                && stack.frames.get(first).is_some_and(|id| self.profile.is_in_libc(*id));
+            while is_in_libc
+                && out.pop_if(|id| self.frames[*id].kind == FrameKind::Inlined).is_some()
+            {
+            }
+            state
+                .markers()
+                .iter()
+                .for_each(|marker| self.label(&mut out, marker, FrameKind::Waiting));
+            if let Some(waker) = waker.filter(|_| options.waits == WaitFrames::WithWaker) {
+                self.waker(&mut out, waker);
+            }
         } else {
-            let mut shows_kernel = true;
-            if options.only != Some(StackPart::Kernel) {
-                self.gap(&mut out, stack.end);
-                shows_kernel = self.user_code(&mut out, user);
-            }
-            if options.only != Some(StackPart::User) && shows_kernel {
-                if stack.kernel_truncated {
-                    self.gap(&mut out, StackEnd::Truncated);
-                }
-                self.code(&mut out, kernel, FrameKind::Kernel);
-            }
-            if let Some(blocked) = stack.blocked {
-                self.label(&mut out, blocked.marker(), FrameKind::Group);
-            }
+            self.task_code(&mut out, stack, handler.len());
         }
         self.code(&mut out, handler, FrameKind::Interrupt);
         if !options.hidden.is_empty() {
@@ -129,6 +141,33 @@ impl<'a> FrameBuilder<'a> {
             self.label(&mut out, "[unknown]", FrameKind::Gap);
         }
         Some(out)
+    }
+
+    /// Adds a stack's user and kernel code, from its outermost frame to the one at the index `first`.
+    fn task_code(&mut self, out: &mut Vec<Id<Frame>>, stack: &Stack, first: usize) {
+        let (kernel, user) =
+            stack.frames[first..].split_at(stack.kernel_frames.saturating_sub(first));
+        let mut shows_kernel = first <= stack.kernel_frames;
+        if self.options.only != Some(StackPart::Kernel) {
+            self.gap(out, stack.end);
+            shows_kernel &= self.user_code(out, user);
+        }
+        if self.options.only != Some(StackPart::User) && shows_kernel {
+            if stack.kernel_truncated {
+                self.gap(out, StackEnd::Truncated);
+            }
+            self.code(out, kernel, FrameKind::Kernel);
+        }
+    }
+
+    fn waker(&mut self, out: &mut Vec<Id<Frame>>, waker: Waker) {
+        let stack = &self.profile.stacks[waker.stack];
+        self.label(out, &waker.marker(self.profile), FrameKind::Waiting);
+        if stack.interrupt.is_none() {
+            self.task_code(out, stack, 0);
+        } else if self.options.only != Some(StackPart::User) {
+            self.code(out, &stack.frames, FrameKind::Interrupt);
+        }
     }
 
     fn label(&mut self, out: &mut Vec<Id<Frame>>, name: &str, kind: FrameKind) {

@@ -10,7 +10,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::interrupts::Context;
 use super::{Id, List, Profile, Stack, Task, Value};
-pub use costs::{costs, hottest};
+pub use costs::{costs, costs_with_waits, hottest};
 use frame_builder::FrameBuilder;
 pub use frame_builder::{function_name, name_with_offset, names};
 pub use script_frames::{Frames, dispatch_frames, evaluators};
@@ -31,6 +31,7 @@ pub struct ViewOptions {
     /// Whether to merge stacks from the leaf instead of from the root.
     pub reverse: bool,
     pub value: Value,
+    pub waits: WaitFrames,
 }
 
 impl Default for ViewOptions {
@@ -48,8 +49,18 @@ impl Default for ViewOptions {
             hidden: Vec::new(),
             reverse: false,
             value: Value::CPU,
+            waits: WaitFrames::WithWaker,
         }
     }
+}
+
+/// Where the stack of a wait ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WaitFrames {
+    /// The call that blocked is the last frame of code, and so has the wait as its self time.
+    UpToCall,
+    WithoutWaker,
+    WithWaker,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -119,6 +130,8 @@ pub enum FrameKind {
     Interrupt,
     /// A function that a JIT compiler made or an interpreter ran.
     Managed,
+    /// A marker that says why a thread was off the CPU, or who woke it.
+    Waiting,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -130,7 +143,7 @@ pub struct Frame {
 
 impl Frame {
     pub fn is_code(&self) -> bool {
-        !matches!(self.kind, FrameKind::Group | FrameKind::Gap)
+        !matches!(self.kind, FrameKind::Group | FrameKind::Gap | FrameKind::Waiting)
     }
 
     /// Whether a pattern matches the frame's name, with or without its suffix.
@@ -178,13 +191,15 @@ impl FoldedStacks {
         let mut rows =
             IndexMap::<_, u64, _>::with_capacity_and_hasher(profile.stacks.len(), FxBuildHasher);
         for row in &profile.rows {
-            let key = (row.stack, row.task, row.cpu.filter(|_| by_cpu));
+            let key = (row.stack, row.task, row.cpu.filter(|_| by_cpu), profile.waker_of(row));
             *rows.entry(key).or_default() += profile.weight_as(options.value, row);
         }
         let mut frame_builder = FrameBuilder::new(profile, options);
         let mut stacks = IndexMap::<_, u64, _>::with_capacity_and_hasher(rows.len(), FxBuildHasher);
-        for ((stack, task, cpu), weight) in rows.into_iter().filter(|(_, weight)| *weight > 0) {
-            if let Some(frames) = frame_builder.stack(&profile.stacks[stack], task, cpu) {
+        for ((stack, task, cpu, waker), weight) in
+            rows.into_iter().filter(|(_, weight)| *weight > 0)
+        {
+            if let Some(frames) = frame_builder.stack(&profile.stacks[stack], task, cpu, waker) {
                 *stacks.entry(frames).or_default() += weight;
             }
         }
@@ -210,11 +225,11 @@ impl FoldedStacks {
             }
             let frames = || {
                 frame_builder
-                    .stack(&profile.stacks[row.stack], row.task, row.cpu)
+                    .stack(&profile.stacks[row.stack], row.task, row.cpu, profile.waker_of(row))
                     .map(FrameList::from)
             };
             known
-                .entry((row.stack, row.task, row.cpu.filter(|_| by_cpu)))
+                .entry((row.stack, row.task, row.cpu.filter(|_| by_cpu), profile.waker_of(row)))
                 .or_insert_with(frames)
                 .clone()
         };

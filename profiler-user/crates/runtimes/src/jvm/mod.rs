@@ -68,6 +68,10 @@ impl Runtime for Jvm {
         }
     }
 
+    fn lock_functions(&self) -> &'static [&'static str] {
+        &["ObjectMonitor::enter", "ObjectMonitor::EnterI", "AbstractQueuedSynchronizer.acquire"]
+    }
+
     fn frame_pointer_option(&self) -> Option<&'static str> {
         Some("PreserveFramePointer")
     }

@@ -3,10 +3,12 @@
 use std::borrow::Cow;
 
 use bpfprof_profile::interrupts::{Context, Interrupt, Vector};
-use bpfprof_profile::{Blocked, Container, Id, Location, Pod, Stack, StackEnd, Task};
+use bpfprof_profile::{
+    Blocked, Container, Id, Location, Pod, SingleWait, Stack, StackEnd, Task, Waits,
+};
 use rustc_hash::FxHashMap;
 
-use crate::pprof::{BLOCKED, label, proto};
+use crate::pprof::{BLOCKED, SINGLE_WAIT, label, proto};
 
 const TASK_LABELS: [&str; 10] = [
     label::PID,
@@ -20,6 +22,8 @@ const TASK_LABELS: [&str; 10] = [
     label::POD,
     label::NAMESPACE,
 ];
+
+pub type TaskKey = [u64; TASK_LABELS.len()];
 
 pub struct SampleLabels<'a> {
     pub labels: &'a [proto::Label],
@@ -45,7 +49,7 @@ impl SampleLabels<'_> {
 
     /// Returns a key that identifies the sample's task, made of string indices so that no text is
     /// copied.
-    pub fn task_key(&self) -> [u64; TASK_LABELS.len()] {
+    pub fn task_key(&self) -> TaskKey {
         TASK_LABELS
             .map(|key| self.find(key).map_or(0, |label| label.text ^ label.number.rotate_left(32)))
     }
@@ -95,9 +99,33 @@ impl SampleLabels<'_> {
             end,
             interrupt: context.map(|context| Interrupt { context, frames }),
             exact: None,
-            blocked: Blocked::ALL
-                .into_iter()
-                .find(|why| BLOCKED[*why as usize] == self.text(label::BLOCKED)),
+            blocked: self.state(),
         })
+    }
+
+    /// A state that a later release has added counts as the one that it is a part of.
+    fn state(&self) -> Option<Blocked> {
+        let blocked = Some(self.text(label::BLOCKED)).filter(|text| !text.is_empty())?;
+        let find =
+            |labels| Blocked::ALL.into_iter().find(|state| BLOCKED[*state as usize] == labels);
+        find([blocked, self.text(label::WAIT_STATE)]).or_else(|| find([blocked, ""]))
+    }
+
+    pub fn time(&self, key: &str) -> u64 {
+        self.number(key).unwrap_or(0).min(i64::MAX as u64)
+    }
+
+    /// Returns the sample's waits, without their waker.
+    pub fn waits(&self) -> Option<Waits> {
+        let (count, extent) = (self.number(label::WAITS)?, self.text(label::SINGLE_WAIT));
+        let single =
+            SINGLE_WAIT.as_flattened().iter().position(|known| *known == extent).map(|index| {
+                SingleWait {
+                    before_slice: self.time(label::WAIT_BEFORE_SLICE),
+                    began_earlier: index / 2 == 1,
+                    is_unfinished: index % 2 == 1,
+                }
+            });
+        Some(Waits { count, longest: self.time(label::LONGEST_WAIT), single, waker: None })
     }
 }

@@ -9,8 +9,8 @@ use std::borrow::Cow;
 use anyhow::{Context, Result, ensure};
 use bpfprof_profile::demangle::{demangle, is_mangled};
 use bpfprof_profile::{
-    FOLDED_EVENT, Function, Id, Interner, Line, Location, Module, Profile, Row, Slice, Stack,
-    Values,
+    FOLDED_EVENT, Function, Id, Interner, Line, Location, Module, Profile, Row, SampleType, Slice,
+    Stack, Task, Values, Waits, Waker,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -39,9 +39,10 @@ pub fn read(bytes: &[u8], budget: &mut MemoryBudget) -> Result<Option<Profile>> 
 
     let mut profile = reader.profile;
     // A count of samples can serve as a weight only if all samples have the same period, which in a
-    // merged file they need not.
+    // merged file they need not. Beside time off the CPU, the periods have been scaled.
     profile.recording.mixed_rates |= profile.recording.weighs_samples()
         && profile.recording.event != FOLDED_EVENT
+        && !profile.recording.has_sample_type(SampleType::OffCpu)
         && !have_one_period(&profile.rows);
     Ok(Some(profile))
 }
@@ -174,7 +175,7 @@ impl PprofReader<'_> {
         locations: &FxHashMap<u64, Id<Location>>,
     ) -> Result<()> {
         let (sizes, strings) = (self.sizes()?, self.strings);
-        let Profile { recording, modules, locations: all, rows, .. } = &mut self.profile;
+        let Profile { recording, modules, locations: all, rows, waits, .. } = &mut self.profile;
         let mut exact = FxHashMap::default();
         if strings.iter().any(|text| text == label::EXACT_ADDRESS) {
             let path = |location: &Location| location.module.map_or("", |id| &modules[id].path);
@@ -182,9 +183,8 @@ impl PprofReader<'_> {
                 all.with_ids().map(|(id, location)| ((path(location), location.offset), id)),
             );
         }
-        let (mut stacks, mut tasks) = (Interner::default(), Interner::default());
-        let (mut task_ids, mut groups, mut totals) =
-            (FxHashMap::default(), FxHashSet::default(), [0i64; 2]);
+        let mut interned = Interned { sizes, ..Interned::default() };
+        let (mut groups, mut totals) = (FxHashSet::default(), [0i64; 2]);
         for sample in message.samples() {
             let sample = sample.context(DAMAGED)?;
             let (samples, values) = values(&sample, columns, &mut totals)?;
@@ -200,33 +200,76 @@ impl PprofReader<'_> {
                 .and_then(|at| exact.get(&(exact_file, at)).copied());
             let stack =
                 Stack { exact, ..labels.stack(&sample.locations, locations).context(DAMAGED)? };
-            let each = stack.frames.iter().map(|id| sizes[id.index()]);
-            let (frames, bytes) =
-                each.fold((0, 0usize), |sum, one| (sum.0 + one.0, sum.1.saturating_add(one.1)));
-            ensure!(frames <= MAX_DEPTH, "a stack has more than the limit of {MAX_DEPTH} frames");
-            let (stacks_before, stack) = (stacks.len(), stacks.intern(stack));
-
-            let key = labels.task_key();
-            if !task_ids.contains_key(&key) {
-                self.budget.spend(labels.task_bytes())?;
+            let is_wait = stack.blocked.is_some();
+            let (stack, mut sizes) = interned.stack(stack)?;
+            let (task, cpu) = (
+                interned.task(&labels, self.budget)?,
+                labels.number(label::CPU).map(|cpu| cpu as u32),
+            );
+            let (own_waits, mut waker) = (is_wait.then(|| labels.waits()).flatten(), None);
+            if let Some(stored) = sample.waker.as_ref().filter(|_| own_waits.is_some()) {
+                let labels = SampleLabels { labels: &stored.labels, strings };
+                let (stack, more) =
+                    interned.stack(labels.stack(&stored.locations, locations).context(DAMAGED)?)?;
+                let task = labels
+                    .number(label::TID)
+                    .map(|_| interned.task(&labels, self.budget))
+                    .transpose()?;
+                (waker, sizes) = (
+                    Some(Waker { stack, task }),
+                    [0, 1].map(|index| sizes[index].saturating_add(more[index])),
+                );
             }
-            let task = *task_ids.entry(key).or_insert_with(|| tasks.intern(labels.task()));
-            let cpu = labels.number(label::CPU).map(|cpu| cpu as u32);
-            // A view can have a copy of a stack for each thread and CPU.
-            let drawn = match groups.insert((stack, task, cpu)) {
-                true if stacks.len() > stacks_before => bytes,
-                true => frames * size_of::<Id<Location>>(),
-                false => 0,
-            };
-            self.budget.spend(drawn.saturating_add(exact_file.len() / 16))?;
+            // A view can have a copy of a stack for each thread, CPU and waker.
+            let drawn =
+                if groups.insert((stack, task, cpu, waker)) { sizes[0].max(sizes[1]) } else { 0 };
+            self.budget.spend(drawn.saturating_add(
+                exact_file.len() / 16 + size_of::<Waits>() * usize::from(is_wait),
+            ))?;
 
-            let time = |key| labels.number(key).unwrap_or(0).min(i64::MAX as u64);
-            let slice =
-                Slice { start: time(label::SLICE_START), length: time(label::SLICE_LENGTH) };
-            rows.push(Row { stack, task, cpu, slice, samples, values });
+            let slice = Slice {
+                start: labels.time(label::SLICE_START),
+                length: labels.time(label::SLICE_LENGTH),
+            };
+            let waits = own_waits.map(|own| waits.push(Waits { waker, ..own }));
+            rows.push(Row { stack, task, cpu, slice, samples, values, waits });
         }
-        (self.profile.stacks, self.profile.tasks) = (stacks.into_list(), tasks.into_list());
+        (self.profile.stacks, self.profile.tasks) =
+            (interned.stacks.into_list(), interned.tasks.into_list());
         Ok(())
+    }
+}
+
+/// The distinct stacks and tasks of the samples.
+#[derive(Default)]
+struct Interned {
+    /// The result of [`PprofReader::sizes`].
+    sizes: Vec<(usize, usize)>,
+    stacks: Interner<Stack>,
+    tasks: Interner<Task>,
+    task_ids: FxHashMap<labels::TaskKey, Id<Task>>,
+}
+
+impl Interned {
+    /// Also returns the bytes of a copy of the stack, and if it is new, those that drawing it takes.
+    fn stack(&mut self, stack: Stack) -> Result<(Id<Stack>, [usize; 2])> {
+        let each = stack.frames.iter().map(|id| self.sizes[id.index()]);
+        let (frames, bytes) =
+            each.fold((0, 0usize), |sum, one| (sum.0 + one.0, sum.1.saturating_add(one.1)));
+        ensure!(frames <= MAX_DEPTH, "a stack has more than the limit of {MAX_DEPTH} frames");
+        let (next_index, id) = (self.stacks.len(), self.stacks.intern(stack));
+        Ok((
+            id,
+            [frames * size_of::<Id<Location>>(), if id.index() == next_index { bytes } else { 0 }],
+        ))
+    }
+
+    fn task(&mut self, labels: &SampleLabels, budget: &mut MemoryBudget) -> Result<Id<Task>> {
+        let key = labels.task_key();
+        if !self.task_ids.contains_key(&key) {
+            budget.spend(labels.task_bytes())?;
+        }
+        Ok(*self.task_ids.entry(key).or_insert_with(|| self.tasks.intern(labels.task())))
     }
 }
 

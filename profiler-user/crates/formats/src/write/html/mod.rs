@@ -5,7 +5,8 @@ use std::io::Write;
 
 use anyhow::Result;
 use bpfprof_profile::text::{frame, printable};
-use bpfprof_profile::view::{self, Frame, FrameKind, Group, Mode};
+use bpfprof_profile::view::{self, Frame, FrameKind, Group, Mode, StackPart};
+use bpfprof_profile::waits::blocking_call;
 use bpfprof_profile::{Id, Interner, Location, Profile, Stack, Value as ShownValue};
 use serde_json::{Value, json};
 
@@ -59,8 +60,9 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
     let mut locations = Vec::from_iter(locations);
     // An evaluator gets a further location, which has its function alone.
     let mut evaluators = Interner::default();
-    let stacks =
-        Value::from_iter(profile.stacks.iter().map(|each| stack(profile, each, &mut evaluators)));
+    let stacks = Value::from_iter(
+        profile.stacks.iter().map(|each| stack(profile, each, options, &mut evaluators)),
+    );
     for id in evaluators.into_list() {
         locations.push(vec![name(&view::function_name(profile, &profile.locations[id]))]);
     }
@@ -69,6 +71,19 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
             .tasks
             .iter()
             .map(|task| GROUPS.map(|group| group.name(task, None).map(|text| name(&text)))),
+    );
+    let mut wakers = Interner::default();
+    let waker_of_rows = Vec::from_iter(
+        profile
+            .rows
+            .iter()
+            .map(|row| profile.waker_of(row).map(|waker| wakers.intern(waker).index())),
+    );
+    let wakers = Value::from_iter(
+        wakers
+            .into_list()
+            .iter()
+            .map(|waker| json!([name(&waker.marker(profile)), waker.stack.index()])),
     );
     let summary = difference.is_none().then(|| Summary::new(profile, drawing.runtime_hints));
     let warnings = summary
@@ -82,6 +97,7 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
         "about": printable(difference.map_or(about.trim_start_matches(" · "), |difference| &difference.about)),
         "values": Vec::from_iter(values.iter().map(|value| value.name())),
         "units": Vec::from_iter(values.iter().map(|value| printable(recording.unit_of(*value)))),
+        "microseconds": Vec::from_iter(values.iter().map(|value| value.is_time())),
         "notes": difference.map_or_else(|| warnings.collect(), |difference| difference.notes.clone()),
         // Another tool's profile says nothing of lost samples or of the CPU's mode, so it has no
         // summary.
@@ -102,7 +118,7 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
     });
     // The rows and the stacks are large, and `json!` would copy them, so they are serialized from a
     // struct.
-    let row = |row: &bpfprof_profile::Row| {
+    let row = |(row, waker): (&bpfprof_profile::Row, Option<usize>)| {
         let [start, length] =
             [row.slice.start, row.slice.length].map(|time| time.div_ceil(1_000_000));
         let fields = [
@@ -113,10 +129,13 @@ fn data(drawing: &Drawing, difference: Option<&Difference>) -> Value {
             json!(length),
         ];
         let weights = values.iter().map(|value| json!(profile.weight_as(*value, row)));
-        Value::from_iter(fields.into_iter().chain(weights))
+        let wait = profile
+            .waits_of(row)
+            .map(|waits| [json!(u8::from(waits.single.is_some())), json!(waker)]);
+        Value::from_iter(fields.into_iter().chain(weights).chain(wait.into_iter().flatten()))
     };
-    page["rows"] = profile.rows.iter().map(row).collect();
-    page["stacks"] = stacks;
+    page["rows"] = profile.rows.iter().zip(waker_of_rows).map(row).collect();
+    (page["stacks"], page["wakers"]) = (stacks, wakers);
     let names = names.into_list();
     page["hidden"] = hidden(names.iter(), options).collect();
     (page["names"], page["locations"], page["tasks"]) =
@@ -135,7 +154,12 @@ fn hidden<'a>(
     frames.filter(|frame| frame.matches(&options.hidden)).map(|frame| frame.folded())
 }
 
-fn stack(profile: &Profile, stack: &Stack, evaluators: &mut Interner<Id<Location>>) -> Value {
+fn stack(
+    profile: &Profile,
+    stack: &Stack,
+    options: &view::ViewOptions,
+    evaluators: &mut Interner<Id<Location>>,
+) -> Value {
     let vector = stack.interrupt.and_then(|interrupt| interrupt.context.label());
     let user = &stack.frames[stack.kernel_frames..];
     let own = view::evaluators(profile, user);
@@ -144,6 +168,8 @@ fn stack(profile: &Profile, stack: &Stack, evaluators: &mut Interner<Id<Location
         false => id.index(),
     }));
     let handler = stack.interrupt.map_or(0, |interrupt| interrupt.frames);
+    let in_kernel = options.only == Some(StackPart::Kernel);
+    let call = stack.blocked.map_or(0, |_| blocking_call(profile, stack, in_kernel));
     json!([
         frames,
         stack.kernel_frames,
@@ -152,7 +178,11 @@ fn stack(profile: &Profile, stack: &Stack, evaluators: &mut Interner<Id<Location
         vector,
         stack.end.marker(),
         stack.kernel_truncated,
-        stack.blocked.map(|why| why.marker()),
+        stack.blocked.map(|state| (
+            state.markers(),
+            call,
+            stack.frames.get(call).is_some_and(|id| profile.is_in_libc(*id))
+        )),
         view::dispatch_frames(profile, user)
     ])
 }

@@ -11,10 +11,11 @@ use std::hash::BuildHasher;
 use std::io::Write;
 
 use anyhow::Result;
-use bpfprof_profile::text::{count, printable};
+use bpfprof_profile::text::printable;
 use bpfprof_profile::view::{Frame, FrameKind};
 use inferno::flamegraph::color::{BackgroundColor, Color};
 use inferno::flamegraph::{self, Direction, TextTruncateDirection};
+use regex::bytes::{Captures, Regex};
 use rustc_hash::FxBuildHasher;
 
 use super::{Difference, Drawing, FormatWriter};
@@ -34,7 +35,7 @@ const GREY: Color = Color::new(205, 208, 212);
 const SLOWER: Color = Color::new(238, 119, 92);
 const FASTER: Color = Color::new(102, 170, 230);
 
-const KINDS_IN_LEGEND: [FrameKind; 7] = [
+const KINDS_IN_LEGEND: [FrameKind; 8] = [
     FrameKind::User,
     FrameKind::Inlined,
     FrameKind::Managed,
@@ -42,6 +43,7 @@ const KINDS_IN_LEGEND: [FrameKind; 7] = [
     FrameKind::Interrupt,
     FrameKind::Group,
     FrameKind::Gap,
+    FrameKind::Waiting,
 ];
 
 /// The hues stay distinct under the common kinds of color blindness.
@@ -54,6 +56,7 @@ fn legend_item(kind: FrameKind) -> LegendItem {
         FrameKind::Interrupt => ("interrupt", Color::new(214, 130, 180)),
         FrameKind::Group => ("process or group", GREY),
         FrameKind::Gap => ("missing frames", Color::new(235, 110, 85)),
+        FrameKind::Waiting => ("waiting", Color::new(160, 150, 205)),
     }
 }
 
@@ -84,13 +87,16 @@ fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
     let parts = [
         recording.host.clone(),
         if recording.foreign { String::new() } else { recording.describe_sampling() },
-        format!("{} {}", count(drawing.view().total()), drawing.unit()),
+        drawing.describe_total(),
     ];
+    let kinds = KINDS_IN_LEGEND
+        .into_iter()
+        .filter(|kind| *kind != FrameKind::Waiting || drawing.options.value.has_waits());
     let captions = Captions {
         title: &drawing.title(),
         subtitle: &Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(" · "),
         unit: drawing.unit(),
-        legend: &KINDS_IN_LEGEND.map(legend_item),
+        legend: &Vec::from_iter(kinds.map(legend_item)),
     };
     let style = |frame: &Frame| BoxStyle {
         text: frame.name.clone(),
@@ -150,5 +156,27 @@ fn draw(
 
     let mut picture = Vec::new();
     flamegraph::from_lines(&mut options, input.lines.lines().rev(), &mut picture)?;
+    if drawing.options.value.is_time() {
+        picture = with_fitting_units(&picture, drawing);
+    }
     document::write(&picture, captions.legend, &input.thin, out)
+}
+
+/// inferno gives every tooltip one unit. No name can match the pattern, since a `<` in one is escaped.
+fn with_fitting_units(picture: &[u8], drawing: &Drawing) -> Vec<u8> {
+    let count =
+        Regex::new(r"\(([0-9,]+) [a-z]+(, [0-9.]+%\)</title>)").expect("the pattern is valid");
+    let fit = |found: &Captures| {
+        let digits = found[1].iter().filter(|byte| byte.is_ascii_digit());
+        let weight = digits.fold(0u64, |number, digit| {
+            number.saturating_mul(10).saturating_add((digit - b'0').into())
+        });
+        [
+            b"(",
+            drawing.profile.recording.format_weight(drawing.options.value, weight).as_bytes(),
+            &found[2],
+        ]
+        .concat()
+    };
+    count.replace_all(picture, fit).into_owned()
 }

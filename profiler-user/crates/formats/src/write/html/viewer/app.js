@@ -50,8 +50,8 @@ function goToMatch(step) {
 
 /** @param {TreeNode} node */
 function describe(node) {
-  const weight = data.changes ? "" : `${node.weight.toLocaleString("en")} ${data.units[data.values.indexOf(state.value)] ?? ""}, `;
-  const change = (node.frame & 7) >= USER ? changes.get(functionOf(node.frame)) : undefined;
+  const weight = data.changes ? "" : `${withUnit(node.weight, state.value)}, `;
+  const change = isCode(node.frame) ? changes.get(functionOf(node.frame)) : undefined;
   return `${weight}${percent(node.weight / root.weight || 0)} of all${change ? `; self cost ${inWords(change)}` : ""}`;
 }
 
@@ -75,7 +75,7 @@ function draw() {
   const buttons = pathTo(zoomed).map((node) => Object.assign(withText("button", nameOf(node.frame)), { onclick: () => zoomTo(node) }));
   crumbs.replaceChildren(...buttons, ` ${describe(zoomed)}`);
   crumbs.scrollLeft = crumbs.scrollWidth;
-  if (duration) drawTimeline(state.from, state.to, state.value);
+  if (duration) drawTimeline(state.from, state.to);
   if (state.tab === "table") return drawTable(zoomed, state, found.names, update);
 
   const [nodeAt, tip] = [drawGraph(graph, zoomed, found.names), element("tip", HTMLElement)];
@@ -127,8 +127,9 @@ function showFacts() {
   [notes.hidden, notes.open] = [data.notes.length === 0, data.changes !== null];
   notes.children[0].textContent = `${data.notes.length} ${data.notes.length === 1 ? "note" : "notes"}`;
   notes.children[1].append(...data.notes.map((note) => withText("li", note)));
-  for (const [name, colour] of data.changes ? VERDICTS : KINDS) element("legend", HTMLElement).appendChild(withText("span", name)).style.borderColor = colour;
+  for (const [name, colour] of data.changes ? VERDICTS : KINDS.slice(0, hasWaits ? undefined : WAITING)) element("legend", HTMLElement).appendChild(withText("span", name)).style.borderColor = colour;
   element("time", HTMLElement).hidden = !duration;
+  element("lane-waiting", HTMLElement).hidden = !hasWaits;
   element("value", HTMLSelectElement).append(...data.values.map((value) => new Option(value)));
   // A control is left out if it would change nothing in this profile.
   const useful = {
@@ -156,7 +157,7 @@ function connectControls() {
   };
   hideBox.oninput = () => update({ hide: hideBox.value, zoom: "" });
   searchBox.oninput = () => update({ search: searchBox.value });
-  watchTimeline(update, () => state.value);
+  watchTimeline(update);
   addEventListener("keydown", onKey);
   addEventListener("resize", draw);
   addEventListener("hashchange", () => update(readAddress()));

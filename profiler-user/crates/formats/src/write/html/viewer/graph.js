@@ -3,7 +3,7 @@
 const ROW = 19;
 /** Browsers limit the height of a canvas. */
 const MAX_ROWS = 800;
-const MATCH = "#c9b8ff";
+const MATCH = "#ff9cf0";
 /** The legend for each kind of frame. These hues stay distinct under the common kinds of colour blindness. */
 const KINDS = [
   ["process or group", "#cdd0d4"],
@@ -13,6 +13,7 @@ const KINDS = [
   ["kernel", "#7dbcee"],
   ["interrupt", "#db90bd"],
   ["JIT or interpreted", "#6ccaa9"],
+  ["waiting", "#a99fd2"],
 ];
 const VERDICTS = [
   ["within noise", "#d5d8db"],
@@ -22,7 +23,7 @@ const VERDICTS = [
 
 /** @param {number} frame */
 function significantChange(frame) {
-  const change = (frame & 7) >= USER ? changes.get(functionOf(frame)) : undefined;
+  const change = isCode(frame) ? changes.get(functionOf(frame)) : undefined;
   return change?.significant ? change : undefined;
 }
 

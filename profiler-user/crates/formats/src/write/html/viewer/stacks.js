@@ -19,7 +19,7 @@ function withText(tag, text) {
 
 /** @type {Data} */
 const data = JSON.parse(element("data", HTMLScriptElement).text);
-const [GROUP, GAP, USER, INLINED, KERNEL, INTERRUPT, MANAGED] = [0, 1, 2, 3, 4, 5, 6];
+const [GROUP, GAP, USER, INLINED, KERNEL, INTERRUPT, MANAGED, WAITING] = [0, 1, 2, 3, 4, 5, 6, 7];
 const managed = new Set(data.managed);
 const MODES = ["[user]", "[kernel]", "[softirq]", "[hardirq]"];
 const GROUPS = ["pod", "container", "process", "pid", "thread"];
@@ -41,7 +41,7 @@ function amountOf(row, value) {
 }
 
 // The page's URL refers to frames by number, so these names are numbered in a fixed order.
-for (const text of ["all", ...MODES, "[truncated]", "[broken stack]", "[off-cpu]", "[sleeping]", "[waiting for CPU]"]) label(text, GROUP);
+for (const text of ["all", ...MODES, "[truncated]", "[broken stack]", "[off-cpu]", "[sleeping]", "[waiting for CPU]", "[uninterruptible]", "[throttled]"]) label(text, GROUP);
 for (const stack of data.stacks) if (stack[4]) label(stack[4], GROUP);
 /** @param {number | null} cpu */
 const cpuLabel = (cpu) => label(cpu === null ? "[all cpus]" : `[cpu ${cpu}]`, GROUP);
@@ -49,14 +49,28 @@ for (const cpu of new Set(data.rows.map((row) => row[2]))) cpuLabel(cpu);
 
 /** @param {number} frame */
 const nameOf = (frame) => data.names[frame >> 3];
+/** @param {number} frame */
+const isCode = (frame) => (frame & 7) >= USER && (frame & 7) !== WAITING;
+/** @param {Data["rows"][number]} row */
+const isSingleWait = (row) => row[5 + data.values.length] === 1;
+/** @param {Data["rows"][number]} row @returns {number | null} */
+const wakerOf = (row) => row[6 + data.values.length] ?? null;
 /** Returns a frame's function as a comparison's list spells it. @param {number} frame */
-const functionOf = (frame) => nameOf(frame) + ((frame & 7) === MANAGED ? "_[j]" : (frame & 7) >= KERNEL ? "_[k]" : "");
+const functionOf = (frame) => nameOf(frame) + ((frame & 7) === MANAGED ? "_[j]" : [KERNEL, INTERRUPT].includes(frame & 7) ? "_[k]" : "");
 const changes = new Map(data.changes?.map((change) => [change.name, change]));
 
 /** @param {number} share */
 function percent(share) {
   const value = share * 100;
   return `${value > 0 && value < 0.1 ? value.toPrecision(1) : value.toFixed(1)}%`;
+}
+
+/** Formats a weight with its unit. @param {number} weight @param {string} value */
+function withUnit(weight, value) {
+  const index = data.values.indexOf(value);
+  if (!data.microseconds[index]) return `${weight.toLocaleString("en")} ${data.units[index] ?? ""}`;
+  const [number, unit] = weight >= 999500 ? [weight / 1e6, "s"] : weight >= 999.5 ? [weight / 1e3, "ms"] : [weight, "µs"];
+  return `${number.toLocaleString("en", number < 1000 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 })} ${unit}`;
 }
 
 /** @param {Change} change */
@@ -69,42 +83,82 @@ function inWords(change) {
   return signed(change.change) + interval;
 }
 
-/** @param {Data["rows"][0]} row @param {Shape} shape @param {string[]} groups */
+/** Returns the frames of a stack's code, from the outermost location before `to` down to the one at `from`.
+ * @param {number} stack @param {Shape} shape @param {number} from @param {number} to @param {number} kind */
+function codeOf(stack, shape, from, to, kind) {
+  const [locations, kernel, , , , , , , dispatchFrames] = data.stacks[stack];
+  const leftOut = shape.frames === "mixed" && dispatchFrames.length ? new Set(dispatchFrames) : null;
+  const [frames, onlyScripts] = [/** @type {number[]} */ ([]), kind !== INTERRUPT && isScriptOnly(stack, shape)];
+  for (let at = to - 1; at >= from; at--) {
+    if (leftOut?.has(at - kernel) || (onlyScripts && !managed.has(locations[at]))) continue;
+    const names = data.locations[locations[at]];
+    frames.push(names[0] * 8 + (managed.has(locations[at]) ? MANAGED : kind));
+    for (let depth = 1; shape.inlined && depth < names.length; depth++) frames.push(names[depth] * 8 + (kind === USER ? INLINED : kind));
+  }
+  return frames;
+}
+
+/** @param {number} stack @param {Shape} shape */
+function isScriptOnly(stack, shape) {
+  return shape.frames === "script" && shape.half !== "kernel" && data.stacks[stack][0].some((location) => managed.has(location));
+}
+
+/** Returns a stack's user and kernel frames, down to the location at `first`. @param {number} stack @param {Shape} shape @param {number} first */
+function taskCodeOf(stack, shape, first) {
+  const [locations, kernel, , , , gap, kernelTruncated] = data.stacks[stack];
+  const user = shape.half === "kernel" ? [] : (gap ? [label(gap, GAP)] : []).concat(codeOf(stack, shape, Math.max(kernel, first), locations.length, USER));
+  if (shape.half === "user") return user;
+  return user.concat(kernelTruncated && !isScriptOnly(stack, shape) ? [label("[truncated]", GAP)] : [], codeOf(stack, shape, first, kernel, KERNEL));
+}
+
+/** @param {number | null} waker @param {Shape} shape */
+function wakerFrames(waker, shape) {
+  if (waker === null) return [];
+  const [name, stack] = data.wakers[waker];
+  const [locations, , , mode] = data.stacks[stack];
+  return [name * 8 + WAITING].concat(mode <= 1 ? taskCodeOf(stack, shape, 0) : shape.half === "user" ? [] : codeOf(stack, shape, 0, locations.length, INTERRUPT));
+}
+
+/** Returns a row's frames, without those of its waker. @param {Data["rows"][0]} row @param {Shape} shape @param {string[]} groups */
 function framesOf([stack, task, cpu], shape, groups) {
-  const [locations, kernel, handler, mode, vector, gap, kernelTruncated, blocked, dispatchFrames] = data.stacks[stack];
+  const [locations, kernel, handler, mode, vector, , , blocked] = data.stacks[stack];
   const isInterrupt = mode > 1;
   if (isInterrupt && (shape.interrupts === "hide" || shape.half === "user")) return null;
   if (shape.half === "user" ? kernel === locations.length : shape.half === "kernel" && kernel === 0) return null;
   const apart = isInterrupt && shape.interrupts === "split";
   const frames = shape.split ? [label(blocked ? "[off-cpu]" : MODES[mode], GROUP)] : [];
-  const isScriptOnly = shape.frames === "script" && shape.half !== "kernel" && locations.some((location) => managed.has(location));
-  const leftOut = shape.frames === "mixed" && dispatchFrames.length ? new Set(dispatchFrames) : null;
-  /** @param {number} from @param {number} to @param {number} kind */
-  const add = (from, to, kind) => {
-    for (let at = to - 1; at >= from; at--) {
-      if (leftOut?.has(at - kernel) || (isScriptOnly && kind !== INTERRUPT && !managed.has(locations[at]))) continue;
-      const names = data.locations[locations[at]];
-      frames.push(names[0] * 8 + (managed.has(locations[at]) ? MANAGED : kind));
-      for (let depth = 1; shape.inlined && depth < names.length; depth++) frames.push(names[depth] * 8 + (kind === USER ? INLINED : kind));
-    }
-  };
   for (const group of groups) {
     const name = apart ? null : (data.tasks[task][GROUPS.indexOf(group)] ?? null);
     if (group === "cpu") frames.push(cpuLabel(cpu));
     else if (name !== null) frames.push(name * 8 + GROUP);
   }
-  if (apart) {
-    if (!shape.split) frames.push(label(MODES[mode], GROUP));
-    if (vector) frames.push(label(vector, GROUP));
-  } else {
-    if (shape.half !== "kernel" && gap) frames.push(label(gap, GAP));
-    if (shape.half !== "kernel") add(kernel, locations.length, USER);
-    if (shape.half !== "user" && kernelTruncated && !isScriptOnly) frames.push(label("[truncated]", GAP));
-    if (shape.half !== "user") add(handler, kernel, KERNEL);
-    if (blocked) frames.push(label(blocked, GROUP));
-  }
-  add(0, handler, INTERRUPT);
-  return frames;
+  if (apart && !shape.split) frames.push(label(MODES[mode], GROUP));
+  if (apart && vector) frames.push(label(vector, GROUP));
+  const markers = blocked ? blocked[0].map((marker) => label(marker, WAITING)) : [];
+  return frames.concat(apart ? [] : taskCodeOf(stack, shape, handler), markers, handler ? codeOf(stack, shape, 0, handler, INTERRUPT) : []);
+}
+
+/** @param {Data["rows"][0]} row @param {Shape} shape @param {string[]} groups @param {(frame: number) => boolean | undefined} isShown @returns {Stack | null} */
+function stackOf(row, shape, groups, isShown) {
+  /** @param {number[]} frames */
+  const shown = (frames) => (shape.hide ? frames.filter(isShown) : frames);
+  const [all, blocked] = [framesOf(row, shape, groups), data.stacks[row[0]][7]];
+  if (!all) return null;
+  const own = shown(all);
+  if (!blocked) return { frames: shape.reverse ? own.reverse() : own, weight: 0, own: own.length };
+  // A function of libc has others inlined in it.
+  const inlined = shape.inlined && (shape.frames === "script" || !blocked[2]);
+  const call = shown(taskCodeOf(row[0], { ...shape, inlined }, blocked[1])).filter(isCode).pop();
+  const frames = own.concat(shown(wakerFrames(wakerOf(row), shape)));
+  return { frames: shape.reverse ? frames.reverse() : frames, weight: 0, own: own.length, call };
+}
+
+/** Returns the share of a row that lies in the selected range of time. @param {Data["rows"][0]} row @param {State} state */
+function shareInRange(row, { from, to }) {
+  const [, , , start, length] = row;
+  if (!(to > from)) return 1;
+  if (isSingleWait(row) && length > 0) return Math.max(Math.min(to, start + length) - Math.max(from, start), 0) / length;
+  return Number(start + length / 2 >= from && start + length / 2 < to);
 }
 
 /** Returns a test of names. An invalid pattern, such as one that is still being typed, counts as plain text.
@@ -126,7 +180,7 @@ function shownUnder(text) {
   return (/** @type {number} */ frame) => {
     if (!known.has(frame)) {
       const folded = functionOf(frame) + ((frame & 7) === INLINED ? "_[i]" : "");
-      known.set(frame, (frame & 7) < USER || !(given ? given.has(folded) : test(nameOf(frame)) || test(folded)));
+      known.set(frame, !isCode(frame) || !(given ? given.has(folded) : test(nameOf(frame)) || test(folded)));
     }
     return known.get(frame);
   };
@@ -142,16 +196,12 @@ function treeOf(state) {
   const stacks = [];
   let weight = 0;
   for (const row of data.rows) {
-    const middle = row[3] + row[4] / 2;
-    if (state.to > state.from && (middle < state.from || middle >= state.to)) continue;
-    const amount = amountOf(row, state.value);
+    const amount = Math.round(amountOf(row, state.value) * shareInRange(row, state));
     if (amount === 0) continue;
-    const key = `${row[0]} ${row[1]} ${byCpu ? row[2] : ""}`;
+    const key = `${row[0]} ${row[1]} ${byCpu ? row[2] : ""} ${wakerOf(row) ?? ""}`;
     let stack = known.get(key);
     if (stack === undefined) {
-      const all = framesOf(row, state, groups);
-      const frames = all && state.hide ? all.filter(isShown) : all;
-      stack = frames && { frames: state.reverse ? frames.reverse() : frames, weight: 0 };
+      stack = stackOf(row, state, groups, isShown);
       known.set(key, stack);
       if (stack) stacks.push(stack);
     }

@@ -8,16 +8,18 @@ function costsOf(focus, reverse) {
   const costs = new Map();
   for (const stack of focus.stacks) {
     let isLeaf = true;
-    for (let depth = 0; depth < stack.frames.length; depth++) {
+    for (let depth = stack.frames.length - stack.own; depth < stack.frames.length; depth++) {
       const frame = stack.frames[reverse ? depth : stack.frames.length - 1 - depth];
-      if ((frame & 7) < USER) continue;
+      if (!isCode(frame)) continue;
       // A function is one row whether it was inlined or not, and in a task or an interrupt.
       const key = frame & ~1;
       let cost = costs.get(key);
       if (!cost) costs.set(key, (cost = { frame, self: 0, total: 0, seenIn: null }));
-      if (isLeaf) cost.self += stack.weight;
+      /** @type {boolean} */
+      const isSelf = isLeaf && (stack.call ?? frame) === frame;
+      if (isSelf) cost.self += stack.weight;
       if (cost.seenIn !== stack) cost.total += stack.weight;
-      [cost.seenIn, isLeaf] = [stack, false];
+      [cost.seenIn, isLeaf] = [stack, isLeaf && !isSelf];
     }
   }
   return [...costs.values()];

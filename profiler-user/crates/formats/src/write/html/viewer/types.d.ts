@@ -6,6 +6,8 @@ interface Data {
   values: string[];
   /** The unit of each of `values`. */
   units: string[];
+  /** Whether each of `values` is a time, which is shown in the unit that fits it. */
+  microseconds: boolean[];
   notes: string[];
   summary: {
     samples: number;
@@ -35,11 +37,14 @@ interface Data {
     vector: string | null,
     gap: string | null,
     kernelTruncated: boolean,
-    blocked: string | null,
+    /** For a wait, the frames that say its state, and the index of the call that blocked. */
+    blocked: [markers: string[], call: number, isCallInLibc: boolean] | null,
     /** The indexes among the user frames of those that `--frames mixed` leaves out. */
     dispatchFrames: number[],
   ][];
-  /** Times are in milliseconds. A row has one weight for each of `values`. */
+  wakers: [name: number, stack: number][];
+  /** Times are in milliseconds. A row has one weight for each of `values`. A wait then has 1 if it is a single one, which
+   * lasts for all of its slice, and the index of its waker or null. */
   rows: [stack: number, task: number, cpu: number | null, start: number, length: number, ...weights: number[]][];
 }
 
@@ -80,6 +85,10 @@ interface State extends Shape {
 interface Stack {
   frames: number[];
   weight: number;
+  /** How many of the frames, from the outermost, are the thread's and not its waker's. */
+  own: number;
+  /** For a wait, the frame that has it as its self time. */
+  call?: number;
 }
 
 interface TreeNode {

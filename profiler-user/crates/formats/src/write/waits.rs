@@ -1,0 +1,161 @@
+//! The tables of `--view waits`: the places that block, the longest waits, and the threads that never ran.
+
+use bpfprof_profile::text::{count, percent, ratio, time};
+use bpfprof_profile::waits::report::{ListedWait, Place, WaitReport};
+use bpfprof_profile::{Profile, Task};
+
+use super::Drawing;
+use super::text_table::TextTable;
+
+/// Without `--limit`, each place that has this share of the time is listed, and so are its longest waits.
+const MIN_SHARE: f64 = 0.001;
+const WAITS_A_PLACE: usize = 10;
+/// A place with less than this share has only its longest wait listed.
+const MIN_SHARE_FOR_MORE_WAITS: f64 = 0.02;
+const WAKERS_A_PLACE: usize = 3;
+const MAX_FRAMES: usize = 16;
+
+pub fn tables(drawing: &Drawing) -> Vec<TextTable> {
+    let (profile, recording) = (&*drawing.profile, &drawing.profile.recording);
+    let report = WaitReport::of(profile, &drawing.options);
+    let about = format!(
+        "{} off the CPU: {}, for {:.1} s",
+        time(report.total),
+        recording.target,
+        recording.seconds()
+    );
+    let share = |place: &Place| ratio(place.total, report.total - report.throughout).unwrap_or(0.0);
+    let shown = drawing
+        .limit
+        .unwrap_or_else(|| report.places.partition_point(|place| share(place) >= MIN_SHARE));
+    let mut notes = Vec::from_iter(drawing.title.map(str::to_owned).into_iter().chain([about]));
+    notes.push("Each stack starts at the call that blocked, and goes on to its callers.".into());
+    notes.extend(
+        (!recording.has_wakers).then(|| "Record with --wakers to see who ended each wait.".into()),
+    );
+
+    let mut room =
+        Vec::from_iter(
+            report.places.iter().take(shown).map(|place| {
+                if share(place) < MIN_SHARE_FOR_MORE_WAITS { 1 } else { WAITS_A_PLACE }
+            }),
+        );
+    let mut has_room = |place: usize| {
+        drawing.limit.is_some()
+            || room
+                .get_mut(place)
+                .is_some_and(|room| std::mem::replace(room, room.saturating_sub(1)) > 0)
+    };
+    let limit = drawing.limit.unwrap_or(usize::MAX);
+    let longest =
+        report.waits.iter().filter(|wait| wait.place.is_some_and(&mut has_room)).take(limit);
+    let which = match drawing.limit {
+        Some(_) => String::new(),
+        None => format!(", at most {WAITS_A_PLACE} of each place; -n lists more"),
+    };
+    let throughout = Vec::from_iter(report.waits.iter().filter(|wait| wait.place.is_none()));
+    let tables = [
+        TextTable {
+            notes: vec![format!(
+                "The places that block: {} of {}",
+                count(shown.min(report.places.len()) as u64),
+                count(report.places.len() as u64)
+            )],
+            header: ["time", "share", "count", "median", "p99", "longest", "state", "place"]
+                .map(str::to_owned)
+                .into(),
+            rows: report
+                .places
+                .iter()
+                .take(shown)
+                .flat_map(|place| place_rows(place, share(place)))
+                .collect(),
+            numbers: 6,
+        },
+        TextTable {
+            notes: vec![format!("The longest waits{which}")],
+            header: ["began", "length", "thread", "state", "stack"].map(str::to_owned).into(),
+            rows: longest.flat_map(|wait| wait_rows(profile, wait)).collect(),
+            numbers: 2,
+        },
+        TextTable {
+            notes: vec![format!(
+                "Blocked throughout, so idle or deadlocked: {} of the threads",
+                count(throughout.len() as u64)
+            )],
+            header: ["thread", "state", "stack"].map(str::to_owned).into(),
+            rows: throughout
+                .iter()
+                .take(limit)
+                .map(|wait| vec![thread(wait.task), wait.state.name().into(), chain(&wait.stack)])
+                .collect(),
+            numbers: 0,
+        },
+    ];
+    let heading = TextTable { notes, ..TextTable::default() };
+    [heading].into_iter().chain(tables.into_iter().filter(|table| !table.rows.is_empty())).collect()
+}
+
+fn chain(frames: &[String]) -> String {
+    let more = (frames.len() > MAX_FRAMES).then_some("…");
+    let shown = Vec::from_iter(frames.iter().take(MAX_FRAMES).map(String::as_str).chain(more));
+    if shown.is_empty() { "[unknown]".into() } else { shown.join(" < ") }
+}
+
+fn thread(task: &Task) -> String {
+    format!("{} {}", task.thread, task.tid)
+}
+
+/// Returns a row that has only the last of its cells.
+fn continuation(cells: usize, text: String) -> Vec<String> {
+    std::iter::repeat_n(String::new(), cells - 1).chain([text]).collect()
+}
+
+fn place_rows(place: &Place, share: f64) -> Vec<Vec<String>> {
+    let [total, median, percentile_99, longest] =
+        [place.total, place.median, place.percentile_99, place.longest].map(time);
+    let name = format!("{}: {}", place.group, chain(&place.stack));
+    let first = vec![
+        total,
+        percent(share),
+        count(place.count),
+        median,
+        percentile_99,
+        longest,
+        place.state.name().into(),
+        name.trim_start_matches(": ").into(),
+    ];
+    let wakers = place.wakers.iter().take(WAKERS_A_PLACE).map(|((name, stack), time)| {
+        continuation(
+            first.len(),
+            format!(
+                "  {} woken by {name}: {}",
+                percent(ratio(*time, place.total).unwrap_or(0.0)),
+                chain(stack)
+            ),
+        )
+    });
+    [first.clone()].into_iter().chain(wakers).collect()
+}
+
+fn wait_rows(profile: &Profile, wait: &ListedWait) -> Vec<Vec<String>> {
+    let began = if wait.extent.began_earlier {
+        "earlier".into()
+    } else {
+        format!("{:.3}s", wait.began as f64 / 1e9)
+    };
+    let at_least = if wait.extent.began_earlier || wait.extent.is_unfinished { ">" } else { "" };
+    let first = vec![
+        began,
+        format!("{at_least}{}", time(wait.length)),
+        thread(wait.task),
+        wait.state.name().into(),
+        chain(&wait.stack),
+    ];
+    let waker = wait.waker.as_ref().map(|(waker, stack)| {
+        let name =
+            waker.task.map_or_else(|| waker.name(profile).into(), |id| thread(&profile.tasks[id]));
+        continuation(first.len(), format!("  woken by {name}: {}", chain(stack)))
+    });
+    [first].into_iter().chain(waker).collect()
+}

@@ -1,0 +1,298 @@
+//! Adds waits up by the place at which they block, and finds the longest.
+
+use std::cmp::Reverse;
+use std::rc::Rc;
+
+use indexmap::IndexMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::{Blocked, SingleWait, Waker, blocking_call};
+use crate::view::{Frames, Group, StackPart, ViewOptions, function_name, names};
+use crate::{Id, Location, Profile, Row, SampleType, Stack, Task};
+
+/// Of the native frames on top of a script's, a wait shows this many, and its waker one.
+const NATIVE_FRAMES_OF_WAIT: usize = 3;
+const FRAMES_OF_INTERRUPT: usize = 3;
+/// Two intervals of a recording agree on when a wait began to within this many nanoseconds.
+const CLOCK_TOLERANCE: u64 = 10_000_000;
+
+/// The names of a stack's frames, from the call that blocked or woke outwards.
+pub type CallChain = Rc<[String]>;
+
+/// The waits that have one stack and one state.
+pub struct Place {
+    /// The process, or whatever else the view groups by.
+    pub group: String,
+    pub state: Blocked,
+    pub stack: CallChain,
+    /// The times are in nanoseconds.
+    pub total: u64,
+    pub count: u64,
+    pub median: u64,
+    pub percentile_99: u64,
+    pub longest: u64,
+    /// The part of the total that threads ended, and not interrupts.
+    pub woken_by_threads: u64,
+    /// The name and the stack of each waker, with the time of the waits that it ended, the most first.
+    pub wakers: Vec<((String, CallChain), u64)>,
+}
+
+pub struct ListedWait<'a> {
+    /// An index into [`WaitReport::places`], or `None` for a thread that was blocked throughout.
+    pub place: Option<usize>,
+    /// In nanoseconds from the start of the profile, which an earlier interval's wait comes before.
+    pub began: i64,
+    pub length: u64,
+    pub extent: SingleWait,
+    pub task: &'a Task,
+    pub state: Blocked,
+    pub stack: CallChain,
+    pub waker: Option<(Waker, CallChain)>,
+}
+
+pub struct WaitReport<'a> {
+    /// The time of all waits, and of those that lasted from before the recording until after it. The latter have no places.
+    pub total: u64,
+    pub throughout: u64,
+    /// The place with the most time comes first, and so does the longest wait.
+    pub places: Vec<Place>,
+    pub waits: Vec<ListedWait<'a>>,
+}
+
+#[derive(Default)]
+struct PlaceSums {
+    woken_by_threads: u64,
+    total: u64,
+    longest: u64,
+    /// Each length, with the number of waits that had it.
+    lengths: Vec<(u64, u64)>,
+    wakers: IndexMap<(String, CallChain), u64, FxBuildHasher>,
+}
+
+impl<'a> WaitReport<'a> {
+    pub fn of(profile: &'a Profile, options: &ViewOptions) -> Self {
+        let (mut chains, mut sums) =
+            (FxHashMap::default(), IndexMap::<_, PlaceSums, FxBuildHasher>::default());
+        let mut chain = |id: Id<Stack>| -> CallChain {
+            chains
+                .entry(id)
+                .or_insert_with(|| call_chain(profile, &profile.stacks[id], options))
+                .clone()
+        };
+        let mut report = Self { total: 0, throughout: 0, places: Vec::new(), waits: Vec::new() };
+        for (row, goes_on) in profile.rows.iter().zip(continued_rows(profile)) {
+            let Some((state, waits)) = profile.stacks[row.stack].blocked.zip(profile.waits_of(row))
+            else {
+                continue;
+            };
+            let (value, task, stack) =
+                (row.values[SampleType::OffCpu], &profile.tasks[row.task], chain(row.stack));
+            let waker = waits.waker.map(|waker| (waker, chain(waker.stack)));
+            let extent = goes_on.or(waits.single);
+            report.total += value;
+            let place = if extent.is_some_and(|extent| extent.began_earlier && extent.is_unfinished)
+            {
+                report.throughout += value;
+                None
+            } else {
+                let groups = options.group_by.iter().filter(|group| **group != Group::Cpu);
+                let group =
+                    Vec::from_iter(groups.filter_map(|group| group.name(task, None))).join(" ");
+                let entry = sums.entry((group, state, stack.clone()));
+                let (index, sums) = (entry.index(), entry.or_default());
+                (sums.total, sums.longest) = (sums.total + value, sums.longest.max(waits.longest));
+                let length = if waits.single.is_some() {
+                    waits.longest
+                } else {
+                    waits.longest.min(value / waits.count.max(1))
+                };
+                sums.lengths.extend(goes_on.is_none().then_some((length, waits.count)));
+                if let Some((waker, stack)) = waker.clone() {
+                    sums.woken_by_threads += waker.task.map_or(0, |_| value);
+                    *sums.wakers.entry((waker.name(profile).to_owned(), stack)).or_default() +=
+                        value;
+                }
+                Some(index)
+            };
+            if let Some(extent) = waits.single.filter(|_| goes_on.is_none()) {
+                let (began, length) = (began(row, extent), waits.longest);
+                report.waits.push(ListedWait {
+                    place,
+                    began,
+                    length,
+                    extent,
+                    task,
+                    state,
+                    stack,
+                    waker,
+                });
+            }
+        }
+        let mut places = Vec::from_iter(sums.into_iter().map(Place::of).enumerate());
+        places.sort_by_key(|(_, place)| Reverse(place.total));
+        let ranks = FxHashMap::from_iter(places.iter().map(|(index, _)| *index).zip(0..));
+        report.waits.iter_mut().for_each(|wait| wait.place = wait.place.map(|index| ranks[&index]));
+        report.waits.sort_by_key(|wait| Reverse(wait.length));
+        Self { places: places.into_iter().map(|(_, place)| place).collect(), ..report }
+    }
+}
+
+impl Place {
+    fn of(((group, state, stack), mut sums): ((String, Blocked, CallChain), PlaceSums)) -> Self {
+        sums.lengths.sort_unstable();
+        let count = sums.lengths.iter().fold(0u64, |sum, (_, count)| sum.saturating_add(*count));
+        let [median, percentile_99] = [0.5, 0.99].map(|share| {
+            let mut left = (count as f64 * share).ceil();
+            let found = sums.lengths.iter().find(|(_, count)| {
+                left -= *count as f64;
+                left <= 0.0
+            });
+            found.map_or(sums.longest, |(length, _)| *length)
+        });
+        let mut wakers = Vec::from_iter(sums.wakers);
+        wakers.sort_by_key(|(_, time)| Reverse(*time));
+        Self {
+            group,
+            state,
+            stack,
+            total: sums.total,
+            woken_by_threads: sums.woken_by_threads,
+            count,
+            median,
+            percentile_99,
+            longest: sums.longest,
+            wakers,
+        }
+    }
+}
+
+fn began(row: &Row, extent: SingleWait) -> i64 {
+    (row.slice.start as i64).saturating_sub_unsigned(extent.before_slice)
+}
+
+/// In merged intervals, a wait has a row for each. This gives each of those but the last the extent that the last has.
+fn continued_rows(profile: &Profile) -> Vec<Option<SingleWait>> {
+    let singles = profile.rows.iter().enumerate().filter_map(|(index, row)| {
+        Some((profile.tasks[row.task].tid, row.slice.start, index, profile.waits_of(row)?.single?))
+    });
+    let (mut singles, mut continued) = (Vec::from_iter(singles), vec![None; profile.rows.len()]);
+    singles.sort_unstable_by_key(|(tid, start, ..)| (*tid, *start));
+    for pair in singles.windows(2).rev() {
+        let [(tid, _, index, extent), (next_tid, _, next, next_extent)] = [pair[0], pair[1]];
+        let apart =
+            began(&profile.rows[index], extent).abs_diff(began(&profile.rows[next], next_extent));
+        if tid == next_tid
+            && extent.is_unfinished
+            && next_extent.before_slice > 0
+            && apart < CLOCK_TOLERANCE
+        {
+            continued[index] = continued[next].or(Some(next_extent));
+        }
+    }
+    continued
+}
+
+/// A runtime's own frames differ as it compiles a function, so most of them are left out unless all frames are wanted.
+fn call_chain(profile: &Profile, stack: &Stack, options: &ViewOptions) -> CallChain {
+    let is_kernel_only = options.only == Some(StackPart::Kernel);
+    let (call, end) = (
+        blocking_call(profile, stack, is_kernel_only),
+        if is_kernel_only { stack.kernel_frames } else { stack.frames.len() },
+    );
+    let is_script = |id: &Id<Location>| profile.is_managed(&profile.locations[*id]);
+    let frames = &stack.frames[call..end];
+    // Every thread starts in libc, and every interrupt in the kernel's entry code.
+    let is_start = |id: &Id<Location>| {
+        profile.is_in_libc(*id) || function_name(profile, &profile.locations[*id]) == "_start"
+    };
+    let frames = match stack.interrupt {
+        Some(_) => &frames[..frames.len().min(FRAMES_OF_INTERRUPT)],
+        None => {
+            &frames[..frames
+                .iter()
+                .rposition(|id| !is_start(id))
+                .map_or(frames.len(), |last| last + 1)]
+        }
+    };
+    let first_script = frames.iter().position(is_script).filter(|_| options.frames != Frames::All);
+    let natives = if stack.blocked.is_some() { NATIVE_FRAMES_OF_WAIT } else { 1 };
+    let mut chain = Vec::new();
+    // What a disk or a kernel lock keeps waiting says more than the program's call does.
+    if stack.blocked == Some(Blocked::Uninterruptible)
+        && options.only.is_none()
+        && (1..=call).contains(&stack.kernel_frames)
+    {
+        let location = &profile.locations[stack.frames[blocking_call(profile, stack, true)]];
+        chain.push(format!("{}_[k]", names(profile, location, options)[0]));
+    }
+    for (depth, id) in frames.iter().enumerate() {
+        let (names, suffix) = (
+            names(profile, &profile.locations[*id], options),
+            if call + depth < stack.kernel_frames { "_[k]" } else { "" },
+        );
+        let shown = match first_script {
+            _ if is_script(id) => names.len(),
+            Some(first) => usize::from(depth < first.min(natives)),
+            None if depth == 0 && profile.is_in_libc(*id) => 1,
+            None => names.len(),
+        };
+        chain.extend(names[..shown].iter().rev().map(|name| format!("{name}{suffix}")));
+    }
+    chain.retain(|name| !options.hidden.iter().any(|pattern| pattern.is_match(name)));
+    chain.extend(stack.end.marker().filter(|_| !is_kernel_only).map(str::to_owned));
+    chain.into()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{example, merge};
+
+    const LOCK: &str = "p;main;take;pthread_mutex_lock@libc;futex_wait@libc;__schedule_[k]";
+
+    #[test]
+    fn a_place_has_its_quantiles_and_its_wakers() {
+        let wait = |length: u64| {
+            (
+                LOCK,
+                Blocked::Sleeping,
+                0..length,
+                Some(if length > 10 { "p;slow" } else { "p;quick" }),
+            )
+        };
+        let profile = example::waits(&Vec::from_iter((1..=200).map(wait)));
+        let report = WaitReport::of(&profile, &Default::default());
+        let [place] = &report.places[..] else { panic!() };
+        assert_eq!(*place.stack, ["pthread_mutex_lock", "take", "main"]);
+        assert_eq!(
+            (
+                place.count,
+                [place.median, place.percentile_99, place.longest].map(|time| time / 1_000_000)
+            ),
+            (200, [100, 198, 200])
+        );
+        assert_eq!(
+            Vec::from_iter(
+                place.wakers.iter().map(|((_, stack), time)| (&*stack[0], time / 1_000_000))
+            ),
+            [("slow", 20_045), ("quick", 55)]
+        );
+        assert_eq!(report.waits[0].length, 200_000_000);
+    }
+
+    #[test]
+    fn a_wait_that_spans_two_intervals_counts_once() {
+        let [mut first, mut second] = [1500..2000, 0..300]
+            .map(|span| example::waits(&[(LOCK, Blocked::Sleeping, span, None)]));
+        first.waits[Id::at(0)].single.as_mut().unwrap().is_unfinished = true;
+        second.recording.start_unix_nanoseconds = 2_000_001_000;
+        second.waits[Id::at(0)].longest = 800_000_000;
+        second.waits[Id::at(0)].single.as_mut().unwrap().before_slice = 500_000_000;
+        let profile = merge::merge(vec![first, second]).unwrap();
+        let report = WaitReport::of(&profile, &Default::default());
+        assert_eq!(
+            (report.waits.len(), report.places[0].count, report.places[0].median, report.total),
+            (1, 1, 800_000_000, 800_000_000)
+        );
+    }
+}
