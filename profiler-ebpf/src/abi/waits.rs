@@ -39,6 +39,8 @@ pub mod wait_flag {
     pub const NOT_WALKED: u8 = 16;
     /// An open wait is of a 32-bit program.
     pub const IS_32_BIT: u8 = 32;
+    /// The sleep was ended by an interrupt that landed in a probe, and so could not be sampled.
+    pub const WOKEN_IN_PROBE: u8 = 64;
 }
 
 /// One time off the CPU. It comes before the sample that has its stack, or its waker's. As a

@@ -137,10 +137,7 @@ fn off_cpu_rows(off: &OffCpu, drawing: &Drawing, mut row: impl FnMut(&str, Strin
     let chain = |frames: &[String]| {
         frames[..frames.len().min(FRAMES)].join(" < ").chars().take(100).collect::<String>()
     };
-    // A place at which threads wait for one another says more than one at which they wait for their timers.
-    let mut places = Vec::from_iter(&report.places);
-    places.sort_by_key(|place| std::cmp::Reverse(place.woken_by_threads));
-    for (rank, place) in places.into_iter().take(PLACES).enumerate() {
+    for (rank, place) in report.places.iter().take(PLACES).enumerate() {
         row(
             if rank == 0 { "waits" } else { "" },
             format!("{:>6} {} in {}", time(place.total), place.state.name(), chain(&place.stack)),

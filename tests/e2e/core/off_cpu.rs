@@ -12,7 +12,7 @@ fn a_thread_counts_from_before_it_first_runs_until_the_end() {
     std::thread::sleep(Duration::from_secs(1));
     let recorded = recorder.stop();
     let folded = recorded.view(&["--value", "off-cpu"]);
-    let [reading, dozing, idle] = [&["main", "read"], &["main", "doze"], &["start_thread", "hold"]]
+    let [reading, dozing, idle] = [&["main", "read"][..], &["main", "doze"], &["hold"]]
         .map(|calls| folded.under(calls) as f64 / 1e6);
     let duration = recorded.figure("duration_seconds");
     assert!(
@@ -58,8 +58,8 @@ fn each_threads_time_adds_up_to_the_recording_and_a_lock_is_charged_to_its_holde
         let share = wall.under(&[thread]) as f64 / 1e6 / recorded.figure("duration_seconds");
         assert!((share - 1.0).abs() < 0.02, "{share} for {thread}\n{wall}{}", recorded.messages);
     }
-    let in_lock = recorded.view(&["--state", "sleeping"]).only(&["take_briefly"]);
-    assert!(in_lock.share_under(&["[woken by waits]", "main", "hold_for_long"]) > 0.8, "{in_lock}");
+    let in_lock = recorded.view(&["--state", "sleeping", "--to", &workload(1.3, 3.5)]).only(&["take_briefly"]);
+    assert!(in_lock.share_under(&["[woken by waits]", "main", "hold_for_long"]) > 0.9, "{in_lock}");
 }
 
 #[test]

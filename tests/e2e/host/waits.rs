@@ -29,7 +29,8 @@ fn assert_holder_is_named(
     holder: &str,
 ) -> Recorded {
     let recorded = record(&["--wakers", "-d", "2", "-p", &running.pid()]);
-    let asleep = recorded.view(&["--state", "sleeping", "--max-wait", "1s"]);
+    // A wait that has not ended has no waker, so the end is left out.
+    let asleep = recorded.view(&["--state", "sleeping", "--to", "1.8"]);
     let parts = |frames: &[&str]| {
         let (own, waker) =
             frames.split_at(frames.iter().position(|frame| *frame == "[sleeping]").unwrap());
@@ -66,7 +67,7 @@ fn the_holder_of_a_mutex_is_named() {
     let functions = table(&recorded, &["--value", "off-cpu", "--state", "sleeping", "-n", "2"]);
     let names =
         Vec::from_iter(functions.lines().skip(3).map(|line| line.rsplit(' ').next().unwrap()));
-    assert_eq!(names, ["usleep", "pthread_mutex_lock"]);
+    assert_eq!(names, ["clock_nanosleep", "pthread_mutex_lock"]);
     assert!(!functions.contains("microseconds"));
 }
 

@@ -112,8 +112,11 @@ fn sample_waker<const MAY_LOG: bool>(
     context: &RawTracePointContext,
     runtimes: Runtimes,
 ) -> Option<()> {
-    let wait = &mut threads::wake(context.arg(0), true)?.wait;
-    with_scratch(record::counters()?, |counters| {
+    let (wait, counters) = (&mut threads::wake(context.arg(0), true)?.wait, record::counters()?);
+    if counters.is_busy != 0 {
+        wait.flags |= wait_flag::WOKEN_IN_PROBE;
+    }
+    with_scratch(counters, |counters| {
         wait.flags |= wait_flag::WAKER;
         let record = begin(wait, wait.woken, counters);
         wait.flags &= !wait_flag::WAKER;

@@ -3,6 +3,8 @@
 use bpfprof_profile::text::{count, percent, ratio, time};
 use bpfprof_profile::waits::report::{ListedWait, Place, WaitReport};
 use bpfprof_profile::{Profile, Task};
+use indexmap::IndexMap;
+use rustc_hash::FxBuildHasher;
 
 use super::Drawing;
 use super::text_table::TextTable;
@@ -10,9 +12,10 @@ use super::text_table::TextTable;
 /// Without `--limit`, each place that has this share of the time is listed, and so are its longest waits.
 const MIN_SHARE: f64 = 0.001;
 const WAITS_A_PLACE: usize = 10;
-/// A place with less than this share has only its longest wait listed.
+/// A place with less than this share, or a timed one, has only its longest wait listed.
 const MIN_SHARE_FOR_MORE_WAITS: f64 = 0.02;
 const WAKERS_A_PLACE: usize = 3;
+const THREADS_A_ROW: usize = 2;
 const MAX_FRAMES: usize = 16;
 
 pub fn tables(drawing: &Drawing) -> Vec<TextTable> {
@@ -25,28 +28,27 @@ pub fn tables(drawing: &Drawing) -> Vec<TextTable> {
         recording.seconds()
     );
     let share = |place: &Place| ratio(place.total, report.total - report.throughout).unwrap_or(0.0);
-    let shown = drawing
-        .limit
-        .unwrap_or_else(|| report.places.partition_point(|place| share(place) >= MIN_SHARE));
+    let limit = drawing.limit.unwrap_or(usize::MAX);
+    let is_shown = |place: &Place| drawing.limit.is_some() || share(place) >= MIN_SHARE;
+    let places = Vec::from_iter(report.places.iter().filter(|place| is_shown(place)).take(limit));
     let mut notes = Vec::from_iter(drawing.title.map(str::to_owned).into_iter().chain([about]));
     notes.push("Each stack starts at the call that blocked, and goes on to its callers.".into());
     notes.extend(
         (!recording.has_wakers).then(|| "Record with --wakers to see who ended each wait.".into()),
     );
 
-    let mut room =
-        Vec::from_iter(
-            report.places.iter().take(shown).map(|place| {
-                if share(place) < MIN_SHARE_FOR_MORE_WAITS { 1 } else { WAITS_A_PLACE }
-            }),
-        );
+    let room_of = |place: &Place| match is_shown(place) {
+        true if place.is_timed() || share(place) < MIN_SHARE_FOR_MORE_WAITS => 1,
+        true => WAITS_A_PLACE,
+        false => 0,
+    };
+    let mut room = Vec::from_iter(report.places.iter().map(room_of));
     let mut has_room = |place: usize| {
         drawing.limit.is_some()
             || room
                 .get_mut(place)
                 .is_some_and(|room| std::mem::replace(room, room.saturating_sub(1)) > 0)
     };
-    let limit = drawing.limit.unwrap_or(usize::MAX);
     let longest =
         report.waits.iter().filter(|wait| wait.place.is_some_and(&mut has_room)).take(limit);
     let which = match drawing.limit {
@@ -57,19 +59,19 @@ pub fn tables(drawing: &Drawing) -> Vec<TextTable> {
     let tables = [
         TextTable {
             notes: vec![format!(
-                "The places that block: {} of {}",
-                count(shown.min(report.places.len()) as u64),
-                count(report.places.len() as u64)
+                "The places that block, {} of {}{}",
+                count(places.len() as u64),
+                count(report.places.len() as u64),
+                if places.iter().any(|place| place.is_timed()) {
+                    ", with those that wait for their own timers last"
+                } else {
+                    ""
+                }
             )],
             header: ["time", "share", "count", "median", "p99", "longest", "state", "place"]
                 .map(str::to_owned)
                 .into(),
-            rows: report
-                .places
-                .iter()
-                .take(shown)
-                .flat_map(|place| place_rows(place, share(place)))
-                .collect(),
+            rows: places.iter().flat_map(|place| place_rows(place, share(place))).collect(),
             numbers: 6,
         },
         TextTable {
@@ -84,11 +86,7 @@ pub fn tables(drawing: &Drawing) -> Vec<TextTable> {
                 count(throughout.len() as u64)
             )],
             header: ["thread", "state", "stack"].map(str::to_owned).into(),
-            rows: throughout
-                .iter()
-                .take(limit)
-                .map(|wait| vec![thread(wait.task), wait.state.name().into(), chain(&wait.stack)])
-                .collect(),
+            rows: throughout_rows(&throughout).take(limit).collect(),
             numbers: 0,
         },
     ];
@@ -136,6 +134,23 @@ fn place_rows(place: &Place, share: f64) -> Vec<Vec<String>> {
         )
     });
     [first.clone()].into_iter().chain(wakers).collect()
+}
+
+/// The threads of a pool share a row, and those that are alone in their stacks come first.
+fn throughout_rows(waits: &[&ListedWait]) -> impl Iterator<Item = Vec<String>> {
+    let mut pools = IndexMap::<_, Vec<_>, FxBuildHasher>::default();
+    waits.iter().for_each(|wait| {
+        pools.entry((wait.task.pid, wait.state, &wait.stack)).or_default().push(wait.task)
+    });
+    pools.sort_by_cached_key(|_, threads| threads.len());
+    pools.into_iter().map(|((_, state, stack), threads)| {
+        let mut names =
+            Vec::from_iter(threads.iter().take(THREADS_A_ROW).map(|task| thread(task))).join(", ");
+        if let more @ 1.. = threads.len().saturating_sub(THREADS_A_ROW) {
+            names += &format!(" and {} more", count(more as u64));
+        }
+        vec![names, state.name().into(), chain(stack)]
+    })
 }
 
 fn wait_rows(profile: &Profile, wait: &ListedWait) -> Vec<Vec<String>> {

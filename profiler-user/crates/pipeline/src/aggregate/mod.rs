@@ -5,12 +5,13 @@ mod runtimes;
 mod stacks;
 mod waits;
 
+use bpfprof_profile::interrupts::{Context, Interrupt};
 use bpfprof_profile::rows::{MAX_ROWS, MergedDetail, RowKey, Rows};
 use bpfprof_profile::text::until_nul;
 use bpfprof_profile::{
     Blocked, Container, Id, Interner, Profile, SampleType, Stack, Task, Waker, merge,
 };
-use profiler_ebpf::abi::CgroupIds;
+use profiler_ebpf::abi::{CgroupIds, wait_flag};
 use rustc_hash::FxHashMap;
 
 use crate::{Sample, SampleSink, SampleStack, SampledTask, WalkOutcome};
@@ -183,6 +184,13 @@ impl SampleSink for Aggregator {
                 self.waits.add_waker(wait, Waker { stack, task }, tid)
             }
             Some(wait) => {
+                if wait.record.has(wait_flag::WOKEN_IN_PROBE) {
+                    let interrupt = Some(Interrupt { context: Context::Hardirq, frames: 0 });
+                    let stack = self
+                        .stacks
+                        .intern(Stack { interrupt, ..Stack::default() }, WalkOutcome::default());
+                    self.waits.add_waker(wait, Waker { stack, task: None }, 0);
+                }
                 self.waits.add(wait, (task(), pid), |state| self.stacks.in_state(stack, state))
             }
             None => {

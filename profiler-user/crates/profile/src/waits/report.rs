@@ -13,6 +13,8 @@ use crate::{Id, Location, Profile, Row, SampleType, Stack, Task};
 /// Of the native frames on top of a script's, a wait shows this many, and its waker one.
 const NATIVE_FRAMES_OF_WAIT: usize = 3;
 const FRAMES_OF_INTERRUPT: usize = 3;
+/// The kernel functions that end a sleep when its timeout is reached.
+const TIMER_FUNCTIONS: [&str; 2] = ["hrtimer_wakeup", "process_timeout"];
 /// Two intervals of a recording agree on when a wait began to within this many nanoseconds.
 const CLOCK_TOLERANCE: u64 = 10_000_000;
 
@@ -31,8 +33,6 @@ pub struct Place {
     pub median: u64,
     pub percentile_99: u64,
     pub longest: u64,
-    /// The part of the total that threads ended, and not interrupts.
-    pub woken_by_threads: u64,
     /// The name and the stack of each waker, with the time of the waits that it ended, the most first.
     pub wakers: Vec<((String, CallChain), u64)>,
 }
@@ -54,14 +54,13 @@ pub struct WaitReport<'a> {
     /// The time of all waits, and of those that lasted from before the recording until after it. The latter have no places.
     pub total: u64,
     pub throughout: u64,
-    /// The place with the most time comes first, and so does the longest wait.
+    /// The place with the most time comes first, and so does the longest wait. [Timed](Place::is_timed) places come last.
     pub places: Vec<Place>,
     pub waits: Vec<ListedWait<'a>>,
 }
 
 #[derive(Default)]
 struct PlaceSums {
-    woken_by_threads: u64,
     total: u64,
     longest: u64,
     /// Each length, with the number of waits that had it.
@@ -108,7 +107,6 @@ impl<'a> WaitReport<'a> {
                 };
                 sums.lengths.extend(goes_on.is_none().then_some((length, waits.count)));
                 if let Some((waker, stack)) = waker.clone() {
-                    sums.woken_by_threads += waker.task.map_or(0, |_| value);
                     *sums.wakers.entry((waker.name(profile).to_owned(), stack)).or_default() +=
                         value;
                 }
@@ -129,7 +127,7 @@ impl<'a> WaitReport<'a> {
             }
         }
         let mut places = Vec::from_iter(sums.into_iter().map(Place::of).enumerate());
-        places.sort_by_key(|(_, place)| Reverse(place.total));
+        places.sort_by_key(|(_, place)| (place.is_timed(), Reverse(place.total)));
         let ranks = FxHashMap::from_iter(places.iter().map(|(index, _)| *index).zip(0..));
         report.waits.iter_mut().for_each(|wait| wait.place = wait.place.map(|index| ranks[&index]));
         report.waits.sort_by_key(|wait| Reverse(wait.length));
@@ -138,6 +136,23 @@ impl<'a> WaitReport<'a> {
 }
 
 impl Place {
+    /// Whether the threads' own timers end nearly all of these waits, which are then most likely meant.
+    pub fn is_timed(&self) -> bool {
+        let is_timer = |stack: &CallChain| {
+            stack
+                .first()
+                .is_some_and(|name| TIMER_FUNCTIONS.iter().any(|timer| name.starts_with(timer)))
+        };
+        let others = self
+            .wakers
+            .iter()
+            .filter(|((_, stack), _)| !is_timer(stack))
+            .map(|(_, time)| time)
+            .sum::<u64>();
+        self.wakers.first().is_some_and(|((_, stack), _)| is_timer(stack))
+            && others < self.total / 10
+    }
+
     fn of(((group, state, stack), mut sums): ((String, Blocked, CallChain), PlaceSums)) -> Self {
         sums.lengths.sort_unstable();
         let count = sums.lengths.iter().fold(0u64, |sum, (_, count)| sum.saturating_add(*count));
@@ -156,7 +171,7 @@ impl Place {
             state,
             stack,
             total: sums.total,
-            woken_by_threads: sums.woken_by_threads,
+
             count,
             median,
             percentile_99,

@@ -40,6 +40,8 @@ struct Wait {
     extent: SingleWait,
     /// The word that the thread slept on, or 0. A condition variable has two futexes in one word.
     futex_word: u64,
+    /// The thread's time on the CPU before the wait.
+    time_on_cpu: u64,
     woken_by: Option<WakerThread>,
     /// This is `woken_by`, unless that thread only handed a lock on.
     cause: Option<Waker>,
@@ -64,8 +66,8 @@ impl Wait {
 }
 
 enum Arrival {
-    /// A sleep, with when it was woken and when its thread ran again.
-    Sleep(Wait, [u64; 2]),
+    /// A sleep, and when it was woken.
+    Sleep(Wait, u64),
     /// The tid that was woken, and by whom.
     Waker(u32, WakerThread),
 }
@@ -147,13 +149,12 @@ impl WaitAggregator {
                 } else {
                     0
                 },
+                time_on_cpu: record.time_on_cpu,
                 woken_by: None,
                 cause: None,
             };
             match state.is_asleep() {
-                true => {
-                    self.arrivals.push((range.end, Arrival::Sleep(wait, [record.woken, range.end])))
-                }
+                true => self.arrivals.push((range.end, Arrival::Sleep(wait, record.woken))),
                 false => self.table.add(wait),
             }
         }
@@ -166,14 +167,14 @@ impl WaitAggregator {
         for (time, arrival) in self.arrivals.drain(..ready) {
             match arrival {
                 Arrival::Waker(tid, waker) => drop(self.wakers.insert(tid, (time, waker))),
-                Arrival::Sleep(mut wait, [woken, ran_again]) => {
+                Arrival::Sleep(mut wait, woken) => {
                     let waker = self
                         .wakers
                         .remove(&wait.ids[1])
                         .filter(|(time, _)| *time == woken && !wait.extent.is_unfinished);
                     wait.woken_by = waker.map(|(_, waker)| waker);
                     wait.cause = wait.woken_by.map(|thread| thread.waker);
-                    self.timed_out.pass(wait, ran_again, |wait| self.table.add(wait));
+                    self.timed_out.pass(wait, |wait| self.table.add(wait));
                 }
             }
         }

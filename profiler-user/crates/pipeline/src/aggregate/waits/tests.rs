@@ -13,9 +13,11 @@ type Sleep = (u32, Range<u64>, u64, u32);
 
 /// Returns each row's tid, its microseconds and its waker's tid, by the ends of their slices.
 fn rows(max_rows: usize, sleeps: &[Sleep]) -> (Profile, Vec<(usize, u64, usize)>) {
-    let mut waits = WaitAggregator::new(max_rows);
+    let (mut waits, mut asleep) = (WaitAggregator::new(max_rows), FxHashMap::<u32, u64>::default());
     for (tid, span, futex, waker_tid) in sleeps.iter().cloned() {
         let [switched_out, woken] = [span.start, span.end].map(|time| time * MICROSECOND);
+        let asleep = asleep.entry(tid).or_default();
+        let time_on_cpu = switched_out - std::mem::replace(asleep, *asleep + woken - switched_out);
         let choices = [wait_choice::EXACT, wait_choice::SKIPPED];
         let record = WaitRecord {
             tid,
@@ -23,6 +25,7 @@ fn rows(max_rows: usize, sleeps: &[Sleep]) -> (Profile, Vec<(usize, u64, usize)>
             woken,
             switched_in: woken + MICROSECOND,
             futex,
+            time_on_cpu,
             choices,
             ..Default::default()
         };
