@@ -58,7 +58,9 @@ fn each_threads_time_adds_up_to_the_recording_and_a_lock_is_charged_to_its_holde
         let share = wall.under(&[thread]) as f64 / 1e6 / recorded.figure("duration_seconds");
         assert!((share - 1.0).abs() < 0.02, "{share} for {thread}\n{wall}{}", recorded.messages);
     }
-    let in_lock = recorded.view(&["--state", "sleeping", "--to", &workload(1.3, 3.5)]).only(&["take_briefly"]);
+    let in_lock = recorded
+        .view(&["--state", "sleeping", "--to", &workload(1.3, 3.5)])
+        .only(&["take_briefly"]);
     assert!(in_lock.share_under(&["[woken by waits]", "main", "hold_for_long"]) > 0.9, "{in_lock}");
 }
 
