@@ -64,6 +64,8 @@ pub struct KernelOffsets {
     pub task_on_cpu: u32,
     pub task_wake_cpu: u32,
     pub task_runtime: u32,
+    /// This is 0 if the kernel does not count a task's time on the run queue.
+    pub task_run_delay: u32,
     /// These three are 0 if the kernel cannot limit a cgroup's CPU time.
     pub task_run_queue: u32,
     pub run_queue_throttled_time: u32,

@@ -41,6 +41,8 @@ pub mod wait_flag {
     pub const IS_32_BIT: u8 = 32;
     /// The sleep was ended by an interrupt that landed in a probe, and so could not be sampled.
     pub const WOKEN_IN_PROBE: u8 = 64;
+    /// The probe did not see the wake-up: it came while the thread was leaving its CPU, or the kernel skipped the probe.
+    pub const WOKEN_UNSEEN: u8 = 128;
 }
 
 /// One time off the CPU. It comes before the sample that has its stack, or its waker's. As a
@@ -97,6 +99,8 @@ pub struct TrackedThread {
     /// The run queue of its cgroup that the thread left, and for how long that had been throttled by then.
     pub run_queue: u64,
     pub throttled_before: u64,
+    /// The kernel's count of the thread's time on run queues, as it left its CPU.
+    pub run_delay_before: u64,
     /// For each of [`WaitRecord::choices`], the nanoseconds of short waits before the next one is sampled. These start
     /// at random below [`LONG_WAIT`].
     pub until_sampled: [u32; 2],
@@ -128,14 +132,28 @@ impl TrackedThread {
     /// Returns whether the time off the CPU that ends now is reported.
     #[inline(always)]
     pub fn switch_in(&mut self, now: u64) -> bool {
-        // A thread whose wake-up was not seen was woken while it was still leaving its CPU.
-        self.wait.woken = self.wait.woken.max(self.wait.switched_out);
+        if self.wait.woken == 0 {
+            self.wait.woken = self.wait.switched_out;
+            self.wait.flags |= wait_flag::WOKEN_UNSEEN;
+        }
         self.wait.switched_in = now;
         self.wait.choices[1] = match self.wait.choices[0] {
             wait_choice::EXACT => wait_choice::EXACT,
             _ => self.choose(1, now.saturating_sub(self.wait.woken), now),
         };
         self.wait.choices[0] | self.wait.choices[1] != wait_choice::SKIPPED
+    }
+
+    /// Dates an unseen wake-up by the kernel's count of the thread's time on run queues, which is 0 if it keeps none.
+    #[inline(always)]
+    pub fn date_unseen_wake(&mut self, run_delay: u64) {
+        let wait = &mut self.wait;
+        let length = wait.switched_in.saturating_sub(wait.switched_out);
+        if wait.has(wait_flag::WOKEN_UNSEEN) && length >= LONG_WAIT && run_delay != 0 {
+            wait.woken =
+                wait.switched_in - run_delay.saturating_sub(self.run_delay_before).min(length);
+            wait.choices = [wait_choice::EXACT; 2];
+        }
     }
 
     #[inline(always)]
@@ -171,6 +189,21 @@ pub struct ListedThread {
     /// The registers at which a walk of its user stack starts, if `header` says that the walk is deferred.
     pub snapshot: SnapshotHeader,
     pub frames: [u64; MAX_KERNEL_FRAMES],
+}
+
+#[test]
+fn a_sleep_whose_wake_up_was_not_seen_is_still_a_sleep() {
+    let woken = |seen: Option<u64>, run_delay| {
+        let mut thread = TrackedThread { run_delay_before: 700, ..TrackedThread::default() };
+        thread.switch_out(1, false, 0);
+        seen.map(|time| thread.wake(time, false));
+        thread.switch_in(50_000_000);
+        thread.date_unseen_wake(run_delay);
+        (thread.wait.woken, thread.wait.choices[0])
+    };
+    assert_eq!(woken(None, 1_700), (49_999_000, wait_choice::EXACT));
+    assert_eq!(woken(Some(40_000_000), 1_700), (40_000_000, wait_choice::EXACT));
+    assert_eq!(woken(None, 0), (1, wait_choice::SKIPPED));
 }
 
 #[cfg(test)]

@@ -136,6 +136,13 @@ fn notes(args: &Args, comparison: &Comparison, failure: Option<&str>) -> Vec<Str
         ),
         format!("Each function's self cost is judged {against}, with 1% false alarms in all."),
     ];
+    notes.extend(
+        args.output
+            .options()
+            .value
+            .has_waits()
+            .then(|| "Time off the CPU is counted as if the clock had sampled it.".into()),
+    );
     notes.extend(comparison.smallest_visible_change.map(|change| {
         format!("The smallest change that these samples could show is {}.", percent(change))
     }));

@@ -6,6 +6,7 @@ use anyhow::Result;
 use bpfprof_formats::summary::Summary;
 use bpfprof_linux::filter::stored;
 use bpfprof_linux::symbols::offline;
+use bpfprof_profile::Value;
 
 use super::debug_dirs::DebugDirs;
 use super::input::{load_all, merge_all};
@@ -47,6 +48,18 @@ pub fn run(args: &Args) -> Result<()> {
             ""
         };
         log::info!("no samples are left to show{why}");
+    } else if profile.rows.iter().any(|row| row.waits.is_some()) {
+        let all_are =
+            |waits: bool| drawing.profile.rows.iter().all(|row| row.waits.is_some() == waits);
+        match drawing.options.value {
+            Value::CPU if all_are(true) => log::info!(
+                "nothing was sampled on the CPU; --view waits or --value off-cpu shows the waits"
+            ),
+            Value::OFF_CPU if all_are(false) => {
+                log::info!("no waits are left to show; a time without a unit is in seconds")
+            }
+            _ => {}
+        }
     }
     outputs.write_drawings(|format, out| format.write(&drawing, out));
     outputs.write_summary(|| Summary::new(&drawing.profile, drawing.runtime_hints));

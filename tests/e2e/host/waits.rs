@@ -72,7 +72,7 @@ fn the_holder_of_a_mutex_is_named() {
 }
 
 #[test]
-fn the_holder_of_a_java_monitor_is_named_and_an_idle_thread_has_its_methods() {
+fn the_holder_of_a_java_monitor_is_named_and_idle_and_deadlocked_threads_have_their_methods() {
     let java = Jdk::DEBIAN.home() + "/bin/java";
     let running = Running::start(&java, &["-XX:-UsePerfData", "-cp", java::built(), "Locks"]);
     let recorded = assert_holder_is_named(
@@ -89,6 +89,11 @@ fn the_holder_of_a_java_monitor_is_named_and_an_idle_thread_has_its_methods() {
         "{}",
         recorded.folded
     );
+    let listed = table(&recorded, &["--view", "waits"]);
+    let throughout = listed.split("Blocked throughout").nth(1).unwrap();
+    assert!(["forwards", "backwards"].iter().all(|thread| {
+        throughout.lines().any(|line| line.starts_with(thread) && line.contains("Locks.takeBoth"))
+    }));
     assert!(recorded.warning("idle-threads").unwrap().contains("--max-wait 1s"));
     let without = recorded.view(&["--max-wait", "1s"]);
     assert_eq!(java::plain(&without).under(&["Locks.stayIdle"]), 0);

@@ -70,7 +70,7 @@ pub fn describe(
     }
     if let Some(seconds) = recording.throttled_seconds.filter(|seconds| *seconds > 0.0) {
         let message = format!(
-            "the target was throttled by its CPU limit for {seconds:.2} s, which no sample shows; raise the limit, or run fewer threads"
+            "the target was throttled by its CPU limit for {seconds:.2} s, which no CPU sample shows; raise the limit, or run fewer threads"
         );
         recording.warnings.push(Warning::new("throttled", message));
     }

@@ -58,7 +58,7 @@ tracepoint_function! {
             && thread.switch_in(time)
         {
             *resuming = key;
-            SELF_INTERRUPTS.output(context, &0, 0);
+            SELF_INTERRUPTS.output(context, 0, 0);
         }
     }
 }
@@ -171,6 +171,7 @@ fn begin_resumed(
     {
         return None;
     }
+    thread.date_unseen_wake(threads::run_delay(task));
     threads::note_throttling(thread);
     let futex = |registers: ProbeReadPtr| {
         let is_futex = registers.read::<u32>(arch::SYSTEM_CALL_NUMBER) == arch::FUTEX;

@@ -30,7 +30,7 @@ static ZEROED_THREAD: Array<TrackedThread> = Array::with_max_entries(1, 0);
 #[inline(always)]
 pub fn tracked(key: u64) -> Option<&'static mut TrackedThread> {
     // SAFETY: the scheduler's locks order a task's switches. A wake-up may overlap the task's switch out, and whichever
-    // of their writes stand, the wait then counts as runnable throughout.
+    // of their writes stand, the wait is then dated as one whose wake-up was not seen.
     THREADS.get_ptr_mut(key).map(|thread| unsafe { &mut *thread })
 }
 
@@ -91,11 +91,20 @@ pub fn switch_out(thread: &mut TrackedThread, task: BtfPtr, time: u64, is_preemp
         is_preempted || state == 0,
         if is_uninterruptible { wait_flag::UNINTERRUPTIBLE } else { 0 },
     );
+    thread.run_delay_before = run_delay(task);
     if config!(offsets.run_queue_throttled_time) != 0
         && let Some(run_queue) = task.follow(config!(offsets.task_run_queue))
     {
         (thread.run_queue, thread.throttled_before) =
             (run_queue.0 as u64, run_queue.read(config!(offsets.run_queue_throttled_time)));
+    }
+}
+
+#[inline(always)]
+pub fn run_delay(task: BtfPtr) -> u64 {
+    match config!(offsets.task_run_delay) {
+        0 => 0,
+        offset => task.read(offset),
     }
 }
 

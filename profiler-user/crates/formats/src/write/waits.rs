@@ -36,6 +36,12 @@ pub fn tables(drawing: &Drawing) -> Vec<TextTable> {
     notes.extend(
         (!recording.has_wakers).then(|| "Record with --wakers to see who ended each wait.".into()),
     );
+    notes.extend((report.throughout > 0).then(|| {
+        format!(
+            "Shares leave out the {} of threads that were blocked throughout.",
+            time(report.throughout)
+        )
+    }));
 
     let room_of = |place: &Place| match is_shown(place) {
         true if place.is_timed() || share(place) < MIN_SHARE_FOR_MORE_WAITS => 1,
@@ -62,7 +68,7 @@ pub fn tables(drawing: &Drawing) -> Vec<TextTable> {
                 "The places that block, {} of {}{}",
                 count(places.len() as u64),
                 count(report.places.len() as u64),
-                if places.iter().any(|place| place.is_timed()) {
+                if report.places.iter().any(Place::is_timed) {
                     ", with those that wait for their own timers last"
                 } else {
                     ""

@@ -51,6 +51,7 @@ fn add_scheduler_offsets(btf: &Btf, offsets: &mut KernelOffsets) -> Result<u32> 
     offsets.task_on_cpu = btf.offset("task_struct.on_cpu")?;
     offsets.task_wake_cpu = btf.offset("task_struct.wake_cpu")?;
     offsets.task_runtime = btf.offset("task_struct.se.sum_exec_runtime")?;
+    offsets.task_run_delay = btf.offset("task_struct.sched_info.run_delay").unwrap_or(0);
     // The first of these came with Linux 6.6, and the last was renamed to the second in 5.19.
     let mut clocks = ["self", "pelt", "task"].into_iter();
     if let Some(time) =

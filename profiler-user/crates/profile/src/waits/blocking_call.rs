@@ -5,6 +5,10 @@ use crate::{Id, Location, Profile, Stack};
 /// A kernel function whose name has one of these only passes a wait or a wake-up on.
 const PLUMBING: [&str; 5] = ["schedule", "task_switch", "cond_resched", "wake_up", "wake_function"];
 
+/// Go makes any system call through the functions that have one of these in their names.
+const GO_SYSTEM_CALLS: [&str; 3] =
+    ["syscall.Syscall", "syscall.RawSyscall", "syscall/linux.Syscall"];
+
 /// Returns the index in the stack's frames of the program's call to libc, or else of its innermost function that is not
 /// internal to a libc that has been linked in. With `in_kernel`, or without user frames, it is a kernel function.
 pub fn blocking_call(profile: &Profile, stack: &Stack, in_kernel: bool) -> usize {
@@ -29,7 +33,8 @@ pub fn blocking_call(profile: &Profile, stack: &Stack, in_kernel: bool) -> usize
         }
         _ => user.iter().position(|id| {
             !(name(id).starts_with("__") && !profile.is_managed(&profile.locations[*id])
-                || name(id) == "syscall")
+                || name(id) == "syscall"
+                || GO_SYSTEM_CALLS.iter().any(|part| name(id).contains(part)))
         }),
     };
     kernel.len() + index.unwrap_or(0)
@@ -49,6 +54,10 @@ fn the_call_is_the_programs_own_and_not_the_schedulers() {
     assert_eq!(
         call("p;main;pthread_mutex_lock;__lll_lock_wait;__schedule_[k]", false),
         "pthread_mutex_lock"
+    );
+    assert_eq!(
+        call("p;syscall.read;syscall.Syscall;syscall.RawSyscall6;schedule_[k]", false),
+        "syscall.read"
     );
     assert_eq!(call("p;kthread_[k];worker_thread_[k];schedule_[k]", false), "worker_thread");
 }

@@ -13,6 +13,8 @@ use crate::{Id, Location, Profile, Row, SampleType, Stack, Task};
 /// Of the native frames on top of a script's, a wait shows this many, and its waker one.
 const NATIVE_FRAMES_OF_WAIT: usize = 3;
 const FRAMES_OF_INTERRUPT: usize = 3;
+/// A standard library's frames between the call and the program's own code are shown as one ellipsis.
+const STANDARD_LIBRARIES: [&str; 4] = ["std::", "core::", "__gthread_", "__gnu_cxx::"];
 /// The kernel functions that end a sleep when its timeout is reached.
 const TIMER_FUNCTIONS: [&str; 2] = ["hrtimer_wakeup", "process_timeout"];
 /// Two intervals of a recording agree on when a wait began to within this many nanoseconds.
@@ -107,8 +109,13 @@ impl<'a> WaitReport<'a> {
                 };
                 sums.lengths.extend(goes_on.is_none().then_some((length, waits.count)));
                 if let Some((waker, stack)) = waker.clone() {
-                    *sums.wakers.entry((waker.name(profile).to_owned(), stack)).or_default() +=
-                        value;
+                    let name = match waker.task.map(|id| &profile.tasks[id]) {
+                        Some(other) if ![0, task.pid].contains(&other.pid) => {
+                            format!("{} of pid {}", other.thread, other.pid)
+                        }
+                        _ => waker.name(profile).to_owned(),
+                    };
+                    *sums.wakers.entry((name, stack)).or_default() += value;
                 }
                 Some(index)
             };
@@ -171,7 +178,6 @@ impl Place {
             state,
             stack,
             total: sums.total,
-
             count,
             median,
             percentile_99,
@@ -254,6 +260,12 @@ fn call_chain(profile: &Profile, stack: &Stack, options: &ViewOptions) -> CallCh
         chain.extend(names[..shown].iter().rev().map(|name| format!("{name}{suffix}")));
     }
     chain.retain(|name| !options.hidden.iter().any(|pattern| pattern.is_match(name)));
+    for name in chain.iter_mut().skip(1).filter(|_| options.frames != Frames::All) {
+        if STANDARD_LIBRARIES.iter().any(|start| name.starts_with(start)) {
+            *name = "…".into();
+        }
+    }
+    chain.dedup_by(|name, before| name == "…" && before == "…");
     chain.extend(stack.end.marker().filter(|_| !is_kernel_only).map(str::to_owned));
     chain.into()
 }
@@ -293,6 +305,15 @@ mod tests {
             [("slow", 20_045), ("quick", 55)]
         );
         assert_eq!(report.waits[0].length, 200_000_000);
+    }
+
+    #[test]
+    fn a_standard_library_does_not_hide_the_programs_function() {
+        let stack =
+            "p;main;take;std::lock_guard::lock_guard;std::mutex::lock;pthread_mutex_lock@libc";
+        let profile = example::waits(&[(stack, Blocked::Sleeping, 0..9, None)]);
+        let report = WaitReport::of(&profile, &Default::default());
+        assert_eq!(*report.places[0].stack, ["pthread_mutex_lock", "…", "take", "main"]);
     }
 
     #[test]

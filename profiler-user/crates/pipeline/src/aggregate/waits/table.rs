@@ -8,7 +8,7 @@ use indexmap::IndexMap;
 use profiler_ebpf::abi::LONG_WAIT;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::{Wait, holders};
+use super::{Wait, holders, timeouts};
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct GroupKey {
@@ -177,7 +177,9 @@ impl WaitTable {
         let is_queued = |id| {
             stack(id).frames.iter().any(|location| holders::is_in_lock_function(profile, *location))
         };
-        holders::find(&mut self.singles, |id| *known.entry(id).or_insert_with(|| is_queued(id)));
+        let mut is_queued = |id| *known.entry(id).or_insert_with(|| is_queued(id));
+        holders::find(&mut self.singles, &mut is_queued);
+        timeouts::join_in_lock_functions(&mut self.singles, &stack, is_queued);
         self.group_short_waits(start);
         let duration = profile.recording.duration_nanoseconds;
         let mut add = |GroupKey { stack, task, cpu, .. }, slice, value, waits| {

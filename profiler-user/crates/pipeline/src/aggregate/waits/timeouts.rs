@@ -2,6 +2,7 @@
 //! that the lock is still held, and at once sleeps again. Its timer ends all but the last of those sleeps, and yet the
 //! thread that ends the last is the cause of them all.
 
+use bpfprof_profile::{Id, Stack};
 use rustc_hash::FxHashMap;
 
 use super::Wait;
@@ -11,6 +12,49 @@ const MAX_GAP_NANOSECONDS: u64 = 200_000;
 /// Parts are held for at most this long after the last, and at most this many in all.
 const MAX_HOLD_NANOSECONDS: u64 = 10_000_000_000;
 const MAX_PARTS: usize = 50_000;
+
+impl Wait {
+    fn follows(&self, earlier: &Self) -> bool {
+        self.time_on_cpu.saturating_sub(earlier.time_on_cpu) <= MAX_GAP_NANOSECONDS
+    }
+
+    fn prepend(&mut self, part: &Self) {
+        self.value += part.value;
+        (self.span.start, self.counted_from, self.extent.began_earlier) =
+            (part.span.start, part.counted_from, part.extent.began_earlier);
+    }
+}
+
+/// Joins the parts that no thread has ended, as in a deadlock. Only the names of their functions, which come last, tell
+/// those from the sleeps of a periodic thread. `waits` are in the order of their ends.
+pub fn join_in_lock_functions<'a>(
+    waits: &mut Vec<Wait>,
+    stack: impl Fn(Id<Stack>) -> &'a Stack,
+    mut is_in_lock_function: impl FnMut(Id<Stack>) -> bool,
+) {
+    // An unfinished wait's kernel stack was read in another way.
+    let user_frames = |wait: &Wait| &stack(wait.stack).frames[stack(wait.stack).kernel_frames..];
+    let mut timed_out = FxHashMap::<u32, Wait>::default();
+    for mut wait in std::mem::take(waits) {
+        if !stack(wait.stack).blocked.is_some_and(|state| state.is_asleep()) || wait.is_sampled {
+            waits.push(wait);
+            continue;
+        }
+        match timed_out.remove(&wait.ids[1]) {
+            Some(part) if wait.follows(&part) && user_frames(&wait) == user_frames(&part) => {
+                wait.prepend(&part)
+            }
+            other => waits.extend(other),
+        }
+        let by_timer = wait.woken_by.is_some_and(|thread| thread.waker.task.is_none());
+        if by_timer && is_in_lock_function(wait.stack) {
+            timed_out.insert(wait.ids[1], wait);
+        } else {
+            waits.push(wait);
+        }
+    }
+    waits.extend(timed_out.into_values());
+}
 
 /// For each tid, its sleeps in one place that a timer has ended one after another.
 #[derive(Default)]
@@ -23,8 +67,7 @@ impl TimedOutWaits {
             (wait.ids[1], wait.woken_by.map(|thread| thread.waker.task.is_some()));
         let mut parts = self.0.remove(&tid).unwrap_or_default();
         if let Some(last) = parts.last() {
-            let follows = wait.futex_word != 0
-                && wait.time_on_cpu.saturating_sub(last.time_on_cpu) <= MAX_GAP_NANOSECONDS;
+            let follows = wait.futex_word != 0 && wait.follows(last);
             let is_same =
                 (last.stack, last.futex_word) == (wait.stack, wait.futex_word) && !wait.is_sampled;
             if follows && wait.futex_word != last.futex_word && by_thread == Some(true) {
@@ -41,9 +84,7 @@ impl TimedOutWaits {
                 self.0.insert(tid, parts);
             }
             Some(true) if !parts.is_empty() => {
-                wait.value += parts.iter().map(|part| part.value).sum::<u64>();
-                (wait.span.start, wait.counted_from, wait.extent) =
-                    (parts[0].span.start, parts[0].counted_from, parts[0].extent);
+                parts.iter().rev().for_each(|part| wait.prepend(part));
                 add(wait);
             }
             _ => parts.into_iter().chain([wait]).for_each(add),
