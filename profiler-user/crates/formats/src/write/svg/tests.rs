@@ -45,7 +45,7 @@ fn one_name_has_a_box_and_a_color_for_each_kind_of_frame() {
     write(&drawing, &mut svg).unwrap();
     let mut fills = Vec::from_iter(boxes(str::from_utf8(&svg).unwrap()).into_iter().filter_map(
         |(tooltip, fill)| {
-            tooltip.split_whitespace().eq(["f", "(1", "samples,", "14.29%)"]).then_some(fill)
+            tooltip.split_whitespace().eq(["f", "(1", "samples,", "12.50%)"]).then_some(fill)
         },
     ));
     let mut expected = KINDS_IN_LEGEND.map(|kind| shade(legend_item(kind).1, "f").to_string());
