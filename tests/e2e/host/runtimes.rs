@@ -238,7 +238,10 @@ fn one_recording_of_the_whole_machine_names_every_runtime_in_its_container() {
     let runtime = Runtime::default();
     let containers = programs.each_ref().map(|(program, _)| {
         let id = random_id();
-        runtime.run(&id, program.bundle(&id))
+        let mut bundle = program.bundle(&id);
+        // All together weigh as much as one process, so that they do not starve the test that runs beside this one.
+        bundle.config["linux"]["resources"]["cpu"]["shares"] = (1024 / programs.len()).into();
+        runtime.run(&id, bundle)
     });
     let recorded = record(&["-a", "-d", "5", "-F", "499", "--runtime-root", runtime.root()]);
     for (container, (_, path)) in containers.iter().zip(programs) {

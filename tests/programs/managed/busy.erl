@@ -31,10 +31,15 @@ serving({call, From}, hot, X) -> {keep_state, caller(X), {reply, From, ok}};
 serving({call, From}, {mix, Rounds}, X) ->
     {keep_state, store(5000, render(5000, check(5000, parse(Rounds, X)))), {reply, From, ok}}.
 
-caller(X) -> hot(200000, X) + 1.
+caller(X) -> hot(25000, X) + 1.
+
+%% A frame pointer skips the caller while a function makes or leaves its frame, as this one does in each round.
+%% The rounds are long, so that few samples land there on any CPU.
+-define(STEP(X), (((X) * 31 + N) band 65535)).
+hot(0, X) -> X;
+hot(N, X) -> hot(N - 1, ?STEP(?STEP(?STEP(?STEP(?STEP(?STEP(?STEP(?STEP(X))))))))).
 
 -define(LOOP(Name), Name(0, X) -> X; Name(N, X) -> Name(N - 1, (X * 31 + N) band 65535)).
-?LOOP(hot).
 ?LOOP(parse).
 ?LOOP(check).
 ?LOOP(render).

@@ -29,9 +29,17 @@ const SAMPLE_TYPE: u32 = 1;
 /// The time on the CPU of a thread that lives for less than this is left to its samples.
 const MIN_LIFE_NANOSECONDS: u64 = 200_000_000;
 
-/// The key of the thread that has just come back to this CPU, until its stack has been walked.
+/// The keys of threads, for one CPU.
+#[repr(C)]
+struct LastSwitch {
+    /// The thread that the last switch which the probe saw went to.
+    running: u64,
+    /// The thread that has just come back from a wait that is reported, until its stack has been walked.
+    resuming: u64,
+}
+
 #[map]
-static RESUMING: PerCpuArray<u64> = PerCpuArray::with_max_entries(1, 0);
+static LAST_SWITCH: PerCpuArray<LastSwitch> = PerCpuArray::with_max_entries(1, 0);
 
 /// Before Linux 6.16, no tracepoint follows a context switch in the new thread. A write to one of these perf events then
 /// has the CPU interrupt itself, which happens as soon as that thread enables interrupts, still within the scheduler.
@@ -41,11 +49,12 @@ static SELF_INTERRUPTS: PerfEventArray<u32> = PerfEventArray::new(0);
 
 tracepoint_function! {
     fn on_switch(context) {
-        let Some(resuming) = on_this_cpu(&RESUMING) else { return };
+        let Some(LastSwitch { running, resuming }) = on_this_cpu(&LAST_SWITCH) else { return };
         if *resuming != 0 {
             send_without_stack(core::mem::take(resuming));
         }
         let (leaving, key) = (leaving_thread(context.arg(1)), context.arg(2));
+        *running = key;
         let coming = tracked(key).filter(|thread| thread.wait.is_open());
         if leaving.is_none() && coming.is_none() {
             return;
@@ -97,6 +106,16 @@ global_function! {
     }
 }
 
+global_function! {
+    /// Some kernels run no probe while certain tasks are current, and so none at a switch away from one.
+    fn end_wait_after_unseen_switch() -> bool {
+        let (Some(last), key) = (on_this_cpu(&LAST_SWITCH), task::current().0 as u64) else { return false };
+        let is_reported = tracked(key).is_some_and(|thread| thread.wait.is_open() && thread.switch_in(now()));
+        *last = LastSwitch { running: key, resuming: if is_reported { key } else { 0 } };
+        true
+    }
+}
+
 tracepoint_function! {
     fn on_waking(context) {
         threads::wake(context.arg(0), false);
@@ -135,7 +154,14 @@ fn sample_resumed<const MAY_LOG: bool>(
     context: &RawTracePointContext,
     runtimes: Runtimes,
 ) -> Option<()> {
-    let resuming = on_this_cpu(&RESUMING).filter(|key| **key != 0)?;
+    let LastSwitch { running, resuming } = on_this_cpu(&LAST_SWITCH)?;
+    // Of the tracepoints that run this, only `sched_exit_tp` after a switch has 1 as its first argument.
+    if context.arg::<u64>(0) == 1 && *running != task::current().0 as u64 {
+        end_wait_after_unseen_switch();
+    }
+    if *resuming == 0 {
+        return None;
+    }
     with_scratch(record::counters()?, |counters| {
         if let Some(record) =
             tracked(core::mem::take(resuming)).and_then(|thread| begin_resumed(thread, counters))
