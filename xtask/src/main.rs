@@ -15,6 +15,7 @@ mod versions;
 
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
+use std::process::ExitCode;
 
 use clap::Parser;
 
@@ -23,7 +24,7 @@ use clap::Parser;
 enum XtaskCommand {
     /// Build bpfprof and run it with these arguments, through sudo when needed
     #[command(disable_help_flag = true)]
-    CommandExt {
+    Run {
         #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
         arguments: Vec<OsString>,
     },
@@ -43,10 +44,17 @@ enum XtaskCommand {
     Dist,
 }
 
-fn main() -> anyhow::Result<()> {
+fn main() -> ExitCode {
+    // A backtrace of this program would push the reason for a failure out of the end of a log.
+    dispatch()
+        .inspect_err(|error| eprintln!("error: {error:#}"))
+        .map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+}
+
+fn dispatch() -> anyhow::Result<()> {
     match XtaskCommand::parse() {
         // clap drops a leading `--`, which bpfprof needs to see.
-        XtaskCommand::CommandExt { .. } => run(std::env::args_os().skip(2).collect()),
+        XtaskCommand::Run { .. } => run(std::env::args_os().skip(2).collect()),
         XtaskCommand::Test(args) => test::run(&args),
         XtaskCommand::Bench(args) => bench::run(&args),
         XtaskCommand::Stress(args) => stress::run(&args),

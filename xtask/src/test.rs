@@ -267,6 +267,8 @@ fn on_host_with(more_variables: &[String]) -> Result<Command> {
     let StaticBuild { binary, tests } = build::statically(Architecture::NATIVE)?;
     let variables = [
         format!("{BINARY_VARIABLE}={}", binary.display()),
+        // A failure's message has its line, and a backtrace would bury it.
+        "RUST_BACKTRACE=0".into(),
         format!("PATH={SYSTEM_PATH}:{}", std::env::var("PATH")?),
     ];
     Ok(as_root(&[&variables, more_variables].concat(), tests))

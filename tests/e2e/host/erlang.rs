@@ -72,8 +72,11 @@ fn a_deep_recursion_keeps_its_callers() {
 
 #[test]
 fn a_process_that_has_returned_gets_no_frames_of_another() {
-    let exiting =
-        busy_stacks(&Build::Erlang(0).record("brief", "")).only(&["erts_do_exit_process"]);
+    // Only two samples in a hundred are of the exit, so this takes more than other tests do.
+    let running = Build::Erlang(0).start("brief", "");
+    let sampling = ["-e", "cpu-clock", "-U", "-F", "4999", "-d", "2", "--attach", "none", "-p"];
+    let recorded = bpfprof_tests::record(&[&sampling[..], &[&running.pid()]].concat());
+    let exiting = busy_stacks(&recorded).only(&["erts_do_exit_process"]);
     exiting.assert_mostly(1.0, &["[scheduler]", "erts_do_exit_process"]);
 }
 

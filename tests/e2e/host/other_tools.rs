@@ -5,7 +5,7 @@ use std::path::Path;
 use bpfprof_tests::programs::{ALPHA, BETA, Go, Program, UDP};
 use bpfprof_tests::recording::{binary, plain};
 use bpfprof_tests::{
-    Folded, assert_refused, bpfprof, pprof, record, scratch, sh, succeed, wait_until,
+    Folded, assert_refused, bpfprof, pprof, record, scratch, sh, succeed, wait_until, within,
 };
 use serde_json::Value;
 
@@ -64,11 +64,19 @@ fn speedscope_and_firefox_files_hold_the_whole_profile() {
         recorded.samples().to_string()
     );
 
-    let open = "export PATH=$0/.bin:$PATH PROFILER_CLI_SESSION_DIR=$PWD/state PROFILER_CLI_NO_SYMBOLICATE=1
-        trap 'profiler-cli stop >&2' EXIT; profiler-cli load a.firefox.json.gz >&2
-        profiler-cli thread functions --json --limit 9999";
-    let shown: Value =
-        serde_json::from_str(&sh(folder, open, &[modules.to_str().unwrap()])).unwrap();
+    // `profiler-cli load` gives its daemon only half a second to start, so the test starts the daemon itself.
+    let profiler_cli = |words: &[&str]| {
+        let mut command = plain(modules.join(".bin/profiler-cli"));
+        command.args(words).args(["--session", "test"]).env("PROFILER_CLI_NO_SYMBOLICATE", "1");
+        command.env("PROFILER_CLI_SESSION_DIR", folder.path().join("state"));
+        command
+    };
+    let file = within(folder, "a.firefox.json.gz");
+    let mut daemon = profiler_cli(&["--daemon", &file]).spawn().unwrap();
+    let list = || profiler_cli(&["thread", "functions", "--json", "--limit", "9999"]);
+    wait_until("the profile is loaded", || list().output().unwrap().status.success());
+    let shown: Value = serde_json::from_str(&succeed(&mut list())).unwrap();
+    daemon.kill().and_then(|()| daemon.wait()).unwrap();
     let functions = shown["functions"].as_array().unwrap();
     let softirq =
         functions.iter().find(|function| function["name"] == "net_rx_action_[k]").unwrap();
