@@ -10,6 +10,7 @@ mod core {
     mod kernel;
     mod off_cpu;
     mod php;
+    mod probes;
     mod scripts;
     mod stacks;
     mod targets;
@@ -21,6 +22,7 @@ mod core {
 mod host {
     mod agent;
     mod agent_folders;
+    mod allocations;
     mod annotate;
     mod command;
     mod comparing;

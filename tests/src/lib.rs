@@ -8,6 +8,7 @@ pub mod cgroup;
 pub mod container;
 pub mod disk;
 pub mod folded;
+pub mod heap;
 pub mod http;
 pub mod java;
 pub mod managed;

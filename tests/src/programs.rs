@@ -100,6 +100,8 @@ pub const NAPS: Program = Program::new("naps", "naps.c", "-g");
 pub const BLOCKS: Program = Program::new("blocks", "blocks.c", "-pthread");
 /// This is static, so that it also runs in a container.
 pub const WAITS: Program = Program::new("waits", "waits.c", "-static -pthread");
+/// This is static, so that it also runs in a container.
+pub const HEAP: Program = Program::new("heap", "heap.c", "-static");
 pub const BPF_CHURN: Program = Program::new("bpf_churn", "bpf_churn.c", "");
 pub const COUNTER_HOG: Program = Program::new("counter_hog", "counter_hog.c", "");
 pub const KVM: Program = Program::new("kvm", "kvm.c", "");
@@ -132,6 +134,7 @@ pub const FOR_GUESTS: &[Program] = &[
     NAPS,
     BLOCKS,
     WAITS,
+    HEAP,
     BPF_CHURN,
     FIXED,
     ALPHA,
@@ -183,8 +186,12 @@ impl Program {
                 command
             }
         };
-        command.arg("-o").arg(&output).args(self.flags.split_whitespace());
-        succeed(command.arg(source(self.source)));
+        // A static library has to follow the code that uses it.
+        let (libraries, flags): (Vec<_>, Vec<_>) =
+            self.flags.split_whitespace().partition(|flag| flag.starts_with("-l:"));
+        succeed(
+            command.arg("-o").arg(&output).args(flags).arg(source(self.source)).args(libraries),
+        );
         std::fs::rename(output, folder.join(self.name)).unwrap();
     }
 }

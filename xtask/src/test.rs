@@ -46,6 +46,10 @@ const HOST_NEEDS: &[Requirement] = &[
     ("/usr/bin/musl-gcc", "musl-tools"),
     ("/usr/share/doc/libgmp-dev/copyright", "libgmp-dev"),
     ("/usr/share/doc/libboost-context1.74.0/copyright", "libboost-context1.74.0"),
+    ("/usr/share/doc/libjemalloc-dev/copyright", "libjemalloc-dev"),
+    ("/usr/share/doc/libgoogle-perftools-dev/copyright", "libgoogle-perftools-dev"),
+    ("/usr/share/doc/libmimalloc2.0/copyright", "libmimalloc2.0"),
+    ("/usr/bin/heaptrack", "heaptrack"),
     ("/usr/bin/gpg", "gpg"),
     ("/usr/bin/x264", "x264"),
     ("/usr/bin/cjpeg", "libjpeg-turbo-progs"),
@@ -155,7 +159,7 @@ fn lints() -> Result<()> {
     install::rustup("component", &["rustfmt", "clippy"])?;
     install_viewer_tools()?;
     cargo("fmt --all --check").run()?;
-    command("rustfmt --check --edition 2024 tests/programs/mangled.rs tests/programs/varied.rs")
+    command("rustfmt --check --edition 2024 tests/programs/heap.rs tests/programs/mangled.rs tests/programs/varied.rs")
         .current_dir(workspace())
         .run()?;
     cargo("clippy --quiet --locked --workspace --all-targets -- -D warnings").run()?;

@@ -7,6 +7,8 @@ use bytemuck::{Pod, Zeroable};
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Config {
+    /// One in this many hits of a tracepoint or a uprobe is sampled.
+    pub period: u64,
     pub offsets: KernelOffsets,
     /// The cgroup hierarchies that label and filter samples.
     pub hierarchies: [CgroupHierarchy; MAX_HIERARCHIES],
@@ -70,6 +72,9 @@ pub struct KernelOffsets {
     pub task_run_queue: u32,
     pub run_queue_throttled_time: u32,
     pub run_queue_throttle_count: u32,
+    /// These two are 0 unless the recording places uprobes.
+    pub task_uprobe_state: u32,
+    pub uprobe_being_stepped: u32,
     pub mm_end_code: u32,
     pub mm_exec_vm: u32,
     pub mm_start_stack: u32,

@@ -36,14 +36,14 @@ pub const NAME_BYTES: usize = 256;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 pub struct CpuCounters {
-    /// How many times the perf event ran the program.
+    /// How many times the event was due to be sampled.
     pub runs: u64,
     /// The sum of the periods of those runs. Comparing it with the event's own count shows how many
     /// samples the kernel skipped.
     pub periods: u64,
     /// Samples that passed the filter and went into the ring.
     pub sent: u64,
-    /// Samples that passed the filter and found the ring full.
+    /// Samples that passed the filter and found the ring full, or the scratch maps in use.
     pub dropped: u64,
     /// The value of `dropped` when the program last logged it.
     pub logged_drops: u64,
@@ -52,9 +52,18 @@ pub struct CpuCounters {
     pub lost_records: u64,
     /// Context switches of threads for which the `THREADS` map had no room.
     pub untracked_switches: u64,
-    /// Nonzero while an off-CPU probe is using the per-CPU scratch maps, which it shares
-    /// with the CPU probe.
+    /// Nonzero while a probe other than the CPU's is using the per-CPU scratch maps, which all probes share.
     pub is_busy: u64,
+    /// Identifies the task in which that probe runs, since a uprobe's program can be preempted.
+    pub busy_task: u64,
+    /// The hits of the sampled tracepoint or uprobe since its last sample.
+    pub hits_since_sample: u64,
+    /// The hits of allocation probes, by what the kernel does with the instruction that each replaces.
+    pub emulated_hits: u64,
+    pub stepped_hits: u64,
+    /// The sampled allocations, and those of them whose result was seen and remembered.
+    pub allocations_sampled: u64,
+    pub allocations_followed: u64,
     /// Samples whose walk was left for userspace to finish.
     pub deferred: u64,
     /// The time that the program spent on the samples that passed the filter.

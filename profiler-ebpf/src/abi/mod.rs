@@ -1,6 +1,7 @@
 //! The types that the BPF program and userspace both lay over the same bytes. They are private to
 //! one build of bpfprof, which embeds the program, so they may change freely.
 
+mod allocations;
 mod config;
 mod maps;
 mod records;
@@ -9,6 +10,7 @@ mod tables;
 mod waits;
 mod walk_end;
 
+pub use allocations::*;
 pub use config::*;
 pub use maps::*;
 pub use records::*;

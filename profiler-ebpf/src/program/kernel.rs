@@ -105,7 +105,7 @@ impl ProbeReadPtr {
 #[inline(always)]
 pub fn on_this_cpu<T>(map: &PerCpuArray<T>) -> Option<&'static mut T> {
     // SAFETY: nothing else uses the value during this run. The kernel never re-enters a program on
-    // one CPU, and each probe leaves the maps that it shares with the off-CPU probes alone
+    // one CPU, and each probe leaves the maps that it shares with other probes alone
     // while `CpuCounters::is_busy` is set.
     map.get_ptr_mut(0).map(|value| unsafe { &mut *value })
 }

@@ -6,6 +6,7 @@
 //! programs to call its stack helpers.
 #![no_std]
 #![no_main]
+#![feature(asm_experimental_arch)]
 
 /// Reads one field of [`CONFIG`]. The read is volatile, so that the compiler does not fold in the
 /// zeros that userspace replaces at load time.

@@ -1,6 +1,6 @@
 //! The record of one sample, which every probe that takes samples fills in and sends.
 
-use aya_ebpf::helpers::generated;
+use aya_ebpf::helpers::{bpf_get_current_pid_tgid, generated};
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::PerCpuArray;
 use profiler_ebpf::abi::{
@@ -8,8 +8,10 @@ use profiler_ebpf::abi::{
 };
 use profiler_ebpf::barrier;
 
+use crate::filter::cgroup;
 use crate::kernel::{BtfPtr, ContextPtr, now, on_this_cpu};
 use crate::task::{self, TaskIds};
+use crate::verifier::read_once;
 use crate::{ring, stack};
 
 /// The callchain of a precise event starts with a context marker, which userspace removes.
@@ -51,6 +53,62 @@ pub fn counters() -> Option<&'static mut CpuCounters> {
     on_this_cpu(&COUNTERS)
 }
 
+/// Runs `work` and keeps other probes from the scratch maps meanwhile. If one is using them, the sample is counted as lost.
+#[inline(always)]
+pub fn with_scratch(counters: &mut CpuCounters, work: impl FnOnce(&mut CpuCounters)) {
+    add_to_busy(counters, 1);
+    if read_once(&counters.is_busy) == 1 {
+        counters.busy_task = current_task();
+        work(counters);
+        release_scratch(counters);
+    } else {
+        counters.dropped += 1;
+        add_to_busy(counters, -1);
+    }
+}
+
+/// Ends the work of [`with_scratch`], which a tail call may or may not return to. Returns false if there is none to end.
+#[inline(always)]
+pub fn release_scratch(counters: &mut CpuCounters) -> bool {
+    let is_held = read_once(&counters.busy_task) == current_task();
+    if is_held {
+        counters.busy_task = 0;
+        add_to_busy(counters, -1);
+    }
+    is_held
+}
+
+/// A number that is never 0, not even for an idle task.
+#[inline(always)]
+fn current_task() -> u64 {
+    bpf_get_current_pid_tgid() + 1
+}
+
+#[inline(always)]
+fn add_to_busy(counters: &mut CpuCounters, amount: i64) {
+    // SAFETY: the address is that of a map's value. No other task can run in the middle of this addition.
+    unsafe {
+        core::arch::asm!("lock *(u64 *)({0} + 0) += {1}", in(reg) &raw mut counters.is_busy, in(reg) amount)
+    };
+}
+
+/// Whether this probe runs in an interrupt of another one, which is using the scratch maps.
+#[inline(always)]
+pub fn has_interrupted_probe(counters: &CpuCounters) -> bool {
+    counters.is_busy != 0 && (counters.busy_task == 0 || counters.busy_task == current_task())
+}
+
+/// Like [`begin`], for the current task if the cgroup filter allows it.
+#[inline(always)]
+pub fn begin_if_wanted(time: u64) -> Option<&'static mut SampleRecord> {
+    let task = task::current();
+    let cgroups = cgroup::ids(task);
+    if !cgroup::allows(&cgroups) {
+        return None;
+    }
+    begin(task, TaskIds::current(), &cgroups, time)
+}
+
 /// Returns this CPU's record, with the time and the task's ids, names and cgroups filled in.
 #[inline(always)]
 pub fn begin(
@@ -86,10 +144,11 @@ pub fn begin_header(
 pub fn send(record: &SampleRecord, counters: &mut CpuCounters, urgent: bool) {
     let deferred = record.header.walk_end == WalkEnd::Deferred.to_byte();
     counters.deferred += u64::from(deferred);
+    // This comes first, because userspace may preempt a uprobe's program as soon as it is woken.
+    counters.nanoseconds += now() - record.header.time;
     if ring::send(record, size_of::<SampleHeader>() + record.frame_count() * 8, deferred | urgent) {
         counters.sent += 1;
     } else {
         counters.dropped += 1;
     }
-    counters.nanoseconds += now() - record.header.time;
 }

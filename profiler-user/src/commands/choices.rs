@@ -1,9 +1,13 @@
 //! How the command line spells the choices that the library crates define.
 
+use std::ffi::OsStr;
+
 use bpfprof_formats::{Format, TableView};
+use bpfprof_profile::text::printable;
 use bpfprof_profile::view::{Frames, Group, Interrupts};
 use bpfprof_profile::{Blocked, Value};
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
+use clap::{Arg, Command};
 
 /// A choice's word on the command line, its value, and its line of help, which may be empty.
 type Choice<T> = (&'static str, T, &'static str);
@@ -46,8 +50,40 @@ pub const STATES: [Choice<Blocked>; 4] = [
     ("throttled", Blocked::Throttled, "Held back by a cgroup's CPU limit"),
 ];
 
-pub fn values() -> impl Iterator<Item = Choice<Value>> {
-    Value::all().map(|value| (value.name(), value, value.help()))
+/// What `--value` was given.
+#[derive(Clone)]
+pub enum ValueChoice {
+    Known(Value),
+    /// This may be a sample type of another tool's profile.
+    Other(String),
+}
+
+#[derive(Clone)]
+pub struct ValueParser;
+
+impl TypedValueParser for ValueParser {
+    type Value = ValueChoice;
+
+    fn parse_ref(
+        &self,
+        _: &Command,
+        _: Option<&Arg>,
+        word: &OsStr,
+    ) -> Result<ValueChoice, clap::Error> {
+        let is_called = |value: &Value| {
+            word == value.name() || value.is_of_heap() && word == value.units().pprof_type
+        };
+        Ok(Value::all().find(is_called).map_or_else(
+            || ValueChoice::Other(printable(&word.to_string_lossy())),
+            ValueChoice::Known,
+        ))
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(
+            Value::all().map(|value| PossibleValue::new(value.name()).help(value.help())),
+        ))
+    }
 }
 
 pub fn one_of<T: Copy + Send + Sync + 'static>(

@@ -75,6 +75,12 @@ pub fn run(args: &Args) -> Result<u8> {
         sides.iter().flatten().filter(|run| !run.is_blank()).map(|run| &*run.recording.event),
     )
     .map_err(advise_on_mismatch)?;
+    let totals = args
+        .output
+        .options()
+        .value
+        .is_of_heap()
+        .then(|| describe_totals(&sides, args.output.options().value));
     let comparison = Comparison::of(&sides[0], &sides[1], &args.output.options(), args.absolute)
         .context("a side has no samples; record for longer, or filter less")?;
 
@@ -91,12 +97,24 @@ pub fn run(args: &Args) -> Result<u8> {
         drawing,
         &comparison,
         format!("From {} to {} · widths are the mean of both", names(before), names(after)),
-        notes(args, &comparison, failure.as_deref()),
+        notes(args, &comparison, failure.as_deref()).into_iter().chain(totals).collect(),
     );
     outputs.write_drawings(|format, out| format.write_diff(&difference, out));
     outputs.write_summary(|| &comparison);
     outputs.finish()?;
     args.fail_above.map_or(Ok(0), |limit| gate(&comparison, limit, failure))
+}
+
+/// Says how much one run of each side has of a value of the heap, which has become the runs' event.
+fn describe_totals(sides: &[Vec<Profile>; 2], value: Value) -> String {
+    let [before, after] = sides.each_ref().map(|runs| {
+        let total = runs
+            .iter()
+            .flat_map(|run| &run.rows)
+            .fold(0u64, |sum, row| sum.saturating_add(row.events()));
+        runs[0].recording.format_weight(value, total / runs.len() as u64)
+    });
+    format!("The total of {} is {before} before and {after} after.", value.name())
 }
 
 fn names(paths: &[PathBuf]) -> String {
@@ -109,8 +127,10 @@ fn names(paths: &[PathBuf]) -> String {
 }
 
 fn side(args: &Args, paths: &[PathBuf]) -> Result<Vec<Profile>> {
-    let (mut runs, debug_dirs) =
-        (load_all(paths, &args.output.filter)?, args.debug_dirs.checked()?);
+    let (mut runs, debug_dirs) = (
+        load_all(paths, &args.output.filter, args.output.foreign_value())?,
+        args.debug_dirs.checked()?,
+    );
     for run in &mut runs {
         args.output.check_profile(run)?;
         offline::symbolize(run, debug_dirs)?;

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 use bpfprof_linux::capture::features::{self, Feature, FeatureText, Features};
-use bpfprof_linux::capture::{Capture, CaptureOptions, Record, SamplingEvent};
+use bpfprof_linux::capture::{Capture, CaptureOptions, Counter, Record};
 use bpfprof_linux::containers::{Hierarchy, cgroupfs};
 use bpfprof_linux::filter::{CgroupFilter, Target, TargetRequest, cpus};
 use bpfprof_linux::os::{capabilities, limits};
@@ -107,7 +107,7 @@ pub fn run(args: &Args) -> Result<u8> {
     );
     checks.add_unless_failed("perf-events", Fail, || {
         let paranoid = preflight::sysctl("kernel.perf_event_paranoid").unwrap_or_default();
-        open(SamplingEvent::CLOCK)
+        open(&Counter::CLOCK)
             .map(|()| format!("they open, with kernel.perf_event_paranoid at {paranoid}"))
     });
     checks.add_unless_failed("locked-memory", Warn, locked_memory);
@@ -118,7 +118,7 @@ pub fn run(args: &Args) -> Result<u8> {
     }
     checks.add_unless_failed("bpf", Fail, || sample_once().map_err(PreflightError::from_error));
     checks.add_unless_failed("pmu", Warn, || {
-        open(SamplingEvent::CYCLES).map(|()| detail("cycles can be sampled"))
+        open(&Counter::CYCLES).map(|()| detail("cycles can be sampled"))
     });
     let limit = preflight::sysctl(preflight::MAX_RATE_SYSCTL).unwrap_or_default();
     checks.add(
@@ -192,7 +192,7 @@ fn locked_memory() -> CheckOutcome {
     }
 }
 
-fn open(event: SamplingEvent) -> Result<(), PreflightError> {
+fn open(event: &Counter) -> Result<(), PreflightError> {
     let cpu = cpus::online().map_err(PreflightError::from_error)?.iter().next().unwrap_or(0);
     event.open(RATE, cpu).map(drop).map_err(|error| event.explain(error))
 }

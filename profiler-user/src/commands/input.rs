@@ -16,16 +16,20 @@ use super::rolling_folder;
 const MERGED_AT_ONCE: usize = 128;
 
 /// Reads each path as one profile. Of an agent's folder, only the files in `filter`'s range of time
-/// are read and merged.
-pub fn load_all(paths: &[PathBuf], filter: &FilterOptions) -> Result<Vec<Profile>> {
+/// are read and merged. `weight` chooses among the sample types of another tool's profile.
+pub fn load_all(
+    paths: &[PathBuf],
+    filter: &FilterOptions,
+    weight: Option<&str>,
+) -> Result<Vec<Profile>> {
     paths
         .iter()
-        .map(|path| if path.is_dir() { load_folder(path, filter) } else { load_file(path) })
+        .map(|path| if path.is_dir() { load_folder(path, filter) } else { load_file(path, weight) })
         .collect()
 }
 
 pub fn load(path: &Path) -> Result<Profile> {
-    merge_all(load_all(&[path.into()], &FilterOptions::default())?)
+    merge_all(load_all(&[path.into()], &FilterOptions::default(), None)?)
 }
 
 pub fn merge_all(profiles: Vec<Profile>) -> Result<Profile> {
@@ -63,10 +67,10 @@ fn load_folder(folder: &Path, filter: &FilterOptions) -> Result<Profile> {
         let skip = |error: &anyhow::Error| {
             log::info!("{}", error.to_string().lines().next().unwrap_or_default())
         };
-        let profiles = Vec::from_iter(
-            some.iter()
-                .filter_map(|file| load_file(&folder.join(&file.name)).inspect_err(skip).ok()),
-        );
+        let profiles =
+            Vec::from_iter(some.iter().filter_map(|file| {
+                load_file(&folder.join(&file.name), None).inspect_err(skip).ok()
+            }));
         parts.extend((!profiles.is_empty()).then(|| merge_all(profiles)).transpose()?);
     }
     ensure!(
@@ -93,9 +97,10 @@ fn load_folder(folder: &Path, filter: &FilterOptions) -> Result<Profile> {
     Ok(profile)
 }
 
-fn load_file(path: &Path) -> Result<Profile> {
-    let profile =
-        read_bytes(path).and_then(|bytes| read::profile(&bytes, limits::available_memory_bytes()));
+fn load_file(path: &Path, weight: Option<&str>) -> Result<Profile> {
+    let profile = read_bytes(path).and_then(|bytes| {
+        read::profile_weighted_by(weight, &bytes, limits::available_memory_bytes())
+    });
     let profile = profile.map_err(|error| {
         let fix = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
             Some(ErrorKind::PermissionDenied) => {

@@ -85,9 +85,10 @@ impl fmt::Display for UsageError {
 }
 
 type Serve = fn() -> anyhow::Result<()>;
-const WORKERS: [(&str, Serve); 3] = [
+const WORKERS: [(&str, Serve); 4] = [
     (symbols::worker::SUBCOMMAND, symbols::worker::serve),
     (unwind::worker::SUBCOMMAND, unwind::worker::serve),
+    (bpfprof_linux::uprobes::worker::SUBCOMMAND, bpfprof_linux::uprobes::worker::serve),
     (jit::worker::SUBCOMMAND, jit::worker::serve),
 ];
 

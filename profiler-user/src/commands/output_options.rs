@@ -11,7 +11,7 @@ use bpfprof_profile::{Descriptor, Profile, Recording, Value};
 use regex::Regex;
 
 use super::UsageError;
-use super::choices::{self, one_of};
+use super::choices::{self, ValueChoice, one_of};
 use super::filter_options::FilterOptions;
 use super::output::{Destination, Outputs};
 
@@ -57,9 +57,9 @@ pub struct OutputOptions {
     /// Remove the frames that match, and keep their stacks (repeatable)
     #[arg(long, value_name = "REGEX")]
     hide: Vec<Regex>,
-    /// Which sample type to show, of those that were recorded [default: cpu; off-cpu with --wakers or an option about waits]
-    #[arg(long, value_name = "WHICH", value_parser = one_of(choices::values()))]
-    value: Option<Value>,
+    /// Which sample type to show, of those that were recorded, or any that another tool's profile has [default: cpu; off-cpu with --wakers or an option about waits; allocated with --alloc]
+    #[arg(long, value_name = "WHICH", value_parser = choices::ValueParser)]
+    value: Option<ValueChoice>,
     /// What a text or Markdown table lists [default: functions]
     #[arg(long, value_name = "WHAT", value_parser = one_of(choices::VIEWS))]
     view: Option<TableView>,
@@ -99,16 +99,21 @@ impl OutputOptions {
     }
 
     fn value(&self) -> Value {
-        self.value.unwrap_or(if self.option_of_waits().is_some() {
-            Value::OFF_CPU
-        } else {
-            Value::CPU
-        })
+        match self.value {
+            Some(ValueChoice::Known(value)) => value,
+            None if self.option_of_waits().is_some() => Value::OFF_CPU,
+            _ => Value::CPU,
+        }
+    }
+
+    /// Returns the sample type that another tool's profile is to be read with as its event.
+    pub fn foreign_value(&self) -> Option<&str> {
+        if let Some(ValueChoice::Other(name)) = &self.value { Some(name) } else { None }
     }
 
     /// Returns the options with another default for `--value`.
     pub fn or_value(&self, value: Option<Value>) -> Self {
-        Self { value: self.value.or(value), ..self.clone() }
+        Self { value: self.value.clone().or(value.map(ValueChoice::Known)), ..self.clone() }
     }
 
     pub fn options(&self) -> view::ViewOptions {
@@ -132,7 +137,14 @@ impl OutputOptions {
     }
 
     pub fn check_value(&self, recording: &Recording) -> Result<()> {
-        if let Some(missing) = recording.missing_sample_type(self.value()) {
+        if let Some(name) =
+            self.foreign_value().filter(|name| !recording.foreign || recording.event != *name)
+        {
+            let known = Vec::from_iter(Value::all().map(Value::name)).join(", ");
+            bail!(UsageError(format!(
+                "there is no sample type {name}\n  give --value one of {known}"
+            )));
+        } else if let Some(missing) = recording.missing_sample_type(self.value()) {
             let Descriptor { title, record_option, .. } = missing.descriptor();
             bail!(UsageError(format!(
                 "{} needs {title} in every profile\n  record with {record_option}",

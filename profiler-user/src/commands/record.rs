@@ -13,7 +13,7 @@ use bpfprof_linux::os::user::User;
 use bpfprof_linux::preflight::RAISED_LIMITS;
 use bpfprof_linux::{preflight, worker};
 use bpfprof_profile::view::{FoldedStacks, ViewOptions};
-use bpfprof_profile::{Recording, SampleType, SampleTypes, Value};
+use bpfprof_profile::{Recording, Value};
 use bpfprof_runtimes::environment;
 use rustix::process::{Resource, Rlimit, getrlimit};
 
@@ -38,9 +38,6 @@ pub struct Args {
     sampling: SamplingOptions,
     #[command(flatten)]
     sample_types: SampleTypeOptions,
-    /// Like --off-cpu, and also record the thread and the stack that ended each wait
-    #[arg(long)]
-    wakers: bool,
     /// Also time each interrupt handler exactly, with tracepoints
     #[arg(long)]
     irq_times: bool,
@@ -77,7 +74,7 @@ pub fn run(args: &Args) -> Result<u8> {
 
 /// `limits` are those that we were started with, which a command gets.
 async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
-    let output = args.output.or_value(args.wakers.then_some(Value::OFF_CPU));
+    let output = args.output.or_value(args.sample_types.default_value());
     // If a folder may not be written and privilege is missing too, the advice should be to use sudo.
     let outputs = output.outputs(DefaultOutput::GraphAndProfile, &[]);
     let mut outputs = outputs.or_else(|error| {
@@ -88,15 +85,16 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
             Err(error)
         }
     })?;
-    let event = args.sampling.event.unwrap_or(SamplingEvent::CLOCK).to_string();
-    let sample_types: SampleTypes =
-        args.sample_types.0.iter().chain(args.wakers.then_some(SampleType::OffCpu)).collect();
+    let event = args.sampling.event.clone().unwrap_or(SamplingEvent::CLOCK).to_string();
+    let sample_types = args.sample_types.sample_types();
     output.check_value(&Recording { event, sample_types, ..Recording::default() })?;
     let target = args.sampling.resolve_target(args.command.first())?;
     let mut stop = StopCondition::new(&target.request)?;
     let hertz = if target.command.is_some() { COMMAND_HERTZ } else { DEFAULT_HERTZ };
     let view = output.options();
     let keeps_lines = outputs.formats().any(|format| format.writer().keeps_debug_info);
+    let user = User::from_sudo().filter(|_| !args.as_root);
+    let program = args.command.first().filter(|_| target.command.is_some()).map(Path::new);
     let options = SessionOptions {
         default_hertz: hertz,
         wants_time: Value::Wall.sample_types().iter().all(|needed| sample_types.contains(*needed)),
@@ -104,18 +102,19 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
         irq_times: args.irq_times,
         keep_code: args.keep_code,
         sample_types,
-        wakers: args.wakers,
+        wakers: args.sample_types.wakers,
+        allocations: args.sample_types.allocations(&target, args.sampling.event.as_ref())?,
+        command: program.map(|program| (program, user.as_ref())),
         verbose: args.verbosity.verbose,
     };
     let mut session = Session::open(&args.sampling, &target, &options)?;
     let notices = session.notices().to_vec();
 
-    if let Some(program) = args.command.first().filter(|_| target.command.is_some()) {
-        session.expect_runtime_of(Path::new(program));
+    if let Some(program) = program {
+        session.expect_runtime_of(program);
     }
     session.start(None);
     stop.start(args.duration);
-    let user = User::from_sudo().filter(|_| !args.as_root);
     // Beside another target, the command is only a timer.
     let is_sampled = args.runs_command() && !target.request.selects_tasks();
     let variables = if is_sampled && !args.no_runtime_env {
@@ -124,8 +123,17 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
         Vec::new()
     };
     if args.runs_command() {
+        let uprobes = session.uprobes().filter(|_| program.is_some()).cloned();
+        let probe = uprobes.map(|uprobes| move |pid| uprobes.probe_command(pid));
         let start_command = || {
-            launch(&args.command, &variables, user.as_ref(), limits.to_vec(), outputs.use_stdout())
+            launch(
+                &args.command,
+                &variables,
+                user.as_ref(),
+                limits.to_vec(),
+                outputs.use_stdout(),
+                probe,
+            )
         };
         stop.stop_with(if target.command.is_some() {
             session.pid_filter().sample_child(start_command)
@@ -155,6 +163,11 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
     profile.recording.runtime_env = variables.iter().map(|(name, _)| (*name).into()).collect();
     let others = profile.recording.overhead.unwrap_or_default();
     profile.recording.overhead = Some(meter.total(others));
+    // If the probes have reached their limit, nothing is known of what was retained.
+    let shows_value = output.check_value(&profile.recording);
+    if shows_value.is_err() {
+        outputs.keep_only_profiles();
+    }
     let mut drawing = output.drawing(&profile);
     drawing.stored = Some(&profile);
     outputs.write_drawings(|format, out| format.write(&drawing, out));
@@ -182,5 +195,8 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
     // Freeing a large profile piece by piece would only put off our exit.
     std::mem::forget(drawing);
     std::mem::forget(profile);
-    outputs.finish().map(|()| status)
+    outputs.finish()?;
+    shows_value
+        .map(|()| status)
+        .map_err(|error| anyhow::anyhow!("no graph or table was written, because {error}"))
 }

@@ -32,7 +32,8 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     args.verbosity.install_logger();
     let mut outputs = args.output.outputs(DefaultOutput::Table, &args.profiles)?;
-    let mut profile = merge_all(load_all(&args.profiles, &args.output.filter)?)?;
+    let mut profile =
+        merge_all(load_all(&args.profiles, &args.output.filter, args.output.foreign_value())?)?;
     let is_blank = profile.is_blank();
     args.output.check_profile(&profile)?;
     let request = args.target.request();

@@ -1,38 +1,80 @@
-//! The options of `record` that collect further sample types, such as `--off-cpu`. There is one for
-//! each descriptor, so a new sample type needs no change here.
+//! The options of `record` that collect further sample types.
 
-use bpfprof_profile::{SampleType, SampleTypes};
-use clap::{Arg, ArgAction, ArgMatches, Command};
+use anyhow::{Result, ensure};
+use bpfprof_linux::capture::SamplingEvent;
+use bpfprof_linux::filter::Target;
+use bpfprof_linux::uprobes::AllocationOptions;
+use bpfprof_profile::{SampleType, SampleTypes, Value};
 
-pub struct SampleTypeOptions(pub SampleTypes);
+use super::{UsageError, size};
 
-fn long_name(sample_type: SampleType) -> &'static str {
-    sample_type.descriptor().record_option.trim_start_matches('-')
+const DEFAULT_LIMIT: f64 = 0.1;
+
+#[derive(clap::Args)]
+pub struct SampleTypeOptions {
+    /// Also record time spent asleep or waiting for a CPU; --value shows it
+    #[arg(long)]
+    off_cpu: bool,
+    /// Like --off-cpu, and also record the thread and the stack that ended each wait
+    #[arg(long)]
+    pub wakers: bool,
+    /// Also sample the target's heap allocations, one in every SIZE bytes on average [default: 512K]
+    #[arg(long, value_name = "SIZE", num_args = 0..=1, require_equals = true, default_missing_value = "512K", value_parser = interval)]
+    alloc: Option<u64>,
+    /// The percentage of the target's CPU time that the probes of --alloc may take, or none [default: 10]
+    #[arg(long, value_name = "PCT", requires = "alloc", value_parser = limit)]
+    alloc_limit: Option<f64>,
 }
 
-impl clap::Args for SampleTypeOptions {
-    fn augment_args(command: Command) -> Command {
-        command.args(SampleType::optional().map(|sample_type| {
-            let (name, help) = (long_name(sample_type), sample_type.descriptor().record_help);
-            Arg::new(name).long(name).help(help).action(ArgAction::SetTrue)
-        }))
-    }
-
-    fn augment_args_for_update(command: Command) -> Command {
-        Self::augment_args(command)
-    }
+fn interval(text: &str) -> Result<u64, &'static str> {
+    size::bytes(text)
+        .ok()
+        .filter(|bytes| *bytes <= 1 << 30)
+        .ok_or("write a size of at most 1G, such as 64K")
 }
 
-impl clap::FromArgMatches for SampleTypeOptions {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        Ok(Self(
-            SampleType::optional()
-                .filter(|sample_type| matches.get_flag(long_name(*sample_type)))
-                .collect(),
-        ))
+fn limit(text: &str) -> Result<f64, &'static str> {
+    let percentage = text
+        .strip_suffix('%')
+        .unwrap_or(text)
+        .parse::<f64>()
+        .ok()
+        .filter(|number| (0.1..=100.0).contains(number));
+    let share =
+        if text == "none" { Some(f64::INFINITY) } else { percentage.map(|number| number / 100.0) };
+    share.ok_or("write a percentage from 0.1 to 100, or none")
+}
+
+impl SampleTypeOptions {
+    pub fn sample_types(&self) -> SampleTypes {
+        let heap = SampleType::HEAP.into_iter().filter(|_| self.alloc.is_some());
+        heap.chain((self.off_cpu || self.wakers).then_some(SampleType::OffCpu)).collect()
     }
 
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|options| *self = options)
+    /// What is shown without `--value`, if that is not time on the CPU.
+    pub fn default_value(&self) -> Option<Value> {
+        self.wakers.then_some(Value::OFF_CPU).or(self.alloc.map(|_| Value::ALLOCATED))
+    }
+
+    pub fn allocations(
+        &self,
+        target: &Target,
+        event: Option<&SamplingEvent>,
+    ) -> Result<Option<AllocationOptions>> {
+        let Some(interval) = self.alloc else { return Ok(None) };
+        ensure!(
+            target.selects_tasks(),
+            UsageError("--alloc slows the processes that it probes, so it needs a target\n  add --pid, --name, --container, --cgroup or -- COMMAND".into())
+        );
+        ensure!(
+            !matches!(event, Some(SamplingEvent::Uprobe(_))),
+            UsageError(
+                "--alloc cannot be combined with a uprobe as the event\n  record each by itself"
+                    .into()
+            )
+        );
+        let limit =
+            Some(self.alloc_limit.unwrap_or(DEFAULT_LIMIT)).filter(|share| share.is_finite());
+        Ok(Some(AllocationOptions { interval, limit }))
     }
 }

@@ -1,11 +1,11 @@
 //! The few lines that end a recording.
 
 use bpfprof_formats::Drawing;
-use bpfprof_formats::summary::{OffCpu, Summary};
-use bpfprof_profile::text::{count, percent, printable, ratio, time};
-use bpfprof_profile::view::{FoldedStacks, hottest};
+use bpfprof_formats::summary::{Heap, OffCpu, Summary};
+use bpfprof_profile::text::{bytes, count, percent, printable, ratio, time};
+use bpfprof_profile::view::{FoldedStacks, ViewOptions, hottest};
 use bpfprof_profile::waits::report::WaitReport;
-use bpfprof_profile::{HandlerKind, Warning};
+use bpfprof_profile::{HandlerKind, SampleType, Value, Warning};
 
 use super::{Style, styled};
 
@@ -13,6 +13,8 @@ const HOTTEST: usize = 5;
 /// How many of the places that block are named, and by how many frames.
 const PLACES: usize = 3;
 const FRAMES: usize = 4;
+/// The last 50 ms of a process that exits may be missing from the CPU time of the target.
+const MIN_CPU_SECONDS_FOR_SHARE: f64 = 0.25;
 
 /// Formats the summary. It leaves out the warnings that were already `shown` as notices at the
 /// start.
@@ -89,6 +91,9 @@ pub fn text(
     if let Some(off) = &summary.off_cpu {
         off_cpu_rows(off, drawing, &mut row);
     }
+    if let Some(heap) = &summary.heap {
+        heap_rows(heap, drawing, &mut row);
+    }
     if !summary.attached.is_empty() {
         let each =
             summary.attached.iter().map(|process| format!("{} {}", process.runtime, process.pid));
@@ -134,9 +139,6 @@ fn off_cpu_rows(off: &OffCpu, drawing: &Drawing, mut row: impl FnMut(&str, Strin
         .map_or(String::new(), |share| format!(", {} in complete stacks", percent(share)));
     row("off-cpu", format!("{asleep}, {runnable}{complete}"));
     let report = WaitReport::of(&drawing.profile, &drawing.options);
-    let chain = |frames: &[String]| {
-        frames[..frames.len().min(FRAMES)].join(" < ").chars().take(100).collect::<String>()
-    };
     for (rank, place) in report.places.iter().take(PLACES).enumerate() {
         row(
             if rank == 0 { "waits" } else { "" },
@@ -158,4 +160,59 @@ fn off_cpu_rows(off: &OffCpu, drawing: &Drawing, mut row: impl FnMut(&str, Strin
         row("", format!("{} of the threads slept throughout", count(throughout)));
     }
     row("", "`bpfprof report PROFILE --view waits` lists the waits, and --value off-cpu or wall draws them".into());
+}
+
+fn heap_rows(heap: &Heap, drawing: &Drawing, mut row: impl FnMut(&str, String)) {
+    let probes = &heap.probes;
+    let complete = heap
+        .complete_stacks
+        .map_or(String::new(), |share| format!(", {} in complete stacks", percent(share)));
+    let allocated =
+        format!("{} from {} samples{complete}", bytes(heap.allocated_bytes), count(probes.samples));
+    let retained = heap
+        .retained_bytes
+        .map_or("unknown".into(), |retained| format!("{} was never freed", bytes(retained)));
+    for (sample_type, text) in
+        [(SampleType::AllocatedBytes, allocated), (SampleType::RetainedBytes, retained)]
+    {
+        let value = Value::Of(sample_type);
+        row(value.name(), text);
+        let view = FoldedStacks::of(
+            &drawing.profile,
+            &ViewOptions { value, reverse: false, ..drawing.options.clone() },
+        );
+        let mut by_caller = std::collections::BTreeMap::<_, u64>::new();
+        for (frames, weight) in &view.stacks {
+            let names =
+                frames.iter().rev().map(|id| &view.frames[*id]).filter(|frame| frame.is_code());
+            *by_caller
+                .entry(chain(&Vec::from_iter(names.take(FRAMES).map(|frame| frame.name.clone()))))
+                .or_default() += weight;
+        }
+        let mut by_caller = Vec::from_iter(by_caller);
+        by_caller.sort_by_key(|(_, weight)| std::cmp::Reverse(*weight));
+        by_caller
+            .iter()
+            .take(PLACES)
+            .for_each(|(chain, weight)| row("", format!("{:>7} {chain}", bytes(*weight))));
+    }
+    let [cost, cpu] =
+        [probes.probe_seconds, probes.target_cpu_seconds].map(|seconds| (seconds * 1e9) as u64);
+    let places = Vec::from_iter(probes.allocators.iter().map(String::as_str)).join(", ");
+    if !places.is_empty() {
+        let share =
+            ratio(cost, cpu).filter(|_| probes.target_cpu_seconds >= MIN_CPU_SECONDS_FOR_SHARE);
+        let share = share.map_or(String::new(), |share| {
+            format!(", {} of the target's CPU time", percent(share))
+        });
+        row(
+            "probes",
+            format!("{} hits in {places} took {}{share}", count(probes.probe_hits), time(cost)),
+        );
+    }
+}
+
+/// Names the first frames of a stack, innermost first.
+fn chain(frames: &[String]) -> String {
+    frames[..frames.len().min(FRAMES)].join(" < ").chars().take(100).collect()
 }

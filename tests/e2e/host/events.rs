@@ -1,5 +1,6 @@
 use bpfprof_tests::programs::{ALPHA, Go, Program, SYSCALLS};
-use bpfprof_tests::{assert_refused, bpfprof, record};
+use bpfprof_tests::{Recorder, Running, assert_refused, bpfprof, record};
+use rustix::process::Signal;
 
 const EVENTS: Program = Program::new("events", "events.c", "");
 
@@ -77,4 +78,88 @@ fn missing_counters_are_a_notice_by_default_and_an_error_when_asked_for() {
         );
         assert_refused(&asked, 1, &["cannot sample cycles", "-e cpu-clock"]);
     }
+}
+
+#[test]
+fn perfs_other_spellings_are_sampled() {
+    let recorded = record(&["-e", "task-clock", "--", &ALPHA.path(), "0.2"]);
+    recorded.folded.assert_mostly(0.9, &["alpha_work"]);
+    // The second is page-faults, by its number.
+    for event in ["minor-faults", "software/config=2/"] {
+        let recorded = record(&["-e", event, "-c", "100", "--", &EVENTS.path()]);
+        assert!(
+            (180..=220).contains(&recorded.folded.along(&["main", "touch"])),
+            "{}",
+            recorded.folded
+        );
+    }
+}
+
+#[test]
+fn pythons_calls_of_fsync_are_counted_exactly_and_no_mount_is_left() {
+    let script = "import os\ndef save(times):\n  for _ in range(times): os.fsync(file)\ndef often(): save(300)\ndef seldom(): save(100)\nfile = os.memfd_create('file')\noften(); seldom()";
+    for event in ["syscalls:sys_enter_fsync", "uprobe:libc:fsync"] {
+        let mounts =
+            || std::fs::read_to_string("/proc/self/mountinfo").unwrap().matches("tracefs").count();
+        let (before, recorder) =
+            (mounts(), Recorder::start(&["-e", event, "--", "/usr/bin/python3", "-c", script]));
+        assert_eq!(mounts(), before);
+        let folded = recorder.wait().folded;
+        let counts =
+            ["often_[j]", "seldom_[j]"].map(|caller| folded.under(&[caller, "save_[j]", "fsync"]));
+        assert_eq!(counts, [300, 100], "{event}\n{folded}");
+    }
+}
+
+#[test]
+fn a_tracepoint_in_the_kernel_has_both_stacks_and_a_period_thins_it() {
+    let recorded = record(&["-e", "timer:hrtimer_start", "-c", "10", "--", &EVENTS.path()]);
+    let samples = recorded.folded.under(&["main", "nap", "do_nanosleep_[k]"]);
+    assert!((80..=120).contains(&samples), "{}", recorded.folded);
+    assert_eq!(recorded.figure("event_count"), recorded.samples() as f64 * 10.0);
+}
+
+#[test]
+fn a_function_is_found_by_its_demangled_name_and_may_throw() {
+    let program = Program::new("objects", "objects.cpp", "-std=c++17").path();
+    for (name, calls) in
+        [("shop::Cart::add", 10), ("shop::Cart::add(int)", 7), ("_ZN4shop4Cart3addEPKc", 3)]
+    {
+        let folded = record(&["-e", &format!("uprobe:objects:{name}"), "--", &program]).folded;
+        assert_eq!(folded.along(&["main", "shop::Cart::add"]), calls, "{name}");
+    }
+}
+
+#[test]
+fn a_misspelt_event_lists_the_nearest() {
+    for (options, status, words) in [
+        ("-e major-fault", 2, "major-faults"),
+        ("-e syscalls:sys_enter_fsnc", 1, "nearest are syscalls:sys_enter_fsync"),
+        ("-e shed:sched_switch", 1, "nearest are sched:sched_switch"),
+        ("-e uprobe:libc:fsnc", 1, "nearest are fsync"),
+        ("-e uprobe:libc:memset", 1, "IFUNC"),
+        ("-e sofware/config=2/", 2, "nearest are software"),
+        ("-e sched:sched_switch -F 99", 2, "-c N"),
+    ] {
+        let output = bpfprof(&["-d", "1", "-o", "-"]).args(options.split(' ')).output().unwrap();
+        assert_refused(&output, status, &[words]);
+    }
+}
+
+#[test]
+fn an_event_that_outruns_us_is_counted_as_lost() {
+    let copy = "echo; read line; exec dd if=/dev/zero of=/dev/null bs=1 count=200000 status=none";
+    let mut running = Running::start("sh", &["-c", copy]);
+    let recorder = Recorder::start(&["-e", "syscalls:sys_enter_write", "-p", &running.pid()]);
+    recorder.signal(Signal::STOP);
+    running.release();
+    running.wait();
+    recorder.signal(Signal::CONT);
+    let recorded = recorder.wait();
+    assert_eq!(recorded.figure("samples") + recorded.figure("lost_samples"), 200_000.0);
+    assert!(
+        recorded.warning("lost-samples").is_some_and(|message| message.contains("with -c ")),
+        "{}",
+        recorded.messages
+    );
 }

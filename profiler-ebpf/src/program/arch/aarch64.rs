@@ -4,6 +4,7 @@ use super::{SavedRegisters, Words};
 use crate::kernel::ContextPtr;
 
 // Offsets in `struct user_pt_regs`, which are part of the kernel's ABI.
+pub const RESULT: u32 = 0;
 const X29: u32 = 29 * 8;
 const X30: u32 = 30 * 8;
 pub const SP: u32 = 31 * 8;
@@ -54,4 +55,20 @@ pub fn registers(pt_regs: &SavedRegisters) -> Registers {
         extra: pt_regs.word(X30),
         flags: Registers::AT_SAMPLE,
     }
+}
+
+/// Whether the kernel emulates a `ret` that has a uprobe, and need not single-step it.
+pub const EMULATES_RETURNS: bool = true;
+/// The byte of a breakpoint, if the program counter is past it when it traps.
+pub const BREAKPOINT: Option<u8> = None;
+
+/// Returns the first arguments of the function that a uprobe is at the start of.
+#[inline(always)]
+pub fn arguments(registers: ContextPtr) -> [u64; 3] {
+    [registers.read(0), registers.read(8), registers.read(16)]
+}
+
+#[inline(always)]
+pub fn link_register(registers: ContextPtr) -> Option<u64> {
+    Some(registers.read(X30))
 }

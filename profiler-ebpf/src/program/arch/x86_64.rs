@@ -6,6 +6,9 @@ use crate::kernel::ContextPtr;
 // Offsets in `struct pt_regs`, which are part of the kernel's ABI.
 const BP: u32 = 4 * 8;
 const BX: u32 = 5 * 8;
+pub const RESULT: u32 = 10 * 8;
+const DX: u32 = 12 * 8;
+const SI: u32 = 13 * 8;
 pub const FIRST_ARGUMENT: u32 = 14 * 8;
 pub const SYSTEM_CALL_NUMBER: u32 = 15 * 8;
 pub const PC: u32 = 16 * 8;
@@ -52,4 +55,20 @@ pub fn registers(pt_regs: &SavedRegisters) -> Registers {
         extra: pt_regs.word(BX),
         flags: Registers::AT_SAMPLE,
     }
+}
+
+/// Whether the kernel emulates a `ret` that has a uprobe, and need not single-step it.
+pub const EMULATES_RETURNS: bool = false;
+/// The byte of a breakpoint, if the program counter is past it when it traps.
+pub const BREAKPOINT: Option<u8> = Some(0xcc);
+
+/// Returns the first arguments of the function that a uprobe is at the start of.
+#[inline(always)]
+pub fn arguments(registers: ContextPtr) -> [u64; 3] {
+    [registers.read(FIRST_ARGUMENT), registers.read(SI), registers.read(DX)]
+}
+
+#[inline(always)]
+pub fn link_register(_: ContextPtr) -> Option<u64> {
+    None
 }

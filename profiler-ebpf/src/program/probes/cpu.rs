@@ -4,6 +4,7 @@ use aya_ebpf::EbpfContext;
 use aya_ebpf::macros::perf_event;
 use aya_ebpf::programs::PerfEventContext;
 use profiler_ebpf::abi::{is_at_kernel_boundary, sample_flag};
+use profiler_ebpf::unwind::Memory;
 
 use super::irq;
 use crate::filter::{self, cgroup};
@@ -47,11 +48,17 @@ fn take_sample<const MAY_LOG: bool>(context: &PerfEventContext, runtimes: Runtim
     irq::exclude_sampling_interrupt();
 
     let ids = TaskIds::current();
-    // While an off-CPU probe is walking a stack, a sample would measure only bpfprof's own work.
-    if counters.is_busy != 0 || !filter::pid::allows(ids) {
+    // While another probe is walking a stack, a sample would measure only bpfprof's own work.
+    if record::has_interrupted_probe(counters) || !filter::pid::allows(ids) {
+        return None;
+    } else if counters.is_busy != 0 {
+        counters.dropped += 1;
         return None;
     }
-    let task = task::current();
+    let (task, in_kernel) = (task::current(), !arch::in_user_mode(event));
+    if config!(offsets.task_uprobe_state) != 0 && is_in_uprobe(in_kernel) {
+        return None;
+    }
     let cgroups = cgroup::ids(task);
     if !cgroup::allows(&cgroups) {
         return None;
@@ -71,7 +78,6 @@ fn take_sample<const MAY_LOG: bool>(context: &PerfEventContext, runtimes: Runtim
     if precise {
         header.exact_address = event.read(arch::PC);
     }
-    let in_kernel = !arch::in_user_mode(event);
     // The kernel declines to give a stack while it runs a guest.
     let is_declined = (precise || in_kernel) && stack::walk_kernel(event, record) == Some(0);
     if is_declined && in_kernel {
@@ -86,4 +92,22 @@ fn take_sample<const MAY_LOG: bool>(context: &PerfEventContext, runtimes: Runtim
     }
     stack::walk_user_and_send::<MAY_LOG>(event, runtimes);
     Some(())
+}
+
+/// Whether the kernel is handling a uprobe of the current task, whose program counter is then not that of its own code.
+#[inline(always)]
+fn is_in_uprobe(in_kernel: bool) -> bool {
+    let state = task::current_for_probe_read().follow(config!(offsets.task_uprobe_state));
+    if state.0 == 0 {
+        return false;
+    }
+    let is_at_breakpoint = |breakpoint: u8| {
+        let pc: u64 = task::user_registers(task::current())?.read(arch::PC);
+        let [before, at]: [u8; 2] = stack::UserMemory.read_value(pc.wrapping_sub(1))?;
+        (before == breakpoint || at == breakpoint).then_some(())
+    };
+    state.follow(config!(offsets.uprobe_being_stepped)).0 != 0
+        || in_kernel
+            && config!(kernel_walker) == 0
+            && arch::BREAKPOINT.and_then(is_at_breakpoint).is_some()
 }

@@ -120,6 +120,13 @@ pub fn label_sample(header: &mut SampleHeader, sees_hardirqs: bool) {
     }
 }
 
+/// Labels the sample of a tracepoint, which may be in any interrupt, or in the idle task.
+#[inline(always)]
+pub fn label_task_or_interrupt(header: &mut SampleHeader) {
+    header.flags = if crate::task::is_idle() { sample_flag::IDLE } else { 0 };
+    label_sample(header, true);
+}
+
 #[raw_tracepoint(tracepoint = "softirq_entry")]
 fn softirq_entry(context: RawTracePointContext) -> u32 {
     if let Some(state) = on_this_cpu(&IRQ_STATE) {

@@ -21,7 +21,8 @@ use profiler_ebpf::unwind::{Memory, Rule, base};
 use crate::kernel::{BtfPtr, ContextPtr, on_this_cpu};
 use crate::record::SampleRecord;
 use crate::{arch, log, record, ring, task};
-use memory::{StackCache, UserMemory};
+use memory::StackCache;
+pub use memory::UserMemory;
 use runtime::Runtimes;
 
 const FRAME_POINTER: Rule = Rule::from_base(base::FP_FALLBACK);

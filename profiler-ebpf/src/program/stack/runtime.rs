@@ -28,6 +28,11 @@ pub static PERF_EVENT_RUNTIMES: ProgramArray =
 #[map]
 pub static TRACEPOINT_RUNTIMES: ProgramArray =
     ProgramArray::with_max_entries(MAX_RUNTIME_PROGRAMS, 0);
+#[map]
+pub static TRACE_EVENT_RUNTIMES: ProgramArray =
+    ProgramArray::with_max_entries(MAX_RUNTIME_PROGRAMS, 0);
+#[map]
+pub static UPROBE_RUNTIMES: ProgramArray = ProgramArray::with_max_entries(MAX_RUNTIME_PROGRAMS, 0);
 
 /// Userspace gives this one value for each CPU. A per-CPU map cannot have values this large.
 #[map]
@@ -131,15 +136,11 @@ fn send_frames() {
     ring::send_or_count(walk, size_of::<RuntimeWalkState>() + bytes, false);
 }
 
-/// The rest of a probe's work, after its tail call.
+/// The rest of a probe's work, after its tail call. Returns what the probe itself would.
 #[inline(always)]
 fn finish<const MAY_LOG: bool>() -> u32 {
     super::finish::<MAY_LOG>();
-    if let Some(counters) = record::counters() {
-        // SAFETY: a reference is valid to write.
-        unsafe { core::ptr::write_volatile(&mut counters.is_busy, 0) };
-    }
-    0
+    record::counters().is_some_and(record::release_scratch).into()
 }
 
 /// The `walk_end` byte of a runtime whose walk failed in the sample taken at `time`.

@@ -16,6 +16,7 @@
 //! | [`worker`] | Runs sandboxed processes that parse untrusted files |
 //! | [`symbols`], [`unwind`], [`jit`] | Get symbols, unwind tables and JIT symbols from workers |
 //! | `host` | Implements the pipeline's `Host` with the four above |
+//! | [`uprobes`] | Keeps uprobes in the target's processes, within their limit of cost |
 //! | [`recorder`] | Drives the pipeline, and does what no event reports |
 
 pub mod capture;
@@ -31,4 +32,5 @@ pub mod procfs;
 pub mod recorder;
 pub mod symbols;
 pub mod unwind;
+pub mod uprobes;
 pub mod worker;

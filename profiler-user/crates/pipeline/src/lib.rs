@@ -32,7 +32,7 @@ mod tests;
 pub mod unwind;
 mod waits;
 
-pub use aggregate::{Aggregator, AggregatorOptions, TaskCgroup};
+pub use aggregate::{Aggregator, AggregatorOptions, AllocationAggregator, ProbePause, TaskCgroup};
 pub use completeness::{StackFinisher, WalkOutcome};
 pub use event::{Event, EventSource, FileKey, Mapping, ProcessScan};
 pub use host::{

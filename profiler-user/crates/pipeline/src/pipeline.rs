@@ -37,6 +37,8 @@ pub struct Findings {
     /// The processes that ran code outside their known mappings, or whose executable memory changed
     /// without an event. `mremap` leaves no record, for example.
     pub out_of_date: FxHashSet<u32>,
+    /// The processes that are new, or may have mapped a file.
+    pub remapped: FxHashSet<u32>,
     /// Whether user code was sampled in a process whose mappings are not known at all.
     pub saw_unknown_process: bool,
     /// Whether user code was sampled in a process outside the profiler's pid namespace.
@@ -249,7 +251,12 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
             }
             _ => false,
         };
+        let is_anonymous =
+            matches!(&change, ProcessChange::Mmap { region: Region { file: None, .. }, .. });
         self.processes.apply(change);
+        self.findings
+            .remapped
+            .extend(pid.filter(|pid| !is_anonymous && self.processes.space(*pid).is_some()));
         if may_bring_runtime
             && let Some(pid) = pid
             && let Some(space) = self.processes.space(pid)

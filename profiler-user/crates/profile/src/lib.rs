@@ -25,8 +25,8 @@ pub use code::{
 pub use inlined::{InlineTable, Scope};
 pub use list::{Id, Interner, List};
 pub use recording::{
-    Attached, FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate, Recording, RuntimeSamples,
-    Warning,
+    AllocationProbes, Attached, FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate, Recording,
+    RuntimeSamples, Warning,
 };
 
 pub use runtime_hint::RuntimeHint;
@@ -230,11 +230,22 @@ impl Profile {
         }
         let units = value.units();
         let at_clock_rate = self.recording.is_clock() && units.pprof_unit == "nanoseconds";
-        let period = if at_clock_rate { self.recording.period() } else { units.nominal_period };
+        let interval =
+            self.recording.allocation_probes.as_ref().map(|probes| probes.interval_bytes.max(1));
+        let period = match value.is_of_heap() {
+            true => interval.unwrap_or(units.nominal_period),
+            false if at_clock_rate => self.recording.period(),
+            false => units.nominal_period,
+        };
+        // Objects are sampled by their bytes, and so have the noise of those.
+        let counted = SampleType::HEAP
+            .into_iter()
+            .find(|bytes| bytes.count_type().map(Value::Of) == Some(value));
         self.rows = self.rows_by_slice();
         for row in &mut self.rows {
             let sum = value.sum(row.values);
-            row.samples = (sum as f64 / period as f64).round() as u64;
+            row.samples = (counted.map_or(sum, |bytes| row.values[bytes]) as f64 / period as f64)
+                .round() as u64;
             (row.values, row.waits) = (Values::of(SampleType::Cpu, sum), None);
         }
         self.recording.sample_types = SampleTypes::default();

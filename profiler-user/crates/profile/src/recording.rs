@@ -1,6 +1,6 @@
 //! How a profile was taken, and what went wrong meanwhile.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -38,6 +38,8 @@ pub struct Recording {
     /// Whether the code that ended each sleep was sampled.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub has_wakers: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allocation_probes: Option<AllocationProbes>,
     /// Whether the event can land inside a hard interrupt handler.
     pub sees_hardirqs: bool,
     /// With `--irq-times`, the time of each interrupt handler that ran.
@@ -56,6 +58,36 @@ pub struct Recording {
     pub unwind_errors: BTreeMap<String, u64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub runtimes: Vec<RuntimeSamples>,
+}
+
+/// How allocations were sampled, and what that cost the target. The summary has these keys too.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct AllocationProbes {
+    /// The mean number of bytes between two samples.
+    pub interval_bytes: u64,
+    pub samples: u64,
+    /// The file name of each allocator that was probed, and its family if that is known.
+    pub allocators: BTreeSet<String>,
+    pub probe_hits: u64,
+    /// The CPU time that the probes took, which is a part of the target's.
+    pub probe_seconds: f64,
+    pub target_cpu_seconds: f64,
+    /// The time for which the probes were taken away, and allocations are estimated from the rest.
+    pub paused_seconds: f64,
+}
+
+impl AllocationProbes {
+    fn plus(mut self, other: &Self) -> Self {
+        self.interval_bytes = self.interval_bytes.max(other.interval_bytes);
+        self.samples = self.samples.saturating_add(other.samples);
+        self.allocators.extend(other.allocators.iter().cloned());
+        self.probe_hits = self.probe_hits.saturating_add(other.probe_hits);
+        self.probe_seconds += other.probe_seconds;
+        self.target_cpu_seconds += other.target_cpu_seconds;
+        self.paused_seconds += other.paused_seconds;
+        self
+    }
 }
 
 /// The samples of all processes that have one version of one language runtime.
@@ -152,6 +184,11 @@ impl Recording {
         self.foreign |= other.foreign;
         self.sees_hardirqs &= other.sees_hardirqs;
         self.has_wakers &= other.has_wakers;
+        self.allocation_probes = self
+            .allocation_probes
+            .take()
+            .zip(other.allocation_probes.as_ref())
+            .map(|(mine, theirs)| mine.plus(theirs));
         self.sample_types = self.sample_types.intersection(other.sample_types);
         for (reason, count) in &other.unwind_errors {
             let sum = self.unwind_errors.entry(reason.clone()).or_default();
@@ -181,11 +218,22 @@ impl Recording {
 
     /// Returns the event's name without modifiers such as `:u`.
     pub fn event_name(&self) -> &str {
-        self.event.split(':').next().unwrap_or_default()
+        let is_modifier = |letters: &str| letters.chars().all(|letter| "ukp".contains(letter));
+        self.event
+            .rsplit_once(':')
+            .filter(|(name, letters)| is_modifier(letters) && !name.contains(':'))
+            .map_or(&self.event, |(name, _)| name)
     }
 
     pub fn is_clock(&self) -> bool {
-        matches!(self.event.strip_prefix("cpu-clock").map(str::as_bytes), Some([] | [b':', ..]))
+        let modifiers =
+            self.event.strip_prefix("cpu-clock").or_else(|| self.event.strip_prefix("task-clock"));
+        matches!(modifiers.map(str::as_bytes), Some([] | [b':', ..]))
+    }
+
+    /// Whether the event is a tracepoint or a uprobe, which are spelled `GROUP:NAME`.
+    pub fn counts_hits(&self) -> bool {
+        !self.foreign && self.event_name().contains(':')
     }
 
     /// Whether all samples have the same period, so that a count of samples can serve as a weight.
@@ -199,6 +247,7 @@ impl Recording {
             (true, _) => "samples",
             (_, true) => "nanoseconds",
             _ if self.event == FOLDED_EVENT => "thousandths",
+            _ if self.foreign && self.event.ends_with("_space") => "bytes",
             _ => self.event_name(),
         }
     }
@@ -208,11 +257,19 @@ impl Recording {
         if value == Value::CPU { self.unit() } else { value.units().display_unit }
     }
 
-    /// Formats a weight of [`super::Profile::weight_as`] for people. A time has its unit, and a count has none.
+    /// Whether [`Self::format_weight`] gives a weight the unit that fits it, as it does for a time or for bytes.
+    pub fn has_fitting_unit(&self, value: Value) -> bool {
+        value.is_time() || self.unit_of(value) == "bytes"
+    }
+
+    /// Formats a weight of [`super::Profile::weight_as`] for people. A count has no unit.
     pub fn format_weight(&self, value: Value, weight: u64) -> String {
-        match value.is_time() {
-            true => super::text::time(weight.saturating_mul(value.units().display_divisor)),
-            false => super::text::count(weight),
+        match self.unit_of(value) {
+            _ if value.is_time() => {
+                super::text::time(weight.saturating_mul(value.units().display_divisor))
+            }
+            "bytes" => super::text::bytes(weight),
+            _ => super::text::count(weight),
         }
     }
 
@@ -261,6 +318,7 @@ impl Recording {
         let rate = match self.rate {
             _ if self.mixed_rates => "at several rates".to_owned(),
             Rate::Frequency(hertz) => format!("at {hertz} Hz"),
+            Rate::Period(1) if self.counts_hits() => "at every hit".to_owned(),
             Rate::Period(events) => format!("every {}", super::text::count(events)),
         };
         format!("{} {rate} for {:.1} s", self.event, self.seconds())

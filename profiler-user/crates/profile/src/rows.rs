@@ -85,11 +85,22 @@ impl Rows {
     }
 
     /// Adds a sample. `time` counts from the start of the recording.
-    pub fn add(&mut self, RowKey { stack, task, cpu }: RowKey, time: u64, period: u64) {
+    pub fn add(&mut self, key: RowKey, time: u64, period: u64) {
+        self.add_counted(key, time, 1, period);
+    }
+
+    /// Adds a sample that stands for `count` things, of the table's [`SampleType::count_type`].
+    pub fn add_counted(
+        &mut self,
+        RowKey { stack, task, cpu }: RowKey,
+        time: u64,
+        count: u64,
+        value: u64,
+    ) {
         let cpu = cpu.filter(|_| !self.cpus_merged).unwrap_or(ALL_CPUS);
         let slice = u32::try_from(time / self.slice_length).unwrap_or(u32::MAX);
         self.last_slice = self.last_slice.max(slice.into());
-        self.entries.push(PackedRow { slice, stack, task, cpu, samples: 1, value: period });
+        self.entries.push(PackedRow { slice, stack, task, cpu, samples: count, value });
         if self.entries.len() - self.sorted_length
             > BATCH.max(self.sorted_length / 8).min(self.limit / 8)
         {
@@ -183,8 +194,9 @@ impl Rows {
         let start = u64::from(slice) * self.slice_length;
         let length = self.slice_length.min(duration.saturating_sub(start).max(1));
         let cpu = (cpu != ALL_CPUS).then_some(cpu);
+        let mut values = Values::of(self.sample_type, value);
+        self.sample_type.count_type().into_iter().for_each(|counted| values[counted] = samples);
         let samples = if self.sample_type == SampleType::Cpu { samples } else { 0 };
-        let values = Values::of(self.sample_type, value);
         Row { stack, task, cpu, slice: Slice { start, length }, samples, values, waits: None }
     }
 }

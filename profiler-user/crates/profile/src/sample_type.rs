@@ -16,6 +16,12 @@ pub enum SampleType {
     Cpu,
     /// Nanoseconds for which a thread was blocked.
     OffCpu,
+    /// Estimates of what was requested of the heap.
+    AllocatedObjects,
+    AllocatedBytes,
+    /// The part of that which had not been freed when the recording ended.
+    RetainedObjects,
+    RetainedBytes,
 }
 
 /// Everything that differs between sample types.
@@ -32,8 +38,6 @@ pub struct Descriptor {
     pub title: &'static str,
     /// The option of `record` that collects the type.
     pub record_option: &'static str,
-    /// The help for that option.
-    pub record_help: &'static str,
     /// The unit of the weights in graphs and tables.
     pub display_unit: &'static str,
     /// How many of `pprof_unit` make one `display_unit`.
@@ -43,10 +47,41 @@ pub struct Descriptor {
     pub nominal_period: u64,
 }
 
+const ALLOCATED_BYTES: Descriptor = Descriptor {
+    pprof_type: "alloc_space",
+    pprof_unit: "bytes",
+    value_name: "allocated",
+    help: "Bytes that were allocated",
+    title: "allocations",
+    record_option: "--alloc",
+    display_unit: "bytes",
+    display_divisor: 1,
+    nominal_period: 512 << 10,
+};
+
+const RETAINED_BYTES: Descriptor = Descriptor {
+    pprof_type: "inuse_space",
+    value_name: "retained",
+    help: "Bytes that were allocated and never freed",
+    title: "allocations and every free",
+    record_option: "--alloc, and with --alloc-limit none if the probes reach their limit",
+    ..ALLOCATED_BYTES
+};
+
 impl SampleType {
-    /// Every type, in the order of the variants, which is also the order of a pprof file's values.
+    /// Every type, in the order of the variants.
     /// A BPF probe gives the type of its samples as a position in this list.
-    pub const ALL: [Self; 2] = [Self::Cpu, Self::OffCpu];
+    pub const ALL: [Self; 6] = [
+        Self::Cpu,
+        Self::OffCpu,
+        Self::AllocatedObjects,
+        Self::AllocatedBytes,
+        Self::RetainedObjects,
+        Self::RetainedBytes,
+    ];
+    /// The types of a heap profile, in pprof's usual order.
+    pub const HEAP: [Self; 4] =
+        [Self::AllocatedObjects, Self::AllocatedBytes, Self::RetainedObjects, Self::RetainedBytes];
 
     pub const fn descriptor(self) -> &'static Descriptor {
         match self {
@@ -58,7 +93,6 @@ impl SampleType {
                 help: "On the CPU",
                 title: "time on the CPU",
                 record_option: "-e cpu-clock",
-                record_help: "",
                 display_unit: "nanoseconds",
                 display_divisor: 1,
                 nominal_period: 10_000_000,
@@ -70,11 +104,37 @@ impl SampleType {
                 help: "Asleep, or waiting for a CPU",
                 title: "time off the CPU",
                 record_option: "--off-cpu",
-                record_help: "Also record time spent asleep or waiting for a CPU; --value shows it",
                 display_unit: "microseconds",
                 display_divisor: 1000,
                 nominal_period: 10_000_000,
             },
+            Self::AllocatedObjects => &Descriptor {
+                pprof_type: "alloc_objects",
+                pprof_unit: "count",
+                value_name: "allocated-objects",
+                help: "The number of allocations",
+                display_unit: "allocations",
+                ..ALLOCATED_BYTES
+            },
+            Self::AllocatedBytes => &ALLOCATED_BYTES,
+            Self::RetainedObjects => &Descriptor {
+                pprof_type: "inuse_objects",
+                pprof_unit: "count",
+                value_name: "retained-objects",
+                help: "The number of allocations that were never freed",
+                display_unit: "allocations",
+                ..RETAINED_BYTES
+            },
+            Self::RetainedBytes => &RETAINED_BYTES,
+        }
+    }
+
+    /// The type that counts the things whose sizes this one adds up.
+    pub fn count_type(self) -> Option<Self> {
+        match self {
+            Self::AllocatedBytes => Some(Self::AllocatedObjects),
+            Self::RetainedBytes => Some(Self::RetainedObjects),
+            _ => None,
         }
     }
 
@@ -190,6 +250,7 @@ pub enum Value {
 impl Value {
     pub const CPU: Self = Self::Of(SampleType::Cpu);
     pub const OFF_CPU: Self = Self::Of(SampleType::OffCpu);
+    pub const ALLOCATED: Self = Self::Of(SampleType::AllocatedBytes);
 
     pub fn all() -> impl Iterator<Item = Self> {
         SampleType::ALL.into_iter().map(Self::Of).chain([Self::Wall])
@@ -229,6 +290,10 @@ impl Value {
     /// Whether the weights are lengths of time. Those of the CPU are counts of samples or of events.
     pub fn is_time(self) -> bool {
         self != Self::CPU && self.units().pprof_unit == "nanoseconds"
+    }
+
+    pub fn is_of_heap(self) -> bool {
+        self.sample_types().iter().any(|sample_type| SampleType::HEAP.contains(sample_type))
     }
 
     pub fn has_waits(self) -> bool {

@@ -76,15 +76,54 @@ pub fn time(nanoseconds: u64) -> String {
     else {
         return format!("{nanoseconds}ns");
     };
-    let number = nanoseconds as f64 / size;
-    let decimals = [9.995, 99.95].iter().filter(|limit| number < **limit).count();
-    format!("{number:.decimals$}{unit}")
+    three_digits(nanoseconds as f64 / size, unit)
 }
 
 #[test]
 fn a_time_has_three_digits() {
     let times = [0, 999, 1_234, 999_600, 50_049_000, 99_960_000, 4_321_000_000_000].map(time);
     assert_eq!(times, ["0ns", "999ns", "1.23µs", "1.00ms", "50.0ms", "100ms", "4321s"]);
+}
+
+/// Formats an amount of memory to three digits, in the unit that fits it.
+pub fn bytes(bytes: u64) -> String {
+    let units = ["KiB", "MiB", "GiB", "TiB"]
+        .into_iter()
+        .zip(1..)
+        .map(|(unit, power)| (1024f64.powi(power), unit));
+    let fitting = units.take_while(|(size, _)| bytes as f64 >= 999.5 / 1024.0 * size).last();
+    fitting
+        .map_or_else(|| format!("{bytes}B"), |(size, unit)| three_digits(bytes as f64 / size, unit))
+}
+
+fn three_digits(number: f64, unit: &str) -> String {
+    let decimals = [9.995, 99.95].iter().filter(|limit| number < **limit).count();
+    format!("{number:.decimals$}{unit}")
+}
+
+#[test]
+fn an_amount_of_memory_has_three_digits() {
+    let amounts = [0, 999, 1000, 1536, 50 << 20, 1023 << 20, 5000 << 40].map(bytes);
+    assert_eq!(amounts, ["0B", "999B", "0.98KiB", "1.50KiB", "50.0MiB", "1.00GiB", "5000TiB"]);
+}
+
+/// Returns the few of `known` that are most like a misspelt name, or that contain it.
+pub fn nearest(name: &str, known: impl IntoIterator<Item = String>) -> Vec<String> {
+    let likeness = |other: &str| {
+        let is_comparable = other.len().max(name.len()) <= 256;
+        let likeness =
+            if is_comparable { strsim::normalized_damerau_levenshtein(name, other) } else { 0.0 };
+        if other.contains(name) { 0.6 + 0.4 * likeness } else { likeness }
+    };
+    let mut near = Vec::from_iter(
+        known
+            .into_iter()
+            .map(|other| (likeness(&other), other))
+            .filter(|(likeness, _)| *likeness >= 0.5),
+    );
+    near.sort_by(|a, b| b.0.total_cmp(&a.0).then(a.1.cmp(&b.1)));
+    near.dedup();
+    near.iter().take(5).map(|(_, other)| printable(other)).collect()
 }
 
 /// Returns `part` divided by `total`, or `None` if `total` is zero.

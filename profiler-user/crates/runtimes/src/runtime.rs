@@ -140,6 +140,11 @@ pub trait Runtime: Sync {
         ""
     }
 
+    /// Says which of its objects `--alloc` cannot see, and what would show them.
+    fn own_heap(&self) -> &'static str {
+        "keeps its objects in a heap of its own"
+    }
+
     /// The facts from which the summary and `annotate` make their advice about this runtime.
     fn hints(&self) -> &'static [RuntimeHint] {
         &[]

@@ -121,7 +121,7 @@ async fn record(args: &Args) -> Result<()> {
     let target = args.sampling.resolve_target(None)?;
     let mut stop = StopCondition::new(&target.request)?;
     // If a folder may not be written and privilege is missing too, the advice should be to use sudo.
-    preflight::check(args.sampling.rate(DEFAULT_HERTZ))?;
+    preflight::check(args.sampling.rate(DEFAULT_HERTZ)?)?;
     let open = |folder| RollingFolder::open_for_profiles(folder, args.max_size, args.max_age);
     let folder = args.output_dir.as_deref().map(open).transpose()?;
     let open_spool = |exporter: Box<dyn Exporter>| {

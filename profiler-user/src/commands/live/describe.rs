@@ -4,7 +4,7 @@ use bpfprof_linux::capture::{Capture, Totals};
 use bpfprof_linux::os::{limits, threads};
 use bpfprof_linux::preflight::{self, MAX_RATE_SYSCTL};
 use bpfprof_profile::text::count;
-use bpfprof_profile::{Overhead, Profile, Recording, Warning};
+use bpfprof_profile::{Overhead, Profile, Rate, Recording, SampleType, Warning};
 
 /// What the earlier profiles of a session have said already.
 pub struct Reported {
@@ -33,6 +33,11 @@ pub fn describe(
     let (recorded, all) = (std::mem::take(&mut profile.recording), capture.totals());
     let new = reported.totals.advance_to(all);
     let in_bpf = Overhead { cpu_seconds: all.bpf_nanoseconds as f64 / 1e9, peak_rss_bytes: 0 };
+    let is_known = |sample_type: &SampleType| {
+        ![SampleType::RetainedObjects, SampleType::RetainedBytes].contains(sample_type)
+            || recorded.has_sample_type(*sample_type)
+    };
+    let sample_types = common.sample_types.iter().filter(is_known).collect();
     let recording = &mut profile.recording;
     *recording = Recording {
         start_unix_nanoseconds: recorded.start_unix_nanoseconds,
@@ -40,6 +45,8 @@ pub fn describe(
         lost_samples: new.dropped + new.skipped + new.throttled + new.multiplexed,
         handlers: common.handlers.as_ref().map(|_| capture.handlers()),
         throttled_seconds: recorded.throttled_seconds,
+        sample_types,
+        allocation_probes: recorded.allocation_probes,
         merged: recorded.merged,
         unwind_errors: recorded.unwind_errors,
         runtimes: recorded.runtimes,
@@ -48,7 +55,7 @@ pub fn describe(
         warnings: [&capture.notices[..], &common.warnings, &recorded.warnings].concat(),
         ..common.clone()
     };
-    recording.warnings.extend(loss_warnings(&new));
+    recording.warnings.extend(loss_warnings(&new, recording));
     if let Err(lowered) = preflight::check_rate_kept(reported.max_rate) {
         recording.warnings.push(lowered.as_warning("sample-rate-lowered"));
         reported.max_rate = Reported::new().max_rate;
@@ -63,7 +70,7 @@ pub fn describe(
     recording.warnings.extend(threads::first_panic().map(|panic| {
         Warning::new("internal-error", format!("the recording ended early, because {panic}"))
     }));
-    let measures_time = ["cpu-clock", "cycles"].contains(&recording.event_name());
+    let measures_time = recording.is_clock() || recording.event_name() == "cycles";
     if recording.handlers.is_none() && !recording.sees_hardirqs && measures_time {
         let message = "hardirq time is not visible to this event, and falls on the code that runs next; --irq-times measures it";
         recording.warnings.push(Warning::new("hardirq-not-visible", message));
@@ -83,15 +90,27 @@ pub fn describe(
     }
     if profile.rows.is_empty() {
         recording.warnings.push(Warning::new("no-samples", match recording.has_target {
+                _ if recording.counts_hits() => "no samples: the event never happened, or less often than -c asks",
                 true => "no samples: the target was asleep, ended too soon, or matched nothing; record longer, or raise -F",
                 false => "no samples: the CPUs were idle, or the event never happened; --idle keeps the idle loop",
             }));
     }
 }
 
-fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
+fn loss_warnings(totals: &Totals, recording: &Recording) -> impl Iterator<Item = Warning> + use<> {
+    let fewer = match recording.rate {
+        // The rate at which samples got through was that of a bpfprof that was kept busy, so this aims at a tenth of it.
+        Rate::Period(period) => {
+            let excess = totals.runs.div_ceil(totals.runs.saturating_sub(totals.dropped).max(1));
+            format!("sample fewer, as with -c {}", period.saturating_mul(10 * excess))
+        }
+        Rate::Frequency(_) if recording.allocation_probes.is_some() => {
+            "lower -F, give --alloc a larger size".into()
+        }
+        Rate::Frequency(_) => "lower -F".into(),
+    };
     let dropped = format!(
-        "{} samples found their buffer full; lower -F, or give bpfprof more CPU",
+        "{} samples came faster than they could be taken, and were lost; {fewer}, or give bpfprof more CPU",
         count(totals.dropped)
     );
     let due = count(totals.runs + totals.skipped + totals.throttled + totals.multiplexed);
@@ -109,7 +128,7 @@ fn loss_warnings(totals: &Totals) -> impl Iterator<Item = Warning> {
         count(totals.untracked_switches)
     );
     let lost_records = format!(
-        "{} records other than samples found their buffer full, so some stacks are broken, or lack their runtime's frames or their container; lower -F, or give bpfprof more CPU",
+        "{} records other than samples found their buffer full, so some stacks are broken, or lack their runtime's frames or their container; {fewer}, or give bpfprof more CPU",
         count(totals.lost_records)
     );
     [

@@ -3,16 +3,17 @@
 use std::ffi::OsString;
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bpfprof_linux::capture::SamplingEvent;
 use bpfprof_linux::filter::Target;
 use bpfprof_linux::os::capabilities;
 use bpfprof_linux::preflight;
 use bpfprof_profile::Rate;
+use bpfprof_profile::text::printable;
 
 use crate::commands::debug_dirs::DebugDirs;
-use crate::commands::size;
 use crate::commands::target_options::TargetOptions;
+use crate::commands::{UsageError, size};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to sample")]
@@ -20,10 +21,10 @@ pub struct SamplingOptions {
     /// Samples a second on each CPU [default: 99; 997 for a command; 19 for agent]
     #[arg(short = 'F', long, value_name = "HZ", value_parser = clap::value_parser!(u64).range(1..=1_000_000_000))]
     frequency: Option<u64>,
-    /// One sample every N events, instead of a frequency
+    /// One sample every N events, instead of a frequency [default: 1 for a tracepoint or a uprobe]
     #[arg(short = 'c', long, value_name = "N", conflicts_with = "frequency", value_parser = clap::value_parser!(u64).range(1..1 << 62))]
     period: Option<u64>,
-    /// cycles, cpu-clock, instructions, cache-misses, branch-misses, page-faults or context-switches, perhaps with :u (user only), :k (kernel only) or :p (least skid) [default: cycles, or else cpu-clock; cpu-clock for agent and --off-cpu]
+    /// One of perf's events, such as cycles, cpu-clock, major-faults, LLC-load-misses, r01c2 or PMU/TERM=VALUE/, perhaps with :u (user only), :k (kernel only) or :p (least skid); a tracepoint, as GROUP:NAME; or a function's calls, as uprobe:FILE:SYMBOL [default: cycles, or else cpu-clock; cpu-clock for agent and --off-cpu]
     #[arg(short, long, value_name = "E")]
     pub event: Option<SamplingEvent>,
     #[command(flatten)]
@@ -89,12 +90,20 @@ impl SamplingOptions {
 
     /// Returns the sampling rate. The default is lowered to the kernel's limit, but a rate that the
     /// user gave is not.
-    pub fn rate(&self, default_hertz: u64) -> Rate {
+    pub fn rate(&self, default_hertz: u64) -> Result<Rate> {
+        if let Some(event) = self.event.as_ref().filter(|event| event.counter().is_none()) {
+            let refusal = format!(
+                "{} is counted at its hits, and has no frequency\n  leave out -F, or use -c N for one sample in every N hits",
+                printable(&event.to_string())
+            );
+            ensure!(self.frequency.is_none(), UsageError(refusal));
+            return Ok(Rate::Period(self.period.unwrap_or(1)));
+        }
         let limit =
             preflight::sysctl(preflight::MAX_RATE_SYSCTL).map_or(u64::MAX, |hertz| hertz as u64);
-        self.period.map_or(
+        Ok(self.period.map_or(
             Rate::Frequency(self.frequency.unwrap_or(default_hertz.min(limit))),
             Rate::Period,
-        )
+        ))
     }
 }

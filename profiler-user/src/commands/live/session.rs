@@ -11,6 +11,7 @@ use bpfprof_linux::os::{capabilities, limits, threads};
 use bpfprof_linux::preflight;
 use bpfprof_linux::recorder::{Recorder, RecorderOptions};
 use bpfprof_linux::symbols::Symbolizer;
+use bpfprof_linux::uprobes::{AllocationOptions, SampledCommand, Uprobes};
 use bpfprof_profile::{Profile, Recording, SampleTypes, Warning};
 use bpfprof_runtimes::RuntimeId;
 use tokio::time::{Instant, Interval, MissedTickBehavior};
@@ -29,7 +30,7 @@ const ENDING_POLL_INTERVAL: Duration = Duration::from_millis(15);
 
 /// The choices that the subcommand makes.
 #[derive(Default)]
-pub struct SessionOptions {
+pub struct SessionOptions<'a> {
     pub default_hertz: u64,
     /// Whether to sample `cpu-clock` by default even where there are cycles, because time is needed.
     pub wants_time: bool,
@@ -39,6 +40,8 @@ pub struct SessionOptions {
     pub keep_code: bool,
     pub sample_types: SampleTypes,
     pub wakers: bool,
+    pub allocations: Option<AllocationOptions>,
+    pub command: SampledCommand<'a>,
     pub verbose: bool,
 }
 
@@ -66,7 +69,7 @@ impl Session {
         target: &Target,
         options: &SessionOptions,
     ) -> Result<Self> {
-        let rate = sampling.rate(options.default_hertz);
+        let rate = sampling.rate(options.default_hertz)?;
         preflight::check(rate)?;
         let debug_dirs = sampling.debug_dirs.checked()?;
         let cgroups = CgroupFilter::new(&target.request, &sampling.runtime_roots)?;
@@ -77,10 +80,11 @@ impl Session {
         let capture = Capture::open(&CaptureOptions {
             target,
             hierarchies: cgroups.hierarchies(),
-            event: sampling.event.or(options.wants_time.then_some(SamplingEvent::CLOCK)),
+            event: sampling.event.clone().or(options.wants_time.then_some(SamplingEvent::CLOCK)),
             rate,
             sample_types: options.sample_types,
             wakers: options.wakers,
+            allocation_interval: options.allocations.map(|allocations| allocations.interval),
             irq_tracing: match (options.irq_times, kernel_text_start) {
                 (true, _) => IrqTracing::Time,
                 // Without kernel symbols, only the tracepoints can tell interrupts apart.
@@ -117,6 +121,8 @@ impl Session {
                 may_attach: sampling.may_attach(target),
                 keep_code: options.keep_code,
             },
+            allocations: options.allocations,
+            command: options.command,
         };
         let recorder = Recorder::new(target, capture, cgroups, symbolizer, options)?;
         Ok(Self {
@@ -144,6 +150,10 @@ impl Session {
     /// Returns what the user should know before the recording runs.
     pub fn notices(&self) -> &[Warning] {
         &self.recorder.capture().notices
+    }
+
+    pub fn uprobes(&self) -> Option<&Uprobes> {
+        self.recorder.uprobes()
     }
 
     pub fn pid_filter(&self) -> &PidFilter {

@@ -76,6 +76,11 @@ impl Outputs {
         self.drawings.iter().map(|(_, format)| *format)
     }
 
+    /// Gives up the outputs that draw one sample type.
+    pub fn keep_only_profiles(&mut self) {
+        self.drawings.retain(|(_, format)| *format == Format::Pprof);
+    }
+
     pub fn use_stdout(&self) -> bool {
         self.destinations().any(Destination::is_stdout)
     }

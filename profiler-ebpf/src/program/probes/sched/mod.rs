@@ -11,14 +11,12 @@ use aya_ebpf::helpers::generated;
 use aya_ebpf::macros::map;
 use aya_ebpf::maps::{PerCpuArray, PerfEventArray};
 use aya_ebpf::programs::RawTracePointContext;
-use profiler_ebpf::abi::{
-    CpuCounters, TrackedThread, WaitRecord, WalkEnd, record_kind, sample_flag, wait_flag,
-};
+use profiler_ebpf::abi::{CpuCounters, TrackedThread, WaitRecord, WalkEnd, record_kind, wait_flag};
 
 use super::irq;
 use crate::filter::cgroup;
 use crate::kernel::{ContextPtr, ProbeReadPtr, now, on_this_cpu};
-use crate::record::SampleRecord;
+use crate::record::{SampleRecord, with_scratch};
 use crate::stack::runtime::Runtimes;
 use crate::task::{self, TaskIds};
 use crate::{arch, record, ring, stack};
@@ -47,7 +45,7 @@ static LAST_SWITCH: PerCpuArray<LastSwitch> = PerCpuArray::with_max_entries(1, 0
 #[map]
 static SELF_INTERRUPTS: PerfEventArray<u32> = PerfEventArray::new(0);
 
-tracepoint_function! {
+probe_function! {
     fn on_switch(context) {
         let Some(LastSwitch { running, resuming }) = on_this_cpu(&LAST_SWITCH) else { return };
         if *resuming != 0 {
@@ -116,14 +114,14 @@ global_function! {
     }
 }
 
-tracepoint_function! {
+probe_function! {
     fn on_waking(context) {
         threads::wake(context.arg(0), false);
     }
 }
 
-sampling_tracepoint!(sample_waker);
-sampling_tracepoint!(sample_resumed);
+sampling_probe!(sample_waker, TRACEPOINT_RUNTIMES);
+sampling_probe!(sample_resumed, TRACEPOINT_RUNTIMES);
 
 /// Takes the place of `on_waking`, and also samples the current thread or interrupt if the sleep that it ends is reported.
 #[inline(always)]
@@ -132,16 +130,16 @@ fn sample_waker<const MAY_LOG: bool>(
     runtimes: Runtimes,
 ) -> Option<()> {
     let (wait, counters) = (&mut threads::wake(context.arg(0), true)?.wait, record::counters()?);
-    if counters.is_busy != 0 {
+    if record::has_interrupted_probe(counters) {
         wait.flags |= wait_flag::WOKEN_IN_PROBE;
+        return None;
     }
     with_scratch(counters, |counters| {
         wait.flags |= wait_flag::WAKER;
         let record = begin(wait, wait.woken, counters);
         wait.flags &= !wait_flag::WAKER;
         if let Some(record) = record {
-            record.header.flags = if task::is_idle() { sample_flag::IDLE } else { 0 };
-            irq::label_sample(&mut record.header, true);
+            irq::label_task_or_interrupt(&mut record.header);
             walk::<MAY_LOG>(context, record, runtimes);
         }
     });
@@ -170,19 +168,6 @@ fn sample_resumed<const MAY_LOG: bool>(
         }
     });
     Some(())
-}
-
-/// Runs `work` unless this has interrupted another probe's use of the scratch maps, and keeps other probes out meanwhile.
-#[inline(always)]
-fn with_scratch(counters: &mut CpuCounters, work: impl FnOnce(&mut CpuCounters)) {
-    if counters.is_busy == 0 {
-        // SAFETY: a reference is valid to write. The write is volatile so that a sample taken by NMI sees
-        // it before the scratch maps change.
-        unsafe { core::ptr::write_volatile(&mut counters.is_busy, 1) };
-        work(counters);
-        // SAFETY: a reference is valid to write.
-        unsafe { core::ptr::write_volatile(&mut counters.is_busy, 0) };
-    }
 }
 
 #[inline(always)]

@@ -20,9 +20,6 @@ const MIN_SLEEP_TO_READ_THROTTLING: u64 = LONG_WAIT / 10;
 
 #[map]
 static THREADS: HashMap<u64, TrackedThread> = HashMap::with_max_entries(1, 0);
-/// For each CPU, nonzero while the threads that leave it are to be tracked.
-#[map]
-static TRACKED_CPUS: Array<u32> = Array::with_max_entries(1, 0);
 /// The zeros with which a new entry of [`THREADS`] starts. The BPF stack has no room for them.
 #[map]
 static ZEROED_THREAD: Array<TrackedThread> = Array::with_max_entries(1, 0);
@@ -53,11 +50,7 @@ pub fn wanted(
     ids: TaskIds,
     cpu: u32,
 ) -> Option<&'static mut TrackedThread> {
-    if *TRACKED_CPUS.get(cpu)? == 0
-        || ids.tid == 0
-        || !filter::pid::allows(ids)
-        || is_rejected(task)
-    {
+    if !filter::cpu::allows(cpu) || ids.tid == 0 || !filter::pid::allows(ids) || is_rejected(task) {
         return None;
     }
     let thread = tracked(key).or_else(|| start_tracking(key, task))?;

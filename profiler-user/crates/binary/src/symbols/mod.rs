@@ -8,7 +8,7 @@ mod pclntab;
 mod plt;
 mod protocol;
 mod search;
-mod stubs;
+pub(crate) mod stubs;
 mod symbol_table;
 mod units;
 

@@ -16,14 +16,20 @@ pub enum Callee {
     Resolver(u64),
 }
 
+fn table_at<'a, 'b>(elf: &'b object::File<'a>, address: u64) -> Option<object::Section<'a, 'b>> {
+    let mut tables = [".plt", ".plt.sec", ".plt.got", ".iplt"]
+        .iter()
+        .filter_map(|name| elf.section_by_name(name));
+    tables.find(|section| address.wrapping_sub(section.address()) < section.size())
+}
+
+pub fn is_in_table(image: &Image, address: u64) -> bool {
+    image.elf().is_some_and(|elf| table_at(&elf, address).is_some())
+}
+
 pub fn find(image: &Image, address: u64) -> Option<Callee> {
     let elf = image.elf()?;
-    let holds =
-        |section: &object::Section| address.wrapping_sub(section.address()) < section.size();
-    let section = [".plt", ".plt.sec", ".plt.got"]
-        .iter()
-        .filter_map(|name| elf.section_by_name(name))
-        .find(holds)?;
+    let section = table_at(&elf, address)?;
     let code = section.data().ok()?;
     let stubs = match elf.architecture() {
         Architecture::X86_64 => {

@@ -22,11 +22,12 @@ pub(crate) use compile::MAX_ENTRY_CODE_BYTES;
 pub use compile::{CompileError, Compiler};
 pub use fde::FdeTable;
 pub use infer::accuracy::Accuracy;
+pub(crate) use infer::{Flow, flow_at};
 
 /// The instruction set of the machine that this program runs on.
 pub const HOST_ISA: Isa = if cfg!(target_arch = "aarch64") { Isa::Arm64 } else { Isa::X86_64 };
 
-fn isa_of(elf: &object::File) -> Option<Isa> {
+pub(crate) fn isa_of(elf: &object::File) -> Option<Isa> {
     match elf.architecture() {
         Architecture::X86_64 => Some(Isa::X86_64),
         Architecture::Aarch64 => Some(Isa::Arm64),

@@ -21,11 +21,16 @@ pub const MAX_BYTES: u64 = 1 << 30;
 /// Reads a profile. `memory` is the most that the process can get. If an error has a second line,
 /// that line gives the fix.
 pub fn profile(bytes: &[u8], memory: u64) -> Result<Profile> {
+    profile_weighted_by(None, bytes, memory)
+}
+
+/// Like [`profile`]. Another tool's pprof profile gets the sample type of this name as its event.
+pub fn profile_weighted_by(weight: Option<&str>, bytes: &[u8], memory: u64) -> Result<Profile> {
     let is_compressed = bytes.starts_with(&[0x1f, 0x8b]);
     let mut budget = MemoryBudget::new(bytes.len(), is_compressed, memory);
     let plain: Cow<[u8]> =
         if is_compressed { unpack(bytes, &mut budget)?.into() } else { bytes.into() };
-    if let Some(profile) = pprof::read(&plain, &mut budget)? {
+    if let Some(profile) = pprof::read(&plain, weight, &mut budget)? {
         return Ok(profile);
     }
     // A NUL byte near the start means that the file is not text. Most binary files have one.

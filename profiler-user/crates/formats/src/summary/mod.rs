@@ -1,6 +1,7 @@
 //! The figures that say what a profile holds and how far to trust it.
 
 mod advice;
+mod heap;
 mod off_cpu;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,6 +15,7 @@ use bpfprof_profile::{
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+pub use heap::Heap;
 pub use off_cpu::OffCpu;
 
 /// Its JSON form is the output of `--summary`, whose keys must stay. A share is `None` if it could
@@ -45,6 +47,8 @@ pub struct Summary {
     pub throttled_seconds: Option<f64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub off_cpu: Option<OffCpu>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub heap: Option<Heap>,
     pub attached: Vec<Attached>,
     pub runtime_env: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -152,9 +156,10 @@ impl Summary {
                 modes[Mode::Softirq as usize] + modes[Mode::Hardirq as usize],
                 total,
             )
-            .filter(|_| recording.has_target),
+            .filter(|_| recording.has_target && !recording.counts_hits()),
             throttled_seconds: recording.throttled_seconds,
             off_cpu: recording.has_sample_type(SampleType::OffCpu).then(|| OffCpu::of(profile)),
+            heap: Heap::of(profile),
             attached: recording.attached.clone(),
             runtime_env: recording.runtime_env.clone(),
             interrupts: recording.handlers.clone(),

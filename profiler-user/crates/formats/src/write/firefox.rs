@@ -96,6 +96,8 @@ fn convert(drawing: &Drawing) -> fx::Profile {
                         (weight * units.display_divisor as f64 / interval.nanos().max(1) as f64)
                             .round()
                     }
+                    // A weight has 32 bits.
+                    units if units.pprof_unit == "bytes" => (weight / 1024.0).round(),
                     _ => weight,
                 }
             } else if recording.weighs_samples() {

@@ -180,6 +180,11 @@ impl<'a> Drawing<'a> {
         let total = self.profile.recording.format_weight(value, self.view().total());
         if value.is_time() {
             format!("{total} of {} time", value.name())
+        } else if self.unit() == "bytes" {
+            format!(
+                "{total} {}",
+                if value.is_of_heap() { value.name() } else { self.profile.recording.event_name() }
+            )
         } else {
             format!("{total} {}", self.unit())
         }

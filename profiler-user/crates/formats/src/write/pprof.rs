@@ -53,16 +53,15 @@ pub fn encode(profile: &Profile) -> Result<Vec<u8>> {
     let (mut of_stacks, mut of_slices, mut of_wakers) =
         (FxHashMap::default(), FxHashMap::default(), FxHashMap::default());
     let (mut batch, mut sample) = (Vec::new(), Vec::new());
-    let (mut locations, mut values) = (Vec::new(), Vec::new());
+    let (mut locations, mut values, columns) = (Vec::new(), Vec::new(), columns(recording));
     for row in &profile.rows {
         let stack = &profile.stacks[row.stack];
         locations.clear();
         locations.extend(location_ids(profile, stack));
         values.clear();
-        values.push(row.samples as i64);
-        values.extend(
-            recording.sample_types.iter().map(|sample_type| row.values[sample_type] as i64),
-        );
+        values.extend(columns.iter().map(|column| {
+            column.map_or(row.samples, |sample_type| row.values[sample_type]) as i64
+        }));
         sample.clear();
         uint64::encode_packed(LOCATIONS_FIELD, &locations, &mut sample);
         int64::encode_packed(VALUES_FIELD, &values, &mut sample);
@@ -90,6 +89,16 @@ pub fn encode(profile: &Profile) -> Result<Vec<u8>> {
     gzip.write_all(&batch)?;
     gzip.write_all(&all_but_samples(profile, recording, strings)?.encode_to_vec())?;
     Ok(gzip.finish()?)
+}
+
+/// Returns the type of each of a sample's values, where `None` is the count of samples. Those of the heap come first,
+/// because Pyroscope takes a file for a profile of the first type that it knows.
+fn columns(recording: &Recording) -> Vec<Option<SampleType>> {
+    let (heap, rest): (Vec<_>, Vec<_>) = recording
+        .sample_types
+        .iter()
+        .partition(|sample_type| SampleType::HEAP.contains(sample_type));
+    heap.into_iter().map(Some).chain([None]).chain(rest.into_iter().map(Some)).collect()
 }
 
 /// Other pprof viewers ignore our labels, so missing frames are also marked by a frame of their own.
@@ -166,16 +175,17 @@ fn all_but_samples(
         out.locations.push(proto::Location { id, lines, ..Default::default() });
     }
 
-    let (name, unit) = recording.pprof_value_type(SampleType::Cpu);
-    let events = strings.value_type(name, unit);
-    out.default_sample_type = events.name;
-    out.sample_types.push(strings.value_type("samples", "count"));
-    for sample_type in recording.sample_types.iter() {
-        let (name, unit) = recording.pprof_value_type(sample_type);
-        out.sample_types.push(strings.value_type(name, unit));
-    }
-    out.period_type = Some(events);
-    out.period = recording.period() as i64;
+    let mut value_type = |column: Option<SampleType>| {
+        let (name, unit) = column
+            .map_or(("samples", "count"), |sample_type| recording.pprof_value_type(sample_type));
+        strings.value_type(name, unit)
+    };
+    out.sample_types = columns(recording).into_iter().map(&mut value_type).collect();
+    let probes = recording.allocation_probes.as_ref();
+    let default = value_type(Some(probes.map_or(SampleType::Cpu, |_| SampleType::AllocatedBytes)));
+    out.default_sample_type = default.name;
+    out.period_type = Some(probes.map_or(default, |_| strings.value_type("space", "bytes")));
+    out.period = probes.map_or(recording.period(), |probes| probes.interval_bytes) as i64;
     out.time_nanos = recording.start_unix_nanoseconds;
     out.duration_nanos = recording.duration_nanoseconds as i64;
     let modules = profile.modules.iter().map(ModuleMetadata::of).collect();

@@ -135,7 +135,10 @@ fn pprof(
     let (mut strings, mut names) = (Strings::new(), IndexSet::<u64, FxBuildHasher>::default());
     let kind = match recording.is_clock() {
         true => strings.value_type("cpu", "nanoseconds"),
-        false => strings.value_type(&recording.event_name().replace('-', "_"), "count"),
+        false => strings.value_type(
+            &recording.event_name().replace(|c: char| !c.is_ascii_alphanumeric(), "_"),
+            "count",
+        ),
     };
     let sample = |(shown, events): (FrameList, u64)| {
         let number =

@@ -16,7 +16,9 @@ fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
         (Vec::from_iter(view.as_drawn(frames).map(|id| id.index())), *weight)
     };
     let (samples, weights): (Vec<Vec<usize>>, Vec<u64>) = view.stacks.iter().map(indices).unzip();
-    let unit = if drawing.unit().ends_with("seconds") { drawing.unit() } else { "none" };
+    let unit = Some(drawing.unit())
+        .filter(|unit| unit.ends_with("seconds") || *unit == "bytes")
+        .unwrap_or("none");
     let file = json!({
         "$schema": "https://www.speedscope.app/file-format-schema.json",
         "exporter": concat!("bpfprof@", env!("CARGO_PKG_VERSION")),

@@ -15,7 +15,7 @@ use super::perf::PerfEvent;
 use super::records::{Record, RecordParser};
 use super::rings::Ring;
 use super::sideband::Sideband;
-use super::{Program, SamplingEvent};
+use super::{Counter, Program};
 use crate::os::clock;
 
 pub struct Cpu {
@@ -51,7 +51,7 @@ impl Cpu {
     /// needs new ones.
     pub fn open_events(
         &mut self,
-        event: Option<SamplingEvent>,
+        event: Option<&Counter>,
         rate: Rate,
         program: &Program,
         wake: &Arc<Notify>,
@@ -59,14 +59,12 @@ impl Cpu {
         (self.earlier, self.nanoseconds_enabled) = (self.event_times(), 0);
         (self.sideband, self.sampler) = (None, None);
         let sideband =
-            Sideband::open(self.number).map_err(|error| SamplingEvent::CLOCK.explain(error))?;
+            Sideband::open(self.number).map_err(|error| Counter::CLOCK.explain(error))?;
         let waker = Waker::new(sideband.event.as_fd(), wake)?;
-        if let Some(event) = event {
+        if let Some((event, program)) = event.zip(program.sampler()) {
             let (sampler, _) =
                 event.open(rate, self.number).map_err(|error| event.explain(error))?;
-            sampler
-                .run_on_each_sample(program.sampler())
-                .context("cannot attach the BPF program")?;
+            sampler.run_on_each_sample(program).context("cannot attach the BPF program")?;
             sampler
                 .write_records_to(&sideband.event)
                 .context("cannot get the event's throttle records")?;
@@ -128,8 +126,7 @@ struct Waker(JoinHandle<()>);
 
 impl Waker {
     fn new(buffer: BorrowedFd, wake: &Arc<Notify>) -> Result<Self> {
-        let buffer =
-            buffer.try_clone_to_owned().map_err(|error| SamplingEvent::CLOCK.explain(error))?;
+        let buffer = buffer.try_clone_to_owned().map_err(|error| Counter::CLOCK.explain(error))?;
         // SAFETY: the descriptor is owned by what is registered, so it stays open and the same.
         let buffer = unsafe { AsyncFd::register_with_interest(buffer, Interest::READABLE) }?;
         let wake = wake.clone();

@@ -3,7 +3,7 @@
 use bpfprof_profile::Rate;
 use profiler_ebpf::abi::CpuCounters;
 
-use super::SamplingEvent;
+use super::Counter;
 
 /// What the kernel says about the sampling events of one CPU. Times are in nanoseconds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -39,7 +39,7 @@ pub struct Missed {
 }
 
 impl EventTimes {
-    pub fn missed(self, event: SamplingEvent, rate: Rate, counters: &CpuCounters) -> Missed {
+    pub fn missed(self, event: &Counter, rate: Rate, counters: &CpuCounters) -> Missed {
         let counting = self.running.saturating_sub(self.throttled);
         let at_same_rate = |nanoseconds: u64| {
             let estimate =
@@ -62,7 +62,7 @@ impl EventTimes {
 }
 
 /// Compares the event's own `count` with the periods that the BPF program saw.
-fn skipped(event: SamplingEvent, rate: Rate, count: u64, counters: &CpuCounters) -> u64 {
+fn skipped(event: &Counter, rate: Rate, count: u64, counters: &CpuCounters) -> u64 {
     let period = match rate {
         // The clock counts in both modes, whichever it samples.
         _ if event.is_clock() && !event.samples_both_modes() => return 0,
@@ -80,18 +80,15 @@ fn skipped(event: SamplingEvent, rate: Rate, count: u64, counters: &CpuCounters)
 fn each_way_to_miss_a_sample_is_counted_once() {
     const SECOND: u64 = 1_000_000_000;
     let counters = CpuCounters { runs: 750, periods: 750_000_000, ..CpuCounters::default() };
-    let missed = |event, [count, running, throttled]: [u64; 3]| {
+    let missed = |event: &Counter, [count, running, throttled]: [u64; 3]| {
         let times = EventTimes { count, enabled: SECOND, running, throttled };
         let Missed { skipped, throttled, multiplexed } =
             times.missed(event, Rate::Frequency(1000), &counters);
         [skipped, throttled, multiplexed]
     };
-    assert_eq!(missed(SamplingEvent::CLOCK, [SECOND, SECOND, 0]), [249, 0, 0]);
-    assert_eq!(missed(SamplingEvent::CLOCK, [SECOND, SECOND, SECOND / 4]), [0, 250, 0]);
-    assert_eq!(missed(SamplingEvent::CYCLES, [751_900_000, SECOND, 0]), [0, 0, 0]);
-    assert_eq!(
-        missed(SamplingEvent::CYCLES, [750_000_000, SECOND / 2, SECOND / 4]),
-        [0, 750, 1500]
-    );
-    assert_eq!(missed(SamplingEvent::CYCLES, [0, 0, 0]), [0, 0, 1000]);
+    assert_eq!(missed(&Counter::CLOCK, [SECOND, SECOND, 0]), [249, 0, 0]);
+    assert_eq!(missed(&Counter::CLOCK, [SECOND, SECOND, SECOND / 4]), [0, 250, 0]);
+    assert_eq!(missed(&Counter::CYCLES, [751_900_000, SECOND, 0]), [0, 0, 0]);
+    assert_eq!(missed(&Counter::CYCLES, [750_000_000, SECOND / 2, SECOND / 4]), [0, 750, 1500]);
+    assert_eq!(missed(&Counter::CYCLES, [0, 0, 0]), [0, 0, 1000]);
 }

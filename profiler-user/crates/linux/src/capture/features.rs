@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use aya::programs::ProgramType;
 use aya::sys::{BpfHelper, is_helper_supported};
 
-use super::syscall::{self, Instruction};
+use super::syscall::{self, Instruction, ProgramKind};
 use crate::preflight::{self, PreflightError};
 
 /// A list of features, separated by commas, that tests have bpfprof do without.
@@ -87,22 +87,23 @@ impl Feature {
             Self::TypedTask => has_helper(BpfHelper::BPF_FUNC_get_current_task_btf),
             Self::TaskRegisters => has_helper(BpfHelper::BPF_FUNC_task_pt_regs),
             Self::SymbolLookup => has_helper(BpfHelper::BPF_FUNC_snprintf),
-            Self::GrowingMaps => loads_with(syscall::new_growing_hash(), &[RETURN_ZERO, EXIT]),
+            Self::GrowingMaps => loads_with(
+                syscall::new_growing_hash(),
+                &[Instruction::RETURN_ZERO, Instruction::EXIT],
+            ),
             Self::TailCalls => loads_with(syscall::new_program_array(), &TAIL_CALL_AND_FUNCTION),
         }
     }
 }
 
-const RETURN_ZERO: Instruction = Instruction::new(0xb7, 0, 0, 0);
-const EXIT: Instruction = Instruction::new(0x95, 0, 0, 0);
 /// This sets `r3` to 0, calls `bpf_tail_call`, and then calls a function that returns 0.
 const TAIL_CALL_AND_FUNCTION: [Instruction; 6] = [
     Instruction::new(0xb7, 3, 0, 0),
     Instruction::new(0x85, 0, 0, 12),
     Instruction::new(0x85, 0, 1, 1),
-    EXIT,
-    RETURN_ZERO,
-    EXIT,
+    Instruction::EXIT,
+    Instruction::RETURN_ZERO,
+    Instruction::EXIT,
 ];
 
 /// Whether the kernel accepts a perf event's program that puts `map` in `r2` and then runs `rest`.
@@ -110,7 +111,7 @@ fn loads_with(map: std::io::Result<OwnedFd>, rest: &[Instruction]) -> bool {
     map.is_ok_and(|map| {
         let load_map =
             [Instruction::new(0x18, 2, 1, map.as_raw_fd()), Instruction::new(0, 0, 0, 0)];
-        syscall::load_perf_event_program(&[&load_map, rest].concat()).is_ok()
+        syscall::load_instructions(ProgramKind::PerfEvent, &[&load_map, rest].concat()).is_ok()
     })
 }
 

@@ -13,7 +13,11 @@ use crate::preflight::BTF_PATH;
 
 /// Returns a configuration that has its offsets filled in, and zero in every other field. With `off_cpu`, it also
 /// returns the BTF id of the task iterator.
-pub fn read(hierarchies: &[Hierarchy], off_cpu: bool) -> Result<(Config, Option<u32>)> {
+pub fn read(
+    hierarchies: &[Hierarchy],
+    off_cpu: bool,
+    uprobes: bool,
+) -> Result<(Config, Option<u32>)> {
     let mut file =
         std::fs::File::open(BTF_PATH).with_context(|| format!("cannot read {BTF_PATH}"))?;
     let length = file.metadata()?.len() as usize;
@@ -41,6 +45,11 @@ pub fn read(hierarchies: &[Hierarchy], off_cpu: bool) -> Result<(Config, Option<
                 CgroupHierarchy { version: 1, offset: btf.offset("css_set.subsys")? + 8 * index }
             }
         };
+    }
+    if uprobes {
+        let missing = "this kernel has no uprobes\n  boot one built with CONFIG_UPROBE_EVENTS=y";
+        config.offsets.task_uprobe_state = btf.offset("task_struct.utask").ok().context(missing)?;
+        config.offsets.uprobe_being_stepped = btf.offset("uprobe_task.active_uprobe")?;
     }
     let task_iterator =
         off_cpu.then(|| add_scheduler_offsets(&btf, &mut config.offsets)).transpose()?;

@@ -1,8 +1,10 @@
 //! Loads the BPF program, opens the perf events, and drains the kernel's buffers into [`Record`]s.
 
+mod allocations;
 mod btf;
 mod chunks;
 mod cpu;
+mod event;
 mod event_time;
 pub mod features;
 mod interrupts;
@@ -15,17 +17,16 @@ mod object;
 mod off_cpu;
 mod perf;
 mod pid_filter;
-mod pmu;
 mod probes;
 mod program;
 mod records;
 mod ring_allocator;
 mod rings;
 mod runtime_programs;
-mod sampling_event;
 mod sideband;
 mod syscall;
 mod tables;
+mod uprobes;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -34,6 +35,8 @@ use anyhow::Result;
 use bpfprof_profile::{Handler, Rate, SampleTypes, Warning};
 use tokio::sync::Notify;
 
+pub(crate) use allocations::{AllocationMaps, LiveAllocations};
+pub use event::{Counter, NamedFunction, SamplingEvent};
 pub use interrupts::IrqTracing;
 pub(crate) use kernel_symbols::KernelSymbolLookup;
 pub(crate) use off_cpu::TrackedThreads;
@@ -41,8 +44,8 @@ pub use pid_filter::PidFilter;
 pub use program::Program;
 pub use records::Record;
 pub(crate) use runtime_programs::RuntimePrograms;
-pub use sampling_event::SamplingEvent;
 pub(crate) use tables::KernelTables;
+pub(crate) use uprobes::{Uprobe, UprobePrograms};
 
 use crate::containers::Hierarchy;
 use crate::filter::{Target, TargetRequest, cpus};
@@ -58,6 +61,8 @@ pub struct CaptureOptions<'a> {
     pub sample_types: SampleTypes,
     /// Whether to sample the code that ends each sleep.
     pub wakers: bool,
+    /// If allocations are sampled, the mean number of bytes between two samples.
+    pub allocation_interval: Option<u64>,
     pub irq_tracing: IrqTracing,
     /// Whether to unwind by tables, and not by frame pointers alone.
     pub use_tables: bool,
@@ -77,6 +82,7 @@ impl<'a> CaptureOptions<'a> {
             rate,
             sample_types: SampleTypes::default(),
             wakers: false,
+            allocation_interval: None,
             irq_tracing: IrqTracing::Off,
             use_tables: true,
             kernel_walker: false,
@@ -88,11 +94,11 @@ impl<'a> CaptureOptions<'a> {
 /// The BPF program's counters, added up over all CPUs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Totals {
-    /// How many times a perf event ran the program.
+    /// How many times the event was due to be sampled.
     pub runs: u64,
     /// Samples that passed the filter and went into a ring.
     pub sent: u64,
-    /// Samples that passed the filter and found their ring full.
+    /// Samples that passed the filter and found their ring full, or another probe at work on their CPU.
     pub dropped: u64,
     /// Samples that were due, for which the kernel never ran the program.
     pub skipped: u64,
@@ -161,9 +167,22 @@ impl Capture {
     pub fn open(options: &CaptureOptions) -> Result<Self> {
         let mut notices = Vec::new();
         let online: Vec<u32> = cpus::online()?.iter().collect();
-        let event = sampling_event::choose(options.event, options.rate, &online, &mut notices)?;
+        let event = match &options.event {
+            Some(probe @ (SamplingEvent::Tracepoint(_) | SamplingEvent::Uprobe(_))) => {
+                probe.clone()
+            }
+            requested => {
+                let requested = requested.as_ref().and_then(SamplingEvent::counter);
+                SamplingEvent::Counter(event::counter::choose(
+                    requested,
+                    options.rate,
+                    &online,
+                    &mut notices,
+                )?)
+            }
+        };
         let mut capture = Self {
-            program: Program::load(options, event, &mut notices)?,
+            program: Program::load(options, &event, &mut notices)?,
             event,
             notices,
             wake: Arc::default(),
@@ -191,7 +210,10 @@ impl Capture {
             self.cpus.insert(number, Cpu::new(number, ring, &self.wake)?);
         }
         for (number, cpu) in self.cpus.iter_mut().filter(|(number, _)| numbers.contains(number)) {
-            let event = self.request.allows_cpu(*number).then_some(self.event);
+            let event = self
+                .event
+                .counter()
+                .filter(|counter| self.request.allows_cpu(*number) && counter.counts_on(*number));
             cpu.open_events(event, self.rate, &self.program, &self.wake)?;
             cpu.set_sampling(self.is_sampling);
             self.program.off_cpu.iter_mut().try_for_each(|probes| probes.add_cpu(*number))?;
@@ -205,11 +227,9 @@ impl Capture {
         self.cpus.values_mut().for_each(|cpu| cpu.set_sampling(on));
     }
 
-    /// Has the threads that leave a CPU timed, or no more of them.
+    /// Turns on or off the probes that no counter drives.
     pub(crate) fn set_tracking(&mut self, on: bool) {
-        if let Some(off_cpu) = &mut self.program.off_cpu {
-            off_cpu.track_cpus(|cpu| on && self.request.allows_cpu(cpu));
-        }
+        self.program.set_sampled_cpus(|cpu| on && self.request.allows_cpu(cpu));
     }
 
     /// Passes on the records that have arrived, with their times. They are in order within each
@@ -262,8 +282,8 @@ impl Capture {
             totals.sent += counters.sent;
             totals.dropped += counters.dropped;
             totals.bpf_nanoseconds += counters.nanoseconds;
-            if let Some(cpu) = self.cpus.get(&number) {
-                let missed = cpu.event_times().missed(self.event, self.rate, &counters);
+            if let Some((cpu, counter)) = self.cpus.get(&number).zip(self.event.counter()) {
+                let missed = cpu.event_times().missed(counter, self.rate, &counters);
                 totals.skipped += missed.skipped;
                 totals.throttled += missed.throttled;
                 totals.multiplexed += missed.multiplexed;
@@ -272,6 +292,9 @@ impl Capture {
         // A timer that fires a little late now and then leaves a gap under 1%, which harms nothing.
         if totals.skipped * 100 < totals.runs {
             totals.skipped = 0;
+        }
+        if let (Some(tracepoint), Rate::Period(hits)) = (&self.program.tracepoint, self.rate) {
+            totals.skipped = tracepoint.missed_hits() / hits;
         }
         totals
     }

@@ -4,8 +4,7 @@ use std::io::{BufReader, Read};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 
 use anyhow::{Context, Result};
-use aya::Ebpf;
-use aya::maps::{Array, MapData};
+use aya::maps::MapData;
 use bpfprof_pipeline::{RawSample, SampledWait, StackSnapshot};
 use bpfprof_profile::{SampleType, SampleTypes};
 use bytemuck::Zeroable;
@@ -14,13 +13,11 @@ use perf_event_open_sys::bindings as sys;
 use profiler_ebpf::abi::{ListedThread, MAX_TRACKED_THREADS, SampleHeader, TrackedThread, WalkEnd};
 
 use super::linker::Linker;
-use super::loading::take_map;
 use super::perf::{self, PerfEvent};
 use super::probes::{AttachedProbe, SELF_INTERRUPT};
 use super::syscall::{self, ProgramKind};
 
 pub struct OffCpuProbes {
-    tracked_cpus: Array<MapData, u32>,
     threads: OwnedFd,
     iterator: OwnedFd,
     /// The map of the events by which each CPU interrupts itself, if the kernel needs them, and their buffers.
@@ -49,16 +46,10 @@ impl OffCpuProbes {
     }
 
     /// `task_iterator` is the BTF id of the kernel's `bpf_iter_task`.
-    pub fn new(
-        ebpf: &mut Ebpf,
-        linker: &Linker,
-        probes: &[AttachedProbe],
-        task_iterator: u32,
-    ) -> Result<Self> {
+    pub fn new(linker: &Linker, probes: &[AttachedProbe], task_iterator: u32) -> Result<Self> {
         let programs = linker.load(&[("list_thread", ProgramKind::Iterator(task_iterator))])?;
         let needs_interrupts = probes.iter().any(|probe| probe.tracepoint == SELF_INTERRUPT);
         Ok(Self {
-            tracked_cpus: take_map(ebpf, "TRACKED_CPUS")?.try_into()?,
             threads: linker.map("THREADS")?.try_clone_to_owned()?,
             iterator: syscall::link_iterator(programs[0].as_fd())
                 .context("cannot make the task iterator")?,
@@ -85,20 +76,12 @@ impl OffCpuProbes {
             (sys::PERF_SAMPLE_RAW as u64, 1);
         attributes.__bindgen_anon_2.wakeup_events = 1;
         let event = PerfEvent::open(attributes, cpu)
-            .map_err(|error| super::SamplingEvent::CLOCK.explain(error))?;
+            .map_err(|error| super::Counter::CLOCK.explain(error))?;
         // SAFETY: the buffer is never read. Since it is mapped read-only, the kernel overwrites it and it never fills.
         self.buffers.push(unsafe {
             MmapOptions::new().len(2 * rustix::param::page_size()).map(event.as_fd().as_raw_fd())
         }?);
         Ok(syscall::insert_descriptor(map.as_fd(), cpu, event.as_fd())?)
-    }
-
-    /// Chooses the CPUs on which a thread that is switched out starts to be timed.
-    pub fn track_cpus(&mut self, is_tracked: impl Fn(u32) -> bool) {
-        for cpu in 0..self.tracked_cpus.len() {
-            // Writing an existing element of an array map cannot fail.
-            let _ = self.tracked_cpus.set(cpu, u32::from(is_tracked(cpu)), 0);
-        }
     }
 
     /// Returns a sample for each of the target's threads. Those that were not tracked are from now on.

@@ -25,18 +25,31 @@ pub fn attributes(kind: u32, config: u64) -> perf_event_attr {
     attributes
 }
 
+pub fn with_config(mut attributes: perf_event_attr, config: [u64; 3]) -> perf_event_attr {
+    [attributes.config, attributes.__bindgen_anon_3.config1, attributes.__bindgen_anon_4.config2] =
+        config;
+    attributes
+}
+
 fn checked(result: i32) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result) }
 }
 
 impl PerfEvent {
     /// An event for whatever runs on `cpu`.
-    pub fn open(mut attributes: perf_event_attr, cpu: u32) -> io::Result<Self> {
+    pub fn open(attributes: perf_event_attr, cpu: u32) -> io::Result<Self> {
+        Self::open_with(attributes, -1, cpu as i32)
+    }
+
+    pub fn open_for_task(attributes: perf_event_attr, tid: u32) -> io::Result<Self> {
+        Self::open_with(attributes, tid as i32, -1)
+    }
+
+    fn open_with(mut attributes: perf_event_attr, tid: i32, cpu: i32) -> io::Result<Self> {
         let flags = sys::PERF_FLAG_FD_CLOEXEC.into();
         // SAFETY: the attributes are initialised, and their `size` is their size.
-        let fd = unsafe {
-            perf_event_open_sys::perf_event_open(&mut attributes, -1, cpu as i32, -1, flags)
-        };
+        let fd =
+            unsafe { perf_event_open_sys::perf_event_open(&mut attributes, tid, cpu, -1, flags) };
         // SAFETY: the descriptor is new, so nothing else owns it.
         checked(fd).map(|fd| Self(unsafe { OwnedFd::from_raw_fd(fd) }))
     }

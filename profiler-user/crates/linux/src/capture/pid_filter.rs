@@ -51,8 +51,15 @@ impl PidFilter {
 
     /// Whether the process is a target by its id, or descends from one.
     pub fn is_target(&self, pid: u32) -> bool {
-        let bits = self.bytes().get(pid as usize).map_or(0, |byte| byte.load(Ordering::Relaxed));
-        bits & (pid_filter::PROCESS | pid_filter::ENABLE_ON_EXEC) != 0
+        self.has_any(pid, pid_filter::PROCESS | pid_filter::ENABLE_ON_EXEC)
+    }
+
+    pub fn has_matched_name(&self, pid: u32) -> bool {
+        self.has_any(pid, pid_filter::NAME_MATCHED)
+    }
+
+    fn has_any(&self, id: u32, bits: u8) -> bool {
+        self.bytes().get(id as usize).is_some_and(|byte| byte.load(Ordering::Relaxed) & bits != 0)
     }
 
     /// Calls `launch`, and has the process that it starts sampled from its exec on.

@@ -2,11 +2,13 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use bpfprof_profile::SampleType;
 
 use super::CaptureOptions;
+use super::event::tracepoint;
 use super::linker::Linker;
+use super::perf::PerfEvent;
 use super::syscall::{self, ProgramKind};
 
 /// This tracepoint follows a context switch in the new thread, from Linux 6.16 on.
@@ -40,8 +42,6 @@ fn tracepoints(
     entry: EntryPoint,
 ) -> Vec<(String, &'static [&'static str])> {
     match sample_type {
-        // The program of this type is attached to each CPU's perf event.
-        SampleType::Cpu => Vec::new(),
         SampleType::OffCpu => vec![
             (
                 entry.of("sample_resumed"),
@@ -54,6 +54,8 @@ fn tracepoints(
             ),
             ("on_switch".into(), &["sched_switch"]),
         ],
+        // The other types come from perf events and from uprobes.
+        _ => Vec::new(),
     }
 }
 
@@ -90,4 +92,30 @@ pub fn attach(
         })
     };
     probes.iter().zip(programs).map(attach).collect()
+}
+
+/// The tracepoint that `-e` names, which is sampled until this is dropped.
+pub struct SampledTracepoint {
+    program: OwnedFd,
+    _event: PerfEvent,
+}
+
+impl SampledTracepoint {
+    pub fn attach(linker: &Linker, name: &str, entry: EntryPoint) -> Result<Self> {
+        let id = tracepoint::find(name)?;
+        // At the start and the end of a system call, the kernel's stack has only the tracepoint's own frames.
+        let is_at_boundary = name.starts_with("syscalls:") || name.starts_with("raw_syscalls:");
+        let function = if is_at_boundary { "sample_user_event" } else { "sample_kernel_event" };
+        let program = linker.load(&[(&entry.of(function), ProgramKind::TraceEvent)])?.remove(0);
+        let event = tracepoint::open(id, rustix::thread::sched_getcpu() as u32);
+        let event = event.and_then(|event| event.run_on_each_sample(program.as_fd()).map(|()| event)).map_err(|error| {
+            anyhow!("cannot attach to {name}: {error}\n  choose a tracepoint of the kernel's own, and not one of ftrace or of `perf probe`")
+        })?;
+        Ok(Self { program, _event: event })
+    }
+
+    /// Returns how many hits, of any task, the kernel kept from the program.
+    pub fn missed_hits(&self) -> u64 {
+        syscall::missed_runs(self.program.as_fd())
+    }
 }

@@ -1,16 +1,17 @@
 //! The loaded BPF program and its maps.
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
-use aya::maps::{HashMap, Map, MapData, PerCpuArray};
+use aya::maps::{Array, HashMap, Map, MapData, PerCpuArray};
 use aya::programs::PerfEvent;
 use aya::{Ebpf, VerifierLogLevel};
 use aya_log::EbpfLogger;
-use bpfprof_profile::{SampleType, Warning};
+use bpfprof_profile::{Rate, SampleType, Warning};
 use profiler_ebpf::abi::{
-    CgroupIds, CpuCounters, MAX_PAGES, MAX_PROCESSES, MAX_RUNTIME_PROCESSES, NAME_BYTES,
-    cgroup_filter,
+    CgroupIds, CpuCounters, MAX_ALLOCATING_THREADS, MAX_LIVE_ALLOCATIONS, MAX_PAGES, MAX_PROCESSES,
+    MAX_RUNTIME_PROCESSES, NAME_BYTES, cgroup_filter,
 };
 
 use super::features::{Feature, Features};
@@ -18,12 +19,13 @@ use super::interrupts::{IrqTracer, IrqTracing, MAX_HANDLERS};
 use super::linker::Linker;
 use super::loading::{attach, find_user_registers, loader, refused, take_map};
 use super::off_cpu::OffCpuProbes;
-use super::probes::{AttachedProbe, EntryPoint};
+use super::probes::{AttachedProbe, EntryPoint, SampledTracepoint};
 use super::rings::{self, Ring};
 use super::runtime_programs::{RuntimePrograms, TailCallers};
+use super::syscall::ProgramKind;
 use super::{
-    CaptureOptions, KernelSymbolLookup, KernelTables, PidFilter, SamplingEvent, kernel_offsets,
-    object, probes,
+    AllocationMaps, CaptureOptions, Counter, KernelSymbolLookup, KernelTables, LiveAllocations,
+    PidFilter, SamplingEvent, UprobePrograms, kernel_offsets, object, probes, uprobes,
 };
 use crate::filter::{CgroupDecision, cpus};
 use crate::preflight::{self, KernelVersion};
@@ -36,11 +38,16 @@ pub struct Program {
     pub(crate) walks_by_tables: bool,
     pub(super) irq_tracer: IrqTracer,
     pub(crate) off_cpu: Option<OffCpuProbes>,
+    /// The uprobes' thread takes these two.
+    pub(crate) uprobes: Option<UprobePrograms>,
+    pub(crate) allocations: Option<(AllocationMaps, LiveAllocations)>,
+    pub(super) tracepoint: Option<SampledTracepoint>,
     _probes: Vec<AttachedProbe>,
     ebpf: Ebpf,
     features: Features,
-    /// The entry point for perf events.
-    sampler: OwnedFd,
+    /// The entry point for a counter's perf events.
+    sampler: Option<OwnedFd>,
+    sampled_cpus: Array<MapData, u32>,
     rings: MapData,
     cgroup_filter: HashMap<MapData, CgroupIds, u8>,
     counters: PerCpuArray<MapData, [u8; size_of::<CpuCounters>()]>,
@@ -50,7 +57,7 @@ pub struct Program {
 impl Program {
     pub(super) fn load(
         options: &CaptureOptions,
-        event: SamplingEvent,
+        event: &SamplingEvent,
         notices: &mut Vec<Warning>,
     ) -> Result<Self> {
         let (target, names) = (options.target, &options.target.request.names);
@@ -58,18 +65,23 @@ impl Program {
         notices.extend(unsafe_user_reads.as_ref().map(|error| error.as_warning("kernel-walker")));
         let features = Features::probe()?;
         let has_waits = options.sample_types.contains(SampleType::OffCpu);
-        let (mut config, task_iterator) = kernel_offsets::read(options.hierarchies, has_waits)?;
+        let has_allocations = options.allocation_interval.is_some();
+        let uprobe_kind = (has_allocations || matches!(event, SamplingEvent::Uprobe(_)))
+            .then(uprobes::program_kind);
+        let (mut config, task_iterator) =
+            kernel_offsets::read(options.hierarchies, has_waits, uprobe_kind.is_some())?;
+        config.period = if let Rate::Period(hits) = options.rate { hits } else { 1 };
         config.pid_namespace = preflight::own_pid_namespace().unwrap_or(0);
         config.filter_by_id = target.selects_ids().into();
         config.filter_by_name = (!names.is_empty()).into();
         config.kernel_walker = (unsafe_user_reads.is_some() || options.kernel_walker).into();
         let use_tables = options.use_tables && config.kernel_walker == 0;
         config.use_tables = use_tables.into();
-        config.precise = event.precise.into();
+        config.precise = event.counter().is_some_and(|counter| counter.precise).into();
         config.filter_by_cgroup = target.request.selects_cgroups().into();
         config.track_interrupts = (options.irq_tracing != IrqTracing::Off).into();
         config.time_interrupts = (options.irq_tracing == IrqTracing::Time).into();
-        config.samples_by_nmi = event.sees_hardirqs().into();
+        config.samples_by_nmi = event.counter().is_some_and(Counter::sees_hardirqs).into();
         config.wakeup_bytes = rings::bytes_for(options) / 4;
         config.has_typed_task = features.has(Feature::TypedTask).into();
         config.has_task_registers = features.has(Feature::TaskRegisters).into();
@@ -88,7 +100,15 @@ impl Program {
             .override_global("CONFIG", bytemuck::bytes_of(&config), true)
             .override_global(aya_log::LEVEL, &if options.verbose { u8::MAX } else { 0 }, true)
             .map_max_entries("RINGS", cpu_count)
-            .map_max_entries("TRACKED_CPUS", cpu_count)
+            .map_max_entries("SAMPLED_CPUS", cpu_count)
+            .map_max_entries(
+                "ALLOCATOR_CALLS",
+                if has_allocations { MAX_ALLOCATING_THREADS } else { 1 },
+            )
+            .map_max_entries(
+                "LIVE_ALLOCATIONS",
+                if has_allocations { MAX_LIVE_ALLOCATIONS } else { 1 },
+            )
             .map_max_entries("SELF_INTERRUPTS", cpu_count)
             .map_max_entries("THREADS", OffCpuProbes::thread_capacity(options.sample_types))
             .map_max_entries("PID_FILTER", PidFilter::entries(target))
@@ -108,9 +128,17 @@ impl Program {
                     anyhow!(error)
                 )
             })?;
-        let has_tracepoints = options.sample_types.iter().count() > 1;
-        let linker =
-            (use_tables || has_tracepoints).then(|| Linker::new(object, &ebpf)).transpose()?;
+        let tracepoint =
+            if let SamplingEvent::Tracepoint(name) = event { Some(name) } else { None };
+        // Each type of program that takes samples has its own array of the runtimes' programs.
+        let arrays = [
+            event.counter().map(|_| ("PERF_EVENT_RUNTIMES", ProgramKind::PerfEvent)),
+            has_waits.then_some(("TRACEPOINT_RUNTIMES", ProgramKind::Tracepoint)),
+            tracepoint.map(|_| ("TRACE_EVENT_RUNTIMES", ProgramKind::TraceEvent)),
+            uprobe_kind.map(|kind| ("UPROBE_RUNTIMES", kind)),
+        ];
+        let needs_linker = use_tables || arrays[1..].iter().any(Option::is_some);
+        let linker = needs_linker.then(|| Linker::new(object, &ebpf).map(Arc::new)).transpose()?;
         let logger = options.verbose.then(|| EbpfLogger::init(&mut ebpf)).transpose()?;
 
         if !features.has(Feature::TaskRegisters) {
@@ -122,10 +150,7 @@ impl Program {
             (true, true) => EntryPoint::Logging,
             (true, false) => EntryPoint::Plain,
         };
-        let program: &mut PerfEvent =
-            ebpf.program_mut(&entry.of("sample")).context("no sampler")?.try_into()?;
-        program.load().map_err(refused)?;
-        let sampler = program.fd()?.as_fd().try_clone_to_owned()?;
+        let sampler = event.counter().map(|_| load_sampler(&mut ebpf, entry)).transpose()?;
         let mut wanted = HashMap::<_, [u8; NAME_BYTES], u8>::try_from(
             ebpf.map_mut("NAME_FILTER").context("no map of names")?,
         )?;
@@ -153,7 +178,22 @@ impl Program {
         let off_cpu = linker
             .as_ref()
             .zip(task_iterator)
-            .map(|(linker, id)| OffCpuProbes::new(&mut ebpf, linker, &probes, id))
+            .map(|(linker, id)| OffCpuProbes::new(linker, &probes, id))
+            .transpose()?;
+        let tracepoint = linker
+            .as_ref()
+            .zip(tracepoint)
+            .map(|(linker, name)| SampledTracepoint::attach(linker, name, entry))
+            .transpose()?;
+        let uprobes = linker
+            .clone()
+            .zip(uprobe_kind)
+            .map(|(linker, kind)| UprobePrograms::new(linker, entry, kind))
+            .transpose()?;
+        let allocations = linker
+            .as_ref()
+            .zip(options.allocation_interval)
+            .map(|(linker, interval)| AllocationMaps::new(linker, interval))
             .transpose()?;
         let tables = has_tables.then(|| KernelTables::take(&mut ebpf)).transpose()?;
         let mut take = |name| take_map(&mut ebpf, name);
@@ -163,9 +203,10 @@ impl Program {
         };
         let (cgroup_filter, counters) =
             (take("CGROUP_FILTER")?.try_into()?, take("COUNTERS")?.try_into()?);
-        let perf_events = has_tail_calls && use_tables;
-        let callers =
-            TailCallers { entry, perf_events, tracepoints: perf_events && has_tracepoints };
+        let sampled_cpus = take("SAMPLED_CPUS")?.try_into()?;
+        let arrays =
+            arrays.into_iter().flatten().filter(|_| has_tail_calls && use_tables).collect();
+        let callers = TailCallers { entry, arrays };
         let runtimes = linker.map(|linker| RuntimePrograms::take(&mut ebpf, linker, callers));
         let tables = tables.zip(runtimes.transpose()?);
         Ok(Self {
@@ -175,6 +216,10 @@ impl Program {
             features,
             irq_tracer,
             off_cpu,
+            uprobes,
+            allocations,
+            tracepoint,
+            sampled_cpus,
             tables,
             walks_by_tables: use_tables,
             _probes: probes,
@@ -192,8 +237,16 @@ impl Program {
         KernelSymbolLookup::load(&mut self.ebpf)
     }
 
-    pub(super) fn sampler(&self) -> BorrowedFd<'_> {
-        self.sampler.as_fd()
+    pub(super) fn sampler(&self) -> Option<BorrowedFd<'_>> {
+        self.sampler.as_ref().map(AsFd::as_fd)
+    }
+
+    /// Chooses the CPUs on which tracepoints and uprobes are sampled, and a thread that is switched out starts to be timed.
+    pub(super) fn set_sampled_cpus(&mut self, is_sampled: impl Fn(u32) -> bool) {
+        for cpu in 0..self.sampled_cpus.len() {
+            // Writing an existing element of an array map cannot fail.
+            let _ = self.sampled_cpus.set(cpu, u32::from(is_sampled(cpu)), 0);
+        }
     }
 
     pub(super) fn add_rings(&self, cpus: &[u32], bytes: u32) -> Result<Vec<Ring>> {
@@ -235,4 +288,11 @@ impl Program {
     pub(super) fn flush_log(&mut self) {
         self.logger.iter_mut().for_each(EbpfLogger::flush);
     }
+}
+
+fn load_sampler(ebpf: &mut Ebpf, entry: EntryPoint) -> Result<OwnedFd> {
+    let program: &mut PerfEvent =
+        ebpf.program_mut(&entry.of("sample")).context("no sampler")?.try_into()?;
+    program.load().map_err(refused)?;
+    Ok(program.fd()?.as_fd().try_clone_to_owned()?)
 }

@@ -4,7 +4,7 @@ use std::os::fd::AsFd;
 
 use anyhow::{Context, Result};
 use aya::maps::{Map, MapData, RingBuf};
-use bpfprof_profile::Rate;
+use bpfprof_profile::{Rate, SampleType};
 
 use super::{CaptureOptions, syscall};
 use crate::filter::cpus;
@@ -14,7 +14,7 @@ pub type Ring = RingBuf<MapData>;
 const MIN_BYTES: u64 = 128 << 10;
 const MAX_BYTES: u64 = 8 << 20;
 const MAX_TOTAL_BYTES: u64 = 256 << 20;
-/// The samples a second for which a ring has room, for each sample type other than the CPU's.
+/// The samples a second for which a ring has room, for waits and again for allocations.
 const HERTZ_OF_OTHER_PROBE: u64 = 2000;
 const MAX_THREADS: usize = 64;
 
@@ -23,7 +23,10 @@ const MAX_THREADS: usize = 64;
 pub fn bytes_for(&CaptureOptions { rate, use_tables, sample_types, .. }: &CaptureOptions) -> u32 {
     // Nobody knows how fast the events of a fixed period will come.
     let hertz = if let Rate::Frequency(hertz) = rate { hertz } else { 10_000 };
-    let hertz = hertz + HERTZ_OF_OTHER_PROBE * (sample_types.iter().count() as u64 - 1);
+    let hertz = hertz
+        + HERTZ_OF_OTHER_PROBE
+            * (u64::from(sample_types.contains(SampleType::OffCpu))
+                + u64::from(sample_types.contains(SampleType::AllocatedBytes)));
     let cpus = cpus::online().map_or(1, |online| online.iter().count() as u64);
     let fair_share = 1 << (MAX_TOTAL_BYTES / cpus).ilog2();
     let mut wanted = (hertz * 512).next_power_of_two().max(MIN_BYTES);

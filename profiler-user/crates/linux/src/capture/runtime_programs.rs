@@ -3,6 +3,7 @@
 
 use std::num::NonZeroUsize;
 use std::os::fd::AsFd;
+use std::sync::Arc;
 
 use anyhow::Result;
 use aya::Ebpf;
@@ -22,15 +23,14 @@ use crate::os::capabilities;
 type RuntimesBytes = [u8; size_of::<ProcessRuntimes>()];
 
 /// Which types of probe make tail calls to a runtime's program.
-#[derive(Clone, Copy)]
 pub struct TailCallers {
     pub entry: EntryPoint,
-    pub perf_events: bool,
-    pub tracepoints: bool,
+    /// The name of each type's array of programs.
+    pub arrays: Vec<(&'static str, ProgramKind)>,
 }
 
 pub struct RuntimePrograms {
-    linker: Linker,
+    linker: Arc<Linker>,
     callers: TailCallers,
     /// The indexes of the programs that have been loaded, or that the kernel has refused.
     tried: Vec<u32>,
@@ -40,7 +40,7 @@ pub struct RuntimePrograms {
 }
 
 impl RuntimePrograms {
-    pub(super) fn take(ebpf: &mut Ebpf, linker: Linker, callers: TailCallers) -> Result<Self> {
+    pub(super) fn take(ebpf: &mut Ebpf, linker: Arc<Linker>, callers: TailCallers) -> Result<Self> {
         Ok(Self {
             runtimes_map: take_map(ebpf, "RUNTIMES")?.try_into()?,
             linker,
@@ -85,13 +85,7 @@ impl RuntimePrograms {
     }
 
     fn load(&self, index: u32) -> Result<()> {
-        let (TailCallers { entry, perf_events, tracepoints }, name) =
-            (self.callers, program_name(index));
-        let arrays = [
-            perf_events.then_some(("PERF_EVENT_RUNTIMES", ProgramKind::PerfEvent)),
-            tracepoints.then_some(("TRACEPOINT_RUNTIMES", ProgramKind::Tracepoint)),
-        ];
-        let arrays = Vec::from_iter(arrays.into_iter().flatten());
+        let (TailCallers { entry, arrays }, name) = (&self.callers, program_name(index));
         if !arrays.is_empty() {
             let _raised = capabilities::raise();
             let function = entry.of(&format!("{name}_entry"));

@@ -143,6 +143,11 @@ impl CgroupSubtree {
         Ok(found.swap_remove(0).1)
     }
 
+    /// Like [`Self::contains`], for a path from the mount point, as `/proc/PID/cgroup` shows it.
+    pub fn contains_path(&self, path: &str) -> bool {
+        Path::new(path.trim_start_matches('/')).starts_with(PathBuf::from_iter(&self.components))
+    }
+
     /// Whether a cgroup is in this subtree. `path` has the id and the name of each cgroup from the
     /// root of the hierarchy down to that one.
     pub fn contains(&self, path: &[(u64, &str)]) -> bool {

@@ -61,7 +61,7 @@ impl MappedFile for HeldFile {
 }
 
 /// The parts of a file's status that change when it is rewritten in place.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct FileVersion {
     inode: u64,
     size: u64,
@@ -138,6 +138,13 @@ impl HeldFile {
             version,
             handle: Err(reason),
         }
+    }
+
+    /// Holds a file that no known mapping has led to, and that the pipeline never sees.
+    pub fn opened(file: std::fs::File, path: PathBuf) -> Option<Self> {
+        let (version, missing) =
+            (FileVersion::of(&file)?, Self::missing(FileId(u64::MAX), path, Unnamed::FileGone));
+        Some(Self { version, handle: Ok(Handle::Descriptor(file.into())), ..missing })
     }
 
     /// Whether the file is known to hold no runtime whose frames the BPF program walks.

@@ -69,6 +69,7 @@ pub struct CgroupFilter {
     /// The cgroups that still lack a decision or a container name, and when each was first seen.
     pending: FxHashMap<CgroupIds, Instant>,
     next_retry: Instant,
+    created: Instant,
     /// The cgroups whose decisions have yet to be written to the BPF cache.
     cache_updates: Vec<CgroupIds>,
 }
@@ -87,6 +88,7 @@ impl CgroupFilter {
             cgroups: FxHashMap::default(),
             pending: FxHashMap::default(),
             next_retry: Instant::now(),
+            created: Instant::now(),
             cache_updates: Vec::new(),
         };
         for path in &request.cgroups {
@@ -114,6 +116,27 @@ impl CgroupFilter {
 
     pub fn selects_some(&self) -> bool {
         !(self.subtrees.is_empty() && self.container_filter.allows_all())
+    }
+
+    /// Whether a process is in the selected cgroups, as far as procfs and the last scan of the engines' state show.
+    pub fn selects_process(&self, pid: u32) -> bool {
+        if !self.selects_some() {
+            return true;
+        }
+        let paths = cgroupfs::parse_proc_cgroup(
+            &procfs::read(&format!("/proc/{pid}/cgroup")).unwrap_or_default(),
+        );
+        let is_in = |subtree: &CgroupSubtree| {
+            paths.iter().any(|(hierarchy, path)| {
+                *hierarchy == subtree.hierarchy && subtree.contains_path(path)
+            })
+        };
+        let is_allowed = |(_, path): &(_, String)| {
+            self.container_filter
+                .allows(&self.container_index.containers_on_path(path, self.created))
+        };
+        (self.subtrees.is_empty() || self.subtrees.iter().any(is_in))
+            && paths.iter().any(is_allowed)
     }
 
     pub fn container_index(&self) -> &ContainerIndex {

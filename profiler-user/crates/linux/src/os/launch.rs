@@ -1,20 +1,27 @@
 //! Starts the command that follows `--`.
 
-use std::ffi::OsString;
-use std::io::Read;
+use std::ffi::{OsStr, OsString};
+use std::io::{Read, Write};
 use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::Duration;
 use std::{fmt, io};
 
 use bpfprof_profile::text::printable;
 use rustix::process::{Gid, Resource, Rlimit, Uid, setrlimit};
 use rustix::thread::{set_thread_gid, set_thread_groups, set_thread_uid};
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 
 use super::files::{open_path, reopen_regular};
 use super::limits::Limit;
-use super::signals;
 use super::user::User;
+use super::{signals, threads};
+
+const HOLD_TIMEOUT: Duration = Duration::from_secs(90);
+const LIST_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug)]
 pub struct LaunchError {
@@ -57,19 +64,62 @@ impl fmt::Display for LaunchError {
 }
 
 /// Starts the command `argv`, as `user` if one is given. The command gets the signal settings that
-/// bpfprof inherited, and `limits` should be those that bpfprof inherited and has raised.
+/// bpfprof inherited, and `limits` should be those that bpfprof inherited and has raised. The new process waits for
+/// `before_exec`, which is given its pid.
 pub fn launch(
     argv: &[OsString],
     extra_env: &[(&str, OsString)],
     user: Option<&User>,
     limits: Vec<(Resource, Rlimit)>,
     output_to_stderr: bool,
+    before_exec: Option<impl FnOnce(u32) + Send + 'static>,
 ) -> Result<Child, LaunchError> {
-    let mut command = Command::new(&argv[0]);
+    let mut command = command_as(user, &argv[0], limits);
     command.args(&argv[1..]).envs(extra_env.iter().cloned());
     if output_to_stderr {
         command.stdout(io::stderr());
     }
+    let held = before_exec.map_or(Ok(()), |work| hold_for(&mut command, work));
+    let program = printable(&argv[0].to_string_lossy());
+    held.and_then(|()| tokio::process::Command::from(command).spawn())
+        .map_err(|cause| LaunchError { program, cause })
+}
+
+/// Has the command's process send its pid to a thread that runs `work`, and wait until that is done.
+fn hold_for(command: &mut Command, work: impl FnOnce(u32) + Send + 'static) -> io::Result<()> {
+    let (mut ours, mut childs) = UnixStream::pair()?;
+    // The child has a copy of our end too, so it would not notice if we were killed.
+    childs.set_read_timeout(Some(HOLD_TIMEOUT))?;
+    threads::spawn("launch", move || {
+        let mut pid = [0; 4];
+        ours.read_exact(&mut pid).map(|()| work(u32::from_ne_bytes(pid)))?;
+        ours.write_all(&[0])
+    })?;
+    // SAFETY: the closure only makes system calls, in a child that has one thread.
+    unsafe {
+        command.pre_exec(move || {
+            childs.write_all(&std::process::id().to_ne_bytes())?;
+            childs.read_exact(&mut [0])
+        });
+    }
+    Ok(())
+}
+
+/// Returns the libraries that a program starts with, as its dynamic loader lists them without running it.
+pub fn libraries(loader: &str, program: &Path, user: Option<&User>) -> Vec<PathBuf> {
+    let mut command = command_as(user, loader.as_ref(), Vec::new());
+    command.arg("--list").arg(program).stdin(Stdio::null());
+    // If this fails, each library is found once it has been mapped.
+    let output =
+        threads::run_with_timeout("libraries", LIST_TIMEOUT, move || command.output().ok())
+            .flatten();
+    let text = String::from_utf8_lossy(output.as_ref().map_or(&[], |output| &output.stdout));
+    let paths = text.lines().filter_map(|line| line.rsplit_once(" (")?.0.rsplit("=> ").next());
+    paths.map(|path| PathBuf::from(path.trim())).collect()
+}
+
+fn command_as(user: Option<&User>, program: &OsStr, limits: Vec<(Resource, Rlimit)>) -> Command {
+    let mut command = Command::new(program);
     if let Some(user) = user {
         command.envs(user.home().map(|home| ("HOME", home)));
         command.envs(user.name.iter().flat_map(|name| [("USER", name), ("LOGNAME", name)]));
@@ -91,17 +141,20 @@ pub fn launch(
             Ok(())
         });
     }
-    let program = printable(&argv[0].to_string_lossy());
-    command.spawn().map_err(|cause| LaunchError { program, cause })
+    command
+}
+
+/// Returns the file that a command runs, with its links followed.
+pub fn find_program(command: &Path) -> Option<PathBuf> {
+    let folders = std::env::var_os("PATH").filter(|_| command.components().count() == 1);
+    let candidates = std::env::split_paths(folders.as_deref().unwrap_or_default());
+    candidates.flat_map(|folder| folder.join(command).canonicalize()).next()
 }
 
 /// Returns the file that a command runs, with its links followed, and the words of its `#!` line. A
 /// command that cannot be found or read has none, and starting it reports that.
 pub fn program_names(command: &Path) -> Vec<PathBuf> {
-    let folders = std::env::var_os("PATH").filter(|_| command.components().count() == 1);
-    let candidates = std::env::split_paths(folders.as_deref().unwrap_or_default());
-    let found = candidates.flat_map(|folder| folder.join(command).canonicalize());
-    let Some(path) = found.into_iter().next() else { return Vec::new() };
+    let Some(path) = find_program(command) else { return Vec::new() };
     let mut start = [0; 128];
     let mut read = || reopen_regular(open_path(&path)?.as_fd())?.read(&mut start);
     let _: std::io::Result<usize> = read();

@@ -3,6 +3,7 @@
 
 mod intervals;
 mod moved_text;
+mod probes;
 #[cfg(test)]
 mod replay;
 mod scanner;
@@ -21,9 +22,11 @@ use crate::host::LinuxHost;
 use crate::jit::JitOptions;
 use crate::os::{capabilities, clock, signals};
 use crate::symbols::Symbolizer;
+use crate::uprobes::{AllocationOptions, SampledCommand, Uprobes};
 use crate::worker::StoppingWorker;
 use crate::{preflight, procfs};
 use intervals::{Cut, Intervals};
+use probes::{ProbeFindings, TargetProbes};
 use scanner::Scanner;
 use source::KernelSource;
 
@@ -41,7 +44,7 @@ const RUNTIMES_TIMEOUT: Duration = Duration::from_secs(5);
 
 type LivePipeline = Pipeline<LinuxHost, Aggregator>;
 
-pub struct RecorderOptions {
+pub struct RecorderOptions<'a> {
     /// Whether samples of the idle loop are kept.
     pub keep_idle: bool,
     /// The memory budget of one interval's stacks and rows.
@@ -49,6 +52,8 @@ pub struct RecorderOptions {
     /// See [`preflight::kernel_text_start`].
     pub kernel_text_start: Option<u64>,
     pub jit: JitOptions,
+    pub allocations: Option<AllocationOptions>,
+    pub command: SampledCommand<'a>,
 }
 
 pub struct Recorder {
@@ -56,6 +61,8 @@ pub struct Recorder {
     pipeline: LivePipeline,
     scanner: Scanner,
     intervals: Intervals,
+    probes: Option<TargetProbes>,
+    probe_findings: ProbeFindings,
     last_housekeeping: Instant,
 }
 
@@ -71,23 +78,49 @@ impl Recorder {
         symbolizer: Symbolizer,
         options: RecorderOptions,
     ) -> Result<Self> {
-        let RecorderOptions { keep_idle, budget_bytes, kernel_text_start, jit } = options;
+        let RecorderOptions {
+            keep_idle,
+            budget_bytes,
+            kernel_text_start,
+            jit,
+            allocations,
+            command,
+        } = options;
         let max_stack = preflight::sysctl("kernel.perf_event_max_stack").unwrap_or(i64::MAX);
         let kernel_walker_depth = MAX_KERNEL_FRAMES.min(max_stack as usize).max(1);
         let host = LinuxHost::new(&mut capture.program, symbolizer, jit)?;
         let options = PipelineOptions { keep_idle, kernel_text_start, kernel_walker_depth };
         let samples_all_time =
             capture.event == SamplingEvent::CLOCK && target.request.cpus.is_empty();
-        let aggregation = AggregatorOptions { budget_bytes, samples_all_time };
+        let allocation_interval = allocations.map_or(0, |options| options.interval);
+        let aggregation = AggregatorOptions { budget_bytes, samples_all_time, allocation_interval };
         let mut pipeline = Pipeline::new(host, Aggregator::new(0, aggregation), options);
-        let source = KernelSource::new(capture, cgroups, target);
+        let mut source = KernelSource::new(capture, cgroups, target);
         scanner::scan_all(&source, &mut pipeline);
+        if source.capture.program.uprobes.is_some() {
+            let scanned_at = clock::now();
+            pipeline.ingest(&mut source);
+            pipeline.advance(scanned_at);
+        }
+        let probes = TargetProbes::new(target, &mut source, &mut pipeline, allocations, command)?;
         let (scanner, intervals) = (Scanner::default(), Intervals::new(aggregation));
-        Ok(Self { source, pipeline, scanner, intervals, last_housekeeping: Instant::now() })
+        Ok(Self {
+            source,
+            pipeline,
+            scanner,
+            intervals,
+            probes,
+            probe_findings: ProbeFindings::default(),
+            last_housekeeping: Instant::now(),
+        })
     }
 
     pub fn capture(&self) -> &Capture {
         &self.source.capture
+    }
+
+    pub fn uprobes(&self) -> Option<&Uprobes> {
+        self.probes.as_ref().map(|probes| &probes.uprobes)
     }
 
     pub fn expect_runtime(&mut self, runtime: bpfprof_runtimes::RuntimeId) {
@@ -102,6 +135,7 @@ impl Recorder {
         // The processes that are already running then have their runtimes' frames from the first sample.
         self.poll();
         self.pipeline.host.wait_for_runtimes(RUNTIMES_TIMEOUT);
+        self.uprobes().into_iter().for_each(Uprobes::start);
         self.source.capture.set_tracking(true);
         if self.source.cgroups.selects_some() && self.source.list_threads(false).is_some() {
             // That listing has sent the paths of the threads' cgroups. The next stops tracking the rejected ones.
@@ -137,12 +171,16 @@ impl Recorder {
 
     /// Drains the kernel's buffers, and processes the events up to the ordering watermark.
     pub fn poll(&mut self) {
-        let Self { source, pipeline, scanner, intervals, .. } = self;
+        let Self { source, pipeline, scanner, intervals, probes, .. } = self;
         // A mapping's record is in its buffer before its code can run. So for a sample from before
         // this moment, the drain that follows has every record that the sample depends on.
         let (watermark, now) = (clock::now(), Instant::now());
         pipeline.ingest(source);
         pipeline.advance(intervals.cut.map_or(watermark, |cut| cut.time));
+        let remapped = std::mem::take(&mut pipeline.findings.remapped);
+        if let Some(probes) = probes {
+            probes.follow(remapped, source, pipeline);
+        }
         pipeline.host.jit.poll(None);
         pipeline.release_jit_samples(watermark.saturating_sub(JIT_SAMPLE_TIMEOUT_NANOSECONDS));
         source.update_cgroups();
@@ -178,6 +216,7 @@ impl Recorder {
         pipeline.exchange_symbols();
         pipeline.host.jit.fetch_code();
         pipeline.symbolize_exited_jit_processes();
+        self.probes.iter_mut().for_each(|probes| probes.do_housekeeping(pipeline));
         pipeline.sink.compact(pipeline.complete_until(), procfs::exists);
     }
 
@@ -213,6 +252,7 @@ impl Recorder {
         source.capture.set_sampling(false);
         let end = clock::now();
         source.capture.set_tracking(false);
+        let finish_probes = self.probes.take().map(TargetProbes::stop);
         if let Some(listing) = source.list_threads(true) {
             pipeline.ingest_event(end, listing);
             // A thread that runs before its stack has been read reports its wait itself, so the buffers are drained meanwhile.
@@ -243,6 +283,7 @@ impl Recorder {
         wait_for_jit(&mut pipeline.host);
 
         source.cgroups.resolve_pending(true);
+        self.probe_findings = finish_probes.map(|finish| finish(pipeline)).unwrap_or_default();
         intervals.end(end, source, pipeline);
         StoppingWorkers([unwinder, pipeline.host.stop_symbolizer()])
     }
@@ -254,8 +295,13 @@ impl Recorder {
     ) -> (Vec<Profile>, Capture) {
         let mut profiles = self.intervals.take_all(&self.source, &mut self.pipeline);
         if let Some(Profile { recording, .. }) = profiles.last_mut() {
-            recording.overhead =
-                Some(unwinder.overhead() + symbolizer.overhead() + self.pipeline.host.jit.finish());
+            recording.overhead = Some(
+                unwinder.overhead()
+                    + symbolizer.overhead()
+                    + self.pipeline.host.jit.finish()
+                    + self.probe_findings.overhead,
+            );
+            self.probe_findings.add_to(recording);
             recording.throttled_seconds = self.source.throttling.and_then(|mut throttling| {
                 throttling.update();
                 throttling.seconds()

@@ -69,8 +69,14 @@ async fn one_core_keeps_up_with_256_cpus() {
     let (cgroups, symbolizer) =
         (CgroupFilter::new(&target.request, &[]).unwrap(), Symbolizer::start(&[], false).unwrap());
     let jit = JitOptions { may_attach: false, keep_code: false };
-    let options =
-        RecorderOptions { keep_idle: false, budget_bytes: 256 << 20, kernel_text_start, jit };
+    let options = RecorderOptions {
+        keep_idle: false,
+        budget_bytes: 256 << 20,
+        kernel_text_start,
+        jit,
+        allocations: None,
+        command: None,
+    };
     let mut recorder = Recorder::new(&target, capture, cgroups, symbolizer, options).unwrap();
     let parent = std::process::id();
     for pid in FIRST_PID..FIRST_PID + PROCESSES {

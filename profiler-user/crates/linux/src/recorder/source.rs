@@ -15,8 +15,11 @@ pub struct KernelSource {
     pub throttling: Option<CpuThrottling>,
     /// While throttling is measured, the cgroups that have had samples, and whether each is watched.
     sampled_cgroups: FxHashMap<CgroupIds, bool>,
-    /// With a filter by id, the pids that the user gave. Without one, or with wakers, any process may be sampled.
+    /// With a filter by id, the pids that the user gave.
     target_pids: Option<Vec<u32>>,
+    selects_names: bool,
+    /// While each process gets uprobes of its own, those of the target that have had samples.
+    pub sampled_pids: Option<FxHashSet<u32>>,
     /// The processes that have lost a thread, perhaps their last.
     pub maybe_exited: FxHashSet<u32>,
     /// Whether side-band records have been lost since all processes were last scanned.
@@ -33,8 +36,9 @@ impl KernelSource {
     pub fn new(capture: Capture, cgroups: CgroupFilter, target: &Target) -> Self {
         Self {
             throttling: target.selects_tasks().then(|| CpuThrottling::new(cgroups.hierarchies())),
-            target_pids: (target.selects_ids() && !capture.has_wakers)
-                .then(|| target.processes.clone()),
+            target_pids: target.selects_ids().then(|| target.processes.clone()),
+            selects_names: !target.request.names.is_empty(),
+            sampled_pids: None,
             listing_error: None,
             capture,
             cgroups,
@@ -48,6 +52,17 @@ impl KernelSource {
 
     /// Whether the process may be sampled, so that its mappings are needed.
     pub fn may_sample(&self, pid: u32) -> bool {
+        self.capture.has_wakers || self.selects_id(pid)
+    }
+
+    /// Whether the process is in the target.
+    pub fn selects_process(&self, pid: u32) -> bool {
+        self.selects_id(pid)
+            && (!self.selects_names || self.capture.program.pid_filter.has_matched_name(pid))
+            && self.cgroups.selects_process(pid)
+    }
+
+    fn selects_id(&self, pid: u32) -> bool {
         self.target_pids.as_ref().is_none_or(|pids| {
             self.capture.program.pid_filter.is_target(pid) || pids.contains(&pid)
         })
@@ -66,7 +81,12 @@ impl KernelSource {
         if self.throttling.is_some() {
             self.sampled_cgroups.entry(sample.header.cgroups).or_default();
         }
-        self.cgroups.check_sample(&sample.header.cgroups) != CgroupDecision::Reject
+        let decision = self.cgroups.check_sample(&sample.header.cgroups);
+        if let Some(pids) = self.sampled_pids.as_mut().filter(|_| decision == CgroupDecision::Keep)
+        {
+            pids.insert(sample.header.pid);
+        }
+        decision != CgroupDecision::Reject
     }
 
     /// Decides about new cgroups, and writes the decisions to the BPF program's cache.

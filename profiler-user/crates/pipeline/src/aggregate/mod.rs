@@ -1,5 +1,6 @@
 //! The sink that adds samples up into the stacks, tasks and rows of a profile.
 
+mod allocations;
 mod on_cpu;
 mod runtimes;
 mod stacks;
@@ -15,6 +16,7 @@ use profiler_ebpf::abi::{CgroupIds, wait_flag};
 use rustc_hash::FxHashMap;
 
 use crate::{Sample, SampleSink, SampleStack, SampledTask, WalkOutcome};
+pub use allocations::{AllocationAggregator, ProbePause};
 use on_cpu::TimesOnCpu;
 use stacks::StackTable;
 use waits::WaitAggregator;
@@ -37,6 +39,8 @@ pub struct AggregatorOptions {
     pub budget_bytes: usize,
     /// Whether the samples of a thread stand for all of its time on the CPU, and for nothing else.
     pub samples_all_time: bool,
+    /// The mean number of bytes between two sampled allocations.
+    pub allocation_interval: u64,
 }
 
 pub struct Aggregator {
@@ -47,22 +51,22 @@ pub struct Aggregator {
     stacks: StackTable,
     tasks: Interner<SampledTask>,
     tasks_after_compaction: usize,
-    /// The rows of each sample type, in the order of [`SampleType::ALL`]. Those of waits are apart.
-    rows: [Rows; SampleType::ALL.len()],
+    cpu_rows: Rows,
+    pub allocations: AllocationAggregator,
     waits: WaitAggregator,
     times_on_cpu: Option<TimesOnCpu>,
 }
 
 impl AggregatorOptions {
     pub fn with_budget(budget_bytes: usize) -> Self {
-        Self { budget_bytes, samples_all_time: false }
+        Self { budget_bytes, samples_all_time: false, allocation_interval: 0 }
     }
 }
 
 impl Aggregator {
     pub fn new(
         start: u64,
-        AggregatorOptions { budget_bytes, samples_all_time }: AggregatorOptions,
+        AggregatorOptions { budget_bytes, samples_all_time, allocation_interval }: AggregatorOptions,
     ) -> Self {
         let max_rows = MAX_ROWS.min(budget_bytes / 4 / ROW_BYTES);
         Self {
@@ -71,7 +75,8 @@ impl Aggregator {
             stacks: StackTable::new(budget_bytes / 4 * 3),
             tasks: Interner::default(),
             tasks_after_compaction: 0,
-            rows: SampleType::ALL.map(|sample_type| Rows::of(sample_type, max_rows)),
+            cpu_rows: Rows::of(SampleType::Cpu, max_rows),
+            allocations: AllocationAggregator::new(allocation_interval, max_rows),
             waits: WaitAggregator::new(max_rows),
             times_on_cpu: samples_all_time.then(TimesOnCpu::default),
         }
@@ -92,7 +97,8 @@ impl Aggregator {
                 Id::at(self.tasks.intern(task).index())
             })
         };
-        self.rows.iter_mut().for_each(|rows| rows.enforce_limit(&mut fold));
+        self.cpu_rows.enforce_limit(&mut fold);
+        self.allocations.enforce_limit(&mut fold);
         self.waits.compact(complete_until, self.start, fold);
         if self.tasks.len() > 2 * self.tasks_after_compaction + TASKS_BEFORE_COMPACTION {
             self.drop_unused_tasks();
@@ -106,7 +112,8 @@ impl Aggregator {
             let keep = || Id::at(self.tasks.intern(old[Id::at(id.index())].clone()).index());
             *new_ids[id.index()].get_or_insert_with(keep)
         };
-        self.rows.iter_mut().for_each(|rows| rows.renumber_tasks(&mut renumber));
+        self.cpu_rows.renumber_tasks(&mut renumber);
+        self.allocations.renumber_tasks(&mut renumber);
         self.waits.renumber_tasks(&mut renumber);
         self.tasks_after_compaction = self.tasks.len();
     }
@@ -136,19 +143,16 @@ impl Aggregator {
         };
         profile.tasks = self.tasks.into_list().into_iter().map(describe).collect();
 
-        let (mut merged, duration) = (
-            Vec::from_iter(self.rows.iter().map(Rows::merged)),
-            profile.recording.duration_nanoseconds,
-        );
-        let mut tables = self.rows.into_iter().map(|rows| rows.finish(duration));
-        profile.rows = tables.next().unwrap_or_default();
-        profile.rows.extend(tables.flatten());
+        let (mut merged, duration) =
+            (vec![self.cpu_rows.merged()], profile.recording.duration_nanoseconds);
+        profile.rows = self.cpu_rows.finish(duration);
         merged.push(self.waits.finish(self.start, profile, |id| self.stacks.get(id)));
-        let has_all_threads = !merged[SampleType::Cpu as usize].threads;
+        let has_all_threads = !merged[0].threads;
         let unknown_stack = || {
             has_all_threads.then(|| self.stacks.intern(Stack::default(), WalkOutcome::NOT_WALKED))
         };
         self.times_on_cpu.unwrap_or_default().scale(profile, unknown_stack);
+        merged.push(self.allocations.finish(duration, &mut profile.rows));
         profile.recording.merged = MergedDetail::names(&merged);
         profile
             .recording
@@ -159,6 +163,7 @@ impl Aggregator {
         let all_rows = profile.rows.len();
         profile.rows.retain(|row| is_wanted[row.task.index()]);
         self.stacks.finish(profile);
+        allocations::remove_allocator_frames(profile);
         runtimes::count_samples(profile, &runtime_of_task);
         if profile.rows.len() < all_rows {
             // This also drops the names of the files and functions that only the removed rows used.
@@ -194,11 +199,13 @@ impl SampleSink for Aggregator {
                 self.waits.add(wait, (task(), pid), |state| self.stacks.in_state(stack, state))
             }
             None => {
-                let (key, time) = (
-                    RowKey { stack, task: task(), cpu: Some(sample.cpu) },
-                    sample.time.saturating_sub(self.start),
-                );
-                self.rows[sample.sample_type as usize].add(key, time, sample.value);
+                let key = RowKey { stack, task: task(), cpu: Some(sample.cpu) };
+                match sample.sample_type {
+                    SampleType::Cpu => {
+                        self.cpu_rows.add(key, sample.time.saturating_sub(self.start), sample.value)
+                    }
+                    _ => self.allocations.add(key, (sample.time, tid, sample.value), self.start),
+                }
             }
         }
         self.cpu_samples += u64::from(sample.sample_type == SampleType::Cpu);

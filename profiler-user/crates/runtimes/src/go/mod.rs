@@ -11,6 +11,10 @@ impl Runtime for Go {
         "Go"
     }
 
+    fn own_heap(&self) -> &'static str {
+        "has a heap of its own, which its runtime/pprof package profiles"
+    }
+
     fn start_functions(&self) -> &'static [&'static str] {
         &["runtime.goexit", "runtime.goexit.abi0"]
     }

@@ -27,6 +27,10 @@ impl Runtime for Perl {
         "Perl"
     }
 
+    fn own_heap(&self) -> &'static str {
+        "keeps values in arenas of its own, and only their contents come from malloc"
+    }
+
     fn owns_file(&self, file_name: &str) -> bool {
         file_name == "perl"
             || ["perl5", "libperl.so"].iter().any(|start| file_name.starts_with(start))

@@ -65,6 +65,10 @@ impl Runtime for Php {
         "PHP"
     }
 
+    fn own_heap(&self) -> &'static str {
+        "has a heap of its own, unless it is started with USE_ZEND_ALLOC=0"
+    }
+
     fn owns_file(&self, file_name: &str) -> bool {
         file_name.trim_start_matches("lib").starts_with("php")
     }

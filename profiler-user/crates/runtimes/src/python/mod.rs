@@ -27,6 +27,10 @@ impl Runtime for Python {
         "Python"
     }
 
+    fn own_heap(&self) -> &'static str {
+        "keeps objects of up to 512 bytes in pools of its own, unless it is started with PYTHONMALLOC=malloc"
+    }
+
     fn owns_file(&self, file_name: &str) -> bool {
         file_name == "python" || file_name.trim_start_matches("lib").starts_with("python3")
     }

@@ -29,6 +29,10 @@ impl Runtime for Ruby {
         "Ruby"
     }
 
+    fn own_heap(&self) -> &'static str {
+        "keeps objects in pages of its own, and only their larger contents come from malloc"
+    }
+
     fn owns_file(&self, file_name: &str) -> bool {
         file_name.trim_start_matches("lib").starts_with("ruby")
     }

@@ -25,11 +25,22 @@ use std::ops::Range;
 use profiler_ebpf::unwind::{Isa, Rule, base};
 
 use explore::Explorer;
+pub use instruction::Flow;
 use instruction::{Abi, Decoder};
 use search::Search;
 use state::State;
 pub use sweep::Landmarks;
 use sweep::mark;
+
+/// Returns the length of the instruction that starts `code`, and where it passes control to.
+pub fn flow_at(isa: Isa, code: &[u8], address: u64) -> Option<(usize, Flow)> {
+    let code = &code[..code.len().min(16)];
+    let instruction = match isa {
+        Isa::Arm64 => arm64::Arm64::new(code, address).decode(0),
+        _ => x86_64::X86_64::new(code, address).decode(0),
+    };
+    instruction.map(|instruction| (instruction.length, instruction.flow))
+}
 
 /// A stretch of machine code, with all that is known of its functions.
 #[derive(Clone, Copy)]

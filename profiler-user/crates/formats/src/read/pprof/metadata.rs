@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 
 use anyhow::{Context, Result, bail};
+use bpfprof_profile::text::printable;
 use bpfprof_profile::{Rate, Recording, SampleType};
 use rustc_hash::FxHashSet;
 
@@ -50,35 +51,49 @@ pub fn read_bpfprof(
         }
     }
     let mut metadata = all.context(damaged)?;
-    // The first two columns are always the count of samples and the perf event.
-    let column_of = |sample_type: SampleType| {
-        if sample_type == SampleType::Cpu {
-            return Some((sample_type, 1));
-        }
-        let is_it = |column: &usize| {
-            let name = strings.get(head.sample_types[*column].name as usize);
-            name.is_some_and(|name| name == sample_type.descriptor().pprof_type)
-        };
-        Some((sample_type, (2..head.sample_types.len()).find(is_it)?))
+    // The perf event's column follows the count of samples, whatever its name.
+    let samples = column_named(head, strings, "samples").unwrap_or(0);
+    let column_of = |sample_type: SampleType| match sample_type {
+        SampleType::Cpu => Some((sample_type, samples + 1)),
+        _ => Some((sample_type, column_named(head, strings, sample_type.descriptor().pprof_type)?)),
     };
     let values = Vec::from_iter(metadata.recording.sample_types.iter().filter_map(column_of));
     metadata.recording.sample_types = values.iter().map(|(sample_type, _)| *sample_type).collect();
-    Ok(Some((metadata, ValueColumns { samples: Some(0), values })))
+    Ok(Some((metadata, ValueColumns { samples: Some(samples), values })))
 }
 
-/// Returns what is known of another tool's profile. As in pprof, its default sample type is its
-/// weight.
-pub fn foreign(head: &proto::Profile, strings: &[Cow<str>]) -> (Metadata, ValueColumns) {
+fn column_named(head: &proto::Profile, strings: &[Cow<str>], name: &str) -> Option<usize> {
+    head.sample_types.iter().position(|sample_type| {
+        strings.get(sample_type.name as usize).is_some_and(|text| text == name)
+    })
+}
+
+/// Returns what is known of another tool's profile. Its weight is the sample type that is `wanted`, or else as in pprof
+/// its default one.
+pub fn foreign(
+    head: &proto::Profile,
+    strings: &[Cow<str>],
+    wanted: Option<&str>,
+) -> Result<(Metadata, ValueColumns)> {
     let text = |index: u64| strings.get(index as usize).map_or("", |text| text);
-    let column = |name: &str| {
-        head.sample_types.iter().position(|sample_type| text(sample_type.name) == name)
-    };
-    let default = Some(text(head.default_sample_type)).filter(|name| !name.is_empty());
+    let column = |name: &str| column_named(head, strings, name);
+    if let Some(wanted) = wanted.filter(|wanted| column(wanted).is_none()) {
+        let names = Vec::from_iter(
+            head.sample_types.iter().take(16).map(|sample_type| printable(text(sample_type.name))),
+        );
+        bail!("it has no sample type {wanted}\n  give --value one of {}", names.join(", "));
+    }
+    let default = wanted.or(Some(text(head.default_sample_type))).filter(|name| !name.is_empty());
     let weight = default.and_then(column).unwrap_or(head.sample_types.len() - 1);
     let (name, samples) = (text(head.sample_types[weight].name), column("samples"));
     let is_clock = name == "cpu" && text(head.sample_types[weight].unit) == "nanoseconds";
+    let heap = SampleType::HEAP.into_iter().filter_map(|sample_type| {
+        Some((sample_type, column(sample_type.descriptor().pprof_type)?))
+    });
+    let values = Vec::from_iter([(SampleType::Cpu, weight)].into_iter().chain(heap));
     let recording = Recording {
         foreign: true,
+        sample_types: values.iter().map(|(sample_type, _)| *sample_type).collect(),
         event: if is_clock { "cpu-clock" } else { name }.into(),
         rate: if is_clock { Rate::Period(head.period as u64) } else { Rate::Frequency(0) },
         mixed_rates: samples.is_none(),
@@ -87,8 +102,5 @@ pub fn foreign(head: &proto::Profile, strings: &[Cow<str>]) -> (Metadata, ValueC
         duration_nanoseconds: head.duration_nanos.max(0) as u64,
         ..Recording::default()
     };
-    (
-        Metadata { recording, modules: Vec::new() },
-        ValueColumns { samples, values: vec![(SampleType::Cpu, weight)] },
-    )
+    Ok((Metadata { recording, modules: Vec::new() }, ValueColumns { samples, values }))
 }

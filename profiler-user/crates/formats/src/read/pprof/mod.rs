@@ -24,13 +24,18 @@ use metadata::ValueColumns;
 const DAMAGED: &str = "it is damaged: a part refers to one that is missing";
 
 /// Returns `None` if the bytes are not a pprof message.
-pub fn read(bytes: &[u8], budget: &mut MemoryBudget) -> Result<Option<Profile>> {
+pub fn read(
+    bytes: &[u8],
+    weight: Option<&str>,
+    budget: &mut MemoryBudget,
+) -> Result<Option<Profile>> {
     let Some(message) = Message::decode(bytes, budget)? else { return Ok(None) };
     let head = &message.head;
     let strings: Vec<_> = head.strings.iter().map(|bytes| String::from_utf8_lossy(bytes)).collect();
     let read_bpfprof = metadata::read_bpfprof(head, &strings, budget)?;
     let is_ours = read_bpfprof.is_some();
-    let (metadata, columns) = read_bpfprof.unwrap_or_else(|| metadata::foreign(head, &strings));
+    let (metadata, columns) =
+        read_bpfprof.map_or_else(|| metadata::foreign(head, &strings, weight), Ok)?;
     let profile = Profile { recording: metadata.recording, ..Profile::default() };
     let mut reader = PprofReader { profile, strings: &strings, is_ours, budget };
     let modules = reader.add_modules(head, &metadata.modules)?;

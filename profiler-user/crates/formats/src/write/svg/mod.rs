@@ -156,7 +156,7 @@ fn draw(
 
     let mut picture = Vec::new();
     flamegraph::from_lines(&mut options, input.lines.lines().rev(), &mut picture)?;
-    if drawing.options.value.is_time() {
+    if drawing.profile.recording.has_fitting_unit(drawing.options.value) {
         picture = with_fitting_units(&picture, drawing);
     }
     document::write(&picture, captions.legend, &input.thin, out)

@@ -68,6 +68,10 @@ function percent(share) {
 /** Formats a weight with its unit. @param {number} weight @param {string} value */
 function withUnit(weight, value) {
   const index = data.values.indexOf(value);
+  if (data.units[index] === "bytes") {
+    const power = [1, 2, 3, 4].filter((power) => weight >= 999.5 * 1024 ** (power - 1)).length;
+    return `${(weight / 1024 ** power).toLocaleString("en", { maximumSignificantDigits: 3 })} ${["B", "KiB", "MiB", "GiB", "TiB"][power] ?? ""}`;
+  }
   if (!data.microseconds[index]) return `${weight.toLocaleString("en")} ${data.units[index] ?? ""}`;
   const [number, unit] = weight >= 999500 ? [weight / 1e6, "s"] : weight >= 999.5 ? [weight / 1e3, "ms"] : [weight, "µs"];
   return `${number.toLocaleString("en", number < 1000 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 })} ${unit}`;
