@@ -1,5 +1,6 @@
 //! Measures bpfprof beside a peer, on the same load in the same run, and prints ratios.
 
+mod allocations;
 mod always_on;
 mod cost;
 mod debug_build;
@@ -42,6 +43,8 @@ enum Benchmark {
     JitRuntimes,
     /// How much --wakers and --off-cpu slow a pipe ping-pong, against perf
     Waits,
+    /// How much --alloc slows Redis, beside heaptrack and bpftrace
+    Allocations,
     /// A flame graph with inlined frames of a large debug build, against perf
     DebugBuild,
     /// Our DWARF reader, against blazesym's
@@ -110,6 +113,9 @@ pub fn run(args: &Args) -> Result<()> {
     if args.wants(Benchmark::Waits) {
         waits::compare(args, binary)?;
     }
+    if args.wants(Benchmark::Allocations) {
+        allocations::compare(args, binary)?;
+    }
     if let Some(earlier) = &args.against {
         walker::compare_with_earlier(args, binary, &std::path::absolute(earlier)?)?;
     }
@@ -157,6 +163,9 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
         if !tools.join("bin/probee").exists() {
             cargo("install profile-bee --locked --version 0.3.13 --no-default-features --features tui --root").arg(&tools).run()?;
         }
+    }
+    if args.wants(Benchmark::Allocations) {
+        install::packages(&["bpftrace", "heaptrack", "redis-server"].map(|name| (name, name)))?;
     }
     if args.wants(Benchmark::Scripts) {
         install::packages(&[("/usr/bin/python3.11", "python3.11")])?;

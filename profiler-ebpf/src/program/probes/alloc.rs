@@ -79,18 +79,11 @@ fn enter<const MAY_LOG: bool>(
     request: &Request,
     runtimes: Runtimes,
 ) -> Option<()> {
-    let (pc, sp): (u64, u64) = (registers.read(arch::PC), registers.read(arch::SP));
-    count_hit_at(pc);
+    count_hit_at(registers.read(arch::PC));
     if request.old != 0 {
         forget_allocation(request.old);
     }
-    let return_address = arch::link_register(registers).or_else(|| UserMemory.read_value(sp))?;
-    let &Request { bytes, alignment: padding, result_at, .. } = request;
-    let call =
-        begin_call(&AllocatorCall { sp, return_address, pc, bytes, padding, result_at, id: 0 })?;
-    // SAFETY: the helper takes no arguments.
-    let value =
-        ALLOCATION_SAMPLING.get(0)?.sample(bytes, unsafe { generated::bpf_get_prandom_u32() })?;
+    let (call, value) = choose(registers, request)?;
     record::with_scratch(record::counters().filter(|_| filter::may_allow_current())?, |counters| {
         let Some(record) = record::begin_if_wanted(now()) else { return };
         (record.header.sample_type, record.header.value) = (SAMPLE_TYPE, value);
@@ -99,6 +92,23 @@ fn enter<const MAY_LOG: bool>(
         stack::walk_user_and_send::<MAY_LOG>(registers, runtimes);
     });
     Some(())
+}
+
+/// Notes the current call. If it is to be sampled, this returns it with the sample's value.
+#[inline(always)]
+fn choose(
+    registers: ContextPtr,
+    &Request { bytes, alignment: padding, result_at, .. }: &Request,
+) -> Option<(&'static mut AllocatorCall, u64)> {
+    let (pc, sp): (u64, u64) = (registers.read(arch::PC), registers.read(arch::SP));
+    let return_address = arch::link_register(registers).or_else(|| UserMemory.read_value(sp))?;
+    let call =
+        begin_call(&AllocatorCall { sp, return_address, pc, bytes, padding, result_at, id: 0 })?;
+    // SAFETY: the helper takes no arguments.
+    Some((
+        call,
+        ALLOCATION_SAMPLING.get(0)?.sample(bytes, unsafe { generated::bpf_get_prandom_u32() })?,
+    ))
 }
 
 #[inline(always)]
@@ -162,8 +172,7 @@ probe_function! {
 // Userspace calls a function of its own under this probe, to time a hit.
 probe_function! {
     fn on_calibration(context) {
-        last_call();
-        forget_allocation(arch::arguments(ContextPtr(context.as_ptr()))[0]);
+        choose(ContextPtr(context.as_ptr()), &Request::default());
     }
 }
 

@@ -22,7 +22,7 @@ use crate::os::clock;
 const WINDOW_SHIFT: u64 = 4;
 const CALIBRATION_INTERVAL_SECONDS: f64 = 2.0;
 /// If the probes take more than this share of a window, the rest is too uncertain to scale by.
-const MAX_SHARE_TO_SCALE: f64 = 0.8;
+const MAX_SHARE_TO_SCALE: f64 = 0.5;
 const MAX_ALLOCATORS: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -235,7 +235,7 @@ impl HeapProbes {
             let allocated = match self.paused_seconds {
                 0.0 => "allocated bytes are complete".into(),
                 seconds if cost > cpu * MAX_SHARE_TO_SCALE => format!(
-                    "the total of allocated bytes is only a rough guess, because the other probes were paused for {seconds:.1} s and took most of the rest"
+                    "the total of allocated bytes is only a rough estimate, because the other probes were paused for {seconds:.1} s and took most of the rest"
                 ),
                 seconds => format!(
                     "allocated bytes are estimated for the {seconds:.1} s in which the other probes were paused"

@@ -7,7 +7,7 @@ const SAVINGS_SECONDS: f64 = 0.02;
 /// A target that uses less of a CPU than this is allowed as much as one that uses this.
 const MIN_CPUS: f64 = 0.1;
 /// The target's own work is taken to be at least this share of its CPU time, however much the probes seem to take.
-const MIN_OWN_SHARE: f64 = 0.02;
+const MIN_OWN_SHARE: f64 = 0.1;
 
 /// Seconds, either since the start of the recording or between two moments.
 #[derive(Clone, Copy, Debug, Default)]
@@ -68,10 +68,10 @@ impl RateLimiter {
 
     /// Takes the usage since the last call.
     pub fn next_stage(&mut self, used: Usage) -> Stage {
-        // Once limited, the probes aim at half of their share, since a hit costs more in a real program than in calibration.
+        // Once limited, the probes aim at a third of their share, since a hit costs more in a real program than in calibration.
         let (share, most) = match self.stage {
             Stage::Everything => (self.share, BURST_SECONDS),
-            _ => (self.share / 2.0, SAVINGS_SECONDS),
+            _ => (self.share / 3.0, SAVINGS_SECONDS),
         };
         self.seconds =
             most.min(self.seconds + share * used.own_cpu().max(MIN_CPUS * used.time) - used.cost);
@@ -103,9 +103,9 @@ mod tests {
     #[test]
     fn probes_are_given_up_only_as_far_as_the_limit_demands() {
         assert_eq!(run(0.08, 0.01).0, Stage::Everything);
-        assert_eq!(run(0.3, 0.03).0, Stage::Requests);
+        assert_eq!(run(0.3, 0.02).0, Stage::Requests);
         for requests in [0.2, 0.6, 0.99] {
-            assert!((0.035..0.06).contains(&run(0.99, requests).1), "{requests}");
+            assert!((0.025..0.04).contains(&run(0.99, requests).1), "{requests}");
         }
     }
 
