@@ -56,6 +56,8 @@ FRAME void forms(void) {
     // No address is used again, so only a free that is seen can release a block.
     for (unsigned form = 0; form < sizeof each / sizeof *each; form++)
         for (int call = 4; call < 10; call++) free(blocks[form][call]);
+    // A realloc that fails leaves its block as it was.
+    kept = realloc(blocks[0][0], 1L << 60);
 }
 
 FRAME void busy(void) {

@@ -76,6 +76,9 @@ pub struct AllocatorCall {
     pub result_at: u64,
     /// The call's [`allocation_id`], or 0 if it was not sampled.
     pub id: u64,
+    /// The block that the new one replaces, and its id if it was sampled. It stays allocated if the call fails.
+    pub old: u64,
+    pub old_id: u64,
 }
 
 impl AllocatorCall {

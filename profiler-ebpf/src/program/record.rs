@@ -54,6 +54,7 @@ pub fn counters() -> Option<&'static mut CpuCounters> {
 }
 
 /// Runs `work` and keeps other probes from the scratch maps meanwhile. If one is using them, the sample is counted as lost.
+/// `work` must be inlined if it makes a tail call, which older verifiers refuse in a function that returns nothing.
 #[inline(always)]
 pub fn with_scratch(counters: &mut CpuCounters, work: impl FnOnce(&mut CpuCounters)) {
     add_to_busy(counters, 1);
@@ -67,7 +68,7 @@ pub fn with_scratch(counters: &mut CpuCounters, work: impl FnOnce(&mut CpuCounte
     }
 }
 
-/// Ends the work of [`with_scratch`], which a tail call may or may not return to. Returns false if there is none to end.
+/// Ends the work of [`with_scratch`], which a tail call does not return to. Returns false if there is none to end.
 #[inline(always)]
 pub fn release_scratch(counters: &mut CpuCounters) -> bool {
     let is_held = read_once(&counters.busy_task) == current_task();

@@ -70,18 +70,17 @@ pub fn run(args: &Args) -> Result<u8> {
                 .into()
         )
     );
-    let sides = [side(args, before)?, side(args, after)?];
+    let load = |paths| load_all(paths, &args.output.filter, args.output.foreign_value());
+    let mut sides = [load(before)?, load(after)?];
+    let output = args.output.for_profiles(sides.iter().flatten());
+    let (options, debug_dirs) = (output.options(), args.debug_dirs.checked()?);
+    sides.iter_mut().flatten().try_for_each(|run| prepare(run, &output, debug_dirs))?;
     merge::check_same_event(
         sides.iter().flatten().filter(|run| !run.is_blank()).map(|run| &*run.recording.event),
     )
     .map_err(advise_on_mismatch)?;
-    let totals = args
-        .output
-        .options()
-        .value
-        .is_of_heap()
-        .then(|| describe_totals(&sides, args.output.options().value));
-    let comparison = Comparison::of(&sides[0], &sides[1], &args.output.options(), args.absolute)
+    let totals = options.value.is_of_heap().then(|| describe_totals(&sides, options.value));
+    let comparison = Comparison::of(&sides[0], &sides[1], &options, args.absolute)
         .context("a side has no samples; record for longer, or filter less")?;
 
     let regressions = args.fail_above.map(|limit| comparison.regressions(limit, args.absolute));
@@ -91,13 +90,13 @@ pub fn run(args: &Args) -> Result<u8> {
         });
     let draws = outputs.formats().any(|format| format.writer().is_picture);
     let both = if draws { both_sides(sides)? } else { Profile::default() };
-    let mut drawing = args.output.unfiltered(Cow::Owned(both));
+    let mut drawing = output.unfiltered(Cow::Owned(both));
     drawing.options.value = Value::CPU;
     let difference = Difference::new(
         drawing,
         &comparison,
         format!("From {} to {} · widths are the mean of both", names(before), names(after)),
-        notes(args, &comparison, failure.as_deref()).into_iter().chain(totals).collect(),
+        totals.into_iter().chain(notes(args, &comparison, failure.as_deref())).collect(),
     );
     outputs.write_drawings(|format, out| format.write_diff(&difference, out));
     outputs.write_summary(|| &comparison);
@@ -126,23 +125,18 @@ fn names(paths: &[PathBuf]) -> String {
     }
 }
 
-fn side(args: &Args, paths: &[PathBuf]) -> Result<Vec<Profile>> {
-    let (mut runs, debug_dirs) = (
-        load_all(paths, &args.output.filter, args.output.foreign_value())?,
-        args.debug_dirs.checked()?,
-    );
-    for run in &mut runs {
-        args.output.check_profile(run)?;
-        offline::symbolize(run, debug_dirs)?;
-        run.functions
-            .iter_mut()
-            .for_each(|function| function.name = stable_name(&function.name).to_owned());
-        if let Cow::Owned(filtered) = args.output.drawing(run).profile {
-            *run = filtered;
-        }
-        run.resample_as_cpu(args.output.options().value);
+/// Gives a run its names, and leaves it only what is to be compared, as its event.
+fn prepare(run: &mut Profile, output: &OutputOptions, debug_dirs: &[PathBuf]) -> Result<()> {
+    output.check_profile(run)?;
+    offline::symbolize(run, debug_dirs)?;
+    run.functions
+        .iter_mut()
+        .for_each(|function| function.name = stable_name(&function.name).to_owned());
+    if let Cow::Owned(filtered) = output.drawing(run).profile {
+        *run = filtered;
     }
-    Ok(runs)
+    run.resample_as_cpu(output.options().value);
+    Ok(())
 }
 
 fn notes(args: &Args, comparison: &Comparison, failure: Option<&str>) -> Vec<String> {

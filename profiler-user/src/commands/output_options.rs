@@ -57,7 +57,7 @@ pub struct OutputOptions {
     /// Remove the frames that match, and keep their stacks (repeatable)
     #[arg(long, value_name = "REGEX")]
     hide: Vec<Regex>,
-    /// Which sample type to show, of those that were recorded, or any that another tool's profile has [default: cpu; off-cpu with --wakers or an option about waits; allocated with --alloc]
+    /// Which sample type to show, of those that were recorded, or any that another tool's profile has [default: cpu; off-cpu with --wakers or an option about waits; allocated for a recording with --alloc]
     #[arg(long, value_name = "WHICH", value_parser = choices::ValueParser)]
     value: Option<ValueChoice>,
     /// What a text or Markdown table lists [default: functions]
@@ -113,7 +113,17 @@ impl OutputOptions {
 
     /// Returns the options with another default for `--value`.
     pub fn or_value(&self, value: Option<Value>) -> Self {
-        Self { value: self.value.clone().or(value.map(ValueChoice::Known)), ..self.clone() }
+        let default = value.filter(|_| self.option_of_waits().is_none()).map(ValueChoice::Known);
+        Self { value: self.value.clone().or(default), ..self.clone() }
+    }
+
+    /// Returns the options with the default for `--value` that suits these profiles.
+    pub fn for_profiles<'a>(&self, mut profiles: impl Iterator<Item = &'a Profile>) -> Self {
+        self.or_value(
+            profiles
+                .all(|profile| profile.recording.allocation_probes.is_some())
+                .then_some(Value::ALLOCATED),
+        )
     }
 
     pub fn options(&self) -> view::ViewOptions {

@@ -35,13 +35,14 @@ pub fn run(args: &Args) -> Result<()> {
     let mut profile =
         merge_all(load_all(&args.profiles, &args.output.filter, args.output.foreign_value())?)?;
     let is_blank = profile.is_blank();
-    args.output.check_profile(&profile)?;
+    let output = args.output.for_profiles([&profile].into_iter());
+    output.check_profile(&profile)?;
     let request = args.target.request();
     if request.describe().is_some() {
         profile = stored::select(&profile, &request)?;
     }
     offline::symbolize(&mut profile, args.debug_dirs.checked()?)?;
-    let drawing = args.output.drawing(&profile);
+    let drawing = output.drawing(&profile);
     if drawing.profile.rows.is_empty() && !is_blank {
         let why = if profile.recording.foreign {
             "; another tool's profile has no times, processes or containers"

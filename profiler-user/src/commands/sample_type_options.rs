@@ -64,7 +64,7 @@ impl SampleTypeOptions {
         let Some(interval) = self.alloc else { return Ok(None) };
         ensure!(
             target.selects_tasks(),
-            UsageError("--alloc slows the processes that it probes, so it needs a target\n  add --pid, --name, --container, --cgroup or -- COMMAND".into())
+            UsageError("--alloc slows the processes that it probes, so it needs a target\n  add --pid, --name, --container, --cgroup, or -- COMMAND without --all".into())
         );
         ensure!(
             !matches!(event, Some(SamplingEvent::Uprobe(_))),

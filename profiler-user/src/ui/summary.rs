@@ -167,6 +167,7 @@ fn heap_rows(heap: &Heap, drawing: &Drawing, mut row: impl FnMut(&str, String)) 
     let complete = heap
         .complete_stacks
         .map_or(String::new(), |share| format!(", {} in complete stacks", percent(share)));
+    let complete = complete + if probes.paused_seconds > 0.0 { "; partly an estimate" } else { "" };
     let allocated =
         format!("{} from {} samples{complete}", bytes(heap.allocated_bytes), count(probes.samples));
     let retained = heap

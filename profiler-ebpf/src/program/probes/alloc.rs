@@ -80,17 +80,24 @@ fn enter<const MAY_LOG: bool>(
     runtimes: Runtimes,
 ) -> Option<()> {
     count_hit_at(registers.read(arch::PC));
+    let mut old_id = 0;
     if request.old != 0 {
+        // SAFETY: only the owner of a block uses its entry.
+        old_id = unsafe { LIVE_ALLOCATIONS.get(key_of(request.old)?) }.map_or(0, |id| *id);
         forget_allocation(request.old);
     }
-    let (call, value) = choose(registers, request)?;
-    record::with_scratch(record::counters().filter(|_| filter::may_allow_current())?, |counters| {
-        let Some(record) = record::begin_if_wanted(now()) else { return };
-        (record.header.sample_type, record.header.value) = (SAMPLE_TYPE, value);
-        call.id = allocation_id(record.header.time, record.header.tid);
-        counters.allocations_sampled += 1;
-        stack::walk_user_and_send::<MAY_LOG>(registers, runtimes);
-    });
+    let (call, value) = choose(registers, request, old_id)?;
+    record::with_scratch(
+        record::counters().filter(|_| filter::may_allow_current())?,
+        #[inline(always)]
+        |counters| {
+            let Some(record) = record::begin_if_wanted(now()) else { return };
+            (record.header.sample_type, record.header.value) = (SAMPLE_TYPE, value);
+            call.id = allocation_id(record.header.time, record.header.tid);
+            counters.allocations_sampled += 1;
+            stack::walk_user_and_send::<MAY_LOG>(registers, runtimes);
+        },
+    );
     Some(())
 }
 
@@ -98,12 +105,22 @@ fn enter<const MAY_LOG: bool>(
 #[inline(always)]
 fn choose(
     registers: ContextPtr,
-    &Request { bytes, alignment: padding, result_at, .. }: &Request,
+    &Request { bytes, alignment: padding, result_at, old }: &Request,
+    old_id: u64,
 ) -> Option<(&'static mut AllocatorCall, u64)> {
     let (pc, sp): (u64, u64) = (registers.read(arch::PC), registers.read(arch::SP));
     let return_address = arch::link_register(registers).or_else(|| UserMemory.read_value(sp))?;
-    let call =
-        begin_call(&AllocatorCall { sp, return_address, pc, bytes, padding, result_at, id: 0 })?;
+    let call = begin_call(&AllocatorCall {
+        sp,
+        return_address,
+        pc,
+        bytes,
+        padding,
+        result_at,
+        id: 0,
+        old,
+        old_id,
+    })?;
     // SAFETY: the helper takes no arguments.
     Some((
         call,
@@ -172,7 +189,7 @@ probe_function! {
 // Userspace calls a function of its own under this probe, to time a hit.
 probe_function! {
     fn on_calibration(context) {
-        choose(ContextPtr(context.as_ptr()), &Request::default());
+        choose(ContextPtr(context.as_ptr()), &Request::default(), 0);
     }
 }
 
@@ -202,6 +219,9 @@ fn leave(sp: u64, result: u64) -> Option<()> {
         _ if result as u32 != 0 => 0,
         at => UserMemory.read_value(at)?,
     };
+    if address == 0 && call.bytes != 0 && call.old_id != 0 {
+        LIVE_ALLOCATIONS.insert(key_of(call.old)?, call.old_id, 0).ok()?;
+    }
     if call.id == 0 {
         // If a sampled block had this address, it was freed by a function that has no probe.
         forget_allocation(address);

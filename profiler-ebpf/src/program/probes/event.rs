@@ -39,14 +39,18 @@ fn take_sample<const MAY_LOG: bool>(
     }
     counters.hits_since_sample = 0;
     counters.runs += 1;
-    record::with_scratch(counters, |_| {
-        let Some(record) = record::begin_if_wanted(now()) else { return };
-        (record.header.sample_type, record.header.value) = (SAMPLE_TYPE, config!(period));
-        if in_kernel {
-            super::irq::label_task_or_interrupt(&mut record.header);
-            stack::walk_kernel(context, record);
-        }
-        stack::walk_user_and_send::<MAY_LOG>(context, runtimes);
-    });
+    record::with_scratch(
+        counters,
+        #[inline(always)]
+        |_| {
+            let Some(record) = record::begin_if_wanted(now()) else { return };
+            (record.header.sample_type, record.header.value) = (SAMPLE_TYPE, config!(period));
+            if in_kernel {
+                super::irq::label_task_or_interrupt(&mut record.header);
+                stack::walk_kernel(context, record);
+            }
+            stack::walk_user_and_send::<MAY_LOG>(context, runtimes);
+        },
+    );
     Some(())
 }

@@ -237,15 +237,19 @@ impl Profile {
             false if at_clock_rate => self.recording.period(),
             false => units.nominal_period,
         };
-        // Objects are sampled by their bytes, and so have the noise of those.
-        let counted = SampleType::HEAP
-            .into_iter()
-            .find(|bytes| bytes.count_type().map(Value::Of) == Some(value));
+        let of_heap = SampleType::HEAP
+            .as_chunks()
+            .0
+            .iter()
+            .find(|types: &&[SampleType; 2]| types.map(Value::Of).contains(&value));
         self.rows = self.rows_by_slice();
         for row in &mut self.rows {
-            let sum = value.sum(row.values);
-            row.samples = (counted.map_or(sum, |bytes| row.values[bytes]) as f64 / period as f64)
-                .round() as u64;
+            let (sum, samples) =
+                (value.sum(row.values), |sum: u64| (sum as f64 / period as f64).round() as u64);
+            // Objects are sampled by their bytes, and none is sampled twice.
+            row.samples = of_heap.map_or(samples(sum), |[objects, bytes]| {
+                samples(row.values[*bytes]).min(row.values[*objects])
+            });
             (row.values, row.waits) = (Values::of(SampleType::Cpu, sum), None);
         }
         self.recording.sample_types = SampleTypes::default();

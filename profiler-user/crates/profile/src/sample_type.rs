@@ -63,7 +63,7 @@ const RETAINED_BYTES: Descriptor = Descriptor {
     pprof_type: "inuse_space",
     value_name: "retained",
     help: "Bytes that were allocated and never freed",
-    title: "allocations and every free",
+    title: "a record of every free",
     record_option: "--alloc, and with --alloc-limit none if the probes reach their limit",
     ..ALLOCATED_BYTES
 };

@@ -94,7 +94,7 @@ global_function! {
     fn send_without_stack(key: u64) -> bool {
         let Some((thread, counters)) = tracked(key).zip(record::counters()) else { return false };
         thread.wait.flags |= wait_flag::NOT_WALKED;
-        with_scratch(counters, |counters| {
+        with_scratch(counters, #[inline(always)] |counters| {
             if let Some(record) = begin_resumed(thread, counters) {
                 (record.header.user_frames, record.header.walk_end) = (0, WalkEnd::Root.to_byte());
                 record::send(record, counters, false);
@@ -134,15 +134,19 @@ fn sample_waker<const MAY_LOG: bool>(
         wait.flags |= wait_flag::WOKEN_IN_PROBE;
         return None;
     }
-    with_scratch(counters, |counters| {
-        wait.flags |= wait_flag::WAKER;
-        let record = begin(wait, wait.woken, counters);
-        wait.flags &= !wait_flag::WAKER;
-        if let Some(record) = record {
-            irq::label_task_or_interrupt(&mut record.header);
-            walk::<MAY_LOG>(context, record, runtimes);
-        }
-    });
+    with_scratch(
+        counters,
+        #[inline(always)]
+        |counters| {
+            wait.flags |= wait_flag::WAKER;
+            let record = begin(wait, wait.woken, counters);
+            wait.flags &= !wait_flag::WAKER;
+            if let Some(record) = record {
+                irq::label_task_or_interrupt(&mut record.header);
+                walk::<MAY_LOG>(context, record, runtimes);
+            }
+        },
+    );
     Some(())
 }
 
@@ -160,13 +164,17 @@ fn sample_resumed<const MAY_LOG: bool>(
     if *resuming == 0 {
         return None;
     }
-    with_scratch(record::counters()?, |counters| {
-        if let Some(record) =
-            tracked(core::mem::take(resuming)).and_then(|thread| begin_resumed(thread, counters))
-        {
-            walk::<MAY_LOG>(context, record, runtimes);
-        }
-    });
+    with_scratch(
+        record::counters()?,
+        #[inline(always)]
+        |counters| {
+            if let Some(record) = tracked(core::mem::take(resuming))
+                .and_then(|thread| begin_resumed(thread, counters))
+            {
+                walk::<MAY_LOG>(context, record, runtimes);
+            }
+        },
+    );
     Some(())
 }
 

@@ -22,7 +22,9 @@ fn role_in_c(name: &str) -> Option<Role> {
     Some(match unprefixed.unwrap_or(name) {
         "malloc" | "mallocx" | "valloc" | "pvalloc" => Role::Malloc,
         "calloc" => Role::Calloc,
-        "realloc" | "rallocx" | "reallocf" => Role::Realloc,
+        "realloc" | "rallocx" => Role::Realloc,
+        // It frees its block even if it fails.
+        "reallocf" => Role::Free,
         "reallocarray" => Role::ReallocArray,
         "memalign" | "aligned_alloc" => Role::Memalign,
         "posix_memalign" => Role::PosixMemalign,

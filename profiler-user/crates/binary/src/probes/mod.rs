@@ -157,7 +157,7 @@ pub fn function(image: &Image, name: &str) -> Result<Vec<Site>, FunctionError> {
                 (!is_part && (short == name || is_mangled(function.name) && full == name))
                     .then_some(function),
             );
-            spellings.push(short);
+            spellings.push(if name.contains('(') { full } else { short });
         }
     }
     if found.iter().any(|function| function.is_ifunc) {

@@ -23,6 +23,11 @@ const WINDOW_SHIFT: u64 = 4;
 const CALIBRATION_INTERVAL_SECONDS: f64 = 2.0;
 /// If the probes take more than this share of a window, the rest is too uncertain to scale by.
 const MAX_SHARE_TO_SCALE: f64 = 0.5;
+/// So is the estimate from fewer windows than this.
+const MIN_WINDOWS: u64 = 10;
+/// What the probes may cost a running target beyond its limit, and what they may cost a command, which serves nobody yet
+/// and allocates most while it starts.
+const BURST_SECONDS: [f64; 2] = [0.2, 2.0];
 const MAX_ALLOCATORS: usize = 16;
 
 #[derive(Clone, Copy)]
@@ -61,6 +66,7 @@ pub struct HeapProbes {
     paused_seconds: f64,
     /// The CPU time and the cost of the windows that pauses were estimated from.
     in_windows: [f64; 2],
+    windows: u64,
     allocators: BTreeSet<String>,
     runtimes: BTreeSet<RuntimeId>,
 }
@@ -70,6 +76,7 @@ impl HeapProbes {
         programs: &UprobePrograms,
         maps: AllocationMaps,
         options: AllocationOptions,
+        is_command: bool,
         pauses: mpsc::Sender<ProbePause>,
     ) -> Result<Self> {
         let calibration_probes = calibration::attach(programs).map_err(|error| anyhow!("cannot place a uprobe: {error:#}\n  use sudo; before Linux 6.10, uprobes need CAP_SYS_ADMIN"))?;
@@ -80,13 +87,16 @@ impl HeapProbes {
             hit_seconds: (calibration::measure(), clock::now() as f64 / 1e9),
             counted: [0; 3],
             usage: Usage::default(),
-            limiter: options.limit.map(RateLimiter::new),
+            limiter: options
+                .limit
+                .map(|share| RateLimiter::new(share, BURST_SECONDS[usize::from(is_command)])),
             stage: Stage::Everything,
             window: Span::default(),
             pause: None,
             pauses,
             paused_seconds: 0.0,
             in_windows: [0.0; 2],
+            windows: 0,
             allocators: BTreeSet::new(),
             runtimes: BTreeSet::new(),
         })
@@ -181,7 +191,7 @@ impl HeapProbes {
         let [paused, probed] = [pause, self.window].map(|[start, end]| end - start);
         let [time, window] = [pause, self.window]
             .map(|[start, end]| (start.time * 1e9) as u64..(end.time * 1e9) as u64);
-        self.paused_seconds += paused.time;
+        (self.paused_seconds, self.windows) = (self.paused_seconds + paused.time, self.windows + 1);
         self.in_windows = [self.in_windows[0] + probed.cpu, self.in_windows[1] + probed.cost];
         // The receiver outlasts the probes.
         let _ = self.pauses.send(ProbePause { time, window, factor: paused.work_over(probed) });
@@ -224,7 +234,7 @@ impl HeapProbes {
             )
         };
         let mut warnings = Vec::from_iter(self.runtimes.iter().map(own_heap));
-        if self.allocators.is_empty() {
+        if self.allocators.is_empty() && self.runtimes.is_empty() {
             let message = "no file of the target has symbols for malloc and free, so no allocation was seen; if an allocator is linked in, leave the program unstripped";
             warnings.push(Warning::new("no-allocator", message));
         }
@@ -234,9 +244,11 @@ impl HeapProbes {
             let [cpu, cost] = self.in_windows;
             let allocated = match self.paused_seconds {
                 0.0 => "allocated bytes are complete".into(),
-                seconds if cost > cpu * MAX_SHARE_TO_SCALE => format!(
-                    "the total of allocated bytes is only a rough estimate, because the other probes were paused for {seconds:.1} s and took most of the rest"
-                ),
+                seconds if cost > cpu * MAX_SHARE_TO_SCALE || self.windows < MIN_WINDOWS => {
+                    format!(
+                        "allocated bytes are only a rough estimate, which misses whatever happened only in the {seconds:.1} s for which the other probes were paused"
+                    )
+                }
                 seconds => format!(
                     "allocated bytes are estimated for the {seconds:.1} s in which the other probes were paused"
                 ),

@@ -1,7 +1,5 @@
 //! Decides which allocation probes the target can afford, and how much it does while it has none.
 
-/// The probes may cost this many seconds beyond their share before the limit applies, so that a burst is seen whole.
-const BURST_SECONDS: f64 = 0.2;
 /// What may be saved up once the limit applies.
 const SAVINGS_SECONDS: f64 = 0.02;
 /// A target that uses less of a CPU than this is allowed as much as one that uses this.
@@ -57,27 +55,30 @@ pub enum Stage {
 pub struct RateLimiter {
     /// The limit, as a share of the target's own CPU time.
     share: f64,
+    /// The probes may cost this many seconds beyond their share before the limit applies, and a quarter as many more
+    /// before they are paused.
+    burst_seconds: f64,
     seconds: f64,
     stage: Stage,
 }
 
 impl RateLimiter {
-    pub fn new(share: f64) -> Self {
-        Self { share, seconds: BURST_SECONDS, stage: Stage::Everything }
+    pub fn new(share: f64, burst_seconds: f64) -> Self {
+        Self { share, burst_seconds, seconds: burst_seconds, stage: Stage::Everything }
     }
 
     /// Takes the usage since the last call.
     pub fn next_stage(&mut self, used: Usage) -> Stage {
         // Once limited, the probes aim at a third of their share, since a hit costs more in a real program than in calibration.
         let (share, most) = match self.stage {
-            Stage::Everything => (self.share, BURST_SECONDS),
-            _ => (self.share / 3.0, SAVINGS_SECONDS),
+            Stage::Everything => (self.share, self.burst_seconds),
+            _ => (self.share / 3.0, SAVINGS_SECONDS.max(self.seconds)),
         };
         self.seconds =
             most.min(self.seconds + share * used.own_cpu().max(MIN_CPUS * used.time) - used.cost);
         (self.stage, self.seconds) = match (self.stage, self.seconds < 0.0) {
             (Stage::Everything, false) => (Stage::Everything, self.seconds),
-            (Stage::Everything, true) => (Stage::Requests, SAVINGS_SECONDS),
+            (Stage::Everything, true) => (Stage::Requests, self.burst_seconds / 4.0),
             (_, false) => (Stage::Requests, self.seconds),
             (_, true) => (Stage::Paused, self.seconds),
         };
@@ -91,7 +92,8 @@ mod tests {
 
     /// Returns the last stage and the probes' share of a minute of a busy target, given their share at each stage.
     fn run(everything: f64, requests: f64) -> (Stage, f64) {
-        let (mut limiter, mut stage, mut total) = (RateLimiter::new(0.1), Stage::Everything, 0.0);
+        let (mut limiter, mut stage, mut total) =
+            (RateLimiter::new(0.1, 0.2), Stage::Everything, 0.0);
         for _ in 0..1200 {
             let cost = 0.05 * [everything, requests, 0.0][stage as usize];
             (stage, total) =

@@ -52,7 +52,7 @@ impl Uprobes {
         command: SampledCommand,
     ) -> Result<(Self, mpsc::Receiver<ProbePause>)> {
         let (mut finder, (sender, pauses)) = (Finder::new(), mpsc::channel());
-        let heap = HeapProbes::new(&programs, maps, options, sender)?;
+        let heap = HeapProbes::new(&programs, maps, options, command.is_some(), sender)?;
         let command_files = named::files_of_command(command, &mut finder);
         let mut prober = Prober::new(PlacedProbes::new(programs), finder, Some(heap));
         prober.expect(command_files)?;

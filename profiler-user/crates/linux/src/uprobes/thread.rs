@@ -143,7 +143,7 @@ impl Prober {
         self.do_housekeeping();
         heap.iter_mut().for_each(|heap| heap.saw_every_free &= self.without_first_thread.is_none());
         let late = (self.late > 0).then(|| {
-            let message = format!("{} of the processes or allocators came after the start, and what each did in its first milliseconds is missing", count(self.late));
+            let message = format!("{} of the processes or allocators came after the start, and what each did in its first milliseconds is missing; a script can start its last program with exec", count(self.late));
             Warning::new("late-probes", message)
         });
         let headless = self.without_first_thread.map(|pid| format!("the first thread of process {pid} has exited, and the kernel knows a process by that"));

@@ -25,8 +25,7 @@ pub(super) enum SiteResponse {
 
 pub fn serve() -> anyhow::Result<()> {
     crate::worker::serve(|request, _| {
-        let image =
-            broker::open(&()).and_then(Image::map).ok().filter(|image| probes::is_native(image))?;
+        let image = broker::open(&()).and_then(Image::map).ok().filter(probes::is_native)?;
         match request {
             SiteRequest::Allocator => probes::allocator(&image).map(SiteResponse::Allocator),
             SiteRequest::Function(name) => {

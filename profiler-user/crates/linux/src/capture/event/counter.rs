@@ -45,7 +45,7 @@ pub fn are_modifiers(letters: &str) -> bool {
 
 fn explain_unknown(name: &str) -> String {
     let near = nearest(name, names::all().into_iter().map(|(name, _)| name));
-    let others = "a tracepoint is GROUP:NAME, and a function uprobe:FILE:SYMBOL";
+    let others = "a tracepoint is GROUP:NAME, as in syscalls:sys_enter_fsync, and a function uprobe:FILE:SYMBOL";
     match near.is_empty() {
         true => format!(
             "the events are those of `perf list`, such as cycles, cpu-clock and page-faults; {others}"

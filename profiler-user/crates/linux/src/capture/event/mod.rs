@@ -62,6 +62,13 @@ impl FromStr for SamplingEvent {
             {
                 Ok(Self::Tracepoint(text.into()))
             }
+            Some((group, name))
+                if is_word(group)
+                    && names::find(group).is_none()
+                    && !counter::are_modifiers(name) =>
+            {
+                Err("write one tracepoint as GROUP:NAME, with no wildcard and no modifier".into())
+            }
             _ => text.parse().map(Self::Counter),
         }
     }
