@@ -24,6 +24,7 @@ mod host {
     mod agent_folders;
     mod allocations;
     mod annotate;
+    mod browsers;
     mod command;
     mod comparing;
     mod container_state;

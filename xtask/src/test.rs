@@ -25,6 +25,7 @@ const HOST_NEEDS: &[Requirement] = &[
     ("/usr/bin/debuginfod", "debuginfod"),
     ("/usr/bin/dwz", "dwz"),
     ("/usr/bin/chromium", "chromium"),
+    ("/usr/bin/firefox-esr", "firefox-esr"),
     ("/usr/bin/gdb", "gdb"),
     ("/usr/bin/python3", "python3"),
     ("/usr/bin/ruby3.1", "ruby3.1"),

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use bpfprof_formats::{Difference, both_sides};
 use bpfprof_linux::symbols::offline;
-use bpfprof_profile::compare::{Change, Comparison, MIN_GATED_SAMPLES};
+use bpfprof_profile::compare::{Change, Comparison, MIN_GATED_SAMPLES, ProcessShare};
 use bpfprof_profile::demangle::stable_name;
 use bpfprof_profile::text::{count, percent, printable};
 use bpfprof_profile::{Profile, Value, merge};
@@ -20,6 +20,7 @@ use crate::ui::{self, Verbosity};
 /// Without `--fail-above`, the advice on the number of samples aims at showing a change of this
 /// size.
 const DEFAULT_CHANGE_TO_DETECT: f64 = 0.05;
+const MAX_NAMED_PROCESSES: usize = 5;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -88,6 +89,10 @@ pub fn run(args: &Args) -> Result<u8> {
         args.fail_above.zip(regressions.filter(|names| !names.is_empty())).map(|(limit, names)| {
             format!("regression of more than {}: {}", percent(limit), names.join(", "))
         });
+    let one_sided = describe_one_sided(&comparison);
+    if !outputs.formats().any(|format| format.writer().is_table) {
+        one_sided.iter().for_each(|note| log::info!("{note}"));
+    }
     let draws = outputs.formats().any(|format| format.writer().is_picture);
     let both = if draws { both_sides(sides)? } else { Profile::default() };
     let mut drawing = output.unfiltered(Cow::Owned(both));
@@ -96,12 +101,37 @@ pub fn run(args: &Args) -> Result<u8> {
         drawing,
         &comparison,
         format!("From {} to {} · widths are the mean of both", names(before), names(after)),
-        totals.into_iter().chain(notes(args, &comparison, failure.as_deref())).collect(),
+        one_sided
+            .into_iter()
+            .chain(totals)
+            .chain(notes(args, &comparison, failure.as_deref()))
+            .collect(),
     );
     outputs.write_drawings(|format, out| format.write_diff(&difference, out));
     outputs.write_summary(|| &comparison);
     outputs.finish()?;
     args.fail_above.map_or(Ok(0), |limit| gate(&comparison, limit, failure))
+}
+
+fn describe_one_sided(comparison: &Comparison) -> Option<String> {
+    let describe = |(side, processes): (&str, &Vec<ProcessShare>)| {
+        let mut names = Vec::from_iter(
+            processes
+                .iter()
+                .take(MAX_NAMED_PROCESSES)
+                .map(|process| format!("{} ({})", process.name, percent(process.share))),
+        );
+        names.extend((processes.len() > MAX_NAMED_PROCESSES).then(|| "more".into()));
+        (!names.is_empty()).then(|| format!("Only {side} has {}. ", names.join(", ")))
+    };
+    let sides = String::from_iter(
+        [("before", &comparison.only_before), ("after", &comparison.only_after)]
+            .into_iter()
+            .filter_map(describe),
+    );
+    (!sides.is_empty()).then(|| {
+        sides + "A change may come from that, and --focus or --ignore compares like with like."
+    })
 }
 
 /// Says how much one run of each side has of a value of the heap, which has become the runs' event.

@@ -70,7 +70,9 @@ fn the_pictures_show_code_that_vanished_and_few_samples_never_pass() {
         "return document.querySelector('tbody').textContent",
     );
     assert!(
-        ["newfresh", "goneold"].iter().all(|row| rows.as_str().unwrap().contains(row)),
+        ["0.0%22.2%newrosefresh", "22.2%0.0%gone"]
+            .iter()
+            .all(|row| rows.as_str().unwrap().contains(row)),
         "{rows}"
     );
     let table = succeed(&mut diff(&[]));

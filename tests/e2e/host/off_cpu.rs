@@ -63,7 +63,7 @@ fn waiting_for_a_cpu_is_not_sleeping_and_the_page_has_each_value() {
     let page = recorded.folder.path().join("page.html");
     succeed(bpfprof(&["report", &recorded.profile(), "-o"]).arg(&page));
     let script = "const choice = document.getElementById('value');
-        return ['cpu', 'off-cpu', 'wall'].map((value) => { choice.value = value; choice.dispatchEvent(new Event('change')); return root.weight; });";
+        return ['cpu', 'off-cpu', 'wall'].map((value) => { choice.value = value; choice.dispatchEvent(new Event('change')); return view.root.weight; });";
     let totals = ["cpu", "off-cpu", "wall"].map(|value| recorded.view(&["--value", value]).total());
     assert_eq!(evaluate(&page, "", script), serde_json::json!(totals));
 }

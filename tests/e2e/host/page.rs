@@ -1,4 +1,4 @@
-//! The interactive page, in Chromium.
+//! The page's own computations, held against the command line's. `browsers` tests its use.
 
 use std::path::PathBuf;
 
@@ -37,10 +37,10 @@ fn search_finds_one_sample_in_a_million_and_the_address_keeps_the_view() {
         return { seen, address };";
     let result = evaluate(&page, "", &format!("{ACTIONS}{script}"));
     let expected = [
-        "0.0002% in 2 places",
+        "0.0002% of all, 2 places in all",
         "all main render needle",
         "all main parse needle",
-        "0.0002% at 2 of 2",
+        "100.0% of the zoom, place 2 of 2",
         "all main render",
         "0.0003%0.0003%needle",
         "0.0%100.0%main",
@@ -56,8 +56,8 @@ fn search_finds_one_sample_in_a_million_and_the_address_keeps_the_view() {
 
 /// Defines `fold`, which adds the stacks that the page shows to `all`, and `choose`.
 const FOLDING: &str = "const all = [];
-    const fold = () => { const lines = {}; for (const { frames, weight } of root.stacks) {
-        const line = frames.map((frame) => functionOf(frame) + ((frame & 7) === INLINED ? '_[i]' : '')).join(';');
+    const fold = () => { const lines = {}; for (const { frames, weight } of view.root.stacks) {
+        const line = (state.reverse ? frames.toReversed() : frames).map(foldedOf).join(';');
         lines[line] = (lines[line] ?? 0) + weight; } all.push(lines); };
     const choose = (id, value, event = 'change') => { get(id).value = value; get(id).dispatchEvent(new Event(event)); fold(); };";
 
@@ -163,7 +163,13 @@ fn search_in_the_svg_counts_the_frames_that_are_too_thin_to_draw() {
         zoomTo('render'); seen.push(matched('needle'));
         unzoom(); zoomTo('parse'); seen.push(matched('parse|pin'));
         return seen;";
-    let expected =
-        ["0.006", "0.1", "100.0", "0.03", "100"].map(|share| format!("Matched: {share}%"));
+    let expected = [
+        "0.006% of all",
+        "0.1% of all",
+        "100.0% of all",
+        "0.03% of the zoom",
+        "100.0% of the zoom",
+    ]
+    .map(|share| format!("Matched: {share}"));
     assert_eq!(evaluate(&page, "", script), json!(expected));
 }

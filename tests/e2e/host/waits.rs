@@ -229,12 +229,13 @@ fn a_range_of_time_has_its_part_of_a_wait_and_the_page_agrees() {
         &picture,
     ]));
     let script = "const lines = {};
-        for (const { frames, weight } of root.stacks) {
-            const line = frames.map((frame) => functionOf(frame) + ((frame & 7) === INLINED ? '_[i]' : '')).join(';');
+        for (const { frames, weight } of view.root.stacks) {
+            const line = frames.map(foldedOf).join(';');
             lines[line] = (lines[line] ?? 0) + weight;
         }
-        const costs = costsOf(root, false).sort((a, b) => b.self - a.self).slice(0, 2);
-        return [lines, costs.map((cost) => nameOf(cost.frame)), lanes.map((lane) => lane.slices.size), describe(root)];";
+        const costs = costsOf(view.root.stacks).sort((a, b) => b.self - a.self).slice(0, 2);
+        return [lines, costs.map((cost) => nameOf(cost.key)),
+            currentLanes().find((lane) => lane.name === 'waiting').all.filter(Boolean).length, describeNode(view.root)[1]];";
     let shown = evaluate(page.as_ref(), "", script);
     let folded = recorded.view(&["--value", "off-cpu"]);
     assert_eq!(
@@ -251,7 +252,7 @@ fn a_range_of_time_has_its_part_of_a_wait_and_the_page_agrees() {
         )
     );
     assert!(
-        shown[2][3].as_u64() >= Some(10) && shown[3].as_str().unwrap().contains(" s, "),
+        shown[2].as_u64() >= Some(10) && shown[3].as_str().unwrap().contains(" s, "),
         "{shown}"
     );
     let picture = std::fs::read_to_string(picture).unwrap();

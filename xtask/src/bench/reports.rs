@@ -66,12 +66,12 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     measure(format!("{} report page -o page.html", binary.display()))?;
     let script = "const opened = performance.now(); let slowest = 0;
         for (let step = 0; step < 12; step++) {
-            const start = performance.now(); zoomTo(childrenOf(zoomed)[0]); slowest = Math.max(slowest, performance.now() - start);
+            const start = performance.now(); zoomTo(childrenOf(view.zoomed)[0]); slowest = Math.max(slowest, performance.now() - start);
         }
         return [opened, slowest].map(Math.round);";
     let times = browser::evaluate(&folder.path().join("page.html"), "", script);
     println!(
-        "\nA page of 100,000 stacks opens in {} ms (target 2000), and its slowest zoom takes {} ms",
+        "\nA page of 100,000 stacks opens in {} ms (target 1000), and its slowest zoom takes {} ms",
         times[0], times[1]
     );
     Ok(())

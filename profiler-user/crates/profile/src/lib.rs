@@ -222,36 +222,43 @@ impl Profile {
         value.sum(row.values).saturating_add(divisor / 2) / divisor
     }
 
+    /// Returns how many samples of the perf event would have the noise that a row has under `value`.
+    pub fn equivalent_samples(&self, value: Value, row: &Row) -> u64 {
+        let (recording, units) = (&self.recording, value.units());
+        let samples = |sum: u64, period: u64| (sum as f64 / period.max(1) as f64).round() as u64;
+        let of_heap = SampleType::HEAP
+            .as_chunks()
+            .0
+            .iter()
+            .find(|types: &&[SampleType; 2]| types.map(Value::Of).contains(&value));
+        match of_heap {
+            _ if value == Value::CPU => row.samples,
+            // Objects are sampled by their bytes, and none is sampled twice.
+            Some([objects, bytes]) => {
+                let interval = recording
+                    .allocation_probes
+                    .as_ref()
+                    .map_or(units.nominal_period, |probes| probes.interval_bytes);
+                samples(row.values[*bytes], interval).min(row.values[*objects])
+            }
+            None => samples(
+                value.sum(row.values),
+                if recording.is_clock() { recording.period() } else { units.nominal_period },
+            ),
+        }
+    }
+
     /// Rewrites the rows as if the perf event had sampled `value`, so that a comparison, which
     /// takes its noise from counts of samples, can judge any sample type.
     pub fn resample_as_cpu(&mut self, value: Value) {
         if value == Value::CPU {
             return;
         }
-        let units = value.units();
-        let at_clock_rate = self.recording.is_clock() && units.pprof_unit == "nanoseconds";
-        let interval =
-            self.recording.allocation_probes.as_ref().map(|probes| probes.interval_bytes.max(1));
-        let period = match value.is_of_heap() {
-            true => interval.unwrap_or(units.nominal_period),
-            false if at_clock_rate => self.recording.period(),
-            false => units.nominal_period,
+        let resampled = |row: Row| {
+            let values = Values::of(SampleType::Cpu, value.sum(row.values));
+            Row { samples: self.equivalent_samples(value, &row), values, waits: None, ..row }
         };
-        let of_heap = SampleType::HEAP
-            .as_chunks()
-            .0
-            .iter()
-            .find(|types: &&[SampleType; 2]| types.map(Value::Of).contains(&value));
-        self.rows = self.rows_by_slice();
-        for row in &mut self.rows {
-            let (sum, samples) =
-                (value.sum(row.values), |sum: u64| (sum as f64 / period as f64).round() as u64);
-            // Objects are sampled by their bytes, and none is sampled twice.
-            row.samples = of_heap.map_or(samples(sum), |[objects, bytes]| {
-                samples(row.values[*bytes]).min(row.values[*objects])
-            });
-            (row.values, row.waits) = (Values::of(SampleType::Cpu, sum), None);
-        }
+        self.rows = self.rows_by_slice().into_iter().map(resampled).collect();
         self.recording.sample_types = SampleTypes::default();
     }
 

@@ -159,24 +159,32 @@ fn throughout_rows(waits: &[&ListedWait]) -> impl Iterator<Item = Vec<String>> {
     })
 }
 
-fn wait_rows(profile: &Profile, wait: &ListedWait) -> Vec<Vec<String>> {
+/// Returns when a wait began, its length, its thread, its state and its stack.
+pub(super) fn cells(wait: &ListedWait) -> [String; 5] {
     let began = if wait.extent.began_earlier {
         "earlier".into()
     } else {
         format!("{:.3}s", wait.began as f64 / 1e9)
     };
     let at_least = if wait.extent.began_earlier || wait.extent.is_unfinished { ">" } else { "" };
-    let first = vec![
+    [
         began,
         format!("{at_least}{}", time(wait.length)),
         thread(wait.task),
         wait.state.name().into(),
         chain(&wait.stack),
-    ];
-    let waker = wait.waker.as_ref().map(|(waker, stack)| {
-        let name =
-            waker.task.map_or_else(|| waker.name(profile).into(), |id| thread(&profile.tasks[id]));
-        continuation(first.len(), format!("  woken by {name}: {}", chain(stack)))
-    });
+    ]
+}
+
+pub(super) fn woken_by(profile: &Profile, wait: &ListedWait) -> Option<String> {
+    let (waker, stack) = wait.waker.as_ref()?;
+    let name =
+        waker.task.map_or_else(|| waker.name(profile).into(), |id| thread(&profile.tasks[id]));
+    Some(format!("woken by {name}: {}", chain(stack)))
+}
+
+fn wait_rows(profile: &Profile, wait: &ListedWait) -> Vec<Vec<String>> {
+    let first = Vec::from(cells(wait));
+    let waker = woken_by(profile, wait).map(|text| continuation(first.len(), format!("  {text}")));
     [first].into_iter().chain(waker).collect()
 }

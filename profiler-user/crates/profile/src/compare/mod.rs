@@ -1,6 +1,7 @@
 //! What changed between two sets of profiles, and how sure that is. `docs/comparing.md` has the method.
 
 mod noise;
+mod one_sided;
 mod side;
 #[cfg(test)]
 mod tests;
@@ -9,6 +10,7 @@ use serde::Serialize;
 
 use super::{Interner, Profile, view};
 use noise::Noise;
+pub use one_sided::ProcessShare;
 use side::{BlockCosts, Side};
 
 /// The accepted probability that a comparison reports any false positive.
@@ -34,6 +36,9 @@ pub struct Comparison {
     /// Whether a side has too few time slices or runs to estimate its noise from, so that its
     /// samples are taken to be independent.
     pub assumes_independence: bool,
+    /// The busy processes that only one side has.
+    pub only_before: Vec<ProcessShare>,
+    pub only_after: Vec<ProcessShare>,
     /// The lower confidence bound of `total_change`.
     #[serde(skip)]
     total_low: f64,
@@ -238,7 +243,10 @@ impl Comparison {
                 .then(a.name.cmp(&b.name))
         });
         let total = estimate(&sides, sides.each_ref().map(|side| &side.all), None);
+        let [only_before, only_after] = one_sided::processes(before, after);
         Some(Self {
+            only_before,
+            only_after,
             total_change: total.log.exp_m1(),
             total_low: (total.log - total.noise.margin(level)).exp_m1(),
             functions,

@@ -1,5 +1,4 @@
-//! Adds to inferno's document, as XML, the two things that its options cannot express: a legend,
-//! and a search that also counts the frames that are too thin to draw.
+//! Adds to inferno's document, as XML, the two things that its options cannot express: a legend, and a script of our own.
 
 use std::io::{self, BufWriter, Write};
 
@@ -12,7 +11,7 @@ use super::folded_input::ThinFrames;
 use super::{BACKGROUND, LegendItem};
 
 const LEGEND_HEIGHT: usize = 24;
-const THIN_SEARCH_SCRIPT: &str = include_str!("thin_search.js");
+const SCRIPT: &str = include_str!("script.js");
 
 type XmlWriter<'a> = Writer<BufWriter<&'a mut dyn Write>>;
 
@@ -34,7 +33,7 @@ pub fn write(
                     .get_mut()
                     .write_all(&picture[content.start as usize..content.end as usize])?;
                 write_legend(&mut writer, legend, height)?;
-                write_thin_search(&mut writer, thin)?;
+                write_script(&mut writer, thin)?;
                 writer.write_event(Event::End(root.to_end()))?;
                 return finish(writer);
             }
@@ -102,15 +101,12 @@ fn write_legend(writer: &mut XmlWriter, legend: &[LegendItem], top: usize) -> io
     Ok(())
 }
 
-fn write_thin_search(writer: &mut XmlWriter, thin: &ThinFrames) -> Result<()> {
-    if thin.stacks.is_empty() {
-        return Ok(());
-    }
+fn write_script(writer: &mut XmlWriter, thin: &ThinFrames) -> Result<()> {
     let json = serde_json::to_string(thin)?;
     let data = writer.create_element("metadata").with_attribute(("id", "thin-frames"));
     data.write_text_content(BytesText::from_escaped(quick_xml::escape::partial_escape(json)))?;
     let script = writer.create_element("script").with_attribute(("type", "text/ecmascript"));
-    script.write_cdata_content(BytesCData::new(THIN_SEARCH_SCRIPT))?;
+    script.write_cdata_content(BytesCData::new(SCRIPT))?;
     Ok(())
 }
 

@@ -30,7 +30,7 @@ pub struct FoldedInput {
     pub thin: ThinFrames,
 }
 
-/// The frames that are too thin to draw, in the form that `thin_search.js` reads.
+/// The frames that are too thin to draw, in the form that `script.js` reads.
 #[derive(Default, Serialize)]
 pub struct ThinFrames {
     pub names: Vec<String>,

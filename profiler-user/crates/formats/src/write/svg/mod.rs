@@ -1,6 +1,5 @@
 //! The flame graph. inferno lays it out and draws it from folded stacks, which `folded_input`
-//! prepares. `document` then adds the legend, and what search needs to count the frames that are
-//! too thin to draw.
+//! prepares. `document` then adds the legend and a script.
 
 mod document;
 mod folded_input;
@@ -11,12 +10,12 @@ use std::hash::BuildHasher;
 use std::io::Write;
 
 use anyhow::Result;
-use bpfprof_profile::text::printable;
+use bpfprof_profile::text::{percent, printable, ratio};
 use bpfprof_profile::view::{Frame, FrameKind};
 use inferno::flamegraph::color::{BackgroundColor, Color};
 use inferno::flamegraph::{self, Direction, TextTruncateDirection};
 use regex::bytes::{Captures, Regex};
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Difference, Drawing, FormatWriter};
 use folded_input::FoldedInput;
@@ -98,8 +97,16 @@ fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
         unit: drawing.unit(),
         legend: &Vec::from_iter(kinds.map(legend_item)),
     };
+    let (view, mut towers) = (drawing.view(), FxHashMap::<&Frame, u64>::default());
+    for (frames, weight) in view.stacks.iter().filter(|_| drawing.options.split && !view.reverse) {
+        *towers.entry(&view.frames[frames[0]]).or_default() += weight;
+    }
+    let share = |frame: &Frame| towers.get(frame).and_then(|weight| ratio(*weight, view.total()));
     let style = |frame: &Frame| BoxStyle {
-        text: frame.name.clone(),
+        text: share(frame).map_or_else(
+            || frame.name.clone(),
+            |share| format!("{} {}", frame.name, percent(share)),
+        ),
         color: shade(legend_item(frame.kind).1, &frame.name),
     };
     draw(drawing, &captions, style, out)

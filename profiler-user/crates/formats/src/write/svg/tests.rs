@@ -133,12 +133,24 @@ fn the_legend_has_a_strip_of_its_own_beneath_the_graph() {
     let svg = svg_of(&example::mixed());
     let document = parse(&svg);
     let root = document.root_element();
-    let strip = root.last_element_child().unwrap().first_element_child().unwrap();
+    let legend = root.children().find(|node| node.attribute("id") == Some("legend"));
+    let strip = legend.unwrap().first_element_child().unwrap();
     let number = |node: Node, name| node.attribute(name).unwrap().parse::<u32>().unwrap();
     let height = number(strip, "y") + number(strip, "height");
     assert_eq!(number(root, "height"), height);
     assert_eq!(root.attribute("viewBox").unwrap(), format!("0 0 1200 {height}"));
     assert!(svg.ends_with("</svg>\n"));
+}
+
+#[test]
+fn each_tower_of_a_split_graph_says_its_share() {
+    let options = ViewOptions { split: true, ..ViewOptions::default() };
+    let mut svg = Vec::new();
+    write(&Drawing::new(Cow::Owned(example::mixed()), options, None), &mut svg).unwrap();
+    let tooltips = tooltips(str::from_utf8(&svg).unwrap());
+    for root in ["[user] 56.0% (", "[kernel] 24.0% (", "[softirq] 15.0% (", "[hardirq] 5.0% ("] {
+        assert!(tooltips.iter().any(|tooltip| tooltip.starts_with(root)), "{root} in {tooltips:?}");
+    }
 }
 
 #[test]

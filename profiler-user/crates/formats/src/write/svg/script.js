@@ -1,0 +1,72 @@
+// Adds to inferno's script. Search counts the frames that are too thin to draw and follows the zoom, and the picture is
+// only as tall as what can be seen. `search`, `zoom`, `unzoom`, `reset_search`, `searching`, `searchbtn`, `matchedtxt`,
+// `frames` and `inverted` are inferno's.
+"use strict";
+const inferno = { search, zoom, unzoom, reset_search };
+let searchTerm = null;
+
+/** Returns the boxes in the zoom, which hides those outside it and marks those beneath it. The widest is its root. */
+function zoomedBoxes() {
+  const boxes = [...document.querySelectorAll("#frames > g:not(.hide):not(.parent)")].map((group) => {
+    const rect = group.querySelector("rect");
+    const [start, weight, y] = ["fg:x", "fg:w", "y"].map((name) => Number(rect.getAttribute(name)));
+    return { start, weight, y, title: group.querySelector("title").textContent };
+  });
+  return { boxes, root: boxes.reduce((widest, box) => (box.weight > widest.weight ? box : widest)) };
+}
+
+search = function (term) {
+  inferno.search(term);
+  const [pattern, { boxes, root }] = [new RegExp(term), zoomedBoxes()];
+  const thin = JSON.parse(document.getElementById("thin-frames").textContent);
+  // inferno searches whole tooltips, in which " (" follows the name.
+  const nameMatches = thin.names.map((name) => pattern.test(`${name} (`));
+  const thinMatches = thin.stacks
+    .filter(([start, , names]) => start >= root.start && start < root.start + root.weight && names.some((name) => nameMatches[name]))
+    .map(([start, weight]) => ({ start, weight }));
+
+  // Matches may be nested, so the result is the length of their union.
+  const matches = boxes.filter((box) => pattern.test(box.title)).concat(thinMatches);
+  let [matched, end] = [0, 0];
+  for (const { start, weight } of matches.sort((left, right) => left.start - right.start)) {
+    matched += Math.max(start + weight - Math.max(start, end), 0);
+    end = Math.max(end, start + weight);
+  }
+  const [percent, isZoomed] = [(100 * matched) / root.weight, root.weight < Number(frames.getAttribute("total_samples"))];
+  [searching, searchTerm] = [1, term];
+  searchbtn.classList.add("show");
+  searchbtn.textContent = "Reset Search";
+  matchedtxt.classList.remove("hide");
+  matchedtxt.textContent = `Matched: ${percent > 0 && percent < 0.1 ? percent.toPrecision(1) : percent.toFixed(1)}% of ${isZoomed ? "the zoom" : "all"}`;
+};
+
+reset_search = function () {
+  inferno.reset_search();
+  searchTerm = null;
+};
+
+/** Cuts off the rows at the top in which no box is two pixels wide, and brings the root into view. */
+function fitHeight() {
+  const [picture, { boxes, root }] = [frames.ownerSVGElement, zoomedBoxes()];
+  if (inverted) return;
+  const top = (least) => boxes.reduce((y, box) => (box.weight >= least ? Math.min(y, box.y) : y), Infinity);
+  const yOf = (group) => Number(group.querySelector("rect").getAttribute("y"));
+  const highest = [...frames.children].reduce((y, group) => Math.min(y, yOf(group)), Infinity);
+  const cut = Math.min(top((2 * root.weight) / frames.width.baseVal.value), root.y) - highest;
+  for (const group of frames.children) group.style.visibility = yOf(group) < highest + cut ? "hidden" : "";
+  const height = Number(picture.dataset.height ??= picture.getAttribute("height"));
+  picture.setAttribute("height", height - cut);
+  frames.setAttribute("y", -cut);
+  frames.setAttribute("height", height);
+  for (const id of ["details", "matched", "legend"]) document.getElementById(id).setAttribute("transform", `translate(0 ${-cut})`);
+  // A picture that is a part of another page does not scroll it.
+  if (picture === document.documentElement) scrollTo(0, height);
+}
+
+for (const name of ["zoom", "unzoom"]) {
+  window[name] = function (node) {
+    inferno[name](node);
+    if (searchTerm !== null) search(searchTerm);
+    fitHeight();
+  };
+}
