@@ -65,6 +65,8 @@ await run({
       await user.search(text);
       matches(await user.text("#matched"), new RegExp(`^${share} of all`));
     }
+    await user.search("[xz]");
+    same(await user.text("#matched"), "no match");
     await user.search("(pars");
     same(await user.text("#matched"), "not a valid regular expression");
   },
@@ -160,6 +162,9 @@ await run({
       for (const [stack, weight] of stacks) added[stack] = (added[stack] ?? 0) + weight;
       same(added, Object.fromEntries(foldedStacks(half)));
     }
+    await user.click("udp");
+    await page.select("#half", "user");
+    same(await user.crumbs(), "all udp");
   },
 
   async "the time line shows when a function ran, and one click compares that time with the rest"() {
@@ -253,6 +258,8 @@ await run({
     same(await user.text("#matched"), "Matched: 33.3% of the zoom");
     await page.click("#unzoom");
     same(await user.text("#matched"), "Matched: 40.0% of all");
+    const expected = { "[gzip]": "Matched: 15.0% of all", "tcp_sendmsg_[k]": "Matched: 25.0% of all", "(pars": "Not a valid regular expression" };
+    for (const [term, text] of Object.entries(expected)) same(await page.evaluate((term) => (search(term), matchedtxt.textContent), term), text);
   },
 });
 

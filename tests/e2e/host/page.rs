@@ -37,7 +37,7 @@ fn search_finds_one_sample_in_a_million_and_the_address_keeps_the_view() {
         return { seen, address };";
     let result = evaluate(&page, "", &format!("{ACTIONS}{script}"));
     let expected = [
-        "0.0002% of all, 2 places in all",
+        "0.0002% of all, 2 places",
         "all main render needle",
         "all main parse needle",
         "100.0% of the zoom, place 2 of 2",

@@ -15,10 +15,28 @@ function zoomedBoxes() {
   return { boxes, root: boxes.reduce((widest, box) => (box.weight > widest.weight ? box : widest)) };
 }
 
+/** As on the page, text in brackets or text that is a part of a name is taken as it stands. Returns null if it is neither
+ * that nor a regular expression. The picture's names have no suffix for their kind. */
+function patternOf(term, thin) {
+  const text = term.replace(/_\[[kij]\]$/, "");
+  const names = [...frames.querySelectorAll("title")].map((title) => title.textContent.slice(0, title.textContent.lastIndexOf(" (")));
+  const isPlain = /^\[[^\]]*\]$/.test(text) || names.concat(thin.names).some((name) => name.includes(text));
+  try {
+    return new RegExp(isPlain ? text.replace(/\W/g, "\\$&") : text);
+  } catch {
+    return null;
+  }
+}
+
 search = function (term) {
-  inferno.search(term);
-  const [pattern, { boxes, root }] = [new RegExp(term), zoomedBoxes()];
   const thin = JSON.parse(document.getElementById("thin-frames").textContent);
+  const [pattern, { boxes, root }] = [patternOf(term, thin), zoomedBoxes()];
+  if (!pattern) {
+    matchedtxt.classList.remove("hide");
+    matchedtxt.textContent = "Not a valid regular expression";
+    return;
+  }
+  inferno.search(pattern.source);
   // inferno searches whole tooltips, in which " (" follows the name.
   const nameMatches = thin.names.map((name) => pattern.test(`${name} (`));
   const thinMatches = thin.stacks
@@ -62,6 +80,12 @@ function fitHeight() {
   // A picture that is a part of another page does not scroll it.
   if (picture === document.documentElement) scrollTo(0, height);
 }
+
+// The buttons stay in view in a tall picture.
+addEventListener("scroll", () => {
+  if (frames.ownerSVGElement !== document.documentElement) return;
+  for (const id of ["unzoom", "search"]) document.getElementById(id).setAttribute("transform", `translate(0 ${scrollY})`);
+});
 
 for (const name of ["zoom", "unzoom"]) {
   window[name] = function (node) {

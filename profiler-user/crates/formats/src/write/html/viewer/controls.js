@@ -5,8 +5,13 @@ const hideBox = element("hide", HTMLInputElement);
 const TABS = ["graph", "table", "waits"];
 const CHOICES = /** @type {const} */ (["value", "reverse", "half", "group", "interrupts", "frames"]);
 const CHECKS = /** @type {const} */ (["split", "inlined"]);
-/** A zoom is a path of frames, which another shape of stack may not have. */
 const UNZOOMED = { zoom: "", callers: "" };
+
+/** Changes the shape of the stacks, and keeps the zoom if some stack still has its path.
+ * @param {Partial<State>} change @param {"push" | "replace"} [step] */
+function reshape(change, step) {
+  update(viewOf({ ...state, ...change }).zoomed.weight > 0 ? change : { ...change, ...UNZOOMED }, step);
+}
 
 /** @param {number} step */
 function goToMatch(step) {
@@ -26,7 +31,7 @@ function describeSearch() {
   if (found.places.length === 0) return found.isInvalid ? "not a valid regular expression" : "no match";
   const [count, at] = [found.places.length, found.places.indexOf(state[pathKey()])];
   const share = namedShare(weightOf(zoomed.stacks.filter((stack) => stack.frames.some(found.matches))), scope);
-  return at >= 0 ? `${share}, place ${at + 1} of ${count}` : `${share}, ${count} ${count === 1 ? "place" : "places"} in all`;
+  return at >= 0 ? `${share}, place ${at + 1} of ${count}` : `${share}, ${count} ${count === 1 ? "place" : "places"}${zoomed.parent ? " in the whole graph" : ""}`;
 }
 
 function drawCrumbs() {
@@ -88,7 +93,7 @@ const PAGE_KEYS = {
   n: () => goToMatch(1),
   N: () => goToMatch(-1),
   t: () => update({ tab: state.tab === "graph" ? "table" : "graph" }),
-  s: () => update({ split: !state.split, ...UNZOOMED }),
+  s: () => reshape({ split: !state.split }),
   r: () => update({ reverse: !state.reverse }),
   d: pickCursor,
   c: () => copy(state.tab !== "graph" && state.picked >= 0 ? nameOf(state.picked) : nameOf(cursor.frame)),
@@ -105,10 +110,10 @@ function keysOf(target) {
 }
 
 function watchControls() {
-  for (const id of CHECKS) part(id).onchange = () => update({ [id]: element(id, HTMLInputElement).checked, ...UNZOOMED });
+  for (const id of CHECKS) part(id).onchange = () => reshape({ [id]: element(id, HTMLInputElement).checked });
   for (const id of CHOICES) {
     const chosen = () => element(id, HTMLSelectElement).value;
-    part(id).onchange = () => update(id === "reverse" ? { reverse: chosen() === "true" } : { [id]: chosen(), ...(id === "value" ? {} : UNZOOMED) });
+    part(id).onchange = () => (id === "reverse" ? update({ reverse: chosen() === "true" }) : reshape({ [id]: chosen() }));
   }
   /** @type {Record<string, () => void>} */
   const actions = {
@@ -126,7 +131,7 @@ function watchControls() {
   };
   for (const [id, action] of Object.entries(actions)) part(id).onclick = action;
   // Typing makes one step of the history, and not one for each letter.
-  hideBox.oninput = () => update({ hide: hideBox.value, ...UNZOOMED }, state.hide ? "replace" : "push");
+  hideBox.oninput = () => reshape({ hide: hideBox.value }, state.hide ? "replace" : "push");
   searchBox.oninput = () => update({ search: searchBox.value }, state.search ? "replace" : "push");
   addEventListener("keydown", (event) => {
     const action = event.ctrlKey || event.metaKey || event.altKey ? undefined : keysOf(event.target)[event.key];

@@ -7,12 +7,12 @@ function remembered(test) {
   return (frame) => (known[frame] ||= test(frame) ? 1 : 2) === 1;
 }
 
-/** Text that is a part of some frame's name as it stands, as `[gzip]` may be, is not read as a regular expression.
+/** Text in brackets, as `[gzip]` is, and text that is a part of some frame's name are not read as a regular expression.
  * @param {string} text @param {boolean} ignoresCase @returns {Pattern} */
 function patternOf(text, ignoresCase) {
   const fold = (/** @type {string} */ name) => (ignoresCase ? name.toLowerCase() : name);
   const suffix = SUFFIXES.find((each) => each !== "" && text.endsWith(each));
-  const isPlain = data.names.some((name) => (suffix ? fold(name).endsWith(text.slice(0, -suffix.length)) : fold(name).includes(text)));
+  const isPlain = /^\[[^\]]*\]$/.test(text) || data.names.some((name) => (suffix ? fold(name).endsWith(text.slice(0, -suffix.length)) : fold(name).includes(text)));
   if (isPlain) return { matches: remembered((frame) => fold(suffix ? foldedOf(frame) : nameOf(frame)).includes(text)), isInvalid: false };
   try {
     const expression = new RegExp(text, ignoresCase ? "i" : "");

@@ -66,6 +66,7 @@ function drawTable() {
     if (change?.significant) row.classList.add(verdictOf(change));
     return row;
   });
-  const more = Object.assign(make("td", `Search to see ${(costs.length - rows.length).toLocaleString("en")} more.`), { colSpan: titles.length });
-  table.tBodies[0].replaceChildren(...rows, ...(costs.length > rows.length ? [make("tr", more)] : []));
+  const none = view.found && rows.length === 0 ? `No function${view.changes ? " with self cost" : ""} matches the search.` : "";
+  const remark = costs.length > rows.length ? `Search to see ${(costs.length - rows.length).toLocaleString("en")} more.` : none;
+  table.tBodies[0].replaceChildren(...rows, ...(remark ? [make("tr", Object.assign(make("td", remark), { colSpan: titles.length }))] : []));
 }

@@ -54,7 +54,7 @@ const isOfTask = (row) => (data.stacks[row[0]][3] ?? 0) <= 1;
 
 function lanesOf() {
   const { stacks, found, isInZoom } = view;
-  const isWanted = (/** @type {Stack} */ stack) => isInZoom(stack) && (!found || stack.frames.some(found.matches)) && (state.picked < 0 || hasFunction(stack, state.picked));
+  const isWanted = (/** @type {Stack} */ stack) => isInZoom(stack) && (found ? stack.frames.some(found.matches) : state.picked < 0 || hasFunction(stack, state.picked));
   /** @type {Set<Stack | null>} */
   const selected = new Set(stacks.all.filter(isWanted));
   const isSelected = (/** @type {number} */ index) => selected.has(stacks.byRow[index]);
