@@ -58,6 +58,7 @@ mod host {
     mod promises;
     mod proxies;
     mod python;
+    mod reading;
     mod real_programs;
     mod refusals;
     mod report;

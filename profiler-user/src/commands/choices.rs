@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 
-use bpfprof_formats::{Format, TableView};
+use bpfprof_formats::{Format, Sort, TableView};
 use bpfprof_profile::text::printable;
 use bpfprof_profile::view::{Frames, Group, Interrupts};
 use bpfprof_profile::{Blocked, Value};
@@ -15,6 +15,12 @@ type Choice<T> = (&'static str, T, &'static str);
 pub fn formats() -> impl Iterator<Item = Choice<Format>> {
     Format::ALL.into_iter().map(|format| (format.writer().name, format, ""))
 }
+
+pub fn comparison_formats() -> impl Iterator<Item = Choice<Format>> {
+    formats().filter(|(_, format, _)| format.writer().write_diff.is_some())
+}
+
+pub const SORTS: [Choice<Sort>; 2] = [("self", Sort::SelfWeight, ""), ("total", Sort::Total, "")];
 
 pub const INTERRUPTS: [Choice<Interrupts>; 3] = [
     ("split", Interrupts::Split, "Under roots of their own"),
@@ -38,8 +44,10 @@ pub const GROUPS: [Choice<Group>; 7] = [
     ("none", Group::None, ""),
 ];
 
-pub const VIEWS: [Choice<TableView>; 2] = [
+pub const VIEWS: [Choice<TableView>; 4] = [
     ("functions", TableView::Functions, "Each function's self and total share"),
+    ("tree", TableView::Tree, "The call tree, or with --reverse the callers"),
+    ("stacks", TableView::Stacks, "The heaviest stacks"),
     ("waits", TableView::Waits, "The places that block and the longest waits, with their wakers"),
 ];
 

@@ -6,13 +6,15 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use bpfprof_formats::{Difference, both_sides};
 use bpfprof_linux::symbols::offline;
-use bpfprof_profile::compare::{Change, Comparison, MIN_GATED_SAMPLES, ProcessShare};
+use bpfprof_profile::compare::{Change, Comparison, Method, ProcessShare};
 use bpfprof_profile::demangle::stable_name;
 use bpfprof_profile::text::{count, percent, printable};
 use bpfprof_profile::{Profile, Value, merge};
 
 use super::UsageError;
+use super::choices::{self, one_of};
 use super::debug_dirs::DebugDirs;
+use super::gate::GateOptions;
 use super::input::{advise_on_mismatch, load_all};
 use super::output_options::{DefaultOutput, OutputOptions};
 use crate::ui::{self, Verbosity};
@@ -23,6 +25,12 @@ const DEFAULT_CHANGE_TO_DETECT: f64 = 0.05;
 const MAX_NAMED_PROCESSES: usize = 5;
 
 #[derive(clap::Args)]
+#[command(
+    group(clap::ArgGroup::new("limits").multiple(true)),
+    mut_arg("format", |arg| arg.value_parser(one_of(choices::comparison_formats()))),
+    mut_arg("view", |arg| arg.hide(true)),
+    mut_arg("sort", |arg| arg.hide(true))
+)]
 pub struct Args {
     /// The profile from before the change, and the one from after it
     #[arg(num_args = 2, value_names = ["BEFORE", "AFTER"], required_unless_present = "before", conflicts_with_all = ["before", "after"])]
@@ -36,23 +44,17 @@ pub struct Args {
     /// Compare raw cost, for a fixed amount of work, and not each function against the others
     #[arg(long)]
     absolute: bool,
-    /// Exit 3 if a function surely rose by more than this many percent
-    #[arg(long, value_name = "PCT", value_parser = fraction)]
-    fail_above: Option<f64>,
+    /// Compare each function with all that it calls, and not its self cost
+    #[arg(long)]
+    inclusive: bool,
     #[command(flatten)]
     debug_dirs: DebugDirs,
+    #[command(flatten)]
+    gate: GateOptions,
     #[command(flatten)]
     output: OutputOptions,
     #[command(flatten)]
     verbosity: Verbosity,
-}
-
-fn fraction(text: &str) -> Result<f64, &'static str> {
-    let number = text.strip_suffix('%').unwrap_or(text).parse::<f64>().ok();
-    number
-        .filter(|percentage| percentage.is_finite() && *percentage >= 0.0)
-        .map(|percentage| percentage / 100.0)
-        .ok_or("write a percentage, as in 5 or 5%")
 }
 
 /// Returns the exit status.
@@ -81,14 +83,12 @@ pub fn run(args: &Args) -> Result<u8> {
     )
     .map_err(advise_on_mismatch)?;
     let totals = options.value.is_of_heap().then(|| describe_totals(&sides, options.value));
-    let comparison = Comparison::of(&sides[0], &sides[1], &options, args.absolute)
+    let method = Method { absolute: args.absolute, inclusive: args.inclusive };
+    let comparison = Comparison::of(&sides[0], &sides[1], &options, method)
         .context("a side has no samples; record for longer, or filter less")?;
 
-    let regressions = args.fail_above.map(|limit| comparison.regressions(limit, args.absolute));
-    let failure =
-        args.fail_above.zip(regressions.filter(|names| !names.is_empty())).map(|(limit, names)| {
-            format!("regression of more than {}: {}", percent(limit), names.join(", "))
-        });
+    let outcome = args.gate.judge(&comparison);
+    let total_warning = args.gate.warn_of_ungated_total(&comparison);
     let one_sided = describe_one_sided(&comparison);
     if !outputs.formats().any(|format| format.writer().is_table) {
         one_sided.iter().for_each(|note| log::info!("{note}"));
@@ -96,21 +96,25 @@ pub fn run(args: &Args) -> Result<u8> {
     let draws = outputs.formats().any(|format| format.writer().is_picture);
     let both = if draws { both_sides(sides)? } else { Profile::default() };
     let mut drawing = output.unfiltered(Cow::Owned(both));
-    drawing.options.value = Value::CPU;
+    (drawing.options.value, drawing.width) = (Value::CPU, outputs.terminal_width());
+    let gate_note = outcome.as_ref().map(|outcome| format!("Gate {}.", outcome.line));
     let difference = Difference::new(
         drawing,
         &comparison,
         format!("From {} to {} · widths are the mean of both", names(before), names(after)),
-        one_sided
+        [gate_note, one_sided, total_warning.clone(), totals]
             .into_iter()
-            .chain(totals)
-            .chain(notes(args, &comparison, failure.as_deref()))
+            .flatten()
+            .chain(notes(args, &comparison))
             .collect(),
     );
     outputs.write_drawings(|format, out| format.write_diff(&difference, out));
     outputs.write_summary(|| &comparison);
     outputs.finish()?;
-    args.fail_above.map_or(Ok(0), |limit| gate(&comparison, limit, failure))
+    if let Some(warning) = total_warning.filter(|_| !args.verbosity.quiet) {
+        ui::warn(&warning);
+    }
+    Ok(outcome.inspect(|outcome| ui::say(&outcome.line)).map_or(0, |outcome| outcome.status))
 }
 
 fn describe_one_sided(comparison: &Comparison) -> Option<String> {
@@ -169,7 +173,7 @@ fn prepare(run: &mut Profile, output: &OutputOptions, debug_dirs: &[PathBuf]) ->
     Ok(())
 }
 
-fn notes(args: &Args, comparison: &Comparison, failure: Option<&str>) -> Vec<String> {
+fn notes(args: &Args, comparison: &Comparison) -> Vec<String> {
     let (before, after) = (count(comparison.samples_before), count(comparison.samples_after));
     let against =
         if args.absolute { "as raw cost" } else { "against the typical change of the others" };
@@ -178,8 +182,14 @@ fn notes(args: &Args, comparison: &Comparison, failure: Option<&str>) -> Vec<Str
             "{before} samples before and {after} after. The total changed by {:+.1}%.",
             comparison.total_change * 100.0
         ),
-        format!("Each function's self cost is judged {against}, with 1% false alarms in all."),
+        format!(
+            "Each function's {} is judged {against}, with 1% false alarms in all.",
+            comparison.method.cost()
+        ),
     ];
+    notes.extend(comparison.sole_reference.as_ref().map(|name| {
+        format!("Only {name} is left to judge the others against, and it may be what changed. --absolute compares raw cost.")
+    }));
     notes.extend(
         args.output
             .options()
@@ -190,11 +200,10 @@ fn notes(args: &Args, comparison: &Comparison, failure: Option<&str>) -> Vec<Str
     notes.extend(comparison.smallest_visible_change.map(|change| {
         format!("The smallest change that these samples could show is {}.", percent(change))
     }));
-    let aim = args.fail_above.filter(|limit| *limit > 0.0).unwrap_or(DEFAULT_CHANGE_TO_DETECT);
+    let aim = args.gate.fail_above.filter(|limit| *limit > 0.0).unwrap_or(DEFAULT_CHANGE_TO_DETECT);
     notes.extend(comparison.samples_needed(aim).map(|needed| {
         format!("To show {} would take about {} samples a side.", percent(aim), count(needed))
     }));
-    notes.splice(..0, failure.map(|failure| format!("The gate failed, with a {failure}.")));
     let is_unsteady = |function: &&Change| {
         !function.significant
             && function.share_after.max(function.share_before) > 0.05
@@ -210,22 +219,4 @@ fn notes(args: &Args, comparison: &Comparison, failure: Option<&str>) -> Vec<Str
         notes.push("The input has no slices of time, so the intervals assume independent samples and may be too narrow.".into());
     }
     notes
-}
-
-fn gate(comparison: &Comparison, limit: f64, failure: Option<String>) -> Result<u8> {
-    let fewest = comparison.samples_before.min(comparison.samples_after);
-    ensure!(
-        fewest >= MIN_GATED_SAMPLES,
-        "{fewest} samples on a side are too few to pass a gate\n  record at least 1,000, and about {} to show a change of that size: for longer, or with a higher -F",
-        count(comparison.samples_needed(limit).unwrap_or(MIN_GATED_SAMPLES))
-    );
-    let Some(failure) = failure else {
-        ensure!(
-            comparison.smallest_visible_change.is_some(),
-            "no function has another to be judged against\n  add --absolute, or filter less"
-        );
-        return Ok(0);
-    };
-    ui::say(&printable(&failure));
-    Ok(3)
 }

@@ -1,15 +1,15 @@
 //! The options that keep only some stacks, or some of the time.
 
 use std::borrow::Cow;
-use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use bpfprof_profile::view::FoldedStacks;
 use bpfprof_profile::{Profile, Value, merge, view};
 use regex::Regex;
 
+use super::UsageError;
+use super::time_bound::{self, TimeBound};
 use super::wait_options::WaitOptions;
-use super::{UsageError, duration};
 
 #[derive(Clone, Default, clap::Args)]
 pub struct FilterOptions {
@@ -19,42 +19,14 @@ pub struct FilterOptions {
     /// Drop the stacks in which a frame matches (repeatable)
     #[arg(long, value_name = "REGEX")]
     ignore: Vec<Regex>,
-    /// Keep the time from T on: an offset from the start (10s), or a date and time
-    #[arg(long, value_name = "T", value_parser = TimeBound::parse)]
+    /// Keep the time from T on: an offset from the start (10s) or from the end (-5m), a time of day, or a date and time
+    #[arg(long, value_name = "T", value_parser = TimeBound::parse, allow_hyphen_values = true)]
     from: Option<TimeBound>,
     /// Keep the time up to T
-    #[arg(long, value_name = "T", value_parser = TimeBound::parse)]
+    #[arg(long, value_name = "T", value_parser = TimeBound::parse, allow_hyphen_values = true)]
     to: Option<TimeBound>,
     #[command(flatten)]
     pub waits: WaitOptions,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum TimeBound {
-    Offset(Duration),
-    At(jiff::Timestamp),
-}
-
-impl TimeBound {
-    fn parse(text: &str) -> Result<Self, &'static str> {
-        let local = || {
-            text.parse::<jiff::civil::DateTime>()
-                .ok()?
-                .to_zoned_datetime(jiff::tz::TimeZone::system())
-                .ok()
-        };
-        let at = || text.parse().ok().or_else(|| Some(local()?.timestamp())).map(Self::At);
-        (duration::offset(text).ok().map(Self::Offset).or_else(at))
-            .ok_or("write an offset such as 10s, or a time such as 2026-03-01T03:00 or 2026-03-01T03:00:00Z")
-    }
-
-    /// Returns the nanoseconds from `start`, which is a Unix time, to this moment.
-    fn after(self, start: i64) -> i128 {
-        match self {
-            Self::Offset(offset) => offset.as_nanos() as i128,
-            Self::At(time) => time.as_nanosecond() - i128::from(start),
-        }
-    }
 }
 
 impl FilterOptions {
@@ -63,6 +35,7 @@ impl FilterOptions {
         let is_empty = match self.from.zip(self.to) {
             Some((TimeBound::Offset(from), TimeBound::Offset(to))) => from >= to,
             Some((TimeBound::At(from), TimeBound::At(to))) => from >= to,
+            Some((TimeBound::BeforeEnd(from), TimeBound::BeforeEnd(to))) => from <= to,
             _ => false,
         };
         ensure!(!is_empty, UsageError("--from is not before --to\n  swap them".into()));
@@ -73,10 +46,14 @@ impl FilterOptions {
         [self.from, self.to].iter().any(|moment| matches!(moment, Some(TimeBound::Offset(_))))
     }
 
-    /// Returns the range of time to keep, in nanoseconds from `start`.
-    pub fn range(&self, start: i64) -> std::ops::Range<i128> {
-        let from = self.from.map_or(0, |from| from.after(start));
-        from..self.to.map_or(i128::MAX, |to| to.after(start)).max(from)
+    /// Returns the range of time to keep of a recording, in nanoseconds from its `start`, which is a Unix time.
+    pub fn range(&self, start: i64, length: u64) -> std::ops::Range<i128> {
+        time_bound::range(self.from, self.to, start, length, &jiff::tz::TimeZone::system())
+    }
+
+    /// Whether the range cannot be found without the recording's last interval.
+    pub fn counts_from_end(&self) -> bool {
+        [self.from, self.to].iter().any(|moment| matches!(moment, Some(TimeBound::BeforeEnd(_))))
     }
 
     /// Returns the profile with only the rows that pass. Patterns are matched against the frames
@@ -87,7 +64,7 @@ impl FilterOptions {
         if !has_patterns && self.from.or(self.to).is_none() && self.waits.given().is_none() {
             return Cow::Borrowed(profile);
         }
-        let range = self.range(profile.recording.start_unix_nanoseconds);
+        let range = self.range(profile.recording.start_unix_nanoseconds, profile.end());
         let (frames, shown) = if has_patterns {
             FoldedStacks::by_row(
                 profile,
@@ -121,8 +98,7 @@ impl FilterOptions {
             let [from, to] =
                 [range.start, range.end].map(|time| time.clamp(0, u64::MAX.into()) as u64);
             kept.clip_waits(&(from..to));
-            let slices = profile.rows.iter().map(|row| row.slice.end());
-            let end = slices.fold(profile.recording.duration_nanoseconds, u64::max);
+            let end = profile.end();
             let covered = (range.end.min(end.into()) - range.start.max(0)).max(0) as u64;
             let recording = &mut kept.recording;
             recording.duration_nanoseconds = recording.duration_nanoseconds.min(covered);
@@ -130,17 +106,4 @@ impl FilterOptions {
         }
         Cow::Owned(kept)
     }
-}
-
-#[test]
-fn a_moment_is_an_offset_or_a_time() {
-    assert_eq!(TimeBound::parse("0"), Ok(TimeBound::Offset(Duration::ZERO)));
-    assert_eq!(
-        TimeBound::parse("1970-01-01T02:00:10+02:00"),
-        Ok(TimeBound::At(jiff::Timestamp::from_second(10).unwrap()))
-    );
-    assert!(
-        matches!(TimeBound::parse("2026-03-01 03:00"), Ok(TimeBound::At(_)))
-            && TimeBound::parse("yesterday").is_err()
-    );
 }

@@ -55,7 +55,10 @@ fn load_folder(folder: &Path, filter: &FilterOptions) -> Result<Profile> {
         );
     };
     let origin = first.start.as_nanosecond();
-    let range = filter.range(origin as i64);
+    let mut range = filter.range(origin as i64, (last.start.as_nanosecond() - origin) as u64);
+    if filter.counts_from_end() {
+        range.end = i128::MAX;
+    }
     let begun =
         |time: i128| files.partition_point(|file| file.start.as_nanosecond() - origin <= time);
     let mut parts = Vec::new();
@@ -105,6 +108,9 @@ fn load_file(path: &Path, weight: Option<&str>) -> Result<Profile> {
         let fix = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
             Some(ErrorKind::PermissionDenied) => {
                 "\n  a profile is for its owner alone; use sudo, or chown it"
+            }
+            Some(ErrorKind::NotFound) => {
+                "\n  name a profile, or record one with `sudo bpfprof -d 30`"
             }
             _ if error.to_string().contains('\n') => "",
             _ => "\n  give a whole pprof profile, or lines such as `main;parse 12`",

@@ -8,6 +8,7 @@ mod diff;
 mod doctor;
 mod duration;
 mod filter_options;
+mod gate;
 mod input;
 mod live;
 mod output;
@@ -18,6 +19,7 @@ mod rolling_folder;
 mod sample_type_options;
 mod size;
 mod target_options;
+mod time_bound;
 mod top;
 mod wait_options;
 

@@ -5,7 +5,7 @@ use std::io::IsTerminal;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use bpfprof_formats::{Drawing, Format, TableView};
+use bpfprof_formats::{Drawing, Format, Sort, TableView};
 use bpfprof_profile::view::{self, Frames, Group, Interrupts, StackPart, WaitFrames};
 use bpfprof_profile::{Descriptor, Profile, Recording, Value};
 use regex::Regex;
@@ -63,6 +63,9 @@ pub struct OutputOptions {
     /// What a text or Markdown table lists [default: functions]
     #[arg(long, value_name = "WHAT", value_parser = one_of(choices::VIEWS))]
     view: Option<TableView>,
+    /// The order of functions and of a tree's branches [default: self; total for a tree]
+    #[arg(long, value_name = "BY", value_parser = one_of(choices::SORTS))]
+    sort: Option<Sort>,
     /// How many rows each such table has
     #[arg(short = 'n', long, value_name = "N")]
     limit: Option<usize>,
@@ -96,6 +99,49 @@ impl OutputOptions {
         (self.view == Some(TableView::Waits))
             .then_some("--view waits")
             .or(self.filter.waits.given())
+    }
+
+    /// Returns one of the options that were given and that are only about tables.
+    fn option_of_tables(&self) -> Option<&'static str> {
+        self.view
+            .map(|_| "--view")
+            .or(self.sort.map(|_| "--sort"))
+            .or(self.limit.map(|_| "--limit"))
+    }
+
+    /// Says which options change none of the outputs. That is no error, because earlier releases accepted them.
+    fn note_ignored_options(&self, formats: &[Format], is_comparison: bool) {
+        let given = [
+            ("--group-by", self.group_by != view::ViewOptions::default().group_by),
+            ("--split", self.split),
+            ("--reverse", self.reverse),
+            ("--inverted", self.inverted),
+            ("--lines", self.lines),
+            ("--offsets", self.offsets),
+            ("--no-inline", self.no_inline),
+            ("--hide", !self.hide.is_empty()),
+            ("--user-only", self.user_only),
+            ("--kernel-only", self.kernel_only),
+            ("--title", self.title.is_some()),
+            ("--sort", self.sort.is_some()),
+        ];
+        let table = self.view.unwrap_or_default();
+        for (option, _) in given.into_iter().filter(|(_, is_given)| *is_given) {
+            let is_ignored_by = |format: &Format| match format.writer() {
+                writer if writer.is_table && table.ignores().contains(&option) => true,
+                writer if option == "--sort" => !writer.is_table,
+                writer => writer.ignores.contains(&option),
+            };
+            if !formats.is_empty() && formats.iter().all(is_ignored_by) {
+                let is_in_tree = !["--inverted", "--title"].contains(&option) && !is_comparison;
+                let elsewhere = match option {
+                    "--sort" => "it orders --view functions and tree",
+                    _ if is_in_tree => "it changes --view tree, and a .svg",
+                    _ => "it changes a .svg",
+                };
+                log::info!("{option} does nothing for this output; {elsewhere}");
+            }
+        }
     }
 
     fn value(&self) -> Value {
@@ -173,6 +219,12 @@ impl OutputOptions {
 
     pub fn check_profile(&self, profile: &Profile) -> Result<()> {
         self.check_value(&profile.recording)?;
+        let mut lines = profile.locations.iter().flat_map(|location| &location.lines);
+        if self.lines && !lines.any(|line| line.number > 0) {
+            log::info!(
+                "--lines does nothing, because this profile has no source lines; build with -g, or give --debug-dir"
+            );
+        }
         self.filter.waits.check_profile(profile, self.view == Some(TableView::Waits))
     }
 
@@ -185,6 +237,7 @@ impl OutputOptions {
         let mut drawing = Drawing::new(profile, self.options(), self.title.as_deref());
         (drawing.inverted, drawing.table, drawing.limit) =
             (self.inverted, self.view.unwrap_or_default(), self.limit);
+        drawing.sort = self.sort;
         drawing.runtime_hints = bpfprof_runtimes::hints();
         drawing
     }
@@ -197,11 +250,12 @@ impl OutputOptions {
                 "{option} is about time off the CPU, which --value cpu does not show\n  leave out --value"
             )));
         }
+        let is_comparison = matches!(fallback, DefaultOutput::Comparison);
         ensure!(
-            self.view != Some(TableView::Waits) || !matches!(fallback, DefaultOutput::Comparison),
-            UsageError("a comparison lists functions, and not waits\n  --value off-cpu compares the calls that block".into())
+            !is_comparison || self.view.unwrap_or_default() == TableView::Functions && self.sort.is_none(),
+            UsageError("a comparison lists functions by their change, and not waits, trees or stacks\n  --inclusive compares each with its callees, and --value off-cpu the calls that block".into())
         );
-        let table_option = self.view.map(|_| "--view").or(self.limit.map(|_| "--limit"));
+        let table_option = self.option_of_tables();
         let stdout = Path::new("-");
         let unasked = self.outputs.is_empty() && self.format.is_none();
         let keeps_previous = unasked && matches!(fallback, DefaultOutput::GraphAndProfile);
@@ -228,6 +282,10 @@ impl OutputOptions {
                 "{option} changes only a text or Markdown table\n  add -o -, or an output that ends in .txt or .md"
             )));
         }
+        self.note_ignored_options(
+            &Vec::from_iter(wanted.iter().map(|(_, format)| *format)),
+            is_comparison,
+        );
         let prints_binary =
             wanted.iter().any(|(path, format)| *path == stdout && format.writer().is_binary);
         ensure!(
@@ -249,10 +307,7 @@ impl OutputOptions {
 
     fn format_of(&self, path: &Path, fallback: &DefaultOutput) -> Result<Format, UsageError> {
         let piped = (path == Path::new("-")).then_some(
-            if matches!(fallback, DefaultOutput::Comparison)
-                || self.view.is_some()
-                || self.limit.is_some()
-            {
+            if matches!(fallback, DefaultOutput::Comparison) || self.option_of_tables().is_some() {
                 Format::Text
             } else {
                 Format::Folded

@@ -169,7 +169,7 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
         outputs.keep_only_profiles();
     }
     let mut drawing = output.drawing(&profile);
-    drawing.stored = Some(&profile);
+    (drawing.stored, drawing.width) = (Some(&profile), outputs.terminal_width());
     outputs.write_drawings(|format, out| format.write(&drawing, out));
     let summary = Summary {
         overhead: Some(meter.total(others)),
@@ -181,13 +181,13 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
         let on_cpu = (view.value != Value::CPU).then(|| {
             FoldedStacks::of(&drawing.profile, &ViewOptions { value: Value::CPU, ..view })
         });
-        ui::say(&ui::summary::text(
+        ui::summary::print(
             &drawing,
             &summary,
             on_cpu.as_ref().unwrap_or_else(|| drawing.view()),
             &outputs.written,
             &notices,
-        ));
+        );
     }
     // From here on, signals are the command's.
     drop(finishing);

@@ -1,9 +1,10 @@
 //! `bpfprof report`: draws stored profiles again.
 
+use std::cell::LazyCell;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bpfprof_formats::summary::Summary;
+use bpfprof_formats::summary::{Summary, most_important};
 use bpfprof_linux::filter::stored;
 use bpfprof_linux::symbols::offline;
 use bpfprof_profile::Value;
@@ -12,12 +13,12 @@ use super::debug_dirs::DebugDirs;
 use super::input::{load_all, merge_all};
 use super::output_options::{DefaultOutput, OutputOptions};
 use super::target_options::TargetOptions;
-use crate::ui::Verbosity;
+use crate::ui::{self, Verbosity};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Stored profiles, an agent's folder, any pprof profile, or folded stacks; - is standard input
-    #[arg(required = true, value_name = "PROFILE")]
+    /// Stored profiles, an agent's folder, any pprof profile, folded stacks, or the text of `perf script`; - is standard input
+    #[arg(default_value = "profile.pb.gz", value_name = "PROFILE")]
     profiles: Vec<PathBuf>,
     #[command(flatten)]
     debug_dirs: DebugDirs,
@@ -42,7 +43,8 @@ pub fn run(args: &Args) -> Result<()> {
         profile = stored::select(&profile, &request)?;
     }
     offline::symbolize(&mut profile, args.debug_dirs.checked()?)?;
-    let drawing = output.drawing(&profile);
+    let mut drawing = output.drawing(&profile);
+    drawing.width = outputs.terminal_width();
     if drawing.profile.rows.is_empty() && !is_blank {
         let why = if profile.recording.foreign {
             "; another tool's profile has no times, processes or containers"
@@ -63,7 +65,16 @@ pub fn run(args: &Args) -> Result<()> {
             _ => {}
         }
     }
+    let is_for_reading = outputs.prints_table() && !args.verbosity.quiet;
     outputs.write_drawings(|format, out| format.write(&drawing, out));
-    outputs.write_summary(|| Summary::new(&drawing.profile, drawing.runtime_hints));
+    let summary = LazyCell::new(|| Summary::new(&drawing.profile, drawing.runtime_hints));
+    outputs.write_summary(|| &*summary);
+    if is_for_reading {
+        let activity = ui::activity::text(&drawing.profile, drawing.options.value, drawing.width);
+        activity.iter().for_each(|lines| ui::say(&format!("\n{lines}")));
+        let (first, others) = most_important(&summary.warnings);
+        others.iter().for_each(|warning| log::info!("{}", warning.message));
+        first.iter().for_each(|warning| ui::warn(&warning.message));
+    }
     outputs.finish()
 }

@@ -41,6 +41,7 @@ impl TargetOptions {
             pods: self.pods.clone(),
             cgroups: self.cgroups.clone(),
             cpus: self.cpus.clone(),
+            children: false,
         }
     }
 }

@@ -76,7 +76,12 @@ async fn next(live: &mut Option<LiveView>, stop: &mut StopCondition) -> Result<O
     let Some(newest) = session.next_profiles(stop).await else { return Ok(None) };
     window.extend(newest.into_iter().map(|profile| with_waits(profile, waits)));
     window.drain(..window.len().saturating_sub(*window_length));
-    merge::merge(window.iter().cloned().collect()).map(Some)
+    let mut merged = merge::merge(window.iter().cloned().collect())?;
+    merged.recording.throttled_seconds = window
+        .iter()
+        .filter_map(|profile| profile.recording.throttled_seconds)
+        .reduce(|a, b| a + b);
+    Ok(Some(merged))
 }
 
 pub fn run(args: &Args) -> Result<()> {
@@ -121,6 +126,7 @@ async fn watch(args: &Args) -> Result<()> {
             first: REFRESH / 2,
             length: REFRESH,
             refresh_jit_symbols: false,
+            measures_throttling: true,
         }));
         live = Some(LiveView {
             session,

@@ -1,6 +1,7 @@
 //! Terminal output: log messages, errors, the progress bar, the summary and `top`. This folder
 //! formats what it is given, and never starts or controls a recording.
 
+pub mod activity;
 pub mod progress;
 pub mod summary;
 pub mod top;
@@ -73,6 +74,10 @@ pub fn print(text: impl AsRef<[u8]>) -> anyhow::Result<bool> {
 pub fn say(text: &str) {
     // The write fails once the terminal has hung up, and the output files must still be written.
     let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+pub fn warn(text: &str) {
+    say(&format!("{} {}", styled(Style::Red, "warning:"), printable(text)));
 }
 
 pub fn error(error: &anyhow::Error) {

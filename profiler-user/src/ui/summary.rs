@@ -1,7 +1,7 @@
 //! The few lines that end a recording.
 
 use bpfprof_formats::Drawing;
-use bpfprof_formats::summary::{Heap, OffCpu, Summary};
+use bpfprof_formats::summary::{Heap, OffCpu, Summary, most_important};
 use bpfprof_profile::text::{bytes, count, percent, printable, ratio, time};
 use bpfprof_profile::view::{FoldedStacks, ViewOptions, hottest};
 use bpfprof_profile::waits::report::WaitReport;
@@ -16,15 +16,24 @@ const FRAMES: usize = 4;
 /// The last 50 ms of a process that exits may be missing from the CPU time of the target.
 const MIN_CPU_SECONDS_FOR_SHARE: f64 = 0.25;
 
-/// Formats the summary. It leaves out the warnings that were already `shown` as notices at the
-/// start.
-pub fn text(
+/// Prints the summary, so that it ends with the answer and the warning that matters most. The other warnings come
+/// first, but for those that were already `shown` as notices at the start.
+pub fn print(
     drawing: &Drawing,
     summary: &Summary,
     view: &FoldedStacks,
     written: &[String],
     shown: &[Warning],
-) -> String {
+) {
+    let (first, others) = most_important(&summary.warnings);
+    for warning in others.into_iter().filter(|warning| !shown.contains(warning)) {
+        log::info!("{}", warning.message);
+    }
+    super::say(&text(drawing, summary, view, written));
+    first.iter().for_each(|warning| super::warn(&warning.message));
+}
+
+fn text(drawing: &Drawing, summary: &Summary, view: &FoldedStacks, written: &[String]) -> String {
     let recording = &drawing.stored.unwrap_or(&drawing.profile).recording;
     let heading = format!("Sampled {}: {}", recording.target, recording.describe_sampling());
     let mut lines = vec![styled(Style::Bold, &printable(&heading))];
@@ -50,14 +59,6 @@ pub fn text(
             row(
                 if rank == 0 { "containers" } else { "" },
                 format!("{:>6} {}", percent(container.share), container.name),
-            );
-        }
-        let total = view.total();
-        for (rank, (name, own)) in hottest(view, HOTTEST).into_iter().enumerate() {
-            let name: String = name.chars().take(100).collect();
-            row(
-                if rank == 0 { "hottest" } else { "" },
-                format!("{:>6} {name}", share(ratio(own, total))),
             );
         }
         let (complete, named) = (share(summary.complete_stacks), share(summary.named_frames));
@@ -88,12 +89,6 @@ pub fn text(
         );
         row(if rank == 0 { "interrupts" } else { "" }, text);
     }
-    if let Some(off) = &summary.off_cpu {
-        off_cpu_rows(off, drawing, &mut row);
-    }
-    if let Some(heap) = &summary.heap {
-        heap_rows(heap, drawing, &mut row);
-    }
     if !summary.attached.is_empty() {
         let each =
             summary.attached.iter().map(|process| format!("{} {}", process.runtime, process.pid));
@@ -115,8 +110,22 @@ pub fn text(
     if !written.is_empty() {
         row("wrote", written.join(", "));
     }
-    for warning in summary.warnings.iter().filter(|warning| !shown.contains(warning)) {
-        lines.push(format!("{} {}", styled(Style::Yellow, "note:"), printable(&warning.message)));
+    if let Some(cpus) = summary.cpus_used.filter(|_| summary.samples > 0) {
+        row("used", format!("{cpus:.2} CPUs"));
+    }
+    let total = view.total();
+    for (rank, (name, own)) in hottest(view, HOTTEST).into_iter().enumerate() {
+        let name: String = name.chars().take(100).collect();
+        row(
+            if rank == 0 { "hottest" } else { "" },
+            format!("{:>6} {name}", share(ratio(own, total))),
+        );
+    }
+    if let Some(off) = &summary.off_cpu {
+        off_cpu_rows(off, drawing, &mut row);
+    }
+    if let Some(heap) = &summary.heap {
+        heap_rows(heap, drawing, &mut row);
     }
     lines.join("\n")
 }

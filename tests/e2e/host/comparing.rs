@@ -2,6 +2,57 @@ use bpfprof_tests::browser::evaluate;
 use bpfprof_tests::programs::MIX;
 use bpfprof_tests::{assert_refused, bpfprof, record, scratch, succeed, text};
 
+#[track_caller]
+fn closing_line(output: &std::process::Output, status: i32) -> String {
+    let messages = text(&output.stderr);
+    assert_eq!(output.status.code(), Some(status), "{messages}");
+    messages.lines().last().unwrap_or_default().to_owned()
+}
+
+#[test]
+fn every_gated_run_ends_with_its_verdict() {
+    let folder = scratch();
+    for (name, [each, small, copied]) in [
+        ("base", [50_000, 200, 0]),
+        ("slower", [65_500, 262, 0]),
+        ("wobbled", [50_000, 1200, 0]),
+        ("copying", [50_000, 200, 9000]),
+        ("short", [500, 2, 0]),
+    ] {
+        let folded = format!(
+            "m;a {each}\nm;b {each}\nm;g;copy {each}\nm;small {small}\nm;f {}\nm;f;copy {copied}\n",
+            each / 5
+        );
+        std::fs::write(folder.path().join(name), folded).unwrap();
+    }
+    let gate = |words: &str| {
+        bpfprof(&["diff"]).args(words.split(' ')).current_dir(&folder).output().unwrap()
+    };
+    for (words, status, start) in [
+        ("base slower --fail-above 20", 0, "passed: no function with a share of 5.0% or more"),
+        ("base slower --fail-above 20 --fail-total-above 10", 3, "failed: the total (+31.0%) rose"),
+        ("base base --fail-total-above 10 --strict", 0, "passed: the total did not rise"),
+        ("base wobbled --fail-above 20", 3, "failed: small (+"),
+        (
+            "base wobbled --fail-above 20 --min-share 2 --strict",
+            0,
+            "passed: no function with a share of 2.0%",
+        ),
+        ("base copying --fail-above 30", 0, "passed"),
+        ("base copying --fail-above 30 --inclusive", 3, "failed: f (+90.0%) rose"),
+        ("short short --fail-above 5", 0, "inconclusive: "),
+        ("short short --fail-above 5 --strict", 4, "inconclusive: "),
+    ] {
+        let line = closing_line(&gate(words), status);
+        assert!(line.starts_with(start), "{words}: {line}");
+    }
+    assert!(
+        text(&gate("base slower --fail-above 20").stderr)
+            .starts_with("warning: The total rose by 31.0%")
+    );
+    assert_eq!(gate("base base --strict").status.code(), Some(2));
+}
+
 #[test]
 fn the_gate_names_the_function_that_was_slowed_at_any_rate() {
     let run =
@@ -16,9 +67,10 @@ fn the_gate_names_the_function_that_was_slowed_at_any_rate() {
             .unwrap()
     };
     let failed = gate(&after.profile(), "30%");
-    assert_eq!(
-        (failed.status.code(), text(&failed.stderr).trim()),
-        (Some(3), "regression of more than 30.0%: parse")
+    let line = closing_line(&failed, 3);
+    assert!(
+        line.starts_with("failed: parse (+") && line.ends_with("%) rose by more than 30.0%"),
+        "{line}"
     );
     let summary: serde_json::Value = serde_json::from_slice(&failed.stdout).unwrap();
     let parse = summary["functions"]
@@ -80,11 +132,8 @@ fn the_pictures_show_code_that_vanished_and_few_samples_never_pass() {
         table.contains("assume independent samples") && table.contains("would take about"),
         "{table}"
     );
-    assert_refused(
-        &diff(&["--fail-above", "5", "-o", "out.txt"]).output().unwrap(),
-        1,
-        &["too few", "record at least"],
-    );
+    let line = closing_line(&diff(&["--fail-above", "5", "-o", "out.txt"]).output().unwrap(), 1);
+    assert!(line.contains("too few; record at least"), "{line}");
     assert_refused(&diff(&["--format", "folded"]).output().unwrap(), 2, &["markdown"]);
 
     let faults = record(&["-e", "page-faults", "--", "true"]);
@@ -114,5 +163,5 @@ fn names_match_across_builds_and_a_gate_that_can_judge_nothing_fails() {
     };
     let passed = gate(&["--summary", "-"]);
     assert!(passed.status.success() && text(&passed.stdout).contains(r#""name": "g""#));
-    assert_refused(&gate(&["--focus", "^f$", "-o", "out.txt"]), 1, &["--absolute"]);
+    assert!(closing_line(&gate(&["--focus", "^f$", "-o", "out.txt"]), 1).contains("--absolute"));
 }

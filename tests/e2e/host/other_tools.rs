@@ -91,6 +91,26 @@ fn speedscope_and_firefox_files_hold_the_whole_profile() {
 }
 
 #[test]
+fn perfs_recording_is_read_by_the_command_that_its_refusal_gives() {
+    let (folder, program) = (scratch(), bpfprof_tests::programs::MIX.path());
+    for walk in ["-g", "--call-graph=dwarf", "--no-inherit"] {
+        sh(&folder, "perf record -q -N -e cpu-clock -F 499 $1 -o FILE $0 0.4 1", &[&program, walk]);
+        let refused = bpfprof(&["report", "FILE"]).current_dir(&folder).output().unwrap();
+        assert_refused(&refused, 1, &["perf.data", "`perf script -i FILE | bpfprof report -`"]);
+        let convert = "perf script --no-inline -i FILE | $0 report - -o -";
+        let folded = Folded { text: sh(&folder, convert, &[binary().to_str().unwrap()]) };
+        let report =
+            "perf report -i FILE --stdio --no-inline --no-children -g none -q -F period,sym";
+        let theirs = sh(&folder, report, &[]);
+        let period = |line: &str| line.split_whitespace().next()?.parse::<u64>().ok();
+        assert_eq!(folded.total(), theirs.lines().filter_map(period).sum::<u64>(), "{walk}");
+        let query =
+            theirs.lines().find(|line| line.trim_end().ends_with("] query")).and_then(period);
+        assert_eq!(Some(folded.weight_where(|frames| frames.last() == Some(&"query"))), query);
+    }
+}
+
+#[test]
 fn open_hands_the_page_to_the_browser() {
     let folder = scratch();
     sh(

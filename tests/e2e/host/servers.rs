@@ -28,7 +28,7 @@ fn assert_complete_under_load(what: &str, server: &str, load: &str) {
             .current_dir(&folder),
     );
     wait_until("the server listens", || TcpStream::connect(("127.0.0.1", port)).is_ok());
-    let recorder = Recorder::start(&["-F", "999", "-p", &server.pid()]);
+    let recorder = Recorder::start(&["-F", "999", "-p", &server.pid(), "--children"]);
     sh(&folder, load, &[&port.to_string()]);
     assert_whole(what, &recorder.stop());
     bpfprof_tests::running::signal(&server.child, rustix::process::Signal::INT);
@@ -48,7 +48,7 @@ fn redis_under_redis_benchmark() {
 #[test]
 fn nginx_under_wrk() {
     let server = r#"echo hello > index.html
-        echo "daemon off; master_process off; pid pid; events {} http { access_log access; server { listen 127.0.0.1:$0; root .; } }" > conf
+        echo "daemon off; user root; worker_processes 1; pid pid; events {} http { access_log access; server { listen 127.0.0.1:$0; root .; } }" > conf
         exec nginx -p . -c conf -e stderr"#;
     assert_complete_under_load("nginx", server, "wrk -d 3 -t 1 -c 16 http://127.0.0.1:$0/");
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use bpfprof_tests::container::Runtime;
+use bpfprof_tests::container::{Bundle, Runtime};
 use bpfprof_tests::programs::{ALPHA, BETA};
 use bpfprof_tests::terminal::Terminal;
 use bpfprof_tests::{Running, bpfprof, record, running, scratch, sh, succeed, wait_until};
@@ -34,6 +34,7 @@ fn the_hot_function_comes_first_and_each_key_does_its_part() {
         ("\r", &["around beta_work", "caller main"][..]),
         ("\r", &["around main", "callee beta_work"]),
         ("2", &["container", &container.id[..12]]),
+        ("5", &["thread", ") of app ("]),
         ("3", &["process", "app (", ") in "]),
         ("\r", &[HEADER, "beta_work", "only app ("]),
         ("4", &["|all", "|app", "|main", "|beta_work"]),
@@ -86,6 +87,21 @@ fn a_stored_profile_opens_and_every_ending_restores_the_terminal() {
     top.expect(&["alpha_work"]);
     drop(target);
     assert_ends_cleanly(top);
+}
+
+#[test]
+fn it_shows_the_cpus_used_and_the_time_lost_to_their_limit() {
+    let runtime = Runtime::default();
+    let mut limited = Bundle::new(ALPHA, "600", &bpfprof_tests::random_id()[..12]);
+    limited.config["linux"]["resources"] =
+        serde_json::json!({"cpu": {"quota": 20_000, "period": 100_000}});
+    let _container = runtime.run("slow", limited);
+    let target = ["--runtime-root", runtime.root(), "--container", "slow"];
+    let text = succeed(bpfprof(&["top", "-d", "4", "-e", "cpu-clock", "-F", "499"]).args(target));
+    let heading = text.lines().rfind(|line| line.contains(" CPUs, throttled for ")).expect(&text);
+    let cpus: f64 =
+        heading.split(" CPUs").next().unwrap().rsplit(' ').next().unwrap().parse().unwrap();
+    assert!((0.1..0.3).contains(&cpus), "{heading}");
 }
 
 #[test]

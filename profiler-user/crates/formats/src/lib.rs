@@ -6,4 +6,6 @@ pub mod summary;
 mod write;
 
 pub use write::pprof::encode as stored;
-pub use write::{Difference, Drawing, Format, FormatWriter, TableView, both_sides, pyroscope};
+pub use write::{
+    Difference, Drawing, Format, FormatWriter, Sort, TableView, both_sides, pyroscope,
+};

@@ -1,5 +1,6 @@
 //! The model of a profile, and pure functions over it. It does no I/O.
 
+pub mod activity;
 mod code;
 pub mod compare;
 pub mod demangle;

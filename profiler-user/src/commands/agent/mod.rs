@@ -152,7 +152,12 @@ async fn record(args: &Args) -> Result<()> {
     let store = StoreThread::start(Destinations { folder, spools }, metrics.clone())?;
 
     let (length, refresh_jit_symbols) = (args.interval, args.interval >= LONG_INTERVAL);
-    session.start(Some(IntervalSchedule { first: length, length, refresh_jit_symbols }));
+    session.start(Some(IntervalSchedule {
+        first: length,
+        length,
+        refresh_jit_symbols,
+        measures_throttling: false,
+    }));
     stop.start(args.duration);
     log::info!("profiling {} every {} s", target.describe(), length.as_secs_f64());
     while let Some(profiles) = session.next_profiles(&mut stop).await {

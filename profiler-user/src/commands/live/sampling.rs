@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use bpfprof_linux::capture::SamplingEvent;
-use bpfprof_linux::filter::Target;
+use bpfprof_linux::filter::{Target, TargetRequest};
 use bpfprof_linux::os::capabilities;
 use bpfprof_linux::preflight;
 use bpfprof_profile::Rate;
@@ -29,6 +29,9 @@ pub struct SamplingOptions {
     pub event: Option<SamplingEvent>,
     #[command(flatten)]
     pub target: TargetOptions,
+    /// With --pid or --name: also the descendants that already run, such as a server's workers
+    #[arg(long)]
+    children: bool,
     /// The whole machine, even with a COMMAND
     #[arg(short, long)]
     all: bool,
@@ -78,7 +81,14 @@ enum Attach {
 
 impl SamplingOptions {
     pub fn resolve_target(&self, command: Option<&OsString>) -> Result<Target> {
-        let request = self.target.request();
+        let request = TargetRequest { children: self.children, ..self.target.request() };
+        ensure!(
+            !(self.children && request.pids.is_empty() && request.names.is_empty()),
+            UsageError(
+                "--children needs --pid or --name\n  other targets have their children already"
+                    .into()
+            )
+        );
         let command_is_target = !self.all && request.describe().is_none();
         let _raised = capabilities::raise();
         Target::resolve(request, command.filter(|_| command_is_target))

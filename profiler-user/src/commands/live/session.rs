@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bpfprof_linux::capture::{Capture, CaptureOptions, IrqTracing, PidFilter, SamplingEvent};
+use bpfprof_linux::filter::children::LeftOut;
 use bpfprof_linux::filter::{CgroupFilter, Target};
 use bpfprof_linux::jit::JitOptions;
 use bpfprof_linux::os::launch;
@@ -51,6 +52,7 @@ pub struct IntervalSchedule {
     pub length: Duration,
     /// Whether the runtimes that list their code on request are attached to for each interval.
     pub refresh_jit_symbols: bool,
+    pub measures_throttling: bool,
 }
 
 pub struct Session {
@@ -58,6 +60,8 @@ pub struct Session {
     /// The settings, which are the same in every interval.
     recording: Recording,
     reported: Reported,
+    /// The children that are not sampled, and since when their CPU time counts.
+    left_out: (LeftOut, Instant),
     last_poll: Instant,
     /// The timer that ends each interval, and [`IntervalSchedule::refresh_jit_symbols`].
     cuts: Option<(Interval, bool)>,
@@ -129,6 +133,7 @@ impl Session {
             recorder,
             recording,
             reported: Reported::new(),
+            left_out: (LeftOut::of(&target.request), Instant::now()),
             last_poll: Instant::now(),
             cuts: None,
         })
@@ -169,11 +174,15 @@ impl Session {
         let _raised = capabilities::raise();
         self.recorder.start();
         log::debug!("sampling has started");
-        self.cuts = intervals.map(|IntervalSchedule { first, length, refresh_jit_symbols }| {
-            let mut timer = tokio::time::interval_at(Instant::now() + first, length);
-            timer.set_missed_tick_behavior(MissedTickBehavior::Skip);
-            (timer, refresh_jit_symbols)
-        });
+        if intervals.as_ref().is_some_and(|intervals| !intervals.measures_throttling) {
+            self.recorder.ignore_throttling();
+        }
+        self.cuts =
+            intervals.map(|IntervalSchedule { first, length, refresh_jit_symbols, .. }| {
+                let mut timer = tokio::time::interval_at(Instant::now() + first, length);
+                timer.set_missed_tick_behavior(MissedTickBehavior::Skip);
+                (timer, refresh_jit_symbols)
+            });
     }
 
     /// The session loop. It samples until some intervals are complete and returns their profiles, or
@@ -197,6 +206,7 @@ impl Session {
             let mut profiles = self.recorder.take_profiles();
             for profile in &mut profiles {
                 describe(profile, &self.recording, self.recorder.capture(), &mut self.reported);
+                profile.recording.throttled_seconds = self.recorder.take_throttled_seconds();
             }
             if !profiles.is_empty() {
                 return Some(profiles);
@@ -210,6 +220,8 @@ impl Session {
     pub fn finish(mut self) -> (Vec<Profile>, OverheadMeter) {
         let _raised = capabilities::raise();
         let workers = self.recorder.stop();
+        let (left_out, since) = &self.left_out;
+        self.recording.warnings.extend(left_out.warning(since.elapsed().as_secs_f64()));
         let mut meter = OverheadMeter::at_end_of_sampling(self.recorder.capture().bytes_of_rings());
         let (mut profiles, mut capture) = self.recorder.finish(workers);
         for profile in &mut profiles {

@@ -85,6 +85,21 @@ impl Outputs {
         self.destinations().any(Destination::is_stdout)
     }
 
+    pub fn prints_table(&self) -> bool {
+        self.drawings
+            .iter()
+            .any(|(destination, format)| *format == Format::Text && destination.is_stdout())
+    }
+
+    /// Returns the width of the terminal, if every table goes to it.
+    pub fn terminal_width(&self) -> Option<usize> {
+        let mut tables = self.drawings.iter().filter(|(_, format)| format.writer().is_table);
+        let size = rustix::termios::tcgetwinsize(std::io::stdout()).ok()?;
+        let is_for_it =
+            tables.all(|(destination, _)| destination.is_stdout()) && self.prints_table();
+        (is_for_it && size.ws_col > 0).then_some(size.ws_col.into())
+    }
+
     /// Writes every drawing with `draw`. One that fails does not stop the others.
     pub fn write_drawings(&mut self, draw: impl Fn(Format, &mut dyn Write) -> Result<()>) {
         let drawings = std::mem::take(&mut self.drawings);

@@ -11,9 +11,9 @@ use ratatui::widgets::{Paragraph, Row, Table, TableState, Tabs};
 use super::{Screen, TABS, Tab, lists};
 
 const HELP: &str = "\
-1 2 3 4, Tab   the tabs
+1 to 5, Tab    the tabs
 arrows, j k    move; PgUp, PgDn, Home and End too
-Enter          a function's callers and callees; only this container or process; zoom
+Enter          a function's callers and callees; only this container, process or thread; zoom
 Esc            back
 /              search
 o              order by self or by total time
@@ -98,6 +98,7 @@ impl Screen {
             (Tab::Functions, None) => ("self", "function".into(), usize::from(self.by_total)),
             (Tab::Functions, Some(function)) => ("self", format!("around {function}"), 1),
             (Tab::Containers, _) => (self.model.owners_column(), "container".into(), 1),
+            (Tab::Threads, _) => (self.model.owners_column(), "thread".into(), 1),
             _ => (self.model.owners_column(), "process".into(), 1),
         };
         let row = |item: &lists::ListItem| {
@@ -140,7 +141,7 @@ proptest::proptest! {
     #![proptest_config(proptest::test_runner::Config { cases: 48, ..bpfprof_profile::example::seeded() })]
 
     #[test]
-    fn any_keys_at_any_size_leave_a_screen_that_shows_only_the_profiles_text(width in 0..90u16, height in 0..20u16, keys in "[1234jkhl/opw?aEX]{0,30}") {
+    fn any_keys_at_any_size_leave_a_screen_that_shows_only_the_profiles_text(width in 0..90u16, height in 0..20u16, keys in "[12345jkhl/opw?aEX]{0,30}") {
         use ratatui::crossterm::event::KeyCode;
         let mut terminal = ratatui::Terminal::new(ratatui::backend::TestBackend::new(width, height)).unwrap();
         let mut screen = Screen::new(bpfprof_profile::example::mixed(), bpfprof_profile::Value::CPU);

@@ -125,6 +125,7 @@ pub fn plain_tables(profile: Profile, value: Value) -> String {
         (["self", "function"], functions(&model, false), PLAIN_FUNCTIONS),
         ([model.owners_column(), "container"], owners(&model, Tab::Containers), PLAIN_OWNERS),
         ([model.owners_column(), "process"], owners(&model, Tab::Processes), PLAIN_OWNERS),
+        ([model.owners_column(), "thread"], owners(&model, Tab::Threads), PLAIN_OWNERS),
     ] {
         text += &format!("\n{first:>7} {:>7}  {name}\n", "total");
         for item in items.iter().take(rows) {

@@ -18,13 +18,15 @@ enum Tab {
     Containers,
     Processes,
     Flame,
+    Threads,
 }
 
-const TABS: [(Tab, &str); 4] = [
+const TABS: [(Tab, &str); 5] = [
     (Tab::Functions, "Functions"),
     (Tab::Containers, "Containers"),
     (Tab::Processes, "Processes"),
     (Tab::Flame, "Flame graph"),
+    (Tab::Threads, "Threads"),
 ];
 
 /// What a key asks of the caller.
@@ -208,7 +210,7 @@ impl Screen {
                 self.by_total ^= true;
                 self.open(self.tab);
             }
-            KeyCode::Char(digit @ '1'..='4') => self.open(TABS[digit as usize - '1' as usize].0),
+            KeyCode::Char(digit @ '1'..='5') => self.open(TABS[digit as usize - '1' as usize].0),
             KeyCode::Tab => self.open(TABS[(self.tab as usize + 1) % TABS.len()].0),
             KeyCode::BackTab => {
                 self.open(TABS[(self.tab as usize + TABS.len() - 1) % TABS.len()].0)

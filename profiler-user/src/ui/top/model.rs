@@ -24,8 +24,8 @@ pub struct Name {
 pub struct IndexedRow {
     /// An index into the folded stacks.
     stack: Option<u32>,
-    /// The names of the row's container and of its process.
-    owners: [Id<Name>; 2],
+    /// The names of the row's container, process and thread.
+    owners: [Id<Name>; 3],
     /// An index into [`ProfileIndex::shares`].
     mode: usize,
     /// Whether the row counts in the first column of its owners, which [`ProfileIndex::owners_column`] names.
@@ -53,18 +53,24 @@ pub struct ProfileIndex {
 
 impl IndexedRow {
     pub fn owner(&self, tab: Tab) -> Id<Name> {
-        self.owners[usize::from(tab != Tab::Containers)]
+        let [container, process, thread] = self.owners;
+        match tab {
+            Tab::Containers => container,
+            Tab::Threads => thread,
+            _ => process,
+        }
     }
 }
 
-/// Returns the names of a task's container and process. `None` stands for an interrupt, whose work
+/// Returns the names of a task's container, process and thread. `None` stands for an interrupt, whose work
 /// is not that of the task that it landed on.
-fn owners(task: Option<&Task>) -> [String; 2] {
-    let Some(task) = task else { return ["[interrupts]"; 2].map(String::from) };
+fn owners(task: Option<&Task>) -> [String; 3] {
+    let Some(task) = task else { return ["[interrupts]"; 3].map(String::from) };
     let container = task.container.as_ref().map(|container| container.label());
     let within = container.as_ref().map_or(String::new(), |label| format!(" in {label}"));
-    [container.unwrap_or("[host]".into()), format!("{} ({}){within}", task.process, task.pid)]
-        .map(|name| printable(&name))
+    let process = format!("{} ({}){within}", task.process, task.pid);
+    let thread = format!("{} ({}) of {process}", task.thread, task.tid);
+    [container.unwrap_or("[host]".into()), process, thread].map(|name| printable(&name))
 }
 
 impl ProfileIndex {
@@ -145,6 +151,9 @@ impl ProfileIndex {
         let (sampling, samples) = (recording.describe_sampling(), count(samples));
         (self.total, self.boxes) = (self.view.total(), OnceCell::new());
         let mut heading = format!("{sampling}, {samples} samples");
+        let cpus =
+            if owner.is_some() { self.shown().cpus_used() } else { self.profile.cpus_used() };
+        heading.extend(cpus.map(|cpus| format!(", {cpus:.2} CPUs")));
         self.shares = Shares::of(recording, modes).named();
         if self.value.has_waits() {
             heading = format!(
@@ -156,6 +165,8 @@ impl ProfileIndex {
                 (state.name(), ratio(modes[state as usize], self.total).or(Some(0.0)))
             });
         }
+        let throttled = recording.throttled_seconds.filter(|seconds| *seconds > 0.0);
+        heading.extend(throttled.map(|seconds| format!(", throttled for {seconds:.2} s")));
         self.heading = printable(&format!("{heading}{lost}: {}", recording.target));
     }
 

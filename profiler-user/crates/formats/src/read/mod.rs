@@ -2,6 +2,8 @@
 
 mod budget;
 mod folded;
+mod other_formats;
+mod perf_script;
 mod pprof;
 
 use std::borrow::Cow;
@@ -30,15 +32,25 @@ pub fn profile_weighted_by(weight: Option<&str>, bytes: &[u8], memory: u64) -> R
     let mut budget = MemoryBudget::new(bytes.len(), is_compressed, memory);
     let plain: Cow<[u8]> =
         if is_compressed { unpack(bytes, &mut budget)?.into() } else { bytes.into() };
-    if let Some(profile) = pprof::read(&plain, weight, &mut budget)? {
+    read_plain(weight, &plain, &mut budget)
+        .map_err(|error| other_formats::refusal(&plain).unwrap_or(error))
+}
+
+fn read_plain(weight: Option<&str>, bytes: &[u8], budget: &mut MemoryBudget) -> Result<Profile> {
+    if let Some(profile) = pprof::read(bytes, weight, budget)? {
         return Ok(profile);
     }
     // A NUL byte near the start means that the file is not text. Most binary files have one.
     ensure!(
-        !encoding_rs::UTF_8.decode(&plain[..plain.len().min(4096)]).0.contains('\0'),
+        !encoding_rs::UTF_8.decode(&bytes[..bytes.len().min(4096)]).0.contains('\0'),
         "it is not a pprof profile or folded stacks, or is damaged"
     );
-    folded::read(encoding_rs::UTF_8.decode(&plain).0.as_bytes(), &mut budget)
+    let text = encoding_rs::UTF_8.decode(bytes).0;
+    if perf_script::recognizes(&text) {
+        perf_script::read(&text, budget)
+    } else {
+        folded::read(text.as_bytes(), budget)
+    }
 }
 
 fn unpack(bytes: &[u8], budget: &mut MemoryBudget) -> Result<Vec<u8>> {

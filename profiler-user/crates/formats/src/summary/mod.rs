@@ -2,6 +2,7 @@
 
 mod advice;
 mod heap;
+mod importance;
 mod off_cpu;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,6 +17,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 pub use heap::Heap;
+pub use importance::most_important;
 pub use off_cpu::OffCpu;
 
 /// Its JSON form is the output of `--summary`, whose keys must stay. A share is `None` if it could
@@ -27,6 +29,8 @@ pub struct Summary {
     pub samples: u64,
     pub lost_samples: u64,
     pub event_count: u64,
+    /// The sampled time on the CPU over the duration.
+    pub cpus_used: Option<f64>,
     pub shares: Shares,
     /// The share of the samples whose innermost frame is symbolized.
     pub symbolized_leaves: Option<f64>,
@@ -141,6 +145,7 @@ impl Summary {
             samples: profile.rows.iter().map(|row| row.samples).sum(),
             lost_samples: recording.lost_samples,
             event_count: profile.rows.iter().map(|row| row.events()).sum(),
+            cpus_used: profile.cpus_used(),
             shares: Shares::of(recording, modes),
             symbolized_leaves: measured(symbolized_leaves),
             complete_stacks: measured(ends[StackEnd::Root as usize]),

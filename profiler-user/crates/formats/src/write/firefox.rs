@@ -15,8 +15,11 @@ use rustc_hash::FxHashMap;
 
 use super::{Drawing, FormatWriter};
 
-pub const WRITER: FormatWriter =
-    FormatWriter { is_binary: true, ..FormatWriter::new("firefox", ".firefox.json.gz", write) };
+pub const WRITER: FormatWriter = FormatWriter {
+    is_binary: true,
+    ignores: &["--inverted", "--reverse"],
+    ..FormatWriter::new("firefox", ".firefox.json.gz", write)
+};
 
 fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
     let mut gzip = GzEncoder::new(Vec::new(), Compression::fast());

@@ -7,8 +7,10 @@ use bpfprof_profile::view::FoldedStacks;
 
 use super::FormatWriter;
 
-pub const WRITER: FormatWriter =
-    FormatWriter::new("folded", ".folded", |drawing, out| Ok(write(drawing.view(), out)?));
+pub const WRITER: FormatWriter = FormatWriter {
+    ignores: &["--inverted", "--title"],
+    ..FormatWriter::new("folded", ".folded", |drawing, out| Ok(write(drawing.view(), out)?))
+};
 
 /// Writes the lines in the order of their bytes, so that equal stacks give equal files.
 pub fn write(view: &FoldedStacks, out: &mut dyn Write) -> io::Result<()> {

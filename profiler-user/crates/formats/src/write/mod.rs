@@ -2,6 +2,7 @@
 //!
 //! To add a format, write a file that exports a [`FormatWriter`], and list it in [`Format`] here.
 
+mod call_tables;
 mod difference;
 mod firefox;
 pub(crate) mod folded;
@@ -24,7 +25,7 @@ use bpfprof_profile::view::{self, FoldedStacks};
 use bpfprof_profile::{Profile, RuntimeHint};
 
 pub use difference::{Difference, both_sides};
-pub use table::TableView;
+pub use table::{Sort, TableView};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -110,6 +111,8 @@ pub struct FormatWriter {
     /// Whether the output holds source lines and inlined frames whatever the view options say, so
     /// that a recording has to collect them.
     pub keeps_debug_info: bool,
+    /// The options that change nothing in this format, whatever a table lists.
+    pub ignores: &'static [&'static str],
 }
 
 impl FormatWriter {
@@ -124,6 +127,7 @@ impl FormatWriter {
             is_picture: false,
             is_table: false,
             keeps_debug_info: false,
+            ignores: &["--inverted"],
         }
     }
 }
@@ -141,6 +145,9 @@ pub struct Drawing<'a> {
     /// What a table lists, and how many of them.
     pub table: TableView,
     pub limit: Option<usize>,
+    pub sort: Option<Sort>,
+    /// The width of the terminal that a table goes to.
+    pub width: Option<usize>,
     /// Makes the advice in the page's notes specific to each runtime.
     pub runtime_hints: &'a [RuntimeHint],
     view: OnceCell<FoldedStacks>,
@@ -160,6 +167,8 @@ impl<'a> Drawing<'a> {
             inverted: false,
             table: TableView::default(),
             limit: None,
+            sort: None,
+            width: None,
             runtime_hints: &[],
             view: OnceCell::new(),
         }

@@ -33,6 +33,19 @@ const MARKED_ENDS: [StackEnd; 2] = [StackEnd::Truncated, StackEnd::Broken];
 pub const WRITER: FormatWriter = FormatWriter {
     is_binary: true,
     keeps_debug_info: true,
+    ignores: &[
+        "--inverted",
+        "--title",
+        "--reverse",
+        "--group-by",
+        "--split",
+        "--lines",
+        "--offsets",
+        "--no-inline",
+        "--hide",
+        "--user-only",
+        "--kernel-only",
+    ],
     ..FormatWriter::new("pprof", ".pb.gz", write)
 };
 

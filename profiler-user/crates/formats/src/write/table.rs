@@ -1,16 +1,20 @@
 //! The outputs that are tables: of functions, of waits, or of the changes in a comparison.
 
 use bpfprof_profile::compare::Change;
-use bpfprof_profile::text::{percent, printable, ratio};
+use bpfprof_profile::text::{count, percent, printable, ratio};
 use bpfprof_profile::view::{costs, costs_with_waits};
 
 use super::text_table::TextTable;
-use super::{Difference, Drawing, FormatWriter, waits};
+use super::{Difference, Drawing, FormatWriter, call_tables, waits};
 
 pub const TEXT_WRITER: FormatWriter = FormatWriter {
-    write_diff: Some(|diff, out| TextTable::write_text(&[of_changes(diff)], out)),
+    write_diff: Some(|diff, out| {
+        TextTable::write_text(&[of_changes(diff)], diff.drawing.width, out)
+    }),
     is_table: true,
-    ..FormatWriter::new("text", ".txt", |drawing, out| TextTable::write_text(&tables(drawing), out))
+    ..FormatWriter::new("text", ".txt", |drawing, out| {
+        TextTable::write_text(&tables(drawing), drawing.width, out)
+    })
 };
 
 pub const MARKDOWN_WRITER: FormatWriter = FormatWriter {
@@ -21,7 +25,7 @@ pub const MARKDOWN_WRITER: FormatWriter = FormatWriter {
     ..FormatWriter::new("markdown", ".md", |drawing, out| {
         TextTable::write_markdown(
             &tables(drawing),
-            drawing.limit.is_some() || drawing.table == TableView::Waits,
+            drawing.limit.is_some() || drawing.table != TableView::Functions,
             out,
         )
     })
@@ -29,44 +33,89 @@ pub const MARKDOWN_WRITER: FormatWriter = FormatWriter {
 
 /// A comparison lists every significant change, and other functions up to this many rows.
 const COMPARISON_ROWS: usize = 20;
+/// More functions than this would push the hottest off a terminal's screen.
+const ROWS_ON_A_TERMINAL: usize = 25;
 
 /// The choices of `--view`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum TableView {
     #[default]
     Functions,
+    Tree,
+    Stacks,
     Waits,
+}
+
+impl TableView {
+    /// Returns the options that change nothing in this table.
+    pub fn ignores(self) -> &'static [&'static str] {
+        match self {
+            Self::Functions => &["--group-by", "--split", "--reverse"],
+            Self::Tree => &[],
+            Self::Stacks => &["--reverse", "--sort"],
+            Self::Waits => &["--group-by", "--split", "--reverse", "--sort"],
+        }
+    }
+}
+
+/// The choices of `--sort`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Sort {
+    SelfWeight,
+    Total,
 }
 
 fn tables(drawing: &Drawing) -> Vec<TextTable> {
     match drawing.table {
         TableView::Functions => vec![of_functions(drawing)],
+        TableView::Tree => vec![call_tables::tree(drawing)],
+        TableView::Stacks => vec![call_tables::stacks(drawing)],
         TableView::Waits => waits::tables(drawing),
     }
 }
 
-/// Lists each function's self and total weight.
-fn of_functions(drawing: &Drawing) -> TextTable {
-    let (recording, view, value) =
-        (&drawing.profile.recording, drawing.view(), drawing.options.value);
+/// Returns the lines that say what a table is of.
+pub fn heading(drawing: &Drawing) -> Vec<String> {
+    let recording = &drawing.profile.recording;
     let about = format!(
         "{}: {}, {}",
         drawing.describe_total(),
         recording.target,
         recording.describe_sampling()
     );
+    drawing.title.map(str::to_owned).into_iter().chain([about]).collect()
+}
+
+pub fn weight_title(drawing: &Drawing) -> String {
+    if drawing.options.value.is_time() { "time".into() } else { printable(drawing.unit()) }
+}
+
+/// Lists each function's self and total weight.
+fn of_functions(drawing: &Drawing) -> TextTable {
+    let (recording, view, value) =
+        (&drawing.profile.recording, drawing.view(), drawing.options.value);
     let total = view.total();
     let share = |weight| percent(ratio(weight, total).unwrap_or(0.0));
-    let costs = if value.has_waits() {
+    let mut costs = if value.has_waits() {
         costs_with_waits(&drawing.profile, &drawing.options)
     } else {
         costs(view)
     };
-    let shown = costs.into_iter().take(drawing.limit.unwrap_or(usize::MAX));
-    let unit = if value.is_time() { "time".into() } else { printable(drawing.unit()) };
+    if drawing.sort == Some(Sort::Total) {
+        costs.sort_by_key(|cost| std::cmp::Reverse(cost.total));
+    }
+    let limit = drawing.limit.or(drawing.width.map(|_| ROWS_ON_A_TERMINAL)).unwrap_or(usize::MAX);
+    let mut notes = heading(drawing);
+    if drawing.limit.is_none() && costs.len() > limit {
+        notes.push(format!(
+            "The first {limit} of {} functions; -n lists more.",
+            count(costs.len() as u64)
+        ));
+    }
+    let shown = costs.into_iter().take(limit);
     TextTable {
-        notes: drawing.title.map(str::to_owned).into_iter().chain([about]).collect(),
-        header: ["self", "total", &unit, "function"].map(str::to_owned).into(),
+        notes,
+        header: ["self", "total", &weight_title(drawing), "function"].map(str::to_owned).into(),
         rows: shown
             .map(|cost| {
                 vec![

@@ -20,8 +20,10 @@ pub struct TextTable {
 }
 
 impl TextTable {
-    pub fn write_text(tables: &[Self], out: &mut dyn Write) -> Result<()> {
-        Ok(out.write_all(Vec::from_iter(tables.iter().map(Self::text)).join("\n").as_bytes())?)
+    /// A row that is longer than `width` is cut.
+    pub fn write_text(tables: &[Self], width: Option<usize>, out: &mut dyn Write) -> Result<()> {
+        let texts = tables.iter().map(|table| table.text(width.unwrap_or(usize::MAX)));
+        Ok(out.write_all(Vec::from_iter(texts).join("\n").as_bytes())?)
     }
 
     /// With `is_limited`, the rows have been chosen already, and all are written.
@@ -32,14 +34,18 @@ impl TextTable {
         )?)
     }
 
-    fn text(&self) -> String {
+    fn text(&self, width: usize) -> String {
         let rows = [&self.header]
             .into_iter()
             .chain(&self.rows)
             .map(|row| Vec::from_iter(row.iter().map(|cell| printable(cell))));
         let lines = [String::new()]
             .into_iter()
-            .chain(columns(&Vec::from_iter(rows), |column| column < self.numbers));
+            .chain(columns(&Vec::from_iter(rows), |column| column < self.numbers))
+            .map(|line| match line.chars().nth(width) {
+                Some(_) => line.chars().take(width.saturating_sub(1)).chain(['…']).collect(),
+                None => line,
+            });
         let notes = self.notes.iter().map(|note| printable(note));
         notes.chain(lines.filter(|_| !self.header.is_empty())).map(|line| line + "\n").collect()
     }
@@ -51,7 +57,11 @@ impl TextTable {
             let character = |c: char| {
                 if "\\`*_[]<>|&~@#$!:".contains(c) { format!("&#{};", c as u32) } else { c.into() }
             };
-            printable(text).chars().map(character).collect()
+            // A tree's indentation would be dropped as white space.
+            let text = printable(text);
+            let name = text.trim_start_matches([' ', '│']);
+            let indentation = text[..text.len() - name.len()].replace(' ', "&nbsp;");
+            indentation + &String::from_iter(name.chars().map(character))
         };
         let line = |row: &Vec<String>| {
             format!("| {} |\n", Vec::from_iter(row.iter().map(|cell| inert(cell))).join(" | "))

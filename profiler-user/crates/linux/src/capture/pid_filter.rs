@@ -9,7 +9,6 @@ use memmap2::{MmapOptions, MmapRaw};
 use profiler_ebpf::abi::{PIDS_PER_ENTRY, pid_filter};
 
 use crate::filter::Target;
-use crate::procfs;
 
 pub struct PidFilter(MmapRaw);
 
@@ -28,13 +27,13 @@ impl PidFilter {
         let length = (map.info()?.max_entries() * PIDS_PER_ENTRY) as usize;
         let filter = Self(MmapOptions::new().len(length).map_raw(map.fd().as_fd().as_raw_fd())?);
         let request = &target.request;
-        request.pids.iter().for_each(|pid| filter.add(*pid, pid_filter::PROCESS));
+        request
+            .with_children(&request.pids)
+            .iter()
+            .for_each(|pid| filter.add(*pid, pid_filter::PROCESS));
         request.tids.iter().for_each(|tid| filter.add(*tid, pid_filter::THREAD));
-        if !request.names.is_empty() {
-            let named =
-                procfs::pids().into_iter().filter(|pid| procfs::has_name(*pid, &request.names));
-            named.for_each(|pid| filter.add(pid, pid_filter::NAME_MATCHED));
-        }
+        let named = request.with_children(&request.running_with_name());
+        named.iter().for_each(|pid| filter.add(*pid, pid_filter::NAME_MATCHED));
         Ok(filter)
     }
 

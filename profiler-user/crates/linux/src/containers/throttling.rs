@@ -63,6 +63,14 @@ impl CpuThrottling {
         }
     }
 
+    /// Starts counting from zero, and forgets the cgroups that are gone.
+    pub fn restart(&mut self) {
+        self.counters.retain(|id, counter| {
+            counter.first_nanoseconds = counter.latest_nanoseconds;
+            cgroup_id(&counter.cgroup_folder) == Some(*id)
+        });
+    }
+
     /// Returns the total throttled time, or `None` if none of the target's cgroups could be read.
     pub fn seconds(&self) -> Option<f64> {
         let increases = (self.counters.values())

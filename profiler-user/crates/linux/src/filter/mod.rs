@@ -2,6 +2,7 @@
 //! `--container`. The BPF program enforces the result. May import `containers`, `procfs` and `os`.
 
 mod cgroups;
+pub mod children;
 mod containers;
 pub mod cpus;
 mod request;

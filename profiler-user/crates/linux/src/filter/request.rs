@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use super::cpus::CpuList;
+use crate::procfs;
 
 /// The target options as the user gave them. A sample must match every option that is given, and
 /// any one of that option's values.
@@ -18,6 +19,8 @@ pub struct TargetRequest {
     pub pods: Vec<String>,
     pub cgroups: Vec<PathBuf>,
     pub cpus: Vec<CpuList>,
+    /// Whether `pids` and `names` also select the descendants that already run.
+    pub children: bool,
 }
 
 impl TargetRequest {
@@ -36,6 +39,17 @@ impl TargetRequest {
         !(self.containers.is_empty() && self.pods.is_empty() && self.cgroups.is_empty())
     }
 
+    /// Returns the processes that have one of `names` now.
+    pub fn running_with_name(&self) -> Vec<u32> {
+        let all = if self.names.is_empty() { Vec::new() } else { procfs::pids() };
+        all.into_iter().filter(|pid| procfs::has_name(*pid, &self.names)).collect()
+    }
+
+    /// Returns `roots`, and with `--children` their descendants.
+    pub fn with_children(&self, roots: &[u32]) -> Vec<u32> {
+        [roots, &super::children::descendants(if self.children { roots } else { &[] })].concat()
+    }
+
     pub fn allows_cpu(&self, cpu: u32) -> bool {
         self.cpus.is_empty() || self.cpus.iter().any(|list| list.contains(cpu))
     }
@@ -51,6 +65,7 @@ impl TargetRequest {
             part("pid", &self.pids, u32::to_string),
             part("thread", &self.tids, u32::to_string),
             part("processes named", &self.names, String::clone),
+            self.children.then(|| "with children".into()),
             part("container", &self.containers, String::clone),
             part("pod", &self.pods, String::clone),
             part("cgroup", &self.cgroups, |path| path.display().to_string()),

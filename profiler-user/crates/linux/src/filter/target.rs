@@ -14,7 +14,7 @@ pub struct Target {
     pub request: TargetRequest,
     /// The file name of the command after `--`, if that command is what is sampled.
     pub command: Option<String>,
-    /// The pids given to `--pid`, and those of the processes that own the threads given to `--tid`.
+    /// The pids that `--pid` selects now, and those of the processes that own the threads given to `--tid`.
     pub processes: Vec<u32>,
 }
 
@@ -32,6 +32,7 @@ impl Target {
                 Some(_) => processes.push(pid),
             }
         }
+        let mut processes = request.with_children(&processes);
         for &tid in &request.tids {
             let Some(owner) = procfs::tgid(tid) else {
                 bail!("no thread has id {tid}\n  `ps -eL` lists the running ones");

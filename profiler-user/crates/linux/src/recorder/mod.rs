@@ -232,7 +232,14 @@ impl Recorder {
                 .into_iter()
                 .for_each(|listing| self.pipeline.ingest_event(time, listing));
         }
-        // Throttled time is reported only for a whole recording.
+    }
+
+    /// Returns how long the target has been throttled since the last call.
+    pub fn take_throttled_seconds(&mut self) -> Option<f64> {
+        self.source.take_throttled_seconds()
+    }
+
+    pub fn ignore_throttling(&mut self) {
         self.source.throttling = None;
     }
 
@@ -302,10 +309,7 @@ impl Recorder {
                     + self.probe_findings.overhead,
             );
             self.probe_findings.add_to(recording);
-            recording.throttled_seconds = self.source.throttling.and_then(|mut throttling| {
-                throttling.update();
-                throttling.seconds()
-            });
+            recording.throttled_seconds = self.source.take_throttled_seconds();
         }
         self.pipeline.leak_symbol_cache();
         (profiles, self.source.capture)

@@ -11,7 +11,7 @@ use crate::filter::{CgroupDecision, CgroupFilter, Target};
 pub struct KernelSource {
     pub capture: Capture,
     pub cgroups: CgroupFilter,
-    /// This is `None` unless a whole recording is of a target.
+    /// This is `None` without a target, or if the throttled time is not wanted.
     pub throttling: Option<CpuThrottling>,
     /// While throttling is measured, the cgroups that have had samples, and whether each is watched.
     sampled_cgroups: FxHashMap<CgroupIds, bool>,
@@ -87,6 +87,16 @@ impl KernelSource {
             pids.insert(sample.header.pid);
         }
         decision != CgroupDecision::Reject
+    }
+
+    /// Returns how long the target has been throttled since the last call.
+    pub fn take_throttled_seconds(&mut self) -> Option<f64> {
+        let throttling = self.throttling.as_mut()?;
+        throttling.update();
+        let seconds = throttling.seconds();
+        throttling.restart();
+        self.sampled_cgroups.clear();
+        seconds
     }
 
     /// Decides about new cgroups, and writes the decisions to the BPF program's cache.

@@ -1,5 +1,6 @@
 //! What changed between two sets of profiles, and how sure that is. `docs/comparing.md` has the method.
 
+mod gate;
 mod noise;
 mod one_sided;
 mod side;
@@ -9,6 +10,7 @@ mod tests;
 use serde::Serialize;
 
 use super::{Interner, Profile, view};
+pub use gate::{Gate, MIN_GATED_SAMPLES, Rises, Verdict};
 use noise::Noise;
 pub use one_sided::ProcessShare;
 use side::{BlockCosts, Side};
@@ -18,15 +20,32 @@ const FALSE_POSITIVE_RATE: f64 = 0.01;
 /// A function with fewer samples than this on both sides together could never be significant, and
 /// is not tested.
 const MIN_TESTED_SAMPLES: f64 = 10.0;
-/// `--fail-above` does not pass if either side has fewer samples than this.
-pub const MIN_GATED_SAMPLES: u64 = 1000;
 /// At most this many functions are taken out of the reference.
 const MAX_ELIMINATIONS: usize = 100;
 
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Method {
+    /// Whether raw costs are compared, and not each function against the others.
+    pub absolute: bool,
+    /// Whether a function's cost includes that of all that it calls.
+    pub inclusive: bool,
+}
+
+impl Method {
+    /// Names the cost that is compared.
+    pub fn cost(self) -> &'static str {
+        if self.inclusive { "inclusive cost" } else { "self cost" }
+    }
+}
+
 #[derive(Debug, Serialize)]
 pub struct Comparison {
-    /// The relative change in the absolute cost of one run.
+    #[serde(flatten)]
+    pub method: Method,
+    /// The relative change in the absolute cost of one run, and its confidence interval.
     pub total_change: f64,
+    pub total_low: f64,
+    pub total_high: f64,
     /// The change in each function, starting with the largest significant rise.
     pub functions: Vec<Change>,
     pub samples_before: u64,
@@ -39,15 +58,18 @@ pub struct Comparison {
     /// The busy processes that only one side has.
     pub only_before: Vec<ProcessShare>,
     pub only_after: Vec<ProcessShare>,
-    /// The lower confidence bound of `total_change`.
+    /// The one function that the others were judged against, if no other was left in the reference.
     #[serde(skip)]
-    total_low: f64,
+    pub sole_reference: Option<String>,
+    /// The lower confidence bound of `total_change` at the significance level of one function.
+    #[serde(skip)]
+    total_low_as_function: f64,
 }
 
 #[derive(Debug, Serialize)]
 pub struct Change {
     pub name: String,
-    /// The relative change in self cost. It is `None` for a new function.
+    /// The relative change in cost. It is `None` for a new function.
     pub change: Option<f64>,
     pub low: Option<f64>,
     pub high: Option<f64>,
@@ -95,6 +117,7 @@ struct SignificanceTest<'a> {
     /// Which functions are taken to be unchanged, and their summed costs. It is `None` when
     /// absolute costs are compared.
     reference: Option<(Vec<bool>, Baselines)>,
+    is_inclusive: bool,
 }
 
 impl SignificanceTest<'_> {
@@ -147,9 +170,16 @@ impl SignificanceTest<'_> {
 
     /// Returns the change in one function, and the margin of error of its logarithm if it has one.
     fn change(&self, function: usize, name: String) -> (Change, Option<f64>) {
-        let (self_cost, others) = (self.self_cost(function), self.others(function));
+        let (cost, others) = match self.is_inclusive {
+            // The reference may hold a part of this cost. That can only make a change look smaller and less sure.
+            true => (
+                self.sides.each_ref().map(|side| side.inclusive_costs(function)),
+                self.reference.as_ref().map(|(_, sums)| sums.clone()),
+            ),
+            false => (self.self_cost(function), self.others(function)),
+        };
         let [share_before, share_after] =
-            [0, 1].map(|index| self_cost[index].total() / self.sides[index].all.total());
+            [0, 1].map(|index| cost[index].total() / self.sides[index].all.total());
         let mut change = Change {
             name,
             change: Some(0.0),
@@ -160,12 +190,11 @@ impl SignificanceTest<'_> {
             share_after,
             share_low: 0.0,
         };
-        if let Some(present) = [1, 0].into_iter().find(|index| self_cost[1 - index].total() == 0.0)
-        {
+        if let Some(present) = [1, 0].into_iter().find(|index| cost[1 - index].total() == 0.0) {
             // The function ran on one side only. That is significant if it is unlikely that all of
             // its samples fell on that side by chance.
             let samples =
-                1.0 / Noise::of(&self.sides[present], self_cost[present], None, false).variance;
+                1.0 / Noise::of(&self.sides[present], cost[present], None, false).variance;
             let [here, there] = [present, 1 - present].map(|index| self.sides[index].all.samples);
             change.significant = samples * ((here + there) / here).ln() > -(self.level / 2.0).ln();
             change.share_low =
@@ -179,7 +208,7 @@ impl SignificanceTest<'_> {
                 Noise::of_drift(share_before + share_after).margin(self.level) < 1.0;
             return (change, None);
         }
-        let Estimate { log, noise } = estimate(self.sides, self_cost, others.as_ref());
+        let Estimate { log, noise } = estimate(self.sides, cost, others.as_ref());
         // The reference has no other function, so no relative change can be computed.
         if !log.is_finite() {
             return (change, None);
@@ -195,16 +224,16 @@ impl SignificanceTest<'_> {
 }
 
 impl Comparison {
-    /// Compares each function with the others, or with `absolute`, compares absolute costs. Returns
-    /// `None` if a side has no samples.
+    /// Returns `None` if a side has no samples.
     pub fn of(
         before: &[Profile],
         after: &[Profile],
         options: &view::ViewOptions,
-        absolute: bool,
+        method: Method,
     ) -> Option<Self> {
+        let Method { absolute, inclusive } = method;
         let mut names = Interner::default();
-        let sides = [before, after].map(|runs| Side::of(runs, options, &mut names));
+        let sides = [before, after].map(|runs| Side::of(runs, options, inclusive, &mut names));
         if sides.iter().any(|side| side.all.total() <= 0.0) {
             return None;
         }
@@ -225,13 +254,27 @@ impl Comparison {
         let sums = sides.each_ref().map(|side| {
             excluded().fold(side.all.clone(), |sum, function| sum.minus(side.costs(function)))
         });
-        let level = FALSE_POSITIVE_RATE / (tested.len() + usize::from(absolute)).max(1) as f64;
+        let is_judged = |function: &usize| {
+            let each = sides.iter().map(|side| side.inclusive_costs(*function).samples);
+            each.sum::<f64>() >= MIN_TESTED_SAMPLES
+        };
+        let judged =
+            if inclusive { (0..names.len()).filter(is_judged).count() } else { tested.len() };
+        let level = FALSE_POSITIVE_RATE / (judged + usize::from(absolute)).max(1) as f64;
         let mut test = SignificanceTest {
             sides: &sides,
             level,
             reference: (!absolute).then_some((members, sums)),
+            is_inclusive: inclusive,
         };
         test.remove_changed_from_reference(&tested);
+        let sole_reference =
+            test.reference.as_ref().and_then(|(members, _)| {
+                match Vec::from_iter(tested.iter().filter(|function| members[**function]))[..] {
+                    [function] if tested.len() > 1 => Some(names[crate::Id::at(*function)].clone()),
+                    _ => None,
+                }
+            });
 
         let changes =
             names.into_iter().enumerate().map(|(function, name)| test.change(function, name));
@@ -248,7 +291,11 @@ impl Comparison {
             only_before,
             only_after,
             total_change: total.log.exp_m1(),
-            total_low: (total.log - total.noise.margin(level)).exp_m1(),
+            method,
+            sole_reference,
+            total_low: (total.log - total.noise.margin(FALSE_POSITIVE_RATE)).exp_m1(),
+            total_high: (total.log + total.noise.margin(FALSE_POSITIVE_RATE)).min(100.0).exp_m1(),
+            total_low_as_function: (total.log - total.noise.margin(level)).exp_m1(),
             functions,
             samples_before: sides[0].all.samples.round() as u64,
             samples_after: sides[1].all.samples.round() as u64,
@@ -259,23 +306,6 @@ impl Comparison {
                 .map(|margin| margin.min(100.0).exp_m1()),
             assumes_independence: sides.iter().any(|side| side.blocks() < 2),
         })
-    }
-
-    /// Returns the names of the functions whose lower confidence bound has risen by more than
-    /// `limit`.
-    pub fn regressions(&self, limit: f64, with_total: bool) -> Vec<&str> {
-        let over = |function: &&Change| {
-            function.significant
-                && function.low.filter(|_| function.change.is_some()).unwrap_or(function.share_low)
-                    > limit
-        };
-        let total = (with_total && self.total_low > limit).then_some("the total");
-        self.functions
-            .iter()
-            .filter(over)
-            .map(|function| function.name.as_str())
-            .chain(total)
-            .collect()
     }
 
     /// Returns how many samples each side would need to show a rise of `wanted`, or `None` if there

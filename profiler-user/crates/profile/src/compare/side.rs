@@ -1,8 +1,8 @@
-//! The self cost of each function in one set of runs, by blocks of time.
+//! The cost of each function in one set of runs, by blocks of time.
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::view::{FoldedStacks, ViewOptions, WaitFrames};
 use crate::{Interner, Profile};
@@ -49,12 +49,19 @@ pub struct Side {
     /// For each run, the indices of its blocks.
     pub run_blocks: Vec<Range<usize>>,
     functions: FxHashMap<usize, BlockCosts>,
+    /// Each function's cost with all that it calls, if that was asked for.
+    inclusive: FxHashMap<usize, BlockCosts>,
     none: BlockCosts,
 }
 
 impl Side {
     /// Functions are matched by name, because their addresses differ between builds.
-    pub fn of(runs: &[Profile], options: &ViewOptions, names: &mut Interner<String>) -> Self {
+    pub fn of(
+        runs: &[Profile],
+        options: &ViewOptions,
+        inclusive: bool,
+        names: &mut Interner<String>,
+    ) -> Self {
         let mut side = Self::default();
         for run in runs {
             let mut starts = Vec::from_iter(run.rows.iter().map(|row| row.slice.start));
@@ -66,24 +73,29 @@ impl Side {
                 run,
                 &ViewOptions { waits: WaitFrames::UpToCall, ..options.clone() },
             );
-            let leaves = shown
-                .into_iter()
-                .map(|stack| stack?.iter().rfind(|id| frames[**id].is_code()).copied());
             let mut functions = FxHashMap::default();
-            for (row, leaf) in run.rows.iter().zip(leaves).filter(|(row, _)| row.events() > 0) {
-                let Some(leaf) = leaf else { continue };
-                let function = *functions
-                    .entry(leaf)
-                    .or_insert_with(|| names.intern(frames[leaf].function()).index());
+            for (row, stack) in run.rows.iter().zip(shown).filter(|(row, _)| row.events() > 0) {
+                let Some(stack) = stack else { continue };
+                let mut outwards =
+                    stack.iter().rev().filter(|id| frames[**id].is_code()).map(|id| {
+                        *functions
+                            .entry(*id)
+                            .or_insert_with(|| names.intern(frames[*id].function()).index())
+                    });
+                let Some(leaf) = outwards.next() else { continue };
                 let block = first
                     + starts.partition_point(|start| *start < row.slice.start) * count
                         / starts.len();
-                side.functions.entry(function).or_default().add(
-                    block,
-                    row.samples.max(1),
-                    row.events(),
-                );
-                side.all.add(block, row.samples.max(1), row.events());
+                let add =
+                    |costs: &mut BlockCosts| costs.add(block, row.samples.max(1), row.events());
+                add(side.functions.entry(leaf).or_default());
+                add(&mut side.all);
+                if inclusive {
+                    // A recursive function counts once in each stack.
+                    for function in FxHashSet::from_iter(outwards.chain([leaf])) {
+                        add(side.inclusive.entry(function).or_default());
+                    }
+                }
             }
         }
         side
@@ -91,6 +103,10 @@ impl Side {
 
     pub fn costs(&self, function: usize) -> &BlockCosts {
         self.functions.get(&function).unwrap_or(&self.none)
+    }
+
+    pub fn inclusive_costs(&self, function: usize) -> &BlockCosts {
+        self.inclusive.get(&function).unwrap_or(&self.none)
     }
 
     pub fn runs(&self) -> usize {

@@ -41,7 +41,33 @@ impl Random {
 }
 
 fn compare(before: &[Profile], after: &[Profile], absolute: bool) -> Comparison {
-    Comparison::of(before, after, &view::ViewOptions::default(), absolute).unwrap()
+    Comparison::of(
+        before,
+        after,
+        &view::ViewOptions::default(),
+        Method { absolute, inclusive: false },
+    )
+    .unwrap()
+}
+
+fn verdict(comparison: &Comparison, gate: Gate) -> (&'static str, Vec<&str>) {
+    let (word, rises) = match gate.judge(comparison) {
+        Verdict::Failed(rises) => ("failed", rises),
+        Verdict::Undecided(rises) => ("undecided", rises),
+        Verdict::Passed => return ("passed", Vec::new()),
+        Verdict::TooFewSamples | Verdict::NoReference => return ("unjudged", Vec::new()),
+    };
+    let names = rises.functions.iter().map(|function| function.name.as_str());
+    (word, names.chain(rises.total.then_some("the total")).collect())
+}
+
+fn above(limit: f64) -> Gate {
+    Gate { function_limit: Some(limit), ..Gate::default() }
+}
+
+fn regressions(comparison: &Comparison, limit: f64) -> Vec<&str> {
+    let (word, names) = verdict(comparison, above(limit));
+    if word == "failed" { names } else { Vec::new() }
 }
 
 fn flagged(comparison: &Comparison) -> Vec<&str> {
@@ -65,8 +91,10 @@ fn a_tenth_more_in_a_quarter_is_found_alone_on_a_slower_machine() {
         trial.functions[0].low < Some(0.1) && trial.functions[0].high > Some(0.1)
     };
     assert!(trials.iter().filter(holds_truth).count() >= 98);
-    assert!(trials.iter().all(|trial| (trial.total_change - 0.3325).abs() < 0.04
-        && trial.regressions(0.15, false).is_empty()));
+    assert!(
+        trials.iter().all(|trial| (trial.total_change - 0.3325).abs() < 0.04
+            && regressions(trial, 0.15).is_empty())
+    );
 }
 
 #[test]
@@ -94,7 +122,7 @@ fn absolute_sees_what_all_functions_share() {
     assert!(flagged(&compare(&before, &after, false)).is_empty());
     let absolute = compare(&before, &after, true);
     assert!(
-        ["f0", "f1", "the total"].iter().all(|name| absolute.regressions(0.1, true).contains(name))
+        ["f0", "f1", "the total"].iter().all(|name| regressions(&absolute, 0.1).contains(name))
     );
 }
 
@@ -110,7 +138,7 @@ fn new_and_vanished_functions_leave_the_others_alone() {
         (None, Some(-1.0))
     );
     assert_eq!(
-        (comparison.regressions(0.4, false), comparison.regressions(0.5, false)),
+        (regressions(&comparison, 0.4), regressions(&comparison, 0.5)),
         (vec!["new"], vec![])
     );
     assert!(comparison.assumes_independence);
@@ -132,4 +160,49 @@ fn a_sliver_that_drifts_is_noise_and_one_that_explodes_is_not() {
     assert!(flagged(&compare(&with(20), &with(110), false)).is_empty());
     assert!(flagged(&compare(&with(0), &with(40), false)).is_empty());
     assert_eq!(flagged(&compare(&with(5), &with(600), false)), ["c"]);
+}
+
+#[test]
+fn a_program_that_is_slower_everywhere_fails_only_the_gate_of_the_total() {
+    let mut random = Random(5);
+    let slower =
+        compare(&[random.run(|_| 1.0, 0.0, 0.0)], &[random.run(|_| 1.31, 0.0, 0.0)], false);
+    let total = |limit| verdict(&slower, Gate { total_limit: Some(limit), ..above(0.3) });
+    assert_eq!(verdict(&slower, above(0.3)).0, "passed");
+    assert_eq!(total(0.1), ("failed", vec!["the total"]));
+    assert_eq!((total(slower.total_change).0, total(0.4).0), ("undecided", "passed"));
+}
+
+#[test]
+fn a_small_function_is_ignored_on_request_and_few_samples_decide_nothing() {
+    let with = |large, small| [example::profile(&[("p;a", large), ("p;b", large), ("p;c", small)])];
+    let wobbled = compare(&with(100_000, 200), &with(100_000, 1200), false);
+    assert_eq!(verdict(&wobbled, above(0.1)), ("failed", vec!["c"]));
+    assert_eq!(verdict(&wobbled, Gate { min_share: Some(0.01), ..above(0.1) }).0, "passed");
+    let short = compare(&with(600, 0), &with(600, 0), false);
+    assert_eq!(verdict(&short, above(0.05)), ("undecided", vec!["a", "b"]));
+}
+
+#[test]
+fn a_function_that_starts_to_call_something_dear_shows_in_its_inclusive_cost() {
+    let with = |more| {
+        let stacks = [("p;main;f", 5000), ("p;main;f;copy", more), ("p;main;g;copy", 50_000)];
+        [example::profile(&[&stacks[..], &[("p;main;h", 25_000), ("p;main;i", 20_000)]].concat())]
+    };
+    let by = |inclusive| {
+        let method = Method { absolute: false, inclusive };
+        Comparison::of(&with(0), &with(5000), &view::ViewOptions::default(), method).unwrap()
+    };
+    let (own, inclusive) = (by(false), by(true));
+    assert_eq!((regressions(&own, 0.2), regressions(&inclusive, 0.2)), (vec![], vec!["f"]));
+    assert!((inclusive.functions[0].change.unwrap() - 1.0).abs() < 0.01);
+}
+
+#[test]
+fn unchanged_runs_that_drift_fail_the_gate_at_most_once_in_a_hundred() {
+    let mut random = Random(6);
+    let gate = Gate { total_limit: Some(0.05), min_share: Some(0.02), ..above(0.05) };
+    let mut side = || Vec::from_iter((0..5).map(|_| random.run(|_| 1.0, 0.1, 0.05)));
+    let fails = |_: &u32| verdict(&compare(&side(), &side(), false), gate).0 == "failed";
+    assert!((0..100).filter(fails).count() <= 1);
 }

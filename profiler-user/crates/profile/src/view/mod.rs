@@ -3,6 +3,7 @@
 mod costs;
 mod frame_builder;
 mod script_frames;
+mod tree;
 
 use indexmap::IndexMap;
 use regex::Regex;
@@ -14,6 +15,7 @@ pub use costs::{costs, costs_with_waits, hottest};
 use frame_builder::FrameBuilder;
 pub use frame_builder::{function_name, name_with_offset, names};
 pub use script_frames::{Frames, dispatch_frames, evaluators};
+pub use tree::{TreeNode, tree};
 
 #[derive(Clone, Debug)]
 pub struct ViewOptions {

@@ -81,6 +81,7 @@ pub fn of(drawing: &Drawing, difference: Option<&Difference>) -> Value {
         "waits": longest_waits(profile, options),
         "managed": Vec::from_iter(profile.locations.with_ids().filter(|location| profile.is_managed(location.1)).map(|location| location.0.index())),
         "changes": difference.map(|difference| &difference.comparison.functions),
+        "comparedCost": difference.map_or("self cost", |difference| difference.comparison.method.cost()),
         "start": {
             "value": options.value.name(),
             "split": options.split,

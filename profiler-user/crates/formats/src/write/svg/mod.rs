@@ -23,6 +23,7 @@ use folded_input::FoldedInput;
 pub const WRITER: FormatWriter = FormatWriter {
     write_diff: Some(write_diff),
     is_picture: true,
+    ignores: &[],
     ..FormatWriter::new("svg", ".svg", write)
 };
 
@@ -117,11 +118,7 @@ fn write_diff(diff: &Difference, out: &mut dyn Write) -> Result<()> {
         title: &diff.title(),
         subtitle: &format!("{} · total {:+.1}%", diff.about, diff.comparison.total_change * 100.0),
         unit: "parts",
-        legend: &[
-            ("self cost rose, or new", SLOWER),
-            ("fell, or gone", FASTER),
-            ("within noise", GREY),
-        ],
+        legend: &[("cost rose, or new", SLOWER), ("fell, or gone", FASTER), ("within noise", GREY)],
     };
     let style = |frame: &Frame| match diff.significant(frame) {
         Some(change) => BoxStyle {

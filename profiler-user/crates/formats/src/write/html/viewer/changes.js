@@ -50,5 +50,5 @@ const verdictOf = ({ significant, change }) => (!significant ? NO_CHANGE : (chan
 /** The estimate is left out unless it is significant, so that noise does not read as a change. @param {Change} change */
 function describeChange(change) {
   const interval = intervalOf(change) && `, interval ${intervalOf(change)}`;
-  return `Self cost ${verdictOf(change)}${change.significant ? `: ${sizeOf(change)}` : ""}${interval}`;
+  return `${data.comparedCost.replace(/^./, (letter) => letter.toUpperCase())} ${verdictOf(change)}${change.significant ? `: ${sizeOf(change)}` : ""}${interval}`;
 }

@@ -16,8 +16,8 @@ const KINDS = [
   ["waiting", "#a99fd2"],
 ];
 const VERDICTS = [
-  [`${NO_CHANGE}, or no self cost`, "#d5d8db"],
-  ["self cost rose, or new", "#ee8468"],
+  [`${NO_CHANGE}, or no ${data.comparedCost}`, "#d5d8db"],
+  [`${data.comparedCost} rose, or new`, "#ee8468"],
   ["fell, or gone", "#72b2ea"],
 ];
 
@@ -56,7 +56,7 @@ function fitted(text, room) {
 /** @param {TreeNode} node */
 function describeNode(node) {
   const change = changeAt(node.frame, view);
-  return [foldedOf(node.frame), describeWeight(node.weight, view), ...(change ? [describeChange(change)] : view.changes ? ["No self cost to compare"] : [])];
+  return [foldedOf(node.frame), describeWeight(node.weight, view), ...(change ? [describeChange(change)] : view.changes ? [`No ${data.comparedCost} to compare`] : [])];
 }
 
 /** Returns the boxes of a box's children. @param {Box} parent @param {number} least The width below which they are left out. */

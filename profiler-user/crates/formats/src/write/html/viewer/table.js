@@ -36,7 +36,7 @@ function tableColumns() {
 
 function tableCaption() {
   if (!view.changes) return describeScope(view);
-  if (data.changes) return "Before and after are a function's self cost, as a share of the whole of that side.";
+  if (data.changes) return `Before and after are a function's ${data.comparedCost}, as a share of the whole of that side.`;
   const within = view.scope === view.whole ? "all" : "the zoom";
   return `Rest and range are a function's self cost, as a share of ${within} in that time. The change is in cost per second, and its interval takes samples to be independent.`;
 }

@@ -9,6 +9,8 @@ interface Data {
   /** This is null for a comparison, and for another tool's profile. */
   recording: { lost: number; seesHardirqs: boolean } | null;
   /** The change in each function. It is null unless the page shows a comparison. */
+  /** The cost that a change is of: "self cost" or "inclusive cost". */
+  comparedCost: string;
   changes: Change[] | null;
   start: Shape & { value: string; reverse: boolean };
   names: string[];
