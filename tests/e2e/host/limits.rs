@@ -40,7 +40,7 @@ fn a_low_limit_on_open_files_is_named() {
     let wrapper = |limit| format!("prlimit --nofile={limit} setpriv --bounding-set=-sys_resource");
     assert_limit_is_named(
         wrapper,
-        [6, 20].into_iter().chain((54..90).step_by(2)).chain([100 + 8 * cpus]),
+        [6, 20].into_iter().chain((74..110).step_by(2)).chain([100 + 8 * cpus]),
         "ulimit -n",
     );
 }

@@ -32,7 +32,7 @@ fn bad_input_fails_before_sampling_with_its_cause_and_its_fix() {
         (&["-d", "0"], 2, &["more than zero"]),
         (&["--cpu", "3-1"], 2, &["0,2-3"]),
         (&["--pid", "0"], 2, &["--pid"]),
-        (&["-e", "cycle"], 2, &["cycles, cpu-clock"]),
+        (&["-e", "cycle"], 2, &["the nearest events are cycles,"]),
         (&["-U", "-K"], 2, &["--kernel-only"]),
     ];
     for (arguments, status, words) in cases {

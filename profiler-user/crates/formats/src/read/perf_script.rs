@@ -27,7 +27,8 @@ fn lines(text: &str) -> impl Iterator<Item = &str> {
 }
 
 pub fn recognizes(text: &str) -> bool {
-    lines(text).next().is_some_and(|line| SAMPLE.is_match(line))
+    let is_folded = |line: &str| line.contains(';') && line.ends_with(|c: char| c.is_ascii_digit());
+    lines(text).next().is_some_and(|line| SAMPLE.is_match(line) && !is_folded(line))
 }
 
 /// Keeps the samples of the first event, each weighted by its period if that is given.
@@ -124,6 +125,11 @@ mod tests {
         let profile = crate::read::profile(SAMPLES.as_bytes(), u64::MAX).unwrap();
         let samples: u64 = profile.rows.iter().map(|row| row.samples).sum();
         assert_eq!((samples, profile.recording.unit()), (2, "cycles"));
+    }
+
+    #[test]
+    fn a_folded_stack_that_starts_like_a_sample_stays_one() {
+        assert_eq!(folded("worker 3 idle: x;main 5").unwrap(), "worker 3 idle: x;main 5\n");
     }
 
     proptest! {

@@ -209,6 +209,7 @@ impl Program {
         let callers = TailCallers { entry, arrays };
         let runtimes = linker.map(|linker| RuntimePrograms::take(&mut ebpf, linker, callers));
         let tables = tables.zip(runtimes.transpose()?);
+        close_spare_maps(&mut ebpf);
         Ok(Self {
             pid_filter: PidFilter::new(&pids, target)?,
             cgroup_filter,
@@ -288,6 +289,16 @@ impl Program {
     pub(super) fn flush_log(&mut self) {
         self.logger.iter_mut().for_each(EbpfLogger::flush);
     }
+}
+
+/// Each map costs an open file, and the programs that use a map keep it alive. Only the program that looks up kernel symbols
+/// has yet to be loaded, and may need the sections of global data. An array of programs is emptied when it is closed.
+fn close_spare_maps(ebpf: &mut Ebpf) {
+    let is_spare = |(name, map): &(&str, &Map)| {
+        *name != "KERNEL_SYMBOL" && !name.starts_with('.') && !matches!(map, Map::ProgramArray(_))
+    };
+    let names = Vec::from_iter(ebpf.maps().filter(is_spare).map(|(name, _)| name.to_owned()));
+    names.iter().for_each(|name| drop(ebpf.take_map(name)));
 }
 
 fn load_sampler(ebpf: &mut Ebpf, entry: EntryPoint) -> Result<OwnedFd> {
