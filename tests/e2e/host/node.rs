@@ -75,7 +75,17 @@ fn a_worker_has_its_frames(node: Build) {
 test_with_each_build!(Node, names_stay_right_while_the_collector_moves_and_frees_functions);
 fn names_stay_right_while_the_collector_moves_and_frees_functions(node: Build) {
     let flags = "--expose-gc --single-threaded --no-maglev";
-    assert_generations_stay_apart(&busy_stacks(&node.record("churn", flags)), ["even", "odd"]);
+    let running = node.start("churn", flags);
+    let options =
+        ["-e", "cpu-clock", "-d", "4", "-F", "999", "--attach", "none", "-p", &running.pid()];
+    let recorded = bpfprof_tests::record(&options);
+    drop(running);
+    for (frames, _) in busy_stacks(&recorded).stacks() {
+        bpfprof_tests::builds::checked_generation(&frames, ["even", "odd"]);
+    }
+    // Until the unwind tables have arrived, walks are deferred, and evaluated code has no names in those.
+    let settled = busy_thread(&recorded, &["-U", "--frames", "all", "--from", "2"]);
+    assert_generations_stay_apart(&bpfprof_tests::java::plain(&settled), ["even", "odd"]);
 
     // Now the collector runs nearly all the time, and moves everything.
     let busy = busy_stacks(&node.record("churn", &format!("{flags} --stress-compaction")));

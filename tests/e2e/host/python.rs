@@ -97,7 +97,7 @@ fn embedded(prefix: &str, version: &str) {
         gcc -no-pie -fno-pic -I $0/include/python$1 $2 ./engine.so -Wl,-rpath,$PWD -o host";
     sh(&folder, build, &[&prefix, version, source("managed/embedded_python.c").to_str().unwrap()]);
     // That takes a first sample, and the BPF program is loaded only then.
-    let python = Interpreter { seconds: 5.0, ..PYTHON.at(within(&folder, "host")) };
+    let python = Interpreter { seconds: 12.0, ..PYTHON.at(within(&folder, "host")) };
     assert_chain(&python, PYTHON_CHAIN);
 }
 

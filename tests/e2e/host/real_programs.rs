@@ -101,8 +101,9 @@ fn matrix_the_c_sharp_compiler_agrees_with_its_perf_map() {
         std::fs::write(folder.path().join(format!("{copy}.cs")), renamed).unwrap();
     }
     let compile = format!("{csc} -target:library -out:All.dll *.cs");
+    // Methods can be read only while their process runs. On a saturated machine, the compiler's threads would outrun ours.
     assert_complete_and_symbolized(
-        &record_in(&folder, &compile),
+        &record_in(&folder, &format!("nice -n 5 {compile}")),
         &["[libcoreclr.so]", "[libclrjit.so]"],
     );
     // A perf map does not name ReadyToRun code, so the JIT compiles everything here.
