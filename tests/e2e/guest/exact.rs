@@ -7,9 +7,10 @@ use bpfprof_tests::record;
 #[ignore = "needs a PMU that counts instructions: runs in the arm64-exact guest"]
 fn instruction_counts_agree_between_runs() {
     let count = || {
-        // QEMU reports an overflow only at the next timer tick, which is 4 million instructions.
+        // QEMU reports an overflow only at the next timer tick, which is 4 million instructions. While bpfprof
+        // starts on the same CPU, a few samples so land on the other task, and the run must be long beside that.
         let recorded =
-            record(&["-e", "instructions", "-c", "5000011", "--", &FIXED.path(), "50000000"]);
+            record(&["-e", "instructions", "-c", "5000011", "--", &FIXED.path(), "200000000"]);
         assert_eq!(recorded.figure("event_count"), recorded.samples() as f64 * 5_000_011.0);
         let large = recorded.folded.share(recorded.folded.along(&["main", "both", "large"]));
         assert!(
