@@ -152,7 +152,8 @@ fn annotate_shows_a_script_function_by_line() {
 
 #[test]
 fn diff_names_the_script_function_that_was_slowed() {
-    let script = "import sys\ndef steady(): return sum(range(200000))\ndef slowed(): return sum(range(int(sys.argv[1])))\nfor _ in range(600): steady(); slowed()";
+    // With only two functions, a rise in one cannot be told from a fall in the other.
+    let script = "import sys\ndef steady(): return sum(range(100000))\ndef also(): return sum(range(100000))\ndef last(): return sum(range(100000))\ndef slowed(): return sum(range(int(sys.argv[1])))\nfor _ in range(600): steady(); also(); last(); slowed()";
     let [before, after] =
         ["100000", "200000"].map(|size| record(&["--", "/usr/bin/python3.11", "-c", script, size]));
     let mut diff = bpfprof(&["diff", &before.profile(), &after.profile()]);
