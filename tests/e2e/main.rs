@@ -27,6 +27,7 @@ mod host {
     mod browsers;
     mod command;
     mod comparing;
+    mod compilers;
     mod container_state;
     mod debug_files;
     mod debuginfod;
@@ -52,6 +53,7 @@ mod host {
     mod other_tools;
     mod outputs;
     mod page;
+    mod perf_data;
     mod perl;
     mod php;
     mod privilege;

@@ -65,7 +65,7 @@ pub fn statically_for_all() -> Result<()> {
     Architecture::ALL.into_iter().try_for_each(|architecture| statically(architecture).map(drop))
 }
 
-/// Returns a cargo command for musl. The only C code, in the TLS library, needs no libc, so the GNU
+/// Returns a cargo command for musl. The only C code, of TLS and of zstd, needs next to no libc, so the GNU
 /// compiler and Rust's own linker are enough.
 fn for_musl(words: &str, architectures: &[Architecture]) -> Result<Command> {
     let linking =

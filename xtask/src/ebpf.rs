@@ -81,7 +81,10 @@ fn install_tools() -> Result<PathBuf> {
     let (_, llvm) = version.split_once("LLVM version: ").context("rustc names no LLVM version")?;
     let major = llvm.split('.').next().unwrap_or_default();
     let folder = format!("/usr/lib/llvm-{major}/bin");
-    install::packages(&[(&format!("{folder}/llvm-objcopy"), &format!("llvm-{major}-dev"))])?;
+    install::packages(&[(
+        &format!("/usr/lib/llvm-{major}/lib/libLLVMCore.a"),
+        &format!("llvm-{major}-dev"),
+    )])?;
     if !on_path("bpf-linker") {
         cargo(&format!("install bpf-linker --locked --version {LINKER_VERSION}"))
             .args(["--no-default-features", "--features", &format!("llvm-{major}")])

@@ -14,6 +14,8 @@ use crate::{build, dist, ebpf, guest, versions};
 /// The tests know what these versions do, so they take them from Debian and not from the caller's path.
 const SYSTEM_PATH: &str = "/usr/lib/jvm/default-java/bin:/usr/sbin:/usr/bin:/sbin:/bin";
 
+pub const NEW_GO: &str = "go-nocgo=1.26";
+
 const HOST_NEEDS: &[Requirement] = &[
     ("/usr/bin/gcc", "gcc"),
     ("/usr/bin/g++", "g++"),
@@ -22,6 +24,9 @@ const HOST_NEEDS: &[Requirement] = &[
     ("/usr/bin/script", "bsdutils"),
     ("/usr/bin/perf", "linux-perf"),
     ("/usr/bin/llvm-symbolizer", "llvm"),
+    ("/usr/bin/clang-22", "clang-22"),
+    ("/usr/bin/llvm-profdata-22", "llvm-22"),
+    ("/usr/bin/llvm-bolt-22", "bolt-22"),
     ("/usr/bin/debuginfod", "debuginfod"),
     ("/usr/bin/dwz", "dwz"),
     ("/usr/bin/chromium", "chromium"),
@@ -187,7 +192,7 @@ fn host(filters: &[String]) -> Result<()> {
 /// Both tiers need the newer Go, because its `pprof` and its binaries serve as oracles.
 fn install_host_needs() -> Result<()> {
     install::packages(HOST_NEEDS)?;
-    install::from_conda_forge("go", &["go-nocgo=1.26"], &[])
+    install::from_conda_forge("go", &[NEW_GO], &[])
 }
 
 fn install_versions() -> Result<()> {

@@ -133,20 +133,7 @@ fn in_file(
         _ => bail!("{} is not x86 or arm64 code", module.path),
     };
     if module.build_id.is_empty() {
-        let own = profile
-            .locations
-            .iter()
-            .filter(|location| location.module.is_some_and(|id| profile.modules[id] == *module));
-        for location in own.filter(|location| !location.lines.is_empty()) {
-            let frames =
-                code.address_of(location.offset).map(|at| code.frames(at)).unwrap_or_default();
-            ensure!(
-                frames.last().is_some_and(|frame| frame.full_name == full_name(profile, location))
-                    && frames[0].line == location.lines[0].number,
-                "{} has no build id, and its functions are not where the sampled ones were\n  give --debug-dir a folder that holds the build that ran",
-                module.path
-            );
-        }
+        code.check_against(profile, module)?;
         notes.push(format!(
             "{} has no build id. Its names and lines agree with all that were sampled.",
             module.path
@@ -232,8 +219,8 @@ fn generated(
         {
             let rows = rows(isa, &listing.code, listing.address, |row, target| {
                 let frame = |(function, line): (&Function, u32)| {
-                    let Function { name, full_name, file } = function.clone();
-                    SymbolFrame { name, full_name, file, line }
+                    let Function { name, full_name, file, start_line } = function.clone();
+                    SymbolFrame { name, full_name, file, line, start_line }
                 };
                 let offset = row.instruction.address.wrapping_sub(listing.address);
                 let target = match target {

@@ -13,7 +13,7 @@ use crate::ui::{self, Verbosity};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// A stored profile
+    /// A stored profile, an agent's folder or a perf.data file
     profile: PathBuf,
     /// A function's whole name, or a part of only one name
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
@@ -37,7 +37,7 @@ pub fn run(args: &Args) -> Result<()> {
     args.verbosity.install_logger();
     let debug_dirs = args.debug_dirs.checked()?;
     let annotation = |path: &Path| {
-        let mut profile = load(path)?;
+        let mut profile = load(path, debug_dirs)?;
         offline::symbolize(&mut profile, debug_dirs)?;
         Listing::of(&profile, &args.function, debug_dirs, bpfprof_runtimes::hints())
             .with_context(|| format!("in {}", path.display()))

@@ -16,6 +16,10 @@ pub fn formats() -> impl Iterator<Item = Choice<Format>> {
     Format::ALL.into_iter().map(|format| (format.writer().name, format, ""))
 }
 
+pub fn recording_formats() -> impl Iterator<Item = Choice<Format>> {
+    formats().filter(|(_, format, _)| format.writer().needs_binary.is_none())
+}
+
 pub fn comparison_formats() -> impl Iterator<Item = Choice<Format>> {
     formats().filter(|(_, format, _)| format.writer().write_diff.is_some())
 }

@@ -15,7 +15,7 @@ use super::UsageError;
 use super::choices::{self, one_of};
 use super::debug_dirs::DebugDirs;
 use super::gate::GateOptions;
-use super::input::{advise_on_mismatch, load_all};
+use super::input::{ReadOptions, advise_on_mismatch, load_all};
 use super::output_options::{DefaultOutput, OutputOptions};
 use crate::ui::{self, Verbosity};
 
@@ -73,10 +73,12 @@ pub fn run(args: &Args) -> Result<u8> {
                 .into()
         )
     );
-    let load = |paths| load_all(paths, &args.output.filter, args.output.foreign_value());
+    let debug_dirs = args.debug_dirs.checked()?;
+    let reading = ReadOptions { weight: args.output.foreign_value(), debug_dirs };
+    let load = |paths| load_all(paths, &args.output.filter, reading);
     let mut sides = [load(before)?, load(after)?];
     let output = args.output.for_profiles(sides.iter().flatten());
-    let (options, debug_dirs) = (output.options(), args.debug_dirs.checked()?);
+    let options = output.options();
     sides.iter_mut().flatten().try_for_each(|run| prepare(run, &output, debug_dirs))?;
     merge::check_same_event(
         sides.iter().flatten().filter(|run| !run.is_blank()).map(|run| &*run.recording.event),
@@ -161,8 +163,8 @@ fn names(paths: &[PathBuf]) -> String {
 
 /// Gives a run its names, and leaves it only what is to be compared, as its event.
 fn prepare(run: &mut Profile, output: &OutputOptions, debug_dirs: &[PathBuf]) -> Result<()> {
-    output.check_profile(run)?;
     offline::symbolize(run, debug_dirs)?;
+    output.check_profile(run)?;
     run.functions
         .iter_mut()
         .for_each(|function| function.name = stable_name(&function.name).to_owned());
@@ -188,7 +190,7 @@ fn notes(args: &Args, comparison: &Comparison) -> Vec<String> {
         ),
     ];
     notes.extend(comparison.sole_reference.as_ref().map(|name| {
-        format!("Only {name} is left to judge the others against, and it may be what changed. --absolute compares raw cost.")
+        format!("Little but {name} is left to judge the others against, and it may be what changed. --absolute compares raw cost.")
     }));
     notes.extend(
         args.output

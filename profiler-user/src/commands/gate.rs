@@ -24,7 +24,7 @@ pub struct GateOptions {
     strict: bool,
 }
 
-fn fraction(text: &str) -> Result<f64, &'static str> {
+pub fn fraction(text: &str) -> Result<f64, &'static str> {
     let number = text.strip_suffix('%').unwrap_or(text).parse::<f64>().ok();
     number
         .filter(|percentage| percentage.is_finite() && *percentage >= 0.0)

@@ -1,13 +1,18 @@
 //! Reads the profiles that are named on the command line.
 
-use std::io::{ErrorKind, Read};
+use std::fs::File;
+use std::io::{ErrorKind, Read, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bpfprof_formats::read;
 use bpfprof_linux::os::limits;
+use bpfprof_linux::perf_data;
 use bpfprof_profile::Profile;
 use bpfprof_profile::merge::{self, EventMismatch};
+use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::filter_options::FilterOptions;
 use super::rolling_folder;
@@ -15,21 +20,33 @@ use super::rolling_folder;
 /// How many of a folder's profiles are in memory at once, before they are merged.
 const MERGED_AT_ONCE: usize = 128;
 
+/// What a reader needs beside the file.
+#[derive(Clone, Copy, Default)]
+pub struct ReadOptions<'a> {
+    /// Chooses among the sample types of another tool's profile, or the events of a `perf.data` file.
+    pub weight: Option<&'a str>,
+    /// Where the builds of a `perf.data` file may be.
+    pub debug_dirs: &'a [PathBuf],
+}
+
 /// Reads each path as one profile. Of an agent's folder, only the files in `filter`'s range of time
-/// are read and merged. `weight` chooses among the sample types of another tool's profile.
+/// are read and merged.
 pub fn load_all(
     paths: &[PathBuf],
     filter: &FilterOptions,
-    weight: Option<&str>,
+    options: ReadOptions,
 ) -> Result<Vec<Profile>> {
     paths
         .iter()
-        .map(|path| if path.is_dir() { load_folder(path, filter) } else { load_file(path, weight) })
+        .map(
+            |path| if path.is_dir() { load_folder(path, filter) } else { load_file(path, options) },
+        )
         .collect()
 }
 
-pub fn load(path: &Path) -> Result<Profile> {
-    merge_all(load_all(&[path.into()], &FilterOptions::default(), None)?)
+pub fn load(path: &Path, debug_dirs: &[PathBuf]) -> Result<Profile> {
+    let options = ReadOptions { weight: None, debug_dirs };
+    merge_all(load_all(&[path.into()], &FilterOptions::default(), options)?)
 }
 
 pub fn merge_all(profiles: Vec<Profile>) -> Result<Profile> {
@@ -49,6 +66,11 @@ fn load_folder(folder: &Path, filter: &FilterOptions) -> Result<Profile> {
     let files = rolling_folder::list(folder, rolling_folder::PROFILE_ENDING)
         .with_context(|| format!("cannot read {}", folder.display()))?;
     let (Some(first), Some(last)) = (files.first(), files.last()) else {
+        ensure!(
+            !folder.join("data.0").exists(),
+            "{0} is a folder from `perf record --threads`, which bpfprof does not read\n  run `perf script -i {0} | bpfprof report -`",
+            folder.display()
+        );
         bail!(
             "{} is a folder with none of an agent's profiles\n  give a profile, or the agent's --output-dir",
             folder.display()
@@ -70,10 +92,9 @@ fn load_folder(folder: &Path, filter: &FilterOptions) -> Result<Profile> {
         let skip = |error: &anyhow::Error| {
             log::info!("{}", error.to_string().lines().next().unwrap_or_default())
         };
-        let profiles =
-            Vec::from_iter(some.iter().filter_map(|file| {
-                load_file(&folder.join(&file.name), None).inspect_err(skip).ok()
-            }));
+        let profiles = Vec::from_iter(some.iter().filter_map(|file| {
+            load_file(&folder.join(&file.name), ReadOptions::default()).inspect_err(skip).ok()
+        }));
         parts.extend((!profiles.is_empty()).then(|| merge_all(profiles)).transpose()?);
     }
     ensure!(
@@ -100,11 +121,8 @@ fn load_folder(folder: &Path, filter: &FilterOptions) -> Result<Profile> {
     Ok(profile)
 }
 
-fn load_file(path: &Path, weight: Option<&str>) -> Result<Profile> {
-    let profile = read_bytes(path).and_then(|bytes| {
-        read::profile_weighted_by(weight, &bytes, limits::available_memory_bytes())
-    });
-    let profile = profile.map_err(|error| {
+fn load_file(path: &Path, options: ReadOptions) -> Result<Profile> {
+    let profile = read_file(path, options).map_err(|error| {
         let fix = match error.downcast_ref::<std::io::Error>().map(std::io::Error::kind) {
             Some(ErrorKind::PermissionDenied) => {
                 "\n  a profile is for its owner alone; use sudo, or chown it"
@@ -126,18 +144,26 @@ fn load_file(path: &Path, weight: Option<&str>) -> Result<Profile> {
     Ok(profile)
 }
 
-fn read_bytes(path: &Path) -> Result<Vec<u8>> {
-    let too_large = "it is larger than the limit of 1 GiB";
-    let source: Box<dyn Read> = if path == Path::new("-") {
-        Box::new(std::io::stdin())
-    } else {
-        ensure!(path.metadata()?.len() <= read::MAX_BYTES, too_large);
-        Box::new(std::fs::File::open(path)?)
+fn read_file(path: &Path, ReadOptions { weight, debug_dirs }: ReadOptions) -> Result<Profile> {
+    let file = match path == Path::new("-") {
+        true => std::io::stdin().as_fd().try_clone_to_owned()?.into(),
+        false => File::open(path)?,
     };
-    let mut bytes = Vec::new();
+    // A `perf.data` file is read piece by piece, so it has no limit on its size.
+    let mut magic = [0; 8];
+    if file.read_exact_at(&mut magic, 0).is_ok() && magic == perf_data::MAGIC {
+        return perf_data::read(&file, weight, debug_dirs);
+    }
+    let (too_large, mut bytes) = ("it is larger than the limit of 1 GiB", Vec::new());
+    ensure!(file.metadata()?.len() <= read::MAX_BYTES, too_large);
     ensure!(
-        source.take(read::MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 <= read::MAX_BYTES,
+        file.take(read::MAX_BYTES + 1).read_to_end(&mut bytes)? as u64 <= read::MAX_BYTES,
         too_large
     );
-    Ok(bytes)
+    if bytes.starts_with(&perf_data::MAGIC) {
+        let mut copy = File::from(memfd_create("perf.data", MemfdFlags::CLOEXEC)?);
+        copy.write_all(&std::mem::take(&mut bytes))?;
+        return perf_data::read(&copy, weight, debug_dirs);
+    }
+    read::profile_weighted_by(weight, &bytes, limits::available_memory_bytes())
 }

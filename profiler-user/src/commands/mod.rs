@@ -7,6 +7,7 @@ mod debug_dirs;
 mod diff;
 mod doctor;
 mod duration;
+mod feedback;
 mod filter_options;
 mod gate;
 mod input;
@@ -29,7 +30,7 @@ use std::fmt;
 use anyhow::{Context, bail};
 use bpfprof_linux::os::launch::LaunchError;
 use bpfprof_linux::os::{capabilities, limits, signals, threads};
-use bpfprof_linux::{jit, symbols, unwind};
+use bpfprof_linux::{jit, perf_data, symbols, unwind};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::ui;
@@ -87,10 +88,11 @@ impl fmt::Display for UsageError {
 }
 
 type Serve = fn() -> anyhow::Result<()>;
-const WORKERS: [(&str, Serve); 4] = [
+const WORKERS: [(&str, Serve); 5] = [
     (symbols::worker::SUBCOMMAND, symbols::worker::serve),
     (unwind::worker::SUBCOMMAND, unwind::worker::serve),
     (bpfprof_linux::uprobes::worker::SUBCOMMAND, bpfprof_linux::uprobes::worker::serve),
+    (perf_data::worker::SUBCOMMAND, perf_data::worker::serve),
     (jit::worker::SUBCOMMAND, jit::worker::serve),
 ];
 

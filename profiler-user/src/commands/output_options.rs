@@ -193,9 +193,11 @@ impl OutputOptions {
     }
 
     pub fn check_value(&self, recording: &Recording) -> Result<()> {
-        if let Some(name) =
-            self.foreign_value().filter(|name| !recording.foreign || recording.event != *name)
-        {
+        let was_chosen = |name: &&str| match recording.perf_call_graph {
+            Some(_) => recording.event_name() == *name,
+            None => recording.foreign && recording.event == *name,
+        };
+        if let Some(name) = self.foreign_value().filter(|name| !was_chosen(name)) {
             let known = Vec::from_iter(Value::all().map(Value::name)).join(", ");
             bail!(UsageError(format!(
                 "there is no sample type {name}\n  give --value one of {known}"

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::path::Path;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bpfprof_formats::summary::Summary;
 use bpfprof_linux::capture::SamplingEvent;
 use bpfprof_linux::os::launch::launch;
@@ -17,6 +17,7 @@ use bpfprof_profile::{Recording, Value};
 use bpfprof_runtimes::environment;
 use rustix::process::{Resource, Rlimit, getrlimit};
 
+use super::choices::{self, one_of};
 use super::live::{self, DEFAULT_HERTZ, SamplingOptions, Session, SessionOptions, StopCondition};
 use super::output_options::{DefaultOutput, OutputOptions};
 use super::sample_type_options::SampleTypeOptions;
@@ -29,7 +30,7 @@ const COMMAND_HERTZ: u64 = 997;
 const REDRAW_EVERY: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
-#[command(next_help_heading = "What to sample")]
+#[command(next_help_heading = "What to sample", mut_arg("format", |arg| arg.value_parser(one_of(choices::recording_formats()))))]
 pub struct Args {
     /// How long: 30, 30s, 500ms, 1.5m, 1h [default: until Ctrl-C, or until the command or every --pid has ended]
     #[arg(short, long, value_name = "T", value_parser = duration::positive, allow_hyphen_values = true)]
@@ -85,6 +86,11 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
             Err(error)
         }
     })?;
+    // Such a format is made by parsing a binary outside any sandbox.
+    ensure!(
+        outputs.formats().all(|format| format.writer().needs_binary.is_none()),
+        UsageError("a compiler's profile is made from a stored one\n  record to a .pb.gz, and give that output to `bpfprof report`".into())
+    );
     let event = args.sampling.event.clone().unwrap_or(SamplingEvent::CLOCK).to_string();
     let sample_types = args.sample_types.sample_types();
     output.check_value(&Recording { event, sample_types, ..Recording::default() })?;

@@ -10,18 +10,21 @@ use bpfprof_linux::symbols::offline;
 use bpfprof_profile::Value;
 
 use super::debug_dirs::DebugDirs;
-use super::input::{load_all, merge_all};
+use super::feedback::BinaryOption;
+use super::input::{ReadOptions, load_all, merge_all};
 use super::output_options::{DefaultOutput, OutputOptions};
 use super::target_options::TargetOptions;
 use crate::ui::{self, Verbosity};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Stored profiles, an agent's folder, any pprof profile, folded stacks, or the text of `perf script`; - is standard input
+    /// Stored profiles, an agent's folder, any pprof profile, folded stacks, perf.data, or the text of `perf script`; - is standard input
     #[arg(default_value = "profile.pb.gz", value_name = "PROFILE")]
     profiles: Vec<PathBuf>,
     #[command(flatten)]
     debug_dirs: DebugDirs,
+    #[command(flatten)]
+    binary: BinaryOption,
     #[command(flatten)]
     target: TargetOptions,
     #[command(flatten)]
@@ -33,18 +36,24 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     args.verbosity.install_logger();
     let mut outputs = args.output.outputs(DefaultOutput::Table, &args.profiles)?;
-    let mut profile =
-        merge_all(load_all(&args.profiles, &args.output.filter, args.output.foreign_value())?)?;
+    let needs = Vec::from_iter(outputs.formats().filter_map(|format| format.writer().needs_binary));
+    args.binary.check(&needs)?;
+    let debug_dirs = args.debug_dirs.checked()?;
+    let reading = ReadOptions { weight: args.output.foreign_value(), debug_dirs };
+    let mut profile = merge_all(load_all(&args.profiles, &args.output.filter, reading)?)?;
     let is_blank = profile.is_blank();
     let output = args.output.for_profiles([&profile].into_iter());
-    output.check_profile(&profile)?;
     let request = args.target.request();
     if request.describe().is_some() {
         profile = stored::select(&profile, &request)?;
     }
-    offline::symbolize(&mut profile, args.debug_dirs.checked()?)?;
+    offline::symbolize(&mut profile, debug_dirs)?;
+    output.check_profile(&profile)?;
     let mut drawing = output.drawing(&profile);
     drawing.width = outputs.terminal_width();
+    if !needs.is_empty() {
+        drawing.instructions = args.binary.instructions(&drawing.profile, &needs, debug_dirs)?;
+    }
     if drawing.profile.rows.is_empty() && !is_blank {
         let why = if profile.recording.foreign {
             "; another tool's profile has no times, processes or containers"

@@ -34,14 +34,8 @@ fn interval(text: &str) -> Result<u64, &'static str> {
 }
 
 fn limit(text: &str) -> Result<f64, &'static str> {
-    let percentage = text
-        .strip_suffix('%')
-        .unwrap_or(text)
-        .parse::<f64>()
-        .ok()
-        .filter(|number| (0.1..=100.0).contains(number));
-    let share =
-        if text == "none" { Some(f64::INFINITY) } else { percentage.map(|number| number / 100.0) };
+    let share = super::gate::fraction(text).ok().filter(|share| (0.001..=1.0).contains(share));
+    let share = if text == "none" { Some(f64::INFINITY) } else { share };
     share.ok_or("write a percentage from 0.1 to 100, or none")
 }
 

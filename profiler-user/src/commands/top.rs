@@ -100,7 +100,7 @@ async fn watch(args: &Args) -> Result<()> {
     args.waits.check()?;
     let mut stop;
     if let Some(path) = &args.profile {
-        profile = input::load(path)?;
+        profile = input::load(path, &[])?;
         ensure!(
             profile.recording.can_show(value),
             UsageError("this profile has no time off the CPU\n  record with --off-cpu".into())

@@ -16,9 +16,11 @@ pub fn text(profile: &Profile, value: Value, width: Option<usize>) -> Option<Str
         [' ', '▁', '▂', '▃', '▄', '▅', '▆', '▇', '█'][((rate / peak * 8.0).ceil() as usize).min(8)]
     };
     let seconds = |nanoseconds: u64| format!("{}s", nanoseconds.div_ceil(1_000_000) as f64 / 1e3);
-    let what = match profile.cpus_used() {
+    let what = match profile.cpus_used().zip(profile.recording.events_per_nanosecond()) {
         _ if value != Value::CPU => format!("{} over time", value.name()),
-        Some(mean) => format!("{mean:.2} CPUs used on average, and {peak:.2} at most"),
+        Some((mean, speed)) => {
+            format!("{mean:.2} CPUs used on average, and {:.2} at most", peak / speed)
+        }
         None => format!("{} over time", bpfprof_profile::text::printable(&profile.recording.event)),
     };
     let busiest = activity.busiest().map_or("no spike".into(), |range| {

@@ -17,6 +17,18 @@ fn cycles_are_the_default_and_the_weights() {
 
 #[test]
 #[ignore = "needs a PMU: runs in the arm64 guest"]
+fn cycles_tell_how_many_cpus_were_used() {
+    // An emulated CPU counts cycles even while it is idle, so only a busy one is sampled.
+    let busy = [(); 2].map(|()| {
+        Running::start("taskset", &["1", "sh", "-c", "echo; exec $0 600", &ALPHA.path()])
+    });
+    let used =
+        record(&["-e", "cycles", "-d", "4", "-C", "0", "-p", &busy[0].pid()]).figure("cpus_used");
+    assert!((0.3..0.65).contains(&used), "{used}");
+}
+
+#[test]
+#[ignore = "needs a PMU: runs in the arm64 guest"]
 fn cycles_in_a_system_call_stand_under_its_caller() {
     let recorded = record(&["-e", "cycles", "--", &SYSCALLS.path(), "1"]);
     let split = recorded.view(&["--split", "--interrupts", "hide"]).only(&["main"]);

@@ -1,15 +1,21 @@
 //! The frames of Node, with no flag. The flags here only keep V8 in one of its tiers.
 
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
 use bpfprof_tests::builds::{
     Build, assert_annotated, assert_generations_stay_apart, assert_true_callers, busy_stacks,
+    checked_generation, start_line,
 };
 use bpfprof_tests::java::busy_thread;
-use bpfprof_tests::test_with_each_build;
+use bpfprof_tests::{Recorder, test_with_each_build};
+use rustix::process::Signal;
 
 const CHAIN: [&str; 4] = ["chain", "report", "total", "spin"];
 const INTERPRETED: &str = "--no-opt --no-maglev --no-sparkplug";
 /// Maglev's code in Node 24 does not say what it has inlined, and how long it runs depends on the machine.
 const WITHOUT_MAGLEV: &str = "--no-maglev";
+const CHURN: &str = "--expose-gc --single-threaded --no-maglev";
 const BASELINE: &str = "--no-opt --no-maglev --sparkplug";
 
 test_with_each_build!(Node, a_chain_has_every_function_and_line_in_each_tier);
@@ -74,26 +80,64 @@ fn a_worker_has_its_frames(node: Build) {
 
 test_with_each_build!(Node, names_stay_right_while_the_collector_moves_and_frees_functions);
 fn names_stay_right_while_the_collector_moves_and_frees_functions(node: Build) {
-    let flags = "--expose-gc --single-threaded --no-maglev";
-    let running = node.start("churn", flags);
-    let options =
-        ["-e", "cpu-clock", "-d", "4", "-F", "999", "--attach", "none", "-p", &running.pid()];
-    let recorded = bpfprof_tests::record(&options);
-    drop(running);
+    // A function has a name only if it is read soon, so no other Node may take the CPUs, and this one gives way.
+    static ALONE: Mutex<()> = Mutex::new(());
+    let _turn = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
+    let record = |flags: &str| {
+        let running = start_line(&format!("nice {}", node.line("churn", flags)));
+        bpfprof_tests::record(&[
+            "-e",
+            "cpu-clock",
+            "-d",
+            "4",
+            "-F",
+            "999",
+            "--attach",
+            "none",
+            "-p",
+            &running.pid(),
+        ])
+    };
+    let recorded = record(CHURN);
     for (frames, _) in busy_stacks(&recorded).stacks() {
-        bpfprof_tests::builds::checked_generation(&frames, ["even", "odd"]);
+        checked_generation(&frames, ["even", "odd"]);
     }
     // Until the unwind tables have arrived, walks are deferred, and evaluated code has no names in those.
     let settled = busy_thread(&recorded, &["-U", "--frames", "all", "--from", "2"]);
     assert_generations_stay_apart(&bpfprof_tests::java::plain(&settled), ["even", "odd"]);
 
     // Now the collector runs nearly all the time, and moves everything.
-    let busy = busy_stacks(&node.record("churn", &format!("{flags} --stress-compaction")));
-    let named = busy.weight_where(|frames| {
-        bpfprof_tests::builds::checked_generation(frames, ["even", "odd"]).is_some()
-    });
+    let busy = busy_stacks(&record(&format!("{CHURN} --stress-compaction")));
+    let named = busy.weight_where(|frames| checked_generation(frames, ["even", "odd"]).is_some());
     assert!(named >= 20, "{busy}");
     assert!(busy.under(&["main", "churn", "v8::internal::Heap::CollectGarbage"]) >= 20, "{busy}");
+}
+
+#[test]
+#[ignore = "runs with `cargo xtask test --matrix`"]
+fn matrix_a_function_that_is_read_after_it_was_freed_has_no_name_of_a_later_one() {
+    let running = Build::Node(24).start("churn", CHURN);
+    let recorder = Recorder::start(&[
+        "-e",
+        "cpu-clock",
+        "-F",
+        "999",
+        "--attach",
+        "none",
+        "-p",
+        &running.pid(),
+    ]);
+    std::thread::sleep(Duration::from_secs(1));
+    // While bpfprof is stopped, the collector runs several times.
+    for (signal, milliseconds) in [(Signal::STOP, 200), (Signal::CONT, 30)].repeat(16) {
+        recorder.signal(signal);
+        std::thread::sleep(Duration::from_millis(milliseconds));
+    }
+    let stacks = bpfprof_tests::java::plain(&recorder.stop().folded);
+    assert!(
+        stacks.weight_where(|frames| checked_generation(frames, ["even", "odd"]).is_some()) >= 20,
+        "{stacks}"
+    );
 }
 
 #[test]

@@ -91,12 +91,10 @@ fn speedscope_and_firefox_files_hold_the_whole_profile() {
 }
 
 #[test]
-fn perfs_recording_is_read_by_the_command_that_its_refusal_gives() {
+fn the_text_of_perf_script_has_the_weights_of_perf_report() {
     let (folder, program) = (scratch(), bpfprof_tests::programs::MIX.path());
     for walk in ["-g", "--call-graph=dwarf", "--no-inherit"] {
         sh(&folder, "perf record -q -N -e cpu-clock -F 499 $1 -o FILE $0 0.4 1", &[&program, walk]);
-        let refused = bpfprof(&["report", "FILE"]).current_dir(&folder).output().unwrap();
-        assert_refused(&refused, 1, &["perf.data", "`perf script -i FILE | bpfprof report -`"]);
         let convert = "perf script --no-inline -i FILE | $0 report - -o -";
         let folded = Folded { text: sh(&folder, convert, &[binary().to_str().unwrap()]) };
         let report =

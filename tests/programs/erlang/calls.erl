@@ -20,7 +20,10 @@ report(X) ->
 total(X) ->
     spin(100000, X) + 1. % total
 
-spin(0, X) -> X; spin(N, X) -> spin(N - 1, (X * 31 + N) band 65535). % spin
+-define(MIX(X), ((X * 31 + N) band 65535)).
+
+%% The scheduler takes over after a number of calls, so each call does enough for that to be a tiny part of the time.
+spin(0, X) -> X; spin(N, X) -> spin(N - 1, ?MIX(?MIX(?MIX(?MIX(?MIX(?MIX(?MIX(?MIX(X))))))))). % spin
 
 %% Its callees are so short that many samples find a frame that is not filled in yet.
 edges(X) -> edges(10000, X) + 1.
@@ -44,7 +47,7 @@ allocate(X) -> put(X rem 16, build(500, X, [])), X + 1.
 build(0, _, List) -> List;
 build(N, X, List) -> build(N - 1, X, [{N, X} | List]).
 
-deep(X) -> length(lists:map(fun(N) -> spin(20, N) + X end, lists:seq(1, 100000))) + 1.
+deep(X) -> length(lists:map(fun(N) -> spin(3, N) + X end, lists:seq(1, 100000))) + 1.
 
 brief(X) -> {_, Monitor} = spawn_monitor(fun() -> X end), receive {_, Monitor, _, _, _} -> X end.
 

@@ -59,7 +59,7 @@ sub catching {
 }
 
 sub strings {
-    eval "spin()" while 1; # strings
+    eval "spin(10 * $ROUNDS)" while 1; # strings
 }
 
 sub descend {

@@ -8,7 +8,7 @@ let sink = 1;
 function spin(x, rounds) {
   // V8 works out the lines of the functions on the stack only for a stack trace, or when it optimizes.
   if (rounds === 0) return new Error().stack.length;
-  do { x = (Math.imul(x, 31) + (x >> 3)) | 0; } while (--rounds > 0); // spin
+  do { x = ((x << 5) - x + (x >> 3)) & 0xffffff; } while (--rounds > 0); // spin
   return x;
 }
 

@@ -16,15 +16,14 @@ use bpfprof_pipeline::read_ahead::{PausedWalk, read_ahead};
 use bpfprof_pipeline::unwind::{UnwindRequest, WalkHost, finish_walk};
 use bpfprof_pipeline::{
     Aggregator, AggregatorOptions, CopiedMemory, Event, FileId, FileKey, Host, JitSymbols,
-    Pipeline, PipelineOptions, ProcessScan, RawSample, RuntimeStack, StackSnapshot, SymbolResponse,
-    TaskCgroup,
+    Pipeline, PipelineOptions, ProcessScan, RawSample, RuntimeStack, SymbolResponse, TaskCgroup,
 };
 use bpfprof_profile::{ModuleKind, Profile, SampleType, StackEnd, Unnamed};
 use bpfprof_runtimes::SourceCache;
 use bpfprof_runtimes::inspect::{InspectedProcess, MappedBinary, Walkable, is_libc};
 use bytemuck::Zeroable;
 use profiler_ebpf::abi::{
-    PAGE_BYTES, RuntimeInstance, SampleHeader, SnapshotHeader, WalkEnd, jit_code, sample_flag,
+    PAGE_BYTES, RuntimeInstance, SampleHeader, WalkEnd, jit_code, sample_flag,
 };
 use profiler_ebpf::unwind::{Memory, Rule, RuleRow, base};
 
@@ -109,24 +108,18 @@ fn scan(snapshot: &Snapshot) -> ProcessScan {
 
 /// Returns the sample that the BPF program would send for a process whose mappings it lacks.
 fn sample(snapshot: &Snapshot, sequence: u64) -> Result<RawSample> {
-    let mut stack =
-        SnapshotHeader { registers: snapshot.sampled_registers()?, ..SnapshotHeader::zeroed() };
-    stack
-        .pt_regs
-        .iter_mut()
-        .zip(&snapshot.registers)
-        .for_each(|(slot, register)| *slot = *register);
+    let mut stack = snapshot.at_sample()?;
     let runtime_stack = runtime_stack(snapshot, sequence);
     let is_jit =
         runtime_stack.iter().flat_map(|stack| stack.instances()).any(RuntimeInstance::is_jit);
     let as_words = |(start, bytes): (u64, Vec<u8>)| (start, bytemuck::pod_collect_to_vec(&bytes));
     let runs = if is_jit {
-        vec![stack_memory(snapshot, stack.registers.sp)]
+        vec![stack_memory(snapshot, stack.header.registers.sp)]
     } else {
         snapshot.memory.runs()
     };
-    let memory = runs.into_iter().map(as_words).collect();
-    let flags = if is_after_system_call(snapshot, stack.registers.pc) {
+    stack.memory = runs.into_iter().map(as_words).collect();
+    let flags = if is_after_system_call(snapshot, stack.header.registers.pc) {
         sample_flag::AFTER_SYSTEM_CALL
     } else {
         0
@@ -146,7 +139,7 @@ fn sample(snapshot: &Snapshot, sequence: u64) -> Result<RawSample> {
         cpu: 0,
         addresses: Vec::new(),
         walked_in_kernel: 0,
-        stack_snapshot: Some(StackSnapshot { header: stack, memory }.into()),
+        stack_snapshot: Some(stack.into()),
         runtime_stack,
     })
 }

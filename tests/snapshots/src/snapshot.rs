@@ -9,6 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::rc::Rc;
 
 use anyhow::{Context, Result};
+use bpfprof_pipeline::StackSnapshot;
 use flate2::Compression;
 use flate2::read::GzDecoder;
 use flate2::write::GzEncoder;
@@ -81,14 +82,12 @@ impl Snapshot {
 
     /// Returns the registers that a walk starts from, chosen as the BPF program chooses them.
     pub fn sampled_registers(&self) -> Result<Registers> {
-        let indexes = match self.architecture {
-            Architecture::X86_64 => [16, 19, 4, 5],
-            Architecture::Arm64 => [32, 31, 29, 30],
-        };
-        let [pc, sp, fp, extra] = indexes
-            .map(|index| self.registers.get(index).copied().context("a register is missing"));
-        let flags = Registers::AT_SAMPLE;
-        Ok(Registers { pc: pc?, sp: sp?, fp: fp?, extra: extra?, flags })
+        Ok(self.at_sample()?.header.registers)
+    }
+
+    pub(crate) fn at_sample(&self) -> Result<StackSnapshot> {
+        StackSnapshot::at_sample(self.architecture.isa(), &self.registers)
+            .context("a register is missing")
     }
 
     /// Returns 0 if the snapshot does not have it.

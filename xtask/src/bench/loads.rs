@@ -12,7 +12,8 @@ use tempfile::TempDir;
 use crate::shell::{CommandExt, command};
 
 pub const SERVICE: Program = Program::new("service", "service.c", "");
-const BARE_SERVICE: Program = Program::new("service-bare", "service.c", "-O2 -fomit-frame-pointer");
+pub const BARE_SERVICE: Program =
+    Program::new("service-bare", "service.c", "-O2 -fomit-frame-pointer");
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum LoadKind {

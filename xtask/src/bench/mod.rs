@@ -2,16 +2,19 @@
 
 mod allocations;
 mod always_on;
+mod compilers;
 mod cost;
 mod debug_build;
 mod defaults;
 mod diff_trial;
 mod dwarf;
+mod gate_trial;
 mod inference;
 mod jit_runtimes;
 mod jvm;
 mod loads;
 mod peers;
+mod perf_data;
 mod reports;
 mod scripts;
 mod spread;
@@ -55,6 +58,12 @@ enum Benchmark {
     Reports,
     /// How often `diff` finds a real change, and how often one that is not there
     Diff,
+    /// How often the manual's recipe for a gate is right
+    Gate,
+    /// From a perf.data file to a flame graph, against perf and inferno
+    PerfData,
+    /// How much faster programs get from Go's compiler, clang and BOLT with our profiles
+    Compilers,
     /// How soon `top` shows a hot function, and what it costs
     Top,
     /// The agent through an outage and twenty minutes of churn; only when asked for
@@ -134,6 +143,15 @@ pub fn run(args: &Args) -> Result<()> {
     if args.wants(Benchmark::Diff) {
         diff_trial::run(binary)?;
     }
+    if args.wants(Benchmark::Gate) {
+        gate_trial::run(binary)?;
+    }
+    if args.wants(Benchmark::PerfData) {
+        perf_data::compare(args, binary)?;
+    }
+    if args.wants(Benchmark::Compilers) {
+        compilers::compare(args, binary)?;
+    }
     if args.wants(Benchmark::Top) {
         always_on::top(binary)?;
     }
@@ -188,6 +206,9 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
             ("/usr/share/doc/libc6-dbg/copyright", "libc6-dbg"),
         ])?;
         dwarf::build()?;
+    }
+    if args.wants(Benchmark::Compilers) {
+        compilers::prepare()?;
     }
     if args.wants(Benchmark::Inference) {
         inference::prepare()?;

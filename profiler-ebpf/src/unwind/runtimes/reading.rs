@@ -78,7 +78,9 @@ pub(super) fn search<Key: Pod + Into<u64>>(
 
 #[inline(always)]
 pub(super) fn mix(hash: u64, word: u64) -> u64 {
-    (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    // The first value may be a bare address. Unless it is spread too, a neighbour's address can cancel a nearby word.
+    (hash.wrapping_mul(ODD).rotate_left(29) ^ word).wrapping_mul(ODD)
 }
 
 #[inline(always)]
@@ -186,5 +188,15 @@ fn a_hash_covers_its_text_and_nothing_after_it() {
             let differs = [0, 1, 2].map(|kind| before[kind] != after[kind]);
             assert_eq!(differs, [changed < length; 3], "byte {changed} of {length}");
         }
+    }
+}
+
+#[test]
+fn neighbouring_objects_with_nearby_numbers_never_share_a_hash() {
+    for shift in [0, 3, 32] {
+        let addresses = (0..512).map(|index| 0x1e5c_3a40_0001 + 8 * index);
+        let hashes =
+            addresses.flat_map(|address| (0..512).map(move |number| mix(address, number << shift)));
+        assert_eq!(std::collections::HashSet::<u64>::from_iter(hashes).len(), 512 * 512);
     }
 }

@@ -81,6 +81,11 @@ impl Image {
         Ok(Self { file, bytes, build_id })
     }
 
+    /// Returns the file that is mapped, if there is one.
+    pub fn into_file(self) -> Option<File> {
+        self.file
+    }
+
     /// Returns another handle to the same bytes.
     pub fn share(&self) -> Self {
         Self { file: None, bytes: self.bytes.clone(), build_id: self.build_id.clone() }

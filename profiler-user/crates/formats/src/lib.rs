@@ -7,5 +7,5 @@ mod write;
 
 pub use write::pprof::encode as stored;
 pub use write::{
-    Difference, Drawing, Format, FormatWriter, Sort, TableView, both_sides, pyroscope,
+    BinaryNeed, Difference, Drawing, Format, FormatWriter, Sort, TableView, both_sides, pyroscope,
 };

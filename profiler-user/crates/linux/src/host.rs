@@ -15,7 +15,7 @@ use crate::capture::{KernelSymbolLookup, Program, TrackedThreads};
 use crate::files::{AddressSpace, HeldFile, OpenFiles};
 use crate::jit::{JitOptions, JitTracker};
 use crate::os::clock;
-use crate::symbols::{SymbolSource, SymbolizeJob, SymbolizeResult, Symbolizer};
+use crate::symbols::{SymbolQueue, Symbolizer};
 use crate::unwind::{self, UnwindRequest, UnwinderCommand, UnwinderThread};
 use crate::worker::StoppingWorker;
 
@@ -28,10 +28,9 @@ pub struct LinuxHost {
     unwinder: Option<UnwinderThread>,
     walks_runtimes: bool,
     has_seen_runtime: bool,
-    symbolizer: Option<Symbolizer>,
-    /// The responses that were collected when the two threads above were stopped.
+    pub symbols: SymbolQueue,
+    /// The responses that were collected when the unwinder was stopped.
     last_unwound: Vec<UnwindRequest>,
-    last_symbols: Vec<(SymbolizeJob, SymbolizeResult)>,
 }
 
 impl LinuxHost {
@@ -54,9 +53,8 @@ impl LinuxHost {
                 .transpose()?,
             unwinder: program.tables.take().map(start).transpose()?,
             has_seen_runtime: false,
-            symbolizer: Some(symbolizer),
+            symbols: SymbolQueue::new(symbolizer),
             last_unwound: Vec::new(),
-            last_symbols: Vec::new(),
         })
     }
 
@@ -68,9 +66,7 @@ impl LinuxHost {
     /// Has the workers close their copies of files. The symbolizer has seen only those that are
     /// `symbolized`.
     pub fn close_in_workers(&self, files: Vec<FileId>, symbolized: &[FileId]) {
-        if let Some(symbolizer) = self.symbolizer.as_ref().filter(|_| !symbolized.is_empty()) {
-            symbolizer.forget(symbolized.iter().map(|file| file.0).collect());
-        }
+        self.symbols.forget(symbolized);
         self.tell_unwinder(UnwinderCommand::Close(files));
     }
 
@@ -103,14 +99,6 @@ impl LinuxHost {
         let worker;
         (self.last_unwound, worker) =
             self.unwinder.take().map(UnwinderThread::finish).unwrap_or_default();
-        worker
-    }
-
-    /// Waits for the remaining symbols, which the next [`Host::take_symbols`] returns.
-    pub fn stop_symbolizer(&mut self) -> StoppingWorker {
-        let worker;
-        (self.last_symbols, worker) =
-            self.symbolizer.take().map(Symbolizer::finish).unwrap_or_default();
         worker
     }
 }
@@ -172,26 +160,11 @@ impl Host for LinuxHost {
     }
 
     fn submit_symbols(&mut self, file: Self::File, file_offsets: Vec<u64>) {
-        if let Some(symbolizer) = &self.symbolizer {
-            symbolizer.submit(SymbolizeJob {
-                key: file.id.0,
-                subject: SymbolSource::Mapped(file),
-                file_offsets,
-            });
-        }
+        self.symbols.submit(file, file_offsets);
     }
 
     fn take_symbols(&mut self) -> Vec<SymbolResponse> {
-        let results = self
-            .symbolizer
-            .as_ref()
-            .map_or_else(|| std::mem::take(&mut self.last_symbols), Symbolizer::ready);
-        let response = |(job, result): (SymbolizeJob, _)| SymbolResponse {
-            file: FileId(job.key),
-            offsets: job.file_offsets.len(),
-            result,
-        };
-        results.into_iter().map(response).collect()
+        self.symbols.take()
     }
 }
 

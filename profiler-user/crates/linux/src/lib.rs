@@ -18,6 +18,7 @@
 //! | `host` | Implements the pipeline's `Host` with the four above |
 //! | [`uprobes`] | Keeps uprobes in the target's processes, within their limit of cost |
 //! | [`recorder`] | Drives the pipeline, and does what no event reports |
+//! | [`perf_data`] | Drives the pipeline on a file that perf has recorded |
 
 pub mod capture;
 pub mod containers;
@@ -27,6 +28,7 @@ mod host;
 pub mod http;
 pub mod jit;
 pub mod os;
+pub mod perf_data;
 pub mod preflight;
 pub mod procfs;
 pub mod recorder;

@@ -97,11 +97,18 @@ pub struct FileKey {
     pub device: (u32, u32),
     pub inode: u64,
     pub path: OsString,
+    /// The build id in hexadecimal, if the source knows it.
+    pub build_id: String,
 }
 
 impl FileKey {
     pub fn new(major: u32, minor: u32, inode: u64, path: &[u8]) -> Self {
         let path = path.strip_suffix(b" (deleted)").unwrap_or(path).to_vec();
-        Self { device: (major, minor), inode, path: OsString::from_vec(path) }
+        Self {
+            device: (major, minor),
+            inode,
+            path: OsString::from_vec(path),
+            build_id: String::new(),
+        }
     }
 }

@@ -4,7 +4,7 @@ use bpfprof_profile::SampleType;
 use profiler_ebpf::abi::{
     RuntimeFrame, RuntimeInstance, RuntimeWalkState, SampleHeader, SnapshotHeader,
 };
-use profiler_ebpf::unwind::Memory;
+use profiler_ebpf::unwind::{Isa, Memory, Registers};
 
 use crate::SampledWait;
 
@@ -93,6 +93,19 @@ pub struct StackSnapshot {
     pub header: SnapshotHeader,
     /// Each run of stack memory that was copied: its address and its words.
     pub memory: Vec<(u64, Vec<u64>)>,
+}
+
+impl StackSnapshot {
+    /// Returns a snapshot without memory, from which a walk starts at the sampled instruction, or `None` if `pt_regs` lacks a register.
+    pub fn at_sample(isa: Isa, pt_regs: &[u64]) -> Option<Self> {
+        let indexes = if isa == Isa::Arm64 { [32, 31, 29, 30] } else { [16, 19, 4, 5] };
+        let [pc, sp, fp, extra] = indexes.map(|index| pt_regs.get(index).copied());
+        let registers =
+            Registers { pc: pc?, sp: sp?, fp: fp?, extra: extra?, flags: Registers::AT_SAMPLE };
+        let mut header = SnapshotHeader { registers, ..bytemuck::Zeroable::zeroed() };
+        header.pt_regs.iter_mut().zip(pt_regs).for_each(|(slot, register)| *slot = *register);
+        Some(Self { header, memory: Vec::new() })
+    }
 }
 
 impl Memory for StackSnapshot {

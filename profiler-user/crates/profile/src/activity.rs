@@ -9,13 +9,12 @@ use crate::{Profile, Row, Value};
 const MIN_SPIKE: f64 = 1.3;
 
 impl Profile {
-    /// Returns the sampled time on the CPU over the duration. Only an unrestricted clock measures that time.
+    /// Returns the sampled time on the CPU over the duration.
     pub fn cpus_used(&self) -> Option<f64> {
-        let recording = &self.recording;
-        let is_measured = recording.is_clock() && recording.event == recording.event_name();
-        let time: f64 = self.busy_rows().map(|row| row.events() as f64).sum();
-        (is_measured && !recording.foreign && recording.duration_nanoseconds > 0)
-            .then(|| (time + 0.0) / recording.duration_nanoseconds as f64)
+        let (speed, duration) =
+            (self.recording.events_per_nanosecond()?, self.recording.duration_nanoseconds);
+        let events: f64 = self.busy_rows().map(|row| row.events() as f64).sum();
+        (duration > 0).then(|| (events + 0.0) / speed / duration as f64)
     }
 
     /// Leaves out the idle loop, which `--idle` keeps.
@@ -122,4 +121,14 @@ fn a_spike_is_found_and_a_steady_load_has_none() {
     assert_eq!((cpus, spiked.peak(), spiked.rates.len()), (Some(0.8), 2.0, 10));
     assert_eq!(spiked.busiest(), Some(600_000_000..1_000_000_000));
     assert_eq!(with(|index| 10 + index % 3).1.busiest(), None);
+}
+
+#[test]
+fn cycles_are_turned_into_time_only_if_the_speed_is_known() {
+    let mut profile = crate::example::profile(&[("p;main", 100)]);
+    let by_clock = profile.cpus_used().unwrap();
+    profile.recording.event = "cycles".into();
+    assert_eq!(profile.cpus_used(), None);
+    profile.recording.cycles_per_nanosecond = Some(4.0);
+    assert_eq!(profile.cpus_used(), Some(by_clock / 4.0));
 }

@@ -105,6 +105,8 @@ pub enum Unnamed {
     Interrupted,
     /// A runtime had freed the function before it was read, or its memory could not be read.
     FunctionGone,
+    /// No file of the build that perf recorded could be found.
+    BuildNotFound,
 }
 
 impl Unnamed {
@@ -125,6 +127,7 @@ impl Unnamed {
             Self::MemoryLimit => "memory_limit",
             Self::Interrupted => "interrupted",
             Self::FunctionGone => "function_gone",
+            Self::BuildNotFound => "build_not_found",
         }
     }
 }
@@ -198,11 +201,13 @@ pub struct Function {
     pub full_name: String,
     /// The path of the source file. It is empty if it is unknown.
     pub file: String,
+    /// The line on which the function is declared, or 0. Only Go's functions have it, for `go build -pgo`.
+    pub start_line: u32,
 }
 
 impl Function {
     pub fn named(name: &str) -> Self {
-        Self { name: name.to_owned(), full_name: name.to_owned(), file: String::new() }
+        Self { name: name.to_owned(), full_name: name.to_owned(), ..Self::default() }
     }
 
     /// How much memory the function takes.

@@ -4,6 +4,7 @@ pub mod activity;
 mod code;
 pub mod compare;
 pub mod demangle;
+pub mod feedback;
 pub mod flame;
 mod inlined;
 pub mod interrupts;
@@ -26,8 +27,8 @@ pub use code::{
 pub use inlined::{InlineTable, Scope};
 pub use list::{Id, Interner, List};
 pub use recording::{
-    AllocationProbes, Attached, FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate, Recording,
-    RuntimeSamples, Warning,
+    AllocationProbes, Attached, CallGraph, FOLDED_EVENT, Handler, HandlerKind, Overhead, Rate,
+    Recording, RuntimeSamples, Warning,
 };
 
 pub use runtime_hint::RuntimeHint;

@@ -30,6 +30,9 @@ pub struct Recording {
     pub start_unix_nanoseconds: i64,
     pub duration_nanoseconds: u64,
     pub lost_samples: u64,
+    /// For `cycles`, the mean speed of the sampled CPUs while they were busy.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cycles_per_nanosecond: Option<f64>,
     /// Whether only some tasks were sampled.
     pub has_target: bool,
     /// The sample types that were collected.
@@ -58,6 +61,17 @@ pub struct Recording {
     pub unwind_errors: BTreeMap<String, u64>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub runtimes: Vec<RuntimeSamples>,
+    /// If the samples are from a `perf.data` file, what perf kept of their user stacks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub perf_call_graph: Option<CallGraph>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CallGraph {
+    None,
+    FramePointers,
+    Dwarf { stack_bytes: u32 },
 }
 
 /// How allocations were sampled, and what that cost the target. The summary has these keys too.
@@ -177,6 +191,12 @@ impl Recording {
     /// Adds the figures of another recording to this one's. Warnings are merged elsewhere.
     pub fn absorb(&mut self, other: &Self) {
         (self.overhead, self.handlers, self.throttled_seconds) = (None, None, None);
+        let part = other.seconds() / (self.seconds() + other.seconds()).max(1e-9);
+        self.cycles_per_nanosecond = match (self.cycles_per_nanosecond, other.cycles_per_nanosecond)
+        {
+            (Some(mine), Some(theirs)) => Some(mine + (theirs - mine) * part),
+            (mine, theirs) => mine.or(theirs),
+        };
         self.duration_nanoseconds =
             self.duration_nanoseconds.saturating_add(other.duration_nanoseconds);
         self.lost_samples = self.lost_samples.saturating_add(other.lost_samples);
@@ -229,6 +249,15 @@ impl Recording {
         let modifiers =
             self.event.strip_prefix("cpu-clock").or_else(|| self.event.strip_prefix("task-clock"));
         matches!(modifiers.map(str::as_bytes), Some([] | [b':', ..]))
+    }
+
+    /// Returns how many events a CPU has in a nanosecond of work, if the event is a measure of all its time.
+    pub fn events_per_nanosecond(&self) -> Option<f64> {
+        let is_clock = self.is_clock() && self.event == self.event_name();
+        is_clock
+            .then_some(1.0)
+            .or(self.cycles_per_nanosecond)
+            .filter(|speed| *speed > 0.0 && !self.foreign)
     }
 
     /// Whether the event is a tracepoint or a uprobe, which are spelled `GROUP:NAME`.

@@ -150,5 +150,5 @@ pub(crate) fn table_bytes(span: Span, memory: &mut dyn Memory) -> Option<Vec<u8>
 
 /// Code outside any function goes by its file's path, of which a graph shows the last part.
 pub(crate) fn top_level(file: String) -> Function {
-    Function { name: base_name(&file).into(), full_name: file.clone(), file }
+    Function { name: base_name(&file).into(), full_name: file.clone(), file, start_line: 0 }
 }

@@ -6,6 +6,9 @@ use bpfprof_linux::preflight::{self, MAX_RATE_SYSCTL};
 use bpfprof_profile::text::count;
 use bpfprof_profile::{Overhead, Profile, Rate, Recording, SampleType, Warning};
 
+/// The kernel counts busy time in ticks, so less than this says too little of the speed of the CPUs.
+const MIN_BUSY_NANOSECONDS: u64 = 100_000_000;
+
 /// What the earlier profiles of a session have said already.
 pub struct Reported {
     pub totals: Totals,
@@ -43,6 +46,8 @@ pub fn describe(
         start_unix_nanoseconds: recorded.start_unix_nanoseconds,
         duration_nanoseconds: recorded.duration_nanoseconds,
         lost_samples: new.dropped + new.skipped + new.throttled + new.multiplexed,
+        cycles_per_nanosecond: (new.busy_nanoseconds >= MIN_BUSY_NANOSECONDS && new.cycles > 0)
+            .then(|| new.cycles as f64 / new.busy_nanoseconds as f64),
         handlers: common.handlers.as_ref().map(|_| capture.handlers()),
         throttled_seconds: recorded.throttled_seconds,
         sample_types,

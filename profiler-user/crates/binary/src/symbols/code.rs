@@ -1,14 +1,17 @@
 //! Reads the machine code of a stored profile's module from a file of the same build.
 
-use std::fs::File;
+use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Result, bail};
-use bpfprof_profile::{Module, Segment, Unnamed};
-use object::{Architecture, Object};
+use anyhow::{Result, bail, ensure};
+use bpfprof_profile::feedback::{Instruction, SymbolOffset};
+use bpfprof_profile::{Location, Module, Profile, Segment};
+use object::{Architecture, Object, ObjectSymbol, SymbolKind};
+use rustc_hash::FxHashMap;
 
+use super::positions::Discriminators;
 use super::protocol::{BinaryDescription, SymbolFrame};
-use super::{Binary, DebugFileSearch, FileRequest, Image, stubs};
+use super::{Binary, DebugFileSearch, Image, stubs};
 
 pub struct MachineCode {
     binary: Binary,
@@ -16,28 +19,10 @@ pub struct MachineCode {
 }
 
 impl MachineCode {
-    /// A file with no build id is taken by its name, and the caller has to check it.
-    /// `open` opens the candidate files, and `folders` is the number of `--debug-dir` folders.
-    pub fn open(
-        module: &Module,
-        folders: usize,
-        open: impl Fn(FileRequest) -> Result<File, Unnamed> + 'static,
-    ) -> Result<Self> {
-        let description = BinaryDescription {
-            path: module.path.clone().into(),
-            folders,
-            ..BinaryDescription::default()
-        };
-        let search = DebugFileSearch::new(&description, open);
+    /// A file with no build id is taken by its name, and the caller has to [check](Self::check_against) it.
+    pub fn open(module: &Module, search: DebugFileSearch) -> Result<Self> {
         let path = Path::new(&module.path);
-        // A separate debug file has the section, and none of its bytes.
-        let has_code =
-            |image: &Image| image.section(".text").is_some_and(|text| !text.bytes().is_empty());
-        let found = search
-            .near(path)
-            .filter(|file| file.build_id == module.build_id && has_code(file))
-            .last();
-        let Some(image) = found.or_else(|| search.by_build_id(&module.build_id, has_code)) else {
+        let Some(image) = search.with_code(&module.build_id) else {
             let (wanted, fix) = (
                 &module.build_id,
                 "give --debug-dir a folder that holds that build; a container's files are under /proc/PID/root",
@@ -51,7 +36,71 @@ impl MachineCode {
                 None => bail!("cannot find {}, build {wanted}\n  {fix}", module.path),
             }
         };
-        Ok(Self { binary: Binary::of(Some(image), &description, &search), search })
+        Ok(Self { binary: Binary::of(Some(image), &BinaryDescription::default(), &search), search })
+    }
+
+    /// Fails unless every name and line that the profile has of a module is the same in this file.
+    pub fn check_against(&mut self, profile: &Profile, module: &Module) -> Result<()> {
+        let is_own =
+            |location: &&Location| location.module.is_some_and(|id| profile.modules[id] == *module);
+        for location in profile.locations.iter().filter(is_own) {
+            let (Some(innermost), Some(outermost)) =
+                (location.lines.first(), location.lines.last())
+            else {
+                continue;
+            };
+            let frames =
+                self.address_of(location.offset).map(|at| self.frames(at)).unwrap_or_default();
+            ensure!(
+                frames.last().is_some_and(
+                    |frame| frame.full_name == profile.functions[outermost.function].full_name
+                ) && frames[0].line == innermost.number,
+                "{} has no build id, and its functions are not where the sampled ones were\n  give --debug-dir a folder that holds the build that ran",
+                module.path
+            );
+        }
+        Ok(())
+    }
+
+    /// Returns the symbol and the source of the instruction at each offset of the file.
+    pub fn instructions(&self, file_offsets: impl Iterator<Item = u64>) -> Vec<Instruction> {
+        let (symbols, mut discriminators) = (self.function_symbols(), Discriminators::default());
+        let instruction = |address: u64| {
+            let symbol =
+                symbols[..symbols.partition_point(|(extent, _)| extent.start <= address)].last();
+            let symbol = symbol.filter(|(extent, _)| extent.contains(&address));
+            // An instruction whose DWARF is damaged has no source, and the caller counts those.
+            let sources =
+                self.binary.dwarf.as_ref().and_then(|dwarf| {
+                    dwarf.positions(address, &self.search, &mut discriminators).ok()
+                });
+            Instruction {
+                symbol: symbol.map(|(extent, start)| SymbolOffset {
+                    offset: address - extent.start,
+                    ..start.clone()
+                }),
+                sources: sources.unwrap_or_default(),
+            }
+        };
+        file_offsets.map(|offset| self.address_of(offset).unwrap_or(0)).map(instruction).collect()
+    }
+
+    /// Returns the extent and the start of each function in `.symtab`, in the order of their addresses.
+    fn function_symbols(&self) -> Vec<(Range<u64>, SymbolOffset)> {
+        let Some(elf) = self.binary.image.as_ref().and_then(Image::elf) else { return Vec::new() };
+        let mut symbols = Vec::from_iter(elf.symbols().filter(|symbol| symbol.is_definition()));
+        symbols.sort_by_key(ObjectSymbol::address);
+        let mut local_counts = FxHashMap::<String, usize>::default();
+        let function = |symbol: &object::Symbol<'_, '_>| {
+            let name = symbol.name().ok()?;
+            let local_number = symbol.is_local().then(|| {
+                *local_counts.entry(name.into()).and_modify(|count| *count += 1).or_insert(1)
+            });
+            let extent = symbol.address()..symbol.address().checked_add(symbol.size())?;
+            (symbol.kind() == SymbolKind::Text && !extent.is_empty())
+                .then(|| (extent, SymbolOffset { name: name.into(), local_number, offset: 0 }))
+        };
+        symbols.iter().filter_map(function).collect()
     }
 
     pub fn architecture(&self) -> Option<Architecture> {

@@ -13,7 +13,7 @@ use object::Object;
 use super::RawFrame;
 use super::info::DebugInfoSection;
 use super::search::DebugFileSearch;
-use super::units::Units;
+use super::units::{SharedContext, Units};
 use crate::image::{Image, Section, empty_section, hex};
 
 /// The limit on the size of one file's DWARF after decompression.
@@ -103,16 +103,8 @@ impl Dwarf {
         address: u64,
         search: &DebugFileSearch,
     ) -> Result<Vec<RawFrame>, DamagedDwarf> {
-        let Some(context) = self.units.holding(address)? else { return Ok(Vec::new()) };
-        let mut lookup = context.find_frames(address);
-        let mut frames = loop {
-            match lookup {
-                LookupResult::Output(frames) => break frames?,
-                LookupResult::Load { load, continuation } => {
-                    lookup = continuation.resume(self.split_unit(&load, search).map(Arc::new))
-                }
-            }
-        };
+        let Some(context) = self.context(address)? else { return Ok(Vec::new()) };
+        let mut frames = self.finish(context.find_frames(address), search)?;
         let mut found = Vec::new();
         while let Some(frame) = frames.next()? {
             let function =
@@ -126,6 +118,7 @@ impl Dwarf {
                     .unwrap_or_default()
                     .to_owned(),
                 line: frame.location.and_then(|location| location.line).unwrap_or(0),
+                start_line: 0,
             });
         }
         if found.len() > MAX_INLINED_DEPTH || found.is_empty() && self.units.is_damaged_at(address)
@@ -133,6 +126,26 @@ impl Dwarf {
             Err(DamagedDwarf)
         } else {
             Ok(found)
+        }
+    }
+
+    pub fn context(&self, address: u64) -> Result<Option<SharedContext>, DamagedDwarf> {
+        self.units.holding(address)
+    }
+
+    /// Gives a lookup the split units that it asks for.
+    pub fn finish<Lookup: LookupContinuation<Buf = Section>>(
+        &self,
+        mut lookup: LookupResult<Lookup>,
+        search: &DebugFileSearch,
+    ) -> Lookup::Output {
+        loop {
+            match lookup {
+                LookupResult::Output(output) => return output,
+                LookupResult::Load { load, continuation } => {
+                    lookup = continuation.resume(self.split_unit(&load, search).map(Arc::new))
+                }
+            }
         }
     }
 

@@ -73,6 +73,7 @@ impl GoTables {
                     function: text(call.function),
                     file: text(call.file),
                     line: call.line,
+                    start_line: call.start_line,
                 })
                 .collect(),
         )
@@ -137,23 +138,24 @@ mod tests {
             table.extend(u64::to_le_bytes(offset));
             offset += part.len() as u64;
         }
-        ([table, parts.concat()].concat(), words(&[0, 10, 0, 0]))
+        ([table, parts.concat()].concat(), words(&[0, 10, 0, 19]))
     }
 
     #[test]
     fn an_inlined_call_has_its_own_line_and_its_callers() {
         let (bytes, data) = example();
         let table = Pclntab::parse(&bytes).unwrap();
-        let call = |function: &'static str, line| GoFrame {
+        let call = |function: &'static str, line, start_line| GoFrame {
+            start_line,
             function: function.as_bytes(),
             file: b"run.go",
             line,
         };
         assert!(table.is_function_data(&data) && !table.is_function_data(&[0; 16]));
-        assert_eq!(table.find(0x1002, Some(&data)).unwrap(), [call("main.run", 10)]);
+        assert_eq!(table.find(0x1002, Some(&data)).unwrap(), [call("main.run", 10, 10)]);
         assert_eq!(
             table.find(0x1005, Some(&data)).unwrap(),
-            [call("main.add", 20), call("main.run", 10)]
+            [call("main.add", 20, 19), call("main.run", 10, 10)]
         );
         assert_eq!(table.find(0x1005, None).unwrap()[0].line, 0);
         assert!(

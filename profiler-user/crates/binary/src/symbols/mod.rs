@@ -6,6 +6,7 @@ mod go;
 mod info;
 mod pclntab;
 mod plt;
+mod positions;
 mod protocol;
 mod search;
 pub(crate) mod stubs;
@@ -43,6 +44,7 @@ struct RawFrame {
     function: String,
     file: String,
     line: u32,
+    start_line: u32,
 }
 
 /// The sources of symbols for one ELF file.
@@ -140,7 +142,7 @@ impl Binary {
         let frame = |raw: RawFrame| {
             let (name, full_name) = demangle(&raw.function);
             let file = raw.file[..raw.file.floor_char_boundary(MAX_NAME_BYTES)].to_owned();
-            SymbolFrame { name, full_name, file, line: raw.line }
+            SymbolFrame { name, full_name, file, line: raw.line, start_line: raw.start_line }
         };
         let (mut frames, mut function_starts) = (Vec::new(), Vec::new());
         for &offset in file_offsets {

@@ -38,6 +38,8 @@ pub struct GoFrame<'a> {
     pub function: &'a [u8],
     pub file: &'a [u8],
     pub line: u32,
+    /// The line of the `func` keyword, or 0 before Go 1.20.
+    pub start_line: u32,
 }
 
 pub struct GoFunction<'a> {
@@ -104,15 +106,21 @@ impl<'a> Pclntab<'a> {
         while let Some(index) = function.inline_index(pc) {
             let Some(data) = function_data.filter(|_| calls.len() < MAX_INLINED_DEPTH) else {
                 // The table's line may be that of an inlined function, so it is left out.
-                return Some(vec![GoFrame { function: function.name()?, file: b"", line: 0 }]);
+                return Some(vec![GoFrame {
+                    function: function.name()?,
+                    file: b"",
+                    line: 0,
+                    start_line: 0,
+                }]);
             };
-            let ((name, parent_pc), (file, line)) =
+            let ((name, parent_pc, start_line), (file, line)) =
                 (function.inlined(data, index)?, function.place(pc)?);
-            calls.push(GoFrame { function: name, file, line });
+            calls.push(GoFrame { function: name, file, line, start_line });
             pc = parent_pc;
         }
         let (file, line) = function.place(pc)?;
-        calls.push(GoFrame { function: function.name()?, file, line });
+        let start_line = if self.has_start_lines { word(function.record, 36)? } else { 0 };
+        calls.push(GoFrame { function: function.name()?, file, line, start_line });
         Some(calls)
     }
 
@@ -124,7 +132,7 @@ impl<'a> Pclntab<'a> {
             functions.filter(|function| function.inline_tree().is_some()).take(100).peekable();
         with_trees.peek().is_some()
             && with_trees.all(|function| {
-                function.inlined(data, 0).is_some_and(|(name, _)| name.contains(&b'.'))
+                function.inlined(data, 0).is_some_and(|(name, ..)| name.contains(&b'.'))
             })
     }
 }
@@ -216,9 +224,9 @@ impl<'a> GoFunction<'a> {
         (offset != u32::MAX).then_some(offset as usize)
     }
 
-    /// Returns an inlined function's name, and the offset of an instruction that has the line of
-    /// the call to it.
-    fn inlined(&self, data: &[u8], index: u32) -> Option<(&'a [u8], u32)> {
+    /// Returns an inlined function's name, the offset of an instruction that has the line of
+    /// the call to it, and its start line.
+    fn inlined(&self, data: &[u8], index: u32) -> Option<(&'a [u8], u32, u32)> {
         let (size, name_at) = if self.table.has_start_lines { (16, 4) } else { (20, 12) };
         let at = self.inline_tree()? + index as usize * size + name_at;
         let name = word(data, at)?;
@@ -226,6 +234,11 @@ impl<'a> GoFunction<'a> {
         if *self.table.names.get(name.checked_sub(1)? as usize)? != 0 {
             return None;
         }
-        Some((string(self.table.names, name)?, word(data, at + 4).filter(|pc| *pc < self.size)?))
+        let start_line = if self.table.has_start_lines { word(data, at + 8)? } else { 0 };
+        Some((
+            string(self.table.names, name)?,
+            word(data, at + 4).filter(|pc| *pc < self.size)?,
+            start_line,
+        ))
     }
 }

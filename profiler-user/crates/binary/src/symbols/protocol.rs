@@ -58,11 +58,15 @@ pub struct SymbolFrame {
     pub full_name: String,
     pub file: String,
     pub line: u32,
+    pub start_line: u32,
 }
 
 impl SymbolFrame {
     pub fn into_line(self, functions: &mut Interner<Function>) -> Line {
-        let Self { name, full_name, file, line } = self;
-        Line { function: functions.intern(Function { name, full_name, file }), number: line }
+        let Self { name, full_name, file, line, start_line } = self;
+        Line {
+            function: functions.intern(Function { name, full_name, file, start_line }),
+            number: line,
+        }
     }
 }

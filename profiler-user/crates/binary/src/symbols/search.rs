@@ -81,9 +81,12 @@ impl DebugFileSearch {
         let (first, rest) = id.split_at_checked(2)?;
         let standard = format!(".build-id/{first}/{rest}.debug");
         let system = Path::new(SYSTEM_FOLDER).join(&standard);
-        let in_cache = format!("{id}/debuginfo");
+        // The second is the layout of debuginfod's cache, and the rest are that of perf's.
+        let in_perfs =
+            ["debug", "elf", "vdso"].map(|name| format!(".build-id/{first}/{rest}/{name}"));
+        let layouts = [&[standard.clone(), format!("{id}/debuginfo")][..], &in_perfs].concat();
         let guessed = self.folders.clone().flat_map(|folder| {
-            [&standard, &in_cache].map(|path| FileRequest::InFolder { folder, path: path.into() })
+            layouts.iter().map(move |path| FileRequest::InFolder { folder, path: path.into() })
         });
         let indexed = self.folders.clone().flat_map(|folder| {
             let numbers = self.index(folder).get(id).cloned().unwrap_or_default();
@@ -96,6 +99,16 @@ impl DebugFileSearch {
             .into_iter()
             .chain(ours)
             .find(|image| image.build_id == id && usable(image))
+    }
+
+    /// Returns a file of this build that has its machine code. Without a build id, the file is taken by its name.
+    pub fn with_code(&self, build_id: &str) -> Option<Image> {
+        // A separate debug file has the section, and none of its bytes.
+        let has_code =
+            |image: &Image| image.section(".text").is_some_and(|text| !text.bytes().is_empty());
+        let named =
+            self.near(&self.path).filter(|file| file.build_id == build_id && has_code(file));
+        named.last().or_else(|| self.by_build_id(build_id, has_code))
     }
 
     /// Finds the separate debug file of a binary. `image` is `None` if only its build id is known.

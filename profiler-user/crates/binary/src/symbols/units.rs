@@ -13,7 +13,7 @@ use super::dwarf::DamagedDwarf;
 use super::info::DebugInfoSection;
 use crate::image::{Section, empty_section};
 
-type SharedContext = Rc<Context<Section>>;
+pub type SharedContext = Rc<Context<Section>>;
 
 pub struct Units {
     /// Every section but `.debug_info`.

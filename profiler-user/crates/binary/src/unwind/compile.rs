@@ -12,7 +12,7 @@ use profiler_ebpf::unwind::{Isa, Rule, RuleRow, base, call_site};
 use super::fde::FdeTable;
 use super::gaps::{self, Gaps};
 use super::range_map::RangeMap;
-use super::{HOST_ISA, clone, fibers, function_entry_rule, go, isa_of};
+use super::{clone, fibers, function_entry_rule, go, isa_of};
 use crate::symbols::GoTables;
 use crate::{Image, Section};
 
@@ -75,16 +75,6 @@ impl Compiler {
             go: GoTables::open(&image),
             image,
         })
-    }
-
-    /// Accepts only a file that this machine runs natively. An emulator maps files of another
-    /// architecture, and their rules say nothing about the real stack.
-    pub fn for_host(image: Image) -> Result<Self, CompileError> {
-        let compiler = Self::new(image)?;
-        if compiler.isa != HOST_ISA {
-            return Err(CompileError::UnsupportedArchitecture);
-        }
-        Ok(compiler)
     }
 
     /// The instruction set with which the unwinder must apply this file's rules.

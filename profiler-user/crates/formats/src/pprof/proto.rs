@@ -117,4 +117,6 @@ pub struct Function {
     pub system_name: u64,
     #[prost(uint64, tag = "4")]
     pub file: u64,
+    #[prost(int64, tag = "5")]
+    pub start_line: i64,
 }

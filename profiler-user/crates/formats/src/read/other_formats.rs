@@ -1,8 +1,9 @@
 //! Names the formats that are not read, and says how to convert each.
 
 /// A format's first bytes, its name, and what to do.
-const FORMATS: [(&[u8], &str, &str); 10] = [
-    (b"PERFILE2", "a perf.data file", "run `perf script -i FILE | bpfprof report -`"),
+const FORMATS: [(&[u8], &str, &str); 11] = [
+    (b"PERFILE2", "a gzipped perf.data file", "run `gzip -dc FILE | bpfprof report -`"),
+    (b"2ELIFREP", "a big-endian perf.data file", "run `perf script -i FILE | bpfprof report -`"),
     (
         b"FLR\0",
         "a Java Flight Recording",
@@ -15,7 +16,7 @@ const FORMATS: [(&[u8], &str, &str); 10] = [
     ),
     (b"\x28\xb5\x2f\xfd", "compressed with zstd", "run `zstd -dc FILE | bpfprof report -`"),
     (b"\xfd7zXZ\0", "compressed with xz", "run `xz -dc FILE | bpfprof report -`"),
-    (b"BZh91AY&SY", "compressed with bzip2", "run `bzip2 -dc FILE | bpfprof report -`"),
+    (b"BZh", "compressed with bzip2", "run `bzip2 -dc FILE | bpfprof report -`"),
     (b"<?xml ", "a picture or other XML", GIVE_THE_SOURCE),
     (b"<!doctype html", "a web page", GIVE_THE_SOURCE),
     (b"<!DOCTYPE html", "a web page", GIVE_THE_SOURCE),

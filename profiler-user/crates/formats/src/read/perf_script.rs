@@ -28,7 +28,7 @@ fn lines(text: &str) -> impl Iterator<Item = &str> {
 
 pub fn recognizes(text: &str) -> bool {
     let is_folded = |line: &str| line.contains(';') && line.ends_with(|c: char| c.is_ascii_digit());
-    lines(text).next().is_some_and(|line| SAMPLE.is_match(line) && !is_folded(line))
+    lines(text).next().is_some_and(|line| !is_folded(line) && SAMPLE.is_match(line))
 }
 
 /// Keeps the samples of the first event, each weighted by its period if that is given.

@@ -1,7 +1,7 @@
 //! Turns what a profile lacks into one line of advice each.
 
 use bpfprof_profile::{
-    Id, Location, Module, Profile, RuntimeHint, Stack, StackEnd, Unnamed, Warning, text,
+    CallGraph, Id, Location, Module, Profile, RuntimeHint, Stack, StackEnd, Unnamed, Warning, text,
 };
 use rustc_hash::FxHashSet;
 
@@ -9,7 +9,11 @@ use rustc_hash::FxHashSet;
 const MIN_SHARE_FOR_ADVICE: f64 = 0.01;
 
 /// Returns the warnings about incomplete stacks. `ends` holds the share of each `StackEnd`.
-pub fn on_stacks(ends: [f64; 3], hints: &[RuntimeHint]) -> impl Iterator<Item = Warning> {
+pub fn on_stacks(
+    ends: [f64; 3],
+    by_perf: Option<CallGraph>,
+    hints: &[RuntimeHint],
+) -> impl Iterator<Item = Warning> {
     let jit_options = String::from_iter(hints.iter().filter_map(|hint| match hint {
         RuntimeHint::FramePointerOption { runtime, option } => {
             Some(format!("; {runtime}: {option}"))
@@ -32,10 +36,24 @@ pub fn on_stacks(ends: [f64; 3], hints: &[RuntimeHint]) -> impl Iterator<Item = 
         ),
     ];
     advice.into_iter().filter_map(move |(end, code, advice)| {
-        let share = ends[end as usize];
+        let (share, advice) =
+            (ends[end as usize], by_perf.map_or(advice, |graph| on_perfs_stacks(graph, end)));
         let message = format!("{} of stacks {advice}", text::percent(share));
         (share >= MIN_SHARE_FOR_ADVICE).then(|| Warning::new(code, message))
     })
+}
+
+fn on_perfs_stacks(call_graph: CallGraph, end: StackEnd) -> String {
+    match (call_graph, end) {
+        (CallGraph::None, _) => "lack their callers, which perf did not record; give `perf record` --call-graph dwarf".into(),
+        (_, StackEnd::Truncated) => "were deeper than perf's limit; their inner frames stand under [truncated]".into(),
+        (CallGraph::FramePointers, _) => {
+            "could not be walked to their root by frame pointers; give `perf record` --call-graph dwarf, or record with bpfprof".into()
+        }
+        (CallGraph::Dwarf { stack_bytes }, _) => format!(
+            "could not be walked to their root; unwind_errors in --summary has the reasons. perf copied {stack_bytes} bytes of each stack, and with --call-graph dwarf,65528 copies more"
+        ),
+    }
 }
 
 /// Returns the warnings about unsymbolized frames. `unnamed` holds each module's share of them,
@@ -86,6 +104,10 @@ pub fn on_names(
             Unnamed::FileGone => {
                 ("file-gone", format!("{files} could not be found after its process ended"))
             }
+            Unnamed::BuildNotFound => (
+                "build-not-found",
+                format!("the recorded build of {files} was not found; give --debug-dir a folder that holds it, such as the unpacked output of `perf archive`. `perf record --buildid-all` notes every file's build"),
+            ),
             Unnamed::FileChanged => (
                 "file-changed",
                 format!("{files} was rewritten in place; replace files by renaming"),
@@ -177,6 +199,10 @@ pub fn on_interpreters(profile: &Profile, hints: &[RuntimeHint]) -> Vec<Warning>
     }
     let advise = |(index, (_, advice)): (usize, &(&str, &str))| {
         let share = bare[index] as f64 / total as f64;
+        let advice = match profile.recording.perf_call_graph {
+            Some(_) => "perf does not record them, and bpfprof does",
+            None => advice,
+        };
         let message = format!(
             "{} of stacks show an interpreter and none of its functions: {advice}",
             text::percent(share)

@@ -14,7 +14,8 @@ const GRAVE: [&str; 8] = [
     "alloc-limit",
 ];
 /// These come with every recording on such a machine, or of such a runtime.
-const ROUTINE: [&str; 4] = ["no-pmu", "hardirq-not-visible", "guest-not-visible", "runtime-heap"];
+const ROUTINE: [&str; 5] =
+    ["no-pmu", "other-events", "hardirq-not-visible", "guest-not-visible", "runtime-heap"];
 
 /// Returns the warning to read first, unless all are routine, and the others in their order.
 pub fn most_important(warnings: &[Warning]) -> (Option<&Warning>, Vec<&Warning>) {

@@ -134,6 +134,7 @@ impl Summary {
         let mut warnings = recording.warnings.clone();
         warnings.extend(advice::on_stacks(
             ends.map(|weight| ratio(weight, total).unwrap_or(0.0)),
+            recording.perf_call_graph,
             hints,
         ));
         warnings.extend(advice::on_names(profile, &unnamed, hints));

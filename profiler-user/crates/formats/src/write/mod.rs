@@ -2,11 +2,13 @@
 //!
 //! To add a format, write a file that exports a [`FormatWriter`], and list it in [`Format`] here.
 
+mod bolt;
 mod call_tables;
 mod difference;
 mod firefox;
 pub(crate) mod folded;
 mod html;
+mod llvm_profile;
 pub(crate) mod pprof;
 pub mod pyroscope;
 mod speedscope;
@@ -21,6 +23,7 @@ use std::io::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use bpfprof_profile::feedback::Instructions;
 use bpfprof_profile::view::{self, FoldedStacks};
 use bpfprof_profile::{Profile, RuntimeHint};
 
@@ -37,10 +40,12 @@ pub enum Format {
     Firefox,
     Text,
     Markdown,
+    LlvmProfile,
+    Bolt,
 }
 
 impl Format {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Svg,
         Self::Html,
         Self::Folded,
@@ -49,6 +54,8 @@ impl Format {
         Self::Firefox,
         Self::Text,
         Self::Markdown,
+        Self::LlvmProfile,
+        Self::Bolt,
     ];
 
     pub fn writer(self) -> &'static FormatWriter {
@@ -61,6 +68,8 @@ impl Format {
             Self::Firefox => &firefox::WRITER,
             Self::Text => &table::TEXT_WRITER,
             Self::Markdown => &table::MARKDOWN_WRITER,
+            Self::LlvmProfile => &llvm_profile::WRITER,
+            Self::Bolt => &bolt::WRITER,
         }
     }
 
@@ -113,7 +122,30 @@ pub struct FormatWriter {
     pub keeps_debug_info: bool,
     /// The options that change nothing in this format, whatever a table lists.
     pub ignores: &'static [&'static str],
+    /// For a format about one binary, what it needs in [`Drawing::instructions`].
+    pub needs_binary: Option<BinaryNeed>,
 }
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum BinaryNeed {
+    Symbols,
+    Lines,
+}
+
+/// The options that change nothing in a format that holds data for another tool, and no view of it.
+const IGNORED_BY_DATA: &[&str] = &[
+    "--inverted",
+    "--title",
+    "--reverse",
+    "--group-by",
+    "--split",
+    "--lines",
+    "--offsets",
+    "--no-inline",
+    "--hide",
+    "--user-only",
+    "--kernel-only",
+];
 
 impl FormatWriter {
     /// Describes a text format that shows one profile.
@@ -128,6 +160,7 @@ impl FormatWriter {
             is_table: false,
             keeps_debug_info: false,
             ignores: &["--inverted"],
+            needs_binary: None,
         }
     }
 }
@@ -150,6 +183,8 @@ pub struct Drawing<'a> {
     pub width: Option<usize>,
     /// Makes the advice in the page's notes specific to each runtime.
     pub runtime_hints: &'a [RuntimeHint],
+    /// The sampled instructions and calls of one binary, for the formats that need them.
+    pub instructions: Instructions,
     view: OnceCell<FoldedStacks>,
 }
 
@@ -170,6 +205,7 @@ impl<'a> Drawing<'a> {
             sort: None,
             width: None,
             runtime_hints: &[],
+            instructions: Instructions::default(),
             view: OnceCell::new(),
         }
     }

@@ -14,7 +14,7 @@ use prost::Message;
 use prost::encoding::{bytes, int64, message, uint64};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::{Drawing, FormatWriter};
+use super::{Drawing, FormatWriter, IGNORED_BY_DATA};
 use crate::pprof::{
     BLOCKED, GAP_NAME, METADATA_COMMENT, Metadata, ModuleMetadata, SINGLE_WAIT, VERSION,
     VERSION_COMMENT, label, proto,
@@ -33,19 +33,7 @@ const MARKED_ENDS: [StackEnd; 2] = [StackEnd::Truncated, StackEnd::Broken];
 pub const WRITER: FormatWriter = FormatWriter {
     is_binary: true,
     keeps_debug_info: true,
-    ignores: &[
-        "--inverted",
-        "--title",
-        "--reverse",
-        "--group-by",
-        "--split",
-        "--lines",
-        "--offsets",
-        "--no-inline",
-        "--hide",
-        "--user-only",
-        "--kernel-only",
-    ],
+    ignores: IGNORED_BY_DATA,
     ..FormatWriter::new("pprof", ".pb.gz", write)
 };
 
@@ -169,11 +157,16 @@ fn all_but_samples(
                 .collect(),
         });
     }
+    // pprof takes the first mapping for the main binary. The ids keep the order of the modules.
+    if let Some(main) = profile.main_binary() {
+        out.mappings[..=main.index()].rotate_right(1);
+    }
     out.functions.extend(profile.functions.with_ids().map(|(id, function)| proto::Function {
         id: number(id),
         name: strings.index(&function.name),
         system_name: strings.index(&function.full_name),
         file: strings.index(&function.file),
+        start_line: function.start_line.into(),
     }));
     for marker in MARKED_ENDS.iter().filter_map(|end| end.marker()) {
         let (function, name) = (out.functions.len() as u64 + 1, strings.index(marker));
@@ -181,7 +174,7 @@ fn all_but_samples(
             id: function,
             name,
             system_name: strings.index(GAP_NAME),
-            file: 0,
+            ..Default::default()
         });
         let (id, lines) =
             (out.locations.len() as u64 + 1, vec![proto::Line { function, number: 0 }]);

@@ -19,7 +19,7 @@ impl Kallsyms {
             .unwrap_or_default()
     }
 
-    fn parse(mut file: impl BufRead) -> Self {
+    pub fn parse(mut file: impl BufRead) -> Self {
         let (mut table, mut line) = (Self::default(), String::new());
         while file.read_line(&mut line).is_ok_and(|length| length > 0) {
             if let Some((address, rest)) = line.split_once(' ')

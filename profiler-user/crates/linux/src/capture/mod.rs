@@ -38,12 +38,14 @@ use tokio::sync::Notify;
 pub(crate) use allocations::{AllocationMaps, LiveAllocations};
 pub use event::{Counter, NamedFunction, SamplingEvent};
 pub use interrupts::IrqTracing;
+pub(crate) use kallsyms::Kallsyms;
 pub(crate) use kernel_symbols::KernelSymbolLookup;
 pub(crate) use off_cpu::TrackedThreads;
 pub use pid_filter::PidFilter;
 pub use program::Program;
 pub use records::Record;
 pub(crate) use runtime_programs::RuntimePrograms;
+pub(crate) use sideband::kernel_code;
 pub(crate) use tables::KernelTables;
 pub(crate) use uprobes::{Uprobe, UprobePrograms};
 
@@ -113,6 +115,9 @@ pub struct Totals {
     /// Records other than samples that found their ring full.
     pub lost_records: u64,
     pub bpf_nanoseconds: u64,
+    /// For `cycles`, those of all tasks on the sampled CPUs, and the time for which those CPUs were busy.
+    pub cycles: u64,
+    pub busy_nanoseconds: u64,
 }
 
 impl Totals {
@@ -128,8 +133,8 @@ impl Totals {
         growth
     }
 
-    /// The counts that a profile reports, and the count of runs that they are compared with.
-    fn losses(&mut self) -> [&mut u64; 7] {
+    /// The counts that a profile reports, and those that they are compared with.
+    fn losses(&mut self) -> [&mut u64; 9] {
         let Self {
             runs,
             dropped,
@@ -138,9 +143,21 @@ impl Totals {
             multiplexed,
             untracked_switches,
             lost_records,
+            cycles,
+            busy_nanoseconds,
             ..
         } = self;
-        [runs, dropped, skipped, throttled, multiplexed, untracked_switches, lost_records]
+        [
+            runs,
+            dropped,
+            skipped,
+            throttled,
+            multiplexed,
+            untracked_switches,
+            lost_records,
+            cycles,
+            busy_nanoseconds,
+        ]
     }
 }
 
@@ -157,6 +174,8 @@ pub struct Capture {
     cpus: BTreeMap<u32, Cpu>,
     ring_bytes: u32,
     is_sampling: bool,
+    /// The busy time of the CPUs when sampling began, and once it has ended, how much that grew.
+    busy_nanoseconds: u64,
     /// Records to deliver as if these CPUs had written them.
     #[cfg(test)]
     pub replayed: Vec<(u32, Vec<u8>)>,
@@ -192,6 +211,7 @@ impl Capture {
             cpus: BTreeMap::new(),
             ring_bytes: rings::bytes_for(options),
             is_sampling: false,
+            busy_nanoseconds: 0,
             #[cfg(test)]
             replayed: Vec::new(),
         };
@@ -222,9 +242,19 @@ impl Capture {
     }
 
     pub fn set_sampling(&mut self, on: bool) {
+        self.busy_nanoseconds = self.busy_since(if on { 0 } else { self.busy_nanoseconds });
         self.is_sampling = on;
         self.program.irq_tracer.set_timing(on);
         self.cpus.values_mut().for_each(|cpu| cpu.set_sampling(on));
+    }
+
+    /// Only cycles need this, to be turned into time.
+    fn busy_since(&self, earlier: u64) -> u64 {
+        if !self.event.counter().is_some_and(Counter::is_all_cycles) {
+            return 0;
+        }
+        crate::procfs::cpu_time::busy_nanoseconds(|cpu| self.cpus.contains_key(&cpu))
+            .saturating_sub(earlier)
     }
 
     /// Turns on or off the probes that no counter drives.
@@ -273,9 +303,15 @@ impl Capture {
     }
 
     pub fn totals(&self) -> Totals {
-        let mut totals = Totals::default();
+        let busy_nanoseconds = if self.is_sampling {
+            self.busy_since(self.busy_nanoseconds)
+        } else {
+            self.busy_nanoseconds
+        };
+        let mut totals = Totals { busy_nanoseconds, ..Totals::default() };
         for (number, counters) in self.program.counters() {
             totals.runs += counters.runs;
+            totals.cycles += counters.periods;
             totals.deferred += counters.deferred;
             totals.untracked_switches += counters.untracked_switches;
             totals.lost_records += counters.lost_records;

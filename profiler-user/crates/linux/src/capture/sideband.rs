@@ -193,19 +193,20 @@ fn translate(raw: &RawEventRecord) -> Option<Record> {
         }
         EventRecord::Exit(exit) => return Some(Record::ThreadExit { pid: visible(exit.pid)? }),
         EventRecord::Lost(_) => Event::RecordsLost,
-        // The crate leaves the body of this type to its caller.
-        EventRecord::Raw(RawEventRecord { record_type: RecordType::KSYMBOL, mut data, .. }) => {
-            let (start, length) =
-                (data.read_u64::<NativeEndian>().ok()?, data.read_u32::<NativeEndian>().ok()?);
-            let [_kind, flags] = [(); 2].map(|()| data.read_u16::<NativeEndian>());
-            let is_loaded = u32::from(flags.ok()?) & sys::PERF_RECORD_KSYMBOL_FLAGS_UNREGISTER == 0;
-            Event::KernelCode {
-                start,
-                length: length.into(),
-                name: is_loaded.then(|| until_nul(&data.as_slice())),
-            }
+        EventRecord::Raw(RawEventRecord { record_type: RecordType::KSYMBOL, data, .. }) => {
+            let (start, length, name) = kernel_code(data)?;
+            Event::KernelCode { start, length, name }
         }
         _ => return None,
     };
     Some(Record::Event(event))
+}
+
+/// Parses the body of a `KSYMBOL` record, which the crate leaves to its caller, into the fields of [`Event::KernelCode`].
+pub fn kernel_code(mut data: RawData) -> Option<(u64, u64, Option<String>)> {
+    let (start, length) =
+        (data.read_u64::<NativeEndian>().ok()?, data.read_u32::<NativeEndian>().ok()?);
+    let [_kind, flags] = [(); 2].map(|()| data.read_u16::<NativeEndian>());
+    let is_loaded = u32::from(flags.ok()?) & sys::PERF_RECORD_KSYMBOL_FLAGS_UNREGISTER == 0;
+    Some((start, length.into(), is_loaded.then(|| until_nul(&data.as_slice()))))
 }

@@ -147,6 +147,11 @@ impl HeldFile {
         Some(Self { version, handle: Ok(Handle::Descriptor(file.into())), ..missing })
     }
 
+    /// Gives such a file an id, so that the pipeline may see it, and the root in which its debug files are.
+    pub fn known_as(self, id: FileId, root: Arc<RootDir>) -> Self {
+        Self { id, root: Some(root), ..self }
+    }
+
     /// Whether the file is known to hold no runtime whose frames the BPF program walks.
     pub fn holds_no_runtime(&self) -> bool {
         self.handle.is_err() || matches!(self.inspection.get(), Some(None))

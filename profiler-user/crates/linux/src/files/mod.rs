@@ -9,8 +9,9 @@ mod retention;
 mod roots;
 
 pub use file::{FileVersion, HeldFile};
-pub use open_files::OpenFiles;
+pub use identity::{has_generation, is_file};
+pub use open_files::{OpenFiles, VDSO, is_anonymous, own_vdso};
 
-/// An executable mapping whose file, if it has one, is entry.
+/// An executable mapping whose file, if it has one, is held.
 pub type Region = bpfprof_pipeline::address_space::Region<std::sync::Arc<HeldFile>>;
 pub type AddressSpace = bpfprof_pipeline::address_space::AddressSpace<std::sync::Arc<HeldFile>>;

@@ -1,5 +1,6 @@
 //! The table of held files, and the search for the file behind a new mapping.
 
+use std::ffi::OsStr;
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::path::Path;
@@ -23,7 +24,7 @@ use crate::os::files::{RootDir, open_path};
 use crate::os::limits;
 use crate::procfs::maps;
 
-const VDSO: &str = "[vdso]";
+pub const VDSO: &str = "[vdso]";
 /// The path that the kernel shows for shared anonymous memory.
 const SHARED_MEMORY: &str = "/dev/zero";
 /// When more files than this are held, each is closed as soon as it is unused.
@@ -127,14 +128,9 @@ impl OpenFiles {
     ) -> Option<Arc<HeldFile>> {
         let (site, path) =
             (MappingSite { tid, start: mapping.start, end: mapping.end }, &mapping.file.path);
-        let is_jit_memory =
-            |runtime: RuntimeId| runtime.jit_memory_file().is_some_and(|name| path == name);
         let id = if path == VDSO {
             self.vdso(mapping, site)
-        } else if mapping.file.inode == 0
-            || path == SHARED_MEMORY
-            || RuntimeId::all().any(is_jit_memory)
-        {
+        } else if mapping.file.inode == 0 || is_anonymous(path) {
             return None;
         } else {
             self.hold(site, mapping, mapped_at)
@@ -230,6 +226,13 @@ impl OpenFiles {
     }
 }
 
+/// Whether the kernel shows this path for memory that no real file is behind.
+pub fn is_anonymous(path: &OsStr) -> bool {
+    let is_jit_memory =
+        |runtime: RuntimeId| runtime.jit_memory_file().is_some_and(|name| path == name);
+    path == SHARED_MEMORY || RuntimeId::all().any(is_jit_memory)
+}
+
 /// Whether a held file has the inode generation that a record gives. The record may be about an
 /// earlier file with the same inode number.
 fn is_of_generation(entry: &mut CacheEntry, wanted: u32) -> bool {
@@ -243,7 +246,7 @@ fn is_of_generation(entry: &mut CacheEntry, wanted: u32) -> bool {
 }
 
 /// Copies our own vDSO into a memory file. If that fails, frames in the vDSO are unsymbolized.
-fn own_vdso() -> Option<OwnedFd> {
+pub fn own_vdso() -> Option<OwnedFd> {
     let mappings = maps::scan(std::process::id())?.0.mappings;
     let vdso = mappings.iter().find(|mapping| mapping.file.path == VDSO)?;
     // SAFETY: the kernel keeps the vDSO mapped and readable for the life of the process.

@@ -19,12 +19,13 @@ use rustix::thread::{
 const ALWAYS_EFFECTIVE: CapabilitySet = CapabilitySet::BPF;
 
 /// The capabilities that root needs to read and write any file, to reach a container's files
-/// through `/proc/PID/root`, and to act as the user who ran sudo.
+/// through `/proc/PID/root`, to see the addresses in `/proc/kallsyms`, and to act as the user who ran sudo.
 const ROOT_FILE_CAPABILITIES: CapabilitySet = CapabilitySet::DAC_OVERRIDE
     .union(CapabilitySet::DAC_READ_SEARCH)
     .union(CapabilitySet::FOWNER)
     .union(CapabilitySet::CHOWN)
     .union(CapabilitySet::SYS_PTRACE)
+    .union(CapabilitySet::SYSLOG)
     .union(CapabilitySet::SETUID)
     .union(CapabilitySet::SETGID);
 

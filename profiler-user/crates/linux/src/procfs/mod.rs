@@ -1,6 +1,7 @@
 //! Reads facts about processes from `/proc`. A process can exit at any moment, so a failed read is
 //! normal and gives `None` or an empty list. One that fails at the limit on open files is recorded.
 
+pub mod cpu_time;
 pub mod maps;
 
 use std::fs;

@@ -292,7 +292,7 @@ impl Recorder {
         source.cgroups.resolve_pending(true);
         self.probe_findings = finish_probes.map(|finish| finish(pipeline)).unwrap_or_default();
         intervals.end(end, source, pipeline);
-        StoppingWorkers([unwinder, pipeline.host.stop_symbolizer()])
+        StoppingWorkers([unwinder, pipeline.host.symbols.stop()])
     }
 
     /// After [`Self::stop`], returns the remaining intervals. The last has the overhead of the workers.

@@ -7,7 +7,9 @@ use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use bpfprof_binary::symbols::{FileRequest, MachineCode, SYSTEM_FOLDER};
+use bpfprof_binary::symbols::{
+    BinaryDescription, DebugFileSearch, FileRequest, MachineCode, SYSTEM_FOLDER,
+};
 use bpfprof_profile::{Module, Unnamed};
 
 use crate::files::HeldFile;
@@ -67,12 +69,38 @@ impl Candidates {
     }
 }
 
+/// Looks for a build on this machine, and in the folders that the user gave.
+pub struct BuildSearch(Arc<Candidates>);
+
+impl BuildSearch {
+    pub fn new(folders: &[PathBuf]) -> anyhow::Result<Self> {
+        let root = Some(Arc::new(RootDir(open_path("/")?)));
+        Ok(Self(Arc::new(Candidates {
+            binary: None,
+            root,
+            folders: DebugFolders::new(folders.to_vec()),
+        })))
+    }
+
+    fn near(&self, path: &Path) -> DebugFileSearch {
+        let description = BinaryDescription {
+            path: path.as_os_str().as_encoded_bytes().into(),
+            folders: self.0.folders.count(),
+            ..BinaryDescription::default()
+        };
+        let candidates = self.0.clone();
+        DebugFileSearch::new(&description, move |wanted| candidates.open(wanted))
+    }
+
+    /// Returns a file that has the machine code of the build that was at `path`.
+    pub fn file_with_code(&self, path: &Path, build_id: &str) -> Option<File> {
+        self.near(path).with_code(build_id)?.into_file()
+    }
+}
+
 /// Opens the machine code of a stored profile's module, from any file that has the same build id.
 pub fn open_code(module: &Module, debug_dirs: &[PathBuf]) -> anyhow::Result<MachineCode> {
-    let root = Some(Arc::new(RootDir(open_path("/")?)));
-    let candidates =
-        Candidates { binary: None, root, folders: DebugFolders::new(debug_dirs.to_vec()) };
-    MachineCode::open(module, debug_dirs.len(), move |wanted| candidates.open(wanted))
+    MachineCode::open(module, BuildSearch::new(debug_dirs)?.near(module.path.as_ref()))
 }
 
 fn open_under(folder: &Path, path: &Path) -> Result<File, Unnamed> {

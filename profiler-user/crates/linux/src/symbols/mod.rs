@@ -6,10 +6,12 @@ mod debuginfod;
 mod files;
 pub mod offline;
 mod protocol;
+mod queue;
 mod symbolizer;
 pub mod worker;
 
+pub(crate) use files::BuildSearch;
 pub use files::open_code;
-pub(crate) use protocol::SymbolizeResult;
+pub(crate) use queue::SymbolQueue;
 pub use symbolizer::Symbolizer;
-pub(crate) use symbolizer::{SymbolSource, SymbolizeJob};
+use symbolizer::{SymbolSource, SymbolizeJob};

@@ -29,7 +29,7 @@ use live_pages::LivePages;
 use published::{DeferredWalk, MAX_PUBLISHED_REGIONS, PublishedMappings};
 use runtimes::RuntimeFinder;
 pub(crate) use runtimes::open_memory;
-use table_source::TableSource;
+pub(crate) use table_source::TableSource;
 use walk::LiveWalk;
 
 /// A library with at most this much code is small enough to get its tables before it is sampled.
@@ -66,7 +66,7 @@ pub(crate) fn start(
 ) -> Result<UnwinderThread, Limit> {
     let unwinder = Unwinder {
         tables,
-        source: TableSource::new(),
+        source: TableSource::new(cfg!(target_arch = "aarch64")),
         published: PublishedMappings::new(),
         generated: GeneratedPages::new(),
         live_pages: LivePages::new(),

@@ -19,7 +19,7 @@ use rustc_hash::FxHashMap;
 
 use super::generated;
 use super::runtimes::open_memory;
-use super::worker::{SUBCOMMAND, TableRequest, TableResponse};
+use super::worker::{SUBCOMMAND, TableFile, TableRequest, TableResponse};
 use crate::files::{AddressSpace, HeldFile, Region};
 use crate::worker::{Opener, Worker, WorkerError};
 
@@ -32,6 +32,8 @@ const MAX_CALL_SITES: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 
 pub struct TableSource {
     worker: Worker,
+    /// The architecture of the sampled machine. An emulator maps files of the other, and their rules say nothing about the real stack.
+    is_arm64: bool,
     /// The files that the worker has been sent.
     files: FxHashMap<FileId, FileState>,
     /// The tables of each kind of arena, page by page. Arenas with the same code share their tables.
@@ -49,12 +51,13 @@ struct FileState {
 }
 
 impl TableSource {
-    pub fn new() -> Self {
+    pub fn new(is_arm64: bool) -> Self {
         let mut worker = Worker::new(SUBCOMMAND, REQUEST_TIMEOUT);
         worker.warm_up();
         let (files, arena_kinds) = Default::default();
         Self {
             worker,
+            is_arm64,
             files,
             arena_kinds,
             arena_ids: LruCache::sparse(MAX_CACHED_ARENAS),
@@ -111,8 +114,11 @@ impl TableSource {
             let pages = &self.arena_kinds[(tables_id - FIRST_ARENA_ID) as usize];
             return pages[page as usize % pages.len()].clone();
         };
-        let response =
-            self.call(file, &TableRequest::Page { key: file.id.0, version: file.version, page });
+        self.file_page(file, page)
+    }
+
+    pub fn file_page(&mut self, file: &Arc<HeldFile>, page: u64) -> Vec<RuleRow> {
+        let response = self.call(file, &TableRequest::Page { file: self.describe(file), page });
         response
             .pages()
             .next()
@@ -124,11 +130,14 @@ impl TableSource {
         if let Some(known) = self.call_sites.get(&(file.id, offset)) {
             return Some(*known);
         }
-        let code = self
-            .call(file, &TableRequest::FileCode { key: file.id.0, version: file.version, offset })
-            .code?;
+        let code =
+            self.call(file, &TableRequest::FileCode { file: self.describe(file), offset }).code?;
         self.call_sites.put((file.id, offset), code);
         Some(code)
+    }
+
+    fn describe(&self, file: &HeldFile) -> TableFile {
+        TableFile { key: file.id.0, version: file.version, is_arm64: self.is_arm64 }
     }
 
     /// Makes a request that is about a process, and not about the tables of a file.

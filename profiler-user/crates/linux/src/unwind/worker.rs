@@ -15,7 +15,7 @@ use bpfprof_runtimes::jit::reader::bytes_at;
 use bpfprof_runtimes::{RuntimeId, ScriptFunction, SourceCache};
 use lru::LruCache;
 use profiler_ebpf::abi::{PAGE_BYTES, SNAPSHOT_PAGE_BYTES};
-use profiler_ebpf::unwind::{Memory, RuleRow};
+use profiler_ebpf::unwind::{Isa, Memory, RuleRow};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
@@ -28,9 +28,9 @@ pub const SUBCOMMAND: &str = "unwind-worker";
 pub(super) enum TableRequest {
     /// Compiles the table of one page of the file that the broker opens. The request comes with that
     /// file's `O_PATH` descriptor.
-    Page { key: u64, version: FileVersion, page: u64 },
+    Page { file: TableFile, page: u64 },
     /// Reads the code before an offset of such a file.
-    FileCode { key: u64, version: FileVersion, offset: u64 },
+    FileCode { file: TableFile, offset: u64 },
     /// Reads eight bytes of a process's code.
     LiveCode { address: u64 },
     /// Reads one page of a process's memory.
@@ -48,6 +48,14 @@ pub(super) enum TableRequest {
     Arena { runtime: RuntimeId, start: u64, bytes: u64 },
     /// Removes the files with these keys from the worker's cache, which closes them.
     Close { keys: Vec<u64> },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct TableFile {
+    pub key: u64,
+    pub version: FileVersion,
+    /// A file of the other architecture has no tables.
+    pub is_arm64: bool,
 }
 
 /// What the worker asks its broker for, when it looks into a process.
@@ -127,14 +135,16 @@ pub fn serve() -> anyhow::Result<()> {
 }
 
 fn compiler<'a>(
-    key: u64,
-    version: FileVersion,
+    TableFile { key, version, is_arm64 }: TableFile,
     file: &OwnedFd,
     cache: &'a mut LruCache<u64, Compiler>,
 ) -> Option<&'a Compiler> {
     FileVersion::of(file).filter(|found| found.is_same_size(version))?;
-    let open =
-        || Compiler::for_host(broker::open(&()).and_then(Image::map).or(Err(()))?).or(Err(()));
+    let open = || {
+        let compiler =
+            Compiler::new(broker::open(&()).and_then(Image::map).or(Err(()))?).or(Err(()))?;
+        if (compiler.isa() == Isa::Arm64) == is_arm64 { Ok(compiler) } else { Err(()) }
+    };
     cache.try_get_or_insert(key, open).ok()
 }
 
@@ -147,11 +157,11 @@ fn handle(
     sources: &mut SourceCache,
 ) -> Option<TableResponse> {
     match request {
-        TableRequest::Page { key, version, page } => {
-            Some(TableResponse::with_pages(vec![compiler(key, version, file?, cache)?.page(page)]))
+        TableRequest::Page { file: described, page } => {
+            Some(TableResponse::with_pages(vec![compiler(described, file?, cache)?.page(page)]))
         }
-        TableRequest::FileCode { key, version, offset } => Some(TableResponse {
-            code: compiler(key, version, file?, cache)?.code_before(offset),
+        TableRequest::FileCode { file: described, offset } => Some(TableResponse {
+            code: compiler(described, file?, cache)?.code_before(offset),
             ..TableResponse::default()
         }),
         TableRequest::LiveCode { address } => Some(TableResponse {

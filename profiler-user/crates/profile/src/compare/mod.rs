@@ -58,7 +58,7 @@ pub struct Comparison {
     /// The busy processes that only one side has.
     pub only_before: Vec<ProcessShare>,
     pub only_after: Vec<ProcessShare>,
-    /// The one function that the others were judged against, if no other was left in the reference.
+    /// The one function that the others were judged against, if little else was left in the reference.
     #[serde(skip)]
     pub sole_reference: Option<String>,
     /// The lower confidence bound of `total_change` at the significance level of one function.
@@ -85,6 +85,12 @@ pub struct Change {
 struct Estimate {
     log: f64,
     noise: Noise,
+}
+
+impl Estimate {
+    fn is_significant(&self, level: f64) -> bool {
+        self.log.is_finite() && self.log.abs() > self.noise.margin(level)
+    }
 }
 
 /// For each side, the summed cost that a function's cost is divided by.
@@ -137,35 +143,66 @@ impl SignificanceTest<'_> {
         }))
     }
 
+    fn against_others(&self, function: usize) -> Estimate {
+        estimate(self.sides, self.self_cost(function), self.others(function).as_ref())
+    }
+
     /// Repeatedly removes the most significant change from the reference, so that one function's
-    /// change is not seen as the opposite change in all the others.
-    fn remove_changed_from_reference(&mut self, tested: &[usize]) {
+    /// change is not seen as the opposite change in all the others. Returns a function that was left in
+    /// it although it may as well be what changed.
+    fn remove_changed_from_reference(&mut self, tested: &[usize]) -> Option<usize> {
+        let mut doubtful = None;
         for _ in 0..MAX_ELIMINATIONS {
-            let Some((members, _)) = &self.reference else { return };
-            let estimates = tested.iter().filter(|function| members[**function]).map(|&function| {
-                (
-                    function,
-                    estimate(self.sides, self.self_cost(function), self.others(function).as_ref()),
-                )
-            });
-            // If the reference has only two functions, their changes mirror each other. The small
-            // term breaks the tie in favor of the one that rose.
-            let t_statistic = |estimate: &Estimate| {
-                estimate.log.abs() / estimate.noise.variance.sqrt() + estimate.log.signum() * 1e-6
-            };
-            let most_significant = estimates
-                .filter(|(_, estimate)| estimate.log.is_finite())
-                .max_by(|a, b| t_statistic(&a.1).total_cmp(&t_statistic(&b.1)));
-            let Some((function, _)) = most_significant
-                .filter(|(_, estimate)| estimate.log.abs() > estimate.noise.margin(self.level))
+            let (members, _) = self.reference.as_ref()?;
+            let members = tested.iter().filter(|function| members[**function]);
+            let mut estimates =
+                Vec::from_iter(members.map(|function| (*function, self.against_others(*function))));
+            estimates.retain(|(_, estimate)| estimate.log.is_finite());
+            let t_statistic =
+                |estimate: &Estimate| estimate.log.abs() / estimate.noise.variance.sqrt();
+            estimates.sort_by(|a, b| t_statistic(&b.1).total_cmp(&t_statistic(&a.1)));
+            let Some((mut function, surest)) = estimates
+                .first()
+                .map(|(function, estimate)| (*function, estimate))
+                .filter(|(_, estimate)| estimate.is_significant(self.level))
             else {
-                return;
+                break;
             };
+            let opposite = estimates.iter().find(|(_, estimate)| estimate.log * surest.log < 0.0);
+            if let Some(&(other, _)) = opposite.filter(|(other, estimate)| {
+                estimate.is_significant(self.level) && self.explains(*other, function)
+            }) {
+                let [riser, faller] =
+                    if surest.log > 0.0 { [function, other] } else { [other, function] };
+                let is_fall = self.is_raw_fall(riser);
+                (function, doubtful) =
+                    if is_fall { (faller, Some(riser)) } else { (riser, Some(faller)) };
+            }
             let others = self.others(function);
             if let Some(((members, sums), others)) = self.reference.as_mut().zip(others) {
                 (members[function], *sums) = (false, others);
             }
         }
+        doubtful
+    }
+
+    /// Whether `function` would show no change if `other` left the reference. Two functions that have nearly all
+    /// the time mirror each other in this way, and only noise makes one of them the surer.
+    fn explains(&self, other: usize, function: usize) -> bool {
+        let Some(others) = self.others(function) else { return false };
+        let rest = [0, 1].map(|index| others[index].minus(self.self_cost(other)[index]));
+        rest.iter().any(|costs| costs.samples < 1.0)
+            || !estimate(self.sides, self.self_cost(function), Some(&rest))
+                .is_significant(self.level)
+    }
+
+    /// Whether raw costs show that a function has only seemed to rise: its own is as it was, and the total has fallen.
+    /// Otherwise the rise is believed, so that a gate does not miss it.
+    fn is_raw_fall(&self, riser: usize) -> bool {
+        let raw = |costs| estimate(self.sides, costs, None).log;
+        let (own, total) =
+            (raw(self.self_cost(riser)), raw(self.sides.each_ref().map(|side| &side.all)));
+        own.abs() < -total / 2.0
     }
 
     /// Returns the change in one function, and the margin of error of its logarithm if it has one.
@@ -267,14 +304,15 @@ impl Comparison {
             reference: (!absolute).then_some((members, sums)),
             is_inclusive: inclusive,
         };
-        test.remove_changed_from_reference(&tested);
+        let doubtful = test.remove_changed_from_reference(&tested);
+        let alone = test.reference.as_ref().and_then(|(members, _)| {
+            match Vec::from_iter(tested.iter().filter(|function| members[**function]))[..] {
+                [function] if tested.len() > 1 => Some(*function),
+                _ => None,
+            }
+        });
         let sole_reference =
-            test.reference.as_ref().and_then(|(members, _)| {
-                match Vec::from_iter(tested.iter().filter(|function| members[**function]))[..] {
-                    [function] if tested.len() > 1 => Some(names[crate::Id::at(*function)].clone()),
-                    _ => None,
-                }
-            });
+            alone.or(doubtful).map(|function| names[crate::Id::at(function)].clone());
 
         let changes =
             names.into_iter().enumerate().map(|(function, name)| test.change(function, name));

@@ -206,3 +206,28 @@ fn unchanged_runs_that_drift_fail_the_gate_at_most_once_in_a_hundred() {
     let fails = |_: &u32| verdict(&compare(&side(), &side(), false), gate).0 == "failed";
     assert!((0..100).filter(fails).count() <= 1);
 }
+
+#[test]
+fn of_two_functions_that_have_nearly_all_the_time_the_one_that_changed_is_named() {
+    let mut random = Random(11);
+    // The first two functions take half of the time each, and the third a sliver.
+    let mut run = |first: f64, speed: f64| {
+        let shares = [0.5 * first, 0.5, 0.0005];
+        [random.run(
+            |function| speed * shares.get(function).unwrap_or(&0.0) / SHARES[function],
+            0.0,
+            0.0,
+        )]
+    };
+    for _ in 0..30 {
+        let before = run(1.0, 1.0);
+        // The work is fixed; the time is fixed; the machine is faster.
+        for speed in [1.0, 1.0 / 1.15, 0.7] {
+            let comparison = compare(&before, &run(1.3, speed), false);
+            assert_eq!(regressions(&comparison, 0.1), ["f0"], "{speed}");
+            assert_eq!(comparison.sole_reference.as_deref(), Some("f1"));
+        }
+        let comparison = compare(&before, &run(0.7, 1.0), false);
+        assert_eq!((flagged(&comparison), regressions(&comparison, 0.1)), (vec!["f0"], vec![]));
+    }
+}

@@ -18,7 +18,7 @@ pub fn function(full_name: &str, runtimes: impl IntoIterator<Item = RuntimeId>) 
     let short = tagging.chain(runtimes).find_map(|runtime| runtime.short_name(full_name));
     match short.filter(|short| !short.name.is_empty()) {
         Some(ShortName { name, file }) => {
-            Function { name, full_name: full_name.into(), file: file.into() }
+            Function { name, full_name: full_name.into(), file: file.into(), start_line: 0 }
         }
         None => Function::named(full_name),
     }

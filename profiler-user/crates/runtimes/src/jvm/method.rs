@@ -34,7 +34,12 @@ fn function(class: &str, method: &str, signature: &str, source: &str) -> Functio
         Some((package, _)) if !source.is_empty() => format!("{package}/{source}"),
         _ => source.into(),
     };
-    Function { full_name: format!("{name}({})", parameters(signature).join(", ")), name, file }
+    Function {
+        full_name: format!("{name}({})", parameters(signature).join(", ")),
+        name,
+        file,
+        start_line: 0,
+    }
 }
 
 /// The name of a hidden class ends in its address, and that of a lambda's may end in a count. Neither is the

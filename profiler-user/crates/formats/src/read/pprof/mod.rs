@@ -88,7 +88,9 @@ impl PprofReader<'_> {
             metadata.iter().map(|module| ((&module.path, &module.build_id), module)),
         );
         let mut modules = FxHashMap::default();
-        for mapping in &head.mappings {
+        let mut mappings = Vec::from_iter(&head.mappings);
+        mappings.sort_by_key(|mapping| mapping.id);
+        for mapping in mappings {
             let (path, build_id) = (self.text(mapping.file_name)?, self.text(mapping.build_id)?);
             let metadata = described.get(&(&path, &build_id));
             self.budget
@@ -110,7 +112,8 @@ impl PprofReader<'_> {
             (name, full_name) = demangle(&full_name);
             self.budget.spend(name.len() + full_name.len())?;
         }
-        Ok(Some(Function { name, full_name, file: self.text(function.file)? }))
+        let start_line = function.start_line.try_into().unwrap_or(0);
+        Ok(Some(Function { name, full_name, file: self.text(function.file)?, start_line }))
     }
 
     fn add_code(

@@ -109,6 +109,10 @@ impl Counter {
         self.user && self.kernel
     }
 
+    pub(crate) fn is_all_cycles(&self) -> bool {
+        self.code == Self::CYCLES.code && self.samples_both_modes()
+    }
+
     pub(crate) fn is_hardware(&self) -> bool {
         self.code.kind != SOFTWARE
     }
