@@ -8,7 +8,8 @@ let sink = 1;
 function spin(x, rounds) {
   // V8 works out the lines of the functions on the stack only for a stack trace, or when it optimizes.
   if (rounds === 0) return new Error().stack.length;
-  do { x = ((x << 5) - x + (x >> 3)) & 0xffffff; } while (--rounds > 0); // spin
+  // A sample in the builtin for a call may have no line, so each round does much besides its call.
+  do { x = Math.imul(x & 255, 31); x ^= x << 3; x ^= x >> 5; x ^= x << 2; x ^= x >> 7; x ^= x << 1; x ^= x >> 2; x ^= x << 4; x ^= x >> 6; x ^= rounds; } while (--rounds > 0); // spin
   return x;
 }
 
