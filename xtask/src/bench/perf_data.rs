@@ -12,10 +12,12 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     let folder = tempfile::tempdir()?;
     let seconds = |script: &str| {
         let start = SystemTime::now();
+        // perf keeps its cache of builds in the home folder.
+        let script = &format!("export HOME=$PWD; {script}");
         anyhow::Ok(cost::measure(script, folder.path())?.1.duration_since(start)?.as_secs_f64())
     };
     seconds(&format!(
-        "perf record -q -N -e cpu-clock -F 999 --call-graph dwarf -o perf.data {} {} > /dev/null",
+        "perf record -q -e cpu-clock --call-graph dwarf -o perf.data {} {} > /dev/null",
         BARE_SERVICE.path(),
         args.seconds
     ))?;

@@ -11,6 +11,7 @@ use std::time::SystemTime;
 use bpfprof_binary::Image;
 use bpfprof_pipeline::{FileId, FileKey, MappedFile, Mapping};
 use bpfprof_profile::Unnamed;
+use bpfprof_runtimes::RuntimeId;
 use rustc_hash::FxHashMap;
 
 use super::records::Header;
@@ -23,6 +24,7 @@ use crate::symbols::BuildSearch;
 pub struct RecordedFile {
     id: FileId,
     mapping: Mapping,
+    runtime: Option<RuntimeId>,
     found: OnceCell<Arc<HeldFile>>,
 }
 
@@ -37,6 +39,10 @@ impl MappedFile for FileHandle {
 
     fn path(&self) -> &Path {
         Path::new(&self.0.mapping.file.path)
+    }
+
+    fn runtime(&self) -> Option<RuntimeId> {
+        self.0.runtime
     }
 }
 
@@ -90,6 +96,7 @@ impl RecordedFiles {
             FileHandle(Rc::new(RecordedFile {
                 id,
                 mapping: mapping.clone(),
+                runtime: RuntimeId::of_file(mapping.file.path.as_ref()),
                 found: OnceCell::new(),
             }))
         };

@@ -41,10 +41,13 @@ impl RecordedKernel {
             .build_id
             .split_at_checked(2)
             .map(|(first, rest)| format!(".build-id/{first}/{rest}/kallsyms"));
-        let copies = folders.iter().filter_map(|folder| Some(folder.join(in_cache.as_ref()?)));
-        // The running kernel's list comes first, since only it can have the modules of this boot.
-        let mut lists = is_running.then(|| "/proc/kallsyms".into()).into_iter().chain(copies);
-        lists.find_map(|path| Self::from_list(&read(&path)?, core, mappings))
+        let mut copies = folders.iter().filter_map(|folder| Some(folder.join(in_cache.as_ref()?)));
+        let from = |path: PathBuf| Self::from_list(&read(&path)?, core, mappings);
+        // The kernel is slow to print its list, so that is read only if a copy lacks a module of this boot.
+        match copies.find_map(from) {
+            Some(copy) if copy.modules.len() + 1 >= mappings.len() => Some(copy),
+            copy => is_running.then(|| from("/proc/kallsyms".into())).flatten().or(copy),
+        }
     }
 
     fn from_list(list: &str, core: &KernelMmap, mappings: &[KernelMmap]) -> Option<Self> {

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::mpsc;
 use std::time::{Duration, SystemTime};
 
 use anyhow::{Result, bail};
@@ -13,6 +14,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::records::{Header, KernelMmap, Mmap, Record, Request, Response};
 use super::sample;
 use super::worker::{DAMAGED, SUBCOMMAND};
+use crate::os::limits::Limit;
+use crate::os::threads;
 use crate::worker::{Worker, WorkerError};
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
@@ -22,7 +25,8 @@ const MAX_NANOSECONDS: u64 = 10 * 365 * 86_400 * 1_000_000_000;
 
 pub struct PerfSource {
     pub header: Header,
-    worker: Worker,
+    /// A thread has the worker parse the next batch while this one is processed.
+    batches: mpsc::Receiver<Result<Response>>,
     batch: Vec<(u64, Record)>,
     /// A thread keeps its name after its exit record, because it may still be sampled.
     names: FxHashMap<u32, [u8; 16]>,
@@ -53,11 +57,14 @@ impl PerfSource {
         let Response::Header(header) = call(&mut worker, &request, &[file.as_fd()])? else {
             bail!(DAMAGED)
         };
+        let (sender, batches) = mpsc::sync_channel(1);
+        let parse = move || while sender.send(call(&mut worker, &Request::Next, &[])).is_ok() {};
+        threads::spawn("perf-data", parse).or(Err(Limit::Processes))?;
         let (batch, names, exited, first, last_time, periods_differ, total_period, lost_samples) =
             Default::default();
         let mut source = Self {
             header: *header,
-            worker,
+            batches,
             batch,
             names,
             exited,
@@ -73,9 +80,7 @@ impl PerfSource {
 
     /// Reads the records for the next [`EventSource::poll`], and returns whether there are any.
     pub fn read_next_batch(&mut self) -> Result<bool> {
-        let Response::Records(batch) = call(&mut self.worker, &Request::Next, &[])? else {
-            bail!(DAMAGED)
-        };
+        let Response::Records(batch) = self.batches.recv()?? else { bail!(DAMAGED) };
         for (_, record) in &batch {
             if let Record::Sample(sample) = record {
                 self.total_period = self.total_period.saturating_add(sample.period);
