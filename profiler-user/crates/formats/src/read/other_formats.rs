@@ -12,7 +12,7 @@ const FORMATS: [(&[u8], &str, &str); 11] = [
     (
         b"\0\0\0\0\0\0\0\0\x03\0\0\0\0\0\0\0",
         "a gperftools profile",
-        "run `go tool pprof -proto PROGRAM FILE > out.pb.gz`",
+        "run `google-pprof --collapsed PROGRAM FILE | bpfprof report -`",
     ),
     (b"\x28\xb5\x2f\xfd", "compressed with zstd", "run `zstd -dc FILE | bpfprof report -`"),
     (b"\xfd7zXZ\0", "compressed with xz", "run `xz -dc FILE | bpfprof report -`"),
