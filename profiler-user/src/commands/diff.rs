@@ -100,12 +100,16 @@ pub fn run(args: &Args) -> Result<u8> {
     let mut drawing = output.unfiltered(Cow::Owned(both));
     (drawing.options.value, drawing.width) = (Value::CPU, outputs.terminal_width());
     let gate_note = outcome.as_ref().map(|outcome| format!("Gate {}.", outcome.line));
+    // A terminal gets these two after the table.
+    let ending = [gate_note, total_warning.clone()]
+        .map(|note| note.filter(|_| drawing.width.is_none() || draws || args.verbosity.quiet));
     let difference = Difference::new(
         drawing,
         &comparison,
         format!("From {} to {} · widths are the mean of both", names(before), names(after)),
-        [gate_note, one_sided, total_warning.clone(), totals]
+        ending
             .into_iter()
+            .chain([one_sided, totals])
             .flatten()
             .chain(notes(args, &comparison))
             .collect(),
@@ -181,8 +185,10 @@ fn notes(args: &Args, comparison: &Comparison) -> Vec<String> {
         if args.absolute { "as raw cost" } else { "against the typical change of the others" };
     let mut notes = vec![
         format!(
-            "{before} samples before and {after} after. The total changed by {:+.1}%.",
-            comparison.total_change * 100.0
+            "{before} samples before and {after} after. The total changed by {:+.1}% ({:+.1}% to {:+.1}%).",
+            comparison.total_change * 100.0,
+            comparison.total_low * 100.0,
+            comparison.total_high * 100.0
         ),
         format!(
             "Each function's {} is judged {against}, with 1% false alarms in all.",
@@ -200,7 +206,7 @@ fn notes(args: &Args, comparison: &Comparison) -> Vec<String> {
             .then(|| "Time off the CPU is counted as if the clock had sampled it.".into()),
     );
     notes.extend(comparison.smallest_visible_change.map(|change| {
-        format!("The smallest change that these samples could show is {}.", percent(change))
+        format!("These samples could show a change of {} in the steadiest function, and only larger ones in others.", percent(change))
     }));
     let aim = args.gate.fail_above.filter(|limit| *limit > 0.0).unwrap_or(DEFAULT_CHANGE_TO_DETECT);
     notes.extend(comparison.samples_needed(aim).map(|needed| {

@@ -227,6 +227,11 @@ impl OutputOptions {
                 "--lines does nothing, because this profile has no source lines; build with -g, or give --debug-dir"
             );
         }
+        if profile.recording.foreign && self.group_by != view::ViewOptions::default().group_by {
+            log::info!(
+                "--group-by does nothing, because only stacks are read from another tool's profile; perf.data itself has processes and threads"
+            );
+        }
         self.filter.waits.check_profile(profile, self.view == Some(TableView::Waits))
     }
 

@@ -55,12 +55,11 @@ pub fn run(args: &Args) -> Result<()> {
         drawing.instructions = args.binary.instructions(&drawing.profile, &needs, debug_dirs)?;
     }
     if drawing.profile.rows.is_empty() && !is_blank {
-        let why = if profile.recording.foreign {
-            "; another tool's profile has no times, processes or containers"
-        } else {
-            ""
+        let why = match profile.recording.foreign {
+            true => "only stacks are read from another tool's profile, and no times, processes or containers".into(),
+            false => format!("the profile is {:.1} s long", profile.end() as f64 / 1e9),
         };
-        log::info!("no samples are left to show{why}");
+        log::info!("no samples are left to show; {why}");
     } else if profile.rows.iter().any(|row| row.waits.is_some()) {
         let all_are =
             |waits: bool| drawing.profile.rows.iter().all(|row| row.waits.is_some() == waits);

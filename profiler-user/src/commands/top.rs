@@ -81,6 +81,7 @@ async fn next(live: &mut Option<LiveView>, stop: &mut StopCondition) -> Result<O
         .iter()
         .filter_map(|profile| profile.recording.throttled_seconds)
         .reduce(|a, b| a + b);
+    merged.recording.warnings.extend(session.warning_of_busy_children());
     Ok(Some(merged))
 }
 

@@ -83,6 +83,7 @@ fn every_way_of_recording_gives_the_counts_of_perf_report() {
     home.assert_same_as_perf("mix");
     let (folded, summary) = home.report("perf.data");
     assert_eq!(folded.under(&["mix", "[truncated]"]), folded.total());
+    assert!(!folded.text.contains("[truncated];[truncated]"), "{folded}");
     assert!(summary["warnings"].to_string().contains("--call-graph dwarf"), "{summary}");
 }
 

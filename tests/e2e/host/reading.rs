@@ -85,8 +85,10 @@ fn a_master_s_busy_children_are_named_last_and_that_advice_works() {
     let mut master = Running::start("sh", &["-c", script, &BETA.path()]);
     let options = ["-d", "1.5", "-e", "cpu-clock", "-p", &master.pid()];
     let [without, with] = [&[][..], &["--children"]].map(|more| record(&[&options, more].concat()));
+    let top = bpfprof(&["top", "-d", "1.2", "-p", &master.pid()]).output().unwrap().stdout;
     master.release();
     master.wait();
+    assert!(String::from_utf8_lossy(&top).contains("add --children"));
     let last = without.messages.lines().last().unwrap();
     assert!(
         last.starts_with("warning: children")

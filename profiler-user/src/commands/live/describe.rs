@@ -96,6 +96,7 @@ pub fn describe(
     if profile.rows.is_empty() {
         recording.warnings.push(Warning::new("no-samples", match recording.has_target {
                 _ if recording.counts_hits() => "no samples: the event never happened, or less often than -c asks",
+                _ if recording.warnings.iter().any(|warning| warning.code == "children-left-out") => "no samples: the target leaves the work to its children",
                 true => "no samples: the target was asleep, ended too soon, or matched nothing; record longer, or raise -F",
                 false => "no samples: the CPUs were idle, or the event never happened; --idle keeps the idle loop",
             }));
@@ -119,10 +120,13 @@ fn loss_warnings(totals: &Totals, recording: &Recording) -> impl Iterator<Item =
         count(totals.dropped)
     );
     let due = count(totals.runs + totals.skipped + totals.throttled + totals.multiplexed);
+    let throttled = match totals.throttled {
+        0 => String::new(),
+        some => format!("it throttled the event for about {}, and for the rest ", count(some)),
+    };
     let skipped = format!(
-        "the kernel skipped {} of {due} samples, of any task: it throttled the event for about {}, and for the rest BPF maps were being updated or the hypervisor paused a CPU; a lower -F or a larger -c may help",
-        count(totals.skipped + totals.throttled),
-        count(totals.throttled)
+        "the kernel skipped {} of {due} samples, of any task: {throttled}BPF maps were being updated or the hypervisor paused a CPU; a lower -F or a larger -c may help",
+        count(totals.skipped + totals.throttled)
     );
     let multiplexed = format!(
         "about {} of {due} samples, of any task, are missing because other perf events had the CPU's counters; stop the other tool, or use -e cpu-clock",

@@ -215,13 +215,17 @@ impl Session {
         None
     }
 
+    pub fn warning_of_busy_children(&self) -> Option<Warning> {
+        let (left_out, since) = &self.left_out;
+        left_out.warning(since.elapsed().as_secs_f64())
+    }
+
     /// Stops sampling, and returns the remaining profiles, of which there is at least one. The last
     /// has the overhead of the BPF program and the workers.
     pub fn finish(mut self) -> (Vec<Profile>, OverheadMeter) {
         let _raised = capabilities::raise();
         let workers = self.recorder.stop();
-        let (left_out, since) = &self.left_out;
-        self.recording.warnings.extend(left_out.warning(since.elapsed().as_secs_f64()));
+        self.recording.warnings.extend(self.warning_of_busy_children());
         let mut meter = OverheadMeter::at_end_of_sampling(self.recorder.capture().bytes_of_rings());
         let (mut profiles, mut capture) = self.recorder.finish(workers);
         for profile in &mut profiles {

@@ -167,6 +167,9 @@ impl ProfileIndex {
         }
         let throttled = recording.throttled_seconds.filter(|seconds| *seconds > 0.0);
         heading.extend(throttled.map(|seconds| format!(", throttled for {seconds:.2} s")));
+        if recording.warnings.iter().any(|warning| warning.code == "children-left-out") {
+            heading += ", busy children left out (add --children)";
+        }
         self.heading = printable(&format!("{heading}{lost}: {}", recording.target));
     }
 

@@ -123,6 +123,17 @@ mod tests {
     }
 
     #[test]
+    fn a_few_overrun_periods_leave_the_unit_and_another_rate_changes_it() {
+        let unit_with = |more_nanoseconds: u64| {
+            let mut profile = example::profile(&[("p;a", 60), ("p;b", 40)]);
+            profile.rows[0].values[bpfprof_profile::SampleType::Cpu] += more_nanoseconds;
+            read(&write(&profile).unwrap()).unwrap().recording.unit().to_owned()
+        };
+        let units = [20_000_000, 25_000_000, 600_000_000].map(unit_with);
+        assert_eq!(units, ["samples", "nanoseconds", "nanoseconds"]);
+    }
+
+    #[test]
     fn a_profile_survives_a_round_trip() {
         let mut profile = example::mixed();
         profile.stacks[Id::at(1)].exact = Some(Id::at(0));

@@ -14,10 +14,15 @@ use super::folded;
 /// A sample starts with its process and its pid, and then some of the CPU, the time, the period and the event.
 static SAMPLE: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(concat!(
-        r"^[^;]{1,64}? +-?[0-9]+(/-?[0-9]+)? +(\[[0-9]+\] +)?",
+        r"^(?<process>[^;]{1,64}?) +-?[0-9]+(/-?[0-9]+)? +(\[[0-9]+\] +)?",
         r"(([0-9]+\.[0-9]+: +)?(?<period>[0-9]+ +)?(?<event>[a-zA-Z][!-~]*):|[0-9]+\.[0-9]+:)( |$)"
     ))
     .expect("the expression is valid")
+});
+
+/// `perf script -F` can leave a sample's first line with too little to be known by.
+static FRAME_WITH_ADDRESS: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^\t[ 0-9a-f]{16} [^;]*[^0-9]$").expect("the expression is valid")
 });
 
 /// Returns the lines that are neither blank nor comments.
@@ -29,11 +34,16 @@ fn lines(text: &str) -> impl Iterator<Item = &str> {
 pub fn recognizes(text: &str) -> bool {
     let is_folded = |line: &str| line.contains(';') && line.ends_with(|c: char| c.is_ascii_digit());
     lines(text).next().is_some_and(|line| !is_folded(line) && SAMPLE.is_match(line))
+        || lines(text).take(2).any(|line| FRAME_WITH_ADDRESS.is_match(line))
 }
 
 /// Keeps the samples of the first event, each weighted by its period if that is given.
 pub fn read(text: &str, budget: &mut MemoryBudget) -> Result<Profile> {
     budget.spend(text.len())?;
+    ensure!(
+        lines(text).next().is_some_and(|line| SAMPLE.is_match(line)),
+        "it is the text of `perf script`, and does not say where a sample starts\n  run `perf script` without -F"
+    );
     let (mut options, mut folded) = (perf::Options::default(), Vec::new());
     (options.annotate_kernel, options.annotate_jit, options.nthreads) = (true, true, 1);
     perf::Folder::from(options)
@@ -63,11 +73,26 @@ fn count_samples(text: &str, profile: &mut Profile) {
         row.values = Values::of(SampleType::Cpu, row.samples);
         row.samples = ((row.samples as f64 / period).round() as u64).max(1);
     }
-    (profile.recording.event, profile.recording.mixed_rates) = (printable(event), true);
+    (profile.recording.event, profile.recording.mixed_rates) = (without_precision(event), true);
+}
+
+/// `cycles:uppp` is the same event as `cycles:u`.
+fn without_precision(event: &str) -> String {
+    let is_modifier = |letter| "ukhpPGH".contains(letter);
+    printable(&match event.rsplit_once(':').filter(|(_, letters)| letters.chars().all(is_modifier))
+    {
+        Some((name, letters)) => match (letters.contains('u'), letters.contains('k')) {
+            (true, false) => format!("{name}:u"),
+            (false, true) => format!("{name}:k"),
+            _ => name.into(),
+        },
+        None => event.into(),
+    })
 }
 
 /// inferno needs an address and a file in each frame, and a blank line after each stack. `perf script -F` can leave
-/// the first two out, and an editor the last.
+/// the first two out, and an editor the last. It ends an event's name at a colon, and takes a tracepoint's fields
+/// for the sample's only frame.
 fn in_usual_form(text: &str) -> String {
     // Beside frames that start with a tab, other lines are source lines.
     let has_tabs = lines(text).any(|line| line.starts_with('\t'));
@@ -79,14 +104,20 @@ fn in_usual_form(text: &str) -> String {
         line.split_whitespace().next().is_some_and(|word| u64::from_str_radix(word, 16).is_ok())
     });
     let mut usual = String::with_capacity(text.len() + 1);
-    for line in lines(text) {
+    let mut remaining = lines(text).peekable();
+    while let Some(line) = remaining.next() {
         if is_frame(&line) {
             let has_file = line.ends_with(')') && line.contains(" (");
             let (address, file) =
                 (if has_addresses { "" } else { "0 " }, if has_file { "" } else { " ([unknown])" });
             usual.extend(["\t", address, line.trim_start(), file, "\n"]);
-        } else if SAMPLE.is_match(line) {
-            usual.extend(["\n", line, "\n"]);
+        } else if let Some(parts) = SAMPLE.captures(line) {
+            let part = |name| parts.name(name).map_or("", |part| part.as_str());
+            let (process, event) =
+                (part("process").trim().replace(' ', "_"), part("event").replace(':', "_"));
+            let has_frames = remaining.peek().is_some_and(is_frame);
+            let only_frame = if has_frames { "" } else { &line[parts.get_match().end()..] };
+            usual += &format!("\n{process} 0 0.0: {}{event}: {only_frame}\n", part("period"));
         }
     }
     usual.trim_start_matches('\n').to_owned() + "\n"
@@ -125,6 +156,34 @@ mod tests {
         let profile = crate::read::profile(SAMPLES.as_bytes(), u64::MAX).unwrap();
         let samples: u64 = profile.rows.iter().map(|row| row.samples).sum();
         assert_eq!((samples, profile.recording.unit()), (2, "cycles"));
+    }
+
+    #[test]
+    fn a_tracepoint_is_told_from_another_of_its_group_and_its_fields_are_no_frame() {
+        let text = "sleep 7 [000] 1.5: sched:sched_switch: prev_comm=sleep ==> next_pid=0\n\t10 doze (/app)\n\n\
+            sleep 7 [000] 1.6: sched:sched_wakeup: comm=sleep pid=7\n\t20 ring (/app)\n";
+        assert_eq!(folded(text).unwrap(), "sleep;doze 1\n");
+    }
+
+    #[test]
+    fn a_sample_without_a_call_graph_has_its_one_frame() {
+        let text = "   app 7 1.5:  250 cpu-clock:ppp:  1010 main+0x4 (/app)\n";
+        assert_eq!(folded(text).unwrap(), "app;main 250\n");
+        assert_eq!(
+            crate::read::profile(text.as_bytes(), u64::MAX).unwrap().recording.event,
+            "cpu-clock"
+        );
+        let events =
+            ["cycles:uppp", "cycles:kP", "sched:sched_switch"].map(super::without_precision);
+        assert_eq!(events, ["cycles:u", "cycles:k", "sched:sched_switch"]);
+    }
+
+    #[test]
+    fn frames_without_their_samples_get_the_command_that_has_both() {
+        for start in ["", "app \n"] {
+            let error = folded(&format!("{start}\t            1010 main\n")).unwrap_err();
+            assert!(error.to_string().ends_with("run `perf script` without -F"), "{error}");
+        }
     }
 
     #[test]

@@ -33,6 +33,8 @@ pub const MARKDOWN_WRITER: FormatWriter = FormatWriter {
 
 /// A comparison lists every significant change, and other functions up to this many rows.
 const COMPARISON_ROWS: usize = 20;
+/// In a narrower terminal, the intervals of a comparison would leave no room for the names.
+const MIN_WIDTH_FOR_INTERVALS: usize = 80;
 /// More functions than this would push the hottest off a terminal's screen.
 const ROWS_ON_A_TERMINAL: usize = 25;
 
@@ -156,7 +158,13 @@ fn of_changes(diff: &Difference) -> TextTable {
     });
     let header =
         ["before", "after", "change", "interval", "verdict", "function"].map(str::to_owned).into();
-    TextTable { notes, header, numbers: 5, rows: listed.map(|(_, change)| row(change)).collect() }
+    let rows = listed.map(|(_, change)| row(change)).collect();
+    let mut table = TextTable { notes, header, numbers: 5, rows };
+    if diff.drawing.width.is_some_and(|width| width < MIN_WIDTH_FOR_INTERVALS) {
+        table.numbers -= 1;
+        table.rows.iter_mut().chain([&mut table.header]).for_each(|row| drop(row.remove(3)));
+    }
+    table
 }
 
 #[test]

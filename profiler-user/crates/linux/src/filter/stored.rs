@@ -30,7 +30,7 @@ pub fn select(profile: &Profile, request: &TargetRequest) -> Result<Profile> {
     let selected_tasks: Vec<bool> = profile.tasks.iter().map(is_selected).collect();
     anyhow::ensure!(
         request.cpus.is_empty() || profile.rows.iter().all(|row| row.cpu.is_some()),
-        "this profile does not tell CPUs apart\n  leave out --cpu, or record with it"
+        "this profile does not tell CPUs apart\n  leave out --cpu, or record with it; perf needs --sample-cpu"
     );
     let mut kept = merge::keep(profile, |row| {
         selected_tasks[row.task.index()] && row.cpu.is_none_or(|cpu| request.allows_cpu(cpu))

@@ -221,8 +221,9 @@ fn of_two_functions_that_have_nearly_all_the_time_the_one_that_changed_is_named(
     };
     for _ in 0..30 {
         let before = run(1.0, 1.0);
-        // The work is fixed; the time is fixed; the machine is faster.
-        for speed in [1.0, 1.0 / 1.15, 0.7] {
+        // The work is fixed; the time is fixed; the machine is faster. One that is faster by about
+        // the rise gives the very samples that a fall of the other function gives.
+        for speed in [1.0, 1.0 / 1.15, 0.6] {
             let comparison = compare(&before, &run(1.3, speed), false);
             assert_eq!(regressions(&comparison, 0.1), ["f0"], "{speed}");
             assert_eq!(comparison.sole_reference.as_deref(), Some("f1"));

@@ -148,12 +148,14 @@ impl<'a> FrameBuilder<'a> {
         let (kernel, user) =
             stack.frames[first..].split_at(stack.kernel_frames.saturating_sub(first));
         let mut shows_kernel = first <= stack.kernel_frames;
+        let mut has_gap = false;
         if self.options.only != Some(StackPart::Kernel) {
             self.gap(out, stack.end);
+            has_gap = user.is_empty() && stack.end == StackEnd::Truncated;
             shows_kernel &= self.user_code(out, user);
         }
         if self.options.only != Some(StackPart::User) && shows_kernel {
-            if stack.kernel_truncated {
+            if stack.kernel_truncated && !has_gap {
                 self.gap(out, StackEnd::Truncated);
             }
             self.code(out, kernel, FrameKind::Kernel);

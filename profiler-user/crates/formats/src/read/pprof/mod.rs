@@ -48,7 +48,8 @@ pub fn read(
     profile.recording.mixed_rates |= profile.recording.weighs_samples()
         && profile.recording.event != FOLDED_EVENT
         && !profile.recording.has_sample_type(SampleType::OffCpu)
-        && !have_one_period(&profile.rows);
+        && !have_one_period(&profile.rows)
+        && !(is_ours && differ_by_late_samples(&profile));
     Ok(Some(profile))
 }
 
@@ -59,6 +60,17 @@ fn have_one_period(rows: &[Row]) -> bool {
         .filter(|counts| *counts != [0; 2]);
     let Some([samples, events]) = counts.next() else { return true };
     samples > 0 && counts.all(|other| other[0] * events == other[1] * samples)
+}
+
+/// Some kernels give a sample of a clock the periods that its timer has overrun. That is not another rate.
+fn differ_by_late_samples(profile: &Profile) -> bool {
+    let period = profile.recording.period().max(1);
+    let overrun = |row: &Row| {
+        let periods = Some(row.events() / period).filter(|_| row.events().is_multiple_of(period));
+        periods?.checked_sub(row.samples).map(u128::from)
+    };
+    let samples: u128 = profile.rows.iter().map(|row| u128::from(row.samples)).sum();
+    profile.rows.iter().map(overrun).sum::<Option<u128>>().is_some_and(|all| 20 * all <= samples)
 }
 
 struct PprofReader<'a> {
