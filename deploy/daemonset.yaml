@@ -15,6 +15,8 @@ spec:
     spec:
       hostPID: true
       automountServiceAccountToken: false
+      nodeSelector:
+        kubernetes.io/os: linux
       tolerations:
         - operator: Exists
       containers:

@@ -22,6 +22,7 @@ mod core {
 mod host {
     mod agent;
     mod agent_folders;
+    mod agent_limits;
     mod allocations;
     mod annotate;
     mod browsers;

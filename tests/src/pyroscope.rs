@@ -1,10 +1,11 @@
-//! A mock Pyroscope server on loopback.
+//! A stand-in for a Pyroscope server on loopback, with its schema, its limits and its answers.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use prost::Message;
 
@@ -15,13 +16,76 @@ pub mod proto;
 pub const DOWN: u16 = 0;
 pub const STALLED: u16 = 1;
 
-/// `PushRequest`, `RawProfileSeries`, `LabelPair` and `RawSample` all have this shape.
+/// These are the messages of `push/v1/push.proto` and `types/v1/types.proto`.
 #[derive(Message)]
-struct Fields {
-    #[prost(bytes = "vec", repeated, tag = "1")]
-    first: Vec<Vec<u8>>,
-    #[prost(bytes = "vec", repeated, tag = "2")]
-    second: Vec<Vec<u8>>,
+struct PushRequest {
+    #[prost(message, repeated, tag = "1")]
+    series: Vec<RawProfileSeries>,
+}
+
+#[derive(Message)]
+struct RawProfileSeries {
+    #[prost(btree_map = "string, string", tag = "1")]
+    labels: BTreeMap<String, String>,
+    #[prost(message, repeated, tag = "2")]
+    samples: Vec<RawSample>,
+}
+
+#[derive(Message)]
+struct RawSample {
+    #[prost(bytes = "vec", tag = "1")]
+    raw_profile: Vec<u8>,
+    #[prost(string, tag = "2")]
+    id: String,
+}
+
+#[derive(Clone, Copy)]
+pub struct Limits {
+    pub stacks: usize,
+    pub profile_bytes: usize,
+    pub burst_bytes: usize,
+    pub bytes_per_second: usize,
+    pub age: Duration,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        let (profile_bytes, burst_bytes, bytes_per_second) = (4 << 20, 2 << 20, 4 << 20);
+        let age = Duration::from_secs(3600);
+        Self { stacks: 16_000, profile_bytes, burst_bytes, bytes_per_second, age }
+    }
+}
+
+/// The rate limit is a bucket of tokens.
+struct Distributor {
+    limits: Limits,
+    tokens: f64,
+    filled: Instant,
+}
+
+impl Distributor {
+    fn admit(&mut self, profile: &proto::Profile) -> Result<(), (u16, &'static str)> {
+        let (limits, bytes) = (self.limits, profile.encoded_len());
+        let seconds = std::mem::replace(&mut self.filled, Instant::now()).elapsed().as_secs_f64();
+        self.tokens =
+            (self.tokens + seconds * limits.bytes_per_second as f64).min(limits.burst_bytes as f64);
+        if bytes as f64 > self.tokens {
+            return Err((429, "push rate limit (4.0 MiB) exceeded while adding more"));
+        }
+        self.tokens -= bytes as f64;
+        let age = UNIX_EPOCH
+            .elapsed()
+            .unwrap()
+            .saturating_sub(Duration::from_nanos(profile.time_nanos as u64));
+        match () {
+            () if age > limits.age => Err((400, "profile is outside of ingestion window")),
+            () if bytes > limits.profile_bytes => Err((400, "the profile exceeds the size limit")),
+            () if profile.samples.len() > limits.stacks => {
+                Err((400, "the profile exceeds the samples count limit"))
+            }
+            () => Ok(()),
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -29,6 +93,8 @@ pub struct Series {
     pub labels: BTreeMap<String, String>,
     pub id: String,
     pub pprof: proto::Profile,
+    /// The server takes or refuses each series of a request by itself.
+    pub is_taken: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -58,32 +124,22 @@ fn read(client: &TcpStream, status: u16) -> Option<Request> {
     flate2::read::GzDecoder::new(reader.take(headers.get("content-length")?.parse().ok()?))
         .read_to_end(&mut body)
         .ok()?;
-    let fields = |bytes: &Vec<u8>| Fields::decode(&bytes[..]).unwrap();
-    let text = |bytes: &[Vec<u8>]| String::from_utf8(bytes[0].clone()).unwrap();
-    let series = |series: Fields| {
-        let labels = series
-            .first
-            .iter()
-            .map(fields)
-            .map(|pair| (text(&pair.first), text(&pair.second)))
-            .collect();
-        let raw = fields(&series.second[0]);
-        Series {
-            labels,
-            id: text(&raw.second),
-            pprof: proto::Profile::decode(&raw.first[0][..]).unwrap(),
-        }
+    let series = |RawProfileSeries { labels, samples }| {
+        let pprof = proto::Profile::decode(&*samples[0].raw_profile).unwrap();
+        Series { labels, id: samples[0].id.clone(), pprof, is_taken: false }
     };
-    Some(Request {
-        line,
-        headers,
-        series: fields(&body).first.iter().map(fields).map(series).collect(),
-        status,
-    })
+    let series = PushRequest::decode(&*body).unwrap().series.into_iter().map(series).collect();
+    Some(Request { line, headers, series, status })
 }
 
 impl Server {
     pub fn start() -> Self {
+        Self::with_limits(Limits::default())
+    }
+
+    pub fn with_limits(limits: Limits) -> Self {
+        let mut distributor =
+            Distributor { limits, tokens: limits.burst_bytes as f64, filled: Instant::now() };
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let server = Self { url, status: Arc::new(200.into()), requests: Arc::default() };
@@ -94,10 +150,18 @@ impl Server {
                 let status = status.load(Ordering::SeqCst);
                 if status == STALLED {
                     stalled.push(client);
-                } else if let Some(request) = read(&client, status).filter(|_| status != DOWN) {
+                } else if let Some(mut request) = read(&client, status).filter(|_| status != DOWN) {
                     // The response quotes the credentials, as some servers do when they refuse a
                     // request.
-                    let body = request.headers.get("authorization").cloned().unwrap_or_default();
+                    let mut body =
+                        request.headers.get("authorization").cloned().unwrap_or_default();
+                    for series in request.series.iter_mut().filter(|_| status == 200) {
+                        match distributor.admit(&series.pprof) {
+                            Ok(()) => series.is_taken = true,
+                            Err((status, why)) => (request.status, body) = (status, why.into()),
+                        }
+                    }
+                    let status = request.status;
                     requests.lock().unwrap().push(request);
                     let _ = write!(
                         client,
@@ -118,13 +182,21 @@ impl Server {
         self.requests.lock().unwrap().clone()
     }
 
-    /// Returns the start of each interval that the server accepted, in the order of their arrival.
+    pub fn taken_series(&self) -> Vec<Series> {
+        let all = self.requests().into_iter().flat_map(|request| request.series);
+        all.filter(|series| series.is_taken).collect()
+    }
+
+    /// Returns the start of each interval that the server accepted, in the order of their arrival. One is
+    /// repeated if any of its series came again.
     pub fn taken(&self) -> Vec<i64> {
-        self.requests()
-            .iter()
-            .filter(|request| request.status == 200)
-            .map(|request| request.series[0].pprof.time_nanos)
-            .collect()
+        let (mut times, mut seen) = (Vec::new(), BTreeSet::new());
+        for Series { labels, pprof, .. } in self.taken_series() {
+            if !seen.insert((pprof.time_nanos, labels)) || times.last() != Some(&pprof.time_nanos) {
+                times.push(pprof.time_nanos);
+            }
+        }
+        times
     }
 }
 

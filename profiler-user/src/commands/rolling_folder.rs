@@ -111,6 +111,15 @@ impl RollingFolder {
         Ok(())
     }
 
+    /// Rewrites the oldest file, which has this name unless it has been trimmed meanwhile.
+    pub fn replace_oldest(&mut self, name: &str, bytes: &[u8]) -> io::Result<()> {
+        if let Some(oldest) = self.files.front_mut().filter(|timed| timed.name == name) {
+            folder::store(&self.folder, name, bytes)?;
+            oldest.bytes = bytes.len() as u64;
+        }
+        Ok(())
+    }
+
     pub fn read(&self, timed: &TimedFile) -> io::Result<Vec<u8>> {
         let file = reopen_regular(open_path_nofollow(&self.folder, &timed.name)?.as_fd())?;
         let (mut bytes, size) = (Vec::new(), file.metadata()?.len());

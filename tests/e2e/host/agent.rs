@@ -123,9 +123,10 @@ fn a_busy_server_is_asked_again_and_a_refusal_is_reported_once_without_the_secre
     assert!(
         busy.iter().chain(&refused[..1]).all(|request| request.series[0].id == first.series[0].id)
     );
-    assert!(
-        refused.is_sorted_by(|a, b| a.series[0].pprof.time_nanos < b.series[0].pprof.time_nanos)
-    );
+    let keys = refused
+        .iter()
+        .map(|request| (request.series[0].pprof.time_nanos, &request.series[0].labels));
+    assert!(keys.is_sorted_by(|a, b| a < b));
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use bpfprof_tests::agent::Agent;
 use bpfprof_tests::container::Runtime;
 use bpfprof_tests::programs::{ALPHA, BETA};
-use bpfprof_tests::pyroscope::Server;
+use bpfprof_tests::pyroscope::{Limits, Server};
 use bpfprof_tests::recording::{binary, plain};
 use bpfprof_tests::{Running, bpfprof, scratch, sh, succeed, text, wait_until, within};
 use serde_json::Value;
@@ -93,7 +93,8 @@ fn time_off_the_cpu_kept_code_and_a_comparison_come_out_as_they_did() {
 
 #[test]
 fn an_agent_takes_over_the_folder_and_sends_the_spool() {
-    let (server, folder, mut command) = (Server::start(), copy_of_pinned(), bpfprof(&[]));
+    let server = Server::with_limits(Limits { age: std::time::Duration::MAX, ..Limits::default() });
+    let (folder, mut command) = (copy_of_pinned(), bpfprof(&[]));
     let count = |ending: &str| {
         sh(&folder, "find agent -name \"*$0\" | wc -l", &[ending]).trim().parse::<usize>().unwrap()
     };
@@ -108,9 +109,10 @@ fn an_agent_takes_over_the_folder_and_sends_the_spool() {
     });
     agent.stop();
     assert_eq!((spooled, count(".push"), count(".pb.gz")), (3, 0, kept + 1));
-    for request in server.requests() {
-        let series =
-            request.series.iter().find(|series| series.labels["service_name"] == "web").unwrap();
+    let mut taken = server.taken_series();
+    taken.retain(|series| series.labels["service_name"] == "web");
+    assert_eq!(taken.len(), spooled);
+    for series in taken {
         assert!(series.labels["env"] == "test" && series.folded().under(&["main"]) > 0);
     }
 }

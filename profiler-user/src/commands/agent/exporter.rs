@@ -6,13 +6,19 @@ use anyhow::Result;
 use bpfprof_profile::Profile;
 
 /// Speaks one server's protocol. The spool does the rest: it keeps requests on disk, sends them in
-/// order, and retries.
+/// order, and retries. A request is an encoded message, and is not compressed.
 pub trait Exporter: Send + Sync {
-    /// Returns the body of the request for a profile, or `None` if there is nothing to send.
+    /// Returns one request for all of a profile, or `None` if there is nothing to send.
     fn encode(&self, profile: &Profile) -> Result<Option<Vec<u8>>>;
 
-    /// Sends a body that [`Self::encode`] returned, perhaps in an earlier run of the agent.
-    fn send(&self, body: &[u8]) -> Result<(), SendError>;
+    /// Divides a request, perhaps of an earlier release, into those that are sent. The server takes or
+    /// refuses each of them as a whole, and a server with its default limits takes them all.
+    fn divide(&self, request: &[u8]) -> Result<Vec<Vec<u8>>>;
+
+    /// Returns two requests that add up to one that [`Self::divide`] or this returned, unless it is too small.
+    fn halve(&self, request: &[u8]) -> Option<[Vec<u8>; 2]>;
+
+    fn send(&self, request: &[u8]) -> Result<(), SendError>;
 
     /// Identifies where requests go. Each destination has its own spool, so that no profile goes to
     /// a server or a tenant that it was not meant for.
@@ -21,7 +27,28 @@ pub trait Exporter: Send + Sync {
 
 pub enum SendError {
     /// The request may succeed later, and is kept.
-    Transient { cause: String, retry_after: Option<Duration> },
+    Transient(Setback),
+    /// The same, but the server gives this answer also to a request that it will always find too large.
+    RateLimited(Setback),
+    /// The server may take the request in parts.
+    TooLarge(Refusal),
     /// The server will never take the request, which is dropped.
-    Refused { status: u16, cause: String },
+    Refused(Refusal),
+}
+
+pub struct Setback {
+    pub cause: String,
+    pub retry_after: Option<Duration>,
+}
+
+pub struct Refusal {
+    pub status: u16,
+    pub cause: String,
+    pub advice: &'static str,
+}
+
+pub fn gzip(request: &[u8]) -> std::io::Result<Vec<u8>> {
+    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::new(2));
+    std::io::Write::write_all(&mut encoder, request)?;
+    encoder.finish()
 }

@@ -34,7 +34,7 @@ const SERIES: [(&str, &str); 10] = [
     ("samples_total", "Samples in them."),
     ("lost_samples_total", "Samples that were lost before they reached the agent."),
     ("pushed_intervals_total", "Intervals that the server took."),
-    ("push_retries_total", "Requests that failed and will be sent again."),
+    ("push_retries_total", "Pauses after a request that failed and will be sent again."),
     ("dropped_intervals_total{reason=\"spool-full\"}", "Intervals that were given up."),
     ("dropped_intervals_total{reason=\"refused\"}", ""),
     ("dropped_intervals_total{reason=\"disk\"}", ""),

@@ -1,5 +1,6 @@
 //! `bpfprof agent`: records without gaps, and hands each interval to a server, a folder or both.
 
+mod delivery;
 mod exporter;
 mod metrics;
 mod pyroscope;
@@ -15,6 +16,7 @@ use anyhow::{Context, Result};
 use bpfprof_formats::pyroscope::MAX_LABEL_BYTES;
 use bpfprof_linux::os::signals::ShutdownGuard;
 use bpfprof_linux::preflight;
+use bpfprof_profile::SampleType;
 use bpfprof_profile::text::count;
 use exporter::Exporter;
 use metrics::{Metric, Metrics};
@@ -42,6 +44,9 @@ pub struct Args {
     /// Stop after this long [default: at a signal, or when every --pid has ended]
     #[arg(short, long, value_name = "T", value_parser = duration::positive)]
     duration: Option<Duration>,
+    /// Also record time spent asleep or waiting for a CPU
+    #[arg(long)]
+    off_cpu: bool,
     /// Serve Prometheus metrics at this address, as in 127.0.0.1:9464
     #[arg(long, value_name = "ADDRESS")]
     metrics: Option<SocketAddr>,
@@ -133,6 +138,7 @@ async fn record(args: &Args) -> Result<()> {
         default_hertz: DEFAULT_HERTZ,
         wants_time: true,
         wants_lines: true,
+        sample_types: args.off_cpu.then_some(SampleType::OffCpu).into_iter().collect(),
         verbose: args.verbosity.verbose,
         ..SessionOptions::default()
     };

@@ -5,17 +5,22 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use bpfprof_formats::pyroscope;
 use bpfprof_linux::http;
 use bpfprof_linux::os::files::open_as_user;
 use bpfprof_profile::Profile;
 use ureq::http::{HeaderValue, Uri};
 use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
 
-use super::exporter::{Exporter, SendError};
+use super::delivery::MAX_CONNECTIONS;
+use super::exporter::{Exporter, Refusal, SendError, Setback, gzip};
 use crate::commands::UsageError;
 
 const ROUTE: &str = "push.v1.PusherService/Push";
 const TIME_LIMIT: Duration = Duration::from_secs(15);
+/// The server tells its refusals apart only in words.
+const TOO_LARGE: [&str; 3] =
+    ["exceeds the samples count limit", "exceeds the size limit", "larger than configured max"];
 const TOKEN_VARIABLE: &str = "BPFPROF_TOKEN";
 const PASSWORD_VARIABLE: &str = "BPFPROF_PASSWORD";
 
@@ -104,7 +109,10 @@ impl Pyroscope {
         let tls = TlsConfig::builder()
             .root_certs(roots.map_or(RootCerts::PlatformVerifier, RootCerts::from))
             .client_cert(own.transpose()?);
-        let settings = http::settings().tls_config(tls.build()).timeout_global(Some(TIME_LIMIT));
+        let settings = http::settings()
+            .tls_config(tls.build())
+            .timeout_global(Some(TIME_LIMIT))
+            .max_idle_connections_per_host(MAX_CONNECTIONS);
         let server = Self {
             base_url: url.trim_end_matches('/').into(),
             labels,
@@ -152,15 +160,24 @@ impl Pyroscope {
 
 impl Exporter for Pyroscope {
     fn encode(&self, profile: &Profile) -> Result<Option<Vec<u8>>> {
-        bpfprof_formats::pyroscope::request(profile, &self.labels)
+        Ok(pyroscope::request(profile, &self.labels))
+    }
+
+    fn divide(&self, request: &[u8]) -> Result<Vec<Vec<u8>>> {
+        pyroscope::divide(request)
+    }
+
+    fn halve(&self, request: &[u8]) -> Option<[Vec<u8>; 2]> {
+        pyroscope::halve(request)
     }
 
     fn destination(&self) -> String {
         format!("{} {}", self.base_url, self.options.tenant.as_deref().unwrap_or(""))
     }
 
-    fn send(&self, body: &[u8]) -> Result<(), SendError> {
-        let transient = |cause| SendError::Transient { cause, retry_after: None };
+    fn send(&self, request: &[u8]) -> Result<(), SendError> {
+        let transient = |cause| SendError::Transient(Setback { cause, retry_after: None });
+        let body = gzip(request).map_err(|error| transient(error.to_string()))?;
         let authorization =
             self.authorization().map_err(|error| transient(format!("{error:#}")))?;
         let mut request = self
@@ -174,7 +191,7 @@ impl Exporter for Pyroscope {
         if let Some(tenant) = &self.options.tenant {
             request = request.header("X-Scope-OrgID", tenant);
         }
-        let mut response = request.send(body).map_err(|error| transient(error.to_string()))?;
+        let mut response = request.send(&body).map_err(|error| transient(error.to_string()))?;
         let status = response.status();
         let mut text =
             response.body_mut().with_config().limit(64 << 10).read_to_string().unwrap_or_default();
@@ -193,10 +210,21 @@ impl Exporter for Pyroscope {
                 response.headers().get("retry-after")?.to_str().ok()?.parse().ok()?,
             ))
         };
-        match status.as_u16() {
-            200..300 => Ok(()),
-            408 | 429 | 500.. => Err(SendError::Transient { cause, retry_after: retry_after() }),
-            status => Err(SendError::Refused { status, cause }),
-        }
+        let (status, says) = (status.as_u16(), |words| text.contains(words));
+        let setback = || Setback { cause: cause.clone(), retry_after: retry_after() };
+        let refusal = |advice| Refusal { status, cause: cause.clone(), advice };
+        Err(match status {
+            200..300 => return Ok(()),
+            _ if status == 413 || TOO_LARGE.into_iter().any(says) => {
+                SendError::TooLarge(refusal("raise its limits, or those of a proxy before it"))
+            }
+            429 if says("rate limit") => SendError::RateLimited(setback()),
+            408 | 429 | 500.. => SendError::Transient(setback()),
+            _ if says("outside of ingestion window") => SendError::Refused(refusal(
+                "raise its -validation.reject-older-than, which is an hour, for longer outages; if there was none, check this host's clock",
+            )),
+            400 => SendError::Refused(refusal("check --label and the server's limits")),
+            _ => SendError::Refused(refusal("check --push, --tenant and the secret")),
+        })
     }
 }

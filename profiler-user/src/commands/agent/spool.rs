@@ -11,7 +11,8 @@ use bpfprof_linux::os::limits::Limit;
 use bpfprof_linux::os::{signals, threads};
 use bpfprof_profile::Profile;
 
-use super::exporter::{Exporter, SendError};
+use super::delivery::Delivery;
+use super::exporter::{Exporter, Refusal, Setback, gzip};
 use super::metrics::{Metric, Metrics};
 use crate::commands::rolling_folder::RollingFolder;
 
@@ -20,8 +21,10 @@ const MAX_BACKOFF: Duration = Duration::from_secs(30);
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(600);
 
 pub struct Spool {
-    exporter: Box<dyn Exporter>,
+    exporter: Arc<dyn Exporter>,
     folder: Mutex<RollingFolder>,
+    /// The file that is being sent.
+    current: Mutex<Option<(String, Arc<Delivery>)>>,
     changed: Condvar,
     metrics: Arc<Metrics>,
 }
@@ -45,8 +48,9 @@ impl Spool {
         metrics: Arc<Metrics>,
     ) -> Result<Arc<Self>, Limit> {
         let spool = Arc::new(Self {
-            exporter,
+            exporter: exporter.into(),
             folder: Mutex::new(folder),
+            current: Mutex::new(None),
             changed: Condvar::new(),
             metrics,
         });
@@ -79,7 +83,8 @@ impl Spool {
 
     pub fn add(&self, profile: &Profile) -> Result<()> {
         let Some(request) = self.exporter.encode(profile)? else { return Ok(()) };
-        self.change(|folder| folder.add(profile.recording.start_unix_nanoseconds, &request))
+        let file = gzip(&request)?;
+        self.change(|folder| folder.add(profile.recording.start_unix_nanoseconds, &file))
     }
 
     pub fn wait_until_sent(&self, at_most: Duration) {
@@ -91,57 +96,98 @@ impl Spool {
             }
             drop(self.changed.wait_timeout(spool, signals::POLL_INTERVAL));
         }
+        self.save_progress();
+    }
+
+    fn current(&self) -> MutexGuard<'_, Option<(String, Arc<Delivery>)>> {
+        self.current.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes what the server has out of the file, so that another run of the agent does not send it again.
+    /// Returns whether there was any progress.
+    fn save_progress(&self) -> bool {
+        let Some((name, delivery)) = &*self.current() else { return false };
+        // On a full disk the whole file stays, and this run still knows what is left of it.
+        let save = |file: Vec<u8>| self.change(|folder| folder.replace_oldest(name, &file));
+        delivery.take_changed_file().map(save).is_some()
+    }
+
+    /// Waits for a file, and returns the oldest.
+    fn next_delivery(&self) -> (String, Result<Arc<Delivery>>) {
+        let current = self.current().clone();
+        let folder = self.changed.wait_while(self.lock(), |folder| folder.files.is_empty());
+        let folder = folder.unwrap_or_else(PoisonError::into_inner);
+        let name = folder.files[0].name.clone();
+        if let Some((_, delivery)) = current.filter(|current| current.0 == name) {
+            return (name, Ok(delivery));
+        }
+        let file = folder.read(&folder.files[0]);
+        drop(folder);
+        let open = || Delivery::of_file(self.exporter.clone(), &file?);
+        let delivery = open();
+        *self.current() = delivery.as_ref().ok().map(|delivery| (name.clone(), delivery.clone()));
+        (name, delivery)
     }
 
     fn send_for_ever(&self) {
-        let (mut backoff, mut refusals) = (FIRST_BACKOFF, BTreeSet::new());
-        while let Ok((name, body)) = self
-            .changed
-            .wait_while(self.lock(), |spool| spool.files.is_empty())
-            .map(|spool| (spool.files[0].name.clone(), spool.read(&spool.files[0])))
-        {
-            let outcome = match body.map(|body| self.exporter.send(&body)) {
-                Ok(Ok(())) => {
-                    if std::mem::replace(&mut backoff, FIRST_BACKOFF) != FIRST_BACKOFF {
+        // There is a backoff from a setback until an interval has gone through.
+        let (mut backoff, mut reported) = (None, BTreeSet::new());
+        loop {
+            let (name, delivery) = self.next_delivery();
+            let outcome = match delivery.map(|delivery| delivery.attempt()) {
+                Ok(Ok(refusals)) if refusals.is_empty() => {
+                    if backoff.take().is_some() {
                         log::info!("the server takes profiles again");
                     }
                     Metric::Pushed
                 }
-                Ok(Err(SendError::Transient { cause, retry_after })) => {
-                    self.metrics.add(Metric::Retries, 1);
-                    if backoff == FIRST_BACKOFF {
-                        log::info!(
-                            "cannot push: {cause}; profiles are kept and sent later; if this lasts, check --push and its http or https"
-                        );
-                    }
-                    // The jitter keeps the agents of a fleet from all retrying at once.
-                    let jitter = 0.75
-                        + f64::from(jiff::Timestamp::now().subsec_nanosecond() % 1000) / 4000.0;
-                    std::thread::sleep(
-                        backoff
-                            .mul_f64(jitter)
-                            .max(retry_after.unwrap_or_default().min(MAX_RETRY_AFTER)),
-                    );
-                    backoff = (2 * backoff).min(MAX_BACKOFF);
-                    continue;
-                }
-                Ok(Err(SendError::Refused { status, cause })) => {
-                    if refusals.insert(status) {
-                        log::info!(
-                            "the server refused a profile: {cause}; those that it refuses are dropped, so check --push, --tenant and the secret"
-                        );
+                Ok(Ok(refusals)) => {
+                    for Refusal { status, cause, advice } in refusals {
+                        if reported.insert((status, advice)) {
+                            log::info!(
+                                "the server refused a profile: {cause}; those that it refuses are dropped, so {advice}"
+                            );
+                        }
                     }
                     Metric::DroppedRefused
                 }
+                Ok(Err(setback)) => {
+                    backoff = Some(self.back_off(setback, backoff));
+                    continue;
+                }
                 // The file is good, and can be read once others have been closed.
-                Err(error) if Limit::from_error(&error).is_some() => {
+                Err(error) if error.downcast_ref().and_then(Limit::from_error).is_some() => {
                     std::thread::sleep(FIRST_BACKOFF);
                     continue;
                 }
                 Err(_) => Metric::DroppedUnwritten,
             };
             self.metrics.add(outcome, 1);
+            *self.current() = None;
             self.change(|spool| spool.remove(&name));
         }
+    }
+
+    /// Sleeps, and returns the backoff that it used.
+    fn back_off(
+        &self,
+        Setback { cause, retry_after }: Setback,
+        last: Option<Duration>,
+    ) -> Duration {
+        let backoff = match (self.save_progress(), last) {
+            (false, Some(last)) => (2 * last).min(MAX_BACKOFF),
+            _ => FIRST_BACKOFF,
+        };
+        self.metrics.add(Metric::Retries, 1);
+        if last.is_none() {
+            log::info!(
+                "cannot push: {cause}; profiles are kept and sent later; if this lasts, check --push and its http or https"
+            );
+        }
+        // The jitter keeps the agents of a fleet from all retrying at once.
+        let jitter = 0.75 + f64::from(jiff::Timestamp::now().subsec_nanosecond() % 1000) / 4000.0;
+        let asked = retry_after.unwrap_or_default().min(MAX_RETRY_AFTER);
+        std::thread::sleep(backoff.mul_f64(jitter).max(asked));
+        backoff
     }
 }

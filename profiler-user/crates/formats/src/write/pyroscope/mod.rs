@@ -1,23 +1,22 @@
 //! Writes the body of a request to Pyroscope's `push.v1.PusherService`: one small pprof profile for
-//! each service. The frames are those that a flame graph shows, since the server does not interpret
+//! each service and sample type. The frames are those that a flame graph shows, since the server does not interpret
 //! our sample labels.
+
+mod parts;
 
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
-use std::io::Write;
 
-use anyhow::Result;
 use bpfprof_profile::text::printable;
 use bpfprof_profile::view::{self, FoldedStacks, Frame, FrameList, Group};
-use bpfprof_profile::{List, Profile, Recording, Row};
-use flate2::Compression;
-use flate2::write::GzEncoder;
+use bpfprof_profile::{List, Profile, Recording, Row, SampleType, Value};
 use indexmap::{IndexMap, IndexSet};
 use prost::Message;
 use rustc_hash::FxBuildHasher;
 
 use super::pprof::Strings;
 use crate::pprof::proto;
+pub use parts::{divide, halve};
 
 /// The server refuses a whole request if one label's value is longer than this.
 pub const MAX_LABEL_BYTES: usize = 2048;
@@ -36,7 +35,7 @@ struct RawProfileSeries {
     profiles: Vec<RawSample>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Hash, Message)]
 struct LabelPair {
     #[prost(string, tag = "1")]
     name: String,
@@ -54,45 +53,63 @@ struct RawSample {
 
 type SeriesLabels = BTreeMap<String, String>;
 
-/// Returns the gzipped request, or `None` if there are no samples. A label in `user_labels`
-/// replaces the automatic one of the same name.
-pub fn request(profile: &Profile, user_labels: &[(String, String)]) -> Result<Option<Vec<u8>>> {
-    let options =
-        view::ViewOptions { group_by: vec![Group::Process], ..view::ViewOptions::default() };
-    let (frames, shown) = FoldedStacks::by_row(profile, &options);
+impl RawProfileSeries {
+    /// The id follows from the content, so a series that is sent again has the same one.
+    fn new(labels: Vec<LabelPair>, profile: &proto::Profile) -> Self {
+        let pprof = profile.encode_to_vec();
+        let id = format!(
+            "{:016x}{:016x}",
+            FxBuildHasher.hash_one((&labels, &pprof)),
+            profile.time_nanos
+        );
+        let id = [&id[..8], &id[8..12], &id[12..16], &id[16..20], &id[20..]].join("-");
+        Self { labels, profiles: vec![RawSample { pprof, id }] }
+    }
+}
+
+/// Returns `None` if there are no samples. A label in `user_labels` replaces the automatic one of the same name.
+pub fn request(profile: &Profile, user_labels: &[(String, String)]) -> Option<Vec<u8>> {
+    let of_type = |sample_type| series_of(profile, sample_type, user_labels);
+    let series = Vec::from_iter(profile.recording.sample_types.iter().flat_map(of_type));
+    (!series.is_empty()).then(|| PushRequest { series }.encode_to_vec())
+}
+
+fn series_of(
+    profile: &Profile,
+    sample_type: SampleType,
+    user_labels: &[(String, String)],
+) -> Vec<RawProfileSeries> {
+    let (group_by, value) = (vec![Group::Process], Value::Of(sample_type));
+    let (frames, shown) =
+        FoldedStacks::by_row(profile, &view::ViewOptions { group_by, value, ..Default::default() });
     let mut by_task = IndexMap::<_, Vec<_>, FxBuildHasher>::default();
-    for (row, shown) in profile.rows.iter().zip(shown) {
+    for (row, shown) in
+        profile.rows.iter().zip(shown).filter(|(row, _)| row.values[sample_type] > 0)
+    {
         let task = Some(row.task).filter(|_| profile.stacks[row.stack].interrupt.is_none());
         by_task.entry(task).or_default().extend(shown.map(|shown| (row, shown)));
     }
     let mut services = BTreeMap::<SeriesLabels, IndexMap<FrameList, u64, FxBuildHasher>>::new();
     for rows in by_task.into_values().filter(|rows| !rows.is_empty()) {
-        let stacks = services.entry(labels(profile, rows[0].0, user_labels)).or_default();
-        rows.into_iter().for_each(|(row, shown)| *stacks.entry(shown).or_default() += row.events());
+        let stacks =
+            services.entry(labels(profile, rows[0].0, sample_type, user_labels)).or_default();
+        for (row, shown) in rows {
+            *stacks.entry(shown).or_default() += row.values[sample_type];
+        }
     }
     let series = |(labels, stacks): (SeriesLabels, _)| {
-        let pprof = pprof(&profile.recording, &frames, stacks).encode_to_vec();
-        let [high, low] = [
-            FxBuildHasher.hash_one((&labels, &pprof)),
-            profile.recording.start_unix_nanoseconds as u64,
-        ];
-        let id = format!("{high:016x}{low:016x}");
-        let id = [&id[..8], &id[8..12], &id[12..16], &id[16..20], &id[20..]].join("-");
-        RawProfileSeries {
-            labels: labels.into_iter().map(|(name, value)| LabelPair { name, value }).collect(),
-            profiles: vec![RawSample { pprof, id }],
-        }
+        let labels = labels.into_iter().map(|(name, value)| LabelPair { name, value }).collect();
+        RawProfileSeries::new(labels, &pprof(&profile.recording, sample_type, &frames, stacks))
     };
-    let request = PushRequest { series: services.into_iter().map(series).collect() };
-    if request.series.is_empty() {
-        return Ok(None);
-    }
-    let mut gzip = GzEncoder::new(Vec::new(), Compression::new(2));
-    gzip.write_all(&request.encode_to_vec())?;
-    Ok(Some(gzip.finish()?))
+    services.into_iter().map(series).collect()
 }
 
-fn labels(profile: &Profile, row: &Row, user_labels: &[(String, String)]) -> SeriesLabels {
+fn labels(
+    profile: &Profile,
+    row: &Row,
+    sample_type: SampleType,
+    user_labels: &[(String, String)],
+) -> SeriesLabels {
     let (task, is_interrupt) =
         (&profile.tasks[row.task], profile.stacks[row.stack].interrupt.is_some());
     let container = task.container.as_ref().filter(|_| !is_interrupt);
@@ -111,8 +128,13 @@ fn labels(profile: &Profile, row: &Row, user_labels: &[(String, String)]) -> Ser
         }
         () => bpfprof_profile::text::frame(&task.process),
     };
+    let kind = match sample_type {
+        SampleType::Cpu if profile.recording.is_clock() => "process_cpu",
+        SampleType::Cpu => "perf",
+        other => other.descriptor().pprof_type,
+    };
     let ours = [
-        ("__name__", if profile.recording.is_clock() { "process_cpu" } else { "perf" }),
+        ("__name__", kind),
         ("service_name", &service),
         ("host", &profile.recording.host),
         ("container", name),
@@ -129,17 +151,13 @@ fn labels(profile: &Profile, row: &Row, user_labels: &[(String, String)]) -> Ser
 
 fn pprof(
     recording: &Recording,
+    sample_type: SampleType,
     frames: &List<Frame>,
     stacks: IndexMap<FrameList, u64, FxBuildHasher>,
 ) -> proto::Profile {
     let (mut strings, mut names) = (Strings::new(), IndexSet::<u64, FxBuildHasher>::default());
-    let kind = match recording.is_clock() {
-        true => strings.value_type("cpu", "nanoseconds"),
-        false => strings.value_type(
-            &recording.event_name().replace(|c: char| !c.is_ascii_alphanumeric(), "_"),
-            "count",
-        ),
-    };
+    let (name, unit) = recording.pprof_value_type(sample_type);
+    let kind = strings.value_type(&name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"), unit);
     let sample = |(shown, events): (FrameList, u64)| {
         let number =
             |id: &_| names.insert_full(strings.index(&frames[*id].function())).0 as u64 + 1;
@@ -153,12 +171,15 @@ fn pprof(
     let samples = stacks.into_iter().map(sample).collect();
     let location = |id| proto::Location {
         id,
+        mapping: 1,
         lines: vec![proto::Line { function: id, number: 0 }],
         ..Default::default()
     };
     proto::Profile {
         sample_types: vec![kind.clone()],
         samples,
+        // The server takes a profile for unsymbolized unless its mappings say otherwise.
+        mappings: vec![proto::Mapping { id: 1, has_functions: true, ..Default::default() }],
         locations: (1..=names.len() as u64).map(location).collect(),
         functions: (1..)
             .zip(names)
@@ -168,18 +189,15 @@ fn pprof(
         time_nanos: recording.start_unix_nanoseconds,
         duration_nanos: recording.duration_nanoseconds as i64,
         period_type: Some(kind),
-        period: recording.period() as i64,
+        period: if sample_type == SampleType::Cpu { recording.period() as i64 } else { 1 },
         ..Default::default()
     }
 }
 
 #[test]
 fn each_service_is_one_series_and_interrupts_are_nobodys() {
-    let body = request(&bpfprof_profile::example::mixed(), &[("host".into(), "own".into())])
-        .unwrap()
-        .unwrap();
-    let mut plain = Vec::new();
-    std::io::Read::read_to_end(&mut flate2::read::GzDecoder::new(&*body), &mut plain).unwrap();
+    let plain =
+        request(&bpfprof_profile::example::mixed(), &[("host".into(), "own".into())]).unwrap();
     let said = |series: RawProfileSeries| {
         let samples = proto::Profile::decode(&*series.profiles[0].pprof).unwrap().samples;
         let labels =
