@@ -18,6 +18,16 @@ static double wall(void) {
     return now.tv_sec + now.tv_nsec / 1e9;
 }
 
+// A clock that stands still while the thread waits for a CPU.
+static double time_not_queued(void) {
+    double queued = 0;
+    FILE *file = fopen("/proc/thread-self/schedstat", "r");
+    if (file) {
+        fscanf(file, "%*f %lf", &queued), fclose(file);
+    }
+    return wall() - queued / 1e9;
+}
+
 FRAME void compute(double seconds) { burn(seconds); }
 FRAME void doze(double seconds) { usleep(seconds * 1e6); }
 
@@ -58,8 +68,11 @@ int main(int argc, char **argv) {
     } else if (how == 'o') {
         trade(seconds / 2), doze(seconds / 2);
     }
-    while (wall() < start + seconds) {
-        compute(0.01);
-        how == 'e' ? doze(0.03) : (sem_post(&asked), sem_wait(&held), wait_for_lock());
+    // A hypervisor can stretch any step by pausing the CPU, so each step is of the kind that is behind.
+    for (double lead = 0; how != 'o' && (wall() < start + seconds || lead < -0.04 || lead > 0.04);) {
+        double before = time_not_queued();
+        int computes = lead <= 0;
+        computes ? compute(0.01) : how == 'e' ? doze(0.03) : (sem_post(&asked), sem_wait(&held), wait_for_lock());
+        lead += (time_not_queued() - before) * (computes ? 3 : -1);
     }
 }

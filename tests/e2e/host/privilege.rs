@@ -195,7 +195,8 @@ fn what_does_not_sample_gives_up_its_capabilities_before_it_reads() {
         set
     };
     assert_eq!([permitted(host.by_file()), permitted(host.by_ambient_set())], [0, 0]);
-    // Root keeps the capabilities for file access, which all have lower numbers than CAP_SYS_ADMIN.
-    assert_eq!(permitted(bpfprof(&[])) >> 21, 0);
+    // Root keeps the capabilities for file access, which all have lower numbers than CAP_SYS_ADMIN, and
+    // CAP_SYSLOG for the kernel's addresses.
+    assert_eq!(permitted(bpfprof(&[])) >> 21 << 21, 1 << 34);
     assert_worker_modes_have_nothing(|| host.by_file());
 }
