@@ -44,6 +44,7 @@ mod host {
     mod java;
     mod java_programs;
     mod jit;
+    mod keep_last;
     mod large_stacks;
     mod limits;
     mod mappings;

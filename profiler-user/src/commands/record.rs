@@ -18,7 +18,9 @@ use bpfprof_runtimes::environment;
 use rustix::process::{Resource, Rlimit, getrlimit};
 
 use super::choices::{self, one_of};
-use super::live::{self, DEFAULT_HERTZ, SamplingOptions, Session, SessionOptions, StopCondition};
+use super::live::{
+    self, DEFAULT_HERTZ, SamplingOptions, Session, SessionOptions, StopCondition, Window,
+};
 use super::output_options::{DefaultOutput, OutputOptions};
 use super::sample_type_options::SampleTypeOptions;
 use super::{UsageError, duration};
@@ -35,6 +37,9 @@ pub struct Args {
     /// How long: 30, 30s, 500ms, 1.5m, 1h [default: until Ctrl-C, or until the command or every --pid has ended]
     #[arg(short, long, value_name = "T", value_parser = duration::positive, allow_hyphen_values = true)]
     duration: Option<Duration>,
+    /// Record in bounded memory until any ending, and write only the last T
+    #[arg(long, value_name = "T", value_parser = duration::positive, conflicts_with_all = ["alloc", "irq_times"])]
+    keep_last: Option<Duration>,
     #[command(flatten)]
     sampling: SamplingOptions,
     #[command(flatten)]
@@ -119,7 +124,8 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
     if let Some(program) = program {
         session.expect_runtime_of(program);
     }
-    session.start(None);
+    let mut window = args.keep_last.map(Window::new);
+    session.start(window.as_ref().map(Window::schedule));
     stop.start(args.duration);
     // Beside another target, the command is only a timer.
     let is_sampled = args.runs_command() && !target.request.selects_tasks();
@@ -155,15 +161,26 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
         tokio::select! {
             biased;
             // A session without intervals returns only when it is time to stop.
-            _ = session.next_profiles(&mut stop) => break,
+            intervals = session.next_profiles(&mut stop) => match intervals.zip(window.as_mut()) {
+                Some((intervals, window)) => window.extend(intervals),
+                None => break,
+            },
             () = tokio::time::sleep(REDRAW_EVERY), if progress.is_shown() => {}
         }
-        progress.update(session.samples());
+        if progress.is_shown() {
+            progress.update(session.samples() + window.as_ref().map_or(0, Window::samples));
+        }
     }
     let finishing = ShutdownGuard::begin();
     progress.finishing();
     let (mut profiles, meter) = session.finish();
-    let mut profile = profiles.pop().unwrap_or_default();
+    let mut profile = match window {
+        Some(mut window) => {
+            window.extend(profiles);
+            window.into_profile()?
+        }
+        None => profiles.pop().unwrap_or_default(),
+    };
     drop(progress);
 
     profile.recording.runtime_env = variables.iter().map(|(name, _)| (*name).into()).collect();

@@ -33,6 +33,23 @@ pub fn crowds() -> Outcome {
     (holds, figures.join("\n  "))
 }
 
+pub fn keep_last() -> Outcome {
+    let target = Running::start(&CROWD.path(), &["stacks", "14"]);
+    let start = |seconds| {
+        Recorder::start(&["--keep-last", "30s", "-F", "999", "-d", seconds, "-p", &target.pid()])
+    };
+    let [short, long] = ["60", "600"].map(start).map(Recorder::wait);
+    let (seconds, [early, late]) =
+        (long.figure("duration_seconds"), [&short, &long].map(Recorded::mebibytes));
+    (
+        late <= 1.2 * early && (30.0..31.5).contains(&seconds),
+        format!(
+            "{early:.0} MiB after one minute and {late:.0} MiB after ten; the last {seconds:.1} s are written, with {} samples",
+            long.samples()
+        ),
+    )
+}
+
 /// Records a program that has 2 to the power of `bits` distinct stacks.
 fn of_stacks(bits: &str, options: &[&str]) -> Recorded {
     let target = Running::start(&CROWD.path(), &["stacks", bits]);

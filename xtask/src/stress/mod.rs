@@ -25,6 +25,8 @@ enum Trial {
     Crowds,
     /// Ten times the duration, and ten times the stacks
     Memory,
+    /// --keep-last 30s for ten minutes
+    KeepLast,
     /// The memory limit is reached
     Limit,
     /// 2,000 new executable mappings a second, and ten times as long
@@ -85,6 +87,7 @@ pub fn run(args: &Args) -> Result<()> {
             Trial::Churn => load::churn(),
             Trial::Crowds => growth::crowds(),
             Trial::Memory => growth::memory(),
+            Trial::KeepLast => growth::keep_last(),
             Trial::Limit => growth::limit(),
             Trial::Mappings => churn::mappings(),
             Trial::Deleted => churn::deleted(),

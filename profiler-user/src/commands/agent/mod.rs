@@ -32,8 +32,6 @@ use super::{duration, size};
 use crate::ui::{self, Verbosity};
 
 const DEFAULT_HERTZ: u64 = 19;
-/// With intervals at least this long, a runtime that lists its code on request does so for each one.
-const LONG_INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("place").args(["push", "output_dir"]).required(true).multiple(true))]
@@ -157,15 +155,9 @@ async fn record(args: &Args) -> Result<()> {
     let spools = spool_folders.into_iter().map(start_spool).collect::<Result<_, _>>()?;
     let store = StoreThread::start(Destinations { folder, spools }, metrics.clone())?;
 
-    let (length, refresh_jit_symbols) = (args.interval, args.interval >= LONG_INTERVAL);
-    session.start(Some(IntervalSchedule {
-        first: length,
-        length,
-        refresh_jit_symbols,
-        measures_throttling: false,
-    }));
+    session.start(Some(IntervalSchedule::regular(args.interval, false)));
     stop.start(args.duration);
-    log::info!("profiling {} every {} s", target.describe(), length.as_secs_f64());
+    log::info!("profiling {} every {} s", target.describe(), args.interval.as_secs_f64());
     while let Some(profiles) = session.next_profiles(&mut stop).await {
         profiles.into_iter().for_each(|profile| store.add(profile));
     }

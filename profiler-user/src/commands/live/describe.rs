@@ -80,12 +80,7 @@ pub fn describe(
         let message = "hardirq time is not visible to this event, and falls on the code that runs next; --irq-times measures it";
         recording.warnings.push(Warning::new("hardirq-not-visible", message));
     }
-    if let Some(seconds) = recording.throttled_seconds.filter(|seconds| *seconds > 0.0) {
-        let message = format!(
-            "the target was throttled by its CPU limit for {seconds:.2} s, which no CPU sample shows; raise the limit, or run fewer threads"
-        );
-        recording.warnings.push(Warning::new("throttled", message));
-    }
+    recording.warnings.extend(throttling_warning(recording.throttled_seconds));
     if !recording.merged.is_empty() {
         let merged = recording.merged.join(" and ");
         let message = format!(
@@ -101,6 +96,14 @@ pub fn describe(
                 false => "no samples: the CPUs were idle, or the event never happened; --idle keeps the idle loop",
             }));
     }
+}
+
+pub fn throttling_warning(seconds: Option<f64>) -> Option<Warning> {
+    let seconds = seconds.filter(|seconds| *seconds > 0.0)?;
+    let message = format!(
+        "the target was throttled by its CPU limit for {seconds:.2} s, which no CPU sample shows; raise the limit, or run fewer threads"
+    );
+    Some(Warning::new("throttled", message))
 }
 
 fn loss_warnings(totals: &Totals, recording: &Recording) -> impl Iterator<Item = Warning> + use<> {

@@ -5,12 +5,14 @@ mod overhead;
 mod sampling;
 mod session;
 mod stop;
+mod window;
 
 use bpfprof_linux::os::limits;
 use bpfprof_linux::preflight;
 pub use sampling::SamplingOptions;
 pub use session::{IntervalSchedule, Session, SessionOptions};
 pub use stop::StopCondition;
+pub use window::Window;
 
 pub const DEFAULT_HERTZ: u64 = 99;
 

@@ -28,6 +28,8 @@ const MAX_POLL_INTERVAL: Duration = Duration::from_millis(100);
 const MIN_POLL_INTERVAL: Duration = Duration::from_millis(4);
 /// The buffers are drained this often while an interval is being ended.
 const ENDING_POLL_INTERVAL: Duration = Duration::from_millis(15);
+/// With intervals at least this long, a runtime that lists its code on request does so for each one.
+const LONG_INTERVAL: Duration = Duration::from_secs(5);
 
 /// The choices that the subcommand makes.
 #[derive(Default)]
@@ -53,6 +55,13 @@ pub struct IntervalSchedule {
     /// Whether the runtimes that list their code on request are attached to for each interval.
     pub refresh_jit_symbols: bool,
     pub measures_throttling: bool,
+}
+
+impl IntervalSchedule {
+    pub fn regular(length: Duration, measures_throttling: bool) -> Self {
+        let refresh_jit_symbols = length >= LONG_INTERVAL;
+        Self { first: length, length, refresh_jit_symbols, measures_throttling }
+    }
 }
 
 pub struct Session {
