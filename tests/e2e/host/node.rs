@@ -18,9 +18,13 @@ const WITHOUT_MAGLEV: &str = "--no-maglev";
 const CHURN: &str = "--expose-gc --single-threaded --no-maglev";
 const BASELINE: &str = "--no-opt --no-maglev --sparkplug";
 
+fn usual_flags(node: Build) -> &'static str {
+    if matches!(node, Build::Node(24)) { WITHOUT_MAGLEV } else { "" }
+}
+
 test_with_each_build!(Node, a_chain_has_every_function_and_line_in_each_tier);
 fn a_chain_has_every_function_and_line_in_each_tier(node: Build) {
-    let optimized = node.record("chain", "");
+    let optimized = node.record("chain", usual_flags(node));
     node.assert_chain(&optimized, CHAIN);
     assert!(
         busy_thread(&optimized, &["-U"]).share_under(&["main_[j]", "total_[i]"]) > 0.9,
@@ -75,7 +79,7 @@ fn an_addon_and_webassembly_call_back(node: Build) {
 
 test_with_each_build!(Node, a_worker_has_its_frames);
 fn a_worker_has_its_frames(node: Build) {
-    node.assert_chain(&node.record("worker", ""), CHAIN);
+    node.assert_chain(&node.record("worker", usual_flags(node)), CHAIN);
 }
 
 test_with_each_build!(Node, names_stay_right_while_the_collector_moves_and_frees_functions);
