@@ -84,5 +84,7 @@ fn the_samplers_own_interrupt_never_shows() {
         .filter(|handler| handler["name"].as_str().unwrap().contains("timer"))
         .map(|handler| handler["count"].as_u64().unwrap())
         .sum();
-    assert!(count < recorded.samples() / 2, "{}", recorded.messages);
+    // The samples are those of one second on a CPU, and the ticks go on while the target waits for one.
+    let in_a_second = count as f64 / recorded.figure("duration_seconds");
+    assert!(in_a_second < recorded.samples() as f64 / 2.0, "{}", recorded.messages);
 }
