@@ -97,7 +97,8 @@ fn perfs_other_spellings_are_sampled() {
 
 #[test]
 fn pythons_calls_of_fsync_are_counted_exactly_and_no_mount_is_left() {
-    let script = "import os\ndef save(times):\n  for _ in range(times): os.fsync(file)\ndef often(): save(300)\ndef seldom(): save(100)\nfile = os.memfd_create('file')\noften(); seldom()";
+    // A process has only native frames in its first moments, so this one waits.
+    let script = "import os, time\ntime.sleep(1)\ndef save(times):\n  for _ in range(times): os.fsync(file)\ndef often(): save(300)\ndef seldom(): save(100)\nfile = os.memfd_create('file')\noften(); seldom()";
     for event in ["syscalls:sys_enter_fsync", "uprobe:libc:fsync"] {
         let mounts =
             || std::fs::read_to_string("/proc/self/mountinfo").unwrap().matches("tracefs").count();

@@ -74,6 +74,8 @@ fn speedscope_and_firefox_files_hold_the_whole_profile() {
     let file = within(folder, "a.firefox.json.gz");
     let mut daemon = profiler_cli(&["--daemon", &file]).spawn().unwrap();
     let list = || profiler_cli(&["thread", "functions", "--json", "--limit", "9999"]);
+    // A client that comes sooner can take the session for a stale one, and remove it.
+    wait_until("the daemon listens", || folder.path().join("state/current.txt").exists());
     wait_until("the profile is loaded", || list().output().unwrap().status.success());
     let shown: Value = serde_json::from_str(&succeed(&mut list())).unwrap();
     daemon.kill().and_then(|()| daemon.wait()).unwrap();
