@@ -16,6 +16,7 @@ const INTERPRETED: &str = "--no-opt --no-maglev --no-sparkplug";
 /// Maglev's code in Node 24 does not say what it has inlined, and how long it runs depends on the machine.
 const WITHOUT_MAGLEV: &str = "--no-maglev";
 const CHURN: &str = "--expose-gc --single-threaded --no-maglev";
+const CHURN_SAMPLING: &[&str] = &["-e", "cpu-clock", "-F", "999", "--attach", "none"];
 const BASELINE: &str = "--no-opt --no-maglev --sparkplug";
 
 fn usual_flags(node: Build) -> &'static str {
@@ -89,18 +90,7 @@ fn names_stay_right_while_the_collector_moves_and_frees_functions(node: Build) {
     let _turn = ALONE.lock().unwrap_or_else(PoisonError::into_inner);
     let record = |flags: &str| {
         let running = start_line(&format!("nice {}", node.line("churn", flags)));
-        bpfprof_tests::record(&[
-            "-e",
-            "cpu-clock",
-            "-d",
-            "4",
-            "-F",
-            "999",
-            "--attach",
-            "none",
-            "-p",
-            &running.pid(),
-        ])
+        bpfprof_tests::record(&[CHURN_SAMPLING, &["-d", "4", "-p", &running.pid()]].concat())
     };
     let recorded = record(CHURN);
     for (frames, _) in busy_stacks(&recorded).stacks() {
@@ -121,16 +111,7 @@ fn names_stay_right_while_the_collector_moves_and_frees_functions(node: Build) {
 #[ignore = "runs with `cargo xtask test --matrix`"]
 fn matrix_a_function_that_is_read_after_it_was_freed_has_no_name_of_a_later_one() {
     let running = Build::Node(24).start("churn", CHURN);
-    let recorder = Recorder::start(&[
-        "-e",
-        "cpu-clock",
-        "-F",
-        "999",
-        "--attach",
-        "none",
-        "-p",
-        &running.pid(),
-    ]);
+    let recorder = Recorder::start(&[CHURN_SAMPLING, &["-p", &running.pid()]].concat());
     std::thread::sleep(Duration::from_secs(1));
     // While bpfprof is stopped, the collector runs several times.
     for (signal, milliseconds) in [(Signal::STOP, 200), (Signal::CONT, 30)].repeat(16) {

@@ -72,8 +72,7 @@ impl RecordedFiles {
             folders,
             root: Arc::new(RootDir(open_path("/")?)),
             written,
-            is_of_this_kernel: header.is_of_this_host()
-                && rustix::system::uname().release().to_bytes() == header.kernel.as_bytes(),
+            is_of_this_kernel: header.is_of_this_kernel(),
         })
     }
 

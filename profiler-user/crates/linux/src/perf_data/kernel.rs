@@ -30,10 +30,7 @@ impl RecordedKernel {
             .iter()
             .find(|mapping| header.sees_kernel && mapping.name.starts_with(CORE_KERNEL))?;
         let is_running = match hex::decode(&core.build_id).ok()? {
-            id if id.is_empty() => {
-                header.is_of_this_host()
-                    && rustix::system::uname().release().to_bytes() == header.kernel.as_bytes()
-            }
+            id if id.is_empty() => header.is_of_this_kernel(),
             id => std::fs::read("/sys/kernel/notes")
                 .is_ok_and(|notes| memchr::memmem::find(&notes, &id).is_some()),
         };

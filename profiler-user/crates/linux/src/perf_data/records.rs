@@ -45,6 +45,11 @@ impl Header {
     pub fn is_of_this_host(&self) -> bool {
         rustix::system::uname().nodename().to_bytes() == self.host.as_bytes()
     }
+
+    pub fn is_of_this_kernel(&self) -> bool {
+        self.is_of_this_host()
+            && rustix::system::uname().release().to_bytes() == self.kernel.as_bytes()
+    }
 }
 
 #[derive(Serialize, Deserialize)]
