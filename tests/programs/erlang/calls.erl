@@ -5,6 +5,7 @@
 
 main([Mode]) ->
     Mode =/= "nif" andalso Mode =/= "dirty" orelse erlang:load_nif(filename:rootname(code:which(calls)), 0),
+    Mode =:= "reload" andalso reload(0), % The first round loads the compiler from the disk.
     io:format("ready~n"),
     repeat(list_to_atom(Mode), 1).
 

@@ -99,7 +99,8 @@ sub nap {
     select(undef, undef, undef, 0.01) while 1;
 }
 
-sub brief { spin(10 * $ROUNDS) }
+# The interpreter's start is then a third at most, on any machine. This clock counts hundredths of a second.
+sub brief { my $end = 3 * ((times)[0] + 0.01); spin($ROUNDS) while (times)[0] < $end }
 
 $| = 1;
 print "ready\n";

@@ -154,7 +154,9 @@ def worker() -> None:
 
 
 def brief() -> None:
-    spin(10 * ROUNDS)
+    end = 3 * time.process_time()  # The interpreter's start is then a third, on any machine.
+    while time.process_time() < end:
+        spin()
 
 
 print("ready", flush=True)

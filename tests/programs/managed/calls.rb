@@ -130,7 +130,9 @@ def nap
 end
 
 def brief
-  Work.spin(10 * ROUNDS)
+  used = -> { Process.clock_gettime(Process::CLOCK_PROCESS_CPUTIME_ID) }
+  finish = 3 * used.call # The interpreter's start is then a third, on any machine.
+  Work.spin(ROUNDS) while used.call < finish
 end
 
 puts "ready"
