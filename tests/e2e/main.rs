@@ -8,6 +8,7 @@ mod core {
     mod interrupts;
     mod java;
     mod kernel;
+    mod labels;
     mod off_cpu;
     mod php;
     mod probes;
@@ -45,6 +46,7 @@ mod host {
     mod java_programs;
     mod jit;
     mod keep_last;
+    mod labels;
     mod large_stacks;
     mod limits;
     mod mappings;
@@ -53,6 +55,7 @@ mod host {
     mod off_cpu;
     mod oracle;
     mod other_tools;
+    mod otlp;
     mod outputs;
     mod page;
     mod perf_data;

@@ -11,8 +11,9 @@ pub mod folded;
 pub mod heap;
 pub mod http;
 pub mod java;
+pub mod labels;
 pub mod managed;
-
+pub mod otlp;
 pub mod pprof;
 pub mod programs;
 pub mod pyroscope;

@@ -111,6 +111,9 @@ pub const ALPHA: Program = Program::new("alpha", "hot.c", "-static -DHOT=alpha_w
 pub const BETA: Program = Program::new("beta", "hot.c", "-static -DHOT=beta_work");
 pub const GAMMA: Program = Program::new("gamma", "hot.c", "-static -DHOT=gamma_work");
 
+pub const LABELS: Program = Program::new("labels", "labels.go", "");
+pub const TRACED: Program = Program::new("traced", "traced.c", "-rdynamic");
+
 pub const CROWD: Program = Program::new("crowd", "crowd.c", "-pthread");
 pub const CHURN: Program = Program::new("churn", "churn.c", "-pthread");
 pub const JIT: Program = Program::new("jit", "jit.c", "");
@@ -143,6 +146,8 @@ pub const FOR_GUESTS: &[Program] = &[
     CHURN,
     COUNTER_HOG,
     KVM,
+    LABELS,
+    TRACED,
 ];
 
 impl Program {
@@ -177,6 +182,10 @@ impl Program {
             Some("cpp") => gnu("g++"),
             Some("go") => {
                 let mut command = self.go.command();
+                if architecture != std::env::consts::ARCH {
+                    let name = if architecture == "aarch64" { "arm64" } else { "amd64" };
+                    command.envs([("GOARCH", name), ("CGO_ENABLED", "0")]);
+                }
                 command.arg("build");
                 command
             }

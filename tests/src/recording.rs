@@ -44,6 +44,11 @@ pub fn plain(program: impl AsRef<std::ffi::OsStr>) -> Command {
     for variable in ["SUDO_UID", "SUDO_GID", "SUDO_USER", "DEBUGINFOD_URLS", "BPFPROF_LOG"] {
         command.env_remove(variable);
     }
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| name.as_encoded_bytes().starts_with(b"OTEL_"))
+    {
+        command.env_remove(name);
+    }
     for proxy in ["ALL_PROXY", "HTTPS_PROXY", "HTTP_PROXY", "NO_PROXY"] {
         command.env_remove(proxy).env_remove(proxy.to_lowercase());
     }

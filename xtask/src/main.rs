@@ -7,6 +7,7 @@ mod ebpf;
 mod guest;
 mod install;
 mod layout;
+mod servers;
 mod shell;
 mod snapshot;
 mod stress;

@@ -9,7 +9,7 @@ use crate::build::{Architecture, StaticBuild};
 use crate::guest::GUESTS;
 use crate::install::{self, Requirement};
 use crate::shell::{CommandExt, as_root, cargo, command, workspace};
-use crate::{build, dist, ebpf, guest, versions};
+use crate::{build, dist, ebpf, guest, servers, versions};
 
 /// The tests know what these versions do, so they take them from Debian and not from the caller's path.
 const SYSTEM_PATH: &str = "/usr/lib/jvm/default-java/bin:/usr/sbin:/usr/bin:/sbin:/bin";
@@ -70,6 +70,7 @@ const GUEST_NEEDS: &[Requirement] = &[
     ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
     ("gcc", "gcc"),
     ("/usr/lib/jvm/default-java/bin/javac", "default-jdk-headless"),
+    ("/usr/lib/go/bin/go", "golang-go"),
     ("cpio", "cpio"),
     ("xz", "xz-utils"),
 ];
@@ -198,6 +199,7 @@ fn install_host_needs() -> Result<()> {
 fn install_versions() -> Result<()> {
     install_host_needs()?;
     versions::install_php()?;
+    servers::build_collector()?;
     versions::install_scripts()?;
     // The TypeScript compiler is one of the real programs.
     install_viewer_tools()?;

@@ -3,6 +3,7 @@
 
 mod allocations;
 mod config;
+mod labels;
 mod maps;
 mod records;
 mod runtimes;
@@ -12,6 +13,7 @@ mod walk_end;
 
 pub use allocations::*;
 pub use config::*;
+pub use labels::*;
 pub use maps::*;
 pub use records::*;
 pub use runtimes::*;

@@ -21,6 +21,7 @@ pub mod record_kind {
     /// A thread's last [`crate::abi::WaitRecord`], whose `switched_out` is when it exited.
     pub const THREAD_EXIT: u8 = 7;
     pub const RUNTIME_MEMORY: u8 = 8;
+    pub const LABELS: u8 = 9;
 }
 
 /// The bits of [`SampleHeader::flags`].

@@ -5,6 +5,7 @@
 //! goes to the runtime's step in [`runtimes`]. Otherwise [`native`] unwinds it by rules and frame pointers.
 
 pub mod call_site;
+pub mod labels;
 mod memory;
 pub mod native;
 mod rule;

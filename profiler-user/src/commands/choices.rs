@@ -38,15 +38,8 @@ pub const FRAMES: [Choice<Frames>; 3] = [
     ("script", Frames::Script, "Script frames alone, so that native time counts as their own"),
 ];
 
-pub const GROUPS: [Choice<Group>; 7] = [
-    ("pod", Group::Pod, ""),
-    ("container", Group::Container, ""),
-    ("process", Group::Process, ""),
-    ("pid", Group::Pid, ""),
-    ("thread", Group::Thread, ""),
-    ("cpu", Group::Cpu, ""),
-    ("none", Group::None, ""),
-];
+const GROUP_WORDS: [&str; 8] =
+    ["pod", "container", "process", "pid", "thread", "cpu", "label:KEY", "none"];
 
 pub const VIEWS: [Choice<TableView>; 4] = [
     ("functions", TableView::Functions, "Each function's self and total share"),
@@ -95,6 +88,31 @@ impl TypedValueParser for ValueParser {
         Some(Box::new(
             Value::all().map(|value| PossibleValue::new(value.name()).help(value.help())),
         ))
+    }
+}
+
+#[derive(Clone)]
+pub struct GroupParser;
+
+impl TypedValueParser for GroupParser {
+    type Value = Group;
+
+    fn parse_ref(
+        &self,
+        command: &Command,
+        arg: Option<&Arg>,
+        word: &OsStr,
+    ) -> Result<Group, clap::Error> {
+        let key = word.to_str().and_then(|word| word.strip_prefix("label:"));
+        if let Some(key) = key.filter(|key| !key.is_empty()) {
+            return Ok(if key == "cpu" { Group::Cpu } else { Group::Label(key.into()) });
+        }
+        let word = PossibleValuesParser::new(GROUP_WORDS).parse_ref(command, arg, word)?;
+        Ok(Group::FIXED.into_iter().find(|group| group.word() == word).unwrap_or(Group::None))
+    }
+
+    fn possible_values(&self) -> Option<Box<dyn Iterator<Item = PossibleValue> + '_>> {
+        Some(Box::new(GROUP_WORDS.into_iter().map(PossibleValue::new)))
     }
 }
 

@@ -8,6 +8,7 @@ use bpfprof_profile::{Profile, Value, merge, view};
 use regex::Regex;
 
 use super::UsageError;
+use super::label_options::LabelOptions;
 use super::time_bound::{self, TimeBound};
 use super::wait_options::WaitOptions;
 
@@ -25,6 +26,8 @@ pub struct FilterOptions {
     /// Keep the time up to T
     #[arg(long, value_name = "T", value_parser = TimeBound::parse, allow_hyphen_values = true)]
     to: Option<TimeBound>,
+    #[command(flatten)]
+    pub labels: LabelOptions,
     #[command(flatten)]
     pub waits: WaitOptions,
 }
@@ -61,7 +64,11 @@ impl FilterOptions {
     /// and a single wait is cut down to its part in it.
     pub fn apply<'a>(&self, profile: &'a Profile, options: &view::ViewOptions) -> Cow<'a, Profile> {
         let has_patterns = !(self.focus.is_empty() && self.ignore.is_empty());
-        if !has_patterns && self.from.or(self.to).is_none() && self.waits.given().is_none() {
+        if !has_patterns
+            && self.from.or(self.to).is_none()
+            && self.waits.given().is_none()
+            && self.labels.keys().next().is_none()
+        {
             return Cow::Borrowed(profile);
         }
         let range = self.range(profile.recording.start_unix_nanoseconds, profile.end());
@@ -91,6 +98,7 @@ impl FilterOptions {
             };
             is_in_range
                 && self.waits.allows(profile, row)
+                && self.labels.allows(profile, row, options.interrupts)
                 && focused.as_ref().is_none_or(|rows| rows[index])
                 && ignored.as_ref().is_none_or(|rows| !rows[index])
         });

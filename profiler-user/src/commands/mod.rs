@@ -11,6 +11,7 @@ mod feedback;
 mod filter_options;
 mod gate;
 mod input;
+mod label_options;
 mod live;
 mod output;
 mod output_options;

@@ -13,6 +13,7 @@ use regex::Regex;
 use super::UsageError;
 use super::choices::{self, ValueChoice, one_of};
 use super::filter_options::FilterOptions;
+use super::label_options;
 use super::output::{Destination, Outputs};
 
 #[derive(Clone, clap::Args)]
@@ -40,7 +41,7 @@ pub struct OutputOptions {
     #[arg(long, value_name = "HOW", default_value = "split", value_parser = one_of(choices::INTERRUPTS))]
     interrupts: Interrupts,
     /// The root frames
-    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "container,process", value_parser = one_of(choices::GROUPS))]
+    #[arg(long, value_name = "LIST", value_delimiter = ',', default_value = "container,process", value_parser = choices::GroupParser)]
     group_by: Vec<Group>,
     /// Add the source file and line to each frame
     #[arg(long)]
@@ -227,9 +228,17 @@ impl OutputOptions {
                 "--lines does nothing, because this profile has no source lines; build with -g, or give --debug-dir"
             );
         }
-        if profile.recording.foreign && self.group_by != view::ViewOptions::default().group_by {
+        let keys = self.group_by.iter().filter_map(|group| {
+            if let Group::Label(key) = group { Some(key.as_str()) } else { None }
+        });
+        let has_label_group = keys.clone().next().is_some();
+        label_options::note_missing_keys(profile, keys.chain(self.filter.labels.keys()));
+        if profile.recording.foreign
+            && !has_label_group
+            && self.group_by != view::ViewOptions::default().group_by
+        {
             log::info!(
-                "--group-by does nothing, because only stacks are read from another tool's profile; perf.data itself has processes and threads"
+                "--group-by does nothing, because only stacks and labels are read from another tool's profile; perf.data itself has processes and threads"
             );
         }
         self.filter.waits.check_profile(profile, self.view == Some(TableView::Waits))

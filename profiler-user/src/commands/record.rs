@@ -5,6 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use bpfprof_formats::Format;
 use bpfprof_formats::summary::Summary;
 use bpfprof_linux::capture::SamplingEvent;
 use bpfprof_linux::os::launch::launch;
@@ -110,6 +111,7 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
         default_hertz: hertz,
         wants_time: Value::Wall.sample_types().iter().all(|needed| sample_types.contains(*needed)),
         wants_lines: view.lines || view.inlined || keeps_lines,
+        wants_service_names: outputs.formats().any(|format| format == Format::Otlp),
         irq_times: args.irq_times,
         keep_code: args.keep_code,
         sample_types,

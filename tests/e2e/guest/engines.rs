@@ -1,17 +1,12 @@
 //! Debian's Docker, containerd and Podman. They run in a guest because they make cgroups and
 //! firewall rules of their own.
 
-use std::process::{Child, Command, Stdio};
+use std::process::{Child, Stdio};
 
 use bpfprof_tests::programs::{ALPHA, BETA};
 use bpfprof_tests::{Folded, Running, record, scratch, succeed, wait_until};
 
-fn shell(script: &str) -> Command {
-    super::assert_in_guest();
-    let mut command = Command::new("sh");
-    command.args(["-ec", script]);
-    command
-}
+use super::shell;
 
 struct Daemon(Child);
 

@@ -3,6 +3,7 @@
 
 mod engines;
 mod exact;
+mod fleet;
 mod many_cpus;
 mod pmu;
 mod system;
@@ -13,6 +14,13 @@ fn assert_in_guest() {
         bpfprof_tests::in_guest(),
         "CANNOT RUN HERE: this changes the machine, so it runs only in a guest"
     );
+}
+
+fn shell(script: &str) -> std::process::Command {
+    assert_in_guest();
+    let mut command = std::process::Command::new("sh");
+    command.args(["-ec", script]);
+    command
 }
 
 /// Sets a file under `/proc/sys` or `/sys` until it is dropped.

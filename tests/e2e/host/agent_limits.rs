@@ -101,7 +101,7 @@ fn data_that_is_too_old_gets_the_servers_setting_as_advice() {
 fn time_off_the_cpu_is_a_series_of_its_own() {
     let (server, folder) = (Server::start(), scratch());
     let targets = [
-        Running::start("sh", &["-c", "echo; exec sleep 600"]),
+        Running::start("env", &["OTEL_SERVICE_NAME=idle", "sh", "-c", "echo; exec sleep 600"]),
         Running::start(&ALPHA.path(), &["600"]),
     ];
     let options =
@@ -114,7 +114,7 @@ fn time_off_the_cpu_is_a_series_of_its_own() {
         let kind = &series.pprof.sample_types[0];
         let name =
             [&*series.labels["__name__"], series.text(kind.name), series.text(kind.unit)].join(":");
-        if name.starts_with("off_cpu") && series.labels["service_name"] == "sleep" {
+        if name.starts_with("off_cpu") && series.labels["service_name"] == "idle" {
             asleep.text += &series.folded().text;
         }
         *totals.entry(name).or_default() += total(&series);

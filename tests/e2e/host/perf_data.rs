@@ -81,8 +81,8 @@ fn every_way_of_recording_gives_the_counts_of_perf_report() {
     }
     home.run("record -N $1 0.3 1", &MIX.path());
     home.assert_same_as_perf("mix");
-    let (folded, summary) = home.report("perf.data");
-    assert_eq!(folded.under(&["mix", "[truncated]"]), folded.total());
+    let (folded, summary) = home.report("perf.data --interrupts hide --group-by none");
+    assert_eq!(folded.under(&["[truncated]"]), folded.total(), "{folded}");
     assert!(!folded.text.contains("[truncated];[truncated]"), "{folded}");
     assert!(summary["warnings"].to_string().contains("--call-graph dwarf"), "{summary}");
 }

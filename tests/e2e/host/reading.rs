@@ -28,7 +28,8 @@ fn bare_report_finds_a_spike_and_its_range_can_be_pasted() {
     let work = |options: &[&str]| recorded.view(options).under(&["alpha_work"]);
     let from: f64 = range.split([' ', 's']).nth(1).unwrap().parse().unwrap();
     assert!(from >= 0.9 && work(&Vec::from_iter(range.split(' '))) > 50, "{messages}");
-    assert_eq!((work(&["--from", "-2.5s"]), work(&["--to", "-2.5s"])), (0, work(&[])));
+    assert_eq!(work(&["--to", "-2.5s"]), work(&[]));
+    assert!(!recorded.view(&["--from", "-2.5s"]).text.contains("alpha_work"));
     let empty = scratch();
     assert_refused(&bpfprof(&["report"]).current_dir(&empty).output().unwrap(), 1, &["record one"]);
 }

@@ -101,8 +101,11 @@ fn the_holder_of_a_java_monitor_is_named_and_idle_and_deadlocked_threads_have_th
 
 #[test]
 fn the_holder_of_pythons_gil_is_named_and_an_idle_thread_has_its_functions() {
-    let running =
-        Running::spawn(Command::new("/usr/bin/python3.11").arg(source("managed/locks.py")));
+    // A release is not seen while the waiter is queued for a CPU after a timeout, so other tests must not keep it from one.
+    let mut python = Command::new("chrt");
+    let running = Running::spawn(
+        python.args(["--fifo", "1", "/usr/bin/python3.11"]).arg(source("managed/locks.py")),
+    );
     let recorded = assert_holder_is_named(
         &running,
         |frame| frame == "pthread_cond_timedwait",

@@ -127,6 +127,7 @@ fn sample(snapshot: &Snapshot, sequence: u64) -> Result<RawSample> {
     let walk_end = WalkEnd::Deferred.to_byte();
     Ok(RawSample {
         wait: None,
+        labels: Default::default(),
         header: SampleHeader {
             pid: PID,
             tid: PID,

@@ -10,8 +10,8 @@ use bpfprof_tests::recording::BINARY_VARIABLE;
 
 use super::Guest;
 use super::debian::{self, Kernel, Source};
-use crate::build;
 use crate::shell::{CommandExt, command};
+use crate::{build, servers};
 
 /// The modules that tests load, where the kernel has them as modules.
 const MODULES: [&str; 1] = ["overlay"];
@@ -32,6 +32,9 @@ pub fn build(guest: &Guest, kernel: &Kernel, tests: &str) -> Result<PathBuf> {
     fs::copy(built.tests, root.join("e2e"))?;
     FOR_GUESTS.iter().for_each(|program| program.build(architecture.gnu(), &root.join("programs")));
     bpfprof_tests::java::compile(&root.join("programs/java"));
+    if guest.packages.contains(&"systemd") {
+        fs::copy(servers::kubelet()?, root.join("usr/bin/kubelet"))?;
+    }
     copy_modules(&kernel.folder, &root.join("modules"))?;
     let settings = format!(
         "CGROUPS={}\nTESTS='{tests}'\nexport {BINARY_VARIABLE}=/bpfprof {PREBUILT_VARIABLE}=/programs\n",

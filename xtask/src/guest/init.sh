@@ -2,6 +2,14 @@
 # A guest's first process: sets the machine up, runs the tests and powers off.
 export PATH=/usr/sbin:/usr/bin:/sbin:/bin:/busybox
 
+run_tests() {
+    . /settings
+    /e2e --include-ignored --test-threads 1 --color never $TESTS
+    echo "guest status $?"
+    /busybox/poweroff -f
+}
+[ "$1" = tests ] && run_tests
+
 # runc cannot pivot out of the initramfs, so everything moves to a tmpfs.
 if [ "$1" != moved ]; then
     busybox mkdir /busybox /new
@@ -46,6 +54,17 @@ fi
 echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent
 
 echo "Linux $(uname -r) on $(nproc) $(uname -m) CPUs, cgroup $CGROUPS"
-/e2e --include-ignored --test-threads 1 --color never $TESTS
-echo "guest status $?"
-poweroff -f
+if [ -e /lib/systemd/systemd ]; then
+    cat > /etc/systemd/system/tests.service <<END
+[Unit]
+Wants=sysinit.target
+After=sysinit.target
+DefaultDependencies=no
+[Service]
+ExecStart=/init tests
+StandardOutput=tty
+TTYPath=/dev/console
+END
+    exec /lib/systemd/systemd --unit=tests.service --show-status=no --log-level=err
+fi
+run_tests

@@ -22,7 +22,8 @@ pub struct Guest {
     threads: Threads,
     /// The cgroup layout: `v1`, `v2` or `hybrid`.
     cgroups: &'static str,
-    /// The Debian packages to install beside busybox. With none, the guest has no libc either.
+    /// The Debian packages to install beside busybox. With none, the guest has no libc either. With systemd,
+    /// that is its first process, and it has a kubelet too.
     packages: &'static [&'static str],
     /// The tests to run, by parts of their names.
     tests: &'static [&'static str],
@@ -86,6 +87,16 @@ pub const GUESTS: &[Guest] = &[
         cgroups: "v2",
         packages: &["docker.io", "containerd", "podman", "runc"],
         tests: &["guest::engines::"],
+    },
+    Guest {
+        name: "fleet",
+        architecture: Architecture::X86_64,
+        kernel: ("linux-image-6.12-cloud-amd64", Source::Own),
+        machine: "-smp 2 -cpu max",
+        threads: Threads::One,
+        cgroups: "v2",
+        packages: &["systemd", "dbus", "containerd", "runc"],
+        tests: &["guest::fleet::"],
     },
     Guest {
         name: "6.1",

@@ -4,6 +4,7 @@
 //! language runtime is walked by the programs in [`runtime`].
 
 mod functions;
+mod labels;
 mod memory;
 mod rules;
 pub mod runtime;
@@ -41,6 +42,7 @@ pub struct Scratch {
     /// Holds the registers of the frame that the walk is at, ready to be sent if it is deferred.
     snapshot: SnapshotHeader,
     stack: StackCache,
+    labels: labels::Labels,
     rule: Rule,
     is_32_bit: bool,
     /// Whether the sample wakes userspace even if its walk was not deferred.
@@ -72,8 +74,13 @@ pub fn walk_user_and_send<const MAY_LOG: bool>(context: ContextPtr, runtimes: Ru
         record.header.user_frames = record.get_stack(context, first, BPF_F_USER_STACK).unwrap_or(0);
         record.header.flags |= sample_flag::KERNEL_WALKED;
         record.header.walk_end = WalkEnd::Failed(UnwindError::Unexplained).to_byte();
-    } else if config!(use_tables) == 0 || !runtimes.walk(context) {
+    } else if config!(use_tables) == 0 {
         walk_native();
+    } else {
+        labels::send_labels();
+        if !runtimes.walk(context) {
+            walk_native();
+        }
     }
     finish::<MAY_LOG>();
 }

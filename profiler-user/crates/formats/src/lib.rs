@@ -7,5 +7,6 @@ mod write;
 
 pub use write::pprof::encode as stored;
 pub use write::{
-    BinaryNeed, Difference, Drawing, Format, FormatWriter, Sort, TableView, both_sides, pyroscope,
+    BinaryNeed, Difference, Drawing, Format, FormatWriter, Sort, TableView, both_sides, otlp,
+    pyroscope,
 };

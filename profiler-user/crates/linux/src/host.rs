@@ -7,7 +7,7 @@ use bpfprof_pipeline::address_space::ProcessChange;
 use bpfprof_pipeline::kernel::KernelModule;
 use bpfprof_pipeline::{
     FileId, Host, JitModule, JitProcessId, JitSymbols, Mapping, RawSample, SampledWait,
-    SymbolResponse,
+    ServiceName, SymbolResponse,
 };
 use bpfprof_profile::{Id, Location};
 
@@ -15,6 +15,7 @@ use crate::capture::{KernelSymbolLookup, Program, TrackedThreads};
 use crate::files::{AddressSpace, HeldFile, OpenFiles};
 use crate::jit::{JitOptions, JitTracker};
 use crate::os::clock;
+use crate::procfs::service_names::ServiceNameReader;
 use crate::symbols::{SymbolQueue, Symbolizer};
 use crate::unwind::{self, UnwindRequest, UnwinderCommand, UnwinderThread};
 use crate::worker::StoppingWorker;
@@ -28,6 +29,7 @@ pub struct LinuxHost {
     unwinder: Option<UnwinderThread>,
     walks_runtimes: bool,
     has_seen_runtime: bool,
+    service_names: Option<ServiceNameReader>,
     pub symbols: SymbolQueue,
     /// The responses that were collected when the unwinder was stopped.
     last_unwound: Vec<UnwindRequest>,
@@ -38,6 +40,7 @@ impl LinuxHost {
         program: &mut Program,
         symbolizer: Symbolizer,
         jit: JitOptions,
+        wants_service_names: bool,
     ) -> anyhow::Result<Self> {
         let walks_runtimes = program.walks_by_tables;
         let start = |tables| unwind::start(tables, jit.keep_code, walks_runtimes);
@@ -53,6 +56,7 @@ impl LinuxHost {
                 .transpose()?,
             unwinder: program.tables.take().map(start).transpose()?,
             has_seen_runtime: false,
+            service_names: wants_service_names.then(ServiceNameReader::start).transpose()?,
             symbols: SymbolQueue::new(symbolizer),
             last_unwound: Vec::new(),
         })
@@ -157,6 +161,10 @@ impl Host for LinuxHost {
             self.has_seen_runtime = true;
             self.tell_unwinder(UnwinderCommand::PrepareRuntime { pid, space: space.clone() });
         }
+    }
+
+    fn read_service_name(&mut self, pid: u32) -> Option<ServiceName> {
+        self.service_names.as_ref()?.read(pid)
     }
 
     fn submit_symbols(&mut self, file: Self::File, file_offsets: Vec<u64>) {

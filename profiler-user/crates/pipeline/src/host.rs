@@ -10,7 +10,7 @@ use bpfprof_runtimes::RuntimeId;
 use crate::address_space::{AddressSpace, ProcessChange};
 use crate::kernel::KernelModule;
 use crate::unwind::UnwindRequest;
-use crate::{Mapping, RawSample, SampledWait};
+use crate::{Mapping, RawSample, SampledWait, ServiceName};
 
 /// Identifies one version of one mapped file. No id is used twice in a recording.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -103,6 +103,11 @@ pub trait Host: JitSymbols<Self::File> {
     /// Tells the host that a process has mapped a file that may be a runtime with a step in the BPF
     /// program, so that its frames can be walked from the first sample on.
     fn prepare_runtime(&mut self, _pid: u32, _space: &Arc<AddressSpace<Self::File>>) {}
+
+    /// Starts to read the name of a process's service, if this host reads them.
+    fn read_service_name(&mut self, _pid: u32) -> Option<ServiceName> {
+        None
+    }
 
     /// Has offsets of a file symbolized. No offset is submitted twice.
     fn submit_symbols(&mut self, file: Self::File, file_offsets: Vec<u64>);

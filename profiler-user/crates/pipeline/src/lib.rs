@@ -25,6 +25,7 @@ mod pipeline;
 pub mod read_ahead;
 mod reorder;
 mod sample;
+mod service_name;
 mod sink;
 mod symbolize;
 #[cfg(test)]
@@ -40,5 +41,6 @@ pub use host::{
 };
 pub use pipeline::{EndedInterval, FileUse, Findings, Pipeline, PipelineOptions};
 pub use sample::{CopiedMemory, RawSample, RuntimeStack, StackSnapshot};
+pub use service_name::ServiceName;
 pub use sink::{Sample, SampleSink, SampleStack, SampledTask};
 pub use waits::{SampledWait, ThreadListing};

@@ -284,8 +284,9 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
             kernel.stack.exact = Some(frame.location);
         }
         let space = self.processes.space(pid).cloned();
-        let mut sample =
-            PartialSample { raw, kernel, space, jit_process: self.host.jit_process(pid) };
+        let service_name = self.processes.service_name(pid, || self.host.read_service_name(pid));
+        let jit_process = self.host.jit_process(pid);
+        let mut sample = PartialSample { raw, kernel, space, jit_process, service_name };
         sample.drop_stale_runtimes();
         let unread = sample
             .raw

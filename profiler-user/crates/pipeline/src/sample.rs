@@ -1,6 +1,6 @@
 //! A sample as the BPF program took it, before any of its addresses has been resolved.
 
-use bpfprof_profile::SampleType;
+use bpfprof_profile::{Labels, SampleType};
 use profiler_ebpf::abi::{
     RuntimeFrame, RuntimeInstance, RuntimeWalkState, SampleHeader, SnapshotHeader,
 };
@@ -23,6 +23,7 @@ pub struct RawSample {
     pub runtime_stack: Option<Box<RuntimeStack>>,
     /// Present in a sample of time off the CPU.
     pub wait: Option<Box<SampledWait>>,
+    pub labels: Labels,
 }
 
 impl RawSample {

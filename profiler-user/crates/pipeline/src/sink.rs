@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use bpfprof_profile::{Id, SampleType, Stack};
+use bpfprof_profile::{Id, Labels, SampleType, Stack};
 use profiler_ebpf::abi::CgroupIds;
 
-use crate::{RuntimeLabel, SampledWait, WalkOutcome};
+use crate::{RuntimeLabel, SampledWait, ServiceName, WalkOutcome};
 
 /// Where finished samples go. A sink serves one interval, and the locations in its stacks are those
 /// of that interval's profile.
@@ -52,4 +52,6 @@ pub struct SampledTask {
     pub cgroups: CgroupIds,
     /// The language runtime of the process.
     pub runtime: Option<RuntimeLabel>,
+    pub service_name: Option<ServiceName>,
+    pub labels: Labels,
 }

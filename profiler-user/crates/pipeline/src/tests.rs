@@ -137,6 +137,7 @@ fn raw_sample(addresses: &[u64], end: WalkEnd) -> RawSample {
         stack_snapshot: None,
         runtime_stack: None,
         wait: None,
+        labels: Default::default(),
     }
 }
 

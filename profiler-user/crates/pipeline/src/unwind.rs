@@ -17,7 +17,10 @@ use crate::address_space::{AddressSpace, Processes, Region};
 use crate::functions::{FunctionCache, FunctionRequest};
 use crate::kernel::KernelStack;
 use crate::read_ahead::PausedWalk;
-use crate::{CopiedMemory, Host, JitProcessId, MappedFile, RawSample, RuntimeLabel, StackSnapshot};
+use crate::{
+    CopiedMemory, Host, JitProcessId, MappedFile, RawSample, RuntimeLabel, ServiceName,
+    StackSnapshot,
+};
 
 /// A stack snapshot may take 128 KiB. When this many samples are waiting, a further one loses its
 /// snapshot, so its stack ends where the BPF program stopped.
@@ -31,6 +34,7 @@ pub(crate) struct PartialSample<F> {
     /// The address space is `None` if the process's mappings are not known.
     pub space: Option<Arc<AddressSpace<F>>>,
     pub jit_process: Option<JitProcessId>,
+    pub service_name: Option<ServiceName>,
 }
 
 impl<F: MappedFile + Clone> PartialSample<F> {

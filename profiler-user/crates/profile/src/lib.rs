@@ -14,6 +14,8 @@ mod recording;
 pub mod rows;
 mod runtime_hint;
 mod sample_type;
+mod service;
+mod task;
 pub mod text;
 pub mod view;
 pub mod waits;
@@ -33,6 +35,8 @@ pub use recording::{
 
 pub use runtime_hint::RuntimeHint;
 pub use sample_type::{Descriptor, SampleType, SampleTypes, Value, Values};
+pub use service::Service;
+pub use task::{Container, Labels, Pod, Task};
 pub use waits::{Blocked, SingleWait, Waits, Waker};
 
 use interrupts::Interrupt;
@@ -129,55 +133,6 @@ impl StackEnd {
             Self::Root => None,
             Self::Truncated => Some("[truncated]"),
             Self::Broken => Some("[broken stack]"),
-        }
-    }
-}
-
-/// A thread, as it was when it was sampled.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Task {
-    pub pid: u32,
-    /// This is 0 once the threads of a process have been merged.
-    pub tid: u32,
-    pub process: String,
-    pub thread: String,
-    /// The file name of the process's executable.
-    pub executable: String,
-    pub cgroup: String,
-    pub container: Option<Container>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Container {
-    pub id: String,
-    /// The container's name. It is empty if the container runtime's state gave none.
-    pub name: String,
-    pub pod: Option<Pod>,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Pod {
-    pub namespace: String,
-    pub name: String,
-}
-
-impl Container {
-    /// The id as the runtimes' own tools abbreviate it.
-    pub fn short_id(&self) -> &str {
-        let is_hash = self.id.len() == 64 && self.id.bytes().all(|byte| byte.is_ascii_hexdigit());
-        if is_hash { &self.id[..12] } else { &self.id }
-    }
-
-    pub fn name_or_id(&self) -> &str {
-        if self.name.is_empty() { self.short_id() } else { &self.name }
-    }
-
-    /// Returns the name by which outputs show the container.
-    pub fn label(&self) -> String {
-        let name = self.name_or_id();
-        match &self.pod {
-            Some(pod) => format!("{}/{}/{name}", pod.namespace, pod.name),
-            None => name.to_owned(),
         }
     }
 }

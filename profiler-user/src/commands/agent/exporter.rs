@@ -20,6 +20,9 @@ pub trait Exporter: Send + Sync {
 
     fn send(&self, request: &[u8]) -> Result<(), SendError>;
 
+    /// The option that names the server, for messages.
+    fn option(&self) -> &'static str;
+
     /// Identifies where requests go. Each destination has its own spool, so that no profile goes to
     /// a server or a tenant that it was not meant for.
     fn destination(&self) -> String;
@@ -34,6 +37,13 @@ pub enum SendError {
     TooLarge(Refusal),
     /// The server will never take the request, which is dropped.
     Refused(Refusal),
+}
+
+impl SendError {
+    /// The server could not be reached, or gave no answer.
+    pub fn transient(error: impl std::fmt::Display) -> Self {
+        Self::Transient(Setback { cause: format!("{error:#}"), retry_after: None })
+    }
 }
 
 pub struct Setback {

@@ -15,7 +15,7 @@ const TIME_FOR_A_CLIENT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
 pub enum Metric {
-    IntervalSchedule,
+    Intervals,
     Samples,
     LostSamples,
     Pushed,
@@ -51,8 +51,9 @@ impl Metrics {
         self.0[metric as usize].fetch_add(amount, Ordering::Relaxed)
     }
 
-    pub fn set(&self, metric: Metric, value: u64) {
-        self.0[metric as usize].store(value, Ordering::Relaxed);
+    /// Sets one `part` of a gauge that is the sum of several.
+    pub fn set_part(&self, metric: Metric, part: &AtomicU64, value: u64) {
+        self.add(metric, value.wrapping_sub(part.swap(value, Ordering::Relaxed)));
     }
 
     pub fn get(&self, metric: Metric) -> u64 {

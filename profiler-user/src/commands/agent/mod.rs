@@ -1,8 +1,10 @@
-//! `bpfprof agent`: records without gaps, and hands each interval to a server, a folder or both.
+//! `bpfprof agent`: records without gaps, and hands each interval to servers, a folder or both.
 
+mod connection;
 mod delivery;
 mod exporter;
 mod metrics;
+mod otlp;
 mod pyroscope;
 mod spool;
 mod store;
@@ -12,7 +14,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use bpfprof_formats::pyroscope::MAX_LABEL_BYTES;
 use bpfprof_linux::os::signals::ShutdownGuard;
 use bpfprof_linux::preflight;
@@ -20,6 +22,7 @@ use bpfprof_profile::SampleType;
 use bpfprof_profile::text::count;
 use exporter::Exporter;
 use metrics::{Metric, Metrics};
+use otlp::{Otlp, OtlpOptions};
 use pyroscope::{PushOptions, Pyroscope};
 use spool::Spool;
 use store::{Destinations, StoreThread};
@@ -28,13 +31,13 @@ use super::live::{
     self, IntervalSchedule, SamplingOptions, Session, SessionOptions, StopCondition,
 };
 use super::rolling_folder::RollingFolder;
-use super::{duration, size};
+use super::{UsageError, duration, size};
 use crate::ui::{self, Verbosity};
 
 const DEFAULT_HERTZ: u64 = 19;
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("place").args(["push", "output_dir"]).required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("server").args(["push", "otlp"]).multiple(true))]
 pub struct Args {
     /// The length of each profile
     #[arg(long, value_name = "T", default_value = "10s", value_parser = interval)]
@@ -59,11 +62,13 @@ pub struct Args {
     max_age: Duration,
     #[command(flatten)]
     push: PushOptions,
-    /// Add this label to every series (repeatable)
-    #[arg(long = "label", value_name = "K=V", value_parser = label, requires = "push")]
+    #[command(flatten)]
+    otlp: OtlpOptions,
+    /// Add this label to every series, and this attribute to every resource (repeatable)
+    #[arg(long = "label", value_name = "K=V", value_parser = label, requires = "server")]
     labels: Vec<(String, String)>,
     /// Where profiles wait for the server [default: under --output-dir, or else /var/lib/bpfprof]
-    #[arg(long, value_name = "DIR", requires = "push")]
+    #[arg(long, value_name = "DIR", requires = "server")]
     spool_dir: Option<PathBuf>,
     /// The most disk space that the waiting profiles may take
     #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = size::bytes)]
@@ -101,6 +106,12 @@ impl Args {
         if let Some(url) = &self.push.push {
             exporters.push(Box::new(Pyroscope::new(url, &self.push, self.labels.clone())?));
         }
+        let has_no_place = exporters.is_empty() && self.output_dir.is_none();
+        if self.otlp.otlp.is_some() || has_no_place && otlp::has_endpoint_variable() {
+            exporters.push(Box::new(Otlp::new(&self.otlp, &self.labels)?));
+        } else if has_no_place {
+            bail!(UsageError("the profiles have nowhere to go\n  give --otlp URL, --push URL or --output-dir DIR".into()));
+        }
         Ok(exporters)
     }
 
@@ -136,6 +147,7 @@ async fn record(args: &Args) -> Result<()> {
         default_hertz: DEFAULT_HERTZ,
         wants_time: true,
         wants_lines: true,
+        wants_service_names: true,
         sample_types: args.off_cpu.then_some(SampleType::OffCpu).into_iter().collect(),
         verbose: args.verbosity.verbose,
         ..SessionOptions::default()
@@ -167,9 +179,8 @@ async fn record(args: &Args) -> Result<()> {
     if !args.verbosity.quiet {
         let dropped = [Metric::DroppedFull, Metric::DroppedRefused, Metric::DroppedUnwritten]
             .map(|metric| metrics.get(metric));
-        let [intervals, pushed, spooled] =
-            [Metric::IntervalSchedule, Metric::Pushed, Metric::Spooled]
-                .map(|metric| count(metrics.get(metric)));
+        let [intervals, pushed, spooled] = [Metric::Intervals, Metric::Pushed, Metric::Spooled]
+            .map(|metric| count(metrics.get(metric)));
         ui::say(&format!(
             "Intervals: {intervals} recorded, {pushed} pushed, {spooled} left in the spool, {} dropped",
             count(dropped.iter().sum())

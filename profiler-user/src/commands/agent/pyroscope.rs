@@ -1,18 +1,15 @@
 //! The exporter for a Pyroscope server, and its options.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use bpfprof_formats::pyroscope;
-use bpfprof_linux::http;
-use bpfprof_linux::os::files::open_as_user;
 use bpfprof_profile::Profile;
-use ureq::http::{HeaderValue, Uri};
-use ureq::tls::{Certificate, ClientCert, PemItem, PrivateKey, RootCerts, TlsConfig};
+use ureq::http::HeaderValue;
 
-use super::delivery::MAX_CONNECTIONS;
+use super::connection::{self, MAX_RESPONSE_BYTES, Tls, read};
 use super::exporter::{Exporter, Refusal, SendError, Setback, gzip};
 use crate::commands::UsageError;
 
@@ -58,38 +55,11 @@ pub struct Pyroscope {
     agent: ureq::Agent,
 }
 
-fn read(path: &Path) -> Result<String> {
-    let file = open_as_user(path).map(|file| std::io::Read::take(file, 1 << 20));
-    file.and_then(std::io::read_to_string)
-        .with_context(|| format!("cannot read {}", path.display()))
-}
-
-fn certificates(path: &Path) -> Result<Vec<Certificate<'static>>> {
-    let text = read(path)?;
-    let items = ureq::tls::parse_pem(text.as_bytes()).flatten();
-    let all = Vec::from_iter(items.filter_map(|item| {
-        if let PemItem::Certificate(certificate) = item { Some(certificate) } else { None }
-    }));
-    ensure!(!all.is_empty(), "{} has no certificate\n  give a file in PEM form", path.display());
-    Ok(all)
-}
-
 impl Pyroscope {
     pub fn new(url: &str, options: &PushOptions, labels: Vec<(String, String)>) -> Result<Self> {
-        // The address is not repeated, since it may hold a password.
-        let uri = url.parse::<Uri>().ok().filter(|uri| {
-            matches!(uri.scheme_str(), Some("http" | "https")) && uri.query().is_none()
-        });
-        let uri = uri.ok_or(UsageError(
-            "--push takes a server's address\n  write it as in https://pyroscope.example:4040"
-                .into(),
-        ))?;
-        ensure!(
-            uri.authority().is_some_and(|authority| !authority.as_str().contains('@')),
-            UsageError(format!(
-                "a password in --push would show in the list of processes\n  use --user, with --password-file or {PASSWORD_VARIABLE}"
-            ))
-        );
+        let for_password = format!("--user, with --password-file or {PASSWORD_VARIABLE}");
+        let uri =
+            connection::address(url, "--push", "https://pyroscope.example:4040", &for_password)?;
         let is_header =
             options.tenant.as_deref().is_none_or(|tenant| HeaderValue::from_str(tenant).is_ok());
         ensure!(
@@ -98,31 +68,16 @@ impl Pyroscope {
                 "--tenant has characters that a header cannot\n  give the tenant's id".into()
             )
         );
-        let roots = options.ca_file.as_deref().map(certificates).transpose()?;
-        let own = options.cert_file.as_deref().map(|path| {
-            let key = PrivateKey::from_pem(read(path)?.as_bytes()).ok();
-            let key = key.with_context(|| {
-                format!("{} has no private key\n  put it after the certificate", path.display())
-            })?;
-            anyhow::Ok(ClientCert::new_with_certs(&certificates(path)?, key))
-        });
-        let tls = TlsConfig::builder()
-            .root_certs(roots.map_or(RootCerts::PlatformVerifier, RootCerts::from))
-            .client_cert(own.transpose()?);
-        let settings = http::settings()
-            .tls_config(tls.build())
-            .timeout_global(Some(TIME_LIMIT))
-            .max_idle_connections_per_host(MAX_CONNECTIONS);
+        let own = options.cert_file.as_deref().map(|path| [path; 2]);
+        let tls = Tls::read(options.ca_file.as_deref(), own)?;
         let server = Self {
             base_url: url.trim_end_matches('/').into(),
             labels,
             options: options.clone(),
-            // The client follows no redirect, which could take the profile, and the secret, anywhere.
-            agent: http::client_for(&uri, settings)?,
+            agent: tls.into_client(&uri, TIME_LIMIT)?,
         };
-        let is_local = matches!(uri.host(), Some("localhost" | "127.0.0.1" | "[::1]"));
-        if server.authorization()?.is_some() && uri.scheme_str() == Some("http") && !is_local {
-            log::info!("the secret is sent unencrypted; use an https address");
+        if server.authorization()?.is_some() {
+            connection::note_if_unencrypted(&uri);
         }
         Ok(server)
     }
@@ -171,15 +126,17 @@ impl Exporter for Pyroscope {
         pyroscope::halve(request)
     }
 
+    fn option(&self) -> &'static str {
+        "--push"
+    }
+
     fn destination(&self) -> String {
         format!("{} {}", self.base_url, self.options.tenant.as_deref().unwrap_or(""))
     }
 
     fn send(&self, request: &[u8]) -> Result<(), SendError> {
-        let transient = |cause| SendError::Transient(Setback { cause, retry_after: None });
-        let body = gzip(request).map_err(|error| transient(error.to_string()))?;
-        let authorization =
-            self.authorization().map_err(|error| transient(format!("{error:#}")))?;
+        let body = gzip(request).map_err(SendError::transient)?;
+        let authorization = self.authorization().map_err(SendError::transient)?;
         let mut request = self
             .agent
             .post(format!("{}/{ROUTE}", self.base_url))
@@ -191,27 +148,18 @@ impl Exporter for Pyroscope {
         if let Some(tenant) = &self.options.tenant {
             request = request.header("X-Scope-OrgID", tenant);
         }
-        let mut response = request.send(&body).map_err(|error| transient(error.to_string()))?;
+        let mut response = request.send(&body).map_err(SendError::transient)?;
         let status = response.status();
-        let mut text =
-            response.body_mut().with_config().limit(64 << 10).read_to_string().unwrap_or_default();
-        // A server may quote the request, so the secret is removed from its response.
-        if let Some((header, secret)) = &authorization {
-            let encoded =
-                header.to_str().map_or(None, |value| value.rsplit(' ').next()).unwrap_or(secret);
-            text = text.replace(encoded, "[secret]").replace(secret, "[secret]");
-        }
-        let cause = format!("{status} {}", String::from_iter(text.trim().chars().take(300)))
-            .trim_end()
-            .to_owned();
-        // Without a `Retry-After` in seconds, the spool uses its own backoff.
-        let retry_after = || {
-            Some(Duration::from_secs(
-                response.headers().get("retry-after")?.to_str().ok()?.parse().ok()?,
-            ))
-        };
+        let body = response.body_mut().with_config().limit(MAX_RESPONSE_BYTES as u64);
+        let text = body.read_to_string().unwrap_or_default();
+        let secrets = authorization.iter().flat_map(|(header, secret)| {
+            let encoded = header.to_str().map_or(None, |value| value.rsplit(' ').next());
+            [encoded.unwrap_or(secret), secret]
+        });
+        let cause = connection::quote(status, &text, secrets);
+        let retry_after = connection::retry_after(response.headers());
         let (status, says) = (status.as_u16(), |words| text.contains(words));
-        let setback = || Setback { cause: cause.clone(), retry_after: retry_after() };
+        let setback = || Setback { cause: cause.clone(), retry_after };
         let refusal = |advice| Refusal { status, cause: cause.clone(), advice };
         Err(match status {
             200..300 => return Ok(()),

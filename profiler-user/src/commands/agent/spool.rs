@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::path::Path;
+use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -27,6 +28,8 @@ pub struct Spool {
     current: Mutex<Option<(String, Arc<Delivery>)>>,
     changed: Condvar,
     metrics: Arc<Metrics>,
+    /// This spool's part of the files and of the bytes in the metrics.
+    counted: [AtomicU64; 2],
 }
 
 impl Spool {
@@ -53,6 +56,7 @@ impl Spool {
             current: Mutex::new(None),
             changed: Condvar::new(),
             metrics,
+            counted: Default::default(),
         });
         spool.change(|_| ());
         let sender = spool.clone();
@@ -75,8 +79,8 @@ impl Spool {
                 "the spool is at its limit, so the oldest profiles are dropped; raise --spool-size"
             );
         }
-        self.metrics.set(Metric::Spooled, spool.files.len() as u64);
-        self.metrics.set(Metric::SpooledBytes, spool.bytes());
+        self.metrics.set_part(Metric::Spooled, &self.counted[0], spool.files.len() as u64);
+        self.metrics.set_part(Metric::SpooledBytes, &self.counted[1], spool.bytes());
         self.changed.notify_all();
         result
     }
@@ -87,9 +91,8 @@ impl Spool {
         self.change(|folder| folder.add(profile.recording.start_unix_nanoseconds, &file))
     }
 
-    pub fn wait_until_sent(&self, at_most: Duration) {
-        let start = Instant::now();
-        while start.elapsed() < at_most && !signals::is_cancelled() {
+    pub fn wait_until_sent(&self, deadline: Instant) {
+        while Instant::now() < deadline && !signals::is_cancelled() {
             let spool = self.lock();
             if spool.files.is_empty() {
                 break;
@@ -137,7 +140,10 @@ impl Spool {
             let outcome = match delivery.map(|delivery| delivery.attempt()) {
                 Ok(Ok(refusals)) if refusals.is_empty() => {
                     if backoff.take().is_some() {
-                        log::info!("the server takes profiles again");
+                        log::info!(
+                            "the server takes profiles again, at {}",
+                            self.exporter.option()
+                        );
                     }
                     Metric::Pushed
                 }
@@ -181,7 +187,8 @@ impl Spool {
         self.metrics.add(Metric::Retries, 1);
         if last.is_none() {
             log::info!(
-                "cannot push: {cause}; profiles are kept and sent later; if this lasts, check --push and its http or https"
+                "cannot push: {cause}; profiles are kept and sent later; if this lasts, check {} and its http or https",
+                self.exporter.option()
             );
         }
         // The jitter keeps the agents of a fleet from all retrying at once.

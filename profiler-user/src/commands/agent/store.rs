@@ -4,7 +4,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bpfprof_formats::summary::Summary;
 use bpfprof_linux::os::limits::Limit;
@@ -52,13 +52,14 @@ impl StoreThread {
                     log::info!("{}", warning.message);
                 }
             }
-            destinations.spools.iter().for_each(|spool| spool.wait_until_sent(FINAL_SEND_TIMEOUT));
+            let deadline = Instant::now() + FINAL_SEND_TIMEOUT;
+            destinations.spools.iter().for_each(|spool| spool.wait_until_sent(deadline));
         });
         Ok(Self { profiles, thread: thread.or(Err(Limit::Processes))?, metrics: own_metrics })
     }
 
     pub fn add(&self, profile: Profile) {
-        self.metrics.add(Metric::IntervalSchedule, 1);
+        self.metrics.add(Metric::Intervals, 1);
         self.metrics.add(Metric::Samples, profile.rows.iter().map(|row| row.samples).sum());
         self.metrics.add(Metric::LostSamples, profile.recording.lost_samples);
         self.metrics.add(Metric::DroppedUnwritten, self.profiles.try_send(profile).is_err().into());

@@ -39,6 +39,8 @@ pub struct SessionOptions<'a> {
     pub wants_time: bool,
     /// Whether to read source lines and inlined frames.
     pub wants_lines: bool,
+    /// Whether to read each sampled process's `OTEL_SERVICE_NAME`.
+    pub wants_service_names: bool,
     pub irq_times: bool,
     pub keep_code: bool,
     pub sample_types: SampleTypes,
@@ -134,6 +136,7 @@ impl Session {
                 may_attach: sampling.may_attach(target),
                 keep_code: options.keep_code,
             },
+            wants_service_names: options.wants_service_names,
             allocations: options.allocations,
             command: options.command,
         };

@@ -97,6 +97,56 @@ pub mod label {
     pub const STACK_END: &str = "stack_end";
     pub const EXACT_FILE: &str = "exact_file";
     pub const EXACT_ADDRESS: &str = "exact_address";
+    pub const SERVICE_NAME: &str = "service_name";
+
+    /// Every other key is of a process's own label. So a key that is added later must start with [`RESERVED`].
+    const OURS: [&str; 29] = [
+        PID,
+        TID,
+        PROCESS,
+        THREAD,
+        EXECUTABLE,
+        CGROUP,
+        CONTAINER_ID,
+        CONTAINER,
+        POD,
+        NAMESPACE,
+        CPU,
+        SLICE_START,
+        SLICE_LENGTH,
+        BLOCKED,
+        WAIT_STATE,
+        WAITS,
+        LONGEST_WAIT,
+        SINGLE_WAIT,
+        WAIT_BEFORE_SLICE,
+        WAKER,
+        CONTEXT,
+        VECTOR,
+        INTERRUPT_FRAMES,
+        KERNEL_FRAMES,
+        KERNEL_END,
+        STACK_END,
+        EXACT_FILE,
+        EXACT_ADDRESS,
+        SERVICE_NAME,
+    ];
+    const RESERVED: &str = "bpfprof.";
+    /// This is put before a process's own key that could be taken for one of ours.
+    const ESCAPE: &str = "bpfprof.own.";
+
+    fn is_ours(key: &str) -> bool {
+        OURS.contains(&key) || key.starts_with(RESERVED)
+    }
+
+    pub fn stored_key(own: &str) -> String {
+        if is_ours(own) { format!("{ESCAPE}{own}") } else { own.into() }
+    }
+
+    /// Returns the process's key of a stored label, unless the label is ours.
+    pub fn own_key(stored: &str) -> Option<&str> {
+        stored.strip_prefix(ESCAPE).or((!is_ours(stored)).then_some(stored))
+    }
 }
 
 #[cfg(test)]

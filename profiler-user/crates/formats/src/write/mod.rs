@@ -9,6 +9,7 @@ mod firefox;
 pub(crate) mod folded;
 mod html;
 mod llvm_profile;
+pub mod otlp;
 pub(crate) mod pprof;
 pub mod pyroscope;
 mod speedscope;
@@ -36,6 +37,7 @@ pub enum Format {
     Html,
     Folded,
     Pprof,
+    Otlp,
     Speedscope,
     Firefox,
     Text,
@@ -45,11 +47,12 @@ pub enum Format {
 }
 
 impl Format {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Svg,
         Self::Html,
         Self::Folded,
         Self::Pprof,
+        Self::Otlp,
         Self::Speedscope,
         Self::Firefox,
         Self::Text,
@@ -64,6 +67,7 @@ impl Format {
             Self::Html => &html::WRITER,
             Self::Folded => &folded::WRITER,
             Self::Pprof => &pprof::WRITER,
+            Self::Otlp => &otlp::WRITER,
             Self::Speedscope => &speedscope::WRITER,
             Self::Firefox => &firefox::WRITER,
             Self::Text => &table::TEXT_WRITER,

@@ -225,7 +225,7 @@ impl Strings {
 
     /// Returns a label for each text that is not empty, since pprof cannot tell an empty text from
     /// a missing label.
-    fn texts(&mut self, labels: &[(&str, &str)]) -> Vec<proto::Label> {
+    pub fn texts(&mut self, labels: &[(&str, &str)]) -> Vec<proto::Label> {
         let label = |(key, text): &(&str, &str)| proto::Label {
             key: self.index(key),
             text: self.index(text),
@@ -240,18 +240,10 @@ impl Strings {
     }
 
     fn task_labels(&mut self, task: &Task) -> Vec<proto::Label> {
-        let container = task.container.clone().unwrap_or_default();
-        let pod = container.pod.unwrap_or_default();
-        let mut labels = self.texts(&[
-            (label::PROCESS, &task.process),
-            (label::THREAD, &task.thread),
-            (label::EXECUTABLE, &task.executable),
-            (label::CGROUP, &task.cgroup),
-            (label::CONTAINER_ID, &container.id),
-            (label::CONTAINER, &container.name),
-            (label::POD, &pod.name),
-            (label::NAMESPACE, &pod.namespace),
-        ]);
+        let mut labels = self.texts(&task.texts());
+        for (key, value) in task.labels.iter() {
+            labels.extend(self.texts(&[(&label::stored_key(key), value)]));
+        }
         labels.push(self.number(label::PID, task.pid.into(), "id"));
         labels.push(self.number(label::TID, task.tid.into(), "id"));
         labels

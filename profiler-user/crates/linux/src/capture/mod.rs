@@ -46,7 +46,7 @@ pub use program::Program;
 pub use records::Record;
 pub(crate) use runtime_programs::RuntimePrograms;
 pub(crate) use sideband::kernel_code;
-pub(crate) use tables::KernelTables;
+pub(crate) use tables::{KernelTables, LabelSourcesMap, UnwinderMaps};
 pub(crate) use uprobes::{Uprobe, UprobePrograms};
 
 use crate::containers::Hierarchy;

@@ -112,6 +112,7 @@ impl OffCpuProbes {
                     .then(|| StackSnapshot { header: snapshot, memory: Vec::new() }.into()),
                 runtime_stack: None,
                 wait: Some(SampledWait { record, range: 0..0, task, thread_pointer }.into()),
+                labels: Default::default(),
             });
         }
     }

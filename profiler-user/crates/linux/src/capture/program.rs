@@ -10,10 +10,11 @@ use aya::{Ebpf, VerifierLogLevel};
 use aya_log::EbpfLogger;
 use bpfprof_profile::{Rate, SampleType, Warning};
 use profiler_ebpf::abi::{
-    CgroupIds, CpuCounters, MAX_ALLOCATING_THREADS, MAX_LIVE_ALLOCATIONS, MAX_PAGES, MAX_PROCESSES,
-    MAX_RUNTIME_PROCESSES, NAME_BYTES, cgroup_filter,
+    CgroupIds, CpuCounters, MAX_ALLOCATING_THREADS, MAX_LABELLED_PROCESSES, MAX_LIVE_ALLOCATIONS,
+    MAX_PAGES, MAX_PROCESSES, MAX_RUNTIME_PROCESSES, NAME_BYTES, cgroup_filter,
 };
 
+use super::UnwinderMaps;
 use super::features::{Feature, Features};
 use super::interrupts::{IrqTracer, IrqTracing, MAX_HANDLERS};
 use super::linker::Linker;
@@ -34,7 +35,7 @@ pub struct Program {
     pub pid_filter: PidFilter,
     /// The userspace unwinder takes these, and keeps them filled. They are `None` if the program
     /// walks by frame pointers alone, and there are no blocked threads to walk.
-    pub(crate) tables: Option<(KernelTables, RuntimePrograms)>,
+    pub(crate) tables: Option<UnwinderMaps>,
     pub(crate) walks_by_tables: bool,
     pub(super) irq_tracer: IrqTracer,
     pub(crate) off_cpu: Option<OffCpuProbes>,
@@ -121,6 +122,7 @@ impl Program {
             .map_max_entries("MAPPINGS", with_tables(MAX_PROCESSES))
             .map_max_entries("RUNTIME_WALKS", with_tables(cpu_count))
             .map_max_entries("RUNTIMES", with_tables(MAX_RUNTIME_PROCESSES))
+            .map_max_entries("LABEL_SOURCES", with_tables(MAX_LABELLED_PROCESSES))
             .load(object)
             .map_err(|error| {
                 anyhow!(
@@ -208,7 +210,9 @@ impl Program {
             arrays.into_iter().flatten().filter(|_| has_tail_calls && use_tables).collect();
         let callers = TailCallers { entry, arrays };
         let runtimes = linker.map(|linker| RuntimePrograms::take(&mut ebpf, linker, callers));
+        let labels = take_map(&mut ebpf, "LABEL_SOURCES")?.try_into()?;
         let tables = tables.zip(runtimes.transpose()?);
+        let tables = tables.map(|(tables, programs)| UnwinderMaps { tables, programs, labels });
         close_spare_maps(&mut ebpf);
         Ok(Self {
             pid_filter: PidFilter::new(&pids, target)?,

@@ -1,12 +1,12 @@
 //! Parses the records that the BPF program writes to its rings.
 
 use bpfprof_pipeline::{CopiedMemory, Event, RawSample, RuntimeStack, SampledWait, StackSnapshot};
-use bpfprof_profile::SampleType;
 use bpfprof_profile::text::until_nul;
+use bpfprof_profile::{Labels, SampleType};
 use bytemuck::Pod;
 use profiler_ebpf::abi::{
-    CgroupRecord, MAX_KERNEL_FRAMES, RuntimeWalkState, SampleHeader, WaitRecord, WalkEnd,
-    record_kind, sample_flag,
+    CgroupRecord, Label, LabelsHeader, MAX_KERNEL_FRAMES, RuntimeWalkState, SampleHeader,
+    WaitRecord, WalkEnd, record_kind, sample_flag,
 };
 
 /// What one record from the kernel says. Only events go on to the pipeline.
@@ -26,7 +26,7 @@ pub enum Record {
     },
 }
 
-/// Parses the records of one ring. A sample's wait, stack snapshot and script frames come in records of
+/// Parses the records of one ring. A sample's wait, labels, stack snapshot and script frames come in records of
 /// their own before it, and are kept here until it comes.
 #[derive(Default)]
 pub struct RecordParser {
@@ -35,6 +35,7 @@ pub struct RecordParser {
     runtime_stack: Option<Box<RuntimeStack>>,
     /// The memory of new functions, and the time of the sample that has them.
     runtime_memory: (u64, CopiedMemory),
+    labels: Option<(u64, Labels)>,
 }
 
 /// Removes the markers with which the callchain of a precise event says whose frames follow. They are
@@ -49,6 +50,21 @@ fn remove_context_markers(header: &mut SampleHeader, addresses: &mut Vec<u64>) {
     kept.extend(user.iter().filter(|word| is_own_walk || is_address(word)));
     header.user_frames = kept.len() as u16 - header.kernel_frames;
     *addresses = kept;
+}
+
+fn parse_labels(LabelsHeader { trace, .. }: &LabelsHeader, labels: &[Label]) -> Labels {
+    let ids = [(Labels::TRACE_ID, &trace.trace_id[..]), (Labels::SPAN_ID, &trace.span_id[..])];
+    // An id of zeros says that there is none.
+    let ids =
+        ids.into_iter().filter(|(_, id)| trace.valid != 0 && id.iter().any(|byte| *byte != 0));
+    let text = |start: &[u8], length: u64| match start.get(..length as usize) {
+        Some(whole) => String::from_utf8_lossy(whole).into_owned(),
+        None => String::from_utf8_lossy(start).into_owned() + "…",
+    };
+    let pair = |label: &Label| {
+        (text(&label.key, label.key_length), text(&label.value, label.value_length))
+    };
+    ids.map(|(key, id)| (key.into(), hex::encode(id))).chain(labels.iter().map(pair)).collect()
 }
 
 /// Splits a record into its header and the rest.
@@ -91,10 +107,23 @@ impl RecordParser {
                         .runtime_stack
                         .take()
                         .filter(|stack| stack.state.time == header.time),
+                    labels: self
+                        .labels
+                        .take()
+                        .filter(|(time, _)| *time == header.time)
+                        .unwrap_or_default()
+                        .1,
                 };
                 return Some((header.time, Record::Event(Event::Sample(sample.into()))));
             }
             record_kind::WAIT => self.wait = Some(split(bytes)?.0),
+            record_kind::LABELS => {
+                let (header, labels): (LabelsHeader, _) = split(bytes)?;
+                self.labels = Some((
+                    header.time,
+                    parse_labels(&header, bytemuck::try_cast_slice(labels).ok()?),
+                ));
+            }
             record_kind::THREAD_EXIT => {
                 let (thread, _): (WaitRecord, _) = split(bytes)?;
                 return Some((thread.switched_out, Record::Event(Event::ThreadExit(thread))));

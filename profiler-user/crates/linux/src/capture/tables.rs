@@ -7,18 +7,30 @@ use aya::Ebpf;
 use aya::maps::{HashMap, Map, MapData};
 use indexmap::IndexSet;
 use lru::LruCache;
-use profiler_ebpf::abi::{MAX_PROCESSES, ProcessMappings, TableLocation, TableRow, mappings_key};
+use profiler_ebpf::abi::{
+    LabelSources, MAX_PROCESSES, ProcessMappings, TableLocation, TableRow, mappings_key,
+};
 use profiler_ebpf::unwind::{Rule, RuleRow, base};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::chunks::Chunks;
 use super::loading::take_map;
 use super::ring_allocator::RingAllocator;
+use super::runtime_programs::RuntimePrograms;
 
 /// A page with more distinct rules than this is not unwound. A page of real code has about a hundred.
 const MAX_DISTINCT_RULES: usize = 2048;
 
 type MappingsBytes = [u8; size_of::<ProcessMappings>()];
+
+pub type LabelSourcesMap = HashMap<MapData, u32, [u8; size_of::<LabelSources>()]>;
+
+/// All that the userspace unwinder writes to.
+pub struct UnwinderMaps {
+    pub tables: KernelTables,
+    pub programs: RuntimePrograms,
+    pub labels: LabelSourcesMap,
+}
 
 pub struct KernelTables {
     chunks: Chunks,

@@ -69,6 +69,7 @@ pub fn raw(sample: Sample, time: u64, names: [Option<[u8; 16]>; 2], file: &Heade
         stack_snapshot: snapshot.map(Box::new),
         runtime_stack: None,
         wait: None,
+        labels: Default::default(),
     }
 }
 

@@ -122,7 +122,9 @@ impl PerfSource {
             perf_call_graph: Some(header.call_graph),
             ..Recording::default()
         };
-        recording.mixed_rates = self.periods_differ && recording.weighs_samples();
+        // A clock has one rate, although some kernels give a late sample the periods that its timer has overrun.
+        recording.mixed_rates =
+            self.periods_differ && recording.weighs_samples() && !recording.is_clock();
         let last_period =
             if recording.is_clock() { recording.period().min(MAX_NANOSECONDS) } else { 1 };
         recording.duration_nanoseconds = self.last_time + last_period;

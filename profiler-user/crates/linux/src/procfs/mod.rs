@@ -3,6 +3,7 @@
 
 pub mod cpu_time;
 pub mod maps;
+pub(crate) mod service_names;
 
 use std::fs;
 use std::io::Read;

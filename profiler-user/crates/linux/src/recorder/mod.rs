@@ -52,6 +52,7 @@ pub struct RecorderOptions<'a> {
     /// See [`preflight::kernel_text_start`].
     pub kernel_text_start: Option<u64>,
     pub jit: JitOptions,
+    pub wants_service_names: bool,
     pub allocations: Option<AllocationOptions>,
     pub command: SampledCommand<'a>,
 }
@@ -83,12 +84,13 @@ impl Recorder {
             budget_bytes,
             kernel_text_start,
             jit,
+            wants_service_names,
             allocations,
             command,
         } = options;
         let max_stack = preflight::sysctl("kernel.perf_event_max_stack").unwrap_or(i64::MAX);
         let kernel_walker_depth = MAX_KERNEL_FRAMES.min(max_stack as usize).max(1);
-        let host = LinuxHost::new(&mut capture.program, symbolizer, jit)?;
+        let host = LinuxHost::new(&mut capture.program, symbolizer, jit, wants_service_names)?;
         let options = PipelineOptions { keep_idle, kernel_text_start, kernel_walker_depth };
         let samples_all_time =
             capture.event == SamplingEvent::CLOCK && target.request.cpus.is_empty();

@@ -74,6 +74,7 @@ async fn one_core_keeps_up_with_256_cpus() {
         budget_bytes: 256 << 20,
         kernel_text_start,
         jit,
+        wants_service_names: false,
         allocations: None,
         command: None,
     };

@@ -3,6 +3,7 @@
 //! compiles tables.
 
 mod generated;
+mod labels;
 mod live_pages;
 mod published;
 mod runtimes;
@@ -19,12 +20,13 @@ use bpfprof_pipeline::{FileId, blocked};
 use lru::LruCache;
 use profiler_ebpf::abi::{MAX_REGIONS, PAGE_BYTES, UnwindError, WalkEnd, sample_flag};
 
-use crate::capture::{KernelTables, RuntimePrograms};
+use crate::capture::{KernelTables, UnwinderMaps};
 use crate::files::{AddressSpace, HeldFile, Region};
 use crate::os::limits::Limit;
 use crate::os::threads;
 use crate::worker::WorkerThread;
 use generated::GeneratedPages;
+use labels::LabelFinder;
 use live_pages::LivePages;
 use published::{DeferredWalk, MAX_PUBLISHED_REGIONS, PublishedMappings};
 use runtimes::RuntimeFinder;
@@ -60,7 +62,7 @@ pub(crate) type UnwinderThread = WorkerThread<UnwinderCommand, UnwindRequest>;
 /// Starts the thread and its worker. Call this before a command is launched, or the worker would be
 /// taken for that command.
 pub(crate) fn start(
-    (tables, programs): (KernelTables, RuntimePrograms),
+    UnwinderMaps { tables, programs, labels }: UnwinderMaps,
     keep_code: bool,
     walks_runtimes: bool,
 ) -> Result<UnwinderThread, Limit> {
@@ -70,6 +72,7 @@ pub(crate) fn start(
         published: PublishedMappings::new(),
         generated: GeneratedPages::new(),
         live_pages: LivePages::new(),
+        labels: LabelFinder::new(labels),
         walks_runtimes,
         mapped_in: LruCache::sparse(MAX_MAPPED_IN),
         runtimes: RuntimeFinder::new(programs, keep_code),
@@ -82,6 +85,7 @@ struct Unwinder {
     source: TableSource,
     published: PublishedMappings,
     runtimes: RuntimeFinder,
+    labels: LabelFinder,
     walks_runtimes: bool,
     generated: GeneratedPages,
     live_pages: LivePages,
@@ -101,6 +105,7 @@ impl Unwinder {
                 self.published.remove(pid);
                 self.tables.retract(pid);
                 self.runtimes.forget(pid);
+                self.labels.forget(pid);
             }
             UnwinderCommand::PrepareRuntime { pid, space } => {
                 threads::catch_panic(|| self.runtimes.search(pid, &space, &[], &mut self.source));
@@ -142,6 +147,10 @@ impl Unwinder {
         }
         if let Some(parts) = self.published.update(&walk, &mappings, &mut self.source) {
             self.tables.publish(pid, &parts);
+            if self.labels.search(&walk, space, &mut self.source) {
+                // That brings another deferred walk, and so another search.
+                self.tables.outdate(pid);
+            }
         }
     }
 

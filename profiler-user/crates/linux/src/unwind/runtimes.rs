@@ -307,13 +307,17 @@ pub fn open_memory(pid: u32) -> Result<File, Unnamed> {
     File::open(format!("/proc/{pid}/mem")).map_err(limits::reason_for_open_error)
 }
 
-fn libc_files(space: &AddressSpace) -> Vec<Arc<HeldFile>> {
+pub(super) fn libc_files(space: &AddressSpace) -> Vec<Arc<HeldFile>> {
     let files = space.regions().filter_map(|region| region.file.as_ref());
     files.filter(|file| is_libc(&file.path)).take(MAX_LIBC_FILES).cloned().collect()
 }
 
 /// Lets the worker open a process's memory, and perhaps one of its binaries and its libc.
-fn opener(pid: u32, binary: Option<Arc<HeldFile>>, libc_files: Vec<Arc<HeldFile>>) -> Opener {
+pub(super) fn opener(
+    pid: u32,
+    binary: Option<Arc<HeldFile>>,
+    libc_files: Vec<Arc<HeldFile>>,
+) -> Opener {
     Opener::new(move |wanted| match wanted {
         ProcessFile::Memory => open_memory(pid),
         ProcessFile::Binary => binary.as_ref().ok_or(Unnamed::Denied)?.open(),

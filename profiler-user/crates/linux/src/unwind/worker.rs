@@ -10,7 +10,7 @@ use bpfprof_binary::Image;
 use bpfprof_binary::unwind::{Compiler, HOST_ISA, generated};
 use bpfprof_pipeline::functions;
 use bpfprof_pipeline::read_ahead::{PausedWalk, read_ahead};
-use bpfprof_runtimes::inspect::{InspectedProcess, Inspection, MappedBinary};
+use bpfprof_runtimes::inspect::{FoundLabels, InspectedProcess, Inspection, MappedBinary};
 use bpfprof_runtimes::jit::reader::bytes_at;
 use bpfprof_runtimes::{RuntimeId, ScriptFunction, SourceCache};
 use lru::LruCache;
@@ -40,6 +40,8 @@ pub(super) enum TableRequest {
     /// Looks for a runtime in a binary, of which a process has mapped the code from `file_offset` on
     /// at `start`. The broker opens each [`ProcessFile`].
     Inspect { start: u64, file_offset: u64 },
+    /// Looks in such a binary for the places where the process keeps labels.
+    FindLabels { start: u64, file_offset: u64 },
     /// Reads functions from a process's memory, given the bytes of each one's instance and frame.
     Functions { frames: Vec<[ByteBuf; 2]>, keep_code: bool },
     /// Reads what a [`PausedWalk`], given by its bytes, needs from a process's memory.
@@ -107,6 +109,7 @@ pub(super) struct TableResponse {
     pub code: Option<u64>,
     pub hash: u64,
     pub inspection: Option<Inspection>,
+    pub labels: Option<FoundLabels>,
     pub functions: Vec<Option<ScriptFunction>>,
     pub memory: Vec<(u64, ByteBuf)>,
 }
@@ -148,6 +151,11 @@ fn compiler<'a>(
     cache.try_get_or_insert(key, open).ok()
 }
 
+fn with_binary<T>(start: u64, file_offset: u64, work: impl FnOnce(MappedBinary) -> T) -> Option<T> {
+    let image = broker::open(&ProcessFile::Binary).and_then(Image::map).ok()?;
+    MappedBinary::new(&image, start, file_offset, &mut LiveProcess::default()).map(work)
+}
+
 /// Returns `None` if a file cannot be opened or parsed. The walk then falls back on frame pointers,
 /// and the summary counts the samples for which that fails.
 fn handle(
@@ -182,12 +190,12 @@ fn handle(
             Some(TableResponse { hash, ..TableResponse::with_pages(Vec::from_iter(rows)) })
         }
         TableRequest::Inspect { start, file_offset } => {
-            let (image, process) = (
-                broker::open(&ProcessFile::Binary).and_then(Image::map).ok()?,
-                &mut LiveProcess::default(),
-            );
-            let inspection = MappedBinary::new(&image, start, file_offset, process)?.inspect();
+            let inspection = with_binary(start, file_offset, |binary| binary.inspect())?;
             Some(TableResponse { inspection, ..TableResponse::default() })
+        }
+        TableRequest::FindLabels { start, file_offset } => {
+            let labels = with_binary(start, file_offset, |binary| binary.find_labels());
+            Some(TableResponse { labels, ..TableResponse::default() })
         }
         TableRequest::Functions { frames, keep_code } => {
             let mut process = LiveProcess::default();

@@ -12,7 +12,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use region::{FileAddress, Region};
 pub use space::AddressSpace;
 
-use crate::{FileId, MappedFile};
+use crate::{FileId, MappedFile, ServiceName};
 
 /// Sequence numbers outgrow 32 bits at once, so that any code which truncates them fails in every test.
 const FIRST_SEQUENCE: u64 = u32::MAX as u64 - 64;
@@ -77,15 +77,23 @@ pub struct Processes<F> {
     just_executed: FxHashSet<u32>,
     /// The processes that are being rescanned, each with the sequence number at which that began.
     rescans: FxHashMap<u32, u64>,
+    service_names: FxHashMap<u32, ServiceName>,
     are_records_lost: bool,
     last_sequence: u64,
 }
 
 impl<F> Default for Processes<F> {
     fn default() -> Self {
-        let (spaces, just_executed, rescans) = Default::default();
+        let (spaces, just_executed, rescans, service_names) = Default::default();
         let last_sequence = FIRST_SEQUENCE;
-        Self { spaces, just_executed, rescans, are_records_lost: false, last_sequence }
+        Self {
+            spaces,
+            just_executed,
+            rescans,
+            service_names,
+            are_records_lost: false,
+            last_sequence,
+        }
     }
 }
 
@@ -99,6 +107,20 @@ impl<F: MappedFile + Clone> Processes<F> {
         self.spaces.iter().flat_map(|(pid, space)| {
             space.regions().filter_map(|region| Some((region.file.as_ref()?.id(), *pid, region)))
         })
+    }
+
+    /// `read` is called at a known process's first sample.
+    pub(crate) fn service_name(
+        &mut self,
+        pid: u32,
+        read: impl FnOnce() -> Option<ServiceName>,
+    ) -> Option<ServiceName> {
+        if let Some(known) = self.service_names.get(&pid) {
+            return Some(known.clone());
+        }
+        let name = self.spaces.contains_key(&pid).then(read)??;
+        self.service_names.insert(pid, name.clone());
+        Some(name)
     }
 
     /// Returns a sequence number that is higher than any returned or given to a region before.
@@ -143,11 +165,18 @@ impl<F: MappedFile + Clone> Processes<F> {
             }
             ProcessChange::Exec { pid } => {
                 self.remove(pid);
+                self.service_names.remove(&pid);
                 self.just_executed.insert(pid);
             }
-            ProcessChange::Exit { pid } => drop(self.remove(pid)),
+            ProcessChange::Exit { pid } => {
+                self.remove(pid);
+                self.service_names.remove(&pid);
+            }
             ProcessChange::Fork { pid, parent } => {
                 self.remove(pid);
+                self.service_names.remove(&pid);
+                let inherited = self.service_names.get(&parent).filter(|name| name.get().is_some());
+                self.service_names.extend(inherited.cloned().map(|name| (pid, name)));
                 self.spaces.extend(self.spaces.get(&parent).cloned().map(|space| (pid, space)));
             }
         }

@@ -1,6 +1,7 @@
 //! The sink that adds samples up into the stacks, tasks and rows of a profile.
 
 mod allocations;
+mod labels;
 mod on_cpu;
 mod runtimes;
 mod stacks;
@@ -15,8 +16,9 @@ use bpfprof_profile::{
 use profiler_ebpf::abi::{CgroupIds, wait_flag};
 use rustc_hash::FxHashMap;
 
-use crate::{Sample, SampleSink, SampleStack, SampledTask, WalkOutcome};
+use crate::{Sample, SampleSink, SampleStack, SampledTask, ServiceName, WalkOutcome};
 pub use allocations::{AllocationAggregator, ProbePause};
+use labels::LabelBudget;
 use on_cpu::TimesOnCpu;
 use stacks::StackTable;
 use waits::WaitAggregator;
@@ -35,7 +37,7 @@ pub struct TaskCgroup {
 
 #[derive(Clone, Copy)]
 pub struct AggregatorOptions {
-    /// Stacks may use three quarters of this, and the rows of each sample type a quarter.
+    /// Stacks may use three quarters of this, the rows of each sample type a quarter, and labels a quarter.
     pub budget_bytes: usize,
     /// Whether the samples of a thread stand for all of its time on the CPU, and for nothing else.
     pub samples_all_time: bool,
@@ -50,6 +52,7 @@ pub struct Aggregator {
     pub cpu_samples: u64,
     stacks: StackTable,
     tasks: Interner<SampledTask>,
+    labels: LabelBudget,
     tasks_after_compaction: usize,
     cpu_rows: Rows,
     pub allocations: AllocationAggregator,
@@ -74,6 +77,7 @@ impl Aggregator {
             cpu_samples: 0,
             stacks: StackTable::new(budget_bytes / 4 * 3),
             tasks: Interner::default(),
+            labels: LabelBudget::new(budget_bytes / 4),
             tasks_after_compaction: 0,
             cpu_rows: Rows::of(SampleType::Cpu, max_rows),
             allocations: AllocationAggregator::new(allocation_interval, max_rows),
@@ -139,6 +143,13 @@ impl Aggregator {
                 executable: task.executable.as_deref().unwrap_or_default().into(),
                 cgroup: path,
                 container,
+                service_name: task
+                    .service_name
+                    .as_ref()
+                    .and_then(ServiceName::get)
+                    .unwrap_or_default()
+                    .into(),
+                labels: task.labels,
             }
         };
         profile.tasks = self.tasks.into_list().into_iter().map(describe).collect();
@@ -158,6 +169,7 @@ impl Aggregator {
             .recording
             .merged
             .extend(self.stacks.has_cut_any.then(|| "the outer frames of new stacks".into()));
+        profile.recording.merged.extend(self.labels.has_dropped_any.then(|| "new labels".into()));
 
         // Samples are kept for as long as it is not known whether their cgroup is in the target.
         let all_rows = profile.rows.len();
@@ -173,7 +185,13 @@ impl Aggregator {
 }
 
 impl SampleSink for Aggregator {
-    fn add(&mut self, sample: Sample) -> Option<Id<Stack>> {
+    fn add(&mut self, mut sample: Sample) -> Option<Id<Stack>> {
+        if !sample.task.labels.is_empty() && !self.tasks.contains(&sample.task) {
+            self.labels.trim(&mut sample.task.labels);
+            if !self.tasks.contains(&sample.task) {
+                self.labels.spend(&sample.task.labels);
+            }
+        }
         let (pid, tid, wait) = (sample.task.pid, sample.task.tid, sample.wait.as_deref());
         let stack = match sample.stack {
             SampleStack::Frames(stack, outcome) => {

@@ -108,6 +108,7 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
                 SampleStack::Frames(stack, outcome)
             }
         };
+        let labels = std::mem::take(&mut sample.raw.labels);
         let header = &sample.raw.header;
         let is_idle = header.flags & sample_flag::IDLE != 0;
         let task = SampledTask {
@@ -119,6 +120,8 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
             executable: sample.space.as_ref().and_then(|space| space.executable.clone()),
             cgroups: header.cgroups,
             runtime: sample.runtime_label(),
+            service_name: sample.service_name.take(),
+            labels,
         };
         let (time, value) = (header.time, header.value);
         let (cpu, sample_type) = (sample.raw.cpu, sample.raw.sample_type);

@@ -82,8 +82,7 @@ pub enum Interrupts {
     Hide,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize)]
-#[serde(rename_all = "kebab-case")]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Group {
     Pod,
     Container,
@@ -91,6 +90,8 @@ pub enum Group {
     Pid,
     Thread,
     Cpu,
+    /// The value that [`Task::label`] gives for this key.
+    Label(String),
     None,
 }
 
@@ -259,7 +260,25 @@ impl FoldedStacks {
 }
 
 impl Group {
-    pub fn name(self, task: &Task, cpu: Option<u32>) -> Option<String> {
+    pub const FIXED: [Self; 7] =
+        [Self::Pod, Self::Container, Self::Process, Self::Pid, Self::Thread, Self::Cpu, Self::None];
+
+    /// Returns the group as `--group-by` spells it.
+    pub fn word(&self) -> String {
+        let fixed = match self {
+            Self::Pod => "pod",
+            Self::Container => "container",
+            Self::Process => "process",
+            Self::Pid => "pid",
+            Self::Thread => "thread",
+            Self::Cpu => "cpu",
+            Self::Label(key) => return format!("label:{key}"),
+            Self::None => "none",
+        };
+        fixed.into()
+    }
+
+    pub fn name(&self, task: &Task, cpu: Option<u32>) -> Option<String> {
         let container = task.container.as_ref();
         match self {
             Self::Pod => {
@@ -267,8 +286,11 @@ impl Group {
                 Some(format!("[pod {}/{}]", pod.namespace, pod.name))
             }
             Self::Container => Some(format!("[container {}]", container?.label())),
-            // Another tool's profile has no tasks.
-            _ if *task == Task::default() => None,
+            Self::Label(key) => Some(match task.label(key) {
+                Some(value) => format!("[{key}={value}]"),
+                None => format!("[no {key}]"),
+            }),
+            _ if task.is_anonymous() => None,
             Self::Process => Some(task.process.clone()),
             Self::Pid => Some(format!("[pid {}]", task.pid)),
             Self::Thread if task.tid == 0 && task.pid != 0 => Some("[ended threads]".to_owned()),

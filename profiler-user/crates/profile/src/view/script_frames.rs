@@ -44,7 +44,7 @@ pub fn evaluators(profile: &Profile, user: &[Id<Location>]) -> FxHashSet<Id<Loca
 impl Frames {
     /// Returns the user frames that are shown, and whether the kernel's are. A stack without a script
     /// frame has nothing to charge its time to, so it keeps all its frames.
-    pub(super) fn select<'a>(
+    pub fn select<'a>(
         self,
         profile: &Profile,
         user: &'a [Id<Location>],

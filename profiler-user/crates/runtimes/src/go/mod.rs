@@ -1,5 +1,7 @@
 //! Go. Its code is native, so the `binary` crate reads its symbols and unwind rules from `pclntab`.
 
+pub mod labels;
+
 use bpfprof_profile::RuntimeHint;
 
 use crate::Runtime;

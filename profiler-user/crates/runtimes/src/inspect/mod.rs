@@ -4,6 +4,7 @@
 mod code;
 mod instructions;
 mod interpret;
+mod labels;
 mod thread_locals;
 
 use std::collections::HashMap;
@@ -21,6 +22,7 @@ use profiler_ebpf::unwind::{Memory, VariablePath};
 use serde::{Deserialize, Serialize};
 
 use crate::RuntimeId;
+pub use labels::{FoundLabels, may_have_labels};
 pub use thread_locals::WordRow;
 
 /// The process that has mapped a binary.
@@ -215,6 +217,11 @@ impl<'a> MappedBinary<'a> {
     pub fn literal(&self, address: u64) -> Option<String> {
         let bytes = bytes_at(&self.elf, [address.wrapping_sub(self.load_bias), 64])?;
         Some(until_nul(bytes))
+    }
+
+    /// Returns the file's bytes of a function, given by its linked address and its size.
+    pub fn code(&self, function: [u64; 2]) -> Option<&'a [u8]> {
+        bytes_at(&self.elf, function)
     }
 
     /// Returns the file's bytes of a symbol.

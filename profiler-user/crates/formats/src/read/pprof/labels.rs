@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use crate::pprof::{BLOCKED, SINGLE_WAIT, label, proto};
 
-const TASK_LABELS: [&str; 10] = [
+const TASK_LABELS: [&str; 11] = [
     label::PID,
     label::TID,
     label::PROCESS,
@@ -21,13 +21,16 @@ const TASK_LABELS: [&str; 10] = [
     label::CONTAINER,
     label::POD,
     label::NAMESPACE,
+    label::SERVICE_NAME,
 ];
 
-pub type TaskKey = [u64; TASK_LABELS.len()];
+pub type TaskKey = ([u64; TASK_LABELS.len()], Vec<[u64; 2]>);
 
 pub struct SampleLabels<'a> {
     pub labels: &'a [proto::Label],
     pub strings: &'a [Cow<'a, str>],
+    /// Another tool's labels may have our keys and other meanings, so they all count as the process's own.
+    pub is_ours: bool,
 }
 
 impl SampleLabels<'_> {
@@ -36,7 +39,15 @@ impl SampleLabels<'_> {
     }
 
     fn find(&self, key: &str) -> Option<&proto::Label> {
-        self.labels.iter().find(|label| self.string(label.key) == key)
+        self.labels.iter().find(|label| self.is_ours && self.string(label.key) == key)
+    }
+
+    /// Returns the process's own labels, each with its key.
+    fn own(&self) -> impl Iterator<Item = (&str, &proto::Label)> {
+        self.labels.iter().filter(|label| label.text != 0).filter_map(|label| {
+            let key = self.string(label.key);
+            Some((if self.is_ours { label::own_key(key)? } else { key }, label))
+        })
     }
 
     pub fn text(&self, key: &str) -> &str {
@@ -50,12 +61,15 @@ impl SampleLabels<'_> {
     /// Returns a key that identifies the sample's task, made of string indices so that no text is
     /// copied.
     pub fn task_key(&self) -> TaskKey {
-        TASK_LABELS
-            .map(|key| self.find(key).map_or(0, |label| label.text ^ label.number.rotate_left(32)))
+        let ours = TASK_LABELS
+            .map(|key| self.find(key).map_or(0, |label| label.text ^ label.number.rotate_left(32)));
+        (ours, self.own().map(|(_, label)| [label.key, label.text]).collect())
     }
 
     pub fn task_bytes(&self) -> usize {
-        TASK_LABELS.iter().map(|key| size_of::<String>() + self.text(key).len()).sum()
+        let own = self.own().flat_map(|(key, label)| [key, self.string(label.text)]);
+        let texts = TASK_LABELS.iter().map(|key| self.text(key)).chain(own);
+        texts.map(|text| size_of::<String>() + text.len()).sum()
     }
 
     pub fn task(&self) -> Task {
@@ -72,6 +86,11 @@ impl SampleLabels<'_> {
             executable: text(label::EXECUTABLE),
             cgroup: text(label::CGROUP),
             container: Some(container).filter(|container| !container.id.is_empty()),
+            service_name: text(label::SERVICE_NAME),
+            labels: self
+                .own()
+                .map(|(key, label)| (key.into(), self.string(label.text).into()))
+                .collect(),
         }
     }
 

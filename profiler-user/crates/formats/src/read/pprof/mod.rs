@@ -76,8 +76,7 @@ fn differ_by_late_samples(profile: &Profile) -> bool {
 struct PprofReader<'a> {
     profile: Profile,
     strings: &'a [Cow<'a, str>],
-    /// Whether bpfprof wrote the message. Another tool's labels may have the same keys and other
-    /// meanings.
+    /// Whether bpfprof wrote the message.
     is_ours: bool,
     budget: &'a mut MemoryBudget,
 }
@@ -208,8 +207,7 @@ impl PprofReader<'_> {
         for sample in message.samples() {
             let sample = sample.context(DAMAGED)?;
             let (samples, values) = values(&sample, columns, &mut totals)?;
-            let labels =
-                SampleLabels { labels: if self.is_ours { &sample.labels } else { &[] }, strings };
+            let labels = SampleLabels { labels: &sample.labels, strings, is_ours: self.is_ours };
             // Every sample that bpfprof writes has this label. Without it, another tool's profile
             // has been merged in.
             recording.foreign |= labels.text(label::CONTEXT).is_empty();
@@ -228,7 +226,7 @@ impl PprofReader<'_> {
             );
             let (own_waits, mut waker) = (is_wait.then(|| labels.waits()).flatten(), None);
             if let Some(stored) = sample.waker.as_ref().filter(|_| own_waits.is_some()) {
-                let labels = SampleLabels { labels: &stored.labels, strings };
+                let labels = SampleLabels { labels: &stored.labels, ..labels };
                 let (stack, more) =
                     interned.stack(labels.stack(&stored.locations, locations).context(DAMAGED)?)?;
                 let task = labels

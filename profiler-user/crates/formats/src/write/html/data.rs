@@ -1,17 +1,19 @@
 //! The profile as the page's script reads it. `viewer/types.d.ts` describes it.
 
+use std::collections::BTreeSet;
+
 use bpfprof_profile::text::{frame, printable};
 use bpfprof_profile::view::{self, Frame, FrameKind, Group, Mode, StackPart};
 use bpfprof_profile::waits::blocking_call;
 use bpfprof_profile::waits::report::{ListedWait, WaitReport};
-use bpfprof_profile::{Id, Interner, Location, Profile, Stack, Value as ShownValue};
+use bpfprof_profile::{Id, Interner, Labels, Location, Profile, Stack, Value as ShownValue};
 use serde_json::{Value, json};
 
 use crate::summary::Summary;
 use crate::write::{Difference, Drawing, waits};
 
-const GROUPS: [Group; 5] =
-    [Group::Pod, Group::Container, Group::Process, Group::Pid, Group::Thread];
+/// Beside those of `--group-by`, the page can group by this many of the processes' own labels.
+const MAX_LABEL_GROUPS: usize = 8;
 /// The table of waits has at most this many of each place, and this many in all.
 const WAITS_A_PLACE: usize = 20;
 const MAX_WAITS: usize = 500;
@@ -44,12 +46,10 @@ pub fn of(drawing: &Drawing, difference: Option<&Difference>) -> Value {
     for id in evaluators.into_list() {
         locations.push(vec![name(&view::function_name(profile, &profile.locations[id]))]);
     }
-    let tasks = Vec::from_iter(
-        profile
-            .tasks
-            .iter()
-            .map(|task| GROUPS.map(|group| group.name(task, None).map(|text| name(&text)))),
-    );
+    let groups = groups(profile, options);
+    let tasks = Vec::from_iter(profile.tasks.iter().map(|task| {
+        Vec::from_iter(groups.iter().map(|group| group.name(task, None).map(|text| name(&text))))
+    }));
     let mut wakers = Interner::default();
     let waker_of_rows = Vec::from_iter(
         profile
@@ -78,6 +78,7 @@ pub fn of(drawing: &Drawing, difference: Option<&Difference>) -> Value {
         "notes": difference.map_or_else(|| warnings.collect(), |difference| difference.notes.clone()),
         "recording": (difference.is_none() && !recording.foreign).then(|| json!({"lost": recording.lost_samples, "seesHardirqs": recording.sees_hardirqs})),
         "unnamed": Vec::from_iter(profile.locations.with_ids().filter(|(_, location)| location.lines.is_empty()).map(|(id, _)| id.index())),
+        "groups": Vec::from_iter(groups.iter().map(Group::word)),
         "waits": longest_waits(profile, options),
         "managed": Vec::from_iter(profile.locations.with_ids().filter(|location| profile.is_managed(location.1)).map(|location| location.0.index())),
         "changes": difference.map(|difference| &difference.comparison.functions),
@@ -90,7 +91,7 @@ pub fn of(drawing: &Drawing, difference: Option<&Difference>) -> Value {
             "frames": word(&options.frames),
             "hide": Vec::from_iter(options.hidden.iter().map(|pattern| pattern.as_str())).join("|"),
             "half": options.only.map_or("", |half| ["user", "kernel"][half as usize]),
-            "group": Vec::from_iter(options.group_by.iter().map(word)).join(","),
+            "group": Vec::from_iter(options.group_by.iter().map(Group::word)).join(","),
             "reverse": options.reverse,
         },
     });
@@ -118,6 +119,24 @@ pub fn of(drawing: &Drawing, difference: Option<&Difference>) -> Value {
     (page["names"], page["locations"], page["tasks"]) =
         (names.into_iter().collect(), json!(locations), json!(tasks));
     page
+}
+
+/// Returns the groups that the page has each task's names for.
+fn groups(profile: &Profile, options: &view::ViewOptions) -> Vec<Group> {
+    let keys = profile.tasks.iter().flat_map(|task| task.labels.iter()).map(|(key, _)| key);
+    let is_offered = |key: &&str| {
+        ![Labels::TRACE_ID, Labels::SPAN_ID].contains(key)
+            && !key.contains(',')
+            && printable(key) == *key
+    };
+    let offered = BTreeSet::from_iter(keys.filter(is_offered)).into_iter().take(MAX_LABEL_GROUPS);
+    let mut groups = vec![Group::Pod, Group::Container, Group::Process, Group::Pid, Group::Thread];
+    for group in offered.map(|key| Group::Label(key.into())).chain(options.group_by.clone()) {
+        if matches!(group, Group::Label(_)) && !groups.contains(&group) {
+            groups.push(group);
+        }
+    }
+    groups
 }
 
 fn describe_value(profile: &Profile, value: ShownValue) -> Value {

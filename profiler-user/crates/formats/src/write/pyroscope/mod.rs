@@ -9,7 +9,7 @@ use std::hash::BuildHasher;
 
 use bpfprof_profile::text::printable;
 use bpfprof_profile::view::{self, FoldedStacks, Frame, FrameList, Group};
-use bpfprof_profile::{List, Profile, Recording, Row, SampleType, Value};
+use bpfprof_profile::{Labels, List, Profile, Recording, SampleType, Service, Value};
 use indexmap::{IndexMap, IndexSet};
 use prost::Message;
 use rustc_hash::FxBuildHasher;
@@ -52,6 +52,7 @@ struct RawSample {
 }
 
 type SeriesLabels = BTreeMap<String, String>;
+type Stacks = IndexMap<(FrameList, Labels), u64, FxBuildHasher>;
 
 impl RawProfileSeries {
     /// The id follows from the content, so a series that is sent again has the same one.
@@ -89,12 +90,14 @@ fn series_of(
         let task = Some(row.task).filter(|_| profile.stacks[row.stack].interrupt.is_none());
         by_task.entry(task).or_default().extend(shown.map(|shown| (row, shown)));
     }
-    let mut services = BTreeMap::<SeriesLabels, IndexMap<FrameList, u64, FxBuildHasher>>::new();
+    let mut services = BTreeMap::<SeriesLabels, Stacks>::new();
     for rows in by_task.into_values().filter(|rows| !rows.is_empty()) {
-        let stacks =
-            services.entry(labels(profile, rows[0].0, sample_type, user_labels)).or_default();
+        let service = Service::of(profile, rows[0].0);
+        let labels = labels(&profile.recording, service, sample_type, user_labels);
+        let own = sample_labels(service, &labels);
+        let stacks = services.entry(labels).or_default();
         for (row, shown) in rows {
-            *stacks.entry(shown).or_default() += row.values[sample_type];
+            *stacks.entry((shown, own.clone())).or_default() += row.values[sample_type];
         }
     }
     let series = |(labels, stacks): (SeriesLabels, _)| {
@@ -104,39 +107,43 @@ fn series_of(
     services.into_iter().map(series).collect()
 }
 
+/// Returns a process's own labels, under names that the server takes. It makes a series for each of their values but
+/// those of `span_id`, so `trace_id` is left out.
+fn sample_labels(service: Service, series: &SeriesLabels) -> Labels {
+    let own = service.task().into_iter().flat_map(|task| task.labels.iter());
+    let spelled = own.map(|(key, value)| (identifier(key), printable(value)));
+    let is_name = |key: &str| key.starts_with(|first: char| first.is_ascii_alphabetic());
+    spelled
+        .filter(|(key, _)| is_name(key) && key != Labels::TRACE_ID && !series.contains_key(key))
+        .collect()
+}
+
+fn identifier(text: &str) -> String {
+    text.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_")
+}
+
 fn labels(
-    profile: &Profile,
-    row: &Row,
+    recording: &Recording,
+    service: Service,
     sample_type: SampleType,
     user_labels: &[(String, String)],
 ) -> SeriesLabels {
-    let (task, is_interrupt) =
-        (&profile.tasks[row.task], profile.stacks[row.stack].interrupt.is_some());
-    let container = task.container.as_ref().filter(|_| !is_interrupt);
+    let container = service.task().and_then(|task| task.container.as_ref());
     let name = container.map_or("", |container| container.name_or_id());
     let pod = container.and_then(|container| container.pod.clone()).unwrap_or_default();
-    let service = match () {
-        () if is_interrupt => "interrupts".into(),
-        () if !pod.name.is_empty() => format!("{}/{name}", pod.namespace),
-        () if container.is_some() => name.into(),
-        // Kernel threads have many different names, so they are all given one service.
-        () if task.executable.is_empty()
-            && profile.stacks[row.stack].frames.len()
-                == profile.stacks[row.stack].kernel_frames =>
-        {
-            "kernel".into()
-        }
-        () => bpfprof_profile::text::frame(&task.process),
+    let service = match service.name() {
+        (Some(namespace), name) => format!("{namespace}/{name}"),
+        (None, name) => name,
     };
     let kind = match sample_type {
-        SampleType::Cpu if profile.recording.is_clock() => "process_cpu",
+        SampleType::Cpu if recording.is_clock() => "process_cpu",
         SampleType::Cpu => "perf",
         other => other.descriptor().pprof_type,
     };
     let ours = [
         ("__name__", kind),
         ("service_name", &service),
-        ("host", &profile.recording.host),
+        ("host", &recording.host),
         ("container", name),
         ("pod", &pod.name),
         ("namespace", &pod.namespace),
@@ -153,19 +160,20 @@ fn pprof(
     recording: &Recording,
     sample_type: SampleType,
     frames: &List<Frame>,
-    stacks: IndexMap<FrameList, u64, FxBuildHasher>,
+    stacks: Stacks,
 ) -> proto::Profile {
     let (mut strings, mut names) = (Strings::new(), IndexSet::<u64, FxBuildHasher>::default());
     let (name, unit) = recording.pprof_value_type(sample_type);
-    let kind = strings.value_type(&name.replace(|c: char| !c.is_ascii_alphanumeric(), "_"), unit);
-    let sample = |(shown, events): (FrameList, u64)| {
+    let kind = strings.value_type(&identifier(name), unit);
+    let sample = |((shown, own), events): ((FrameList, Labels), u64)| {
+        let labels = strings.texts(&Vec::from_iter(own.iter()));
         let number =
             |id: &_| names.insert_full(strings.index(&frames[*id].function())).0 as u64 + 1;
         proto::Sample {
             waker: None,
             locations: shown.iter().rev().map(number).collect(),
             values: vec![events as i64],
-            labels: Vec::new(),
+            labels,
         }
     };
     let samples = stacks.into_iter().map(sample).collect();

@@ -81,6 +81,9 @@ fn with_only(whole: &proto::Profile, samples: &[proto::Sample]) -> Option<proto:
     for id in samples.iter_mut().flat_map(|sample| &mut sample.locations) {
         *id = ids.insert_full(*id).0 as u64;
     }
+    for label in samples.iter_mut().flat_map(|sample| &mut sample.labels) {
+        (label.key, label.text) = (string(label.key), string(label.text));
+    }
     let (mut locations, mut functions) = (Vec::new(), Vec::new());
     for (id, old) in (0..).zip(ids).skip(1) {
         let index = old as usize - 1;

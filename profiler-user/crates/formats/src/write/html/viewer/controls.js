@@ -72,6 +72,7 @@ function drawControls() {
 /** A control is left out if it would change nothing in this profile. */
 function chooseControls() {
   element("value", HTMLSelectElement).append(...data.values.map((value) => new Option(value.name)));
+  element("group", HTMLSelectElement).append(...data.groups.filter((group) => group.startsWith("label:")).map((group) => new Option(group)));
   const hasKernel = data.stacks.some((stack) => stack[1] > 0);
   const useful = {
     value: data.values.length > 1,

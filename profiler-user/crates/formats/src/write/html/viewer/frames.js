@@ -5,7 +5,7 @@ const data = JSON.parse(element("data", HTMLScriptElement).text);
 const [GROUP, GAP, USER, INLINED, KERNEL, INTERRUPT, MANAGED, WAITING] = [0, 1, 2, 3, 4, 5, 6, 7];
 const SUFFIXES = ["", "", "", "_[i]", "_[k]", "_[k]", "_[j]", ""];
 const MODES = ["[user]", "[kernel]", "[softirq]", "[hardirq]"];
-const GROUPS = ["pod", "container", "process", "pid", "thread"];
+const GROUPS = data.groups;
 
 /** @type {Map<string, number>} */
 const labels = new Map();

@@ -23,7 +23,9 @@ interface Data {
   unnamed: number[];
   /** The folded names that `start.hide` matches. */
   hidden: string[];
-  /** The names of each task's pod, container, process, pid and thread. */
+  /** What tasks can be grouped by, as `--group-by` spells it. */
+  groups: string[];
+  /** Each task's name in each of those groups. */
   tasks: (number | null)[][];
   /** The members at the end are left out if they are all empty. */
   stacks: [
