@@ -157,6 +157,9 @@ fn default_tier(filters: &[String]) -> Result<()> {
 }
 
 fn unit_tests() -> Result<()> {
+    // This links the fuzz target, whose libFuzzer is C++. Beside the tests, it shares their dependencies.
+    install::packages(&[("c++", "g++")])?;
+    cargo("build --quiet --locked --workspace --exclude bpfprof-tests --bins --tests").run()?;
     cargo("test --quiet --locked --workspace --exclude bpfprof-tests").run()
 }
 
@@ -174,7 +177,6 @@ fn lints() -> Result<()> {
         "clippy --quiet --locked --package bpfprof-binary --examples --all-features -- -D warnings",
     )
     .run()?;
-    cargo("build --quiet --locked --package bpfprof-fuzz").run()?;
     ebpf::clippy()?;
     npm("run --silent check").run()
 }
