@@ -24,6 +24,7 @@ spec:
           image: bpfprof
           imagePullPolicy: IfNotPresent
           # The image has no certificates: for https, mount some and add --ca-file.
+          # For OTLP, use --otlp URL, and host.name=$(NODE) in OTEL_RESOURCE_ATTRIBUTES.
           args: ["agent", "--push", "http://pyroscope:4040", "--label", "host=$(NODE)", "--metrics", "0.0.0.0:9464"]
           env:
             - name: NODE

@@ -93,7 +93,7 @@ pub fn plain_step(
         _ => return None,
     };
     let cfa = Some(from.wrapping_add_signed(rule.cfa.into()))
-        .filter(|cfa| cfa & 7 == 0 && *cfa >= callee.sp)?;
+        .filter(|cfa| cfa & 7 == 0 && (*cfa > callee.sp || is_arm && *cfa == callee.sp))?;
     let mut saved_at = |offset: i32, unchanged: u64| match offset {
         0 => Some(unchanged),
         _ => memory.read_stack_word(cfa.wrapping_add_signed(offset.into()) & !7),
@@ -230,7 +230,10 @@ fn by_table(
     if cfa & 7 != 0 {
         return Err(UnwindError::MisalignedFrame);
     }
-    if cfa < sp {
+    // On x86-64 a frame that has made a call holds at least its own return address. Without that, the step would find the
+    // one that this call has pushed, and so the same frame for ever.
+    let must_move = !is_arm & (rule.base != base::RETURN_IN_REGISTER) & !callee.is_interrupted();
+    if cfa < sp.wrapping_add(crate::barrier(must_move.into()) as u64) {
         return Err(UnwindError::NoProgress);
     }
     caller.sp = cfa;

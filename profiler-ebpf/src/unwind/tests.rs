@@ -193,6 +193,7 @@ fn each_way_that_a_step_fails_has_its_own_error() {
         (rule(base::REGISTER, 5, [8, 0, 0]), UnknownRegister),
         (rule(base::CLONE, 5, [8, 0, 0]), UnknownRegister),
         (rule(base::SP, 0, [-8, 0, 0]), NoProgress),
+        (rule(base::SP, 0, [0, 0, 0]), NoProgress),
         (rule(base::SP, 0, [12, 0, 0]), MisalignedFrame),
         (rule(base::SP, 0, [1 << 20, 0, 0]), UnreadableStack),
     ] {

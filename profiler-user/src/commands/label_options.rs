@@ -7,6 +7,7 @@ use bpfprof_profile::view::Interrupts;
 use bpfprof_profile::{Profile, Row};
 
 const CPU: &str = "cpu";
+const MAX_LISTED_VALUES: usize = 8;
 const MAX_LISTED_KEYS: usize = 20;
 
 #[derive(Clone, Default, clap::Args)]
@@ -25,6 +26,21 @@ fn condition(text: &str) -> Result<(String, String), &'static str> {
 impl LabelOptions {
     pub fn keys(&self) -> impl Iterator<Item = &str> {
         self.conditions.iter().map(|(key, _)| key.as_str())
+    }
+
+    /// Says which values no sample has, of a key that some do have.
+    pub fn note_missing_values(&self, profile: &Profile) {
+        for (key, value) in self.conditions.iter().filter(|(_, value)| !value.is_empty()) {
+            let known =
+                BTreeSet::from_iter(profile.tasks.iter().filter_map(|task| task.label(key)));
+            if !known.is_empty() && !known.contains(value.as_str()) {
+                let some = Vec::from_iter(known.into_iter().take(MAX_LISTED_VALUES)).join(", ");
+                log::info!(
+                    "{}",
+                    printable(&format!("no sample has {key}={value}; among its values are {some}"))
+                );
+            }
+        }
     }
 
     /// An empty value matches a sample without the label. An interrupt has none of the task that it landed on, unless it is shown on top of that.
@@ -48,7 +64,7 @@ pub fn note_missing_keys<'a>(profile: &Profile, keys: impl Iterator<Item = &'a s
         let own = profile.tasks.iter().flat_map(|task| task.labels.iter());
         let known = BTreeSet::from_iter(own.map(|(key, _)| key));
         let hint = match Vec::from_iter(known.into_iter().take(MAX_LISTED_KEYS)).join(", ") {
-            known if known.is_empty() => "labels come from Go's runtime/pprof and OpenTelemetry's thread context, and need --unwind auto".into(),
+            known if known.is_empty() => "labels come from Go's runtime/pprof and from an exported otel_thread_ctx_v1, and need --unwind auto".into(),
             known => format!("the processes' own labels are {known}"),
         };
         log::info!("{}", printable(&format!("no sample has the label {key}; {hint}")));

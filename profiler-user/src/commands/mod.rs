@@ -65,7 +65,7 @@ enum Action {
     Annotate(annotate::Args),
     /// Watch what is hot right now, or browse a stored profile, in the terminal
     Top(Box<top::Args>),
-    /// Profile continuously, to a Pyroscope server, a folder or both
+    /// Profile continuously, to an OTLP or Pyroscope server, or to a folder
     Agent(Box<agent::Args>),
     /// Check what works on this host, and say how to fix the rest
     Doctor(doctor::Args),

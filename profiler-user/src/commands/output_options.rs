@@ -233,6 +233,7 @@ impl OutputOptions {
         });
         let has_label_group = keys.clone().next().is_some();
         label_options::note_missing_keys(profile, keys.chain(self.filter.labels.keys()));
+        self.filter.labels.note_missing_values(profile);
         if profile.recording.foreign
             && !has_label_group
             && self.group_by != view::ViewOptions::default().group_by

@@ -18,7 +18,7 @@ use rustix::fs::{AtFlags, unlinkat};
 use super::output::folder;
 
 pub const PROFILE_ENDING: &str = ".pb.gz";
-const REQUEST_ENDING: &str = ".push";
+pub const REQUEST_ENDING: &str = ".push";
 pub const TIME_FORMAT: &str = "%Y%m%dT%H%M%S%.3fZ";
 /// We never write a file that is larger than this, so none is read.
 const MAX_FILE_BYTES: u64 = 1 << 30;

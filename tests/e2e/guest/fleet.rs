@@ -25,7 +25,7 @@ fn write(path: &str, content: &str) {
 
 /// Waits for a series of this service in which a function is busy.
 fn wait_for_series(server: &Server, service: &str, function: &str) -> Series {
-    let deadline = Instant::now() + Duration::from_secs(300);
+    let deadline = Instant::now() + Duration::from_secs(240);
     loop {
         let is_wanted = |series: &Series| {
             series.labels["service_name"] == service && series.folded().text.contains(function)
@@ -54,7 +54,7 @@ fn the_unit_starts_profiles_restarts_and_stops() {
     write(
         "/etc/default/bpfprof",
         &format!(
-            "OPTIONS=--output-dir {STATE} --interval 2s --off-cpu\nBPFPROF_PUSH={}\n",
+            "OPTIONS=--output-dir {STATE} --interval 2s --off-cpu --name app\nBPFPROF_PUSH={}\n",
             server.url
         ),
     );
@@ -65,7 +65,7 @@ fn the_unit_starts_profiles_restarts_and_stops() {
     ));
     write(
         "/etc/systemd/system/shop.service",
-        "[Service]\nUser=1000\nGroup=1000\nNice=19\nPrivateTmp=yes\nExecStart=/home/user/app 600\n",
+        "[Service]\nUser=1000\nGroup=1000\nPrivateTmp=yes\nExecStart=/home/user/app 600\n",
     );
     run(
         "echo user:x:1000: >> /etc/group; cp /bpfprof /usr/bin; systemctl daemon-reload; systemctl start shop bpfprof",
@@ -133,17 +133,15 @@ fn the_daemon_sets_pod_gives_another_pods_samples_their_names() {
         sandbox_image = "pause:latest"
         containerd.runtimes.runc = { runtime_type = "io.containerd.runc.v2", options = { SystemdCgroup = true } }"#,
     );
-    run(
-        "echo messagebus:x:100:100::/:/bin/false >> /etc/passwd; echo messagebus:x:100: >> /etc/group; systemctl start dbus containerd",
-    );
+    run("systemctl start dbus containerd");
     import_image("pause", "/bin/busybox", r#"["/busybox","sleep","3600"]"#);
     import_image("shop", &BETA.path(), r#"["/beta","600"]"#);
     import_image("bpfprof", "/bpfprof", r#"["/bpfprof"]"#);
     write("/etc/pods/bpfprof.yaml", &daemon_pod(&server.url));
     // A static pod's name ends with its node's, which here looks like the random part that a ReplicaSet adds.
-    write("/etc/pods/shop.yaml", "{apiVersion: v1, kind: Pod, metadata: {name: cart-7d4b9c8f6d, namespace: prod}, spec: {hostNetwork: true,
+    write("/etc/pods/shop.yaml", "---\n{apiVersion: v1, kind: Pod, metadata: {name: cart-7d4b9c8f6d, namespace: prod}, spec: {hostNetwork: true,
         containers: [{name: web, image: shop, imagePullPolicy: Never, resources: {limits: {cpu: 200m}}}]}}");
-    write("/etc/kubelet.yaml", "{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, staticPodPath: /etc/pods,
+    write("/etc/kubelet.yaml", "---\n{apiVersion: kubelet.config.k8s.io/v1beta1, kind: KubeletConfiguration, staticPodPath: /etc/pods,
         cgroupDriver: systemd, enableServer: false, healthzPort: 0, localStorageCapacityIsolation: false, makeIPTablesUtilChains: false,
         authentication: {webhook: {enabled: false}}, authorization: {mode: AlwaysAllow}}");
     run("systemd-run --unit kubelet kubelet --config /etc/kubelet.yaml --hostname-override x2x9z");

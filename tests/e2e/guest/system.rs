@@ -170,3 +170,21 @@ fn a_module_that_is_loaded_mid_run_is_symbolized() {
     let folded = record(&["--", "sh", "-ec", script, folder.path().to_str().unwrap()]).folded;
     assert!(folded.under(&["ovl_open_[k]"]) > 10, "{folded}");
 }
+
+#[test]
+#[ignore = "runs in the guest with cgroup v1"]
+fn a_unit_names_its_service_where_systemd_has_a_hierarchy_of_its_own() {
+    let unit = "/run/hierarchy/system.slice/shop.service";
+    bpfprof_tests::succeed(&mut super::shell(&format!(
+        "mkdir /run/hierarchy; mount -t cgroup -o none,name=systemd none /run/hierarchy; mkdir -p {unit}"
+    )));
+    let running = Running::spawn(&mut super::shell(&format!(
+        "echo $$ > {unit}/cgroup.procs; exec {} 600",
+        ALPHA.path()
+    )));
+    let recorded = record(&["-d", "2", "-p", &running.pid(), "-o", "out.otlp"]);
+    let request =
+        bpfprof_tests::text(&std::fs::read(recorded.folder.path().join("out.otlp")).unwrap());
+    // These bytes are the attribute's key, and the start of its value.
+    assert!(request.contains("service.name\x12\x06\n\x04shop"), "{request:?}");
+}

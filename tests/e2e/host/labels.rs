@@ -67,6 +67,9 @@ fn an_odd_label_stays_text_and_go_tool_pprof_reads_the_others() {
     ]));
     assert!(traces.contains("main.many") && !traces.contains("main.few"), "{traces}");
     let misspelt =
+        bpfprof(&["report", &recorded.profile(), "--where", "job=fwe"]).output().unwrap();
+    assert!(text(&misspelt.stderr).contains("among its values are few, many"));
+    let misspelt =
         bpfprof(&["report", &recorded.profile(), "--group-by", "label:jbo"]).output().unwrap();
     let message = text(&misspelt.stderr);
     assert!(

@@ -34,9 +34,7 @@ fn assert_same_as_stored<'a>(samples: impl Iterator<Item = &'a Sample>, stored: 
         weights.entry(sample.stack.clone()).or_default()[0] += sample.value;
     }
     let text = succeed(&mut bpfprof(&["report", stored, "--group-by", "none", "-o", "-"]));
-    let text = ["_[k]", "_[i]", "[softirq];", "[hardirq];"]
-        .iter()
-        .fold(text, |text, part| text.replace(part, ""));
+    let text = text.replace("_[k]", "").replace("_[i]", "");
     for (frames, weight) in (Folded { text }).stacks() {
         weights.entry(frames.join(";")).or_default()[1] += weight;
     }
@@ -248,6 +246,21 @@ fn the_endpoint_variable_starts_no_export_beside_another_destination() {
     let agent = exporting(&folder, &[("ENDPOINT", &url)], &options);
     wait_until("several are stored", || kept(folder.path()).len() >= 2);
     assert!(agent.stop().contains("0 left in the spool") && server.heads().is_empty());
+
+    // With no other destination it does. What that leaves in the spool is named when the address changes.
+    let (spool, usual) = (within(&folder, ""), Vec::from_iter(options.split(' ')));
+    let run = |url: &str| {
+        let mut agent = bpfprof(&["agent", "-d", "0.3", "--spool-dir", &spool]);
+        bpfprof_tests::text(
+            &agent.args(&usual).env("OTEL_EXPORTER_OTLP_ENDPOINT", url).output().unwrap().stderr,
+        )
+    };
+    let messages = run(&url);
+    assert!(
+        messages.contains("OTEL_EXPORTER_OTLP_PROTOCOL=grpc") && !server.heads().is_empty(),
+        "{messages}"
+    );
+    assert!(run(&format!("{url}/other")).contains("wait for another address"));
     let mut json = bpfprof(&["agent"]);
     json.envs([
         ("OTEL_EXPORTER_OTLP_ENDPOINT", &*url),

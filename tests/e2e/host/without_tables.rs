@@ -38,6 +38,36 @@ fn musl_has_its_callers_up_to_the_start_of_a_process_and_of_a_thread() {
     );
 }
 
+/// These tests are such a program themselves.
+#[test]
+fn a_thread_has_one_root_where_musl_has_debug_info() {
+    let own = std::env::current_exe().unwrap();
+    let name = "host::reading::an_option_that_changes_no_output_says_so";
+    let recorded = record(&[
+        "--off-cpu",
+        "--value",
+        "wall",
+        "--",
+        own.to_str().unwrap(),
+        name,
+        "--test-threads=2",
+    ]);
+    let in_thread = recorded
+        .folded
+        .weight_where(|frames| frames.iter().any(|frame| frame.ends_with("::thread_start")));
+    assert!(
+        in_thread > 0 && !recorded.folded.text.contains("__clone;__clone"),
+        "{}",
+        recorded.folded
+    );
+    assert_eq!(
+        recorded.folded.under(&["[broken stack]", "__clone", "start"]),
+        0,
+        "{}",
+        recorded.folded
+    );
+}
+
 #[test]
 fn a_forked_child_that_has_not_run_its_callers_code_is_walked_in_the_kernel() {
     let recorded = complete(&[&ON_MUSL.path(), "forked", "1"]);

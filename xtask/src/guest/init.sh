@@ -55,6 +55,8 @@ echo 0 > /proc/sys/kernel/perf_cpu_time_max_percent
 
 echo "Linux $(uname -r) on $(nproc) $(uname -m) CPUs, cgroup $CGROUPS"
 if [ -e /lib/systemd/systemd ]; then
+    # Without an id, systemd would take this for a first boot and ask questions.
+    systemd-id128 new > /etc/machine-id
     cat > /etc/systemd/system/tests.service <<END
 [Unit]
 Wants=sysinit.target

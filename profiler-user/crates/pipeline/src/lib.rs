@@ -41,6 +41,6 @@ pub use host::{
 };
 pub use pipeline::{EndedInterval, FileUse, Findings, Pipeline, PipelineOptions};
 pub use sample::{CopiedMemory, RawSample, RuntimeStack, StackSnapshot};
-pub use service_name::ServiceName;
+pub use service_name::{ServiceFacts, ServiceName};
 pub use sink::{Sample, SampleSink, SampleStack, SampledTask};
 pub use waits::{SampledWait, ThreadListing};

@@ -1,20 +1,28 @@
-//! The name that a process gives its service, which the host reads while the process's samples go on.
+//! What tells a process's service, which the host reads while the process's samples go on.
 
 use std::hash::{Hash, Hasher};
 use std::sync::{Arc, OnceLock};
 
+/// Either text is empty if the process has none.
+#[derive(Debug, Default)]
+pub struct ServiceFacts {
+    pub own_name: String,
+    /// Under cgroup v1, systemd has a hierarchy of its own, and puts its units in the others only if they are limited.
+    pub systemd_cgroup: String,
+}
+
 /// All samples of one process, from one exec to the next, share this.
 #[derive(Clone, Debug, Default)]
-pub struct ServiceName(Arc<OnceLock<String>>);
+pub struct ServiceName(Arc<OnceLock<ServiceFacts>>);
 
 impl ServiceName {
-    pub fn set(&self, name: String) {
-        self.0.get_or_init(|| name);
+    pub fn set(&self, facts: ServiceFacts) {
+        self.0.get_or_init(|| facts);
     }
 
-    /// The name is empty if the process has none, and `None` until it has been read.
-    pub fn get(&self) -> Option<&str> {
-        self.0.get().map(String::as_str)
+    /// Returns `None` until they have been read.
+    pub fn get(&self) -> Option<&ServiceFacts> {
+        self.0.get()
     }
 }
 

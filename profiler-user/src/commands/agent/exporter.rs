@@ -23,6 +23,9 @@ pub trait Exporter: Send + Sync {
     /// The option that names the server, for messages.
     fn option(&self) -> &'static str;
 
+    /// Says what to check if the server cannot be reached.
+    fn how_to_reach(&self) -> String;
+
     /// Identifies where requests go. Each destination has its own spool, so that no profile goes to
     /// a server or a tenant that it was not meant for.
     fn destination(&self) -> String;
@@ -42,13 +45,19 @@ pub enum SendError {
 impl SendError {
     /// The server could not be reached, or gave no answer.
     pub fn transient(error: impl std::fmt::Display) -> Self {
-        Self::Transient(Setback { cause: format!("{error:#}"), retry_after: None })
+        Self::Transient(Setback {
+            cause: format!("{error:#}"),
+            retry_after: None,
+            is_answer: false,
+        })
     }
 }
 
 pub struct Setback {
     pub cause: String,
     pub retry_after: Option<Duration>,
+    /// Whether the server was reached, and the cause is what it said.
+    pub is_answer: bool,
 }
 
 pub struct Refusal {

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use bpfprof_formats::pyroscope::MAX_LABEL_BYTES;
 use bpfprof_linux::os::signals::ShutdownGuard;
 use bpfprof_linux::preflight;
@@ -37,7 +37,6 @@ use crate::ui::{self, Verbosity};
 const DEFAULT_HERTZ: u64 = 19;
 
 #[derive(clap::Args)]
-#[command(group = clap::ArgGroup::new("server").args(["push", "otlp"]).multiple(true))]
 pub struct Args {
     /// The length of each profile
     #[arg(long, value_name = "T", default_value = "10s", value_parser = interval)]
@@ -65,13 +64,13 @@ pub struct Args {
     #[command(flatten)]
     otlp: OtlpOptions,
     /// Add this label to every series, and this attribute to every resource (repeatable)
-    #[arg(long = "label", value_name = "K=V", value_parser = label, requires = "server")]
+    #[arg(help_heading = "Either server", long = "label", value_name = "K=V", value_parser = label)]
     labels: Vec<(String, String)>,
     /// Where profiles wait for the server [default: under --output-dir, or else /var/lib/bpfprof]
-    #[arg(long, value_name = "DIR", requires = "server")]
+    #[arg(help_heading = "Either server", long, value_name = "DIR")]
     spool_dir: Option<PathBuf>,
     /// The most disk space that the waiting profiles may take
-    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = size::bytes)]
+    #[arg(help_heading = "Either server", long, value_name = "SIZE", default_value = "256M", value_parser = size::bytes)]
     spool_size: u64,
     #[command(flatten)]
     sampling: SamplingOptions,
@@ -111,7 +110,20 @@ impl Args {
             exporters.push(Box::new(Otlp::new(&self.otlp, &self.labels)?));
         } else if has_no_place {
             bail!(UsageError("the profiles have nowhere to go\n  give --otlp URL, --push URL or --output-dir DIR".into()));
+        } else if !self.otlp.headers.is_empty() {
+            bail!(UsageError("--header is only for OTLP\n  add --otlp URL".into()));
+        } else if otlp::has_endpoint_variable() {
+            log::info!(
+                "nothing is exported to OTEL_EXPORTER_OTLP_ENDPOINT, since another destination was given; add --otlp for both"
+            );
         }
+        ensure!(
+            !exporters.is_empty() || self.labels.is_empty() && self.spool_dir.is_none(),
+            UsageError(
+                "--label and --spool-dir are only for a server\n  add --otlp URL or --push URL"
+                    .into()
+            )
+        );
         Ok(exporters)
     }
 
@@ -138,6 +150,7 @@ async fn record(args: &Args) -> Result<()> {
     preflight::check(args.sampling.rate(DEFAULT_HERTZ)?)?;
     let open = |folder| RollingFolder::open_for_profiles(folder, args.max_size, args.max_age);
     let folder = args.output_dir.as_deref().map(open).transpose()?;
+    spool::note_other_spools(&args.spool_parent(), &exporters);
     let open_spool = |exporter: Box<dyn Exporter>| {
         Spool::open_folder(&args.spool_parent(), &*exporter, args.spool_size)
             .map(|folder| (exporter, folder))

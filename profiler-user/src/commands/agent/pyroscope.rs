@@ -22,7 +22,7 @@ const TOKEN_VARIABLE: &str = "BPFPROF_TOKEN";
 const PASSWORD_VARIABLE: &str = "BPFPROF_PASSWORD";
 
 #[derive(Clone, clap::Args)]
-#[command(next_help_heading = "Where to push")]
+#[command(next_help_heading = "Pyroscope")]
 pub struct PushOptions {
     /// Send each profile to the Pyroscope server at this address
     #[arg(long, value_name = "URL", env = "BPFPROF_PUSH", hide_env_values = true)]
@@ -130,6 +130,10 @@ impl Exporter for Pyroscope {
         "--push"
     }
 
+    fn how_to_reach(&self) -> String {
+        "check --push and its http or https".into()
+    }
+
     fn destination(&self) -> String {
         format!("{} {}", self.base_url, self.options.tenant.as_deref().unwrap_or(""))
     }
@@ -159,7 +163,7 @@ impl Exporter for Pyroscope {
         let cause = connection::quote(status, &text, secrets);
         let retry_after = connection::retry_after(response.headers());
         let (status, says) = (status.as_u16(), |words| text.contains(words));
-        let setback = || Setback { cause: cause.clone(), retry_after };
+        let setback = || Setback { cause: cause.clone(), retry_after, is_answer: true };
         let refusal = |advice| Refusal { status, cause: cause.clone(), advice };
         Err(match status {
             200..300 => return Ok(()),

@@ -11,11 +11,12 @@ use anyhow::Result;
 use bpfprof_linux::os::limits::Limit;
 use bpfprof_linux::os::{signals, threads};
 use bpfprof_profile::Profile;
+use bpfprof_profile::text::printable;
 
 use super::delivery::Delivery;
 use super::exporter::{Exporter, Refusal, Setback, gzip};
 use super::metrics::{Metric, Metrics};
-use crate::commands::rolling_folder::RollingFolder;
+use crate::commands::rolling_folder::{self, REQUEST_ENDING, RollingFolder};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(500);
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
@@ -32,6 +33,38 @@ pub struct Spool {
     counted: [AtomicU64; 2],
 }
 
+const FOLDER_PREFIX: &str = "spool-";
+
+fn folder_name(exporter: &dyn Exporter) -> String {
+    let mut checksum = flate2::Crc::new();
+    checksum.update(exporter.destination().as_bytes());
+    format!("{FOLDER_PREFIX}{:08x}", checksum.sum())
+}
+
+/// Says where profiles wait that none of these exporters will send, as they do after an address has been corrected.
+pub fn note_other_spools(parent: &Path, exporters: &[Box<dyn Exporter>]) {
+    let own = Vec::from_iter(exporters.iter().map(|exporter| folder_name(&**exporter)));
+    let names = parent
+        .read_dir()
+        .into_iter()
+        .flatten()
+        .flatten()
+        .flat_map(|entry| entry.file_name().into_string());
+    for name in names
+        .filter(|name| !own.is_empty() && name.starts_with(FOLDER_PREFIX) && !own.contains(name))
+    {
+        let waiting =
+            rolling_folder::list(&parent.join(&name), REQUEST_ENDING).unwrap_or_default().len();
+        if waiting > 0 {
+            log::info!(
+                "{} holds profiles that wait for another address or tenant; if they are meant for this server, stop the agent and move them to {}",
+                printable(&parent.join(name).to_string_lossy()),
+                own.join(" or ")
+            );
+        }
+    }
+}
+
 impl Spool {
     /// Opens the exporter's own folder within `parent`.
     pub fn open_folder(
@@ -39,9 +72,7 @@ impl Spool {
         exporter: &dyn Exporter,
         max_bytes: u64,
     ) -> Result<RollingFolder> {
-        let mut checksum = flate2::Crc::new();
-        checksum.update(exporter.destination().as_bytes());
-        RollingFolder::open_spool(parent, &format!("spool-{:08x}", checksum.sum()), max_bytes)
+        RollingFolder::open_spool(parent, &folder_name(exporter), max_bytes)
     }
 
     /// Starts the thread that sends requests, beginning with any that an earlier agent left.
@@ -177,7 +208,7 @@ impl Spool {
     /// Sleeps, and returns the backoff that it used.
     fn back_off(
         &self,
-        Setback { cause, retry_after }: Setback,
+        Setback { cause, retry_after, is_answer }: Setback,
         last: Option<Duration>,
     ) -> Duration {
         let backoff = match (self.save_progress(), last) {
@@ -186,9 +217,13 @@ impl Spool {
         };
         self.metrics.add(Metric::Retries, 1);
         if last.is_none() {
+            let advice = if is_answer {
+                "see the server's log".into()
+            } else {
+                self.exporter.how_to_reach()
+            };
             log::info!(
-                "cannot push: {cause}; profiles are kept and sent later; if this lasts, check {} and its http or https",
-                self.exporter.option()
+                "cannot push: {cause}; profiles are kept and sent later; if this lasts, {advice}"
             );
         }
         // The jitter keeps the agents of a fleet from all retrying at once.

@@ -8,8 +8,10 @@ use profiler_ebpf::unwind::{Isa, Rule, base};
 
 use super::function_entry_rule;
 
-/// No range that [`find`] returns is longer than this.
-pub const MAX_BYTES: u64 = 16;
+/// No range that this module returns ends further than this from its call.
+pub const MAX_BYTES: u64 = 32;
+
+const MUSL_BYTES: usize = 8;
 
 /// The rule's operand is the index in `pt_regs` of the system call's result, `x0` or `rax`, by which
 /// the unwinder tells the child from the parent.
@@ -23,6 +25,21 @@ pub fn find(isa: Isa, code: &[u8]) -> Vec<Range<usize>> {
     if isa == Isa::Arm64 { arm64(code) } else { x86_64(code) }
 }
 
+/// On x86-64, musl has `syscall; test %eax, %eax`, then a `jne` over the child's code, which starts with `xor %ebp, %ebp`.
+fn in_musl(code: &[u8]) -> impl Iterator<Item = usize> {
+    const CALL: &[u8] = &[0x0f, 0x05, 0x85, 0xc0, 0x75];
+    memchr::memmem::find_iter(code, CALL)
+        .filter(|start| matches!(code[start + CALL.len()..], [_, 0x31, 0xed, ..]))
+}
+
+/// Returns the code that only the child runs, which is the root of its stack. musl's build derives its debug info from
+/// the assembly, and that describes this code as if it were the parent's.
+pub fn child_code(isa: Isa, code: &[u8]) -> impl Iterator<Item = Range<usize>> {
+    let up_to_parent = |start: usize| start + MUSL_BYTES..start + 6 + usize::from(code[start + 5]);
+    let all = in_musl(if isa == Isa::Arm64 { &[] } else { code }).map(up_to_parent);
+    all.filter(|child| !child.is_empty() && child.len() + MUSL_BYTES <= MAX_BYTES as usize)
+}
+
 fn x86_64(code: &[u8]) -> Vec<Range<usize>> {
     // The code is `syscall; test %rax, %rax`, then a short or long `jl`, then a `je` over a `ret`.
     const CALL: [u8; 5] = [0x0f, 0x05, 0x48, 0x85, 0xc0];
@@ -31,13 +48,9 @@ fn x86_64(code: &[u8]) -> Vec<Range<usize>> {
         [0x0f, 0x8c, _, _, _, _, 0x74, 0x01, 0xc3, ..] => Some(start..start + CALL.len() + 9),
         _ => None,
     };
-    // In musl it is `syscall; test %eax, %eax`, then a `jne` over the child's `xor %ebp, %ebp`.
-    const MUSL_CALL: [u8; 5] = [0x0f, 0x05, 0x85, 0xc0, 0x75];
-    let in_musl = memchr::memmem::find_iter(code, &MUSL_CALL)
-        .filter(|start| matches!(code[start + MUSL_CALL.len()..], [_, 0x31, 0xed, ..]));
     memchr::memmem::find_iter(code, &CALL)
         .filter_map(extent)
-        .chain(in_musl.map(|start| start..start + 8))
+        .chain(in_musl(code).map(|start| start..start + MUSL_BYTES))
         .collect()
 }
 

@@ -185,9 +185,13 @@ impl Compiler {
         let before = clone::MAX_BYTES.min(offsets.start).min(address);
         let end = (offsets.end + clone::MAX_BYTES).min(self.image.bytes.len() as u64);
         let code = &self.image.bytes[(offsets.start - before) as usize..end as usize];
-        for call in clone::find(self.isa, code) {
-            let [start, end] = [call.start, call.end].map(|at| address - before + at as u64);
-            rules.insert(start..end, clone::rule(self.isa));
+        let calls =
+            clone::find(self.isa, code).into_iter().map(|call| (call, clone::rule(self.isa)));
+        let children =
+            clone::child_code(self.isa, code).map(|child| (child, Rule::from_base(base::ROOT)));
+        for (range, rule) in calls.chain(children) {
+            let [start, end] = [range.start, range.end].map(|at| address - before + at as u64);
+            rules.insert(start..end, rule);
         }
     }
 

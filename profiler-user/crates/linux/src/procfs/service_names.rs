@@ -1,10 +1,10 @@
-//! Reads the one variable of a process's environment that names its service.
+//! Reads the one variable of a process's environment that names its service, and its systemd unit.
 
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::sync::mpsc::{SyncSender, sync_channel};
 
-use bpfprof_pipeline::ServiceName;
+use bpfprof_pipeline::{ServiceFacts, ServiceName};
 
 use crate::os::limits::Limit;
 use crate::os::{capabilities, threads};
@@ -20,11 +20,15 @@ pub struct ServiceNameReader(SyncSender<(u32, ServiceName)>);
 impl ServiceNameReader {
     pub fn start() -> Result<Self, Limit> {
         let (sender, requests) = sync_channel::<(u32, ServiceName)>(MAX_WAITING);
+        let is_v1 = systemd_cgroup("self").is_some();
         let serve = move || {
             for (pid, name) in requests {
                 let _raised = capabilities::raise();
                 let file = File::open(format!("/proc/{pid}/environ")).ok();
-                name.set(file.and_then(find).unwrap_or_default());
+                let own_name = file.and_then(find).unwrap_or_default();
+                let systemd_cgroup =
+                    is_v1.then(|| systemd_cgroup(pid)).flatten().unwrap_or_default();
+                name.set(ServiceFacts { own_name, systemd_cgroup });
             }
         };
         threads::spawn_detached("service-names", serve).or(Err(Limit::Processes))?;
@@ -36,6 +40,13 @@ impl ServiceNameReader {
         let name = ServiceName::default();
         self.0.try_send((pid, name.clone())).ok().map(|()| name)
     }
+}
+
+fn systemd_cgroup(task: impl std::fmt::Display) -> Option<String> {
+    let lines = super::read(&format!("/proc/{task}/cgroup"))?;
+    lines
+        .lines()
+        .find_map(|line| Some(line.split_once(':')?.1.strip_prefix("name=systemd:")?.into()))
 }
 
 fn find(environment: impl Read) -> Option<String> {

@@ -135,20 +135,19 @@ impl Aggregator {
             is_wanted.push(cgroup.is_some());
             runtime_of_task.push(task.runtime);
             let TaskCgroup { path, container } = cgroup.unwrap_or_default();
+            let facts = task.service_name.as_ref().and_then(ServiceName::get);
+            let of_unit = facts
+                .map(|facts| &facts.systemd_cgroup)
+                .filter(|own| container.is_none() && own.starts_with(&path));
             Task {
                 pid: task.pid,
                 tid: task.tid,
                 process: until_nul(&task.process_name),
                 thread: until_nul(&task.thread_name),
                 executable: task.executable.as_deref().unwrap_or_default().into(),
-                cgroup: path,
+                cgroup: of_unit.cloned().unwrap_or(path),
                 container,
-                service_name: task
-                    .service_name
-                    .as_ref()
-                    .and_then(ServiceName::get)
-                    .unwrap_or_default()
-                    .into(),
+                service_name: facts.map(|facts| facts.own_name.clone()).unwrap_or_default(),
                 labels: task.labels,
             }
         };

@@ -114,7 +114,7 @@ impl Mode {
         }
     }
 
-    fn root(self) -> &'static str {
+    pub fn root(self) -> &'static str {
         ["[user]", "[kernel]", "[softirq]", "[hardirq]"][self as usize]
     }
 }

@@ -29,13 +29,14 @@ const CHECK_SECRET: &str = "check --header and OTEL_EXPORTER_OTLP_HEADERS";
 const SEE_LOG: &str = "see its log";
 
 #[derive(Clone, clap::Args)]
+#[command(next_help_heading = "OTLP")]
 pub struct OtlpOptions {
     /// Export each profile over OTLP: by HTTP, or by gRPC with OTEL_EXPORTER_OTLP_PROTOCOL=grpc [default: $OTEL_EXPORTER_OTLP_ENDPOINT]
     #[arg(long, value_name = "URL")]
     pub otlp: Option<Option<String>>,
     /// Add this header to each of its requests (repeatable)
-    #[arg(long = "header", value_name = "K=V", requires = "otlp")]
-    headers: Vec<String>,
+    #[arg(long = "header", value_name = "K=V")]
+    pub headers: Vec<String>,
 }
 
 const ENVIRONMENT: Variables = Variables(&|name| std::env::var(name).ok());
@@ -99,6 +100,7 @@ impl Otlp {
             429 | 502..=504 => SendError::Transient(Setback {
                 cause,
                 retry_after: connection::retry_after(response.headers()),
+                is_answer: true,
             }),
             _ if status == 413 || is_too_large(&said) => SendError::TooLarge(refusal(RAISE_LIMIT)),
             401 | 403 => SendError::Refused(refusal(CHECK_SECRET)),
@@ -128,7 +130,9 @@ impl Otlp {
             | code::ABORTED
             | code::OUT_OF_RANGE
             | code::UNAVAILABLE
-            | code::DATA_LOSS => SendError::Transient(Setback { cause, retry_after }),
+            | code::DATA_LOSS => {
+                SendError::Transient(Setback { cause, retry_after, is_answer: true })
+            }
             code::PERMISSION_DENIED | code::UNAUTHENTICATED => {
                 SendError::Refused(refusal(CHECK_SECRET))
             }
@@ -175,6 +179,17 @@ impl Exporter for Otlp {
 
     fn option(&self) -> &'static str {
         "--otlp"
+    }
+
+    fn how_to_reach(&self) -> String {
+        let Settings { uri, is_grpc, .. } = &self.settings;
+        let (protocol, port, other) =
+            if *is_grpc { ("gRPC", 4317, "http/protobuf") } else { ("HTTP", 4318, "grpc") };
+        let tls = if uri.scheme_str() == Some("https") { "with" } else { "without" };
+        format!(
+            "check that {} speaks {protocol} {tls} TLS; its usual port is {port}, and OTEL_EXPORTER_OTLP_PROTOCOL={other} chooses the other protocol",
+            bpfprof_linux::http::host_and_port(uri)
+        )
     }
 
     /// Of the headers, only the usual one for a tenant counts, so that a secret can be rotated.

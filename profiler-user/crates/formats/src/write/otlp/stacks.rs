@@ -1,6 +1,6 @@
 //! Puts a profile's stacks, and all that they refer to, into a request's dictionary.
 
-use bpfprof_profile::view::{self, Frames};
+use bpfprof_profile::view::{self, Frames, Mode};
 use bpfprof_profile::{Function, Id, Line, Location, Module, ModuleKind, Profile, Stack, StackEnd};
 use rustc_hash::FxHashMap;
 
@@ -29,7 +29,10 @@ impl<'a> Stacks<'a> {
         let (shown, shows_kernel) = self.frames.select(self.profile, user);
         let kernel_end = if stack.kernel_truncated { StackEnd::Truncated } else { StackEnd::Root };
         let parts = match stack.interrupt {
-            Some(interrupt) => vec![(&kernel[..interrupt.frames], interrupt.context.label())],
+            Some(interrupt) => vec![
+                (&kernel[..interrupt.frames], interrupt.context.label()),
+                (&[], Some(Mode::of(stack).root())),
+            ],
             None if shows_kernel => {
                 vec![(kernel, kernel_end.marker()), (&shown, stack.end.marker())]
             }

@@ -96,7 +96,9 @@ fn the_users_service_name_is_for_the_processes_without_one() {
     let names = std::collections::BTreeSet::from_iter(lines.iter().map(name));
     assert_eq!(Vec::from_iter(names), ["declared", "given", "interrupts", "kernel"]);
     assert!(
-        lines.iter().any(|line| line.ends_with("|  |  | NET_RX;net_rx_action [15] samples")),
+        lines
+            .iter()
+            .any(|line| line.ends_with("|  |  | [softirq];NET_RX;net_rx_action [15] samples")),
         "{lines:#?}"
     );
 }
