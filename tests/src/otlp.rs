@@ -56,9 +56,11 @@ impl Collector {
         let mut command = plain(target_dir().join("collector/collector"));
         command.args(["--feature-gates=+service.profilesSupport", "--config=config.yaml"]);
         let child = command.current_dir(&self.folder).stdout(Stdio::null()).spawn();
-        let child = self
-            .child
-            .insert(child.expect("CANNOT RUN HERE: no Collector; use `cargo xtask test --matrix`"));
+        let child =
+            self.child
+                .insert(child.expect(
+                    "CANNOT RUN HERE: no Collector; use `cargo xtask test --only servers`",
+                ));
         wait_until("the Collector listens", || {
             assert_eq!(child.try_wait().unwrap(), None);
             TcpStream::connect(&self.address).is_ok()

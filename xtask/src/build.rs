@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use anyhow::{Context, Result};
 
-use crate::install;
+use crate::install::{self, Requirement};
 use crate::shell::{CommandExt, cargo, command, target_dir, workspace};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,6 +41,7 @@ pub struct StaticBuild {
     pub tests: PathBuf,
 }
 
+const LLVM_LIBC: Requirement = ("/usr/lib/llvm-19/lib/libllvmlibc.a", "libllvmlibc-19-dev");
 const BUILD_BINARY: &str = "build --release --package bpfprof";
 
 /// Builds for one architecture. Only the first call runs cargo, so that a later call never waits
@@ -80,11 +81,7 @@ fn for_musl(words: &str, architectures: &[Architecture]) -> Result<Command> {
         let target = architecture.static_target();
         install::rustup("target", &[&target])?;
         let compiler = format!("{}-linux-gnu-gcc", architecture.gnu());
-        let package = format!("gcc-{}-linux-gnu", architecture.gnu().replace('_', "-"));
-        install::packages(&[
-            (&compiler, &package),
-            ("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"),
-        ])?;
+        install::packages(&needs(*architecture))?;
         let flags = [&flags[..], &memory_function_flags(*architecture)?].concat();
         command
             .args(["--config", &format!("target.{target}.rustflags={}", serde_json::json!(flags))])
@@ -95,19 +92,32 @@ fn for_musl(words: &str, architectures: &[Architecture]) -> Result<Command> {
     Ok(command)
 }
 
+/// Returns what a static build needs.
+pub fn needs(architecture: Architecture) -> Vec<Requirement<'static>> {
+    let mut needs = match architecture {
+        Architecture::X86_64 => vec![("x86_64-linux-gnu-gcc", "gcc-x86-64-linux-gnu")],
+        Architecture::Arm64 => vec![("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu")],
+    };
+    needs.push(("/usr/aarch64-linux-gnu/lib/libc.a", "libc6-dev-arm64-cross"));
+    needs.extend(uses_llvm_libc(architecture).then_some(LLVM_LIBC));
+    needs
+}
+
+fn uses_llvm_libc(architecture: Architecture) -> bool {
+    architecture == Architecture::X86_64 && architecture == Architecture::NATIVE
+}
+
 /// Returns the flags that link LLVM libc's `memcpy` and its relatives in place of musl's. On x86-64,
 /// musl's take ten times as long for a short copy, which was half of the time to draw an SVG. On arm64
 /// they are fast. Debian installs the library only for the machine's own architecture.
 fn memory_function_flags(architecture: Architecture) -> Result<Vec<String>> {
-    const LIBRARY: &str = "/usr/lib/llvm-19/lib/libllvmlibc.a";
-    if architecture != Architecture::X86_64 || architecture != Architecture::NATIVE {
+    if !uses_llvm_libc(architecture) {
         return Ok(Vec::new());
     }
-    install::packages(&[(LIBRARY, "libllvmlibc-19-dev")])?;
     let folder = target_dir().join("llvm-libc");
     let objects = ["memcpy.cpp.o", "memmove.cpp.o", "memcmp.cpp.o", "bcmp.cpp.o"];
     std::fs::create_dir_all(&folder)?;
-    command("ar x").arg(LIBRARY).args(objects).current_dir(&folder).run()?;
+    command("ar x").arg(LLVM_LIBC.0).args(objects).current_dir(&folder).run()?;
     command("ar rcD libmemory.a").args(objects).current_dir(&folder).run()?;
     Ok(vec![format!("-Lnative={}", folder.display()), "-lstatic:-bundle=memory".into()])
 }

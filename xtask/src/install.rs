@@ -8,9 +8,12 @@ use crate::shell::{CommandExt, as_root, command, on_path, target_dir};
 pub type Requirement<'a> = (&'a str, &'a str);
 
 pub fn packages(needs: &[Requirement]) -> Result<()> {
-    // apt refuses to run twice at once.
-    static INSTALLING: std::sync::Mutex<()> = std::sync::Mutex::new(());
-    let _turn = INSTALLING.lock();
+    if needs.iter().all(|(file, _)| on_path(file)) {
+        return Ok(());
+    }
+    // apt refuses to run twice at once. The value says whether its lists have been updated.
+    static INSTALLING: std::sync::Mutex<bool> = std::sync::Mutex::new(false);
+    let mut is_updated = INSTALLING.lock().expect("nothing panics under this lock");
     let missing = needs.iter().filter(|(file, _)| !on_path(file));
     let missing: Vec<&str> = missing.map(|(_, package)| *package).collect();
     if missing.is_empty() {
@@ -22,7 +25,9 @@ pub fn packages(needs: &[Requirement]) -> Result<()> {
         missing.join(" ")
     );
     eprintln!("installing {}", missing.join(" "));
-    as_root(&[], "apt-get").args(["update", "-qq"]).run()?;
+    if !std::mem::replace(&mut *is_updated, true) {
+        as_root(&[], "apt-get").args(["update", "-qq"]).run()?;
+    }
     // The tests start their own servers, so a package's service is left stopped.
     let mut install = as_root(
         &["DEBIAN_FRONTEND=noninteractive".into(), "RUNLEVEL=1".into(), "SYSTEMD_OFFLINE=1".into()],

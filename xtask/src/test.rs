@@ -16,6 +16,9 @@ const SYSTEM_PATH: &str = "/usr/lib/jvm/default-java/bin:/usr/sbin:/usr/bin:/sbi
 
 pub const NEW_GO: &str = "go-nocgo=1.26";
 
+const LIBFUZZER_NEEDS: &[Requirement] = &[("c++", "g++")];
+const NPM: Requirement = ("npm", "npm");
+
 const HOST_NEEDS: &[Requirement] = &[
     ("/usr/bin/gcc", "gcc"),
     ("/usr/bin/g++", "g++"),
@@ -91,6 +94,8 @@ enum Part {
     Guests,
     /// Tests of the tarballs and the .deb files
     Packages,
+    /// The agent with a real Collector, systemd and kubelet. This is in neither tier, since CI has no time left for it
+    Servers,
 }
 
 const DEFAULT_TIER: &[Part] = &[Part::Lints, Part::Unit, Part::Host];
@@ -135,6 +140,7 @@ pub fn run(args: &Args) -> Result<()> {
         Part::Versions => versions(&args.filters),
         Part::Imitations => imitations(),
         Part::Guests => guests(args),
+        Part::Servers => real_servers(&args.filters),
         Part::Packages => {
             dist::build()?;
             on_host()?.args(["--ignored", "packages::"]).run()
@@ -144,6 +150,8 @@ pub fn run(args: &Args) -> Result<()> {
 
 /// Installing, and the end of a release build, leave CPUs idle, so they run beside the lints and the unit tests.
 fn default_tier(filters: &[String]) -> Result<()> {
+    // apt does one thing at a time, so the builds would otherwise wait for all of the tests' packages.
+    install::packages(&[LIBFUZZER_NEEDS, &[NPM], &build::needs(Architecture::NATIVE)].concat())?;
     std::thread::scope(|scope| {
         let installing = scope.spawn(install_for_host);
         let building = scope.spawn(|| build::statically(Architecture::NATIVE).map(drop));
@@ -157,15 +165,14 @@ fn default_tier(filters: &[String]) -> Result<()> {
 }
 
 fn unit_tests() -> Result<()> {
-    // This links the fuzz target, whose libFuzzer is C++. Beside the tests, it shares their dependencies.
-    install::packages(&[("c++", "g++")])?;
+    install::packages(LIBFUZZER_NEEDS)?;
+    // This links the fuzz target. Beside the tests, it shares their dependencies.
     cargo("build --quiet --locked --workspace --exclude bpfprof-tests --bins --tests").run()?;
     cargo("test --quiet --locked --workspace --exclude bpfprof-tests").run()
 }
 
 fn lints() -> Result<()> {
-    // libFuzzer is C++.
-    install::packages(&[("c++", "g++")])?;
+    install::packages(LIBFUZZER_NEEDS)?;
     install::rustup("component", &["rustfmt", "clippy"])?;
     install_viewer_tools()?;
     cargo("fmt --all --check").run()?;
@@ -201,7 +208,6 @@ fn install_host_needs() -> Result<()> {
 fn install_versions() -> Result<()> {
     install_host_needs()?;
     versions::install_php()?;
-    servers::build_collector()?;
     versions::install_scripts()?;
     // The TypeScript compiler is one of the real programs.
     install_viewer_tools()?;
@@ -216,6 +222,7 @@ fn prepare_matrix() -> Result<()> {
     std::thread::scope(|scope| {
         let building = scope.spawn(build::statically_for_all);
         install_versions()?;
+        guest::download_all()?;
         building.join().expect("a build does not panic")
     })
 }
@@ -260,8 +267,18 @@ fn guests(args: &Args) -> Result<()> {
     }
 }
 
+fn real_servers(filters: &[String]) -> Result<()> {
+    install_host_needs()?;
+    install::packages(GUEST_NEEDS)?;
+    servers::build_collector()?;
+    let own = ["::collector_".into()];
+    on_host()?.arg("--ignored").args(if filters.is_empty() { &own } else { filters }).run()?;
+    let mut fleet = GUESTS.iter().filter(|guest| guest.has_systemd() && filters.is_empty());
+    fleet.try_for_each(|guest| guest.test(&[]))
+}
+
 fn install_viewer_tools() -> Result<()> {
-    install::packages(&[("npm", "npm")])?;
+    install::packages(&[NPM])?;
     npm("install --no-package-lock --no-audit --no-fund --ignore-scripts --loglevel error").run()
 }
 

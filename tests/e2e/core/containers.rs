@@ -107,8 +107,9 @@ fn the_whole_machine_ranks_containers_that_came_and_went() {
     let recorder = Recorder::start(&["-e", "cpu-clock", "--runtime-root", runtime.root()]);
     let (short, long) =
         (format!("short-{}", &random_id()[..6]), format!("long-{}", &random_id()[..6]));
+    // Under emulation, runc itself spends some seconds in each container's cgroup.
     runtime.run(&short, bundle(ALPHA, &workload(0.5, 2.5))).process.wait();
-    runtime.run(&long, bundle(BETA, &workload(2.0, 4.0))).process.wait();
+    runtime.run(&long, bundle(BETA, &workload(2.0, 10.0))).process.wait();
     let recorded = recorder.stop();
     assert!(
         recorded.folded.under(&[&format!("[container {short}]"), "app", "alpha_work"]) > 25,

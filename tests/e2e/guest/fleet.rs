@@ -47,7 +47,7 @@ fn wait_for_series(server: &Server, service: &str, function: &str) -> Series {
 }
 
 #[test]
-#[ignore = "runs in the fleet guest"]
+#[ignore = "runs with `cargo xtask test --only servers`"]
 fn the_unit_starts_profiles_restarts_and_stops() {
     let server = Server::start();
     write("/etc/systemd/system/bpfprof.service", include_str!("../../../deploy/bpfprof.service"));
@@ -123,7 +123,7 @@ fn daemon_pod(url: &str) -> String {
 }
 
 #[test]
-#[ignore = "runs in the fleet guest"]
+#[ignore = "runs with `cargo xtask test --only servers`"]
 fn the_daemon_sets_pod_gives_another_pods_samples_their_names() {
     let server = Server::start();
     write(

@@ -78,14 +78,14 @@ fn assert_all_arrives(mut collector: Collector, protocol: &str) {
 }
 
 #[test]
-#[ignore = "runs with `cargo xtask test --matrix`"]
-fn matrix_a_collector_gets_everything_by_grpc_across_outages_and_over_its_limit() {
+#[ignore = "runs with `cargo xtask test --only servers`"]
+fn collector_gets_everything_by_grpc_across_outages_and_over_its_limit() {
     assert_all_arrives(Collector::new("grpc", json!({"max_recv_msg_size_mib": 1})), "grpc");
 }
 
 #[test]
-#[ignore = "runs with `cargo xtask test --matrix`"]
-fn matrix_a_collector_gets_everything_by_http_across_outages_and_over_its_limit() {
+#[ignore = "runs with `cargo xtask test --only servers`"]
+fn collector_gets_everything_by_http_across_outages_and_over_its_limit() {
     assert_all_arrives(
         Collector::new("http", json!({"max_request_body_size": 1 << 20})),
         "http/protobuf",
@@ -93,8 +93,8 @@ fn matrix_a_collector_gets_everything_by_http_across_outages_and_over_its_limit(
 }
 
 #[test]
-#[ignore = "runs with `cargo xtask test --matrix`"]
-fn matrix_services_labels_and_spans_arrive_over_mutual_tls() {
+#[ignore = "runs with `cargo xtask test --only servers`"]
+fn collector_gets_services_labels_and_spans_over_mutual_tls() {
     let keys = scratch();
     let script = "new() { name=$1; shift; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=$name -keyout $name.key -out $name.pem \"$@\"; }
         new ca; new own -CA ca.pem -CAkey ca.key -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE";
@@ -161,8 +161,8 @@ fn matrix_services_labels_and_spans_arrive_over_mutual_tls() {
 }
 
 #[test]
-#[ignore = "runs with `cargo xtask test --matrix`"]
-fn matrix_a_file_of_the_format_is_a_request_that_a_collector_takes() {
+#[ignore = "runs with `cargo xtask test --only servers`"]
+fn collector_takes_a_file_of_the_format_as_a_request() {
     let mut collector = Collector::new("http", json!({}));
     collector.start();
     let recorded = record(&[

@@ -9,20 +9,15 @@ use bpfprof_tests::programs::{FOR_GUESTS, PREBUILT_VARIABLE};
 use bpfprof_tests::recording::BINARY_VARIABLE;
 
 use super::Guest;
-use super::debian::{self, Kernel, Source};
+use super::debian::{self, Kernel};
 use crate::shell::{CommandExt, command};
 use crate::{build, servers};
 
 /// The modules that tests load, where the kernel has them as modules.
 const MODULES: [&str; 1] = ["overlay"];
 
-pub fn build(guest: &Guest, kernel: &Kernel, tests: &str) -> Result<PathBuf> {
+pub fn build(guest: &Guest, kernel: &Kernel, packages: &Path, tests: &str) -> Result<PathBuf> {
     let architecture = guest.architecture;
-    let packages = debian::packages(
-        architecture,
-        Source::Own,
-        &[&["busybox-static"], guest.packages].concat(),
-    )?;
     let work = tempfile::tempdir_in(debian::cache(architecture))?;
     let root = work.path().join("root");
     command("cp --archive --link").arg(packages).arg(&root).run()?;
@@ -32,7 +27,7 @@ pub fn build(guest: &Guest, kernel: &Kernel, tests: &str) -> Result<PathBuf> {
     fs::copy(built.tests, root.join("e2e"))?;
     FOR_GUESTS.iter().for_each(|program| program.build(architecture.gnu(), &root.join("programs")));
     bpfprof_tests::java::compile(&root.join("programs/java"));
-    if guest.packages.contains(&"systemd") {
+    if guest.has_systemd() {
         fs::copy(servers::kubelet()?, root.join("usr/bin/kubelet"))?;
     }
     copy_modules(&kernel.folder, &root.join("modules"))?;

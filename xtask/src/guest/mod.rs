@@ -5,6 +5,7 @@ pub mod debian;
 mod image;
 mod qemu;
 
+use std::path::PathBuf;
 use std::sync::Mutex;
 
 use anyhow::{Result, ensure};
@@ -51,8 +52,7 @@ const RUNC_AND_SCRIPTS: &[&str] = &[
 ];
 /// Interpreters make a guest slow to boot, so only the oldest kernel and arm64 have them.
 const NO_SCRIPTS: &str = "--skip core::php:: --skip core::scripts:: --skip core::java::";
-/// runc is slow under emulation. These tests depend on no kernel or CPU, so only the host and one
-/// guest run them.
+/// runc is slow under emulation. These tests depend on no kernel or CPU, so only the host runs them.
 const FEWER_CONTAINERS: &str =
     "--skip a_name_follows_its_container --skip a_pod_is_all --skip ranks_containers";
 
@@ -116,7 +116,7 @@ pub const GUESTS: &[Guest] = &[
         threads: Threads::One,
         cgroups: "v2",
         packages: RUNC,
-        tests: &["core::containers::", "core::kernel::", "core::stacks::"],
+        tests: &["core::containers::", "core::kernel::", "core::stacks::", FEWER_CONTAINERS],
     },
     Guest {
         name: "many-cpus",
@@ -142,6 +142,20 @@ pub const GUESTS: &[Guest] = &[
 ];
 
 impl Guest {
+    /// Such a guest is a part of `--only servers`, and not of the second tier.
+    pub fn has_systemd(&self) -> bool {
+        self.packages.contains(&"systemd")
+    }
+
+    /// Returns the kernel, and a folder with the packages.
+    fn download(&self) -> Result<(debian::Kernel, PathBuf)> {
+        let packages = [&["busybox-static"], self.packages].concat();
+        Ok((
+            debian::kernel(self.architecture, self.kernel.1, self.kernel.0)?,
+            debian::packages(self.architecture, Source::Own, &packages)?,
+        ))
+    }
+
     /// Boots the guest and runs its tests, or with `filters`, only the tests that match.
     pub fn test(&self, filters: &[String]) -> Result<()> {
         let tests = if filters.is_empty() { self.tests.join(" ") } else { filters.join(" ") };
@@ -149,8 +163,8 @@ impl Guest {
         static PREPARING: Mutex<()> = Mutex::new(());
         let (kernel, image) = {
             let _turn = PREPARING.lock();
-            let kernel = debian::kernel(self.architecture, self.kernel.1, self.kernel.0)?;
-            let image = image::build(self, &kernel, &tests)?;
+            let (kernel, packages) = self.download()?;
+            let image = image::build(self, &kernel, &packages, &tests)?;
             (kernel, image)
         };
         ensure!(
@@ -162,7 +176,15 @@ impl Guest {
     }
 }
 
-/// Runs every guest, with no more threads at a time than there are CPUs, because a busy host pauses a
+fn second_tier() -> impl Iterator<Item = &'static Guest> {
+    GUESTS.iter().filter(|guest| !guest.has_systemd())
+}
+
+pub fn download_all() -> Result<()> {
+    second_tier().try_for_each(|guest| guest.download().map(drop))
+}
+
+/// Runs the second tier's guests, with no more threads at a time than there are CPUs, because a busy host pauses a
 /// guest and spoils its counts. One guest's failure does not hide another's.
 pub fn test_all() -> Result<()> {
     const MAX_AT_A_TIME: usize = 4;
@@ -176,7 +198,7 @@ pub fn test_all() -> Result<()> {
 
 /// Runs the guests that have `threads`, and returns their errors.
 fn test_each(threads: Threads, at_a_time: usize) -> Vec<String> {
-    let waiting = Mutex::new(GUESTS.iter().filter(|guest| guest.threads == threads));
+    let waiting = Mutex::new(second_tier().filter(|guest| guest.threads == threads));
     let next = || waiting.lock().expect("nothing panics under this lock").next();
     let run_some = || {
         let errors = std::iter::from_fn(next).filter_map(|guest| guest.test(&[]).err());
