@@ -261,6 +261,18 @@ await run({
     const expected = { "[gzip]": "Matched: 15.0% of all", "tcp_sendmsg_[k]": "Matched: 25.0% of all", "(pars": "Not a valid regular expression" };
     for (const [term, text] of Object.entries(expected)) same(await page.evaluate((term) => (search(term), matchedtxt.textContent), term), text);
   },
+
+  async "the SVG draws the boxes that it holds only as data, and they zoom like the others"() {
+    await user.open("wide.svg");
+    same(await page.evaluate("[frames.children.length, document.getElementById('outline')]"), [3002, null]);
+    const widths = await page.evaluate(() => {
+      const boxOf = (start) => [...frames.children].find((each) => each.textContent.startsWith(start));
+      zoom(boxOf("f0 (1 samples, 0.10%)"));
+      const shown = ["web (", "f0 (", "g (", "<h> ("].map((start) => boxOf(start).querySelector("rect").getBoundingClientRect());
+      return shown.map(({ top, width }) => [Math.round(shown[0].top - top), width > 1000, top > 0]);
+    });
+    same(widths, [0, 16, 32, 48].map((height) => [height, true, true]));
+  },
 });
 
 function foldedStacks(file) {

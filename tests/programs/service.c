@@ -1,5 +1,4 @@
-// service SECONDS [FILE]: like a server, with thousands of distinct stacks and some system calls.
-// It adds a byte to FILE for each hundred requests.
+// service SECONDS: like a server, with thousands of distinct stacks and some system calls.
 #include "work.h"
 
 typedef void (*Layer)(int depth, unsigned long path);
@@ -25,12 +24,10 @@ const Layer layers[4] = {route, authorize, fetch, encode};
 
 int main(int argc, char **argv) {
     unsigned long state = 1;
-    FILE *progress = argc > 2 ? fopen(argv[2], "a") : NULL;
     ready();
     while (cpu_seconds() < atof(argv[1])) {
         for (int request = 0; request < 100; request++) {
             route(24, jitter(&state) * (1 << 20));
         }
-        progress && write(fileno(progress), "", 1);
     }
 }

@@ -111,6 +111,22 @@ fn samples(request: &Value) -> Vec<Sample> {
             number.map_or_else(|| text(&pair["value"], "stringValue"), String::from),
         )
     };
+    // The OpenTelemetry profiler leaves native frames without lines, and such a frame is named by its type.
+    let names_of = |location: &Value| {
+        let name = |line: &Value| {
+            string(&entry("functionTable", &line["functionIndex"])["nameStrindex"]).to_owned()
+        };
+        let kinds = items(&location["attributeIndices"])
+            .map(|index| attribute(entry("attributeTable", index)));
+        match items(&location["lines"]).len() {
+            0 => Vec::from_iter(
+                kinds
+                    .filter(|(key, _)| key == "profile.frame.type")
+                    .map(|(_, kind)| format!("[{kind}]")),
+            ),
+            _ => items(&location["lines"]).map(name).collect(),
+        }
+    };
     let mut samples = Vec::new();
     for resource in items(&request["resourceProfiles"]) {
         for profile in items(&resource["scopeProfiles"][0]["profiles"]) {
@@ -123,11 +139,7 @@ fn samples(request: &Value) -> Vec<Sample> {
                 let all = items(&resource["resource"]["attributes"]).chain(own);
                 let locations =
                     items(&entry("stackTable", &sample["stackIndex"])["locationIndices"]);
-                let lines =
-                    locations.flat_map(|index| items(&entry("locationTable", index)["lines"]));
-                let names = lines.map(|line| {
-                    string(&entry("functionTable", &line["functionIndex"])["nameStrindex"])
-                });
+                let names = locations.flat_map(|index| names_of(entry("locationTable", index)));
                 samples.push(Sample {
                     attributes: all.map(attribute).collect(),
                     kind: kind.as_flattened().join(" "),
@@ -136,7 +148,11 @@ fn samples(request: &Value) -> Vec<Sample> {
                         .unwrap_or_default()
                         .into(),
                     stack: Vec::from_iter(names.rev()).join(";"),
-                    value: sample["values"][0].as_str().unwrap().parse().unwrap(),
+                    // A sample without values counts once for each of its times.
+                    value: sample["values"][0].as_str().map_or_else(
+                        || items(&sample["timestampsUnixNano"]).len() as u64,
+                        |value| value.parse().unwrap(),
+                    ),
                 });
             }
         }

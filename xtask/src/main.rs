@@ -4,6 +4,7 @@ mod bench;
 mod build;
 mod dist;
 mod ebpf;
+mod fuzz;
 mod guest;
 mod install;
 mod layout;
@@ -35,6 +36,8 @@ enum XtaskCommand {
     Bench(bench::Args),
     /// Check that bpfprof stays right on a host at its worst
     Stress(stress::Args),
+    /// Fuzz our parsers, or the runtimes' readers on damaged snapshots
+    Fuzz(fuzz::Args),
     /// Save the stacks of test programs as snapshots, which replay without root
     Snapshot(snapshot::Args),
     /// Add a version of a runtime to its table of offsets, from that version's headers
@@ -59,6 +62,7 @@ fn dispatch() -> anyhow::Result<()> {
         XtaskCommand::Test(args) => test::run(&args),
         XtaskCommand::Bench(args) => bench::run(&args),
         XtaskCommand::Stress(args) => stress::run(&args),
+        XtaskCommand::Fuzz(args) => fuzz::run(&args),
         XtaskCommand::Snapshot(args) => snapshot::run(&args),
         XtaskCommand::Layout(args) => layout::run(&args),
         XtaskCommand::BuildEbpf => ebpf::build(),

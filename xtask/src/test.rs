@@ -188,7 +188,7 @@ fn lints() -> Result<()> {
     npm("run --silent check").run()
 }
 
-fn install_for_host() -> Result<()> {
+pub fn install_for_host() -> Result<()> {
     install_host_needs()?;
     versions::install_runtimes()
 }

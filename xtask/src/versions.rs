@@ -64,14 +64,20 @@ pub fn install_script_builds() -> Result<()> {
 /// under.
 pub fn install_scripts() -> Result<()> {
     install_script_builds()?;
+    install_web_servers()?;
+    install_spies()?;
+    build_python_for_musl()
+}
+
+pub fn install_web_servers() -> Result<()> {
     install::packages(&[
         ("/usr/bin/gunicorn", "gunicorn"),
         ("/usr/bin/flask", "python3-flask"),
         ("/usr/bin/puma", "puma"),
         ("/usr/share/doc/ruby-sinatra/copyright", "ruby-sinatra"),
-    ])?;
-    install_spies()?;
-    build_python_for_musl()
+        ("/usr/share/java/tomcat10-embed-core.jar", "libtomcat10-embed-java"),
+        ("/usr/share/java/tomcat10-annotations-api.jar", "libtomcat10-java"),
+    ])
 }
 
 /// Puts py-spy and rbspy in `target/spies`.
@@ -114,11 +120,8 @@ pub fn install_jdks() -> Result<()> {
 /// Installs each JDK, Tomcat, and in `target/async-profiler` the profiler that they are compared with.
 pub fn install_java() -> Result<()> {
     install_jdks()?;
-    install::packages(&[
-        ("/usr/share/java/tomcat10-embed-core.jar", "libtomcat10-embed-java"),
-        ("/usr/share/java/tomcat10-annotations-api.jar", "libtomcat10-java"),
-        ("mvn", "maven"),
-    ])?;
+    install_web_servers()?;
+    install::packages(&[("mvn", "maven")])?;
     let folder = target_dir().join("async-profiler");
     if folder.join("linux-x64").exists() {
         return Ok(());

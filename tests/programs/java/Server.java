@@ -5,7 +5,7 @@ import java.io.IOException;
 import java.util.TreeMap;
 import org.apache.catalina.startup.Tomcat;
 
-/** Server: a page of prices under Tomcat, on a loopback port that it prints. */
+/** Server [PORT]: a page of prices under Tomcat, on a loopback port that it prints. */
 public class Server extends HttpServlet {
     @Override
     protected void doGet(HttpServletRequest request, HttpServletResponse response) throws IOException {
@@ -17,7 +17,7 @@ public class Server extends HttpServlet {
 
     public static void main(String[] arguments) throws Exception {
         var tomcat = new Tomcat();
-        tomcat.setPort(0);
+        tomcat.setPort(arguments.length > 0 ? Integer.parseInt(arguments[0]) : 0);
         tomcat.getConnector().setProperty("address", "127.0.0.1");
         Tomcat.addServlet(tomcat.addContext("", null), "prices", new Server()).addMapping("/");
         tomcat.start();

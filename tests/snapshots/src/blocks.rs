@@ -1,6 +1,6 @@
 //! The parts of a file or of an address space that a snapshot keeps.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,9 @@ pub struct Blocks(
     /// The positions of the blocks that [`Self::read`] has been asked for.
     #[serde(skip)]
     pub RefCell<BTreeSet<u64>>,
+    /// How many times it has been called.
+    #[serde(skip)]
+    pub Cell<u64>,
 );
 
 impl Blocks {
@@ -28,6 +31,7 @@ impl Blocks {
 
     /// Fills `buffer` from `start` on. Returns `None` if any of those bytes is not kept.
     pub fn read(&self, start: u64, buffer: &mut [u8]) -> Option<()> {
+        self.2.update(|reads| reads + 1);
         let mut filled = 0;
         while filled < buffer.len() {
             let position = start.checked_add(filled as u64)?;

@@ -3,6 +3,7 @@
 //! without root, BPF or the program's runtime. `docs/snapshots.md` is the manual.
 
 mod blocks;
+mod damage;
 mod expected;
 pub mod leaks;
 mod replay;
@@ -12,6 +13,7 @@ mod stack;
 use std::path::{Path, PathBuf};
 
 pub use blocks::{BLOCK_BYTES, Blocks};
+pub use damage::{EDIT_BYTES, damaged};
 pub use expected::ExpectedStack;
 pub use replay::{replay, unwind_tables};
 pub use snapshot::{Architecture, MappedFile, Mapping, Snapshot, VDSO};
@@ -20,6 +22,21 @@ pub use stack::{CodePosition, Frame, Stack};
 /// The folder that has each `NAME.snapshot`, and the expected stacks.
 pub fn saved_folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("saved")
+}
+
+/// Returns each saved snapshot with its name, in the order of the names.
+pub fn saved() -> anyhow::Result<Vec<(String, Snapshot)>> {
+    let mut all = Vec::new();
+    for entry in saved_folder().read_dir()? {
+        let path = entry?.path();
+        if let Some(name) =
+            path.file_name().and_then(|name| name.to_str()?.strip_suffix(".snapshot"))
+        {
+            all.push((name.to_owned(), Snapshot::decode(&std::fs::read(&path)?)?));
+        }
+    }
+    all.sort_by(|(left, _), (right, _)| left.cmp(right));
+    Ok(all)
 }
 
 /// Returns the file that has a snapshot's expected stack. That is `python-3.8-arm64.txt` if it exists,

@@ -1,5 +1,6 @@
 //! Measures a tool's overhead from outside, in the same way for every tool.
 
+use std::collections::BTreeMap;
 use std::io::Read;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::path::Path;
@@ -24,8 +25,13 @@ pub struct Overhead {
     pub last_run: Option<SystemTime>,
     /// The largest sum, at one moment, of the processes' memory, perf buffers and BPF maps.
     pub peak_bytes: u64,
-    /// The CPU time that this measurement took, which is not the tool's.
-    pub watcher_seconds: f64,
+}
+
+impl Overhead {
+    /// The CPU time of the processes and of their BPF programs.
+    pub fn seconds(&self) -> f64 {
+        self.cpu_seconds + self.bpf_seconds
+    }
 }
 
 /// Makes the kernel time BPF programs for as long as the returned descriptor is open.
@@ -49,7 +55,7 @@ pub fn measure_every(
 ) -> Result<(Overhead, SystemTime)> {
     let _statistics = enable_bpf_statistics()?;
     let mut messages = tempfile::tempfile()?;
-    let before = WHO.map(cpu_seconds);
+    let before = cpu_seconds_of_children();
     let mut shell = Command::new("bash");
     shell
         .args(["-e", "-o", "pipefail", "-c", script])
@@ -72,18 +78,15 @@ pub fn measure_every(
     let mut text = String::new();
     std::io::Seek::rewind(&mut messages).and_then(|()| messages.read_to_string(&mut text))?;
     ensure!(status?.success(), "`{script}` failed:\n{text}");
-    [cost.cpu_seconds, cost.watcher_seconds] =
-        [0, 1].map(|index| cpu_seconds(WHO[index]) - before[index]);
+    cost.cpu_seconds = cpu_seconds_of_children() - before;
     Ok((cost, ended))
 }
 
-const WHO: [i32; 2] = [libc::RUSAGE_CHILDREN, libc::RUSAGE_SELF];
-
-fn cpu_seconds(who: i32) -> f64 {
+fn cpu_seconds_of_children() -> f64 {
     // SAFETY: all zeros are a valid `rusage`, which the call then fills in.
     let usage = unsafe {
         let mut usage = std::mem::zeroed();
-        libc::getrusage(who, &mut usage);
+        libc::getrusage(libc::RUSAGE_CHILDREN, &mut usage);
         usage
     };
     [usage.ru_utime, usage.ru_stime]
@@ -141,8 +144,9 @@ pub fn so_far(root: u32) -> Overhead {
 /// Adds the present state of the process tree under `root` to `cost`, and returns its processes.
 fn watch(root: u32, cost: &mut Overhead) -> Vec<u32> {
     let mut found = Vec::new();
-    let (mut pids, mut bytes, mut nanoseconds, mut runs) = (vec![root], 0, 0, 0);
-    let mut maps = std::collections::BTreeMap::new();
+    let (mut pids, mut bytes) = (vec![root], 0);
+    // A map or a program may have several descriptors.
+    let [mut maps, mut times, mut runs] = [const { BTreeMap::new() }; 3];
     while let Some(pid) = pids.pop() {
         found.push(pid);
         for children in read_each(format!("/proc/{pid}/task"), "/children") {
@@ -153,13 +157,14 @@ fn watch(root: u32, cost: &mut Overhead) -> Vec<u32> {
         );
         for info in read_each(format!("/proc/{pid}/fdinfo"), "") {
             maps.extend(field(&info, "map_id").zip(field(&info, "memlock")));
-            nanoseconds += field(&info, "run_time_ns").unwrap_or(0);
+            let program = field(&info, "prog_id");
+            times.extend(program.zip(field(&info, "run_time_ns")));
             let is_sampler = field(&info, "prog_type") == Some(PERF_EVENT_PROGRAM);
-            runs += field(&info, "run_cnt").filter(|_| is_sampler).unwrap_or(0);
+            runs.extend(program.zip(field(&info, "run_cnt")).filter(|_| is_sampler));
         }
     }
     cost.peak_bytes = cost.peak_bytes.max(bytes + maps.values().sum::<u64>());
-    cost.bpf_seconds = cost.bpf_seconds.max(nanoseconds as f64 / 1e9);
-    cost.bpf_runs = cost.bpf_runs.max(runs);
+    cost.bpf_seconds = cost.bpf_seconds.max(times.values().sum::<u64>() as f64 / 1e9);
+    cost.bpf_runs = cost.bpf_runs.max(runs.values().sum());
     found
 }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use bpfprof_tests::Running;
 
-use super::loads::{Load, LoadKind, SERVICE};
+use super::loads::SERVICE;
 use super::{Args, spread, tools};
 use crate::shell::{CommandExt, cargo, command, target_dir};
 
@@ -39,9 +39,7 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
         format!("{} -a -F 999 -- ./timer", binary.display()),
         tools::perf_script("-g -F 999", "--inline"),
     ];
-    let nothing_else = Load::start(LoadKind::Idle)?;
-    let seconds =
-        |script| anyhow::Ok(tools::run(script, args.seconds, &nothing_else)?.seconds_after);
+    let seconds = |script| anyhow::Ok(tools::run(script, args.seconds)?.seconds_after);
     let pairs: Vec<_> = (0..args.rounds)
         .map(|_| Ok((seconds(&scripts[0])?, seconds(&scripts[1])?)))
         .collect::<Result<_>>()?;

@@ -1,5 +1,5 @@
 //! Measures the total overhead of `bpfprof --duration 30`, and compares it with what its summary
-//! says.
+//! says. Also measures a first recording, whose files are not in the page cache.
 
 use std::path::Path;
 use std::time::Duration;
@@ -11,6 +11,7 @@ use super::Args;
 use super::cost::{self, MEBIBYTE};
 use super::loads::{Load, LoadKind};
 use super::spread::{Spread, verdict};
+use crate::shell::{CommandExt, command};
 
 /// Returns the CPU seconds and the MiB, each as the summary says and as measured from outside.
 fn run_once(binary: &Path) -> Result<[[f64; 2]; 2]> {
@@ -22,7 +23,7 @@ fn run_once(binary: &Path) -> Result<[[f64; 2]; 2]> {
         serde_json::from_slice(&std::fs::read(folder.path().join("summary.json"))?)?;
     let said = |key| summary["overhead"][key].as_f64().unwrap_or(f64::NAN);
     Ok([
-        [said("cpu_seconds"), cost.cpu_seconds + cost.bpf_seconds],
+        [said("cpu_seconds"), cost.seconds()],
         [said("peak_rss_bytes"), cost.peak_bytes as f64].map(|bytes| bytes / MEBIBYTE),
     ])
 }
@@ -36,7 +37,7 @@ pub fn total_overhead(args: &Args, binary: &Path) -> Result<()> {
     let percent = Spread::of(percents.iter().copied()).median();
     println!(
         "\nWith the defaults, 30 s of a busy machine cost {percent:.2}% of its CPU {percents:.2?}{}",
-        verdict(0.3, percent <= 0.3)
+        verdict(0.1, percent <= 0.1)
     );
     for (index, what) in ["CPU, s", "memory, MiB"].into_iter().enumerate() {
         let [said, measured] =
@@ -47,5 +48,33 @@ pub fn total_overhead(args: &Args, binary: &Path) -> Result<()> {
             verdict(0.2, error.abs() <= 0.2)
         );
     }
+    Ok(())
+}
+
+/// Drops the binary and the machine's debug files from the page cache. The load's own files stay, since it maps them.
+fn evict(binary: &Path) -> Result<()> {
+    let files = command("find /usr/lib/debug -type f").read().unwrap_or_default();
+    for path in files.lines().map(Path::new).chain([binary]) {
+        let file = std::fs::File::open(path)?;
+        // A dirty page would stay.
+        file.sync_all()?;
+        rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed)?;
+    }
+    Ok(())
+}
+
+pub fn cold_start(args: &Args, binary: &Path) -> Result<()> {
+    let (_load, folder) = (Load::start(LoadKind::Service)?, tempfile::tempdir()?);
+    let script = format!("{} -d 30", binary.display());
+    let round = |_| {
+        evict(binary)?;
+        Ok(cost::measure_every(Duration::from_millis(250), &script, folder.path())?.0.seconds())
+    };
+    let rounds: Vec<f64> = (0..args.rounds).map(round).collect::<Result<_>>()?;
+    let seconds = Spread::of(rounds.iter().copied()).median();
+    println!(
+        "\nOn a cold page cache, the same 30 s take {seconds:.2} s of CPU {rounds:.2?}{}",
+        verdict(0.5, seconds <= 0.5)
+    );
     Ok(())
 }

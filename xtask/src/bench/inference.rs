@@ -50,9 +50,7 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
         let script = format!("{} -d {} -p {}", binary.display(), args.seconds, load.id());
         let measured = cost::measure(&script, tempfile::tempdir()?.path());
         load.kill().and_then(|()| load.wait())?;
-        measured.map(|(cost, _)| {
-            [cost.cpu_seconds + cost.bpf_seconds, cost.peak_bytes as f64 / cost::MEBIBYTE]
-        })
+        measured.map(|(cost, _)| [cost.seconds(), cost.peak_bytes as f64 / cost::MEBIBYTE])
     };
     let rounds: Vec<_> = (0..args.rounds)
         .map(|_| Ok([record("sorter-musl")?, record("sorter")?]))

@@ -1,7 +1,7 @@
 //! Measures bpfprof beside a peer, on the same load in the same run, and prints ratios.
 
+mod agent;
 mod allocations;
-mod always_on;
 mod compilers;
 mod cost;
 mod debug_build;
@@ -17,8 +17,10 @@ mod peers;
 mod perf_data;
 mod reports;
 mod scripts;
+mod soak;
 mod spread;
 mod tools;
+mod top;
 mod waits;
 mod walker;
 
@@ -28,7 +30,7 @@ use anyhow::{Result, ensure};
 
 use crate::build::Architecture;
 use crate::shell::{CommandExt, as_root, cargo, is_root, target_dir};
-use crate::{build, install, versions};
+use crate::{build, install, servers, test, versions};
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 enum Benchmark {
@@ -36,6 +38,10 @@ enum Benchmark {
     Peers,
     /// The total overhead of a recording with the defaults, and what its summary says of that
     Defaults,
+    /// The same recording on a cold page cache
+    Cold,
+    /// The agent's steady state with five servers busy, against the OpenTelemetry profiler
+    Agent,
     /// The BPF program's time for a sample, against the kernel's walker and as on an old kernel
     Walker,
     /// A sample of Python against a native one, and a recording of Python against py-spy's
@@ -131,6 +137,12 @@ pub fn run(args: &Args) -> Result<()> {
     if args.wants(Benchmark::Defaults) {
         defaults::total_overhead(args, binary)?;
     }
+    if args.wants(Benchmark::Cold) {
+        defaults::cold_start(args, binary)?;
+    }
+    if args.wants(Benchmark::Agent) {
+        agent::compare(args, binary)?;
+    }
     if args.wants(Benchmark::Reports) {
         reports::compare(args, binary)?;
     }
@@ -153,10 +165,10 @@ pub fn run(args: &Args) -> Result<()> {
         compilers::compare(args, binary)?;
     }
     if args.wants(Benchmark::Top) {
-        always_on::top(binary)?;
+        top::run(binary)?;
     }
     if args.wants(Benchmark::Soak) {
-        always_on::soak(binary)?;
+        soak::run(binary)?;
     }
     if args.wants(Benchmark::DebugBuild) {
         debug_build::compare(args, binary)?;
@@ -177,10 +189,17 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
     }
     if args.wants(Benchmark::Peers) {
         install::packages(&[("bpftrace", "bpftrace"), ("redis-server", "redis-server")])?;
-        install::from_conda_forge("peers", &["samply=0.13"], &[])?;
         if !tools.join("bin/probee").exists() {
             cargo("install profile-bee --locked --version 0.3.13 --no-default-features --features tui --root").arg(&tools).run()?;
         }
+    }
+    if args.wants(Benchmark::Agent) || args.wants(Benchmark::Soak) {
+        test::install_for_host()?;
+    }
+    if args.wants(Benchmark::Agent) {
+        versions::install_web_servers()?;
+        servers::build_collector()?;
+        agent::build_peer()?;
     }
     if args.wants(Benchmark::Allocations) {
         install::packages(&["bpftrace", "heaptrack", "redis-server"].map(|name| (name, name)))?;
@@ -213,12 +232,7 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
     if args.wants(Benchmark::Inference) {
         inference::prepare()?;
     }
-    let path = format!(
-        "PATH={}:{}:{}",
-        tools.join("bin").display(),
-        std::env::var("PATH")?,
-        target_dir().join("peers/bin").display()
-    );
+    let path = format!("PATH={}:{}", tools.join("bin").display(), std::env::var("PATH")?);
     // xtask is sampled too while it measures the tools. In a debug build, it would be their largest
     // job.
     let watcher = build::executable(&mut cargo("build --release --package xtask"))?;

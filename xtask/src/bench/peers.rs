@@ -2,7 +2,6 @@
 //! targets.
 
 use std::path::Path;
-use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use clap::ValueEnum;
@@ -20,7 +19,7 @@ const COMPLETE_TOLERANCE: f64 = 0.05;
 type Measure = fn(&ToolRun) -> f64;
 const CPU: Measure = |run| run.cost.cpu_seconds;
 const IN_BPF: Measure = |run| run.cost.bpf_seconds;
-const ALL_CPU: Measure = |run| run.cost.cpu_seconds + run.cost.bpf_seconds;
+const ALL_CPU: Measure = |run| run.cost.seconds();
 const BEFORE: Measure = |run| run.seconds_before;
 const AFTER: Measure = |run| run.seconds_after;
 const MEMORY: Measure = |run| run.cost.peak_bytes as f64 / MEBIBYTE;
@@ -57,18 +56,13 @@ impl Results {
 pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     let mut refusing = std::collections::BTreeSet::new();
     for &kind in if args.loads.is_empty() { LoadKind::value_variants() } else { &args.loads } {
-        let load = Load::start(kind)?;
+        let _load = Load::start(kind)?;
         for hertz in [99, 999] {
-            let (mut results, mut paces) = (Results(vec![Vec::new(); ALL.len()]), Vec::new());
+            let mut results = Results(vec![Vec::new(); ALL.len()]);
             for _ in 0..args.rounds {
-                let (progress, start) = (load.progress()?, Instant::now());
-                std::thread::sleep(Duration::from_secs(args.seconds.into()));
-                paces.push((load.progress()? - progress) / start.elapsed().as_secs_f64());
                 for (tool, name) in ALL {
-                    let script = tool.script(binary, hertz, args.seconds, &load);
-                    match script.map(|script| tools::run(&script, args.seconds, &load)).transpose()
-                    {
-                        Ok(outcome) => results.0[tool as usize].extend(outcome),
+                    match tools::run(&tool.script(binary, hertz, args.seconds), args.seconds) {
+                        Ok(outcome) => results.0[tool as usize].push(outcome),
                         Err(error) if (tool as usize) < Tool::Perf as usize => {
                             return Err(error);
                         }
@@ -84,43 +78,42 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
                 .map(|value| value.get_name().to_owned())
                 .unwrap_or_default();
             println!("\n{name} at {hertz} Hz, for {} s", args.seconds);
-            print(&results, Spread::of(paces).median());
-            judge(&results, kind);
+            print(&results);
+            judge(&results, kind, hertz);
         }
     }
     Ok(())
 }
 
-fn print(results: &Results, unprofiled_rate: f64) {
+fn print(results: &Results) {
     println!(
-        "  {:<20}{:>8}{:>8}{:>8}{:>8}{:>8}{:>8}{:>8}",
-        "", "CPU s", "BPF s", "start s", "end s", "MiB", "slowed", "complete"
+        "  {:<20}{:>8}{:>8}{:>8}{:>8}{:>8}{:>9}",
+        "", "CPU s", "BPF s", "start s", "end s", "MiB", "complete"
     );
     for (tool, name) in ALL.into_iter().filter(|(tool, _)| !results.0[*tool as usize].is_empty()) {
-        let [cpu, bpf, before, after, memory, progress_rate, complete] =
-            [CPU, IN_BPF, BEFORE, AFTER, MEMORY, |run| run.progress_rate, COMPLETE]
+        let [cpu, bpf, before, after, memory, complete] =
+            [CPU, IN_BPF, BEFORE, AFTER, MEMORY, COMPLETE]
                 .map(|measure| results.median(tool, measure));
-        let [slowed, complete] =
-            [1.0 - progress_rate / unprofiled_rate, complete].map(|share| share * 100.0);
-        println!("{}", format!("  {name:<20}{cpu:>8.3}{bpf:>8.3}{before:>8.2}{after:>8.2}{memory:>8.0}{slowed:>7.0}%{complete:>7.0}%").replace("NaN", "  -"));
+        let complete = complete * 100.0;
+        println!("{}", format!("  {name:<20}{cpu:>8.3}{bpf:>8.3}{before:>8.2}{after:>8.2}{memory:>8.0}{complete:>8.0}%").replace("NaN", "  -"));
     }
 }
 
-fn judge(results: &Results, kind: LoadKind) {
+fn judge(results: &Results, kind: LoadKind, hertz: u32) {
     let peers = Vec::from_iter(ALL[Tool::Perf as usize..].iter().map(|(tool, _)| *tool));
     // If no peer has as many complete stacks as bpfprof, the one that comes nearest sets the bar.
     let complete_shares = peers.iter().map(|peer| results.median(*peer, COMPLETE));
     let bar = complete_shares.fold(0.0, f64::max).min(results.median(Tool::Ours, COMPLETE))
         - COMPLETE_TOLERANCE;
-    let is_as_whole =
+    let is_as_complete =
         |peer: &Tool| results.median(*peer, COMPLETE) >= bar || kind == LoadKind::Idle;
     let perfs = [Tool::Perf, Tool::PerfDwarf];
     results.judge(
         "CPU, against the cheapest as complete",
         CPU,
         Tool::Ours,
-        &Vec::from_iter(peers.iter().copied().filter(is_as_whole)),
-        0.5,
+        &Vec::from_iter(peers.iter().copied().filter(is_as_complete)),
+        if (kind, hertz) == (LoadKind::Build, 99) { 0.33 } else { 0.5 },
     );
     results.judge("end to graph, against perf", AFTER, Tool::Ours, &perfs, 0.25);
     results.judge("end to graph, against all", AFTER, Tool::Ours, &peers, 1.0);

@@ -42,7 +42,7 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     let seconds_of = |command: String| {
         let script = format!("{command} -d {seconds} -p {pid} -o out.svg > /dev/null");
         let (cost, _) = cost::measure(&script, tempfile::tempdir()?.path())?;
-        anyhow::Ok(cost.cpu_seconds + cost.bpf_seconds)
+        anyhow::Ok(cost.seconds())
     };
     spread::heading(&format!("{seconds} s of Python at {HERTZ} Hz"), "bpfprof", "py-spy");
     let round = |_| {

@@ -2,14 +2,12 @@
 //! folded stacks. None of the peers shows inlined frames at these settings, so bpfprof does not either.
 
 use std::path::Path;
-use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use anyhow::{Context, Result};
 use bpfprof_tests::Folded;
-use serde_json::Value;
 
 use super::cost::{self, Overhead};
-use super::loads::Load;
 
 /// A stack counts as complete if it has one of these functions, since the tools differ in how much
 /// start code they show.
@@ -33,7 +31,6 @@ pub enum Tool {
     Perf,
     PerfDwarf,
     Bpftrace,
-    Samply,
     Bee,
     BeeDwarf,
 }
@@ -46,19 +43,15 @@ pub struct ToolRun {
     /// The time from the end of sampling until the flame graph is written.
     pub seconds_after: f64,
     pub complete: f64,
-    /// The load's progress a second while the tool ran, corrected for the CPU time that measuring
-    /// took.
-    pub progress_rate: f64,
 }
 
-pub const ALL: [(Tool, &str); 9] = [
+pub const ALL: [(Tool, &str); 8] = [
     (Tool::Ours, "bpfprof"),
     (Tool::OursByPointers, "bpfprof --unwind fp"),
     (Tool::OursWithoutSvg, "bpfprof, no SVG"),
     (Tool::Perf, "perf -g"),
     (Tool::PerfDwarf, "perf dwarf"),
     (Tool::Bpftrace, "bpftrace"),
-    (Tool::Samply, "samply"),
     (Tool::Bee, "profile-bee"),
     (Tool::BeeDwarf, "profile-bee dwarf"),
 ];
@@ -78,9 +71,8 @@ pub fn perf_script(record: &str, script: &str) -> String {
 }
 
 impl Tool {
-    /// Returns the shell script that runs the tool, or `None` if it cannot profile this load:
-    /// samply follows one process, not a machine.
-    pub fn script(self, binary: &Path, hertz: u32, seconds: u32, load: &Load) -> Option<String> {
+    /// Returns the shell script that runs the tool.
+    pub fn script(self, binary: &Path, hertz: u32, seconds: u32) -> String {
         let ours = |more| {
             format!(
                 "{} -a -F {hertz} {more} --no-inline --interrupts inline -o out.folded -- ./timer",
@@ -93,7 +85,7 @@ impl Tool {
                 "unshare --mount sh -c 'mount -t tracefs none /sys/kernel/tracing; exec probee -f {hertz} -t {seconds}000 --skip-idle --dwarf {dwarf} -o out.svg -o out.folded'"
             )
         };
-        Some(match self {
+        match self {
             Self::Ours => ours("-o out.svg"),
             Self::OursByPointers => ours("-o out.svg --unwind fp"),
             Self::OursWithoutSvg => ours(""),
@@ -104,19 +96,15 @@ impl Tool {
             Self::Bpftrace => format!(
                 "BPFTRACE_CACHE_USER_SYMBOLS=1 BPFTRACE_MAP_KEYS_MAX=65536 bpftrace -c '/bin/sh timer' -e 'profile:hz:{hertz} /pid/ {{ @[kstack, ustack, comm] = count() }}' | {FOLD_BPFTRACE} | {TO_GRAPH}"
             ),
-            Self::Samply => format!(
-                "set -m; samply record --save-only --unstable-presymbolicate -r {hertz} -o out.json -p {} & ./timer; kill -INT $!; wait; rm began",
-                load.pid.as_ref()?
-            ),
             Self::Bee => bee(false),
             Self::BeeDwarf => bee(true),
-        })
+        }
     }
 }
 
 /// Runs a tool's script. A tool that can run a command samples for as long as the command `timer`
 /// runs, which writes down when it began and ended.
-pub fn run(script: &str, seconds: u32, load: &Load) -> Result<ToolRun> {
+pub fn run(script: &str, seconds: u32) -> Result<ToolRun> {
     let folder = tempfile::tempdir()?;
     let timer = format!("#!/bin/sh\ndate +%s%N > began; sleep {seconds}; date +%s%N > ended\n");
     std::fs::write(folder.path().join("timer"), timer)?;
@@ -124,18 +112,13 @@ pub fn run(script: &str, seconds: u32, load: &Load) -> Result<ToolRun> {
         folder.path().join("timer"),
         std::os::unix::fs::PermissionsExt::from_mode(0o755),
     )?;
-    let (progress, start, clock) = (load.progress()?, SystemTime::now(), Instant::now());
+    let start = SystemTime::now();
     let (cost, done) = cost::measure(script, folder.path())?;
-    let watching = cost.watcher_seconds / std::thread::available_parallelism()?.get() as f64;
-    let progress_rate = (load.progress()? - progress) / (clock.elapsed().as_secs_f64() - watching);
     let read = |name: &str| std::fs::read_to_string(folder.path().join(name)).ok();
     let time = |name| Some(UNIX_EPOCH + Duration::from_nanos(read(name)?.trim().parse().ok()?));
     let ended = time("ended").or(cost.last_run).context("the tool took no sample")?;
-    let json = |name| serde_json::from_str::<Value>(&read(name)?).ok();
-    let text =
-        read("out.folded").or_else(|| fold_samply(&json("out.json")?, &json("out.syms.json")?));
     let folded = Folded {
-        text: text
+        text: read("out.folded")
             .unwrap_or_default()
             .lines()
             .filter(|line| line.contains(' '))
@@ -164,44 +147,5 @@ pub fn run(script: &str, seconds: u32, load: &Load) -> Result<ToolRun> {
             .map_or(f64::NAN, |delay| delay.as_secs_f64()),
         seconds_after: done.duration_since(ended).unwrap_or_default().as_secs_f64(),
         complete,
-        progress_rate,
     })
-}
-
-/// samply writes a Firefox profile of addresses, and their names in a second file.
-fn fold_samply(profile: &Value, symbols: &Value) -> Option<String> {
-    let index = |value: &Value| value.as_u64().map(|number| number as usize);
-    let mut text = String::new();
-    for thread in profile["threads"].as_array()? {
-        let name = |stack: usize| {
-            let frame = index(&thread["stackTable"]["frame"][stack])?;
-            let resource = index(
-                &thread["funcTable"]["resource"][index(&thread["frameTable"]["func"][frame])?],
-            )?;
-            let library =
-                &profile["libs"][index(&thread["resourceTable"]["lib"][resource])?]["debugName"];
-            let table = &symbols["data"]
-                .as_array()?
-                .iter()
-                .find(|entry| entry["debug_name"] == *library)?["symbol_table"];
-            let address = index(&thread["frameTable"]["address"][frame])?;
-            let holds = |symbol: &&Value| {
-                index(&symbol["rva"])
-                    .zip(index(&symbol["size"]))
-                    .is_some_and(|(start, size)| (start..start + size).contains(&address))
-            };
-            symbols["string_table"][index(&table.as_array()?.iter().find(holds)?["symbol"])?]
-                .as_str()
-        };
-        for leaf in thread["samples"]["stack"].as_array()?.iter().filter_map(index) {
-            let stacks = std::iter::successors(Some(leaf), |stack| {
-                index(&thread["stackTable"]["prefix"][*stack])
-            });
-            text += &format!(
-                "{} 1\n",
-                Vec::from_iter(stacks.map(|stack| name(stack).unwrap_or("?"))).join(";")
-            );
-        }
-    }
-    Some(text)
 }

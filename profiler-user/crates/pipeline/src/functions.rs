@@ -9,7 +9,7 @@ use bpfprof_runtimes::{RuntimeId, ScriptFunction, SourceCache};
 use lru::LruCache;
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
 use profiler_ebpf::unwind::Memory;
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use crate::RuntimeStack;
 
@@ -19,6 +19,8 @@ const ENTRY_BYTES: usize = 140;
 /// A function that the host has failed to read this often stays unknown. One that is known in
 /// part is requested once.
 const MAX_ATTEMPTS: u8 = 3;
+/// The functions of a process are dropped once it has had no sample through this many calls of `evict_unused`.
+const EVICTIONS_WITHOUT_SAMPLE: u8 = 6;
 
 /// Identifies a function among those of all processes. Forked processes share their keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -79,16 +81,19 @@ pub(crate) struct FunctionCache {
     /// One copy of each function that is inlined in an entry, or was when the set had half its size.
     inlined: FxHashSet<Arc<Function>>,
     inlined_in_use: usize,
+    /// For the sequence number of each instance, how many more evictions its functions survive without a sample.
+    evictions_left: FxHashMap<u64, u8>,
 }
 
 impl Default for FunctionCache {
     fn default() -> Self {
-        let (bytes, inlined, inlined_in_use) = Default::default();
+        let (bytes, inlined, inlined_in_use, evictions_left) = Default::default();
         Self {
             entries: LruCache::unbounded_with_hasher(FxBuildHasher),
             bytes,
             inlined,
             inlined_in_use,
+            evictions_left,
         }
     }
 }
@@ -98,10 +103,14 @@ impl FunctionCache {
         self.entries.get(&key)?.known.as_ref()
     }
 
+    fn drop_unused_inlined(&mut self) {
+        self.inlined.retain(|function| Arc::strong_count(function) > 1);
+        self.inlined_in_use = self.inlined.len();
+    }
+
     fn share_inlined(&mut self, functions: &mut [Arc<Function>]) {
         if self.inlined.len() > 2 * self.inlined_in_use {
-            self.inlined.retain(|function| Arc::strong_count(function) > 1);
-            self.inlined_in_use = self.inlined.len();
+            self.drop_unused_inlined();
         }
         for function in functions {
             match self.inlined.get(function) {
@@ -149,6 +158,9 @@ impl FunctionCache {
     /// Like [`Self::learn_copied`], and returns the requests for the functions that are not wholly known.
     /// The list is empty if the sample must only wait for earlier requests, and `None` if it need not.
     pub fn learn(&mut self, stack: &mut RuntimeStack) -> Option<Vec<FunctionRequest>> {
+        self.evictions_left.extend(
+            stack.instances().map(|instance| (instance.sequence, EVICTIONS_WITHOUT_SAMPLE)),
+        );
         self.learn_copied(stack);
         let mut requests: Option<Vec<_>> = None;
         for frame in &stack.frames {
@@ -168,6 +180,24 @@ impl FunctionCache {
             }
         }
         requests
+    }
+
+    /// Drops the functions of the processes that have had no sample for a while, most of which have exited.
+    pub fn evict_unused(&mut self) {
+        let instances = self.evictions_left.len();
+        self.evictions_left.retain(|_, left| {
+            *left -= 1;
+            *left > 0
+        });
+        if self.evictions_left.len() < instances {
+            let keys = self.entries.iter().map(|(key, _)| *key);
+            for key in Vec::from_iter(
+                keys.filter(|key| !self.evictions_left.contains_key(&key.instance_sequence)),
+            ) {
+                self.bytes -= self.entries.pop(&key).map_or(0, |entry| entry.bytes());
+            }
+            self.drop_unused_inlined();
+        }
     }
 
     pub fn add_responses(&mut self, responses: Vec<FunctionRequest>) {
@@ -197,4 +227,24 @@ fn a_function_is_requested_once_at_a_time_and_not_for_ever() {
     }
     cache.add_responses(requests);
     assert!(cache.learn(&mut stack).is_none());
+}
+
+#[test]
+fn the_functions_of_a_process_without_samples_are_dropped() {
+    let mut cache = FunctionCache::default();
+    let [mut gone, mut busy] = [1, 2].map(|sequence| {
+        let mut stack =
+            RuntimeStack { frames: vec![RuntimeFrame::default()], ..RuntimeStack::default() };
+        stack.state.slots[0].instance =
+            RuntimeInstance { sequence, walker: 1, ..RuntimeInstance::default() };
+        stack
+    });
+    cache.learn(&mut gone);
+    for _ in 0..EVICTIONS_WITHOUT_SAMPLE {
+        cache.learn(&mut busy);
+        assert_eq!(cache.entries.len(), 2);
+        cache.evict_unused();
+    }
+    assert_eq!(Vec::from_iter(cache.entries.iter().map(|(key, _)| key.instance_sequence)), [2]);
+    assert_eq!(cache.bytes, ENTRY_BYTES);
 }

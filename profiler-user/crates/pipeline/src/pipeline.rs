@@ -116,21 +116,29 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
     /// Takes in the source's new events. They wait for [`Self::advance`], but their files are opened
     /// at once, while their processes are most likely still alive.
     pub fn ingest(&mut self, source: &mut impl EventSource) {
-        let mut events = source.poll();
         let symbols = &self.kernel.symbols;
         let is_in_core = |sample: &RawSample| {
             sample.kernel_addresses().iter().all(|address| symbols.is_core(*address))
         };
-        let may_be_in_module = |(_, event): &(u64, Event)| match event {
-            Event::Sample(sample) => !is_in_core(sample),
-            Event::Threads(listing) => !listing.threads.iter().all(is_in_core),
-            _ => false,
-        };
-        if !symbols.are_hidden() && events.iter().any(may_be_in_module) {
+        let (mut others, mut may_be_in_module) = (Vec::new(), false);
+        for (time, event) in source.poll() {
+            may_be_in_module |= match &event {
+                Event::Sample(sample) => !is_in_core(sample),
+                Event::Threads(listing) => !listing.threads.iter().all(is_in_core),
+                _ => false,
+            };
+            match event {
+                Event::Sample(sample) if sample.is_self_contained() => {
+                    self.reorder.push_loose(time, Queued::Sample(sample))
+                }
+                event => others.push((time, event)),
+            }
+        }
+        if may_be_in_module && !symbols.are_hidden() {
             self.refresh_kernel_modules();
         }
-        events.sort_by_cached_key(|(time, _)| *time);
-        events.into_iter().for_each(|(time, event)| self.ingest_event(time, event));
+        others.sort_by_cached_key(|(time, _)| *time);
+        others.into_iter().for_each(|(time, event)| self.ingest_event(time, event));
     }
 
     /// Like [`Self::ingest`], for one event.
@@ -350,6 +358,16 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
     /// Has the host symbolize the new offsets in files, and takes in the symbols that are ready.
     pub fn exchange_symbols(&mut self) {
         self.symbolize.cache.submit(&mut self.host);
+        self.take_symbols();
+    }
+
+    /// Like [`Self::exchange_symbols`], but the offsets of a file that has had many requests may wait for more to gather.
+    pub fn exchange_symbols_of_new_files(&mut self) {
+        self.symbolize.cache.submit_due(&mut self.host);
+        self.take_symbols();
+    }
+
+    fn take_symbols(&mut self) {
         self.receive_symbols();
         self.symbolize.code.copy_ready_lines(&self.symbolize.cache);
     }
@@ -385,8 +403,10 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
         self.symbolize.cache.mark_closed(files)
     }
 
-    /// Drops the symbols of closed files. No ended interval may be waiting for its symbols.
-    pub fn evict_closed_files(&mut self) {
+    /// Drops the symbols of closed files, and the functions of processes that have gone. No ended interval may be
+    /// waiting for its symbols.
+    pub fn evict_unused_symbols(&mut self) {
+        self.symbolize.functions.evict_unused();
         self.symbolize.cache.evict_closed(|file| self.symbolize.code.has_file(file));
     }
 

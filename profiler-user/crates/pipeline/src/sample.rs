@@ -32,6 +32,13 @@ impl RawSample {
         self.wait.as_ref().is_some_and(|wait| wait.is_waker())
     }
 
+    /// Whether this is a CPU sample that brings nothing which another sample needs.
+    pub(crate) fn is_self_contained(&self) -> bool {
+        self.sample_type == SampleType::Cpu
+            && self.stack_snapshot.is_none()
+            && self.runtime_stack.is_none()
+    }
+
     /// Whether the thread is still off its CPU.
     pub fn is_blocked(&self) -> bool {
         self.wait.as_ref().is_some_and(|wait| wait.is_open())

@@ -74,7 +74,7 @@ impl Host for TestHost {
     }
 
     fn kernel_symbol(&mut self, address: u64) -> Option<String> {
-        Some(format!("{}+0x0/0x10", KERNEL_FUNCTIONS.get((address - KERNEL_TEXT) as usize)?))
+        Some(format!("{}+0x0/0x1", KERNEL_FUNCTIONS.get((address - KERNEL_TEXT) as usize)?))
     }
 
     fn kernel_modules(&mut self) -> Vec<KernelModule> {
@@ -329,7 +329,7 @@ fn intervals_divide_the_samples_and_share_the_symbols() {
 #[test]
 fn a_repeated_stack_is_not_taken_for_one_in_a_later_mapping() {
     let samples = |times: std::ops::Range<u64>| times.map(|time| (time, leaf_sample()));
-    let mmaps = [(0, mmap("/old")), (100_010, mmap("/new"))];
-    let profile = run(samples(1..100_010).chain(samples(100_011..100_020)).chain(mmaps).collect());
-    assert_eq!(folded(&profile), ["new 9", "old 100009"]);
+    let mmaps = [(0, mmap("/old")), (10_010, mmap("/new"))];
+    let profile = run(samples(1..10_010).chain(samples(10_011..10_020)).chain(mmaps).collect());
+    assert_eq!(folded(&profile), ["new 9", "old 10009"]);
 }

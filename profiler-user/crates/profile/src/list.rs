@@ -122,6 +122,15 @@ impl<T: Hash + Eq> Interner<T> {
         Id::at(self.0.insert_full(item).0)
     }
 
+    /// Makes a copy of `item` only if it is new.
+    pub fn intern_borrowed<Borrowed>(&mut self, item: &Borrowed) -> Id<T>
+    where
+        Borrowed: ToOwned<Owned = T> + Hash + Eq + ?Sized,
+        T: std::borrow::Borrow<Borrowed>,
+    {
+        self.0.get_index_of(item).map_or_else(|| self.intern(item.to_owned()), Id::at)
+    }
+
     pub fn contains(&self, item: &T) -> bool {
         self.0.contains(item)
     }

@@ -7,6 +7,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use bpfprof_formats::summary::Summary;
+use bpfprof_linux::os::file_pages::FilePages;
 use bpfprof_linux::os::limits::Limit;
 use bpfprof_linux::os::threads;
 use bpfprof_profile::{Profile, Warning};
@@ -40,6 +41,7 @@ impl StoreThread {
             (mpsc::sync_channel::<Profile>(MAX_WAITING), metrics.clone());
         let thread = threads::spawn("store", move || {
             let mut shown = BTreeSet::from(IRRELEVANT_WARNINGS.map(String::from));
+            let mut file_pages = FilePages::of_executable();
             for profile in queue {
                 let warnings =
                     threads::catch_panic(|| destinations.store_and_check(&profile, &metrics));
@@ -51,6 +53,7 @@ impl StoreThread {
                 {
                     log::info!("{}", warning.message);
                 }
+                file_pages.release_if_due();
             }
             let deadline = Instant::now() + FINAL_SEND_TIMEOUT;
             destinations.spools.iter().for_each(|spool| spool.wait_until_sent(deadline));

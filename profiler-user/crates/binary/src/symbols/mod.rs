@@ -144,14 +144,18 @@ impl Binary {
             let file = raw.file[..raw.file.floor_char_boundary(MAX_NAME_BYTES)].to_owned();
             SymbolFrame { name, full_name, file, line: raw.line, start_line: raw.start_line }
         };
-        let (mut frames, mut function_starts) = (Vec::new(), Vec::new());
-        for &offset in file_offsets {
+        let mut frames = Vec::from_iter(file_offsets.iter().map(|_| Vec::new()));
+        let mut function_starts = vec![0; file_offsets.len()];
+        // In this order, the addresses of one compilation unit follow one another.
+        let mut sorted = Vec::from_iter(file_offsets.iter().copied().zip(0_usize..));
+        sorted.sort_unstable();
+        for (offset, index) in sorted {
             let address = Segment::linked_address(&self.segments, offset);
             let raw_frames = address.and_then(|address| self.raw_frames(address, search));
             let unnamed = address.filter(|_| raw_frames.is_none());
-            function_starts
-                .push(unnamed.and_then(|address| self.function_start(address)).unwrap_or(0));
-            frames.push(raw_frames.into_iter().flatten().map(frame).collect());
+            function_starts[index] =
+                unnamed.and_then(|address| self.function_start(address)).unwrap_or(0);
+            frames[index] = raw_frames.into_iter().flatten().map(frame).collect();
         }
         let (build_id, segments, wanted) =
             (self.build_id.clone(), self.segments.clone(), self.wanted.clone());

@@ -2,16 +2,21 @@
 //! the rest of a recording.
 
 use std::cell::{OnceCell, RefCell};
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::rc::Rc;
 
 use addr2line::Context;
-use gimli::{AbbreviationsCacheStrategy, DebugInfo};
+use gimli::{AbbreviationsCacheStrategy, DebugInfo, Reader};
 use rustc_hash::FxHashMap;
 
 use super::dwarf::DamagedDwarf;
 use super::info::DebugInfoSection;
 use crate::image::{Section, empty_section};
+
+/// A unit of up to this size opens in a fraction of a millisecond, so only the latest of those stay open.
+const MAX_SMALL_BYTES: usize = 64 << 10;
+const MAX_SMALL_UNITS: usize = 8;
 
 pub type SharedContext = Rc<Context<Section>>;
 
@@ -26,6 +31,8 @@ pub struct Units {
     is_any_damaged: OnceCell<bool>,
     /// The units that were opened alone, by their offsets. One that cannot be has `None`.
     single: RefCell<FxHashMap<usize, Option<SharedContext>>>,
+    /// The offsets of the small ones among them, oldest first.
+    small: RefCell<VecDeque<usize>>,
     /// All units together, which are opened only when a single one will not do.
     all: OnceCell<Result<SharedContext, DamagedDwarf>>,
 }
@@ -42,16 +49,14 @@ impl Units {
         // The linker leaves code that it dropped at address 0.
         ranges.retain(|(range, _)| range.start != 0 && !range.is_empty());
         ranges.sort_by_key(|(range, _)| range.start);
-        let (are_all_listed, is_any_damaged, single, all) = Default::default();
-        Self { dwarf, info, ranges, are_all_listed, is_any_damaged, single, all }
+        let (are_all_listed, is_any_damaged, single, small, all) = Default::default();
+        Self { dwarf, info, ranges, are_all_listed, is_any_damaged, single, small, all }
     }
 
     /// Returns a context with the unit that covers `address`, or `None` if no unit does.
     pub fn holding(&self, address: u64) -> Result<Option<SharedContext>, DamagedDwarf> {
         let single = match self.listed_unit(address) {
-            Some(unit) => {
-                self.single.borrow_mut().entry(unit).or_insert_with(|| self.open(unit)).clone()
-            }
+            Some(unit) => self.single(unit),
             None if *self.are_all_listed.get_or_init(|| self.lists_all_code()) => return Ok(None),
             None => None,
         };
@@ -59,6 +64,21 @@ impl Units {
             Some(context) => Ok(Some(context)),
             None => self.all.get_or_init(|| self.open_all()).clone().map(Some),
         }
+    }
+
+    fn single(&self, offset: usize) -> Option<SharedContext> {
+        let (mut open, mut small) = (self.single.borrow_mut(), self.small.borrow_mut());
+        if small.len() > MAX_SMALL_UNITS {
+            small.pop_front().map(|oldest| open.remove(&oldest));
+        }
+        let open_unit = || {
+            // With a dwz supplement, each context would read all of the supplement's units.
+            let unit = self.dwarf.sup.is_none().then(|| self.info.unit(offset))??;
+            let (is_small, context) = (unit.len() <= MAX_SMALL_BYTES, self.open(unit)?);
+            small.extend(is_small.then_some(offset));
+            Some(context)
+        };
+        open.entry(offset).or_insert_with(open_unit).clone()
     }
 
     /// Whether a lookup that found nothing may have been in a unit that does not parse. addr2line
@@ -111,12 +131,8 @@ impl Units {
 
     /// Returns `None` for a unit that refers to others or does not parse. The caller then opens all
     /// units, which reports any damage.
-    fn open(&self, offset: usize) -> Option<SharedContext> {
-        // With a dwz supplement, each context would read all of the supplement's units.
-        if self.dwarf.sup.is_some() {
-            return None;
-        }
-        let mut alone = self.dwarf_with_debug_info(self.info.unit(offset)?);
+    fn open(&self, unit: Section) -> Option<SharedContext> {
+        let mut alone = self.dwarf_with_debug_info(unit);
         let header = alone.units().next().ok()??;
         let abbreviations = self.dwarf.abbreviations(&header).ok()?;
         let mut entries = header.entries_raw(&abbreviations, None).ok()?;

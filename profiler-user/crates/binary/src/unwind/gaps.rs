@@ -7,7 +7,9 @@ use std::rc::Rc;
 
 use bpfprof_profile::Segment;
 use lru::LruCache;
-use object::{Object, ObjectSection, ObjectSymbol, SectionKind, SymbolKind};
+use object::{
+    Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SectionKind, SymbolIndex, SymbolKind,
+};
 use profiler_ebpf::unwind::{Isa, Rule};
 
 use super::infer::{self, Area, Inferred, Landmarks};
@@ -33,7 +35,8 @@ pub struct Gaps {
     isa: Isa,
     /// The linked addresses of the sections that have code, without the PLT.
     sections: Vec<Range<u64>>,
-    symbols: OnceCell<Vec<u64>>,
+    /// The address of each function's symbol, and its index in `.symtab` or else in `.dynsym`, in order.
+    symbols: OnceCell<Vec<(u64, SymbolIndex)>>,
     /// The landmarks of the parts that were swept last, by their first addresses.
     parts: RefCell<LruCache<u64, Option<Rc<Landmarks>>>>,
     /// The rules that were inferred last, by the first address of their part and their offsets in its window.
@@ -133,16 +136,30 @@ impl Gaps {
         if code.chunks(256).all(is_zeros) || is_between_tables && is_embedded(self.isa, in_gap) {
             return None;
         }
-        let read_symbols = || {
-            file.image.elf().map(|elf| function_symbols(elf.symbols().chain(elf.dynamic_symbols())))
-        };
         let symbols = match window.end - window.start {
-            ..=SMALL_GAP_BYTES => &[][..],
-            _ => self.symbols.get_or_init(|| read_symbols().unwrap_or_default()),
+            ..=SMALL_GAP_BYTES => Vec::new(),
+            _ => {
+                file.image.elf().and_then(|elf| self.functions_in(&elf, window)).unwrap_or_default()
+            }
         };
-        let [first, last] =
-            [window.start, window.end].map(|end| symbols.partition_point(|symbol| *symbol < end));
-        Some(Area { symbols: &symbols[first..last], ..area }.sweep())
+        Some(Area { symbols: &symbols, ..area }.sweep())
+    }
+
+    /// Reading the names of all of a large file's symbols would take longer than the sweep.
+    fn functions_in(&self, elf: &object::File, window: Range<u64>) -> Option<Vec<u64>> {
+        let table = elf.symbol_table().or_else(|| elf.dynamic_symbol_table())?;
+        let all = self.symbols.get_or_init(|| {
+            let functions = table.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text);
+            let mut all =
+                Vec::from_iter(functions.map(|symbol| (symbol.address(), symbol.index())));
+            all.sort_unstable_by_key(|(address, _)| *address);
+            all
+        });
+        let [first, last] = [window.start, window.end]
+            .map(|end| all.partition_point(|(address, _)| *address < end));
+        Some(function_symbols(
+            all[first..last].iter().flat_map(|(_, index)| table.symbol_by_index(*index)),
+        ))
     }
 }
 
@@ -158,7 +175,9 @@ pub fn window_of(gap: &Range<u64>, address: u64) -> (Range<u64>, Range<u64>) {
 }
 
 /// Returns the addresses of the functions, in order. The cold part of a function has a symbol too, but is not called.
-pub fn function_symbols<'a>(symbols: impl Iterator<Item = object::Symbol<'a, 'a>>) -> Vec<u64> {
+pub fn function_symbols<'data: 'file, 'file>(
+    symbols: impl Iterator<Item = object::Symbol<'data, 'file>>,
+) -> Vec<u64> {
     let is_function = |symbol: &object::Symbol| {
         symbol.kind() == SymbolKind::Text && symbol.name().is_ok_and(|name| !name.contains(".cold"))
     };

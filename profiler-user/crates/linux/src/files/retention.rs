@@ -9,7 +9,9 @@ use super::file::{HeldFile, MappingSite};
 const KEPT_UNUSED: Duration = Duration::from_secs(20);
 /// A new file is the most likely to be deleted, so a file is checked again after a quarter of its
 /// age, and at least this often.
-const LONGEST_BETWEEN_CHECKS: Duration = Duration::from_secs(2);
+const LONGEST_BETWEEN_CHECKS: Duration = Duration::from_secs(20);
+/// The age that a file is taken to have if it was mapped before the recording began.
+const UNKNOWN_AGE: Duration = Duration::from_secs(8);
 
 /// A file is in use for as long as anything else has its `Arc`.
 pub struct CacheEntry {
@@ -18,8 +20,8 @@ pub struct CacheEntry {
     pub generation: Option<u32>,
     /// Where the file was last known to be mapped. While it still is, our hold costs no disk space.
     pub site: MappingSite,
-    /// This is `None` if the file was mapped before the recording began.
-    first_mapped: Option<Instant>,
+    /// When the file was first seen, and its age then.
+    first_seen: (Instant, Duration),
     last_used: Instant,
     next_check: Instant,
     /// Whether the file had been deleted at the last check.
@@ -40,14 +42,14 @@ pub enum Retention {
 
 impl CacheEntry {
     pub fn new(file: HeldFile, site: MappingSite, is_new: bool) -> Self {
-        let now = Instant::now();
+        let (now, age) = (Instant::now(), if is_new { Duration::ZERO } else { UNKNOWN_AGE });
         Self {
             file: Arc::new(file),
             generation: None,
             site,
-            first_mapped: is_new.then_some(now),
+            first_seen: (now, age),
             last_used: now,
-            next_check: if is_new { now } else { now + LONGEST_BETWEEN_CHECKS },
+            next_check: now + age / 4,
             is_deleted: false,
         }
     }
@@ -60,8 +62,8 @@ impl CacheEntry {
     pub fn check(&mut self, now: Instant) -> Retention {
         let is_due = now >= self.next_check;
         if is_due {
-            let wait = self.first_mapped.map_or(Duration::MAX, |first| (now - first) / 4);
-            self.next_check = now + wait.min(LONGEST_BETWEEN_CHECKS);
+            let (seen, age_then) = self.first_seen;
+            self.next_check = now + ((now - seen + age_then) / 4).min(LONGEST_BETWEEN_CHECKS);
             self.is_deleted = self.file.is_deleted();
         }
         if Arc::strong_count(&self.file) > 1 {

@@ -17,6 +17,8 @@ use crate::os::signals;
 
 /// A process is kept for this long after its exit, because its last samples may still be unwinding.
 const LINGER_NANOSECONDS: u64 = 2_000_000_000;
+/// A process counts as new for this long after it has mapped its first memory for JIT code.
+const NEW_NANOSECONDS: u64 = 5_000_000_000;
 /// A process that has exited is given up after this many failed reads.
 const MAX_FAILED_READS: u32 = 3;
 
@@ -38,6 +40,8 @@ pub struct JitTracker {
     last_id: JitProcessId,
     /// The pids that have mapped memory for JIT code, as of the last change that arrived.
     pids_with_jit_memory: FxHashSet<u32>,
+    /// When the latest of them did.
+    last_arrival: u64,
     /// The roots that were opened when a change arrived, by the time and the pid of that change.
     arrived_roots: FxHashMap<(u64, u32), Arc<ProcessRoot>>,
     requests: RequestQueue,
@@ -54,14 +58,19 @@ impl JitTracker {
             by_pid,
             last_id,
             pids_with_jit_memory,
+            last_arrival: 0,
             arrived_roots,
             requests,
         }
     }
 
-    /// Whether any living process has memory that may hold JIT code.
-    pub fn has_jit_processes(&self) -> bool {
+    /// Whether a living process writes the symbols of its JIT code, or is so new that it may be about to.
+    pub fn expects_symbols(&self) -> bool {
+        let writes = |process: &JitProcess| {
+            process.exited.is_none() && process.tables.iter().any(|table| !table.is_empty())
+        };
         !self.pids_with_jit_memory.is_empty()
+            && (now() < self.last_arrival + NEW_NANOSECONDS || self.processes.values().any(writes))
     }
 
     /// Opens the root of a process that maps its first memory for JIT code.
@@ -91,6 +100,7 @@ impl JitTracker {
             _ => return,
         };
         self.pids_with_jit_memory.insert(pid);
+        self.last_arrival = time;
         self.arrived_roots.extend(ProcessRoot::open(pid, files).map(|root| ((time, pid), root)));
     }
 

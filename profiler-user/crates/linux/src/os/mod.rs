@@ -3,6 +3,7 @@
 
 pub mod capabilities;
 pub mod clock;
+pub mod file_pages;
 pub mod files;
 pub mod launch;
 pub mod limits;

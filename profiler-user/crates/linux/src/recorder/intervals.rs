@@ -105,7 +105,7 @@ impl Intervals {
         if !self.is_ending()
             && self.last_eviction.is_none_or(|last| last.elapsed() >= EVICTION_INTERVAL)
         {
-            pipeline.evict_closed_files();
+            pipeline.evict_unused_symbols();
             (self.last_eviction, self.evictions) = (Some(Instant::now()), self.evictions + 1);
             if self.evictions.is_multiple_of(EVICTIONS_PER_CGROUP_EVICTION) {
                 source.evict_unused_cgroups();

@@ -155,11 +155,11 @@ impl Recorder {
     }
 
     /// Returns when the next [`Self::poll`] is due if only samples are arriving, and otherwise `None`.
-    /// A perf map has no times and must be read soon after each sample, so JIT code is never idle.
+    /// A perf map has no times and must be read soon after each sample, so a process that writes one is never idle.
     pub fn idle_until(&self) -> Option<Instant> {
         let (source, findings) = (&self.source, &self.pipeline.findings);
         let is_idle = source.is_idle
-            && !self.pipeline.host.jit.has_jit_processes()
+            && !self.pipeline.host.jit.expects_symbols()
             && !self.pipeline.is_waiting_for_jit()
             && !self.scanner.is_releasing;
         let has_housekeeping = source.needs_full_scan
@@ -215,7 +215,7 @@ impl Recorder {
         scanner::find_exits(source, pipeline);
         source.throttling.iter_mut().for_each(|throttling| throttling.update());
         pipeline.host.files.evict_roots();
-        pipeline.exchange_symbols();
+        pipeline.exchange_symbols_of_new_files();
         pipeline.host.jit.fetch_code();
         pipeline.symbolize_exited_jit_processes();
         self.probes.iter_mut().for_each(|probes| probes.do_housekeeping(pipeline));

@@ -30,6 +30,7 @@ pub use time_slice::use_short_time_slice;
 
 use bpfprof_profile::{Overhead, Unnamed};
 
+use crate::os::file_pages::FilePages;
 use crate::os::limits::Limit;
 use crate::os::signals;
 use channel::Channel;
@@ -183,12 +184,14 @@ pub fn serve<Request: DeserializeOwned, Response: Serialize>(
     // The worker is started through /proc/self/exe, so its name would otherwise be `exe`.
     rustix::thread::set_name(c"bpfprof")?;
     let mut channel = Channel::on_standard_streams()?;
+    let mut file_pages = FilePages::of_all_files();
     sandbox::enter()?;
     // The first message carries only the socket to the broker.
     let Ok(((), mut fds)) = channel.receive() else { anyhow::bail!(NOT_STARTED_BY_PROFILER) };
     broker::connect(fds.pop().context(NOT_STARTED_BY_PROFILER)?);
     while let Ok((request, fds)) = channel.receive() {
         channel.send(&handle(request, fds), &[])?;
+        file_pages.release_if_due();
     }
     Ok(())
 }

@@ -76,7 +76,9 @@ impl KernelStacks {
             // Without symbols or a base address, one frame says as much as all of them.
             addresses = &addresses[..addresses.len().min(1)];
         }
-        let mut frames = Vec::with_capacity(sample.addresses.len());
+        // The user frames go in the same list, unless the stack turns out to be a known one.
+        let mut frames =
+            Vec::with_capacity(if addresses.is_empty() { 0 } else { sample.addresses.len() });
         let mut roles = Vec::with_capacity(addresses.len());
         let (is_waker, is_wait) = (sample.is_waker(), sample.wait.is_some() && !sample.is_waker());
         let (mut is_interrupted, mut is_in_probe) =

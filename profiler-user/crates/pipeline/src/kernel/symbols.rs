@@ -34,12 +34,15 @@ pub struct KernelSymbols {
     pub modules: Vec<KernelModule>,
     /// Maps the start of each BPF program that was loaded during the recording to its end and name.
     bpf_programs: BTreeMap<u64, (u64, String)>,
+    /// The same for each function of the kernel's own text that a lookup has found.
+    core_functions: BTreeMap<u64, (u64, String)>,
 }
 
 impl KernelSymbols {
     /// `text_start` is `None` if the kernel hides its addresses.
     pub fn new(text_start: Option<u64>, modules: Vec<KernelModule>) -> Self {
-        Self { core: text_start.map(|start| start..start), modules, bpf_programs: BTreeMap::new() }
+        let (bpf_programs, core_functions) = Default::default();
+        Self { core: text_start.map(|start| start..start), modules, bpf_programs, core_functions }
     }
 
     /// Whether the address is known to be in the kernel's own text, whose symbols never change.
@@ -70,15 +73,23 @@ impl KernelSymbols {
         look_up: impl FnOnce(u64) -> Option<String>,
     ) -> Option<KernelSymbol> {
         let core = self.core.as_mut()?;
-        if let Some((start, (end, name))) = self.bpf_programs.range(..=address).next_back()
-            && address < *end
-        {
-            let (offset, name) = (address - start, Some(name.clone()));
-            return Some(KernelSymbol { module: BPF.into(), offset, name, is_provisional: false });
+        let known = |functions: &BTreeMap<u64, (u64, String)>, module: &str, base: Option<u64>| {
+            let (start, (_, name)) =
+                functions.range(..=address).next_back().filter(|(_, (end, _))| address < *end)?;
+            let (offset, name) = (address - base.unwrap_or(*start), Some(name.clone()));
+            Some(KernelSymbol { module: module.into(), offset, name, is_provisional: false })
+        };
+        let found = known(&self.bpf_programs, BPF, None)
+            .or_else(|| known(&self.core_functions, CORE_KERNEL, Some(core.start)));
+        if found.is_some() {
+            return found;
         }
         let text = look_up(address)?;
         let (name, rest) = text.split_once("+0x")?;
-        let offset_in_function = u64::from_str_radix(rest.split_once('/')?.0, 16).ok()?;
+        let (offset_in_function, size) = rest.split(' ').next()?.split_once("/0x")?;
+        let [offset_in_function, size] =
+            [offset_in_function, size].map(|number| u64::from_str_radix(number, 16).ok());
+        let (offset_in_function, size) = (offset_in_function?, size?);
         let (module, offset) = match rest.split_once(' ').map(|(_, module)| module) {
             Some(name) if !name.starts_with("[__builtin__") => {
                 let holds = |module: &&KernelModule| {
@@ -87,7 +98,14 @@ impl KernelSymbols {
                 (name, address - self.modules.iter().find(holds)?.addresses.start)
             }
             None if !is_bpf(name) && address.wrapping_sub(core.start) < MAX_CORE_BYTES => {
+                let start = address.wrapping_sub(offset_in_function);
+                // A copy of kallsyms gives no sizes.
+                let end = start.saturating_add(size).max(address + 1);
                 core.end = core.end.max(address + 1);
+                if size > 0 && is_function(name) {
+                    self.core_functions.insert(start, (end, name.into()));
+                    core.end = core.end.max(end);
+                }
                 (CORE_KERNEL, address - core.start)
             }
             // The trampolines of ftrace and kprobes have a module name such as `[__builtin__ftrace]`.

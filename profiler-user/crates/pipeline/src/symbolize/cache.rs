@@ -9,6 +9,9 @@ use crate::{FileId, Host, MappedFile, SymbolResponse};
 
 /// This many new offsets in one file are worth a request of their own.
 const MANY_OFFSETS: usize = 200;
+/// A request wakes three threads, which costs more than a few offsets do. So each time that a file has had a request,
+/// the next is put off twice as often, up to two to the power of this.
+const MAX_DOUBLINGS: u32 = 4;
 
 #[derive(Default)]
 pub struct FileSymbols {
@@ -18,6 +21,9 @@ pub struct FileSymbols {
     offsets: IndexSet<u64, FxBuildHasher>,
     /// How many of the offsets have been submitted.
     submitted: usize,
+    /// How many requests they made, and how often the next has been put off.
+    requests: u32,
+    put_off: u32,
     /// The lines of all the offsets that have had a response, and the index at which each one's end.
     lines: Vec<Line>,
     line_ends: Vec<u32>,
@@ -114,12 +120,33 @@ impl<F: MappedFile + Clone> SymbolCache<F> {
     /// Submits all new offsets. Doing this during the recording leaves little for its end, and reads
     /// a file before it can be rewritten.
     pub fn submit(&mut self, host: &mut impl Host<File = F>) {
-        for file in self.unsubmitted.drain(..) {
-            let Some(symbols) = self.files.get_mut(&file.id()) else { continue };
+        self.submit_if(host, |_| true);
+    }
+
+    /// Submits the new offsets of the files whose requests have been put off often enough.
+    pub fn submit_due(&mut self, host: &mut impl Host<File = F>) {
+        self.submit_if(host, |symbols| {
+            symbols.put_off += 1;
+            symbols.put_off >= 1 << symbols.requests.saturating_sub(1).min(MAX_DOUBLINGS)
+        });
+    }
+
+    fn submit_if(
+        &mut self,
+        host: &mut impl Host<File = F>,
+        is_due: impl Fn(&mut FileSymbols) -> bool,
+    ) {
+        self.unsubmitted.retain(|file| {
+            let Some(symbols) = self.files.get_mut(&file.id()) else { return false };
+            if !is_due(symbols) {
+                return true;
+            }
             let first = std::mem::replace(&mut symbols.submitted, symbols.offsets.len());
-            host.submit_symbols(file, symbols.offsets[first..].iter().copied().collect());
+            (symbols.requests, symbols.put_off) = (symbols.requests.saturating_add(1), 0);
+            host.submit_symbols(file.clone(), symbols.offsets[first..].iter().copied().collect());
             self.submitted += 1;
-        }
+            false
+        });
     }
 
     pub fn receive(&mut self, host: &mut impl Host<File = F>) {

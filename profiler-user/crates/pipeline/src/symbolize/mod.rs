@@ -169,6 +169,7 @@ impl<F: MappedFile + Clone> SymbolizeStage<F> {
             stack.frames.push(self.code.guest_location());
         }
         let first = stack.frames.len();
+        stack.frames.reserve_exact(raw.user_addresses().len());
         let (frames, outcome) = completeness::assess(raw, space, first, self.kernel_walker_depth);
         let Some(script) = raw.runtime_stack.as_deref().filter(|script| !script.frames.is_empty())
         else {

@@ -5,7 +5,7 @@ use bpfprof_binary::symbols::GoTables;
 use iced_x86::{Decoder, DecoderOptions, OpKind, Register};
 use profiler_ebpf::abi::{GoLabels, go_label_form};
 
-use crate::inspect::MappedBinary;
+use crate::inspect::{MappedBinary, arm64_words, bits};
 
 /// The linker drops this function from a program that sets no labels.
 const SETTER: &[u8] = b"runtime/pprof.runtime_setProfLabel";
@@ -57,9 +57,8 @@ fn x86_64_members(code: &[u8]) -> Vec<u64> {
 
 /// Returns the offset of each `str` of 64 bits.
 fn arm64_stores(code: &[u8]) -> Vec<u64> {
-    let words = code.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word));
-    let stores = words.filter(|word| word & 0xffc0_0000 == 0xf900_0000);
-    stores.map(|word| u64::from(word >> 10 & 0xfff) * 8).collect()
+    let stores = arm64_words(code).filter(|word| word & 0xffc0_0000 == 0xf900_0000);
+    stores.map(|word| bits(word, 10, 12) * 8).collect()
 }
 
 /// Returns the offset of the first thread-local variable that the code uses. It is in that instruction, or in a

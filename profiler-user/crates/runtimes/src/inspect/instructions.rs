@@ -14,12 +14,12 @@ fn x86_64_loads(code: &[u8], address: u64) -> impl Iterator<Item = Instruction> 
         .filter(|load| load.mnemonic() == Mnemonic::Mov && load.op1_kind() == OpKind::Memory)
 }
 
-pub(super) fn arm64_words(code: &[u8]) -> impl Iterator<Item = u32> {
+pub(crate) fn arm64_words(code: &[u8]) -> impl Iterator<Item = u32> {
     code.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word))
 }
 
 /// Returns `count` bits of an instruction, from bit `first` on.
-pub(super) fn bits(word: u32, first: u32, count: u32) -> u64 {
+pub(crate) fn bits(word: u32, first: u32, count: u32) -> u64 {
     u64::from(word >> first) & ((1 << count) - 1)
 }
 

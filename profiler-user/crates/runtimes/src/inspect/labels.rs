@@ -21,8 +21,7 @@ pub struct FoundLabels {
 
 impl FoundLabels {
     pub fn sources(&self) -> Walkable<LabelSources> {
-        let read = |bytes: Vec<u8>| bytemuck::try_pod_read_unaligned(&bytes).ok();
-        self.sources.clone().and_then(|bytes| read(bytes).map_or(Walkable::Never, Walkable::Yes))
+        self.sources.decoded()
     }
 }
 

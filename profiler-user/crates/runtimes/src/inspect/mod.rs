@@ -22,6 +22,7 @@ use profiler_ebpf::unwind::{Memory, VariablePath};
 use serde::{Deserialize, Serialize};
 
 use crate::RuntimeId;
+pub(crate) use instructions::{arm64_words, bits};
 pub use labels::{FoundLabels, may_have_labels};
 pub use thread_locals::WordRow;
 
@@ -94,6 +95,19 @@ impl<T> Walkable<T> {
     }
 }
 
+impl Walkable<Vec<u8>> {
+    /// Reads a value that a worker has sent as bytes.
+    fn decoded<T: bytemuck::Pod>(&self) -> Walkable<T> {
+        match self {
+            Self::Yes(bytes) => {
+                bytemuck::try_pod_read_unaligned(bytes).map_or(Walkable::Never, Walkable::Yes)
+            }
+            Self::NotYet => Walkable::NotYet,
+            Self::Never => Walkable::Never,
+        }
+    }
+}
+
 /// What a binary has turned out to hold.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Inspection {
@@ -111,13 +125,7 @@ impl Inspection {
     }
 
     pub fn walk(&self) -> Walkable<RuntimeInstance> {
-        match &self.walk {
-            Walkable::Yes(bytes) => {
-                bytemuck::try_pod_read_unaligned(bytes).map_or(Walkable::Never, Walkable::Yes)
-            }
-            Walkable::NotYet => Walkable::NotYet,
-            Walkable::Never => Walkable::Never,
-        }
+        self.walk.decoded()
     }
 }
 

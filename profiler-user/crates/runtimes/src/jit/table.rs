@@ -72,6 +72,10 @@ impl JitSymbolTable {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.symbols.is_empty()
+    }
+
     pub fn has_dropped_any(&self) -> bool {
         !self.dropped.is_empty()
     }

@@ -39,14 +39,14 @@ fn version(release: &str, has_one_heap: bool) -> (u32, String) {
 /// Returns `None` if a member that the walk needs is missing.
 fn offsets(structs: &VmStructs, major: u32, is_arm64: bool) -> Option<Offsets> {
     let (blob, has) = (structs.size("HeapBlock")?, |name| structs.member(name).is_some());
-    let in_blob = |names| Some(blob + structs.member(names)?);
+    let in_blob = |names| blob.checked_add(structs.member(names)?);
     let value_of = |name: &str| match name {
         // Each heap says this of itself, once it exists.
         "segment_shift" => Some(0),
         "block_used" => structs.member("HeapBlock::Header::_used"),
         "blob" => Some(blob),
         "blob_bytes" => {
-            Some(blob + structs.size("nmethod")?).filter(|bytes| *bytes <= MAX_BLOCK_BYTES as u64)
+            blob.checked_add(structs.size("nmethod")?).filter(|bytes| *bytes <= MAX_BLOCK_BYTES as u64)
         }
         "blob_name" => in_blob("CodeBlob::_name"),
         "blob_size" => in_blob("CodeBlob::_size"),

@@ -170,7 +170,7 @@ impl Exporter for Otlp {
     }
 
     fn divide(&self, request: &[u8]) -> Result<Vec<Vec<u8>>> {
-        otlp::divide(request)
+        Ok(otlp::divide(request))
     }
 
     fn halve(&self, request: &[u8]) -> Option<[Vec<u8>; 2]> {

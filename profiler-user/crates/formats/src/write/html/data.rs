@@ -6,7 +6,7 @@ use bpfprof_profile::text::{frame, printable};
 use bpfprof_profile::view::{self, Frame, FrameKind, Group, Mode, StackPart};
 use bpfprof_profile::waits::blocking_call;
 use bpfprof_profile::waits::report::{ListedWait, WaitReport};
-use bpfprof_profile::{Id, Interner, Labels, Location, Profile, Stack, Value as ShownValue};
+use bpfprof_profile::{Id, Interner, Labels, Location, Profile, Slice, Stack, Value as ShownValue};
 use serde_json::{Value, json};
 
 use crate::summary::Summary;
@@ -97,8 +97,7 @@ pub fn of(drawing: &Drawing, difference: Option<&Difference>) -> Value {
     });
     // The rest is large, and `json!` would copy it.
     let row = |(row, waker): (&bpfprof_profile::Row, Option<usize>)| {
-        let [start, length] =
-            [row.slice.start, row.slice.length].map(|time| time.div_ceil(1_000_000));
+        let [start, length] = in_milliseconds(row.slice);
         let fields = [
             json!(row.stack.index()),
             json!(row.task.index()),
@@ -119,6 +118,12 @@ pub fn of(drawing: &Drawing, difference: Option<&Difference>) -> Value {
     (page["names"], page["locations"], page["tasks"]) =
         (names.into_iter().collect(), json!(locations), json!(tasks));
     page
+}
+
+/// Returns a slice's start and length. Its end is rounded as the recording's is, so that it does not lengthen the time axis.
+fn in_milliseconds(Slice { start, length }: Slice) -> [u64; 2] {
+    let [start, end] = [start, start.saturating_add(length)].map(|time| time.div_ceil(1_000_000));
+    [start, end - start]
 }
 
 /// Returns the groups that the page has each task's names for.
@@ -235,4 +240,9 @@ fn stack(
         && members.pop_if(is_empty).is_some()
     {}
     members
+}
+
+#[test]
+fn a_wait_that_ends_with_the_recording_ends_with_the_time_axis() {
+    assert_eq!(in_milliseconds(Slice { start: 1_100_000, length: 1_100_000 }), [2, 1]);
 }

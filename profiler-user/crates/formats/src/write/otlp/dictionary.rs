@@ -1,5 +1,6 @@
 //! The tables that all profiles of a request share.
 
+use bpfprof_profile::Interner;
 use opentelemetry_proto::tonic::common::v1::{AnyValue, any_value};
 use prost::Message;
 use rustc_hash::FxHashMap;
@@ -27,7 +28,6 @@ impl<T: Message> Table<T> {
     }
 }
 
-#[derive(Default)]
 pub struct Dictionary {
     pub mappings: Table<proto::Mapping>,
     pub locations: Table<proto::Location>,
@@ -35,7 +35,7 @@ pub struct Dictionary {
     pub links: Table<proto::Link>,
     pub stacks: Table<proto::Stack>,
     pub attributes: Table<proto::KeyValueAndUnit>,
-    strings: Table<String>,
+    strings: Interner<String>,
 }
 
 pub fn text(text: &str) -> AnyValue {
@@ -46,9 +46,20 @@ pub fn number(number: u32) -> AnyValue {
     AnyValue { value: Some(any_value::Value::IntValue(number.into())) }
 }
 
+impl Default for Dictionary {
+    fn default() -> Self {
+        let (mappings, locations, functions, links, stacks, attributes, strings) =
+            Default::default();
+        let mut dictionary =
+            Self { mappings, locations, functions, links, stacks, attributes, strings };
+        dictionary.string("");
+        dictionary
+    }
+}
+
 impl Dictionary {
     pub fn string(&mut self, text: &str) -> i32 {
-        self.strings.index(text.into())
+        self.strings.intern_borrowed(text).index() as i32
     }
 
     pub fn attribute(&mut self, key: &str, value: AnyValue) -> i32 {
@@ -70,7 +81,7 @@ impl Dictionary {
             location_table: self.locations.entries,
             function_table: self.functions.entries,
             link_table: self.links.entries,
-            string_table: self.strings.entries,
+            string_table: self.strings.into_list().into_iter().collect(),
             attribute_table: self.attributes.entries,
             stack_table: self.stacks.entries,
         }

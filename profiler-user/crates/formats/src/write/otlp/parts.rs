@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use anyhow::{Context, Result};
 use prost::Message;
 use rustc_hash::FxHashMap;
 
@@ -12,13 +11,12 @@ use super::{Request, proto};
 /// By default a gRPC server refuses a larger message.
 const MAX_BYTES: usize = 4 << 20;
 
-pub fn divide(request: &[u8]) -> Result<Vec<Vec<u8>>> {
+pub fn divide(request: &[u8]) -> Vec<Vec<u8>> {
     if request.len() <= MAX_BYTES {
-        Request::decode(request).context("a request in the spool is damaged")?;
-        return Ok(vec![request.into()]);
+        return vec![request.into()];
     }
-    let Some([first, second]) = halve(request) else { return Ok(vec![request.into()]) };
-    Ok([divide(&first)?, divide(&second)?].concat())
+    let Some([first, second]) = halve(request) else { return vec![request.into()] };
+    [divide(&first), divide(&second)].concat()
 }
 
 /// Each half has half of the samples.

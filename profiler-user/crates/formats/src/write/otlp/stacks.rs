@@ -12,11 +12,15 @@ pub struct Stacks<'a> {
     frames: Frames,
     stacks: FxHashMap<Id<Stack>, i32>,
     locations: FxHashMap<Id<Location>, i32>,
+    functions: FxHashMap<Id<Function>, i32>,
+    /// The mapping of each module, and the attribute that says the type of its frames.
+    modules: FxHashMap<Id<Module>, (i32, Option<i32>)>,
 }
 
 impl<'a> Stacks<'a> {
     pub fn new(profile: &'a Profile, frames: Frames) -> Self {
-        Self { profile, frames, stacks: FxHashMap::default(), locations: FxHashMap::default() }
+        let (stacks, locations, functions, modules) = Default::default();
+        Self { profile, frames, stacks, locations, functions, modules }
     }
 
     /// An interrupt's stack ends with its handler, since the task below is not the cause.
@@ -54,9 +58,11 @@ impl<'a> Stacks<'a> {
     fn location(&mut self, id: Id<Location>, dictionary: &mut Dictionary) -> i32 {
         let (profile, location) = (self.profile, &self.profile.locations[id]);
         *self.locations.entry(id).or_insert_with(|| {
-            let module = location.module.map(|id| &profile.modules[id]);
             let line = |line: &Line| proto::Line {
-                function_index: function(&profile.functions[line.function], dictionary),
+                function_index: *self
+                    .functions
+                    .entry(line.function)
+                    .or_insert_with(|| function(&profile.functions[line.function], dictionary)),
                 line: line.number.into(),
                 column: 0,
             };
@@ -64,10 +70,14 @@ impl<'a> Stacks<'a> {
             if lines.is_empty() {
                 lines.push(named(&view::function_name(profile, location), dictionary));
             }
-            let kind = module
-                .and_then(frame_type)
-                .map(|kind| dictionary.attribute("profile.frame.type", text(kind)));
-            let mapping_index = module.map_or(0, |module| mapping(module, dictionary));
+            let (mapping_index, kind) = location.module.map_or((0, None), |id| {
+                *self.modules.entry(id).or_insert_with(|| {
+                    let module = &profile.modules[id];
+                    let kind = frame_type(module)
+                        .map(|kind| dictionary.attribute("profile.frame.type", text(kind)));
+                    (mapping(module, dictionary), kind)
+                })
+            });
             let attribute_indices = Vec::from_iter(kind);
             dictionary.locations.index(proto::Location {
                 mapping_index,

@@ -108,7 +108,7 @@ fn a_large_request_is_divided_to_fit() {
     let stacks = Vec::from_iter((0..3000).map(|index| format!("p;main;f{index:03000}")));
     let profile = example::profile(&Vec::from_iter(stacks.iter().map(String::as_str).zip(1..)));
     let whole = request(&profile, &[]).unwrap();
-    let parts = divide(&whole).unwrap();
+    let parts = divide(&whole);
     assert!(parts.len() == 4 && parts.iter().all(|part| part.len() <= 4 << 20));
     assert!(Vec::from_iter(parts.iter().flat_map(|part| lines(part))) == lines(&whole));
 }

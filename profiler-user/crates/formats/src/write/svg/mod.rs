@@ -1,16 +1,18 @@
 //! The flame graph. inferno lays it out and draws it from folded stacks, which `folded_input`
-//! prepares. `document` then adds the legend and a script.
+//! prepares. `document` then adds the legend, the `thin` boxes and a script.
 
+mod boxes;
 mod document;
 mod folded_input;
 #[cfg(test)]
 mod tests;
+mod thin;
 
 use std::hash::BuildHasher;
 use std::io::Write;
 
 use anyhow::Result;
-use bpfprof_profile::text::{percent, printable, ratio};
+use bpfprof_profile::text::{count, percent, printable, ratio};
 use bpfprof_profile::view::{Frame, FrameKind};
 use inferno::flamegraph::color::{BackgroundColor, Color};
 use inferno::flamegraph::{self, Direction, TextTruncateDirection};
@@ -18,7 +20,10 @@ use regex::bytes::{Captures, Regex};
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::{Difference, Drawing, FormatWriter};
+use boxes::Boxes;
+use document::Additions;
 use folded_input::FoldedInput;
+use thin::ThinFrames;
 
 pub const WRITER: FormatWriter = FormatWriter {
     write_diff: Some(write_diff),
@@ -71,6 +76,8 @@ fn shade(hue: Color, name: &str) -> Color {
 struct BoxStyle {
     text: String,
     color: Color,
+    /// The color in the legend, of which `color` may be a shade.
+    hue: Color,
 }
 
 /// The text around the boxes.
@@ -109,6 +116,7 @@ fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
             |share| format!("{} {}", frame.name, percent(share)),
         ),
         color: shade(legend_item(frame.kind).1, &frame.name),
+        hue: legend_item(frame.kind).1,
     };
     draw(drawing, &captions, style, out)
 }
@@ -124,8 +132,9 @@ fn write_diff(diff: &Difference, out: &mut dyn Write) -> Result<()> {
         Some(change) => BoxStyle {
             text: format!("{} {}", frame.name, change.in_words()),
             color: if change.is_rise() { SLOWER } else { FASTER },
+            hue: if change.is_rise() { SLOWER } else { FASTER },
         },
-        None => BoxStyle { text: frame.name.clone(), color: shade(GREY, &frame.name) },
+        None => BoxStyle { text: frame.name.clone(), color: shade(GREY, &frame.name), hue: GREY },
     };
     draw(&diff.drawing, &captions, style, out)
 }
@@ -141,7 +150,10 @@ fn draw(
         // inferno treats input without samples as an error.
         return document::write_text_only(&[&title, &subtitle, "No samples"], out);
     }
-    let mut input = FoldedInput::new(drawing.view(), style)?;
+    let (view, recording, value) =
+        (drawing.view(), &drawing.profile.recording, drawing.options.value);
+    let boxes = Boxes::within(boxes::MAX_BYTES, view)?;
+    let mut input = FoldedInput::new(view, &boxes, &style)?;
     // inferno's name for the root box is the empty string.
     input.palette.insert("", GREY);
 
@@ -152,7 +164,8 @@ fn draw(
     options.font_width = 0.61;
     options.bgcolors = Some(BackgroundColor::Flat(BACKGROUND));
     options.text_truncate_direction = TextTruncateDirection::Right;
-    options.min_width = input.min_width_percent;
+    // Half a unit less keeps rounding from dropping a frame of exactly the minimum weight.
+    options.min_width = (boxes.min_written as f64 - 0.5) / view.total() as f64 * 100.0;
     options.palette_map = Some(&mut input.palette);
     // In this mode inferno keeps the order of the lines, last first, instead of sorting their bytes.
     // That sort would put "a b" between "a" and "a;c", and so split the box of "a" in two.
@@ -160,15 +173,25 @@ fn draw(
 
     let mut picture = Vec::new();
     flamegraph::from_lines(&mut options, input.lines.lines().rev(), &mut picture)?;
-    if drawing.profile.recording.has_fitting_unit(drawing.options.value) {
+    if recording.has_fitting_unit(value) {
         picture = with_fitting_units(&picture, drawing);
     }
-    document::write(&picture, captions.legend, &input.thin, out)
+    let amount = |weight| match recording.has_fitting_unit(value) {
+        true => recording.format_weight(value, weight),
+        false => format!("{} {}", count(weight), options.count_name),
+    };
+    let additions = Additions {
+        legend: captions.legend,
+        thin: ThinFrames::new(view, &boxes, style, amount)?,
+        rows: [boxes.min_written, boxes.min_drawn].map(|weight| boxes.rows(weight)),
+        is_inverted: drawing.inverted,
+    };
+    document::write(&picture, &additions, out)
 }
 
 /// inferno gives every tooltip one unit. No name can match the pattern, since a `<` in one is escaped.
 fn with_fitting_units(picture: &[u8], drawing: &Drawing) -> Vec<u8> {
-    let count =
+    let pattern =
         Regex::new(r"\(([0-9,]+) [a-z]+(, [0-9.]+%\)</title>)").expect("the pattern is valid");
     let fit = |found: &Captures| {
         let digits = found[1].iter().filter(|byte| byte.is_ascii_digit());
@@ -182,5 +205,5 @@ fn with_fitting_units(picture: &[u8], drawing: &Drawing) -> Vec<u8> {
         ]
         .concat()
     };
-    count.replace_all(picture, fit).into_owned()
+    pattern.replace_all(picture, fit).into_owned()
 }

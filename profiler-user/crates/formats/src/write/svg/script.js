@@ -1,9 +1,37 @@
-// Adds to inferno's script. Search counts the frames that are too thin to draw and follows the zoom, and the picture is
-// only as tall as what can be seen. `search`, `zoom`, `unzoom`, `reset_search`, `searching`, `searchbtn`, `matchedtxt`,
-// `frames` and `inverted` are inferno's.
+// Adds to inferno's script. The thin boxes are drawn, search counts those that are too thin even for that and follows the
+// zoom, and the picture is only as tall as what can be seen. `init`, `search`, `zoom`, `unzoom`, `reset_search`, `searching`,
+// `searchbtn`, `matchedtxt`, `frames` and `inverted` are inferno's.
 "use strict";
-const inferno = { search, zoom, unzoom, reset_search };
+const inferno = { init, search, zoom, unzoom, reset_search };
+const thin = JSON.parse(document.getElementById("thin-frames").textContent);
 let searchTerm = null;
+
+/** Puts boxes like inferno's in the place of their outline. */
+function drawThinBoxes() {
+  const graph = document.getElementById("frames");
+  const total = Number(graph.getAttribute("total_samples"));
+  const rows = [...graph.querySelectorAll("rect")].map((rect) => Number(rect.getAttribute("y")));
+  const [rootY, step] = [rows.reduce((a, b) => (inverted ? Math.min(a, b) : Math.max(a, b))), inverted ? 16 : -16];
+  const model = graph.firstElementChild;
+  for (const [start, weight, depth, names, amount] of thin.runs) {
+    const [x, width] = [start, weight].map((part) => (100 * part) / total);
+    for (const [index, name] of amount ? names.entries() : []) {
+      const [box, y] = [model.cloneNode(true), rootY + step * (depth + index + 1)];
+      const [title, rect, text] = box.children;
+      title.textContent = `${thin.names[name]} (${amount}, ${width.toFixed(2)}%)`;
+      const attributes = { x: `${x}%`, y, width: `${width}%`, fill: thin.colors[name], "fg:x": start, "fg:w": weight };
+      for (const [key, value] of Object.entries(attributes)) rect.attributes[key].value = value;
+      [text.attributes.x.value, text.attributes.y.value, text.textContent] = [`${x + 0.25}%`, y + 10.5, ""];
+      graph.append(box);
+    }
+  }
+  document.getElementById("outline")?.remove();
+}
+
+init = function (event) {
+  drawThinBoxes();
+  inferno.init(event);
+};
 
 /** Returns the boxes in the zoom, which hides those outside it and marks those beneath it. The widest is its root. */
 function zoomedBoxes() {
@@ -17,7 +45,7 @@ function zoomedBoxes() {
 
 /** As on the page, text in brackets or text that is a part of a name is taken as it stands. Returns null if it is neither
  * that nor a regular expression. The picture's names have no suffix for their kind. */
-function patternOf(term, thin) {
+function patternOf(term) {
   const text = term.replace(/_\[[kij]\]$/, "");
   const names = [...frames.querySelectorAll("title")].map((title) => title.textContent.slice(0, title.textContent.lastIndexOf(" (")));
   const isPlain = /^\[[^\]]*\]$/.test(text) || names.concat(thin.names).some((name) => name.includes(text));
@@ -29,8 +57,7 @@ function patternOf(term, thin) {
 }
 
 search = function (term) {
-  const thin = JSON.parse(document.getElementById("thin-frames").textContent);
-  const [pattern, { boxes, root }] = [patternOf(term, thin), zoomedBoxes()];
+  const [pattern, { boxes, root }] = [patternOf(term), zoomedBoxes()];
   if (!pattern) {
     matchedtxt.classList.remove("hide");
     matchedtxt.textContent = "Not a valid regular expression";
@@ -39,8 +66,8 @@ search = function (term) {
   inferno.search(pattern.source);
   // inferno searches whole tooltips, in which " (" follows the name.
   const nameMatches = thin.names.map((name) => pattern.test(`${name} (`));
-  const thinMatches = thin.stacks
-    .filter(([start, , names]) => start >= root.start && start < root.start + root.weight && names.some((name) => nameMatches[name]))
+  const thinMatches = thin.runs
+    .filter(([start, , , names]) => start >= root.start && start < root.start + root.weight && names.some((name) => nameMatches[name]))
     .map(([start, weight]) => ({ start, weight }));
 
   // Matches may be nested, so the result is the length of their union.

@@ -112,20 +112,51 @@ fn thin_frames_are_not_drawn_but_keep_their_weight_and_can_be_searched() {
     );
     let document = parse(&svg);
     let thin = document.descendants().find(|node| node.attribute("id") == Some("thin-frames"));
-    assert_eq!(
-        thin.unwrap().text().unwrap(),
-        r#"{"names":["x","<y>","rare"],"stacks":[[0,2,[0,1]],[999999,1,[0,2]]]}"#
-    );
+    let (names, runs) = thin.unwrap().text().unwrap().split_once(r#""runs":["#).unwrap();
+    assert!(names.starts_with(r#"{"names":["x","<y>","rare"]"#), "{names}");
+    assert_eq!(runs, r#"[0,2,2,[0,1,0],""],[999999,1,0,[2,0],""]]}"#);
 }
 
 #[test]
 fn a_graph_past_the_size_limit_loses_its_thinnest_boxes() {
     let profile = example::profile(&[("p;wide", 90), ("p;a;b;c;d", 5), ("p;e;f;g;h", 5)]);
     let view = FoldedStacks::of(&profile, &ViewOptions::default());
-    let style = |frame: &Frame| BoxStyle { text: frame.name.clone(), color: GREY };
-    let input = FoldedInput::within(1000, &view, style).unwrap();
-    assert_eq!((&*input.lines, input.thin.names.len()), ("p_[w] 10\np_[w];wide_[w] 90\n", 8));
-    assert!(FoldedInput::within(100, &view, style).is_err());
+    let style = |frame: &Frame| BoxStyle { text: frame.name.clone(), color: GREY, hue: GREY };
+    let boxes = Boxes::within(1000, &view).unwrap();
+    assert_eq!(
+        FoldedInput::new(&view, &boxes, style).unwrap().lines,
+        "p_[w] 10\np_[w];wide_[w] 90\n"
+    );
+    assert_eq!((boxes.min_drawn, boxes.rows(boxes.min_drawn)), (8, 2));
+    assert!(Boxes::within(100, &view).is_err());
+}
+
+#[test]
+fn past_two_thousand_boxes_the_thinnest_have_an_outline_and_rows_of_their_own() {
+    let names = Vec::from_iter((0..1000).map(|number| format!("p;thin;f{number};g;h")));
+    let stacks = Vec::from_iter(names.iter().map(|name| (&**name, 1)).chain([("p;wide", 1000)]));
+    let svg = svg_of(&example::profile(&stacks));
+    assert_eq!(tooltips(&svg).len(), 4);
+    let document = parse(&svg);
+    let outline =
+        document.descendants().find(|node| node.attribute("id") == Some("outline")).unwrap();
+    let path = outline.first_element_child().unwrap().attribute("d").unwrap();
+    assert!(path.starts_with("M0 3H6v3H0z") && path.ends_with("M5994 3H6000v3H5994z"), "{path}");
+    // A picture of the same depth, all of whose boxes are written, has its root in the same place.
+    let root_y = |svg: &str| {
+        let document = parse(svg);
+        let root = document
+            .descendants()
+            .find(|node| node.text().is_some_and(|text| text.starts_with("all (")));
+        root.unwrap().next_sibling().unwrap().attribute("y").unwrap().parse::<u32>().unwrap()
+    };
+    assert_eq!(root_y(&svg), root_y(&svg_of(&example::profile(&stacks[..1]))));
+    assert!(
+        outline
+            .attribute("transform")
+            .unwrap()
+            .starts_with(&format!("translate(10 {})", root_y(&svg) + 15))
+    );
 }
 
 #[test]

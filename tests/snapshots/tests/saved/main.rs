@@ -1,5 +1,7 @@
 //! Replays every saved snapshot.
 
+mod damaged;
+
 use std::collections::BTreeSet;
 use std::fs;
 
