@@ -49,6 +49,7 @@ mod host {
     mod labels;
     mod large_stacks;
     mod limits;
+    mod manual;
     mod mappings;
     mod names;
     mod node;

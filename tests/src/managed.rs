@@ -8,6 +8,7 @@ use serde_json::json;
 
 use crate::container::Bundle;
 use crate::programs::{ALPHA, source};
+use crate::scripts::{PERL, PYTHON, RUBY};
 use crate::{Running, sh, target_dir};
 
 const BUILD: &str = r#"cp $0/* .; erlc busy.erl; javac Busy.java
@@ -32,6 +33,23 @@ pub fn built() -> &'static Path {
         sh(&folder, BUILD, &[source("managed").to_str().unwrap(), dotnet.to_str().unwrap()]);
         folder.canonicalize().unwrap()
     })
+}
+
+pub const RUNTIME_COUNT: usize = 8;
+
+/// Starts a busy program on one of the runtimes. The JIT compilers compile theirs, and Python, Ruby and Perl make new code
+/// without end.
+pub fn start_runtime(index: usize) -> Running {
+    match index {
+        0 => Managed::java("", 600).start(),
+        1 => PYTHON.debian().start("reuse"),
+        2 => Managed::node("", 600).start(),
+        3 => RUBY.debian().start("reuse"),
+        4 => Managed::dotnet("", 600).start(),
+        5 => PERL.debian().start("reuse"),
+        6 => Managed::erlang("", "main 600").start(),
+        _ => Managed::php(600).start(),
+    }
 }
 
 impl Managed {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bpfprof_profile::text::{columns, count, percent, ratio};
+use bpfprof_profile::text::{columns, count, percent, percent_of, ratio};
 use bpfprof_profile::{Id, Location, Profile};
 use rustc_hash::FxHashMap;
 
@@ -81,7 +81,7 @@ impl ScriptAnnotation {
             self.name,
             count(self.weight),
             self.unit,
-            percent(ratio(self.weight, self.whole).unwrap_or(0.0)),
+            percent_of(self.weight, self.whole),
             count(self.lines.values().map(|line| line.self_weight).sum())
         )
     }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use bpfprof_profile::text::{columns, count, percent, printable, ratio};
+use bpfprof_profile::text::{columns, count, percent, percent_of, printable, ratio};
 
 use super::disassemble::{BranchTarget, Flow};
 use super::{Annotation, CodePart, InstructionRow, SourceFiles};
@@ -58,7 +58,7 @@ impl Annotation {
     pub(super) fn heading(&self) -> String {
         let self_weight =
             self.parts.iter().flat_map(|part| &part.rows).map(|row| row.tally.self_weight).sum();
-        let of_all = percent(ratio(self.weight, self.whole).unwrap_or(0.0));
+        let of_all = percent_of(self.weight, self.whole);
         format!(
             "{}: {} {} ({of_all} of the profile), {} in its own code",
             self.name,
@@ -177,11 +177,7 @@ impl Annotation {
             let rows = shortened(part.rows.iter().enumerate().map(row).collect(), full, 3);
             lines.extend([
                 String::new(),
-                format!(
-                    "{} in {}",
-                    percent(ratio(part.weight(), self.weight).unwrap_or(0.0)),
-                    part.title
-                ),
+                format!("{} in {}", percent_of(part.weight(), self.weight), part.title),
             ]);
             lines.extend(columns(
                 &[vec![words("self,calls,address,instruction,source")], rows].concat(),

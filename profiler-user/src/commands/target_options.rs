@@ -8,13 +8,13 @@ use bpfprof_linux::filter::cpus::CpuList;
 #[derive(clap::Args)]
 #[command(next_help_heading = "What to sample")]
 pub struct TargetOptions {
-    /// These processes, with their threads and the children that they start later
+    /// These processes, with their threads; a recording also follows the children that they start
     #[arg(short, long = "pid", value_name = "LIST", value_delimiter = ',', value_parser = task_id_parser())]
     pids: Vec<u32>,
     /// These threads
     #[arg(short, long = "tid", value_name = "LIST", value_delimiter = ',', value_parser = task_id_parser())]
     tids: Vec<u32>,
-    /// Processes with this exact process or executable name, now or later (repeatable)
+    /// Processes with this exact process or executable name, whenever they start (repeatable)
     #[arg(long = "name", value_name = "NAME", value_parser = parse_name)]
     names: Vec<String>,
     /// This container, by name, id or id prefix (repeatable)

@@ -76,11 +76,7 @@ async fn next(live: &mut Option<LiveView>, stop: &mut StopCondition) -> Result<O
     let Some(newest) = session.next_profiles(stop).await else { return Ok(None) };
     window.extend(newest.into_iter().map(|profile| with_waits(profile, waits)));
     window.drain(..window.len().saturating_sub(*window_length));
-    let mut merged = merge::merge(window.iter().cloned().collect())?;
-    merged.recording.throttled_seconds = window
-        .iter()
-        .filter_map(|profile| profile.recording.throttled_seconds)
-        .reduce(|a, b| a + b);
+    let mut merged = live::merge_intervals(window.iter().cloned().collect())?;
     merged.recording.warnings.extend(session.warning_of_busy_children());
     Ok(Some(merged))
 }
@@ -101,7 +97,8 @@ async fn watch(args: &Args) -> Result<()> {
     args.waits.check()?;
     let mut stop;
     if let Some(path) = &args.profile {
-        profile = input::load(path, &[])?;
+        let debug_dirs = args.sampling.debug_dirs.checked()?;
+        profile = input::load(path, debug_dirs)?;
         ensure!(
             profile.recording.can_show(value),
             UsageError("this profile has no time off the CPU\n  record with --off-cpu".into())
@@ -111,7 +108,7 @@ async fn watch(args: &Args) -> Result<()> {
         if request.describe().is_some() {
             profile = stored::select(&profile, request)?;
         }
-        offline::symbolize(&mut profile, args.sampling.debug_dirs.checked()?)?;
+        offline::symbolize(&mut profile, debug_dirs)?;
         stop = StopCondition::new(&TargetRequest::default())?;
     } else {
         let target = args.sampling.resolve_target(None)?;

@@ -2,7 +2,7 @@
 
 use bpfprof_formats::Drawing;
 use bpfprof_formats::summary::{Heap, OffCpu, Summary, most_important};
-use bpfprof_profile::text::{bytes, count, percent, printable, ratio, time};
+use bpfprof_profile::text::{bytes, count, percent, percent_of, printable, ratio, time};
 use bpfprof_profile::view::{FoldedStacks, ViewOptions, hottest};
 use bpfprof_profile::waits::report::WaitReport;
 use bpfprof_profile::{HandlerKind, SampleType, Value, Warning};
@@ -158,7 +158,7 @@ fn off_cpu_rows(off: &OffCpu, drawing: &Drawing, mut row: impl FnMut(&str, Strin
                 "",
                 format!(
                     "       {} woken by {name}: {}",
-                    percent(ratio(*ended, place.total).unwrap_or(0.0)),
+                    percent_of(*ended, place.total),
                     chain(stack)
                 ),
             );

@@ -7,30 +7,15 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use bpfprof_tests::agent::{Agent, survive_outage};
 use bpfprof_tests::container::{Bundle, Runtime};
-use bpfprof_tests::managed::Managed;
+use bpfprof_tests::managed::{RUNTIME_COUNT, start_runtime};
 use bpfprof_tests::programs::ALPHA;
 use bpfprof_tests::pyroscope::Server;
-use bpfprof_tests::scripts::{PERL, PYTHON, RUBY};
-use bpfprof_tests::{Running, random_id, scratch, within};
+use bpfprof_tests::{random_id, scratch, within};
 
 use super::cost;
 use super::spread::verdict;
 
 const SOAK_MINUTES: u64 = 20;
-
-/// Starts each runtime in turn. The JIT compilers compile their programs, and the interpreters make new code without end.
-fn start_runtime(turn: usize) -> Running {
-    match turn % 8 {
-        0 => Managed::java("", 600).start(),
-        1 => PYTHON.debian().start("reuse"),
-        2 => Managed::node("", 600).start(),
-        3 => RUBY.debian().start("reuse"),
-        4 => Managed::dotnet("", 600).start(),
-        5 => PERL.debian().start("reuse"),
-        6 => Managed::erlang("", "main 600").start(),
-        _ => Managed::php(600).start(),
-    }
-}
 
 pub fn run(binary: &Path) -> Result<()> {
     println!(
@@ -56,7 +41,7 @@ pub fn run(binary: &Path) -> Result<()> {
     for minute in 1..=SOAK_MINUTES {
         let mut readings = Vec::new();
         while start.elapsed().as_secs() < 60 * minute {
-            let _runtime = start_runtime(containers);
+            let _runtime = start_runtime(containers % RUNTIME_COUNT);
             // Each container has its own copy of the program, which is a new file for the agent to
             // hold open and to symbolize.
             let id = random_id();

@@ -67,10 +67,19 @@ fn bpf_object_ids() -> BTreeSet<(i32, u32)> {
 pub fn killed() -> Result<Outcome> {
     const KILLS: u32 = 100;
     let run = |folder: &tempfile::TempDir| {
-        bpfprof(&["-q", "--off-cpu", "--", "sh", "-c", "$0 0.15; echo done", &ALPHA.path()])
-            .current_dir(folder)
-            .stdout(Stdio::piped())
-            .spawn()
+        bpfprof(&[
+            "-q",
+            "--wakers",
+            "--alloc",
+            "--",
+            "sh",
+            "-c",
+            "$0 0.15; echo done",
+            &ALPHA.path(),
+        ])
+        .current_dir(folder)
+        .stdout(Stdio::piped())
+        .spawn()
     };
     let (before, start) = (bpf_object_ids(), Instant::now());
     let folder = scratch();

@@ -5,6 +5,7 @@ mod fault_injection;
 mod growth;
 mod inputs;
 mod load;
+mod runtimes;
 
 use anyhow::{Result, ensure};
 use bpfprof_tests::recording::BINARY_VARIABLE;
@@ -43,7 +44,13 @@ enum Trial {
     FullSpool,
     /// Each key of top, with 50,000 functions
     Keys,
-    /// kill -9 at any moment
+    /// Eight runtimes at once, with --wakers and --alloc
+    Runtimes,
+    /// Runtimes start and exit for a minute, with --wakers and --alloc
+    RuntimeChurn,
+    /// 1,000 short processes a second, with --wakers and --alloc
+    ProbedChurn,
+    /// kill -9 at any moment, with --wakers and --alloc
     Killed,
     /// Four recordings at once
     Together,
@@ -69,6 +76,9 @@ pub fn run(args: &Args) -> Result<()> {
             "{BINARY_VARIABLE}={}",
             build::statically(Architecture::NATIVE)?.binary.display()
         )];
+        if trials.contains(&Trial::Runtimes) || trials.contains(&Trial::RuntimeChurn) {
+            crate::test::install_for_host()?;
+        }
         if trials.contains(&Trial::Replay) {
             variables.push(format!(
                 "{UNIT_TESTS_VARIABLE}={}",
@@ -96,6 +106,9 @@ pub fn run(args: &Args) -> Result<()> {
             Trial::Expansion => inputs::expansion()?,
             Trial::FullSpool => fault_injection::full_spool(),
             Trial::Keys => inputs::keys()?,
+            Trial::Runtimes => runtimes::together(),
+            Trial::RuntimeChurn => runtimes::coming_and_going(),
+            Trial::ProbedChurn => runtimes::short_processes(),
             Trial::Killed => fault_injection::killed()?,
             Trial::Together => load::together(),
             Trial::Replay => load::replay()?,

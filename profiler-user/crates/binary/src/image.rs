@@ -10,6 +10,8 @@ use gimli::{EndianReader, LittleEndian};
 use object::{CompressionFormat, Object, ObjectSection, ObjectSegment, SegmentFlags};
 use rustix::fs::{MemfdFlags, memfd_create};
 
+/// A compressed section that claims to be larger than this counts as damaged.
+const MAX_DECOMPRESSED_BYTES: u64 = 768 << 20;
 const MAX_MINI_DEBUG_INFO_BYTES: u64 = 128 << 20;
 
 #[derive(Debug)]
@@ -142,6 +144,12 @@ impl Image {
     pub fn section(&self, name: &str) -> Option<Section> {
         let elf = self.elf()?;
         let section = elf.section_by_name(name)?;
+        let stored = section.compressed_file_range().ok()?;
+        if stored.format != CompressionFormat::None
+            && stored.uncompressed_size > MAX_DECOMPRESSED_BYTES
+        {
+            return None;
+        }
         Some(match section.uncompressed_data().ok()? {
             std::borrow::Cow::Owned(bytes) => section_of(bytes),
             std::borrow::Cow::Borrowed(bytes) => {

@@ -135,6 +135,9 @@ impl FunctionCache {
 
     /// Reads the new functions of a sample from the memory that came with it.
     pub fn learn_copied(&mut self, stack: &mut RuntimeStack) {
+        self.evictions_left.extend(
+            stack.instances().map(|instance| (instance.sequence, EVICTIONS_WITHOUT_SAMPLE)),
+        );
         if stack.memory.0.is_empty() {
             return;
         }
@@ -158,9 +161,6 @@ impl FunctionCache {
     /// Like [`Self::learn_copied`], and returns the requests for the functions that are not wholly known.
     /// The list is empty if the sample must only wait for earlier requests, and `None` if it need not.
     pub fn learn(&mut self, stack: &mut RuntimeStack) -> Option<Vec<FunctionRequest>> {
-        self.evictions_left.extend(
-            stack.instances().map(|instance| (instance.sequence, EVICTIONS_WITHOUT_SAMPLE)),
-        );
         self.learn_copied(stack);
         let mut requests: Option<Vec<_>> = None;
         for frame in &stack.frames {

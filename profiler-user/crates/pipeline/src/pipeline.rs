@@ -362,7 +362,7 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
     }
 
     /// Like [`Self::exchange_symbols`], but the offsets of a file that has had many requests may wait for more to gather.
-    pub fn exchange_symbols_of_new_files(&mut self) {
+    pub fn exchange_due_symbols(&mut self) {
         self.symbolize.cache.submit_due(&mut self.host);
         self.take_symbols();
     }
@@ -403,7 +403,7 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
         self.symbolize.cache.mark_closed(files)
     }
 
-    /// Drops the symbols of closed files, and the functions of processes that have gone. No ended interval may be
+    /// Drops the symbols of closed files, and the functions of processes without recent samples. No ended interval may be
     /// waiting for its symbols.
     pub fn evict_unused_symbols(&mut self) {
         self.symbolize.functions.evict_unused();

@@ -17,14 +17,14 @@ impl<T> ReorderBuffer<T> {
         self.ordered.push((time, item));
     }
 
-    /// Takes an item that changes nothing for any other. Most samples are such items. Between two of the other kind they
-    /// stay in the order in which they came, and so lie in memory, which is far quicker than the order of their times.
+    /// Takes an item whose order among the other loose items does not matter, as that of most samples does not. They are
+    /// left as they came, so that their memory is read in sequence.
     pub fn push_loose(&mut self, time: u64, item: T) {
         self.loose.push((time, item));
     }
 
-    /// Removes and returns all items up to the watermark, earliest first. Items of equal time stay
-    /// in the order in which they were pushed, with the loose ones last.
+    /// Removes all items up to the watermark. The ordered ones come by time, and then as they were pushed. Each loose one
+    /// comes after every ordered one that is not later.
     pub fn take_until(&mut self, watermark: u64) -> impl Iterator<Item = (u64, T)> + use<T> {
         let due = |items: &mut Vec<(u64, T)>| {
             let later = items.extract_if(.., |(time, _)| *time > watermark).collect();

@@ -87,10 +87,7 @@ pub struct CopiedMemory(pub Vec<(u64, Vec<u8>)>);
 
 impl Memory for CopiedMemory {
     fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
-        let bytes = self.0.iter().find_map(|(start, copied)| {
-            copied.get(address.checked_sub(*start)? as usize..)?.get(..into.len())
-        });
-        bytes.map(|bytes| into.copy_from_slice(bytes))
+        read_from(self.0.iter().map(|(start, bytes)| (*start, &bytes[..])), address, into)
     }
 }
 
@@ -118,10 +115,22 @@ impl StackSnapshot {
 
 impl Memory for StackSnapshot {
     fn read(&mut self, address: u64, into: &mut [u8]) -> Option<()> {
-        let bytes = self.memory.iter().find_map(|(start, words)| {
-            let copied: &[u8] = bytemuck::cast_slice(words);
-            copied.get(address.checked_sub(*start)? as usize..)?.get(..into.len())
-        });
-        bytes.map(|bytes| into.copy_from_slice(bytes))
+        read_from(
+            self.memory.iter().map(|(start, words)| (*start, bytemuck::cast_slice(words))),
+            address,
+            into,
+        )
     }
+}
+
+/// Reads from the first of `pieces` that has all of the bytes. Each piece comes with its address.
+fn read_from<'a>(
+    mut pieces: impl Iterator<Item = (u64, &'a [u8])>,
+    address: u64,
+    into: &mut [u8],
+) -> Option<()> {
+    let bytes = pieces.find_map(|(start, piece)| {
+        piece.get(address.checked_sub(start)? as usize..)?.get(..into.len())
+    });
+    bytes.map(|bytes| into.copy_from_slice(bytes))
 }

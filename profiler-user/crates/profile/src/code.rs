@@ -210,6 +210,10 @@ impl Function {
         Self { name: name.to_owned(), full_name: name.to_owned(), ..Self::default() }
     }
 
+    pub fn in_file(name: &str, file: String) -> Self {
+        Self { file, ..Self::named(name) }
+    }
+
     /// How much memory the function takes.
     pub fn bytes(&self) -> usize {
         size_of::<Self>() + self.name.len() + self.full_name.len() + self.file.len()

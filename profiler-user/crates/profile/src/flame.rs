@@ -1,12 +1,10 @@
-//! Lays out the boxes of a flame graph for the terminal.
-
-use std::ops::Range;
+//! Lays out the boxes of a flame graph.
 
 use super::Id;
 use super::view::{FoldedStacks, Frame};
 
-/// Frames with less than this share of the total weight are left out.
-const MIN_WIDTH: f64 = 0.0001;
+/// Frames with less than this share of the total weight are not drawn. It is inferno's default.
+pub const MIN_SHARE: f64 = 0.0001;
 
 #[derive(Debug, PartialEq)]
 pub struct FlameBox {
@@ -17,71 +15,63 @@ pub struct FlameBox {
     pub weight: u64,
 }
 
-/// Boxes of equal width that stand on each other. Most of a large graph consists of thin towers.
-struct Tower<'a> {
-    /// A stack that passes through all of the tower's boxes.
-    frames: &'a [Id<Frame>],
-    /// The tower's indices in that stack. Level 0 stands directly on the root.
-    levels: Range<usize>,
-    start: u64,
-    weight: u64,
+/// Boxes that stand on one another and have the same width.
+pub struct Run {
+    /// The weight to the left of the boxes, and their own.
+    pub start: u64,
+    pub weight: u64,
+    /// How many frames are beneath the first.
+    pub depth: usize,
+    pub frames: Vec<Id<Frame>>,
 }
 
-pub struct FlameLayout<'a> {
-    view: &'a FoldedStacks,
-    towers: Vec<Tower<'a>>,
-}
+/// Each run is followed by those that stand on it, from left to right. Neighbors are in the order of their frames' `ranks`,
+/// and self time comes first.
+pub fn runs(view: &FoldedStacks, ranks: &[u32]) -> Vec<Run> {
+    let as_drawn =
+        |(frames, weight): &(Vec<_>, u64)| (Vec::from_iter(view.as_drawn(frames)), *weight);
+    let mut stacks =
+        Vec::from_iter(view.stacks.iter().filter(|(_, weight)| *weight > 0).map(as_drawn));
+    let rank = |id: &Id<Frame>| ranks[id.index()];
+    stacks.sort_unstable_by(|(left, _), (right, _)| {
+        let shared = shared_frames(left, right);
+        left.get(shared).map(rank).cmp(&right.get(shared).map(rank))
+    });
+    let weight_of = |stacks: &[(_, u64)]| stacks.iter().map(|(_, weight)| weight).sum::<u64>();
 
-impl<'a> FlameLayout<'a> {
-    /// Lays out the stacks. Neighbors are in the order of their names, and self time comes before
-    /// callees.
-    pub fn of(view: &'a FoldedStacks) -> Self {
-        Self::with_ranks(view, &view.frame_ranks())
-    }
-
-    pub fn with_ranks(view: &'a FoldedStacks, ranks: &[u32]) -> Self {
-        let (least, mut towers) = ((view.total() as f64 * MIN_WIDTH) as u64, Vec::new());
-        // Each stack is paired with the rank of its frame at the level that is being sorted.
-        let mut stacks = Vec::from_iter(
-            view.stacks.iter().filter(|stack| stack.1 > 0).map(|stack| (None, stack)),
-        );
-        let mut groups = vec![(0, 0, &mut stacks[..])];
-        while let Some((level, mut start, group)) = groups.pop() {
-            for (rank, (frames, _)) in group.iter_mut() {
-                *rank = view.drawn_at(frames, level).map(|id| ranks[id.index()]);
-            }
-            group.sort_unstable_by_key(|(rank, _)| *rank);
-            for part in group.chunk_by_mut(|a, b| a.0 == b.0) {
-                let weight = part.iter().map(|(_, (_, weight))| weight).sum();
-                if let (Some(_), (frames, _)) = part[0]
-                    && weight >= least
-                {
-                    let parts_at = |level: &usize| {
-                        let own = view.drawn_at(frames, *level);
-                        part[1..].iter().any(|(_, other)| view.drawn_at(&other.0, *level) != own)
-                    };
-                    let top = (level + 1..frames.len()).find(parts_at).unwrap_or(frames.len());
-                    towers.push(Tower { frames, levels: level..top, start, weight });
-                    groups.push((top, start, part));
-                }
-                start += weight;
-            }
+    let (mut runs, mut pending) = (Vec::new(), vec![(0, 0, &stacks[..])]);
+    while let Some((start, depth, same @ [_, ..])) = pending.pop() {
+        // The stacks are sorted, so all of them share what the first and the last do.
+        let (first, last) = (&same[0].0, &same[same.len() - 1].0);
+        let (top, weight) =
+            (depth + shared_frames(&first[depth..], &last[depth..]), weight_of(same));
+        if top > depth {
+            runs.push(Run { start, weight, depth, frames: first[depth..top].to_vec() });
         }
-        Self { view, towers }
+        let mut end = start + weight;
+        for above in same.chunk_by(|(left, _), (right, _)| left.get(top) == right.get(top)).rev() {
+            end -= weight_of(above);
+            pending.extend((above[0].0.len() > top).then_some((end, top, above)));
+        }
     }
+    runs
+}
 
-    /// Returns the boxes. The root comes first, and neighbors come from left to right.
-    pub fn boxes(&self) -> impl Iterator<Item = FlameBox> {
-        let root = FlameBox { frame: None, depth: 0, start: 0, weight: self.view.total() };
-        let above =
-            self.towers.iter().flat_map(move |&Tower { frames, ref levels, start, weight }| {
-                levels.clone().map(move |level| {
-                    let frame = self.view.drawn_at(frames, level);
-                    FlameBox { frame, depth: level as u32 + 1, start, weight }
-                })
-            });
-        std::iter::once(root).chain(above)
+fn shared_frames(left: &[Id<Frame>], right: &[Id<Frame>]) -> usize {
+    left.iter().zip(right).take_while(|(left, right)| left == right).count()
+}
+
+/// Returns the boxes that are wide enough to draw. The root comes first, and neighbors come from left to right.
+pub fn boxes(view: &FoldedStacks, ranks: &[u32]) -> Vec<FlameBox> {
+    let mut boxes = vec![FlameBox { frame: None, depth: 0, start: 0, weight: view.total() }];
+    let least = (view.total() as f64 * MIN_SHARE) as u64;
+    for Run { start, weight, depth, frames } in
+        runs(view, ranks).into_iter().filter(|run| run.weight >= least)
+    {
+        let placed = |(depth, id)| FlameBox { frame: Some(id), depth, start, weight };
+        boxes.extend((depth as u32 + 1..).zip(frames).map(placed));
     }
+    boxes
 }
 
 #[test]
@@ -93,7 +83,7 @@ fn each_box_stands_on_its_caller_and_narrow_ones_are_left_out() {
         (name, placed.depth, placed.start, placed.weight)
     };
     assert_eq!(
-        Vec::from_iter(FlameLayout::of(&view).boxes().map(describe)),
+        Vec::from_iter(boxes(&view, &view.frame_ranks()).into_iter().map(describe)),
         [
             ("all", 0, 0, 60_001),
             ("p", 1, 0, 60_001),

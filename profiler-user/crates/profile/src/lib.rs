@@ -17,6 +17,7 @@ mod sample_type;
 mod service;
 mod task;
 pub mod text;
+mod value;
 pub mod view;
 pub mod waits;
 
@@ -34,9 +35,10 @@ pub use recording::{
 };
 
 pub use runtime_hint::RuntimeHint;
-pub use sample_type::{Descriptor, SampleType, SampleTypes, Value, Values};
+pub use sample_type::{Descriptor, SampleType, SampleTypes, Values};
 pub use service::Service;
-pub use task::{Container, Labels, Pod, Task};
+pub use task::{Container, Labels, Pod, Task, task_key};
+pub use value::Value;
 pub use waits::{Blocked, SingleWait, Waits, Waker};
 
 use interrupts::Interrupt;
@@ -76,11 +78,6 @@ impl Row {
     /// scaled to their thread's exact time on the CPU.
     pub fn events(&self) -> u64 {
         self.values[SampleType::Cpu]
-    }
-
-    /// Whether the row has no value of any sample type other than [`SampleType::Cpu`].
-    pub fn is_cpu_only(&self) -> bool {
-        SampleType::optional().all(|sample_type| self.values[sample_type] == 0)
     }
 }
 

@@ -23,7 +23,7 @@ pub struct Recording {
     pub rate: Rate,
     /// Whether another tool recorded the profile, so that it has only stacks and weights.
     pub foreign: bool,
-    /// Whether profiles of different sampling rates were merged.
+    /// Whether samples have unequal or unknown periods, so that rows are weighted by their values and not by their counts.
     pub mixed_rates: bool,
     /// What was sampled, in words.
     pub target: String,
@@ -179,15 +179,28 @@ pub struct Warning {
     /// A stable identifier, which scripts rely on. `docs/summary.md` lists the codes.
     pub code: String,
     pub message: String,
+    /// The thousandths of the profile that it affects, or 0 if it is about no share. Such a warning is never stored.
+    #[serde(skip)]
+    pub permille: u16,
 }
 
 impl Warning {
+    pub const CHILDREN_LEFT_OUT: &str = "children-left-out";
+
+    pub fn about_share(code: &str, share: f64, message: String) -> Self {
+        Self { permille: (share * 1000.0).round() as u16, ..Self::new(code, message) }
+    }
+
     pub fn new(code: &str, message: impl Into<String>) -> Self {
-        Self { code: code.to_owned(), message: message.into() }
+        Self { code: code.to_owned(), message: message.into(), permille: 0 }
     }
 }
 
 impl Recording {
+    pub fn has_warning(&self, code: &str) -> bool {
+        self.warnings.iter().any(|warning| warning.code == code)
+    }
+
     /// Adds the figures of another recording to this one's. Warnings are merged elsewhere.
     pub fn absorb(&mut self, other: &Self) {
         (self.overhead, self.handlers, self.throttled_seconds) = (None, None, None);

@@ -2,6 +2,21 @@
 
 use std::borrow::Cow;
 
+/// The keys under which a task is described, in a stored profile and in `--where`.
+pub mod task_key {
+    pub const PID: &str = "pid";
+    pub const TID: &str = "tid";
+    pub const PROCESS: &str = "process";
+    pub const THREAD: &str = "thread";
+    pub const EXECUTABLE: &str = "executable";
+    pub const CGROUP: &str = "cgroup";
+    pub const CONTAINER_ID: &str = "container_id";
+    pub const CONTAINER: &str = "container";
+    pub const POD: &str = "pod";
+    pub const NAMESPACE: &str = "namespace";
+    pub const SERVICE_NAME: &str = "service_name";
+}
+
 /// A thread, as it was when it was sampled.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
 pub struct Task {
@@ -30,15 +45,15 @@ impl Task {
         let container = self.container.as_ref();
         let pod = container.and_then(|container| container.pod.as_ref());
         [
-            ("process", &self.process),
-            ("thread", &self.thread),
-            ("executable", &self.executable),
-            ("cgroup", &self.cgroup),
-            ("container_id", container.map_or("", |container| &container.id)),
-            ("container", container.map_or("", |container| &container.name)),
-            ("pod", pod.map_or("", |pod| &pod.name)),
-            ("namespace", pod.map_or("", |pod| &pod.namespace)),
-            ("service_name", &self.service_name),
+            (task_key::PROCESS, &self.process),
+            (task_key::THREAD, &self.thread),
+            (task_key::EXECUTABLE, &self.executable),
+            (task_key::CGROUP, &self.cgroup),
+            (task_key::CONTAINER_ID, container.map_or("", |container| &container.id)),
+            (task_key::CONTAINER, container.map_or("", |container| &container.name)),
+            (task_key::POD, pod.map_or("", |pod| &pod.name)),
+            (task_key::NAMESPACE, pod.map_or("", |pod| &pod.namespace)),
+            (task_key::SERVICE_NAME, &self.service_name),
         ]
     }
 
@@ -48,8 +63,8 @@ impl Task {
         match (self.labels.get(key).or_else(|| Some(text()?.1)), key) {
             (Some(value), _) => Some(value.into()),
             _ if self.is_anonymous() => None,
-            (_, "pid") => Some(self.pid.to_string().into()),
-            (_, "tid") => Some(self.tid.to_string().into()),
+            (_, task_key::PID) => Some(self.pid.to_string().into()),
+            (_, task_key::TID) => Some(self.tid.to_string().into()),
             _ => None,
         }
     }

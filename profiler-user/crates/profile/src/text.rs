@@ -20,7 +20,7 @@ pub fn inert_json(json: &str) -> String {
     json.chars().map(inert).collect()
 }
 
-/// Returns `text` without the characters for which [`is_unsafe`] holds.
+/// Cuts `text` to [`MAX_NAME_BYTES`], and replaces each character for which [`is_unsafe`] holds with `?`.
 pub fn printable(text: &str) -> String {
     let kept = &text[..text.floor_char_boundary(MAX_NAME_BYTES)];
     if kept.bytes().all(|byte| (b' '..=b'~').contains(&byte)) {
@@ -129,6 +129,11 @@ pub fn nearest(name: &str, known: impl IntoIterator<Item = String>) -> Vec<Strin
 /// Returns `part` divided by `total`, or `None` if `total` is zero.
 pub fn ratio(part: u64, total: u64) -> Option<f64> {
     (total > 0).then(|| part as f64 / total as f64)
+}
+
+/// Returns `part` as a percentage of `total`, which may be 0.
+pub fn percent_of(part: u64, total: u64) -> String {
+    percent(ratio(part, total).unwrap_or(0.0))
 }
 
 /// Formats a share as a percentage with one decimal. A share that is not exactly 0 or 1 is never

@@ -1,5 +1,7 @@
 //! A function that a runtime's step has found, and what all runtimes share in reading one.
 
+use std::collections::HashMap;
+
 use bpfprof_profile::{Function, InlineTable, Scope};
 use bytemuck::{Pod, Zeroable};
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance, Span, Spans};
@@ -69,9 +71,35 @@ impl ScriptFunction {
 
     /// Returns 0 if the line is not known.
     pub fn line_at(&self, position: u32) -> u32 {
-        let Some(lines) = &self.lines else { return position };
-        let passed = lines.partition_point(|[start, _]| *start <= position);
-        passed.checked_sub(1).map_or(0, |index| lines[index][1])
+        self.lines.as_ref().map_or(position, |lines| line_at(lines, position))
+    }
+}
+
+/// Looks a position up in a table of lines. Returns 0 if it is before the first.
+pub(crate) fn line_at(lines: &[[u32; 2]], position: u32) -> u32 {
+    lines[..lines.partition_point(|[start, _]| *start <= position)]
+        .last()
+        .map_or(0, |[_, line]| *line)
+}
+
+/// An [`InlineTable`] that is being filled, and has each scope once.
+#[derive(Default)]
+pub(crate) struct InlineTableBuilder {
+    pub table: InlineTable,
+    indexes: HashMap<Scope, u32>,
+}
+
+impl InlineTableBuilder {
+    pub const MAX_SCOPES: usize = 1 << 16;
+
+    /// Returns the scope's index, or `None` if the table is full.
+    pub fn intern(&mut self, scope: Scope) -> Option<u32> {
+        let scopes =
+            Some(&mut self.table.scopes).filter(|scopes| scopes.len() < Self::MAX_SCOPES)?;
+        Some(*self.indexes.entry(scope).or_insert_with(|| {
+            scopes.push(scope);
+            scopes.len() as u32 - 1
+        }))
     }
 }
 
@@ -148,7 +176,33 @@ pub(crate) fn table_bytes(span: Span, memory: &mut dyn Memory) -> Option<Vec<u8>
     Some(bytes)
 }
 
+pub(crate) fn table<T: Pod>(span: Span, memory: &mut dyn Memory) -> Option<Vec<T>> {
+    Some(bytemuck::pod_collect_to_vec(&table_bytes(span, memory)?))
+}
+
+/// Reads a string up to its NUL, or as far as it can be read. Returns `None` if not even its first byte can.
+pub(crate) fn c_string(
+    address: u64,
+    max_bytes: u64,
+    mut memory: &mut dyn Memory,
+) -> Option<String> {
+    let mut bytes = (0..max_bytes)
+        .map_while(|index| (&mut memory).read_value::<u8>(address.wrapping_add(index)))
+        .peekable();
+    bytes.peek()?;
+    Some(String::from_utf8_lossy(&Vec::from_iter(bytes.take_while(|byte| *byte != 0))).into_owned())
+}
+
 /// Code outside any function goes by its file's path, of which a graph shows the last part.
 pub(crate) fn top_level(file: String) -> Function {
     Function { name: base_name(&file).into(), full_name: file.clone(), file, start_line: 0 }
+}
+
+/// Names a function that may belong to a class or a package, in a language that joins the two with `::`.
+pub(crate) fn qualified(owner: &str, name: &str, file: String) -> Function {
+    match (owner, name) {
+        (_, "") => top_level(file),
+        ("", _) => Function::in_file(name, file),
+        _ => Function::in_file(&format!("{owner}::{name}"), file),
+    }
 }

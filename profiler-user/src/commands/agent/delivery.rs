@@ -12,7 +12,7 @@ use super::exporter::{Exporter, Refusal, SendError, Setback, gzip};
 /// A host with hundreds of services could not keep up with a distant server, one request after another.
 pub const MAX_CONNECTIONS: usize = 8;
 const REQUESTS_FOR_A_CONNECTION: usize = 4;
-/// No server has a rate limit that never lets a request of this size through.
+/// A rate-limited request of at most this size is retried whole, since every server's burst limit admits it.
 const SURELY_SMALL_BYTES: usize = 16 << 10;
 const MAX_REQUEST_BYTES: u64 = 1 << 30;
 

@@ -91,7 +91,7 @@ pub fn describe(
     if profile.rows.is_empty() {
         recording.warnings.push(Warning::new("no-samples", match recording.has_target {
                 _ if recording.counts_hits() => "no samples: the event never happened, or less often than -c asks",
-                _ if recording.warnings.iter().any(|warning| warning.code == "children-left-out") => "no samples: the target leaves the work to its children",
+                _ if recording.has_warning(Warning::CHILDREN_LEFT_OUT) => "no samples: the target leaves the work to its children",
                 true => "no samples: the target was asleep, ended too soon, or matched nothing; record longer, or raise -F",
                 false => "no samples: the CPUs were idle, or the event never happened; --idle keeps the idle loop",
             }));
@@ -108,7 +108,7 @@ pub fn throttling_warning(seconds: Option<f64>) -> Option<Warning> {
 
 fn loss_warnings(totals: &Totals, recording: &Recording) -> impl Iterator<Item = Warning> + use<> {
     let fewer = match recording.rate {
-        // The rate at which samples got through was that of a bpfprof that was kept busy, so this aims at a tenth of it.
+        // bpfprof was saturated at the rate that got through, so the advised period gives a tenth of that rate.
         Rate::Period(period) => {
             let excess = totals.runs.div_ceil(totals.runs.saturating_sub(totals.dropped).max(1));
             format!("sample fewer, as with -c {}", period.saturating_mul(10 * excess))

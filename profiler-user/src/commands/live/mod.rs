@@ -12,7 +12,7 @@ use bpfprof_linux::preflight;
 pub use sampling::SamplingOptions;
 pub use session::{IntervalSchedule, Session, SessionOptions};
 pub use stop::StopCondition;
-pub use window::Window;
+pub use window::{Window, merge_intervals};
 
 pub const DEFAULT_HERTZ: u64 = 99;
 

@@ -32,7 +32,7 @@ pub struct SamplingOptions {
     /// With --pid or --name: also the descendants that already run, such as a server's workers
     #[arg(long)]
     children: bool,
-    /// The whole machine, even with a COMMAND
+    /// The whole machine, which is the default unless a command is started
     #[arg(short, long)]
     all: bool,
     /// Accepted from perf's habit; stacks are always recorded
@@ -62,7 +62,7 @@ pub struct SamplingOptions {
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Unwind {
-    /// By unwind tables, and by frame pointers where code has no table
+    /// By unwind tables; code that has none gets rules inferred from its instructions, or frame pointers
     Auto,
     /// By frame pointers only
     Fp,

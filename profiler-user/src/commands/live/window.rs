@@ -44,16 +44,23 @@ impl Window {
 
     /// The overhead is that of the whole session, which its last interval has.
     pub fn into_profile(self) -> Result<Profile> {
-        let recordings = || self.intervals.iter().map(|profile| &profile.recording);
-        let throttled = recordings().filter_map(|one| one.throttled_seconds).reduce(|a, b| a + b);
-        let overhead = recordings().next_back().and_then(|last| last.overhead);
-        let mut profile = merge::merge(self.intervals.into())?;
+        let overhead = self.intervals.back().and_then(|last| last.recording.overhead);
+        let mut profile = merge_intervals(self.intervals.into())?;
         let recording = &mut profile.recording;
-        (recording.throttled_seconds, recording.overhead) = (throttled, overhead);
+        recording.overhead = overhead;
         recording.warnings.retain(|warning| warning.code != "throttled");
-        recording.warnings.extend(throttling_warning(throttled));
+        recording.warnings.extend(throttling_warning(recording.throttled_seconds));
         Ok(profile)
     }
+}
+
+/// Merges intervals of one session. Unlike those of different recordings, their throttled times add up.
+pub fn merge_intervals(intervals: Vec<Profile>) -> Result<Profile> {
+    let throttled =
+        intervals.iter().filter_map(|one| one.recording.throttled_seconds).reduce(|a, b| a + b);
+    let mut merged = merge::merge(intervals)?;
+    merged.recording.throttled_seconds = throttled;
+    Ok(merged)
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! The flame graph tab, drawn downwards.
 
 use bpfprof_profile::flame::FlameBox;
-use bpfprof_profile::text::{percent, ratio};
+use bpfprof_profile::text::percent_of;
 use bpfprof_profile::view::{FoldedStacks, Frame, FrameKind};
 use ratatui::buffer::Buffer;
 use ratatui::crossterm::event::KeyCode;
@@ -120,10 +120,6 @@ impl Selection {
                 style,
             );
         }
-        format!(
-            "{} {}",
-            percent(ratio(selected.weight, model.total).unwrap_or(0.0)),
-            name(selected)
-        )
+        format!("{} {}", percent_of(selected.weight, model.total), name(selected))
     }
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use bpfprof_profile::text::{percent, ratio};
+use bpfprof_profile::text::{percent, percent_of};
 use bpfprof_profile::{Id, Profile, Value};
 
 use super::Tab;
@@ -129,8 +129,7 @@ pub fn plain_tables(profile: Profile, value: Value) -> String {
     ] {
         text += &format!("\n{first:>7} {:>7}  {name}\n", "total");
         for item in items.iter().take(rows) {
-            let [first, total] =
-                item.weights.map(|weight| percent(ratio(weight, model.total).unwrap_or(0.0)));
+            let [first, total] = item.weights.map(|weight| percent_of(weight, model.total));
             text += &format!("{first:>7} {total:>7}  {}\n", model.names[item.name].text);
         }
     }

@@ -3,7 +3,7 @@
 use std::cell::OnceCell;
 
 use bpfprof_formats::summary::Shares;
-use bpfprof_profile::flame::{FlameBox, FlameLayout};
+use bpfprof_profile::flame::{self, FlameBox};
 use bpfprof_profile::text::{count, printable, ratio};
 use bpfprof_profile::view::{FoldedStacks, Mode, ViewOptions, WaitFrames};
 use bpfprof_profile::{Blocked, Id, Interner, List, Profile, Row, Task, Value, merge};
@@ -167,7 +167,7 @@ impl ProfileIndex {
         }
         let throttled = recording.throttled_seconds.filter(|seconds| *seconds > 0.0);
         heading.extend(throttled.map(|seconds| format!(", throttled for {seconds:.2} s")));
-        if recording.warnings.iter().any(|warning| warning.code == "children-left-out") {
+        if recording.has_warning(bpfprof_profile::Warning::CHILDREN_LEFT_OUT) {
             heading += ", busy children left out (add --children)";
         }
         self.heading = printable(&format!("{heading}{lost}: {}", recording.target));
@@ -179,9 +179,7 @@ impl ProfileIndex {
 
     /// Returns the boxes of the flame graph, with the root first.
     pub fn boxes(&self) -> &[FlameBox] {
-        self.boxes.get_or_init(|| {
-            FlameLayout::with_ranks(&self.view, &self.frame_ranks).boxes().collect()
-        })
+        self.boxes.get_or_init(|| flame::boxes(&self.view, &self.frame_ranks))
     }
 
     pub fn shown(&self) -> Profile {

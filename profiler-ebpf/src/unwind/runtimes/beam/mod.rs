@@ -181,12 +181,8 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     #[inline(always)]
     fn through_known_call(&mut self) -> Option<RuntimeStep> {
         let pc = self.cursor.pc;
-        let (key, &mut Hint { key: known, check, position, small, large }) =
-            self.hints.entry(self.instance, pc);
-        if known != key {
-            return None;
-        }
-        let function = pc.wrapping_sub(1).wrapping_sub(position.into());
+        let hint @ Hint { check, small, large, .. } = self.hints.get(self.instance, pc)?;
+        let function = hint.id(pc);
         let header = function.wrapping_sub(small.into());
         if self.cursor.module.header != header {
             self.cursor.module = Module::read(&self.layout.at, header, self.block, self.thread)?;
@@ -220,9 +216,12 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         let (check, position) = (module.check(function), address.wrapping_sub(function) as u32);
         // A hint for the sampled instruction would seldom be of use again.
         if self.cursor.words != 0 {
-            let (key, hint) = self.hints.entry(self.instance, self.cursor.pc);
             let small = function.wrapping_sub(module.header) as u32;
-            *hint = Hint { key, check, position, small, large: module.identity };
+            self.hints.set(
+                self.instance,
+                self.cursor.pc,
+                Hint { check, position, small, large: module.identity },
+            );
         }
         self.cursor.function = function;
         self.give(module.header, check, 0)

@@ -105,18 +105,12 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     #[inline(always)]
     fn through_known_call(&mut self) -> Option<RuntimeStep> {
         let pc = self.registers.pc;
-        let (key, &mut Hint { key: known, check, position, small, large: owner }) =
-            self.hints.entry(self.instance, pc);
-        if known != key || self.registers.is_interrupted() {
-            return None;
-        }
-        let (id, flags) =
-            (pc.wrapping_sub(1).wrapping_sub(position.into()), frame_flag::SEEN_BEFORE);
-        let frame = RuntimeFrame { id, owner, check, position, flags, ..RuntimeFrame::default() };
-        let step = self.leave(frame, FrameRule(small))?;
+        let hint =
+            self.hints.get(self.instance, pc).filter(|_| !self.registers.is_interrupted())?;
+        let step = self.leave(hint.frame(pc), FrameRule(hint.small))?;
         // The native frames between two runs of methods have no hints, so the next frame is ours if it has one.
-        let (key, hint) = self.hints.entry(self.instance, self.registers.pc);
-        self.registers.flags = if hint.key == key { Registers::IN_RUNTIME } else { 0 };
+        let is_ours = self.hints.get(self.instance, self.registers.pc).is_some();
+        self.registers.flags = if is_ours { Registers::IN_RUNTIME } else { 0 };
         Some(step)
     }
 
@@ -160,8 +154,11 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             None => FrameRule::from_info(info, pc.wrapping_sub(begin), self.block, self.thread)?,
         };
         if !self.registers.is_interrupted() && !can_be_freed {
-            let (key, hint) = self.hints.entry(self.instance, pc);
-            *hint = Hint { key, check, position, small: rule.0, large: owner };
+            self.hints.set(
+                self.instance,
+                pc,
+                Hint { check, position, small: rule.0, large: owner },
+            );
         }
         let frame = RuntimeFrame { id, owner, check, position, ..RuntimeFrame::default() };
         self.leave(if T::IS_LATE && can_be_freed { RuntimeFrame::UNKNOWN } else { frame }, rule)

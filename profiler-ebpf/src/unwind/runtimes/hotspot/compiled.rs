@@ -22,12 +22,8 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     #[inline(always)]
     pub(super) fn through_known_call(&mut self) -> Option<RuntimeStep> {
         let (at, Registers { pc, sp, .. }) = (&self.layout.at, *self.registers);
-        let (key, &mut hint) = self.hints.entry(self.instance, pc);
-        if hint.key != key || !self.is_at_java_call() {
-            return None;
-        }
-        let Hint { check, position, small: serial, large: frame_bytes, .. } = hint;
-        let id = pc.wrapping_sub(1).wrapping_sub(position.into());
+        let hint = self.hints.get(self.instance, pc).filter(|_| self.is_at_java_call())?;
+        let (id, Hint { check, position, small: serial, large: frame_bytes }) = (hint.id(pc), hint);
         self.block.load(self.thread, id, u64::from(at.compile_id) + 4).ok()?;
         if self.block.at(at.block_used) as u8 != 1 || self.block.at(at.compile_id) as u32 != serial
         {
@@ -60,10 +56,13 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
             let slot = sp.wrapping_add((self.block.at(at.original_pc) as u32).into());
             frame.position = self.word(slot).wrapping_sub(blob.start).wrapping_sub(1) as u32;
         } else if is_exact {
-            let (key, hint) = self.hints.entry(self.instance, pc);
             let RuntimeFrame { check, position, .. } = frame;
             let serial = self.block.at(at.compile_id) as u32;
-            *hint = Hint { key, check, position, small: serial, large: bytes };
+            self.hints.set(
+                self.instance,
+                pc,
+                Hint { check, position, small: serial, large: bytes },
+            );
         }
         if !is_exact && built == Built::All {
             sp = sp.wrapping_add(match self.isa {

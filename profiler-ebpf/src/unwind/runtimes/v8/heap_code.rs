@@ -26,24 +26,12 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     #[inline(always)]
     pub(super) fn through_known_call(&mut self) -> Option<RuntimeStep> {
         let pc = self.registers.pc;
-        let (key, &mut Hint { key: known, check, position, small, large: owner }) =
-            self.hints.entry(self.instance, pc);
-        if known != key || !self.is_at_call() {
-            return None;
-        }
-        let id = pc.wrapping_sub(1).wrapping_sub(position.into());
-        let hash = objects::header_hash(id, self.block, self.thread)?;
-        (self.confirmation(hash) == small).then(|| {
+        let hint = self.hints.get(self.instance, pc).filter(|_| self.is_at_call())?;
+        let frame = hint.frame(pc);
+        let hash = objects::header_hash(frame.id, self.block, self.thread)?;
+        (self.confirmation(hash) == hint.small).then(|| {
             self.leave_frame();
-            let flags = frame_flag::SEEN_BEFORE | Self::FUNCTION_FLAGS;
-            self.found.unwound(RuntimeFrame {
-                id,
-                owner,
-                check,
-                position,
-                flags,
-                ..Default::default()
-            })
+            self.found.unwound(RuntimeFrame { flags: frame.flags | Self::FUNCTION_FLAGS, ..frame })
         })
     }
 
@@ -130,8 +118,11 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
         // Code that is evaluated again and again gets all the addresses that a hint has of its forerunner.
         if self.is_at_call() && objects::is_of_named_script(self.block, self.thread) {
             let (small, position) = (self.confirmation(code.hash), frame.position);
-            let (key, hint) = self.hints.entry(self.instance, self.registers.pc);
-            *hint = Hint { key, check, position, small, large: owner };
+            self.hints.set(
+                self.instance,
+                self.registers.pc,
+                Hint { check, position, small, large: owner },
+            );
         }
         match (has_frame, is_interrupted) {
             (true, _) => self.leave_frame(),
@@ -152,14 +143,14 @@ impl<T: Memory + SampledRegisters> Step<'_, T> {
     fn through_regexp(&mut self, code: &Code, frame: RuntimeFrame) -> RuntimeStep {
         let tries = self.cursor.tries;
         let word = self.word(self.registers.fp.wrapping_add(8 * (tries / 2 + 1)));
-        let (key, hint) = self.hints.entry(self.instance, frame.id);
+        let (key, entry) = self.hints.entry(self.instance, frame.id);
         let mut owner = match tries {
-            0 => hint.large,
+            0 => entry.hint.large,
             _ if tries.is_multiple_of(2) => member(self.thread, word, REGEXP_DATA).unwrap_or(0),
             _ => word,
         };
         if code.is_of_regexp(self.at, owner, self.thread) {
-            (hint.key, hint.large) = (!key, owner);
+            (entry.key, entry.hint.large) = (!key, owner);
         } else if tries < 2 * REGEXP_WORDS {
             self.cursor.tries += 1;
             return RuntimeStep::Hidden;

@@ -45,9 +45,7 @@ fn loader(image: &Image, split: bool) -> impl Fn(SectionId) -> gimli::Result<Sec
     move |id| {
         let name = if split { id.dwo_name() } else { Some(id.name()) };
         // A package's index refers to every section, and fails if one is missing.
-        let name = name.filter(|name| {
-            (split || NEEDED.contains(&id)) && image.decompressed_size(name) <= MAX_BYTES
-        });
+        let name = name.filter(|_| split || NEEDED.contains(&id));
         Ok(name.and_then(|name| image.section(name)).unwrap_or_else(empty_section))
     }
 }

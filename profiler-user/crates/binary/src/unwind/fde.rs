@@ -162,7 +162,7 @@ impl<S: UnwindSection<Section>> FdeTable<S> {
                 && row.start_address() < addresses.end
                 && !function.is_signal_trampoline()
             {
-                // An expression that cannot be read makes the row's rule `UNKNOWN`.
+                // A row whose expression cannot be read gets the rule `UNSUPPORTED`.
                 let expression = |expression: &gimli::UnwindExpression<usize>| {
                     Some(expression.get(&self.section).ok()?.0.bytes().to_vec())
                 };

@@ -13,6 +13,7 @@ mod gaps;
 pub mod generated;
 mod go;
 mod infer;
+mod known_code;
 mod range_map;
 
 use object::{Architecture, Object};

@@ -3,9 +3,11 @@
 //! a release wrote must stay readable.
 
 pub mod proto;
+mod strings;
 
 use bpfprof_profile::{Listing, Module, ModuleKind, Recording, Segment, Unnamed};
 use serde::{Deserialize, Serialize};
+pub(crate) use strings::Strings;
 
 pub const VERSION: u32 = 1;
 pub const VERSION_COMMENT: &str = "bpfprof format ";
@@ -69,16 +71,8 @@ impl ModuleMetadata {
 }
 
 pub mod label {
-    pub const PID: &str = "pid";
-    pub const TID: &str = "tid";
-    pub const PROCESS: &str = "process";
-    pub const THREAD: &str = "thread";
-    pub const EXECUTABLE: &str = "executable";
-    pub const CGROUP: &str = "cgroup";
-    pub const CONTAINER_ID: &str = "container_id";
-    pub const CONTAINER: &str = "container";
-    pub const POD: &str = "pod";
-    pub const NAMESPACE: &str = "namespace";
+    pub use bpfprof_profile::task_key::*;
+
     pub const CPU: &str = "cpu";
     pub const SLICE_START: &str = "slice_start";
     pub const SLICE_LENGTH: &str = "slice_length";
@@ -97,7 +91,6 @@ pub mod label {
     pub const STACK_END: &str = "stack_end";
     pub const EXACT_FILE: &str = "exact_file";
     pub const EXACT_ADDRESS: &str = "exact_address";
-    pub const SERVICE_NAME: &str = "service_name";
 
     /// Every other key is of a process's own label. So a key that is added later must start with [`RESERVED`].
     const OURS: [&str; 29] = [

@@ -39,7 +39,7 @@ pub fn on_stacks(
         let (share, advice) =
             (ends[end as usize], by_perf.map_or(advice, |graph| on_perfs_stacks(graph, end)));
         let message = format!("{} of stacks {advice}", text::percent(share));
-        (share >= MIN_SHARE_FOR_ADVICE).then(|| Warning::new(code, message))
+        (share >= MIN_SHARE_FOR_ADVICE).then(|| Warning::about_share(code, share, message))
     })
 }
 
@@ -159,7 +159,7 @@ pub fn on_names(
             Unnamed::KernelHidden => return None,
         };
         let message = format!("{} of frames have no name: {advice}", text::percent(share));
-        (share >= MIN_SHARE_FOR_ADVICE).then(|| Warning::new(code, message))
+        (share >= MIN_SHARE_FOR_ADVICE).then(|| Warning::about_share(code, share, message))
     };
     by_reason.into_iter().filter_map(advise).collect()
 }
@@ -207,7 +207,8 @@ pub fn on_interpreters(profile: &Profile, hints: &[RuntimeHint]) -> Vec<Warning>
             "{} of stacks show an interpreter and none of its functions: {advice}",
             text::percent(share)
         );
-        (share >= MIN_SHARE_FOR_ADVICE).then(|| Warning::new("runtime-names", message))
+        (share >= MIN_SHARE_FOR_ADVICE)
+            .then(|| Warning::about_share("runtime-names", share, message))
     };
     loops.iter().enumerate().filter_map(advise).collect()
 }

@@ -5,7 +5,7 @@ use bpfprof_profile::Warning;
 /// These say that much of what was asked for is missing. The gravest is first.
 const GRAVE: [&str; 8] = [
     "internal-error",
-    "children-left-out",
+    Warning::CHILDREN_LEFT_OUT,
     "no-samples",
     "no-allocator",
     "lost-mappings",
@@ -21,28 +21,18 @@ const ROUTINE: [&str; 5] =
 pub fn most_important(warnings: &[Warning]) -> (Option<&Warning>, Vec<&Warning>) {
     let rank = |warning: &&Warning| {
         let gravity = GRAVE.iter().position(|code| *code == warning.code).unwrap_or(GRAVE.len());
-        (gravity, std::cmp::Reverse(permille_affected(warning)))
+        (gravity, std::cmp::Reverse(warning.permille))
     };
     let first =
         warnings.iter().filter(|warning| !ROUTINE.contains(&&*warning.code)).min_by_key(rank);
     (first, warnings.iter().filter(|warning| Some(*warning) != first).collect())
 }
 
-/// A warning about stacks or names starts with the share that it affects.
-fn permille_affected(warning: &Warning) -> u32 {
-    let figure = warning.message.trim_start_matches('>').split_once('%');
-    figure.and_then(|(figure, _)| figure.replace('.', "").parse().ok()).unwrap_or(0)
-}
-
 #[test]
 fn a_loss_comes_before_the_largest_share_and_a_routine_note_never_comes_first() {
-    let warnings = [
-        ("no-pmu", "no hardware counters"),
-        ("broken-stacks", "2.0% of stacks"),
-        ("no-symbols", "41.5% of frames"),
-        ("throttled", "the target was throttled"),
-    ]
-    .map(|(code, message)| Warning::new(code, message));
+    let warnings =
+        [("no-pmu", 0.0), ("broken-stacks", 0.02), ("no-symbols", 0.415), ("throttled", 0.0)]
+            .map(|(code, share)| Warning::about_share(code, share, String::new()));
     let first = |count| most_important(&warnings[..count]).0.map(|warning| warning.code.as_str());
     assert_eq!([1, 3, 4].map(first), [None, Some("no-symbols"), Some("throttled")]);
     assert_eq!(most_important(&warnings).1.len(), 3);

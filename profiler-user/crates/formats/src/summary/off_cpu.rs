@@ -65,5 +65,5 @@ pub fn idle_threads_warning(profile: &Profile) -> Option<Warning> {
         "{} of the time off the CPU is in sleeps of over {length}, as of idle or deadlocked threads; --max-wait {length} leaves them out",
         percent(share)
     );
-    Some(Warning::new("idle-threads", message))
+    Some(Warning::about_share("idle-threads", share, message))
 }

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use bpfprof_profile::text::{count, percent, ratio};
+use bpfprof_profile::text::{count, percent, percent_of};
 use bpfprof_profile::view::{self, FoldedStacks, ViewOptions, WaitFrames};
 
 use super::Drawing;
@@ -24,10 +24,6 @@ fn stacks_of(drawing: &Drawing, reverse: bool) -> FoldedStacks {
     FoldedStacks::of(&drawing.profile, &options)
 }
 
-fn share(weight: u64, total: u64) -> String {
-    percent(ratio(weight, total).unwrap_or(0.0))
-}
-
 /// A node's only child stands directly beneath it, so that a deep stack does not run off to the right.
 pub fn tree(drawing: &Drawing) -> TextTable {
     let view = stacks_of(drawing, drawing.options.reverse);
@@ -42,8 +38,8 @@ pub fn tree(drawing: &Drawing) -> TextTable {
     while let Some((node, own, beneath)) = pending.pop() {
         if let Some(frame) = node.frame {
             let figures = [
-                share(node.self_weight, total),
-                share(node.total, total),
+                percent_of(node.self_weight, total),
+                percent_of(node.total, total),
                 drawing.profile.recording.format_weight(drawing.options.value, node.total),
             ];
             let shown = figures.into_iter().skip(usize::from(view.reverse));
@@ -91,7 +87,7 @@ pub fn stacks(drawing: &Drawing) -> TextTable {
     for (frames, weight) in &stacks {
         let mut names = frames.iter().rev().map(|id| view.frames[*id].folded());
         let amount = drawing.profile.recording.format_weight(drawing.options.value, *weight);
-        rows.push(vec![share(*weight, total), amount, names.next().unwrap_or_default()]);
+        rows.push(vec![percent_of(*weight, total), amount, names.next().unwrap_or_default()]);
         for name in names {
             match rows.last_mut().and_then(|row| row.last_mut()) {
                 Some(line) if line.len() + name.len() + 3 <= width => {

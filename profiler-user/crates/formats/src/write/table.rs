@@ -1,7 +1,7 @@
 //! The outputs that are tables: of functions, of waits, or of the changes in a comparison.
 
 use bpfprof_profile::compare::Change;
-use bpfprof_profile::text::{count, percent, printable, ratio};
+use bpfprof_profile::text::{count, percent, percent_of, printable};
 use bpfprof_profile::view::{costs, costs_with_waits};
 
 use super::text_table::TextTable;
@@ -55,7 +55,7 @@ impl TableView {
             Self::Functions => &["--group-by", "--split", "--reverse"],
             Self::Tree => &[],
             Self::Stacks => &["--reverse", "--sort"],
-            Self::Waits => &["--group-by", "--split", "--reverse", "--sort"],
+            Self::Waits => &["--split", "--reverse", "--sort"],
         }
     }
 }
@@ -97,7 +97,7 @@ fn of_functions(drawing: &Drawing) -> TextTable {
     let (recording, view, value) =
         (&drawing.profile.recording, drawing.view(), drawing.options.value);
     let total = view.total();
-    let share = |weight| percent(ratio(weight, total).unwrap_or(0.0));
+    let share = |weight| percent_of(weight, total);
     let mut costs = if value.has_waits() {
         costs_with_waits(&drawing.profile, &drawing.options)
     } else {

@@ -1,6 +1,6 @@
 //! The tables of `--view waits`: the places that block, the longest waits, and the threads that never ran.
 
-use bpfprof_profile::text::{count, percent, ratio, time};
+use bpfprof_profile::text::{count, percent, percent_of, ratio, time};
 use bpfprof_profile::waits::report::{ListedWait, Place, WaitReport};
 use bpfprof_profile::{Profile, Task};
 use indexmap::IndexMap;
@@ -132,11 +132,7 @@ fn place_rows(place: &Place, share: f64) -> Vec<Vec<String>> {
     let wakers = place.wakers.iter().take(WAKERS_A_PLACE).map(|((name, stack), time)| {
         continuation(
             first.len(),
-            format!(
-                "  {} woken by {name}: {}",
-                percent(ratio(*time, place.total).unwrap_or(0.0)),
-                chain(stack)
-            ),
+            format!("  {} woken by {name}: {}", percent_of(*time, place.total), chain(stack)),
         )
     });
     [first.clone()].into_iter().chain(wakers).collect()

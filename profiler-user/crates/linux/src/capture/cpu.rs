@@ -22,8 +22,8 @@ pub struct Cpu {
     number: u32,
     /// A CPU that is not sampled has no ring. It still has side-band records, because a sampled
     /// process may map its files there.
-    ring: Option<(Ring, Waker)>,
-    sideband: Option<(Sideband, Waker)>,
+    ring: Option<(Ring, ReadinessTask)>,
+    sideband: Option<(Sideband, ReadinessTask)>,
     sampler: Option<PerfEvent>,
     parser: RecordParser,
     /// The totals of the events that this CPU had before it last went offline.
@@ -34,7 +34,7 @@ pub struct Cpu {
 impl Cpu {
     pub fn new(number: u32, ring: Option<Ring>, wake: &Arc<Notify>) -> Result<Self> {
         let ring = ring
-            .map(|ring| Waker::new(ring.as_fd(), wake).map(|waker| (ring, waker)))
+            .map(|ring| ReadinessTask::new(ring.as_fd(), wake).map(|waker| (ring, waker)))
             .transpose()?;
         Ok(Self {
             number,
@@ -60,7 +60,7 @@ impl Cpu {
         (self.sideband, self.sampler) = (None, None);
         let sideband =
             Sideband::open(self.number).map_err(|error| Counter::CLOCK.explain(error))?;
-        let waker = Waker::new(sideband.event.as_fd(), wake)?;
+        let waker = ReadinessTask::new(sideband.event.as_fd(), wake)?;
         if let Some((event, program)) = event.zip(program.sampler()) {
             let (sampler, _) =
                 event.open(rate, self.number).map_err(|error| event.explain(error))?;
@@ -122,9 +122,9 @@ impl Cpu {
 }
 
 /// A task that signals a `Notify` each time that a buffer becomes readable, until this is dropped.
-struct Waker(JoinHandle<()>);
+struct ReadinessTask(JoinHandle<()>);
 
-impl Waker {
+impl ReadinessTask {
     fn new(buffer: BorrowedFd, wake: &Arc<Notify>) -> Result<Self> {
         let buffer = buffer.try_clone_to_owned().map_err(|error| Counter::CLOCK.explain(error))?;
         // SAFETY: the descriptor is owned by what is registered, so it stays open and the same.
@@ -142,7 +142,7 @@ impl Waker {
     }
 }
 
-impl Drop for Waker {
+impl Drop for ReadinessTask {
     fn drop(&mut self) {
         self.0.abort();
     }

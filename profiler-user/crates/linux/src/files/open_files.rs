@@ -68,8 +68,8 @@ impl OpenFiles {
         Self { all, count: 0, found, missing, roots, spare_descriptors, held_by_mapping: 0 }
     }
 
-    /// Closes the files that nothing uses. A deleted file is closed at once, and any other after a
-    /// while, unless the present interval has a location in it.
+    /// Closes the files that nothing uses. A file is closed as soon as a check finds it deleted, and any other
+    /// after a while, unless the present interval has a location in it.
     pub fn release(&mut self, in_profile: impl Fn(FileId) -> bool) -> Released {
         let (now, mut released) = (Instant::now(), Released::default());
         let is_crowded = self.all.len() > MAX_CACHED;

@@ -66,6 +66,6 @@ impl LeftOut {
             "children that the target had already started ({}) used {cpus:.2} CPUs, and were not sampled; add --children",
             names.join(", ")
         );
-        (cpus >= MIN_CPUS_FOR_WARNING).then(|| Warning::new("children-left-out", message))
+        (cpus >= MIN_CPUS_FOR_WARNING).then(|| Warning::new(Warning::CHILDREN_LEFT_OUT, message))
     }
 }

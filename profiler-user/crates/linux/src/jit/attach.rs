@@ -43,20 +43,20 @@ pub fn detach(attacher: &'static dyn Attacher, root: &Arc<ProcessRoot>) -> Attac
 /// abandoned.
 fn on_own_thread(
     root: &Arc<ProcessRoot>,
-    work: impl FnOnce(&LiveProcess) -> AttachOutcome + Send + 'static,
+    work: impl FnOnce(&AttachedProcess) -> AttachOutcome + Send + 'static,
 ) -> AttachOutcome {
     let root = root.clone();
-    let work = move || work(&LiveProcess { pidfd: root.identity.pidfd(), root });
+    let work = move || work(&AttachedProcess { pidfd: root.identity.pidfd(), root });
     threads::run_with_timeout("attach", 4 * STEP_TIMEOUT, work).unwrap_or(AttachOutcome::NotReady)
 }
 
-struct LiveProcess {
+struct AttachedProcess {
     root: Arc<ProcessRoot>,
     /// This is `None` if the process has exited.
     pidfd: Option<PidFd>,
 }
 
-impl LiveProcess {
+impl AttachedProcess {
     fn pid(&self) -> u32 {
         self.root.identity.pid
     }
@@ -99,7 +99,7 @@ impl LiveProcess {
     }
 }
 
-impl AttachTarget for LiveProcess {
+impl AttachTarget for AttachedProcess {
     fn namespace_pid(&self) -> u32 {
         self.root.identity.namespace_pid
     }

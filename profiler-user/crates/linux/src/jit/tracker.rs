@@ -147,6 +147,11 @@ impl JitTracker {
         }
     }
 
+    /// Returns the processes that are not known to have exited. One may come twice.
+    pub fn pids(&self) -> impl Iterator<Item = u32> {
+        self.by_pid.keys().chain(&self.pids_with_jit_memory).copied()
+    }
+
     pub fn process_of(&self, pid: u32) -> Option<JitProcessId> {
         self.by_pid.get(&pid).copied()
     }

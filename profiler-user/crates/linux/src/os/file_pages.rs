@@ -59,7 +59,8 @@ fn unchanged_files(smaps: &str, prefix: &str) -> Vec<(usize, usize)> {
     for line in smaps.lines() {
         let mut fields = line.split_ascii_whitespace();
         match (fields.next(), fields.next()) {
-            (Some("Anonymous:"), Some("0")) => found.extend(present.take()),
+            (Some("Anonymous:"), size) if size != Some("0") => present = None,
+            (Some("Swap:"), Some("0")) => found.extend(present.take()),
             (Some(range), Some(rights)) if !range.ends_with(':') => {
                 let is_wanted = !rights.contains('w')
                     && fields.nth(3).is_some_and(|path| path.starts_with(prefix));
@@ -77,19 +78,20 @@ fn unchanged_files(smaps: &str, prefix: &str) -> Vec<(usize, usize)> {
 
 #[test]
 fn only_a_mapping_that_equals_its_file_is_released() {
-    let mapping = |start: u32, rights, path, copied| {
+    let mapping = |start: u32, rights, path, [copied, swapped]: [u32; 2]| {
         format!(
-            "{start:x}-{:x} {rights} 0 0:0 1  {path}\nRss: 8 kB\nAnonymous: {copied} kB\n",
+            "{start:x}-{:x} {rights} 0 0:0 1  {path}\nAnonymous: {copied} kB\nSwap: {swapped} kB\n",
             start + 16
         )
     };
     let smaps = [
-        mapping(16, "r-xp", "/bin/code", 0),
-        mapping(32, "r--p", "/bin/relocated", 4),
-        mapping(48, "rw-p", "/bin/data", 0),
-        mapping(64, "r--s", "anon_inode:bpf-map", 0),
-        mapping(80, "r--p", "", 0),
-        mapping(96, "r--s", "/lib/read (deleted)", 0),
+        mapping(16, "r-xp", "/bin/code", [0, 0]),
+        mapping(32, "r--p", "/bin/relocated", [4, 0]),
+        mapping(48, "rw-p", "/bin/data", [0, 0]),
+        mapping(64, "r--s", "anon_inode:bpf-map", [0, 0]),
+        mapping(80, "r--p", "", [0, 0]),
+        mapping(96, "r--s", "/lib/read (deleted)", [0, 0]),
+        mapping(112, "r--p", "/lib/relocated-and-swapped-out", [0, 4]),
     ];
     assert_eq!(unchanged_files(&smaps.concat(), "/"), [(16, 32), (96, 112)]);
 }

@@ -115,7 +115,7 @@ impl WalkHost<FileHandle> for RecordedHost {
     }
 
     fn code_before(&mut self, region: &Region<FileHandle>, address: u64) -> Option<u64> {
-        let offset = region.file_offset.wrapping_add(address - region.start);
+        let offset = region.offset_of(address);
         self.tables.code_before(self.files.open(region.file.as_ref()?), offset)
     }
 

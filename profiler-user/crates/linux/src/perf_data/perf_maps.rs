@@ -27,10 +27,10 @@ pub struct PerfMaps {
     owners: Vec<u32>,
     bytes_left: u64,
     /// A process that has no map has `None`.
-    processes: FxHashMap<u32, Option<JitProcess>>,
+    processes: FxHashMap<u32, Option<PerfMap>>,
 }
 
-struct JitProcess {
+struct PerfMap {
     symbols: JitSymbolTable,
     locations: FxHashMap<u64, Id<Location>>,
 }
@@ -50,9 +50,8 @@ impl PerfMaps {
     /// Reads the map of a process that has mapped anonymous code.
     pub fn look_for(&mut self, pid: u32) {
         if !self.processes.contains_key(&pid) {
-            let process = self
-                .read(pid)
-                .map(|symbols| JitProcess { symbols, locations: FxHashMap::default() });
+            let process =
+                self.read(pid).map(|symbols| PerfMap { symbols, locations: FxHashMap::default() });
             self.processes.insert(pid, process);
         }
     }
@@ -95,8 +94,8 @@ impl PerfMaps {
     }
 
     pub fn take_modules(&mut self) -> Vec<JitModule> {
-        let module = |(pid, process): (u32, Option<JitProcess>)| {
-            let JitProcess { symbols, locations } =
+        let module = |(pid, process): (u32, Option<PerfMap>)| {
+            let PerfMap { symbols, locations } =
                 process.filter(|process| !process.locations.is_empty())?;
             let function = |address| {
                 let symbol = symbols.get(symbols.find(address, TIME)?);

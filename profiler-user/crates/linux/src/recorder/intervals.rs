@@ -53,6 +53,11 @@ impl Intervals {
         Self { cut: None, ended: VecDeque::new(), options, last_eviction: None, evictions: 0 }
     }
 
+    /// Whether there is one interval after another, and the first is over.
+    pub fn is_continuous(&self) -> bool {
+        self.last_eviction.is_some()
+    }
+
     /// Whether a profile is on its way.
     pub fn is_ending(&self) -> bool {
         self.cut.is_some() || !self.ended.is_empty()
@@ -109,6 +114,10 @@ impl Intervals {
             (self.last_eviction, self.evictions) = (Some(Instant::now()), self.evictions + 1);
             if self.evictions.is_multiple_of(EVICTIONS_PER_CGROUP_EVICTION) {
                 source.evict_unused_cgroups();
+                // The record of an exit may be lost, or come while the process is still freeing its memory.
+                pipeline.with_host(|host, state| {
+                    source.maybe_exited.extend(state.processes.pids().chain(host.jit.pids()))
+                });
             }
         }
         profiles

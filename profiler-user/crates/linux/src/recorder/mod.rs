@@ -215,7 +215,11 @@ impl Recorder {
         scanner::find_exits(source, pipeline);
         source.throttling.iter_mut().for_each(|throttling| throttling.update());
         pipeline.host.files.evict_roots();
-        pipeline.exchange_symbols_of_new_files();
+        // A binary that is rewritten in place loses the names of the offsets that wait, so only a long session takes that risk.
+        match self.intervals.is_continuous() {
+            true => pipeline.exchange_due_symbols(),
+            false => pipeline.exchange_symbols(),
+        }
         pipeline.host.jit.fetch_code();
         pipeline.symbolize_exited_jit_processes();
         self.probes.iter_mut().for_each(|probes| probes.do_housekeeping(pipeline));

@@ -18,6 +18,7 @@ use crate::{preflight, procfs};
 #[global_allocator]
 static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
 
+const TARGET_CORES: f64 = 0.3;
 const CPUS: u32 = 256;
 const HERTZ: u64 = 999;
 const SECONDS: u64 = 10;
@@ -116,7 +117,12 @@ async fn one_core_keeps_up_with_256_cpus() {
         recorder.poll();
         cpu_seconds += procfs::cpu_seconds(0).unwrap() - before;
     }
-    println!("{} samples took {:.2} of a core", recorder.samples(), cpu_seconds / SECONDS as f64);
+    let cores = cpu_seconds / SECONDS as f64;
+    let verdict = if cores <= TARGET_CORES { "met" } else { "MISSED" };
+    println!(
+        "{} samples took {cores:.2} of a core  target {TARGET_CORES}: {verdict}",
+        recorder.samples()
+    );
     assert_eq!(recorder.samples(), u64::from(CPUS) * HERTZ * SECONDS);
     assert!(cpu_seconds < SECONDS as f64);
 }

@@ -4,13 +4,13 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use bpfprof_pipeline::FileId;
-use bpfprof_runtimes::inspect::{Scope, Walkable, may_have_labels};
+use bpfprof_runtimes::inspect::{ValidFor, Walkable, may_have_labels};
 use lru::LruCache;
 use profiler_ebpf::abi::{LabelSources, MAX_LABELLED_PROCESSES, go_label_form};
 use rustc_hash::FxHashSet;
 
+use super::process_files::{libc_files, opener};
 use super::published::DeferredWalk;
-use super::runtimes::{libc_files, opener};
 use super::table_source::TableSource;
 use super::worker::TableRequest;
 use crate::capture::LabelSourcesMap;
@@ -23,7 +23,7 @@ const MAX_FILES: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
 const MAX_INSPECTIONS: u32 = 256;
 
 #[derive(Default)]
-struct Process {
+struct LabelledProcess {
     sources: LabelSources,
     /// The files whose sources are among those.
     files: FxHashSet<FileId>,
@@ -32,7 +32,7 @@ struct Process {
 
 pub struct LabelFinder {
     map: LabelSourcesMap,
-    processes: LruCache<u32, Process>,
+    processes: LruCache<u32, LabelledProcess>,
     /// The results that hold for every process that maps a file.
     files: LruCache<FileId, Walkable<LabelSources>>,
 }
@@ -89,7 +89,7 @@ impl LabelFinder {
     fn inspect(
         &mut self,
         pid: u32,
-        process: &mut Process,
+        process: &mut LabelledProcess,
         space: &AddressSpace,
         (region, file): (&Region, &Arc<HeldFile>),
         source: &mut TableSource,
@@ -104,14 +104,14 @@ impl LabelFinder {
         }
         let found = response.ok().and_then(|response| response.labels);
         let sources = found.as_ref().map_or(Walkable::Never, |found| found.sources());
-        if found.is_none_or(|found| found.scope == Scope::File) && sources != Walkable::NotYet {
+        if found.is_none_or(|found| found.scope == ValidFor::File) && sources != Walkable::NotYet {
             self.files.put(file.id, sources.clone());
         }
         sources
     }
 }
 
-impl Process {
+impl LabelledProcess {
     /// Of several files with the same kind of source, the first counts.
     fn add(&mut self, file: FileId, found: LabelSources) {
         let own = &mut self.sources;

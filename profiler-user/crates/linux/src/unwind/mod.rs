@@ -5,6 +5,7 @@
 mod generated;
 mod labels;
 mod live_pages;
+mod process_files;
 mod published;
 mod runtimes;
 mod table_source;
@@ -28,9 +29,9 @@ use crate::worker::WorkerThread;
 use generated::GeneratedPages;
 use labels::LabelFinder;
 use live_pages::LivePages;
+pub(crate) use process_files::open_memory;
 use published::{DeferredWalk, MAX_PUBLISHED_REGIONS, PublishedMappings};
 use runtimes::RuntimeFinder;
-pub(crate) use runtimes::open_memory;
 pub(crate) use table_source::TableSource;
 use walk::LiveWalk;
 

@@ -1,7 +1,6 @@
 //! Finds the runtimes of each process, publishes them to the BPF program, and reads their functions.
 //! Only the worker looks into a binary or into a process's memory.
 
-use std::fs::File;
 use std::num::NonZeroUsize;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -10,21 +9,18 @@ use std::time::{Duration, Instant};
 use bpfprof_pipeline::functions::{FunctionKey, FunctionRequest};
 use bpfprof_pipeline::read_ahead::PausedWalk;
 use bpfprof_pipeline::{CopiedMemory, FileId, RuntimeStack};
-use bpfprof_profile::Unnamed;
-use bpfprof_runtimes::inspect::{Inspection, Scope, Walkable, is_libc};
+use bpfprof_runtimes::inspect::{Inspection, ValidFor, Walkable};
 use lru::LruCache;
 use profiler_ebpf::abi::{MAX_RUNTIME_PROCESSES, MAX_RUNTIMES, RuntimeInstance};
 use rustc_hash::FxHashSet;
 use serde_bytes::ByteBuf;
 
+use super::process_files::{libc_files, opener};
 use super::table_source::TableSource;
-use super::worker::{ProcessFile, TableRequest};
+use super::worker::TableRequest;
 use crate::capture::RuntimePrograms;
 use crate::files::{AddressSpace, HeldFile, Region};
-use crate::os::files::{RootDir, open_for_owner, open_path};
-use crate::os::{capabilities, limits};
-use crate::procfs;
-use crate::worker::{Opener, WorkerError};
+use crate::worker::WorkerError;
 
 const MAX_PROCESSES: NonZeroUsize = NonZeroUsize::new(2 * MAX_RUNTIME_PROCESSES as usize).unwrap();
 /// A runtime that has not initialized itself is inspected again after this long, and then after twice
@@ -32,12 +28,12 @@ const MAX_PROCESSES: NonZeroUsize = NonZeroUsize::new(2 * MAX_RUNTIME_PROCESSES 
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 /// The wait stops doubling here, and the runtime is no longer taken to be starting.
 const LAST_RETRY: Duration = Duration::from_secs(1);
-const MAX_LIBC_FILES: usize = 4;
-/// The pipeline's cache has room for more functions than this, so it still has each of these.
+/// The pipeline's cache has room for more functions than this, and keeps them for longer than `RECENT`.
 const MAX_RECENT_FUNCTIONS: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
+const RECENT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
-struct Process {
+struct RuntimeProcess {
     instances: Vec<RuntimeInstance>,
     /// While a runtime is not ready, the time of its last inspection and the wait until the next.
     retry: Option<(Instant, Duration)>,
@@ -49,15 +45,15 @@ struct Process {
 
 pub struct RuntimeFinder {
     pub programs: RuntimePrograms,
-    processes: LruCache<u32, Process>,
+    processes: LruCache<u32, RuntimeProcess>,
     /// What was found in each mapping of a runtime's file, by its start and its sequence number. A
     /// forked child has the same ones.
     mappings: LruCache<(u64, u64), Walkable<RuntimeInstance>>,
     /// The results that hold for other processes too, by the ids of a binary and perhaps of its libc
     /// files. Their load biases count from the binary's origin.
     shared: LruCache<Vec<FileId>, Walkable<RuntimeInstance>>,
-    /// The functions that have been read last.
-    recent_functions: LruCache<FunctionKey, ()>,
+    /// The functions that have been read last, and when.
+    recent_functions: LruCache<FunctionKey, Instant>,
     keep_code: bool,
 }
 
@@ -121,7 +117,7 @@ impl RuntimeFinder {
                 .unwrap_or_else(|| self.inspect(pid, space, region, file, source));
             match found {
                 Walkable::NotYet => {
-                    let process = self.processes.get_or_insert_mut(pid, Process::default);
+                    let process = self.processes.get_or_insert_mut(pid, RuntimeProcess::default);
                     process.libc_files = libc_files(space).len();
                     let retry = &mut process.retry;
                     *retry = Some((
@@ -149,7 +145,7 @@ impl RuntimeFinder {
         let sequence_of =
             |instance: &RuntimeInstance| Some(space.region_at(instance.first_address())?.sequence);
         let (process, instance) = (
-            self.processes.get_or_insert_mut(pid, Process::default),
+            self.processes.get_or_insert_mut(pid, RuntimeProcess::default),
             RuntimeInstance { sequence, ..instance },
         );
         process.retry = None;
@@ -181,12 +177,12 @@ impl RuntimeFinder {
         let libc = libc_files(space);
         let ids = Vec::from_iter([file].into_iter().chain(&libc).map(|file| file.id));
         let key_of = |scope| match scope {
-            Scope::File => Some(ids[..1].to_vec()),
+            ValidFor::File => Some(ids[..1].to_vec()),
             // The binary's id is repeated, so that this differs from the other key without a libc too.
-            Scope::Libc => Some([&ids[..], &ids[..1]].concat()),
-            Scope::Process => None,
+            ValidFor::Libc => Some([&ids[..], &ids[..1]].concat()),
+            ValidFor::Process => None,
         };
-        let mut keys = [Scope::File, Scope::Libc].into_iter().filter_map(key_of);
+        let mut keys = [ValidFor::File, ValidFor::Libc].into_iter().filter_map(key_of);
         if let Some(known) = keys.find_map(|key| self.shared.get(&key).cloned()) {
             return moved(known, origin);
         }
@@ -215,7 +211,7 @@ impl RuntimeFinder {
     }
 
     fn note_failure(&mut self, pid: u32, error: WorkerError) {
-        self.processes.get_or_insert_mut(pid, Process::default).has_stalled |=
+        self.processes.get_or_insert_mut(pid, RuntimeProcess::default).has_stalled |=
             error == WorkerError::TimedOut;
     }
 
@@ -265,7 +261,8 @@ impl RuntimeFinder {
         let mut met = FxHashSet::default();
         requests.retain(|FunctionRequest { instance, frame, .. }| {
             let key = FunctionKey::of(instance, frame);
-            self.recent_functions.get(&key).is_none() && met.insert(key)
+            self.recent_functions.get(&key).is_none_or(|read| read.elapsed() > RECENT)
+                && met.insert(key)
         });
         requests
     }
@@ -277,7 +274,7 @@ impl RuntimeFinder {
         requests: &mut [FunctionRequest],
         source: &mut TableSource,
     ) {
-        if requests.is_empty() || self.has_stalled(pid) {
+        if requests.is_empty() {
             return;
         }
         let as_bytes = |FunctionRequest { instance, frame, .. }: &FunctionRequest| {
@@ -287,56 +284,14 @@ impl RuntimeFinder {
             frames: requests.iter().map(as_bytes).collect(),
             keep_code: self.keep_code,
         };
-        match source.call_with(&request, &opener(pid, None, Vec::new())) {
-            Ok(response) => {
-                for (request, found) in requests.iter_mut().zip(response.functions) {
-                    if found.is_some() {
-                        self.recent_functions
-                            .put(FunctionKey::of(&request.instance, &request.frame), ());
-                    }
-                    request.response = found;
-                }
+        for (request, found) in
+            requests.iter_mut().zip(self.call_about(pid, &request, source).functions)
+        {
+            if found.is_some() {
+                self.recent_functions
+                    .put(FunctionKey::of(&request.instance, &request.frame), Instant::now());
             }
-            Err(error) => self.note_failure(pid, error),
+            request.response = found;
         }
     }
-}
-
-pub fn open_memory(pid: u32) -> Result<File, Unnamed> {
-    let _raised = capabilities::raise();
-    File::open(format!("/proc/{pid}/mem")).map_err(limits::reason_for_open_error)
-}
-
-pub(super) fn libc_files(space: &AddressSpace) -> Vec<Arc<HeldFile>> {
-    let files = space.regions().filter_map(|region| region.file.as_ref());
-    files.filter(|file| is_libc(&file.path)).take(MAX_LIBC_FILES).cloned().collect()
-}
-
-/// Lets the worker open a process's memory, and perhaps one of its binaries and its libc.
-pub(super) fn opener(
-    pid: u32,
-    binary: Option<Arc<HeldFile>>,
-    libc_files: Vec<Arc<HeldFile>>,
-) -> Opener {
-    Opener::new(move |wanted| match wanted {
-        ProcessFile::Memory => open_memory(pid),
-        ProcessFile::Binary => binary.as_ref().ok_or(Unnamed::Denied)?.open(),
-        ProcessFile::Libc(index) => libc_files.get(index).ok_or(Unnamed::Denied)?.open(),
-        ProcessFile::Pdb(address) => open_pdb(pid, address),
-    })
-}
-
-/// The path is the process's choice, so it is followed only within that process's root.
-fn open_pdb(pid: u32, address: u64) -> Result<File, Unnamed> {
-    let find_dll = || {
-        let _raised = capabilities::raise();
-        let path = procfs::maps::path_mapped_at(pid, address)?;
-        // A process that has exited has no root.
-        let root = open_path(format!("/proc/{pid}/root")).ok()?;
-        Some((RootDir(root), path, procfs::status(pid, "Uid")?))
-    };
-    let (root, dll, uids) = find_dll().ok_or(Unnamed::FileGone)?;
-    let owners = Vec::from_iter(uids.split_whitespace().flat_map(str::parse));
-    open_for_owner(|| root.open_path(&dll.with_extension("pdb")), &owners)
-        .map_err(limits::reason_for_open_error)
 }

@@ -18,7 +18,7 @@ use profiler_ebpf::unwind::{Rule, RuleRow, base};
 use rustc_hash::FxHashMap;
 
 use super::generated;
-use super::runtimes::open_memory;
+use super::process_files::open_memory;
 use super::worker::{SUBCOMMAND, TableFile, TableRequest, TableResponse};
 use crate::files::{AddressSpace, HeldFile, Region};
 use crate::worker::{Opener, Worker, WorkerError};

@@ -87,9 +87,7 @@ impl WalkHost<std::sync::Arc<HeldFile>> for LiveWalk<'_> {
         {
             self.live_code_before(address);
         }
-        self.unwinder
-            .source
-            .code_before(file, region.file_offset.wrapping_add(address - region.start))
+        self.unwinder.source.code_before(file, region.offset_of(address))
     }
 
     fn read_live(&mut self, address: u64, into: &mut [u8]) -> Option<()> {

@@ -21,7 +21,7 @@ const MAX_EVENTS: usize = 512;
 const MAX_PROCESSES: usize = 1024;
 const MAX_CLOSING_THREADS: usize = 32;
 
-struct Process {
+struct ProbedProcess {
     pidfd: PidFd,
     cpu_seconds: f64,
     files: Vec<(ProbedFile, Vec<(Role, Uprobe)>)>,
@@ -29,7 +29,7 @@ struct Process {
 
 pub struct PlacedProbes {
     pub programs: UprobePrograms,
-    processes: FxHashMap<u32, Process>,
+    processes: FxHashMap<u32, ProbedProcess>,
     /// The latest pids that have been removed from `processes`, or were gone before they could be added.
     exited: LruCache<u32, ()>,
     everywhere: Vec<Uprobe>,
@@ -95,7 +95,7 @@ impl PlacedProbes {
         } else if known.is_some_and(|known| !known.pidfd.is_running()) || !self.has_room_for(file) {
             self.remove_exited();
         }
-        let has_file = |known: &Process| {
+        let has_file = |known: &ProbedProcess| {
             known.files.iter().any(|(placed, _)| placed.identity == file.identity)
         };
         if self.processes.get(&pid).is_some_and(has_file) {
@@ -120,8 +120,11 @@ impl PlacedProbes {
             );
             return Ok(());
         };
-        let process =
-            self.processes.entry(pid).or_insert(Process { pidfd, cpu_seconds, files: Vec::new() });
+        let process = self.processes.entry(pid).or_insert(ProbedProcess {
+            pidfd,
+            cpu_seconds,
+            files: Vec::new(),
+        });
         let (_, probes) = process.files.push_mut((file.clone(), Vec::new()));
         Ok(attach(&self.programs, file, Some(pid), self.is_wanted, probes)?)
     }

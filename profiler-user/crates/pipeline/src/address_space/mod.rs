@@ -102,6 +102,10 @@ impl<F: MappedFile + Clone> Processes<F> {
         self.spaces.get(&pid)
     }
 
+    pub fn pids(&self) -> impl Iterator<Item = u32> {
+        self.spaces.keys().copied()
+    }
+
     /// Returns every region that maps a file, with the file's id and the process's pid.
     pub fn file_regions(&self) -> impl Iterator<Item = (FileId, u32, &Region<F>)> {
         self.spaces.iter().flat_map(|(pid, space)| {

@@ -34,7 +34,8 @@ impl<F: MappedFile> Region<F> {
         Some(FileAddress { file: self.file.as_ref()?.id(), offset: self.offset_of(address) })
     }
 
-    pub(super) fn offset_of(&self, address: u64) -> u64 {
+    /// `address` must lie in the region, or at its end.
+    pub fn offset_of(&self, address: u64) -> u64 {
         self.file_offset.wrapping_add(address - self.start)
     }
 }

@@ -223,7 +223,7 @@ impl FoldedStacks {
             (FrameBuilder::new(profile, options), FxHashMap::default());
         let by_cpu = options.group_by.contains(&Group::Cpu);
         let shown = |row: &super::Row| {
-            if options.value == Value::CPU && !row.is_cpu_only() {
+            if options.value == Value::CPU && row.samples == 0 && row.events() == 0 {
                 return None;
             }
             let frames = || {
@@ -299,4 +299,11 @@ impl Group {
             Self::None => None,
         }
     }
+}
+
+#[test]
+fn a_row_of_another_tools_heap_profile_counts_as_samples_too() {
+    let mut profile = crate::example::profile(&[("p;f", 3)]);
+    profile.rows[0].values[crate::SampleType::AllocatedBytes] = 4096;
+    assert!(FoldedStacks::by_row(&profile, &ViewOptions::default()).1[0].is_some());
 }

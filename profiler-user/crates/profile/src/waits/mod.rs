@@ -2,6 +2,7 @@
 //! queue that follows it are two waits.
 
 mod blocking_call;
+mod call_chain;
 pub mod report;
 
 use std::ops::Range;

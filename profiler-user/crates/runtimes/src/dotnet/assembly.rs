@@ -9,7 +9,7 @@ use profiler_ebpf::unwind::runtimes::clr::code_map::PE_HEADER;
 use super::metadata::Metadata;
 use super::pdb::{MAX_PDB_BYTES, Pdb};
 use crate::inspect::InspectedProcess;
-use crate::script::{member, table_bytes};
+use crate::script::member;
 
 const DEBUG_DIRECTORY: u64 = 6;
 const CLR_DIRECTORY: u64 = 14;
@@ -20,7 +20,7 @@ const CODE_VIEW: u32 = 2;
 const EMBEDDED_PDB: u32 = 17;
 
 /// A PE file in memory.
-pub struct Image {
+pub struct PeImage {
     base: u64,
     directories: u64,
     /// The relative address, the size and the file offset of each section. A DLL without native code is mapped as
@@ -28,7 +28,7 @@ pub struct Image {
     sections: Vec<[u32; 3]>,
 }
 
-impl Image {
+impl PeImage {
     /// Returns the address of the header, which has the file's time stamp eight bytes in.
     pub fn header(base: u64, memory: &mut dyn Memory) -> Option<u64> {
         let header = base.wrapping_add(member::<u32>(memory, base, PE_HEADER)?.into());
@@ -69,10 +69,8 @@ impl Image {
 
     /// Returns the data of an entry of the debug directory.
     fn debug_entry(&self, kind: u32, memory: &mut dyn Memory) -> Option<Span> {
-        let entries: Vec<[u32; 7]> = bytemuck::pod_collect_to_vec(&table_bytes(
-            self.directory(DEBUG_DIRECTORY, memory)?,
-            memory,
-        )?);
+        let entries: Vec<[u32; 7]> =
+            crate::script::table(self.directory(DEBUG_DIRECTORY, memory)?, memory)?;
         // The version of a portable PDB's entry ends with the letters PM. A native PDB's entry has none.
         let [.., bytes, start, _] =
             entries.into_iter().find(|entry| entry[3] == kind && entry[2] != 0)?;
@@ -108,7 +106,7 @@ pub struct Assembly {
 impl Assembly {
     /// Returns the assembly whose DLL is mapped at `base`, and about how much memory it takes.
     pub fn read(base: u64, process: &mut dyn InspectedProcess) -> Option<(Self, usize)> {
-        let (image, clr_header) = Image::read(base, process)?;
+        let (image, clr_header) = PeImage::read(base, process)?;
         let metadata = Metadata::read(image.address(member(process, clr_header, 8u64)?), process)?;
         let pdb = image.pdb(process);
         let bytes = size_of::<Self>() + pdb.as_ref().map_or(0, Pdb::bytes);

@@ -15,7 +15,7 @@ use crate::script::table_bytes;
 const VERSIONS: std::ops::RangeInclusive<u16> = 8..=10;
 
 pub fn inspect(binary: &mut MappedBinary) -> Option<Recognized> {
-    let [variables, _] = binary.symbol(Some("g_dacTable").filter(|name| binary.mentions(name))?)?;
+    let [variables, _] = binary.exported("g_dacTable")?;
     let (major, version) = version(&binary.text_after("@(#)Version ").unwrap_or_default());
     let walk = match binary
         .section_extent(".text")

@@ -1,7 +1,6 @@
 //! Reads the method that a frame is in: its name from its DLL, and its lines from that DLL's PDB.
 
 use bpfprof_profile::Function;
-use bpfprof_profile::text::until_nul;
 use bytemuck::Zeroable;
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance, Span};
 use profiler_ebpf::unwind::Memory;
@@ -11,12 +10,12 @@ use profiler_ebpf::unwind::runtimes::clr::code_map::{
 };
 use profiler_ebpf::unwind::runtimes::clr::{FrameKind, Layout, Offsets};
 
-use super::assembly::{Assembly, Image};
+use super::assembly::{Assembly, PeImage};
 use super::ready_to_run::PrecompiledMethod;
 use super::{bounds, names};
 use crate::blocks::CachedBlocks;
 use crate::inspect::InspectedProcess;
-use crate::script::{member, push_line, without_inlining};
+use crate::script::{c_string, line_at, member, push_line, without_inlining};
 use crate::{ScriptFunction, SourceCache};
 
 /// Stands for a method of an assembly that the program has emitted, whose metadata is in no DLL.
@@ -50,7 +49,7 @@ pub fn read(
     let (function, lines) = match identify(at, code.description, memory)? {
         Identity::Named(name) => (Function::named(&name), Vec::new()),
         Identity::InImage { base, row, type_row } => {
-            let header = Image::header(base, memory)?;
+            let header = PeImage::header(base, memory)?;
             let stamp = member(memory, header, 8u64)?;
             let assembly =
                 cache.get_or_read(instance, [base, stamp], || Assembly::read(base, process))?;
@@ -62,7 +61,7 @@ pub fn read(
             let (file, statements) =
                 assembly.pdb.as_ref().and_then(|pdb| pdb.lines(row)).unwrap_or_default();
             let lines = lines(&code, &statements, at.major_version, memory).unwrap_or_default();
-            (Function { file, ..Function::named(&name) }, lines)
+            (Function::in_file(&name, file), lines)
         }
     };
     let table = without_inlining(&function, &lines, code.span.bytes);
@@ -127,11 +126,14 @@ fn lines(
 ) -> Option<Vec<[u32; 2]>> {
     let info = code.debug_info.filter(|_| !statements.is_empty())?;
     let (skipped, mut lines) = (code.span.start.wrapping_sub(code.method_start) as u32, Vec::new());
+    // The compiler's own code, such as the jump of a loop, has line 0, and counts as the statement before it.
+    let written = Vec::from_iter(statements.iter().copied().filter(|[_, line]| *line != 0));
     for (native, il) in bounds::read(info, version, memory)? {
-        let passed = il.map_or(0, |il| statements.partition_point(|[start, _]| *start <= il));
-        // The compiler's own code, such as the jump of a loop, counts as the statement before it.
-        let line = statements[..passed].iter().map(|[_, line]| *line).rfind(|line| *line != 0);
-        push_line(&mut lines, native.saturating_sub(skipped), line.unwrap_or(0));
+        push_line(
+            &mut lines,
+            native.saturating_sub(skipped),
+            il.map_or(0, |il| line_at(&written, il)),
+        );
     }
     Some(lines)
 }
@@ -149,13 +151,8 @@ enum Identity {
 fn identify(at: &Offsets, address: u64, memory: &mut CachedBlocks) -> Option<Identity> {
     let description = MethodDescription::read(at, address, memory)?;
     if description.is_dynamic {
-        let name: u64 = member(memory, address, at.dynamic_name)?;
-        let bytes = Vec::from_iter(
-            (0..256)
-                .map_while(|index| memory.read_value::<u8>(name.wrapping_add(index)))
-                .take_while(|byte| *byte != 0),
-        );
-        return Some(Identity::Named(until_nul(&bytes)));
+        let name = member(memory, address, at.dynamic_name)?;
+        return Some(Identity::Named(c_string(name, 256, memory).unwrap_or_default()));
     }
     let high_bits = u32::from(member::<u16>(memory, description.chunk, at.chunk_tokens)?);
     let row = (high_bits << MethodDescription::ROW_BITS | description.row_bits) % (1 << 24);

@@ -4,7 +4,7 @@ use profiler_ebpf::unwind::Memory;
 use profiler_ebpf::unwind::runtimes::clr::Offsets;
 use profiler_ebpf::unwind::runtimes::clr::code_map::{FUNCTION_BYTES, Section};
 
-use super::assembly::Image;
+use super::assembly::PeImage;
 use crate::script::member;
 
 /// A method's funclets follow it in the table of functions, and only the method is in the map of entry points.
@@ -48,7 +48,7 @@ impl PrecompiledMethod {
 
     /// Returns the address of the method's debug info.
     pub fn debug_info(&self, section: &Section, memory: &mut dyn Memory) -> Option<u64> {
-        let (image, clr_header) = Image::read(section.begin, memory)?;
+        let (image, clr_header) = PeImage::read(section.begin, memory)?;
         let header = image.address(member(memory, clr_header, CLR_NATIVE_HEADER)?);
         let count = member::<u32>(memory, header, 12u64)?.min(MAX_SECTIONS);
         let mut sections =

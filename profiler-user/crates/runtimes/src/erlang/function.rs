@@ -11,7 +11,7 @@ use profiler_ebpf::unwind::runtimes::beam::modules::{HEADER_LINE_TABLE, Module};
 use super::terms;
 use crate::ScriptFunction;
 use crate::blocks::CachedBlocks;
-use crate::script::{member, push_line, table_bytes, without_inlining};
+use crate::script::{member, push_line, without_inlining};
 
 /// A function starts with an `ErtsCodeInfo`, which has its module, its name and its arity at this offset.
 const INFO_MFA: u64 = 16;
@@ -37,7 +37,7 @@ pub fn read(
     let start = start.checked_add(INFO_BYTES).filter(|start| *start <= end)?;
     // A module that was compiled without lines has no table.
     let (file, lines) = lines(frame.owner, index, start, memory).unwrap_or_default();
-    let function = Function { file, ..Function::named(&format!("{}:{}/{arity}", module?, name?)) };
+    let function = Function::in_file(&format!("{}:{}/{arity}", module?, name?), file);
     let code = Span::new(start, end - start);
     let table = without_inlining(&function, &lines, code.bytes);
     let found = ScriptFunction::compiled(function, code, table, memory);
@@ -57,10 +57,8 @@ fn lines(
     let table = member(memory, header, HEADER_LINE_TABLE)?;
     let [files, width, locations, all_addresses]: [u64; 4] = member(memory, table, 0u64)?;
     let [first, end]: [u64; 2] = member(memory, table, 24 + 8 * index)?;
-    let addresses: Vec<u64> = bytemuck::pod_collect_to_vec(&table_bytes(
-        Span::new(first, end.checked_sub(first)?),
-        memory,
-    )?);
+    let addresses: Vec<u64> =
+        crate::script::table(Span::new(first, end.checked_sub(first)?), memory)?;
     let (mut file, mut lines) = (None, Vec::new());
     for (number, address) in (first.checked_sub(all_addresses)? / 8..).zip(addresses) {
         let location = match width as u32 {

@@ -17,7 +17,7 @@ const ATOMS_IN_BINARIES: u32 = 28;
 const LOAD_STACK_POINTER: &[u8] = &[0x49, 0x8b, 0x65];
 
 pub fn inspect(binary: &mut MappedBinary) -> Option<Recognized> {
-    binary.symbol(Some("enif_make_atom").filter(|name| binary.mentions(name))?)?;
+    binary.exported("enif_make_atom")?;
     // The banner is `Erlang/OTP 27%s [erts-15.2] … [jit:ns%s]`, where `ns` says that Erlang code runs on rsp.
     let banner = binary.text_after("%s [erts-")?;
     let release = u32::from(banner.split('.').next()?.parse::<u16>().ok()?) + RELEASE_OVER_ERTS;

@@ -31,7 +31,8 @@ pub fn atom(layout: &Layout, term: u64, memory: &mut dyn Memory) -> Option<Strin
     text(Span::new(start, length), memory)
 }
 
-/// Returns an atom as Erlang's source has it, which is in quotes unless it looks like a variable's name in C.
+/// Returns an atom as Erlang's source has it, which is in quotes unless it starts with a lowercase letter and has only
+/// letters, digits, `_` and `@`.
 pub fn quoted(atom: String) -> String {
     let is_plain = atom.starts_with(|first: char| first.is_ascii_lowercase())
         && atom

@@ -5,7 +5,7 @@ use std::path::Path;
 use profiler_ebpf::abi::LabelSources;
 use serde::{Deserialize, Serialize};
 
-use super::{MappedBinary, Scope, Walkable};
+use super::{MappedBinary, ValidFor, Walkable};
 
 /// OpenTelemetry's thread context. A library or a program that publishes it exports this thread-local variable.
 const TRACE_CONTEXT: &str = "otel_thread_ctx_v1";
@@ -16,7 +16,7 @@ const SYSTEM_FOLDERS: [&str; 4] = ["/lib", "/lib64", "/usr/lib", "/usr/lib64"];
 pub struct FoundLabels {
     /// The bytes of a [`LabelSources`].
     sources: Walkable<Vec<u8>>,
-    pub scope: Scope,
+    pub scope: ValidFor,
 }
 
 impl FoundLabels {
@@ -38,7 +38,7 @@ pub fn may_have_labels(path: &Path) -> bool {
 impl MappedBinary<'_> {
     pub fn find_labels(mut self) -> FoundLabels {
         let go = crate::go::labels::find(&mut self);
-        let is_exported = self.mentions(TRACE_CONTEXT) && self.symbol(TRACE_CONTEXT).is_some();
+        let is_exported = self.exported(TRACE_CONTEXT).is_some();
         let context = is_exported.then(|| self.thread_local(TRACE_CONTEXT));
         let sources = match (go, context) {
             (None, None) => Walkable::Never,

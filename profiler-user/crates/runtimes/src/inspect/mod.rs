@@ -2,6 +2,7 @@
 //! to walk its frames. A recording does this only in a worker.
 
 mod code;
+mod inspection;
 mod instructions;
 mod interpret;
 mod labels;
@@ -19,9 +20,9 @@ use object::{
 };
 use profiler_ebpf::abi::RuntimeInstance;
 use profiler_ebpf::unwind::{Memory, VariablePath};
-use serde::{Deserialize, Serialize};
 
 use crate::RuntimeId;
+pub use inspection::{Inspection, Recognized, ValidFor, Walkable};
 pub(crate) use instructions::{arm64_words, bits};
 pub use labels::{FoundLabels, may_have_labels};
 pub use thread_locals::WordRow;
@@ -52,81 +53,7 @@ pub struct MappedBinary<'a> {
     /// What is added to a linked address to give the address in the process.
     load_bias: u64,
     process: &'a mut dyn InspectedProcess,
-    scope: Scope,
-}
-
-/// The processes for which the result of an inspection holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub enum Scope {
-    /// All that map the binary.
-    File,
-    /// All that map the binary and the same libc.
-    Libc,
-    Process,
-}
-
-/// A runtime that [`crate::Runtime::inspect`] has recognized.
-pub struct Recognized {
-    pub version: String,
-    pub walk: Walkable<RuntimeInstance>,
-}
-
-/// Whether the frames of a runtime can be walked.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Walkable<Instance> {
-    Yes(Instance),
-    /// The process has not initialized the runtime yet, or its memory could not be read.
-    NotYet,
-    /// This version or build of the runtime is not supported.
-    Never,
-}
-
-impl<T> Walkable<T> {
-    pub fn map<U>(self, convert: impl FnOnce(T) -> U) -> Walkable<U> {
-        self.and_then(|value| Walkable::Yes(convert(value)))
-    }
-
-    pub fn and_then<U>(self, convert: impl FnOnce(T) -> Walkable<U>) -> Walkable<U> {
-        match self {
-            Self::Yes(value) => convert(value),
-            Self::NotYet => Walkable::NotYet,
-            Self::Never => Walkable::Never,
-        }
-    }
-}
-
-impl Walkable<Vec<u8>> {
-    /// Reads a value that a worker has sent as bytes.
-    fn decoded<T: bytemuck::Pod>(&self) -> Walkable<T> {
-        match self {
-            Self::Yes(bytes) => {
-                bytemuck::try_pod_read_unaligned(bytes).map_or(Walkable::Never, Walkable::Yes)
-            }
-            Self::NotYet => Walkable::NotYet,
-            Self::Never => Walkable::Never,
-        }
-    }
-}
-
-/// What a binary has turned out to hold.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Inspection {
-    pub runtime: RuntimeId,
-    pub version: String,
-    /// The bytes of a [`RuntimeInstance`], whose sequence number the caller fills in.
-    walk: Walkable<Vec<u8>>,
-    pub scope: Scope,
-}
-
-impl Inspection {
-    /// Whether this can be used. It comes from a worker, which is not trusted.
-    pub fn is_valid(&self) -> bool {
-        RuntimeId::all().any(|runtime| runtime == self.runtime) && self.version.len() <= 64
-    }
-
-    pub fn walk(&self) -> Walkable<RuntimeInstance> {
-        self.walk.decoded()
-    }
+    scope: ValidFor,
 }
 
 impl<'a> MappedBinary<'a> {
@@ -145,7 +72,7 @@ impl<'a> MappedBinary<'a> {
         let linked =
             segment.linked_address.wrapping_sub(segment.file_offset).wrapping_add(file_offset);
         let load_bias = start.wrapping_sub(linked);
-        Some(Self { image, elf: image.elf()?, load_bias, process, scope: Scope::File })
+        Some(Self { image, elf: image.elf()?, load_bias, process, scope: ValidFor::File })
     }
 
     /// Returns `None` unless the binary holds one of the runtimes whose frames we walk.
@@ -168,6 +95,11 @@ impl<'a> MappedBinary<'a> {
     /// Returns the linked address and the size of a symbol that the binary defines.
     pub fn symbol(&self, name: &str) -> Option<[u64; 2]> {
         symbol(&self.elf, name)
+    }
+
+    /// Like [`Self::symbol`], for one that is in `.dynsym`. This is quick for a binary that lacks it.
+    pub fn exported(&self, name: &str) -> Option<[u64; 2]> {
+        self.mentions(name).then(|| self.symbol(name))?
     }
 
     /// Returns the `int` of each symbol whose name starts with `prefix`, by the rest of that name.
@@ -207,7 +139,7 @@ impl<'a> MappedBinary<'a> {
     }
 
     pub fn memory(&mut self) -> &mut dyn Memory {
-        self.scope = Scope::Process;
+        self.scope = ValidFor::Process;
         self.process
     }
 

@@ -8,7 +8,7 @@ use object::{
 };
 use profiler_ebpf::unwind::VariablePath;
 
-use super::{MappedBinary, Scope, Walkable, bytes_at, instructions, symbol};
+use super::{MappedBinary, ValidFor, Walkable, bytes_at, instructions, symbol};
 
 /// No static block is further than this from the thread pointer, and no module id is higher.
 const MAX_DISTANCE: u64 = 1 << 22;
@@ -176,7 +176,7 @@ impl MappedBinary<'_> {
     /// Tries `work` on each file that defines `pthread_getspecific`. In a static program, that is the
     /// binary itself.
     fn with_libc<T>(&mut self, work: impl Fn(Libc, &object::File) -> Option<T>) -> Option<T> {
-        self.scope = self.scope.max(Scope::Libc);
+        self.scope = self.scope.max(ValidFor::Libc);
         let files = self.process.libc_files();
         let try_file = |elf: &object::File| {
             let has = |name| symbol(elf, name).is_some();

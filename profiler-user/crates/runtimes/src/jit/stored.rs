@@ -22,17 +22,18 @@ impl StoredJitdump {
     /// Returns `None` unless `file` reads as the very jitdump file that had this id.
     pub fn read(file: File, id: &str) -> Option<Self> {
         let mut jitdump = Self { file, with_code: Vec::new(), table: JitSymbolTable::default() };
-        let mut position = ReadPosition::default();
+        let (mut position, mut listed_bytes) = (ReadPosition::default(), 0);
         while let Ok(batch) = reader::read_jitdump(&jitdump.file, position)
             && batch.position.jitdump_id == id
         {
             for symbol in batch.symbols {
                 if !symbol.name.is_empty() && symbol.source != 0 {
+                    listed_bytes += size_of::<JitSymbol>() + symbol.name.len();
                     jitdump.with_code.push(symbol.clone());
                 }
                 jitdump.table.add(symbol);
             }
-            if !batch.has_more || jitdump.table.bytes > MAX_TABLE_BYTES {
+            if !batch.has_more || jitdump.table.bytes + listed_bytes > MAX_TABLE_BYTES {
                 return Some(jitdump);
             }
             position = batch.position;

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 
-use bpfprof_profile::text::until_nul;
 use bpfprof_profile::{Function, InlineTable, Scope};
 use bytemuck::Zeroable;
 use profiler_ebpf::abi::{RuntimeFrame, Span, Spans};
@@ -13,10 +12,10 @@ use profiler_ebpf::unwind::runtimes::hotspot::{self, Blob, Layout, Offsets};
 use super::numbers::Numbers;
 use super::polls;
 use crate::blocks::CachedBlocks;
-use crate::script::{member, push_line, table_bytes};
+use crate::script::{self, InlineTableBuilder, c_string, member, push_line, table_bytes};
 use crate::{CompiledCode, ScriptFunction};
 
-const MAX_SCOPES: usize = 1 << 16;
+const MAX_NAME_BYTES: u64 = 64;
 /// The JVM has about 500 stubs.
 const MAX_STUBS: usize = 4096;
 
@@ -84,12 +83,11 @@ struct ScopeReader<'a> {
     memory: &'a mut dyn Memory,
     scope_bytes: Vec<u8>,
     metadata: u64,
-    table: InlineTable,
+    builder: InlineTableBuilder,
     /// Each method that has been read, by its index in the metadata, with its index in the table.
     methods: HashMap<u32, (u32, ScriptFunction)>,
-    /// The index in the table of each scope that has been read, by its offset and by its contents.
+    /// The index in the table of each scope that has been read, by its offset.
     by_offset: HashMap<u32, u32>,
-    by_contents: HashMap<Scope, u32>,
 }
 
 impl<'a> ScopeReader<'a> {
@@ -100,11 +98,10 @@ impl<'a> ScopeReader<'a> {
     ) -> Option<(Function, InlineTable)> {
         let (at, ([pcs, scopes], metadata)) = (header.at, header.tables());
         let own = read_method(at, header.block.word(at.nmethod_method), memory)?;
-        let descriptors: Vec<[u32; 4]> = bytemuck::pod_collect_to_vec(&table_bytes(pcs, memory)?);
+        let descriptors: Vec<[u32; 4]> = script::table(pcs, memory)?;
         let scope_bytes = table_bytes(scopes, memory)?;
-        let (table, methods, by_offset, by_contents) = Default::default();
-        let mut reader =
-            Self { at, memory, scope_bytes, metadata, table, methods, by_offset, by_contents };
+        let (builder, methods, by_offset) = Default::default();
+        let mut reader = Self { at, memory, scope_bytes, metadata, builder, methods, by_offset };
         // A descriptor is at the end of the instructions that it describes. The first and the last are sentinels.
         let is_real = |[end, scope, ..]: &&[u32; 4]| *scope != 0 && *end as usize <= code.len();
         let mut descriptors = descriptors.iter().filter(is_real).peekable();
@@ -112,20 +109,22 @@ impl<'a> ScopeReader<'a> {
         let mut described = (header.block.at(at.frame_complete) as i16).max(0) as u32;
         while let Some(&[end, scope, ..]) = descriptors.next() {
             let scope = reader.scope(scope, 0)?;
-            push_line(&mut reader.table.starts, described, scope);
+            push_line(&mut reader.builder.table.starts, described, scope);
             let tail = polls::bytes_to_jump(&code[end as usize..], at.is_arm64 != 0);
             let is_undescribed = |jump: &u32| descriptors.peek().is_none_or(|next| next[0] > *jump);
             let with_tail = tail.map(|bytes| end + bytes).filter(is_undescribed);
             described = described.max(with_tail.unwrap_or(end));
         }
-        push_line(&mut reader.table.starts, described, InlineTable::NO_SCOPE);
-        Some((own.function, reader.table))
+        push_line(&mut reader.builder.table.starts, described, InlineTable::NO_SCOPE);
+        Some((own.function, reader.builder.table))
     }
 
     fn scope(&mut self, offset: u32, depth: usize) -> Option<u32> {
         if let Some(known) = self.by_offset.get(&offset) {
             return Some(*known);
-        } else if depth >= InlineTable::MAX_DEPTH || self.by_offset.len() >= MAX_SCOPES {
+        } else if depth >= InlineTable::MAX_DEPTH
+            || self.by_offset.len() >= InlineTableBuilder::MAX_SCOPES
+        {
             return None;
         }
         let bytes = self.scope_bytes.get(offset as usize..)?;
@@ -137,16 +136,13 @@ impl<'a> ScopeReader<'a> {
             let address =
                 member(self.memory, self.metadata, 8 * u64::from(method.checked_sub(1)?))?;
             let found = read_method(self.at, address, self.memory)?;
-            self.table.functions.push(found.function.clone().into());
-            self.methods.insert(method, (self.table.functions.len() as u32 - 1, found));
+            self.builder.table.functions.push(found.function.clone().into());
+            self.methods.insert(method, (self.builder.table.functions.len() as u32 - 1, found));
         }
         // The position 0 is the method's entry, before its first bytecode.
         let (function, method) = &self.methods[&method];
         let scope = Scope { function: *function, line: method.line_at(position.max(1)), caller };
-        let index = *self.by_contents.entry(scope).or_insert_with(|| {
-            self.table.scopes.push(scope);
-            self.table.scopes.len() as u32 - 1
-        });
+        let index = self.builder.intern(scope)?;
         self.by_offset.insert(offset, index);
         Some(index)
     }
@@ -165,7 +161,7 @@ fn stubs(
     start: u64,
     memory: &mut impl Memory,
 ) -> Option<(Function, InlineTable)> {
-    let name = c_string(header.block.word(header.at.blob_name), memory)?;
+    let name = c_string(header.block.word(header.at.blob_name), MAX_NAME_BYTES, memory)?;
     let (code, mut found) = (start..header.blob.end(header.at, header.block), Vec::new());
     let mut next =
         if name.starts_with("Stub") { memory.read_value(layout.stub_list) } else { None };
@@ -175,7 +171,10 @@ fn stubs(
         let [first, end] =
             [3, 4].map(|word| words[word + usize::from(layout.at.stubs_have_index != 0)]);
         if code.contains(&first) && first < end && end <= code.end {
-            found.push(([first, end].map(|at| (at - start) as u32), c_string(words[2], memory)?));
+            found.push((
+                [first, end].map(|at| (at - start) as u32),
+                c_string(words[2], MAX_NAME_BYTES, memory)?,
+            ));
         }
         next = Some(words[0]);
     }
@@ -190,8 +189,4 @@ fn stubs(
         table.functions.push(Function::named(&name).into());
     }
     Some((Function::named(&name), table))
-}
-
-fn c_string(address: u64, memory: &mut impl Memory) -> Option<String> {
-    Some(until_nul(&memory.read_value::<[u8; 64]>(address)?))
 }

@@ -12,7 +12,7 @@ use crate::inspect::{MappedBinary, Recognized, Walkable};
 const MAX_CODELETS: usize = 1024;
 
 pub fn inspect(binary: &mut MappedBinary) -> Option<Recognized> {
-    binary.symbol(Some("gHotSpotVMStructs").filter(|name| binary.mentions(name))?)?;
+    binary.exported("gHotSpotVMStructs")?;
     let Some(structs) = VmStructs::read(binary) else {
         return Some(Recognized { version: String::new(), walk: Walkable::NotYet });
     };
@@ -45,9 +45,9 @@ fn offsets(structs: &VmStructs, major: u32, is_arm64: bool) -> Option<Offsets> {
         "segment_shift" => Some(0),
         "block_used" => structs.member("HeapBlock::Header::_used"),
         "blob" => Some(blob),
-        "blob_bytes" => {
-            blob.checked_add(structs.size("nmethod")?).filter(|bytes| *bytes <= MAX_BLOCK_BYTES as u64)
-        }
+        "blob_bytes" => blob
+            .checked_add(structs.size("nmethod")?)
+            .filter(|bytes| *bytes <= MAX_BLOCK_BYTES as u64),
         "blob_name" => in_blob("CodeBlob::_name"),
         "blob_size" => in_blob("CodeBlob::_size"),
         "header_size" => in_blob("CodeBlob::_header_size"),

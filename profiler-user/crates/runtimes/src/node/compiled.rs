@@ -14,9 +14,8 @@ use super::function::SourceFunction;
 use super::heap::{Heap, smi};
 use super::positions::{self, Position};
 use crate::ScriptFunction;
-use crate::script::{push_line, table_bytes, without_inlining};
+use crate::script::{InlineTableBuilder, line_at, push_line, table_bytes, without_inlining};
 
-const MAX_SCOPES: usize = 1 << 16;
 /// A graph shows this many characters of a regular expression.
 const MAX_PATTERN_CHARACTERS: usize = 80;
 /// An array of literals refers to functions weakly, which this bit of a pointer says.
@@ -48,7 +47,9 @@ impl Heap<'_> {
     }
 
     pub fn compiled(&mut self, frame: &RuntimeFrame) -> Option<ScriptFunction> {
-        self.has_function_of(frame).then_some(())?;
+        if !self.has_function_of(frame) {
+            return None;
+        }
         let code = self.code(frame)?;
         let (function, inlined) = if code.kind == self.at.regexp_kind {
             let function = self.regexp(frame.owner)?;
@@ -109,8 +110,7 @@ impl Heap<'_> {
             (self.bytes(table)?, self.bytes_from(array, self.at.bytecode_start)?);
         let mut lines = vec![[0, source.first_line()]];
         for [start, offset] in positions::baseline_starts(&table, &bytecode, &sizes) {
-            let passed = by_bytecode.partition_point(|[first, _]| *first <= offset);
-            push_line(&mut lines, start, by_bytecode[..passed].last().map_or(0, |[_, line]| *line));
+            push_line(&mut lines, start, line_at(&by_bytecode, offset));
         }
         Some(lines)
     }
@@ -121,11 +121,10 @@ struct ScopeReader<'a, 'b> {
     literals: u64,
     /// The position of each inlined call, and in the low half of the second word its function's index in the literals.
     calls: Vec<[u64; 2]>,
-    table: InlineTable,
+    builder: InlineTableBuilder,
     /// The functions of the table, of which the first is the compiled one.
     sources: Vec<SourceFunction>,
     by_literal: HashMap<u16, u32>,
-    by_contents: HashMap<Scope, u32>,
 }
 
 impl<'a, 'b> ScopeReader<'a, 'b> {
@@ -143,18 +142,11 @@ impl<'a, 'b> ScopeReader<'a, 'b> {
             line: if positions.is_empty() { 0 } else { own.first_line() },
             caller: None,
         };
-        let table =
-            InlineTable { starts: vec![[0, 0]], scopes: vec![entry], functions: Vec::new() };
-        let (by_literal, by_contents) = (HashMap::new(), [(entry, 0)].into());
-        let mut reader = Self {
-            heap,
-            literals: literals?,
-            calls,
-            table,
-            sources: vec![own],
-            by_literal,
-            by_contents,
-        };
+        let (mut builder, by_literal): (InlineTableBuilder, _) = Default::default();
+        let first = builder.intern(entry)?;
+        builder.table.starts.push([0, first]);
+        let mut reader =
+            Self { heap, literals: literals?, calls, builder, sources: vec![own], by_literal };
         // The code ends with the exits of deoptimizations, which have no positions.
         let end =
             Some(smi(exits?)).filter(|start| (1..code.bytes).contains(start)).unwrap_or(code.bytes);
@@ -162,15 +154,15 @@ impl<'a, 'b> ScopeReader<'a, 'b> {
             positions::decode(&positions, at).filter(|(offset, _)| *offset < end)
         {
             let scope = reader.scope(position, 0)?;
-            push_line(&mut reader.table.starts, offset, scope);
+            push_line(&mut reader.builder.table.starts, offset, scope);
         }
-        push_line(&mut reader.table.starts, end, InlineTable::NO_SCOPE);
+        push_line(&mut reader.builder.table.starts, end, InlineTable::NO_SCOPE);
         let functions = reader.sources.into_iter().map(|source| source.function.into()).collect();
-        Some(InlineTable { functions, ..reader.table })
+        Some(InlineTable { functions, ..reader.builder.table })
     }
 
     fn scope(&mut self, position: Position, depth: usize) -> Option<u32> {
-        if depth >= InlineTable::MAX_DEPTH || self.table.scopes.len() >= MAX_SCOPES {
+        if depth >= InlineTable::MAX_DEPTH {
             return None;
         }
         let (mut function, mut caller) = (0, None);
@@ -184,11 +176,7 @@ impl<'a, 'b> ScopeReader<'a, 'b> {
         }
         let line =
             position.offset().map_or(0, |offset| self.sources[function as usize].line_at(offset));
-        let scope = Scope { function, line, caller };
-        Some(*self.by_contents.entry(scope).or_insert_with(|| {
-            self.table.scopes.push(scope);
-            self.table.scopes.len() as u32 - 1
-        }))
+        self.builder.intern(Scope { function, line, caller })
     }
 
     fn function(&mut self, literal: u16) -> Option<u32> {

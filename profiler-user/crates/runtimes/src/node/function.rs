@@ -77,7 +77,9 @@ impl Heap<'_> {
         let mut lines = Vec::new();
         if self.is(frame.owner, self.at.bytecode_type) {
             // A walk that was deferred may have taken another function for this one, if the collector has moved it.
-            self.is_bytecode_of(frame.id, frame.owner).then_some(())?;
+            if !self.is_bytecode_of(frame.id, frame.owner) {
+                return None;
+            }
             // The position of the first bytecode is its distance from the pointer to the array.
             let first = u32::from(self.at.bytecode_start) - 1;
             let shifted = |[offset, line]: [u32; 2]| {
@@ -203,7 +205,7 @@ impl Heap<'_> {
                 for &character in chunk {
                     offset += 1;
                     if [last, character] == [0x0d, 0x0a] {
-                        ends.pop();
+                        ends.pop_if(|end| *end == offset - 1);
                     }
                     if matches!(character, 0x0a | 0x0d | 0x2028 | 0x2029) && ends.len() < MAX_LINES
                     {

@@ -41,7 +41,7 @@ impl Runtime for Perl {
     }
 
     fn inspect(&self, binary: &mut MappedBinary) -> Option<Recognized> {
-        let evaluator = binary.symbol(Some(EVALUATOR).filter(|name| binary.mentions(name))?)?;
+        let evaluator = binary.exported(EVALUATOR)?;
         let [minor, patch] =
             ["PL_version", "PL_subversion"].map(|name| binary.constant_bytes(name)?.first());
         let version = format!("5.{}.{}", minor?, patch?);
@@ -86,15 +86,13 @@ impl Runtime for Perl {
             let [sub, package] = [span::NAME, span::PACKAGE]
                 .map(|index| script::text_bytes(spans[index], memory).map(name));
             let (sub, package, file) = (sub?, package?, until_nul(&path));
-            Some(ScriptFunction::by_line(match (sub.as_str(), package.as_str()) {
-                _ if frame.id == SORT_BLOCK => Function { file, ..Function::named("sort block") },
+            Some(ScriptFunction::by_line(if frame.id == SORT_BLOCK {
+                Function::in_file("sort block", file)
+            } else if sub.is_empty() && file.starts_with("(eval ") {
                 // The number in the name of an evaluated string would make each a function of its own.
-                ("", _) if file.starts_with("(eval ") => {
-                    Function { file: "(eval)".into(), ..Function::named("(eval)") }
-                }
-                ("", _) => script::top_level(file),
-                (_, "") => Function { file, ..Function::named(&sub) },
-                _ => Function { file, ..Function::named(&format!("{package}::{sub}")) },
+                Function::in_file("(eval)", "(eval)".into())
+            } else {
+                script::qualified(&package, &sub, file)
             }))
         })
     }

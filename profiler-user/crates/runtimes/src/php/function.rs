@@ -1,6 +1,5 @@
 //! Reads the name and the file of one of PHP's functions.
 
-use bpfprof_profile::Function;
 use bpfprof_profile::text::until_nul;
 use profiler_ebpf::abi::{RuntimeFrame, RuntimeInstance};
 use profiler_ebpf::unwind::Memory;
@@ -18,11 +17,6 @@ pub fn read(
         // The name of an anonymous class goes on after a NUL, with its position.
         let [name, class, file] = [span::NAME, span::CLASS, span::FILE]
             .map(|index| Some(until_nul(&script::text_bytes(spans[index], memory)?)));
-        let (name, class, file) = (name?, class?, file?);
-        Some(ScriptFunction::by_line(match (name.as_str(), class.as_str()) {
-            ("", _) => script::top_level(file),
-            (_, "") => Function { file, ..Function::named(&name) },
-            _ => Function { file, ..Function::named(&format!("{class}::{name}")) },
-        }))
+        Some(ScriptFunction::by_line(script::qualified(&class?, &name?, file?)))
     })
 }

@@ -12,7 +12,7 @@ use crate::{Runtime, ScriptFunction};
 
 const EVALUATOR: &str = "execute_ex";
 /// In PHP's read-only data, the version follows this text.
-const VERSION_PREFIX: &[u8] = b"X-Powered-By: PHP/";
+const VERSION_PREFIX: &str = "X-Powered-By: PHP/";
 const MAX_VERSION_BYTES: usize = 32;
 
 /// Returns the offset of `zend_executor_globals.current_execute_data` in a version, and its other
@@ -34,10 +34,8 @@ fn layout(version: &str) -> Option<(u64, Layout)> {
 }
 
 fn version(binary: &MappedBinary) -> Option<String> {
-    let constants = binary.image.section(".rodata")?;
-    let start = memchr::memmem::find(constants.bytes(), VERSION_PREFIX)? + VERSION_PREFIX.len();
-    let text = constants.bytes()[start..].iter().take(MAX_VERSION_BYTES);
-    Some(text.take_while(|byte| byte.is_ascii_graphic()).map(|byte| char::from(*byte)).collect())
+    let text = binary.text_after(VERSION_PREFIX)?;
+    Some(text.chars().take(MAX_VERSION_BYTES).take_while(char::is_ascii_graphic).collect())
 }
 
 /// Returns the way to the executor globals. In a thread-safe build, each thread has its own, at an

@@ -14,7 +14,7 @@ const MAX_ATTRIBUTES: u64 = 4096;
 const MAX_CELLS: u64 = 4;
 /// How many wrappers may be around a method, such as `classmethod`, `property` or a decorator.
 const MAX_WRAPPERS: u32 = 3;
-const PAGE_BYTES: u64 = 4096;
+const MEMORY_PAGE_BYTES: u64 = 4096;
 
 /// `class` is 0 if the code has no arguments.
 pub fn qualified_name(
@@ -49,8 +49,11 @@ fn attribute(layout: &Layout, dict: u64, name: u64, memory: &mut dyn Memory) -> 
     // An entry has three words, and the index that comes before the entries is smaller than they are.
     let end = start.checked_add(48 * (used.min(MAX_ATTRIBUTES) + 4))?;
     while start < end {
-        let mut words =
-            vec![0u64; (PAGE_BYTES - start % PAGE_BYTES).min(end - start).div_ceil(8) as usize];
+        let mut words = vec![
+            0u64;
+            (MEMORY_PAGE_BYTES - start % MEMORY_PAGE_BYTES).min(end - start).div_ceil(8)
+                as usize
+        ];
         memory.read(start, bytemuck::cast_slice_mut(&mut words))?;
         if let Some(index) = words.iter().position(|word| *word == name) {
             return member(memory, start, 8 * (index as u64 + 1));

@@ -33,7 +33,7 @@ pub fn read(
             .filter(|qualified| qualified.ends_with(&name));
         Some(ScriptFunction {
             is_partial: table.is_none() || frame.owner != 0 && qualified.is_none(),
-            function: Function { file, ..Function::named(&qualified.unwrap_or(name)) },
+            function: Function::in_file(&qualified.unwrap_or(name), file),
             lines: Some(table.map_or_else(Vec::new, |table| {
                 lines::decode(layout.line_format, &table, first_line)
             })),

@@ -75,8 +75,7 @@ fn layout(binary: &MappedBinary, row: Row) -> Option<Layout> {
 }
 
 pub fn recognize(binary: &mut MappedBinary) -> Option<Recognized> {
-    let evaluator = Some(EVALUATOR).filter(|name| binary.mentions(name));
-    let evaluator = binary.symbol(evaluator?)?;
+    let evaluator = binary.exported(EVALUATOR)?;
     let version = version(binary).unwrap_or_else(|| "3".into());
     let row = Row::of(LAYOUTS, &version);
     let (Some(row), Some(layout), Some(code_type)) =

@@ -35,7 +35,7 @@ pub fn read(
             table.zip(index).and_then(|(table, index)| lines::decode(&table, entry_bytes, &index));
         let name = qualified(&label?, &base_label?, prefix.as_deref().unwrap_or_default());
         Some(ScriptFunction {
-            function: Function { file: file?, ..Function::named(&name) },
+            function: Function::in_file(&name, file?),
             is_partial: prefix.is_none() || lines.is_none(),
             lines: Some(lines.unwrap_or_default()),
             compiled: None,

@@ -23,7 +23,7 @@ const SEARCHED_WORDS: u64 = 192;
 const MAX_DATA_BYTES: u64 = 1 << 20;
 
 pub fn recognize(binary: &mut MappedBinary) -> Option<Recognized> {
-    binary.symbol(Some(COLLECTING).filter(|name| binary.mentions(name))?)?;
+    binary.exported(COLLECTING)?;
     let version = until_nul(binary.constant_bytes("ruby_version")?);
     let row = Row::of(LAYOUTS, &version);
     let offsets = row.and_then(|row| Offsets::from_names(|name| row.get(name)));

@@ -98,13 +98,13 @@ impl<'a, D: Decoder, T: Hash + Eq> Search<'a, D, T> {
 
     fn add_known_function(&mut self, start: usize, state: StateId) {
         if !self.is_reached(start) {
-            let attempt = self.insist(start, state);
+            let attempt = self.explore_trusted(start, state);
             self.keep(attempt, start, None, true);
         }
     }
 
     /// Explores code whose state is known. A contradiction then most likely comes from a call that does not return.
-    fn insist(&mut self, start: usize, state: StateId) -> Attempt {
+    fn explore_trusted(&mut self, start: usize, state: StateId) -> Attempt {
         let attempt = self.explorer.attempt(start, state, TRUSTING);
         if !attempt.is_contradicted {
             return attempt;

@@ -14,7 +14,7 @@ use indexmap::{IndexMap, IndexSet};
 use prost::Message;
 use rustc_hash::FxBuildHasher;
 
-use super::pprof::Strings;
+use crate::pprof::Strings;
 use crate::pprof::proto;
 pub use parts::{divide, halve};
 
@@ -52,7 +52,7 @@ struct RawSample {
 }
 
 type SeriesLabels = BTreeMap<String, String>;
-type Stacks = IndexMap<(FrameList, Labels), u64, FxBuildHasher>;
+type StackWeights = IndexMap<(FrameList, Labels), u64, FxBuildHasher>;
 
 impl RawProfileSeries {
     /// The id follows from the content, so a series that is sent again has the same one.
@@ -90,7 +90,7 @@ fn series_of(
         let task = Some(row.task).filter(|_| profile.stacks[row.stack].interrupt.is_none());
         by_task.entry(task).or_default().extend(shown.map(|shown| (row, shown)));
     }
-    let mut services = BTreeMap::<SeriesLabels, Stacks>::new();
+    let mut services = BTreeMap::<SeriesLabels, StackWeights>::new();
     for rows in by_task.into_values().filter(|rows| !rows.is_empty()) {
         let service = Service::of(profile, rows[0].0);
         let labels = labels(&profile.recording, service, sample_type, user_labels);
@@ -160,7 +160,7 @@ fn pprof(
     recording: &Recording,
     sample_type: SampleType,
     frames: &List<Frame>,
-    stacks: Stacks,
+    stacks: StackWeights,
 ) -> proto::Profile {
     let (mut strings, mut names) = (Strings::new(), IndexSet::<u64, FxBuildHasher>::default());
     let (name, unit) = recording.pprof_value_type(sample_type);

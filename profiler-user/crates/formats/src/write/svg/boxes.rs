@@ -1,12 +1,10 @@
 //! Decides which boxes inferno writes, which the script adds when the picture opens, and which are too thin to draw.
 
 use anyhow::{Result, ensure};
-use bpfprof_profile::Id;
-use bpfprof_profile::view::{FoldedStacks, Frame};
+use bpfprof_profile::flame::{self, MIN_SHARE, Run};
+use bpfprof_profile::view::FoldedStacks;
 
-/// Frames with less than this share of the total weight are not drawn. It is inferno's default.
-const MIN_SHARE: f64 = 0.0001;
-/// Writing a box takes far longer than sampling it. Past this many, the thinnest are left to the script.
+/// inferno is slow to write boxes. Past this many, the script draws the thinnest in the browser.
 const MAX_WRITTEN_BOXES: usize = 2000;
 /// A box with this share of the total weight, which is six pixels, is written in any case.
 const ALWAYS_WRITTEN_SHARE: f64 = 0.005;
@@ -15,18 +13,7 @@ pub const MAX_BYTES: usize = 256 << 20;
 /// The size of one box in inferno's memory and in its markup, without the frame's name.
 const BYTES_PER_BOX: usize = 256;
 
-/// Boxes that stand on one another and have the same width.
-pub struct Run {
-    /// The weight to the left of the boxes, and their own.
-    pub start: u64,
-    pub weight: u64,
-    /// How many frames are beneath the first.
-    pub depth: usize,
-    pub frames: Vec<Id<Frame>>,
-}
-
 pub struct Boxes {
-    /// Each run is followed by those that stand on it, from left to right.
     pub runs: Vec<Run>,
     /// The least weights of a run that is drawn, and of one that inferno writes.
     pub min_drawn: u64,
@@ -36,7 +23,7 @@ pub struct Boxes {
 impl Boxes {
     /// `view` must have some weight.
     pub fn within(max_bytes: usize, view: &FoldedStacks) -> Result<Self> {
-        let (runs, total) = (runs(view), view.total());
+        let (runs, total) = (flame::runs(view, &view.frame_ranks()), view.total());
         let weight_of = |share| ((total as f64 * share) as u64).max(1);
         let at_least = |weight| runs.iter().filter(move |run| run.weight >= weight);
         let count = |weight| at_least(weight).map(|run| run.frames.len()).sum::<usize>();
@@ -78,40 +65,4 @@ fn doubled(weight: u64, total: u64, max_bytes: usize) -> Result<u64> {
         max_bytes >> 20
     );
     Ok(2 * weight)
-}
-
-/// Neighbors are in the order of their names, and self time comes first.
-fn runs(view: &FoldedStacks) -> Vec<Run> {
-    let ranks = view.frame_ranks();
-    let as_drawn =
-        |(frames, weight): &(Vec<_>, u64)| (Vec::from_iter(view.as_drawn(frames)), *weight);
-    let mut stacks =
-        Vec::from_iter(view.stacks.iter().filter(|(_, weight)| *weight > 0).map(as_drawn));
-    let rank = |id: &Id<Frame>| ranks[id.index()];
-    stacks.sort_unstable_by(|(left, _), (right, _)| {
-        let shared = shared_frames(left, right);
-        left.get(shared).map(rank).cmp(&right.get(shared).map(rank))
-    });
-    let weight_of = |stacks: &[(_, u64)]| stacks.iter().map(|(_, weight)| weight).sum::<u64>();
-
-    let (mut runs, mut pending) = (Vec::new(), vec![(0, 0, &stacks[..])]);
-    while let Some((start, depth, same)) = pending.pop() {
-        // The stacks are sorted, so all of them share what the first and the last do.
-        let (first, last) = (&same[0].0, &same[same.len() - 1].0);
-        let (top, weight) =
-            (depth + shared_frames(&first[depth..], &last[depth..]), weight_of(same));
-        if top > depth {
-            runs.push(Run { start, weight, depth, frames: first[depth..top].to_vec() });
-        }
-        let mut end = start + weight;
-        for above in same.chunk_by(|(left, _), (right, _)| left.get(top) == right.get(top)).rev() {
-            end -= weight_of(above);
-            pending.extend((above[0].0.len() > top).then_some((end, top, above)));
-        }
-    }
-    runs
-}
-
-fn shared_frames(left: &[Id<Frame>], right: &[Id<Frame>]) -> usize {
-    left.iter().zip(right).take_while(|(left, right)| left == right).count()
 }

@@ -53,6 +53,7 @@ pub fn write(picture: &[u8], additions: &Additions, out: &mut dyn Write) -> Resu
                         set(element, "height", &(height + LEGEND_HEIGHT).to_string())?;
                     }
                     (b"rect", _) => set(element, "height", &height.to_string())?,
+                    (b"text", Some(b"details")) if additions.is_inverted => {}
                     (b"text", Some(b"details" | b"matched")) => move_down(element, added)?,
                     _ => {}
                 }

@@ -86,6 +86,8 @@ struct Captions<'a> {
     subtitle: &'a str,
     /// The unit of the weights in tooltips.
     unit: &'a str,
+    /// Whether each weight gets the multiple of that unit which fits it, such as KiB.
+    has_fitting_unit: bool,
     legend: &'a [LegendItem],
 }
 
@@ -103,6 +105,7 @@ fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
         title: &drawing.title(),
         subtitle: &Vec::from_iter(parts.into_iter().filter(|part| !part.is_empty())).join(" · "),
         unit: drawing.unit(),
+        has_fitting_unit: recording.has_fitting_unit(drawing.options.value),
         legend: &Vec::from_iter(kinds.map(legend_item)),
     };
     let (view, mut towers) = (drawing.view(), FxHashMap::<&Frame, u64>::default());
@@ -126,6 +129,7 @@ fn write_diff(diff: &Difference, out: &mut dyn Write) -> Result<()> {
         title: &diff.title(),
         subtitle: &format!("{} · total {:+.1}%", diff.about, diff.comparison.total_change * 100.0),
         unit: "parts",
+        has_fitting_unit: false,
         legend: &[("cost rose, or new", SLOWER), ("fell, or gone", FASTER), ("within noise", GREY)],
     };
     let style = |frame: &Frame| match diff.significant(frame) {
@@ -173,10 +177,10 @@ fn draw(
 
     let mut picture = Vec::new();
     flamegraph::from_lines(&mut options, input.lines.lines().rev(), &mut picture)?;
-    if recording.has_fitting_unit(value) {
+    if captions.has_fitting_unit {
         picture = with_fitting_units(&picture, drawing);
     }
-    let amount = |weight| match recording.has_fitting_unit(value) {
+    let amount = |weight| match captions.has_fitting_unit {
         true => recording.format_weight(value, weight),
         false => format!("{} {}", count(weight), options.count_name),
     };

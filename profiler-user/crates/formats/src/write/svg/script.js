@@ -67,7 +67,7 @@ search = function (term) {
   // inferno searches whole tooltips, in which " (" follows the name.
   const nameMatches = thin.names.map((name) => pattern.test(`${name} (`));
   const thinMatches = thin.runs
-    .filter(([start, , , names]) => start >= root.start && start < root.start + root.weight && names.some((name) => nameMatches[name]))
+    .filter(([start, , , names, amount]) => !amount && start >= root.start && start < root.start + root.weight && names.some((name) => nameMatches[name]))
     .map(([start, weight]) => ({ start, weight }));
 
   // Matches may be nested, so the result is the length of their union.

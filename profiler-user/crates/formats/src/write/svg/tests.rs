@@ -160,6 +160,29 @@ fn past_two_thousand_boxes_the_thinnest_have_an_outline_and_rows_of_their_own() 
 }
 
 #[test]
+fn an_inverted_graph_gets_its_further_rows_at_the_bottom() {
+    let names = Vec::from_iter((0..1000).map(|number| format!("p;f{number};g;h")));
+    let stacks = Vec::from_iter(names.iter().map(|name| (&**name, 1)));
+    let [thin, written] = [&stacks[..], &stacks[..1]].map(|stacks| {
+        let mut drawing =
+            Drawing::new(Cow::Owned(example::profile(stacks)), ViewOptions::default(), None);
+        drawing.inverted = true;
+        let mut svg = Vec::new();
+        write(&drawing, &mut svg).unwrap();
+        let document = parse(str::from_utf8(&svg).unwrap());
+        let y_of = |node: Node| node.attribute("y").unwrap().parse::<f64>().unwrap();
+        let root = document
+            .descendants()
+            .find(|node| node.text().is_some_and(|text| text.starts_with("all (")));
+        let texts = ["details", "matched"].map(|id| {
+            y_of(document.descendants().find(|node| node.attribute("id") == Some(id)).unwrap())
+        });
+        (y_of(root.unwrap().next_sibling().unwrap()), texts)
+    });
+    assert_eq!(thin, written);
+}
+
+#[test]
 fn the_legend_has_a_strip_of_its_own_beneath_the_graph() {
     let svg = svg_of(&example::mixed());
     let document = parse(&svg);

@@ -105,14 +105,14 @@ impl Debuginfod {
                 }
                 Err(error) => error,
             };
-            let is_past_grace_period = start.elapsed() >= time_left;
-            let fix = if is_past_grace_period { "; DEBUGINFOD_MAXTIME sets the limit" } else { "" };
+            let is_out_of_time = start.elapsed() >= time_left;
+            let fix = if is_out_of_time { "; DEBUGINFOD_MAXTIME sets the limit" } else { "" };
             // Only the host is shown, because a URL may hold a password.
             let host = server.rsplit('@').next().unwrap_or_default();
             log::info!(
                 "debuginfod: {host} failed on {name}, so it keeps the names that it has: {error:#}{fix}"
             );
-            if !error.is::<TooLarge>() && !is_past_grace_period {
+            if !error.is::<TooLarge>() && !is_out_of_time {
                 self.failed.insert(index, Instant::now());
             }
         }

@@ -1,23 +1,21 @@
 //! Writes the stored profile.
 
+mod labels;
+
 use std::io::Write;
 
 use anyhow::Result;
-use bpfprof_profile::interrupts::Context;
-use bpfprof_profile::{
-    Id, Profile, Recording, Row, SampleType, Stack, StackEnd, Task, Waits, Waker,
-};
+use bpfprof_profile::{Id, Profile, Recording, SampleType, Stack, StackEnd};
 use flate2::Compression;
 use flate2::write::GzEncoder;
-use indexmap::IndexSet;
 use prost::Message;
 use prost::encoding::{bytes, int64, message, uint64};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 
 use super::{Drawing, FormatWriter, IGNORED_BY_DATA};
+use crate::pprof::Strings;
 use crate::pprof::{
-    BLOCKED, GAP_NAME, METADATA_COMMENT, Metadata, ModuleMetadata, SINGLE_WAIT, VERSION,
-    VERSION_COMMENT, label, proto,
+    GAP_NAME, METADATA_COMMENT, Metadata, ModuleMetadata, VERSION, VERSION_COMMENT, proto,
 };
 
 /// Samples are encoded this many bytes at a time, so that they are never all in memory.
@@ -202,130 +200,4 @@ fn all_but_samples(
     out.comments = comments.iter().map(|comment| strings.index(comment)).collect();
     out.strings = strings.into_table();
     Ok(out)
-}
-
-pub struct Strings(IndexSet<String, FxBuildHasher>);
-
-impl Strings {
-    pub fn new() -> Self {
-        Self(IndexSet::from_iter([String::new()]))
-    }
-
-    pub fn into_table(self) -> Vec<Vec<u8>> {
-        self.0.into_iter().map(String::into_bytes).collect()
-    }
-
-    pub fn index(&mut self, text: &str) -> u64 {
-        self.0.get_index_of(text).unwrap_or_else(|| self.0.insert_full(text.to_owned()).0) as u64
-    }
-
-    pub fn value_type(&mut self, name: &str, unit: &str) -> proto::ValueType {
-        proto::ValueType { name: self.index(name), unit: self.index(unit) }
-    }
-
-    /// Returns a label for each text that is not empty, since pprof cannot tell an empty text from
-    /// a missing label.
-    pub fn texts(&mut self, labels: &[(&str, &str)]) -> Vec<proto::Label> {
-        let label = |(key, text): &(&str, &str)| proto::Label {
-            key: self.index(key),
-            text: self.index(text),
-            ..Default::default()
-        };
-        labels.iter().filter(|(_, text)| !text.is_empty()).map(label).collect()
-    }
-
-    /// Returns a numeric label. Giving it a unit also keeps pprof from dropping a zero.
-    fn number(&mut self, key: &str, number: u64, unit: &str) -> proto::Label {
-        proto::Label { key: self.index(key), text: 0, number, unit: self.index(unit) }
-    }
-
-    fn task_labels(&mut self, task: &Task) -> Vec<proto::Label> {
-        let mut labels = self.texts(&task.texts());
-        for (key, value) in task.labels.iter() {
-            labels.extend(self.texts(&[(&label::stored_key(key), value)]));
-        }
-        labels.push(self.number(label::PID, task.pid.into(), "id"));
-        labels.push(self.number(label::TID, task.tid.into(), "id"));
-        labels
-    }
-
-    fn stack_labels(&mut self, stack: &Stack, profile: &Profile) -> Vec<proto::Label> {
-        let (context, vector) = match stack.interrupt.map(|interrupt| interrupt.context) {
-            None => ("task", None),
-            Some(Context::Softirq(vector)) => ("softirq", vector),
-            Some(Context::Hardirq) => ("hardirq", None),
-            Some(Context::Nmi) => ("nmi", None),
-        };
-        let end = match stack.end {
-            StackEnd::Root => "",
-            StackEnd::Truncated => "truncated",
-            StackEnd::Broken => "broken",
-        };
-        let [blocked, state] = stack.blocked.map_or([""; 2], |state| BLOCKED[state as usize]);
-        let mut labels = self.texts(&[
-            (label::CONTEXT, context),
-            (label::VECTOR, vector.map_or("", |vector| vector.name())),
-            (label::BLOCKED, blocked),
-            (label::WAIT_STATE, state),
-            (label::STACK_END, end),
-            (label::KERNEL_END, if stack.kernel_truncated { "truncated" } else { "" }),
-        ]);
-        for (key, count, unit) in [
-            (label::KERNEL_FRAMES, stack.kernel_frames as u64, "frames"),
-            (
-                label::INTERRUPT_FRAMES,
-                stack.interrupt.map_or(0, |interrupt| interrupt.frames as u64),
-                "frames",
-            ),
-        ] {
-            labels.extend((count > 0).then(|| self.number(key, count, unit)));
-        }
-        if let Some(exact) = stack.exact.map(|id| &profile.locations[id]) {
-            let file = exact.module.map_or("", |id| &profile.modules[id].path);
-            labels.extend(self.texts(&[(label::EXACT_FILE, file)]));
-            labels.push(self.number(label::EXACT_ADDRESS, exact.offset, "address"));
-        }
-        labels
-    }
-
-    fn wait_labels(&mut self, waits: &Waits) -> Vec<proto::Label> {
-        let mut labels = vec![
-            self.number(label::WAITS, waits.count, "count"),
-            self.number(label::LONGEST_WAIT, waits.longest, "nanoseconds"),
-        ];
-        if let Some(single) = waits.single {
-            let extent =
-                SINGLE_WAIT[usize::from(single.began_earlier)][usize::from(single.is_unfinished)];
-            labels.extend(self.texts(&[(label::SINGLE_WAIT, extent)]));
-            labels.extend((single.before_slice > 0).then(|| {
-                self.number(label::WAIT_BEFORE_SLICE, single.before_slice, "nanoseconds")
-            }));
-        }
-        labels
-    }
-
-    /// Returns a sample's encoded waker, and a label with its name for other tools.
-    fn waker_fields(&mut self, waker: Waker, profile: &Profile) -> Vec<u8> {
-        let (stack, mut bytes) = (
-            &profile.stacks[waker.stack],
-            encoded(&self.texts(&[(label::WAKER, waker.name(profile))])),
-        );
-        let mut labels = self.stack_labels(stack, profile);
-        labels
-            .extend(waker.task.into_iter().flat_map(|task| self.task_labels(&profile.tasks[task])));
-        message::encode(
-            WAKER_FIELD,
-            &proto::Waker { locations: location_ids(profile, stack).collect(), labels },
-            &mut bytes,
-        );
-        bytes
-    }
-
-    fn row_labels(&mut self, row: &Row) -> Vec<proto::Label> {
-        let mut labels =
-            Vec::from_iter(row.cpu.map(|cpu| self.number(label::CPU, cpu.into(), "id")));
-        labels.push(self.number(label::SLICE_START, row.slice.start, "nanoseconds"));
-        labels.push(self.number(label::SLICE_LENGTH, row.slice.length, "nanoseconds"));
-        labels
-    }
 }

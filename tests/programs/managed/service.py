@@ -1,0 +1,30 @@
+"""A service for the manual's commands: it computes, keeps memory, waits for a lock and calls fsync."""
+
+import os
+import tempfile
+import threading
+import time
+
+kept: list[bytes] = []
+lock = threading.Lock()
+
+
+def parse() -> int:
+    return sum([number * number for number in range(20000)])
+
+
+def flush() -> None:
+    with tempfile.TemporaryFile() as file:
+        while True:
+            with lock:
+                os.fsync(file.fileno())
+            time.sleep(0.02)
+
+
+threading.Thread(target=flush, daemon=True).start()
+print("ready", flush=True)
+while True:
+    with lock:
+        parse()
+        kept[:] = [*kept[-100:], b"x" * 300_000]
+    time.sleep(0.001)
