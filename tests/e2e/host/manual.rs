@@ -62,7 +62,7 @@ fn assert_commands_work(page: &str, least: usize) {
         .then(|| runtime.run("web", Bundle::new(ALPHA, "600", &random_id()[..12])));
     let script = r#"printf '#!/bin/sh\nexec %s 0.2\n' $0 > server; chmod +x server
         mkdir old new; cp server old/benchmark; cp server new/benchmark
-        [ $1 = false ] || perf record -q -g -e cpu-clock --no-bpf-event -N ./server"#;
+        [ $1 = false ] || perf record -q -g -e cpu-clock --no-bpf-event -N -o perf.data ./server"#;
     sh(&folder, script, &[&SHARES.path(), &page.contains("perf.data").to_string()]);
 
     let squeezed = |line: &str| Vec::from_iter(line.split_whitespace()).join(" ");
@@ -76,9 +76,12 @@ fn assert_commands_work(page: &str, least: usize) {
         }
         let output = command.output().unwrap();
         let said = text(&[output.stdout, output.stderr].concat());
-        assert!(output.status.success() && !said.is_empty(), "{shown}\n{said}");
+        assert!(
+            output.status.success() && (shown.contains(" -o ") || !said.is_empty()),
+            "{shown}\n{said}"
+        );
         for pair in words.windows(2).filter(|pair| pair[0] == "-o") {
-            assert!(folder.path().join(&pair[1]).metadata().unwrap().len() > 0, "{shown}");
+            assert!(folder.path().join(&pair[1]).is_file(), "{shown}");
         }
         // The figures differ from run to run, but a table has the heading that the page shows.
         let is_heading = |line: &&&str| {

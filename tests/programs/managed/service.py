@@ -1,4 +1,4 @@
-"""A service for the manual's commands: it computes, keeps memory, waits for a lock and calls fsync."""
+"""A service for the manual's commands: it computes, keeps memory, waits for a lock and calls fsync. One thread hangs."""
 
 import os
 import tempfile
@@ -10,7 +10,10 @@ lock = threading.Lock()
 
 
 def parse() -> int:
-    return sum([number * number for number in range(20000)])
+    total = 0
+    for number in range(50000):
+        total += number * number
+    return total
 
 
 def flush() -> None:
@@ -22,6 +25,7 @@ def flush() -> None:
 
 
 threading.Thread(target=flush, daemon=True).start()
+threading.Thread(target=threading.Event().wait, daemon=True).start()
 print("ready", flush=True)
 while True:
     with lock:

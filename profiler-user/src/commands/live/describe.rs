@@ -82,9 +82,9 @@ pub fn describe(
     }
     recording.warnings.extend(throttling_warning(recording.throttled_seconds));
     if !recording.merged.is_empty() {
-        let merged = recording.merged.join(" and ");
+        let merged = recording.merged.join(", ");
         let message = format!(
-            "{merged} were merged to bound memory; totals are exact, and a shorter recording or a higher --memory-limit keeps more detail"
+            "some detail was merged to bound memory ({merged}); totals are exact, and a shorter recording or a higher --memory-limit keeps more detail"
         );
         recording.warnings.push(Warning::new("detail-merged", message));
     }

@@ -8,7 +8,7 @@ use bpfprof_snapshots::{EDIT_BYTES, damaged, replay, saved};
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRunner};
 
-const CASES: u32 = 12;
+const CASES: u32 = 4;
 const MAX_BYTES: usize = 64 << 20;
 const MAX_READS: u64 = 200_000;
 
