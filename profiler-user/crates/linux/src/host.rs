@@ -29,6 +29,9 @@ pub struct LinuxHost {
     unwinder: Option<UnwinderThread>,
     walks_runtimes: bool,
     has_seen_runtime: bool,
+    /// Whether the runtime of a dormant process waits for that process's first sample. Most hosts have idle daemons in
+    /// Python or Perl, and loading a runtime's program takes as long as all the rest of the start.
+    pub skips_dormant: bool,
     service_names: Option<ServiceNameReader>,
     pub symbols: SymbolQueue,
     /// The responses that were collected when the unwinder was stopped.
@@ -56,6 +59,7 @@ impl LinuxHost {
                 .transpose()?,
             unwinder: program.tables.take().map(start).transpose()?,
             has_seen_runtime: false,
+            skips_dormant: false,
             service_names: wants_service_names.then(ServiceNameReader::start).transpose()?,
             symbols: SymbolQueue::new(symbolizer),
             last_unwound: Vec::new(),
@@ -157,7 +161,7 @@ impl Host for LinuxHost {
     }
 
     fn prepare_runtime(&mut self, pid: u32, space: &Arc<AddressSpace>) {
-        if self.walks_runtimes {
+        if self.walks_runtimes && !(self.skips_dormant && crate::procfs::is_dormant(pid)) {
             self.has_seen_runtime = true;
             self.tell_unwinder(UnwinderCommand::PrepareRuntime { pid, space: space.clone() });
         }

@@ -16,7 +16,7 @@ use bpfprof_pipeline::{Aggregator, AggregatorOptions, Event, Pipeline, PipelineO
 use bpfprof_profile::Profile;
 use profiler_ebpf::abi::MAX_KERNEL_FRAMES;
 
-use crate::capture::{Capture, SamplingEvent};
+use crate::capture::{Capture, Counter, SamplingEvent};
 use crate::filter::{CgroupFilter, Target};
 use crate::host::LinuxHost;
 use crate::jit::JitOptions;
@@ -90,7 +90,15 @@ impl Recorder {
         } = options;
         let max_stack = preflight::sysctl("kernel.perf_event_max_stack").unwrap_or(i64::MAX);
         let kernel_walker_depth = MAX_KERNEL_FRAMES.min(max_stack as usize).max(1);
-        let host = LinuxHost::new(&mut capture.program, symbolizer, jit, wants_service_names)?;
+        let mut host = LinuxHost::new(&mut capture.program, symbolizer, jit, wants_service_names)?;
+        // A user who names a process, or records waits or events, may care about one that seldom runs.
+        let samples_cpu_time = capture
+            .event
+            .counter()
+            .is_some_and(|counter| [Counter::CLOCK, Counter::CYCLES].contains(counter))
+            && capture.program.off_cpu.is_none()
+            && allocations.is_none();
+        host.skips_dormant = samples_cpu_time && !target.selects_tasks();
         let options = PipelineOptions { keep_idle, kernel_text_start, kernel_walker_depth };
         let samples_all_time =
             capture.event == SamplingEvent::CLOCK && target.request.cpus.is_empty();
@@ -137,6 +145,7 @@ impl Recorder {
         // The processes that are already running then have their runtimes' frames from the first sample.
         self.poll();
         self.pipeline.host.wait_for_runtimes(RUNTIMES_TIMEOUT);
+        self.pipeline.host.skips_dormant = false;
         self.uprobes().into_iter().for_each(Uprobes::start);
         self.source.capture.set_tracking(true);
         if self.source.cgroups.selects_some() && self.source.list_threads(false).is_some() {
