@@ -26,21 +26,20 @@ pub fn stopped() -> Outcome {
     recorder.signal(Signal::CONT);
     std::thread::sleep(Duration::from_secs(2));
     let recorded = recorder.stop();
-    let [sent, dropped, skipped] = ["sent", "dropped", "skipped"].map(|name| recorded.total(name));
+    let counts =
+        ["sent", "dropped", "skipped", "throttled", "multiplexed"].map(|name| recorded.total(name));
+    let (due, [_, dropped, ..]) = (counts.iter().sum::<u64>(), counts);
     let (kept, lost, folded) =
         (recorded.samples(), recorded.figure("lost_samples") as u64, &recorded.folded);
     let wrong = folded.under(&["beta", "alpha_work"])
         + folded.under(&["alpha", "beta_work"])
         + folded.under(&["crowd", "alpha_work"]);
     let named_again = folded.under(&["beta", "main", "beta_work"]);
-    let holds = kept + lost == sent + dropped + skipped
-        && dropped > 0
-        && recorded.warning("lost-mappings").is_some();
+    let holds = kept + lost == due && dropped > 0 && recorded.warning("lost-mappings").is_some();
     (
         holds && wrong == 0 && named_again > 5000,
         format!(
-            "{kept} kept + {lost} lost of {} taken; {wrong} wrong names, and {named_again} right after the rescan",
-            sent + dropped + skipped
+            "{kept} kept + {lost} lost of {due} due; {wrong} wrong names, and {named_again} right after the rescan"
         ),
     )
 }

@@ -11,19 +11,23 @@ const MIN_SPIKE: f64 = 1.3;
 impl Profile {
     /// Returns the sampled time on the CPU over the duration.
     pub fn cpus_used(&self) -> Option<f64> {
+        self.cpus_used_by(&self.rows)
+    }
+
+    /// Like [`Self::cpus_used`], for some of the profile's rows.
+    pub fn cpus_used_by<'a>(&self, rows: impl IntoIterator<Item = &'a Row>) -> Option<f64> {
         let (speed, duration) =
             (self.recording.events_per_nanosecond()?, self.recording.duration_nanoseconds);
-        let events: f64 = self.busy_rows().map(|row| row.events() as f64).sum();
+        let events: f64 =
+            rows.into_iter().filter(|row| self.is_busy(row)).map(|row| row.events() as f64).sum();
         (duration > 0).then(|| (events + 0.0) / speed / duration as f64)
     }
 
-    /// Leaves out the idle loop, which `--idle` keeps.
-    fn busy_rows(&self) -> impl Iterator<Item = &Row> {
-        self.rows.iter().filter(|row| {
-            let task = &self.tasks[row.task];
-            let is_idle = task.pid == 0 && task.process.starts_with("swapper");
-            !is_idle || self.stacks[row.stack].interrupt.is_some()
-        })
+    /// Is false for the idle loop, which `--idle` keeps.
+    fn is_busy(&self, row: &Row) -> bool {
+        let task = &self.tasks[row.task];
+        let is_idle = task.pid == 0 && task.process.starts_with("swapper");
+        !is_idle || self.stacks[row.stack].interrupt.is_some()
     }
 
     /// Returns the time from the start of the recording to its end, or to its last row if that is later.
@@ -45,7 +49,8 @@ pub struct Activity {
 impl Activity {
     /// Returns `None` if the profile has no times, or too few slices of time to show a course.
     pub fn of(profile: &Profile, value: Value, max_steps: u64) -> Option<Self> {
-        let rows = || profile.busy_rows().filter(|row| value.sum(row.values) > 0);
+        let rows =
+            || profile.rows.iter().filter(|row| profile.is_busy(row) && value.sum(row.values) > 0);
         let slices = rows().filter(|row| !profile.is_single_wait(row));
         let slice = slices.map(|row| row.slice.length).fold(FIRST_SLICE_NANOSECONDS, u64::max);
         // `--from` shortens the duration, and leaves the rows their times.

@@ -1,10 +1,12 @@
 //! Lays out the boxes of a flame graph.
 
+use std::ops::Range;
+
 use super::Id;
 use super::view::{FoldedStacks, Frame};
 
 /// Frames with less than this share of the total weight are not drawn. It is inferno's default.
-pub const MIN_SHARE: f64 = 0.0001;
+const MIN_SHARE: f64 = 0.0001;
 
 #[derive(Debug, PartialEq)]
 pub struct FlameBox {
@@ -16,60 +18,72 @@ pub struct FlameBox {
 }
 
 /// Boxes that stand on one another and have the same width.
-pub struct Run {
+pub struct Run<'a> {
     /// The weight to the left of the boxes, and their own.
     pub start: u64,
     pub weight: u64,
-    /// How many frames are beneath the first.
-    pub depth: usize,
-    pub frames: Vec<Id<Frame>>,
+    /// The boxes' levels in `stack`, which passes through all of them. Level 0 stands on the root.
+    pub levels: Range<usize>,
+    stack: &'a [Id<Frame>],
+}
+
+impl Run<'_> {
+    pub fn frames(&self, view: &FoldedStacks) -> impl Iterator<Item = Id<Frame>> {
+        self.levels.clone().filter_map(|level| view.drawn_at(self.stack, level))
+    }
+}
+
+/// The least weight of a box that is drawn.
+pub fn min_weight(view: &FoldedStacks) -> u64 {
+    ((view.total() as f64 * MIN_SHARE) as u64).max(1)
 }
 
 /// Each run is followed by those that stand on it, from left to right. Neighbors are in the order of their frames' `ranks`,
-/// and self time comes first.
-pub fn runs(view: &FoldedStacks, ranks: &[u32]) -> Vec<Run> {
-    let as_drawn =
-        |(frames, weight): &(Vec<_>, u64)| (Vec::from_iter(view.as_drawn(frames)), *weight);
+/// and self time comes first. Boxes that are too thin to draw are not sorted or merged: each stack has a run of its own there.
+pub fn runs<'a>(view: &'a FoldedStacks, ranks: &[u32]) -> Vec<Run<'a>> {
+    let (least, mut runs) = (min_weight(view), Vec::new());
+    // Each stack is paired with the rank of its frame at the level that is being sorted.
     let mut stacks =
-        Vec::from_iter(view.stacks.iter().filter(|(_, weight)| *weight > 0).map(as_drawn));
-    let rank = |id: &Id<Frame>| ranks[id.index()];
-    stacks.sort_unstable_by(|(left, _), (right, _)| {
-        let shared = shared_frames(left, right);
-        left.get(shared).map(rank).cmp(&right.get(shared).map(rank))
-    });
-    let weight_of = |stacks: &[(_, u64)]| stacks.iter().map(|(_, weight)| weight).sum::<u64>();
-
-    let (mut runs, mut pending) = (Vec::new(), vec![(0, 0, &stacks[..])]);
-    while let Some((start, depth, same @ [_, ..])) = pending.pop() {
-        // The stacks are sorted, so all of them share what the first and the last do.
-        let (first, last) = (&same[0].0, &same[same.len() - 1].0);
-        let (top, weight) =
-            (depth + shared_frames(&first[depth..], &last[depth..]), weight_of(same));
-        if top > depth {
-            runs.push(Run { start, weight, depth, frames: first[depth..top].to_vec() });
+        Vec::from_iter(view.stacks.iter().filter(|stack| stack.1 > 0).map(|stack| (None, stack)));
+    let weight_of =
+        |group: &[(_, &(_, u64))]| group.iter().map(|(_, (_, weight))| weight).sum::<u64>();
+    let mut pending = vec![(0, 0, &mut stacks[..])];
+    while let Some((level, mut start, group @ [_, ..])) = pending.pop() {
+        let (weight, (_, (stack, _))) = (weight_of(group), group[0]);
+        if weight < least {
+            for &(_, (stack, weight)) in &*group {
+                runs.push(Run { start, weight: *weight, levels: level..stack.len(), stack });
+                start += weight;
+            }
+            continue;
         }
+        let parts_at = |level: &usize| {
+            let own = view.drawn_at(stack, *level);
+            group[1..].iter().any(|(_, other)| view.drawn_at(&other.0, *level) != own)
+        };
+        let top = (level..stack.len()).find(parts_at).unwrap_or(stack.len());
+        runs.extend((top > level).then_some(Run { start, weight, levels: level..top, stack }));
+        for (rank, (frames, _)) in group.iter_mut() {
+            *rank = view.drawn_at(frames, top).map(|id| ranks[id.index()]);
+        }
+        group.sort_unstable_by_key(|(rank, _)| *rank);
         let mut end = start + weight;
-        for above in same.chunk_by(|(left, _), (right, _)| left.get(top) == right.get(top)).rev() {
+        for above in group.chunk_by_mut(|left, right| left.0 == right.0).rev() {
             end -= weight_of(above);
-            pending.extend((above[0].0.len() > top).then_some((end, top, above)));
+            pending.extend(above[0].0.map(|_| (top, end, above)));
         }
     }
     runs
 }
 
-fn shared_frames(left: &[Id<Frame>], right: &[Id<Frame>]) -> usize {
-    left.iter().zip(right).take_while(|(left, right)| left == right).count()
-}
-
 /// Returns the boxes that are wide enough to draw. The root comes first, and neighbors come from left to right.
 pub fn boxes(view: &FoldedStacks, ranks: &[u32]) -> Vec<FlameBox> {
     let mut boxes = vec![FlameBox { frame: None, depth: 0, start: 0, weight: view.total() }];
-    let least = (view.total() as f64 * MIN_SHARE) as u64;
-    for Run { start, weight, depth, frames } in
-        runs(view, ranks).into_iter().filter(|run| run.weight >= least)
-    {
-        let placed = |(depth, id)| FlameBox { frame: Some(id), depth, start, weight };
-        boxes.extend((depth as u32 + 1..).zip(frames).map(placed));
+    let least = min_weight(view);
+    for run in runs(view, ranks).iter().filter(|run| run.weight >= least) {
+        let placed =
+            |(depth, id)| FlameBox { frame: Some(id), depth, start: run.start, weight: run.weight };
+        boxes.extend((run.levels.start as u32 + 1..).zip(run.frames(view)).map(placed));
     }
     boxes
 }

@@ -151,8 +151,8 @@ impl ProfileIndex {
         let (sampling, samples) = (recording.describe_sampling(), count(samples));
         (self.total, self.boxes) = (self.view.total(), OnceCell::new());
         let mut heading = format!("{sampling}, {samples} samples");
-        let cpus =
-            if owner.is_some() { self.shown().cpus_used() } else { self.profile.cpus_used() };
+        let shown = self.profile.rows.iter().zip(&self.rows).filter(|(_, row)| row.is_shown);
+        let cpus = self.profile.cpus_used_by(shown.map(|(stored, _)| stored));
         heading.extend(cpus.map(|cpus| format!(", {cpus:.2} CPUs")));
         self.shares = Shares::of(recording, modes).named();
         if self.value.has_waits() {

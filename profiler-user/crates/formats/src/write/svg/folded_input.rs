@@ -30,8 +30,10 @@ impl FoldedInput {
         // The runs from the root to the present one: where each ends in the graph, and in `stack`.
         let (mut open, mut stack, mut position) = (Vec::<(u64, usize)>::new(), String::new(), 0);
         // inferno ignores the weight of an empty line, so a thin run on the root keeps its first frame.
-        let kept =
-            boxes.runs.iter().filter(|run| run.weight >= boxes.min_written || run.depth == 0);
+        let kept = boxes
+            .runs
+            .iter()
+            .filter(|run| run.weight >= boxes.min_written || run.levels.start == 0);
         for run in kept.map(Some).chain([None]) {
             let start = run.map_or(u64::MAX, |run| run.start);
             while let Some(&(end, length)) = open.last() {
@@ -46,8 +48,8 @@ impl FoldedInput {
             }
             let Some(run) = run else { break };
             stack.truncate(open.last().map_or(0, |(_, length)| *length));
-            for &id in
-                run.frames.iter().take(if run.weight < boxes.min_written { 1 } else { usize::MAX })
+            for id in
+                run.frames(view).take(if run.weight < boxes.min_written { 1 } else { usize::MAX })
             {
                 stack.extend([";", labels.get(id, || style(&view.frames[id]))]);
             }

@@ -114,7 +114,7 @@ fn thin_frames_are_not_drawn_but_keep_their_weight_and_can_be_searched() {
     let thin = document.descendants().find(|node| node.attribute("id") == Some("thin-frames"));
     let (names, runs) = thin.unwrap().text().unwrap().split_once(r#""runs":["#).unwrap();
     assert!(names.starts_with(r#"{"names":["x","<y>","rare"]"#), "{names}");
-    assert_eq!(runs, r#"[0,2,2,[0,1,0],""],[999999,1,0,[2,0],""]]}"#);
+    assert_eq!(runs, r#"[0,2,2,[0,1],""],[999999,1,0,[0,2],""]]}"#);
 }
 
 #[test]

@@ -20,7 +20,7 @@ pub struct ThinFrames {
     pub names: Vec<String>,
     colors: Vec<String>,
     /// Each run's start, weight and depth, its frames as indices into `names`, and its weight as the tooltips give it. That
-    /// text is empty if the run is too thin to draw.
+    /// text is empty if the run is too thin to draw, and it then has each frame once, in no order.
     runs: Vec<(u64, u64, usize, Vec<u32>, String)>,
     /// The data of an SVG path for each color, in which the root's row starts at 0.
     #[serde(skip)]
@@ -38,15 +38,15 @@ impl ThinFrames {
         let (mut runs, mut outline, total) =
             (Vec::new(), BTreeMap::<_, String>::new(), view.total());
         for run in boxes.runs.iter().filter(|run| run.weight < boxes.min_written) {
-            let indices =
-                Vec::from_iter(run.frames.iter().map(|id| frames.intern(*id).index() as u32));
+            let mut indices =
+                Vec::from_iter(run.frames(view).map(|id| frames.intern(id).index() as u32));
             styles.extend(
                 (styles.len()..frames.len()).map(|new| style(&view.frames[frames[Id::at(new)]])),
             );
             let is_drawn = run.weight >= boxes.min_drawn;
             let [left, right] = [run.start, run.start + run.weight]
                 .map(|weight| u128::from(weight) * u128::from(OUTLINE_WIDTH) / u128::from(total));
-            let (hue, mut row) = (|index: &u32| styles[*index as usize].hue, run.depth + 1);
+            let (hue, mut row) = (|index: &u32| styles[*index as usize].hue, run.levels.start + 1);
             for same in indices.chunk_by(|one, next| hue(one) == hue(next)).filter(|_| is_drawn) {
                 let color = hue(&same[0]);
                 write!(
@@ -56,10 +56,15 @@ impl ThinFrames {
                 )?;
                 row += same.len();
             }
+            if !is_drawn {
+                indices.sort_unstable();
+                indices.dedup();
+                indices.shrink_to_fit();
+            }
             runs.push((
                 run.start,
                 run.weight,
-                run.depth,
+                run.levels.start,
                 indices,
                 if is_drawn { amount(run.weight) } else { String::new() },
             ));
