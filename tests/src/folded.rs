@@ -15,6 +15,10 @@ pub fn passes(frames: &[&str], path: &[&str]) -> bool {
     path.iter().all(|wanted| frames.any(|frame| frame == wanted))
 }
 
+fn is_interrupt(frames: &[&str]) -> bool {
+    frames.iter().any(|frame| ["[softirq]", "[hardirq]"].contains(frame))
+}
+
 impl Folded {
     pub fn stacks(&self) -> impl Iterator<Item = (Vec<&str>, u64)> {
         self.text.lines().map(|line| {
@@ -52,22 +56,35 @@ impl Folded {
         weight as f64 / self.total() as f64
     }
 
+    /// Returns the share of the stacks that pass through these frames. That of an interrupt is of the whole profile,
+    /// and any other is of [`Self::of_tasks`].
     #[track_caller]
     pub fn share_under(&self, path: &[&str]) -> f64 {
-        self.share(self.under(path))
+        let whole = if is_interrupt(path) { self } else { &self.of_tasks() };
+        whole.share(whole.under(path))
+    }
+
+    /// Returns the stacks without those of interrupts. The work that other tests leave to the kernel lands on any task, so
+    /// a program's known shares do not count it.
+    pub fn of_tasks(&self) -> Self {
+        self.filter(|frames| !is_interrupt(frames))
     }
 
     /// Returns the stacks that pass through these frames.
     pub fn only(&self, path: &[&str]) -> Self {
-        let kept =
-            self.text.lines().zip(self.stacks()).filter(|(_, (frames, _))| passes(frames, path));
+        self.filter(|frames| passes(frames, path))
+    }
+
+    fn filter(&self, holds: impl Fn(&[&str]) -> bool) -> Self {
+        let kept = self.text.lines().zip(self.stacks()).filter(|(_, (frames, _))| holds(frames));
         Self { text: kept.map(|(line, _)| format!("{line}\n")).collect() }
     }
 
-    /// Asserts that at least `share` of the profile is in `calls`.
+    /// Asserts that at least `share` of the tasks' own samples is in `calls`.
     #[track_caller]
     pub fn assert_mostly(&self, share: f64, calls: &[&str]) {
-        let found = self.share(self.along(calls));
+        let own = self.of_tasks();
+        let found = own.share(own.along(calls));
         assert!(found >= share, "only {found:.3} is in {calls:?}\n{self}");
     }
 }

@@ -2,9 +2,9 @@
 
 use bpfprof_tests::builds::{
     Build, QUIET_BEAM, assert_annotated, assert_generations_stay_apart, assert_true_callers,
-    busy_stacks, checked_generation,
+    busy_stacks,
 };
-use bpfprof_tests::java::{busy_thread, plain, record_running};
+use bpfprof_tests::java::{plain, record_running};
 use bpfprof_tests::programs::source;
 use bpfprof_tests::{Running, target_dir, test_with_each_build, within};
 
@@ -57,15 +57,12 @@ fn a_schedulers_own_work_is_complete(erlang: Build) {
 
 test_with_each_build!(Erlang, a_reloaded_module_has_its_new_names);
 fn a_reloaded_module_has_its_new_names(erlang: Build) {
+    // While the first unwind tables are being compiled, a module may be purged before it has been read. On a busy
+    // machine that is much of a recording of one second.
     let running = erlang.start("reload", "");
-    let sampling = ["-e", "cpu-clock", "-F", "999", "-d", "2.5", "--attach", "none", "-p"];
+    let sampling = ["-e", "cpu-clock", "-F", "999", "-d", "4", "--attach", "none", "-p"];
     let recorded = bpfprof_tests::record(&[&sampling[..], &[&running.pid()]].concat());
-    for (frames, _) in busy_stacks(&recorded).stacks() {
-        checked_generation(&frames, ["calls:even/1", "calls:odd/1"]);
-    }
-    // While the first unwind tables are being compiled, a module may be purged before it has been read.
-    let settled = busy_thread(&recorded, &["-U", "--frames", "all", "--from", "1"]);
-    assert_generations_stay_apart(&plain(&settled), ["calls:even/1", "calls:odd/1"]);
+    assert_generations_stay_apart(&busy_stacks(&recorded), ["calls:even/1", "calls:odd/1"]);
 }
 
 #[test]

@@ -50,7 +50,8 @@ fn a_precise_event_stores_its_instruction_beside_the_stack() {
     assert_eq!(recorded.folded.along(&["compute", "compute"]), 0);
     // The context markers of the event's callchain are not frames.
     for walker in ["-g", "--kernel-walker"] {
-        let folded = record(&[walker, "-e", "cpu-clock:p", "--", &ALPHA.path(), "0.3"]).folded;
+        let folded =
+            record(&[walker, "-e", "cpu-clock:p", "--", &ALPHA.path(), "0.3"]).folded.of_tasks();
         let leaves = folded.weight_where(|frames| frames.ends_with(&["main", "alpha_work"]));
         assert!(folded.share(leaves) > 0.7 && folded.under(&["[unknown]_[k]"]) == 0, "{folded}");
     }

@@ -81,7 +81,7 @@ fn assert_commands_work(page: &str, least: usize) {
             "{shown}\n{said}"
         );
         for pair in words.windows(2).filter(|pair| pair[0] == "-o") {
-            assert!(folder.path().join(&pair[1]).is_file(), "{shown}");
+            assert!(folder.path().join(&pair[1]).metadata().unwrap().len() > 0, "{shown}");
         }
         // The figures differ from run to run, but a table has the heading that the page shows.
         let is_heading = |line: &&&str| {

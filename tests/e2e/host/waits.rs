@@ -40,15 +40,20 @@ fn assert_holder_is_named(
         asleep.weight_where(|frames| parts(frames).0 && (parts(frames).1 || !only_caused))
     });
     assert!(all > 400_000 && caused * 10 >= all * 9, "{caused} of {all}\n{asleep}");
+    assert_whole_waits_are_listed(&recorded, holder);
+    recorded
+}
+
+#[track_caller]
+fn assert_whole_waits_are_listed(recorded: &Recorded, holder: &str) {
     let listed = table(
-        &recorded,
+        recorded,
         &["--view", "waits", "--min-wait", "30ms", "--max-wait", "100ms", "-n", "100"],
     );
     let wakers = listed
         .lines()
         .filter(|line| line.trim_start().starts_with("woken by") && line.contains(holder));
     assert!(wakers.count() >= 12, "{listed}");
-    recorded
 }
 
 #[test]
@@ -99,13 +104,26 @@ fn the_holder_of_a_java_monitor_is_named_and_idle_and_deadlocked_threads_have_th
     assert_eq!(java::plain(&without).under(&["Locks.stayIdle"]), 0);
 }
 
+/// A release is not seen while the waiter is queued for a CPU after a timeout, so other tests must not keep it from one.
+fn contend_for_gil(arguments: &[&str]) -> Running {
+    let mut python = Command::new("chrt");
+    python.args(["--fifo", "1", "/usr/bin/python3.11"]).arg(source("managed/locks.py"));
+    Running::spawn(python.args(arguments))
+}
+
+#[test]
+fn the_ten_timeouts_of_a_wait_for_pythons_gil_count_as_one_wait() {
+    let running = contend_for_gil(&[]);
+    assert_whole_waits_are_listed(
+        &record(&["--wakers", "-d", "2", "-p", &running.pid()]),
+        "hold_for_long",
+    );
+}
+
 #[test]
 fn the_holder_of_pythons_gil_is_named_and_an_idle_thread_has_its_functions() {
-    // A release is not seen while the waiter is queued for a CPU after a timeout, so other tests must not keep it from one.
-    let mut python = Command::new("chrt");
-    let running = Running::spawn(
-        python.args(["--fifo", "1", "/usr/bin/python3.11"]).arg(source("managed/locks.py")),
-    );
+    // On a virtual CPU that is paused, a timeout and a release that are close come together. This timeout is long before the release.
+    let running = contend_for_gil(&["0.033"]);
     let recorded = assert_holder_is_named(
         &running,
         |frame| frame == "pthread_cond_timedwait",

@@ -1,4 +1,4 @@
-"""Two threads wait for the GIL, which a third holds for 50 ms at a time. A fourth never runs again."""
+"""Two threads wait for the GIL, which a third holds for about 50 ms at a time. A fourth never runs again."""
 import ctypes
 import sys
 import threading
@@ -6,13 +6,15 @@ import time
 
 # A function that is called through PyDLL keeps the GIL.
 libc = ctypes.PyDLL(None)
-# A waiter then times out once, long before the release. On a paused virtual CPU, two timers that are close fire together.
-sys.setswitchinterval(0.033)
+# The argument, if there is one, is the seconds after which a waiter times out.
+if len(sys.argv) > 1:
+    sys.setswitchinterval(float(sys.argv[1]))
 
 
 def hold_for_long():
-    libc.usleep(50_000)
-    time.sleep(0.15)
+    # By default the waiters time out every 5 ms, and this ends about halfway between two of their timeouts.
+    libc.usleep(49_000)
+    time.sleep(0.03)
 
 
 def work():

@@ -30,5 +30,5 @@ print("ready", flush=True)
 while True:
     with lock:
         parse()
-        kept[:] = [*kept[-100:], b"x" * 300_000]
+        kept[:] = [*kept[-100:], os.urandom(300_000)]
     time.sleep(0.001)
