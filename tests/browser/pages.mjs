@@ -264,7 +264,7 @@ await run({
 
   async "the SVG draws the boxes that it holds only as data, and they zoom like the others"() {
     await user.open("wide.svg");
-    same(await page.evaluate("[frames.children.length, document.getElementById('outline')]"), [3002, null]);
+    same(await page.evaluate("[frames.children.length, document.getElementById('outline').children.length]"), [3002, 0]);
     const widths = await page.evaluate(() => {
       const boxOf = (start) => [...frames.children].find((each) => each.textContent.startsWith(start));
       zoom(boxOf("f0 (1 samples, 0.10%)"));
@@ -272,6 +272,28 @@ await run({
       return shown.map(({ top, width }) => [Math.round(shown[0].top - top), width > 1000, top > 0]);
     });
     same(widths, [0, 16, 32, 48].map((height) => [height, true, true]));
+  },
+
+  async "a box of the SVG that is thinner than a pixel can be searched, pointed at and zoomed to"() {
+    await user.open("dense.svg");
+    const outlined = (fill) => page.evaluate((fill) => [...document.querySelectorAll("#outline path")]
+      .filter((path) => !fill || path.getAttribute("fill") === searchcolor)
+      .reduce((boxes, path) => boxes + path.getAttribute("d").split("M").length - 1, 0), fill);
+    const rectOf = (start) => page.evaluate((start) => [...frames.children].find((each) => each.textContent.startsWith(start))?.querySelector("rect").getBoundingClientRect().toJSON(), start);
+    same(await rectOf("g0 ("), undefined);
+    await page.evaluate("search('^g[0-9] ')");
+    same([await user.text("#matched"), await outlined(true)], ["Matched: 0.2% of all", 10]);
+
+    const { left, top, width } = await rectOf("f0 (");
+    await page.mouse.click(left + width / 2, top + 5);
+    same([await user.text("#matched"), await outlined(false)], ["Matched: 10.0% of the zoom", 0]);
+    assert.ok((await rectOf("g0 (")).width > 10);
+
+    await page.click("#unzoom");
+    const other = await rectOf("f1 (");
+    await page.mouse.move(Math.round(other.left + other.width / 2), other.top + 5);
+    const thin = (await Promise.all([148, 149, 150, 151, 152, 153].map((number) => rectOf(`g${number} (`)))).filter(Boolean);
+    assert.ok(thin.length > 0 && thin.every((box) => box.width < 1 && Math.round(other.top - box.top) === 16), JSON.stringify(thin));
   },
 });
 

@@ -1,4 +1,4 @@
-//! Decides which boxes inferno writes, which the script adds when the picture opens, and which are too thin to draw.
+//! Decides which boxes inferno writes, which the script draws, and which are too thin to draw.
 
 use anyhow::{Result, ensure};
 use bpfprof_profile::flame::{self, Run};

@@ -138,6 +138,7 @@ fn write_outline(writer: &mut XmlWriter, additions: &Additions, top: f64) -> io:
     let group = writer.create_element("g").with_attributes([
         ("id", "outline"),
         ("opacity", "0.6"),
+        ("pointer-events", "none"),
         ("transform", &transform),
     ]);
     group.write_inner_content(|writer| {

@@ -80,6 +80,12 @@ struct BoxStyle {
     hue: Color,
 }
 
+impl BoxStyle {
+    fn shaded(text: String, hue: Color, frame: &Frame) -> Self {
+        Self { text, color: shade(hue, &frame.name), hue }
+    }
+}
+
 /// The text around the boxes.
 struct Captions<'a> {
     title: &'a str,
@@ -113,13 +119,12 @@ fn write(drawing: &Drawing, out: &mut dyn Write) -> Result<()> {
         *towers.entry(&view.frames[frames[0]]).or_default() += weight;
     }
     let share = |frame: &Frame| towers.get(frame).and_then(|weight| ratio(*weight, view.total()));
-    let style = |frame: &Frame| BoxStyle {
-        text: share(frame).map_or_else(
+    let style = |frame: &Frame| {
+        let text = share(frame).map_or_else(
             || frame.name.clone(),
             |share| format!("{} {}", frame.name, percent(share)),
-        ),
-        color: shade(legend_item(frame.kind).1, &frame.name),
-        hue: legend_item(frame.kind).1,
+        );
+        BoxStyle::shaded(text, legend_item(frame.kind).1, frame)
     };
     draw(drawing, &captions, style, out)
 }
@@ -133,12 +138,11 @@ fn write_diff(diff: &Difference, out: &mut dyn Write) -> Result<()> {
         legend: &[("cost rose, or new", SLOWER), ("fell, or gone", FASTER), ("within noise", GREY)],
     };
     let style = |frame: &Frame| match diff.significant(frame) {
-        Some(change) => BoxStyle {
-            text: format!("{} {}", frame.name, change.in_words()),
-            color: if change.is_rise() { SLOWER } else { FASTER },
-            hue: if change.is_rise() { SLOWER } else { FASTER },
-        },
-        None => BoxStyle { text: frame.name.clone(), color: shade(GREY, &frame.name), hue: GREY },
+        Some(change) => {
+            let hue = if change.is_rise() { SLOWER } else { FASTER };
+            BoxStyle { text: format!("{} {}", frame.name, change.in_words()), color: hue, hue }
+        }
+        None => BoxStyle::shaded(frame.name.clone(), GREY, frame),
     };
     draw(&diff.drawing, &captions, style, out)
 }

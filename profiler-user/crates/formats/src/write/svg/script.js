@@ -1,36 +1,87 @@
 // Adds to inferno's script. The thin boxes are drawn, search counts those that are too thin even for that and follows the
 // zoom, and the picture is only as tall as what can be seen. `init`, `search`, `zoom`, `unzoom`, `reset_search`, `searching`,
-// `searchbtn`, `matchedtxt`, `frames` and `inverted` are inferno's.
+// `searchbtn`, `matchedtxt`, `frames`, `inverted`, `xpad`, `searchcolor` and the functions in snake case are inferno's.
 "use strict";
 const inferno = { init, search, zoom, unzoom, reset_search };
 const thin = JSON.parse(document.getElementById("thin-frames").textContent);
-let searchTerm = null;
+/** A browser is slow with many elements, so a run gets its boxes only once it is a pixel wide or under the pointer. */
+const runs = thin.runs.map(([start, weight, depth, names, amount]) => ({ start, weight, depth, names, amount, hasBoxes: false }));
+/** A box to copy, the `y` of the root's row and of the top row, and the distance from one row to the next. */
+let model, rootY, topY, step;
+/** The zoom's start and weight, and how many pixels are cut off the top. */
+let shown;
+/** The search's text, and whether it matches each of `thin.names`. */
+let found = null;
 
-/** Puts boxes like inferno's in the place of their outline. */
-function drawThinBoxes() {
-  const graph = document.getElementById("frames");
-  const total = Number(graph.getAttribute("total_samples"));
-  const rows = [...graph.querySelectorAll("rect")].map((rect) => Number(rect.getAttribute("y")));
-  const [rootY, step] = [rows.reduce((a, b) => (inverted ? Math.min(a, b) : Math.max(a, b))), inverted ? 16 : -16];
-  const model = graph.firstElementChild;
-  for (const [start, weight, depth, names, amount] of thin.runs) {
-    const [x, width] = [start, weight].map((part) => (100 * part) / total);
-    for (const [index, name] of amount ? names.entries() : []) {
-      const [box, y] = [model.cloneNode(true), rootY + step * (depth + index + 1)];
+const yOf = (group) => Number(group.querySelector("rect").getAttribute("y"));
+const rowOf = (run, index) => rootY + step * (run.depth + index + 1);
+const isInZoom = ({ start }, root) => start >= root.start && start < root.start + root.weight;
+const pixelWeight = (root) => root.weight / frames.width.baseVal.value;
+const hideIfCut = (group) => (group.style.visibility = yOf(group) < topY + shown.cut ? "hidden" : "");
+
+/** Gives boxes like inferno's to the runs that are `wanted`, and returns them. */
+function addBoxes(wanted) {
+  const added = [];
+  for (const run of runs.filter((run) => run.amount && !run.hasBoxes && wanted(run))) {
+    const [x, width] = [run.start, run.weight].map((part) => (100 * part) / total_samples);
+    run.hasBoxes = true;
+    for (const [index, name] of run.names.entries()) {
+      const [box, y] = [model.cloneNode(true), rowOf(run, index)];
       const [title, rect, text] = box.children;
-      title.textContent = `${thin.names[name]} (${amount}, ${width.toFixed(2)}%)`;
-      const attributes = { x: `${x}%`, y, width: `${width}%`, fill: thin.colors[name], "fg:x": start, "fg:w": weight };
+      title.textContent = `${thin.names[name]} (${run.amount}, ${width.toFixed(2)}%)`;
+      const attributes = { x: `${x}%`, y, width: `${width}%`, fill: thin.colors[name], "fg:x": run.start, "fg:w": run.weight };
       for (const [key, value] of Object.entries(attributes)) rect.attributes[key].value = value;
       [text.attributes.x.value, text.attributes.y.value, text.textContent] = [`${x + 0.25}%`, y + 10.5, ""];
-      graph.append(box);
+      if (found?.matches[name]) {
+        orig_save(rect, "fill");
+        rect.setAttribute("fill", searchcolor);
+      }
+      added.push(frames.appendChild(box));
     }
   }
-  document.getElementById("outline")?.remove();
+  return added;
+}
+
+/** Draws the runs that have no boxes as one path for each colour. */
+function drawOutline() {
+  const [outline, paths, unit] = [document.getElementById("outline"), new Map(), pixelWeight(shown)];
+  if (!outline) return;
+  for (const run of runs.filter((run) => run.amount && !run.hasBoxes && isInZoom(run, shown))) {
+    const [left, right] = [run.start, run.start + run.weight].map((edge) => ((edge - shown.start) / unit).toFixed(2));
+    for (const [index, name] of run.names.entries()) {
+      const [y, color] = [rowOf(run, index), found?.matches[name] ? searchcolor : thin.colors[name]];
+      if (y >= topY + shown.cut) paths.set(color, `${paths.get(color) ?? ""}M${left} ${y}H${right}v15H${left}z`);
+    }
+  }
+  outline.replaceChildren();
+  for (const [fill, data] of paths) {
+    const path = outline.appendChild(document.createElementNS(outline.namespaceURI, "path"));
+    path.setAttribute("fill", fill);
+    path.setAttribute("d", data);
+  }
+  outline.setAttribute("transform", `translate(${xpad} ${-shown.cut})`);
+  outline.removeAttribute("opacity");
 }
 
 init = function (event) {
-  drawThinBoxes();
   inferno.init(event);
+  const rows = [...frames.children].map(yOf);
+  [model, step] = [frames.firstElementChild.cloneNode(true), inverted ? 16 : -16];
+  rootY = rows.reduce((a, b) => (inverted ? Math.min(a, b) : Math.max(a, b)));
+  topY = runs.filter((run) => run.amount).map((run) => rowOf(run, run.names.length - 1)).concat(rows).reduce((a, b) => Math.min(a, b));
+  shown = { start: 0, weight: total_samples, cut: 0 };
+  // The address may name a box to zoom to. inferno goes on to call `unzoom`, which draws the rest.
+  const zoomStart = Number(get_params().x);
+  addBoxes((run) => run.start <= zoomStart && zoomStart < run.start + run.weight);
+  addEventListener("resize", drawOutline);
+  addEventListener("mousemove", ({ clientX }) => {
+    const unit = pixelWeight(shown);
+    const at = shown.start + (clientX - frames.ownerSVGElement.getBoundingClientRect().left - xpad) * unit;
+    for (const box of addBoxes((run) => isInZoom(run, shown) && run.start < at + unit && at < run.start + run.weight)) {
+      zoom_child(box, shown.start, shown.weight);
+      hideIfCut(box);
+    }
+  });
 };
 
 /** Returns the boxes in the zoom, which hides those outside it and marks those beneath it. The widest is its root. */
@@ -65,10 +116,9 @@ search = function (term) {
   }
   inferno.search(pattern.source);
   // inferno searches whole tooltips, in which " (" follows the name.
-  const nameMatches = thin.names.map((name) => pattern.test(`${name} (`));
-  const thinMatches = thin.runs
-    .filter(([start, , , names, amount]) => !amount && start >= root.start && start < root.start + root.weight && names.some((name) => nameMatches[name]))
-    .map(([start, weight]) => ({ start, weight }));
+  found = { term, matches: thin.names.map((name) => pattern.test(`${name} (`)) };
+  const thinMatches = runs.filter((run) => !run.hasBoxes && isInZoom(run, root) && run.names.some((name) => found.matches[name]));
+  drawOutline();
 
   // Matches may be nested, so the result is the length of their union.
   const matches = boxes.filter((box) => pattern.test(box.title)).concat(thinMatches);
@@ -78,7 +128,7 @@ search = function (term) {
     end = Math.max(end, start + weight);
   }
   const [percent, isZoomed] = [(100 * matched) / root.weight, root.weight < Number(frames.getAttribute("total_samples"))];
-  [searching, searchTerm] = [1, term];
+  searching = 1;
   searchbtn.classList.add("show");
   searchbtn.textContent = "Reset Search";
   matchedtxt.classList.remove("hide");
@@ -87,18 +137,18 @@ search = function (term) {
 
 reset_search = function () {
   inferno.reset_search();
-  searchTerm = null;
+  found = null;
+  drawOutline();
 };
 
 /** Cuts off the rows at the top in which no box is two pixels wide, and brings the root into view. */
 function fitHeight() {
   const [picture, { boxes, root }] = [frames.ownerSVGElement, zoomedBoxes()];
   if (inverted) return;
-  const top = (least) => boxes.reduce((y, box) => (box.weight >= least ? Math.min(y, box.y) : y), Infinity);
-  const yOf = (group) => Number(group.querySelector("rect").getAttribute("y"));
-  const highest = [...frames.children].reduce((y, group) => Math.min(y, yOf(group)), Infinity);
-  const cut = Math.min(top((2 * root.weight) / frames.width.baseVal.value), root.y) - highest;
-  for (const group of frames.children) group.style.visibility = yOf(group) < highest + cut ? "hidden" : "";
+  const least = 2 * pixelWeight(root);
+  const cut = boxes.reduce((y, box) => (box.weight >= least ? Math.min(y, box.y) : y), root.y) - topY;
+  shown.cut = cut;
+  [...frames.children].forEach(hideIfCut);
   const height = Number(picture.dataset.height ??= picture.getAttribute("height"));
   picture.setAttribute("height", height - cut);
   frames.setAttribute("y", -cut);
@@ -116,8 +166,13 @@ addEventListener("scroll", () => {
 
 for (const name of ["zoom", "unzoom"]) {
   window[name] = function (node) {
+    const edge = (key) => Number(node.querySelector("rect").getAttribute(key));
+    shown = name === "zoom" ? { start: edge("fg:x"), weight: edge("fg:w"), cut: 0 } : { start: 0, weight: total_samples, cut: 0 };
+    const least = pixelWeight(shown);
+    addBoxes((run) => isInZoom(run, shown) && run.weight >= least);
     inferno[name](node);
-    if (searchTerm !== null) search(searchTerm);
     fitHeight();
+    if (found) search(found.term);
+    else drawOutline();
   };
 }
