@@ -82,6 +82,10 @@ pub fn busy_thread(recorded: &Recorded, options: &[&str]) -> Folded {
     folded.only(&[threads.into_iter().max_by_key(|thread| folded.under(&[thread])).unwrap()])
 }
 
+/// The class path of Debian's embedded Tomcat.
+pub const TOMCAT: &str =
+    "/usr/share/java/tomcat10-embed-core.jar:/usr/share/java/tomcat10-annotations-api.jar";
+
 impl Jdk {
     pub const DEBIAN: Self = Self(17);
 

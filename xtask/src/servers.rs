@@ -9,10 +9,17 @@ use bpfprof_tests::programs::{Go, source};
 use crate::install;
 use crate::shell::{CommandExt, target_dir};
 
+/// Returns a command of the newer Go that may download modules, and makes static programs.
+pub fn go() -> Command {
+    let mut go = Command::new(Go::New.path());
+    go.envs([("CGO_ENABLED", "0"), ("GOTOOLCHAIN", "local")]).env_remove("GOROOT");
+    go
+}
+
 /// No package has the OpenTelemetry Collector, so a small one is built from its modules. Without optimization that
 /// takes less time.
 pub fn build_collector() -> Result<()> {
-    let mut go = Command::new(Go::New.path());
+    let mut go = go();
     go.args([
         "build",
         "-buildvcs=false",
@@ -20,8 +27,7 @@ pub fn build_collector() -> Result<()> {
         "-ldflags=-s -w",
         "-o",
     ]);
-    go.arg(target_dir().join("collector/collector")).current_dir(source("collector"));
-    go.envs([("CGO_ENABLED", "0"), ("GOTOOLCHAIN", "local")]).env_remove("GOROOT").run()
+    go.arg(target_dir().join("collector/collector")).current_dir(source("collector")).run()
 }
 
 pub fn kubelet() -> Result<PathBuf> {

@@ -100,9 +100,10 @@ pub fn run(args: &Args) -> Result<u8> {
     let mut drawing = output.unfiltered(Cow::Owned(both));
     (drawing.options.value, drawing.width) = (Value::CPU, outputs.terminal_width());
     let gate_note = outcome.as_ref().map(|outcome| format!("Gate {}.", outcome.line));
-    // A terminal gets these two after the table.
+    // These two are said after the table in any case, and one reader need not get them twice.
+    let has_one_reader = outputs.only_prints_table() && ui::streams_are_joined();
     let ending = [gate_note, total_warning.clone()]
-        .map(|note| note.filter(|_| drawing.width.is_none() || draws || args.verbosity.quiet));
+        .map(|note| note.filter(|_| !has_one_reader || args.verbosity.quiet));
     let difference = Difference::new(
         drawing,
         &comparison,

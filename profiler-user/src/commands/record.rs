@@ -193,6 +193,7 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
     if shows_value.is_err() {
         outputs.keep_only_profiles();
     }
+    output.note_missing_labels(&profile);
     let mut drawing = output.drawing(&profile);
     (drawing.stored, drawing.width) = (Some(&profile), outputs.terminal_width());
     outputs.write_drawings(|format, out| format.write(&drawing, out));

@@ -70,6 +70,12 @@ pub fn print(text: impl AsRef<[u8]>) -> anyhow::Result<bool> {
     }
 }
 
+/// Whether standard output and standard error go to the same terminal, pipe or file.
+pub fn streams_are_joined() -> bool {
+    let streams = [rustix::fs::fstat(std::io::stdout()), rustix::fs::fstat(std::io::stderr())];
+    matches!(streams, [Ok(out), Ok(error)] if (out.st_dev, out.st_ino) == (error.st_dev, error.st_ino))
+}
+
 /// Writes a line to standard error.
 pub fn say(text: &str) {
     // The write fails once the terminal has hung up, and the output files must still be written.

@@ -41,7 +41,14 @@ fn text(drawing: &Drawing, summary: &Summary, view: &FoldedStacks, written: &[St
         |label: &str, text: String| lines.push(format!("  {label:<10} {}", printable(&text)));
     let share = |share: Option<f64>| share.map_or("not visible".to_owned(), percent);
 
-    row("samples", format!("{}, {} lost", count(summary.samples), count(summary.lost_samples)));
+    // The kernel cannot say whose samples it left out.
+    let counts_others = recording.has_target
+        && ["skipped-samples", "multiplexed"].into_iter().any(|code| recording.has_warning(code));
+    let whose = if counts_others { ", of this target or of other tasks" } else { "" };
+    row(
+        "samples",
+        format!("{}, {} lost{whose}", count(summary.samples), count(summary.lost_samples)),
+    );
     if summary.samples > 0 {
         let shares = &summary.shares;
         row(

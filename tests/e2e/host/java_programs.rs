@@ -2,13 +2,10 @@
 
 use std::process::Command;
 
-use bpfprof_tests::java::{Javac, Jdk, plain};
+use bpfprof_tests::java::{Javac, Jdk, TOMCAT, plain};
 use bpfprof_tests::programs::source;
 use bpfprof_tests::shares::assert_hottest_agree;
 use bpfprof_tests::{Folded, Recorded, Running, record, scratch, sh, target_dir, within};
-
-const TOMCAT: &str =
-    "/usr/share/java/tomcat10-embed-core.jar:/usr/share/java/tomcat10-annotations-api.jar";
 
 /// Returns the option with which a JVM profiles itself from its start, into the file `theirs`.
 fn agent() -> String {

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use bpfprof_tests::agent::Agent;
 use bpfprof_tests::otlp::{Collector, Sample};
-use bpfprof_tests::programs::Go;
 use bpfprof_tests::{Running, scratch, within};
 use serde_json::{Value, json};
 
@@ -16,6 +15,7 @@ use super::Args;
 use super::cost::{self, MEBIBYTE};
 use super::loads::Load;
 use super::spread::{self, Spread, verdict};
+use crate::servers;
 use crate::shell::{CommandExt, command, target_dir};
 
 const PEER_MODULE: &str = "go.opentelemetry.io/ebpf-profiler@v0.0.202640";
@@ -37,12 +37,10 @@ pub fn build_peer() -> Result<()> {
     if peer().exists() {
         return Ok(());
     }
-    let (go, folder) = (Go::New.path(), tempfile::tempdir()?);
+    let folder = tempfile::tempdir()?;
     let run = |words: &str| {
-        let mut go = command(&format!("{go} {words}"));
-        go.envs([("CGO_ENABLED", "0"), ("GOTOOLCHAIN", "local")])
-            .env_remove("GOROOT")
-            .current_dir(&folder);
+        let mut go = servers::go();
+        go.args(words.split(' ')).current_dir(&folder);
         go
     };
     let module: Value = serde_json::from_str(&run("mod download -json").arg(PEER_MODULE).read()?)?;
@@ -71,16 +69,16 @@ fn measure_round(roots: [u32; 2]) -> Result<[[f64; 2]; 2]> {
     }))
 }
 
-/// Returns the percentage of complete stacks among those that were exported after the warm-up.
-fn percent_complete(collector: Collector, rounds: u32) -> Result<f64> {
+/// Returns the percentage of incomplete stacks among those that were exported after the warm-up.
+fn percent_incomplete(collector: Collector, rounds: u32) -> Result<f64> {
     let requests = collector.finish();
     let intervals = (rounds * ROUND).as_secs() as usize / 10;
     let samples = || requests.iter().rev().take(intervals).flatten();
-    let is_complete =
-        |sample: &&Sample| !INCOMPLETE.iter().any(|marker| sample.stack.starts_with(marker));
+    let is_incomplete =
+        |sample: &&Sample| INCOMPLETE.iter().any(|marker| sample.stack.starts_with(marker));
     let all: u64 = samples().map(|sample| sample.value).sum();
     ensure!(all > 0, "a profiler exported no samples");
-    Ok(100.0 * samples().filter(is_complete).map(|sample| sample.value).sum::<u64>() as f64
+    Ok(100.0 * samples().filter(is_incomplete).map(|sample| sample.value).sum::<u64>() as f64
         / all as f64)
 }
 
@@ -115,12 +113,8 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     });
     spread::row("percent of the machine's CPU", &pairs[0], Some(0.33));
     spread::row("MiB", &pairs[1], Some(0.25));
-    let [ours, theirs] = collectors.map(|collector| percent_complete(collector, args.rounds));
-    spread::row(
-        "percent of stacks that are incomplete",
-        &[(100.0 - ours?, 100.0 - theirs?)],
-        Some(1.0),
-    );
+    let [ours, theirs] = collectors.map(|collector| percent_incomplete(collector, args.rounds));
+    spread::row("percent of stacks that are incomplete", &[(ours?, theirs?)], Some(1.0));
     for (pairs, unit, target) in [(&pairs[0], "% of the CPU", 0.1), (&pairs[1], " MiB", 50.0)] {
         let ours = Spread::of(pairs.iter().map(|pair| pair.0)).median();
         println!("  The agent takes {ours:.3}{unit}{}", verdict(target, ours <= target));

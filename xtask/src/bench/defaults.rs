@@ -8,17 +8,22 @@ use anyhow::Result;
 use serde_json::Value;
 
 use super::Args;
-use super::cost::{self, MEBIBYTE};
+use super::cost::{self, MEBIBYTE, Overhead};
 use super::loads::{Load, LoadKind};
 use super::spread::{Spread, verdict};
 use crate::shell::{CommandExt, command};
 
+/// Records for 30 s in `folder`, with the defaults and these options.
+fn record(binary: &Path, options: &str, folder: &Path) -> Result<Overhead> {
+    let script = format!("{} -d 30 {options}", binary.display());
+    // The measuring process is profiled too. At its usual polling rate it would be a second load.
+    Ok(cost::measure_every(Duration::from_millis(250), &script, folder)?.0)
+}
+
 /// Returns the CPU seconds and the MiB, each as the summary says and as measured from outside.
 fn run_once(binary: &Path) -> Result<[[f64; 2]; 2]> {
     let folder = tempfile::tempdir()?;
-    let script = format!("{} -d 30 --summary summary.json", binary.display());
-    // The measuring process is profiled too. At its usual polling rate it would be a second load.
-    let (cost, _) = cost::measure_every(Duration::from_millis(250), &script, folder.path())?;
+    let cost = record(binary, "--summary summary.json", folder.path())?;
     let summary: Value =
         serde_json::from_slice(&std::fs::read(folder.path().join("summary.json"))?)?;
     let said = |key| summary["overhead"][key].as_f64().unwrap_or(f64::NAN);
@@ -65,10 +70,9 @@ fn evict(binary: &Path) -> Result<()> {
 
 pub fn cold_start(args: &Args, binary: &Path) -> Result<()> {
     let (_load, folder) = (Load::start(LoadKind::Service)?, tempfile::tempdir()?);
-    let script = format!("{} -d 30", binary.display());
     let round = |_| {
         evict(binary)?;
-        Ok(cost::measure_every(Duration::from_millis(250), &script, folder.path())?.0.seconds())
+        Ok(record(binary, "", folder.path())?.seconds())
     };
     let rounds: Vec<f64> = (0..args.rounds).map(round).collect::<Result<_>>()?;
     let seconds = Spread::of(rounds.iter().copied()).median();

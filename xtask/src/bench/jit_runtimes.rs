@@ -4,8 +4,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use bpfprof_tests::builds::{Build, INVARIANT, QUIET_BEAM, start_line};
-use bpfprof_tests::programs::DEEP;
-use bpfprof_tests::{Running, sh, within};
+use bpfprof_tests::{sh, within};
 
 use super::{Args, spread, walker};
 
@@ -65,20 +64,13 @@ fn program(build: Build, folder: &Path) -> Result<String> {
 }
 
 pub fn compare(args: &Args, binary: &Path) -> Result<()> {
-    let (ours, folder) = (binary.display().to_string(), tempfile::tempdir()?);
-    let time_of = |line: &str| {
-        let _load: Running = start_line(&format!("taskset -c 0 {line}"));
-        walker::nanoseconds(&ours)
-    };
-    let native = format!("{} 86400 {}", DEEP.path(), FRAMES - 3);
-    spread::heading(&format!("BPF time a sample of {FRAMES} frames, ns"), "runtime", "native");
+    let folder = tempfile::tempdir()?;
+    spread::heading("BPF time a sample, ns", "runtime", "native");
     for (name, build) in
         [("Node", Build::Node(0)), (".NET", Build::DotNet(10)), ("Erlang", Build::Erlang(0))]
     {
-        let line = program(build, folder.path())?;
-        let round = |_| Ok((time_of(&line)?, time_of(&native)?));
-        let pairs: Vec<(f64, f64)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
-        spread::row(name, &pairs, Some(2.0));
+        let line = format!("taskset -c 0 {}", program(build, folder.path())?);
+        walker::compare_with_native(args, binary, name, FRAMES, || start_line(&line))?;
     }
     Ok(())
 }

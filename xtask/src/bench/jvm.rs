@@ -4,7 +4,6 @@ use std::path::Path;
 
 use anyhow::Result;
 use bpfprof_tests::java::{Javac, Jdk};
-use bpfprof_tests::programs::DEEP;
 use bpfprof_tests::{Running, within};
 
 use super::{Args, cost, spread, walker};
@@ -35,17 +34,20 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
         (binary.display().to_string(), tempfile::tempdir()?, Jdk::DEBIAN.home());
     std::fs::write(folder.path().join("Deep.java"), source())?;
     command(&format!("{home}/bin/javac Deep.java")).current_dir(&folder).run()?;
-    let on_first_cpu = |line: String| Running::spawn(&mut command(&format!("taskset -c 0 {line}")));
-    let java = || {
-        let flags = "-XX:-UsePerfData -Xbatch -XX:-Inline";
-        on_first_cpu(format!("{home}/bin/java {flags} -cp {} Deep", within(&folder, ".")))
+    let (java, here) = (format!("{home}/bin/java"), within(&folder, "."));
+    let start = || {
+        walker::on_first_cpu(&[
+            &java,
+            "-XX:-UsePerfData",
+            "-Xbatch",
+            "-XX:-Inline",
+            "-cp",
+            &here,
+            "Deep",
+        ])
     };
-    let native = || on_first_cpu(format!("{} 86400 {}", DEEP.path(), FRAMES - 3));
-    let time_of = |_load: Running| walker::nanoseconds(&ours);
-    spread::heading("BPF time a sample, ns", "Java", "native");
-    let round = |_| Ok((time_of(java())?, time_of(native())?));
-    let pairs: Vec<(f64, f64)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
-    spread::row(&format!("{FRAMES} frames"), &pairs, Some(2.0));
+    spread::heading("BPF time a sample, ns", "runtime", "native");
+    walker::compare_with_native(args, binary, "Java", FRAMES, start)?;
 
     let mebibytes = |load: Running| {
         let script = format!("{ours} -d {} -p {}", 2 * args.seconds, load.pid());
@@ -54,7 +56,9 @@ pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     let javac = Javac::unpack();
     let compiling = || Running::start("sh", &["-c", &format!("echo; {}", javac.script(""))]);
     spread::heading("MiB that javac adds to a recording of a native program", "added", "allowed");
-    let round = |_| Ok((mebibytes(compiling())? - mebibytes(native())?, MAX_ADDED_MEBIBYTES));
+    let round = |_| {
+        Ok((mebibytes(compiling())? - mebibytes(walker::native_load(FRAMES))?, MAX_ADDED_MEBIBYTES))
+    };
     let pairs: Vec<(f64, f64)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
     spread::row("memory", &pairs, Some(1.0));
     Ok(())

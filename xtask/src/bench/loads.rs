@@ -4,6 +4,7 @@ use std::net::{TcpListener, TcpStream};
 use std::process::Command;
 
 use anyhow::Result;
+use bpfprof_tests::java::TOMCAT;
 use bpfprof_tests::programs::{Program, source};
 use bpfprof_tests::{Running, wait_until};
 use rustix::process::{Pid, Signal, kill_process_group};
@@ -32,8 +33,7 @@ pub struct Load {
 
 /// A server in each of four languages. Each script listens on port `$0`, and has the test programs in `$1`.
 const SERVERS: [&str; 4] = [
-    "export CLASSPATH=/usr/share/java/tomcat10-embed-core.jar:/usr/share/java/tomcat10-annotations-api.jar:.
-      javac -d . $1/java/Server.java; exec java -XX:-UsePerfData Server $0",
+    "javac -d . $1/java/Server.java; exec java -XX:-UsePerfData Server $0",
     "cp $1/managed/shop.py .; exec gunicorn -b 127.0.0.1:$0 shop:app",
     "exec /usr/bin/node $1/managed/shop.js $0",
     "cp $1/managed/shop.ru $1/managed/shop.erb .; exec puma -e production -t 1:1 -b tcp://127.0.0.1:$0 shop.ru",
@@ -85,7 +85,8 @@ impl Load {
         shell
             .args(["-ec", &format!("echo; exec > /dev/null 2>&1; {script}"), word])
             .arg(source(""));
-        self.processes.push(Running::spawn(shell.current_dir(&self.folder)));
+        shell.env("CLASSPATH", format!("{TOMCAT}:.")).current_dir(&self.folder);
+        self.processes.push(Running::spawn(&mut shell));
     }
 }
 

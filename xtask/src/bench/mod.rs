@@ -27,12 +27,13 @@ mod walker;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use clap::ValueEnum;
 
 use crate::build::Architecture;
 use crate::shell::{CommandExt, as_root, cargo, is_root, target_dir};
 use crate::{build, install, servers, test, versions};
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Benchmark {
     /// From the start to a flame graph, against every peer on every load
     Peers,
@@ -110,70 +111,32 @@ pub fn run(args: &Args) -> Result<()> {
     let Some(binary) = &args.binary else { return prepare_and_run_as_root(args) };
     ensure!(is_root(), "the benchmark needs root");
 
-    if args.wants(Benchmark::Peers) {
-        peers::compare(args, binary)?;
-    }
-    if args.wants(Benchmark::Walker) {
-        walker::compare(args, binary)?;
-    }
-    if args.wants(Benchmark::Scripts) {
-        scripts::compare(args, binary)?;
-    }
-    if args.wants(Benchmark::Jvm) {
-        jvm::compare(args, binary)?;
-    }
-    if args.wants(Benchmark::JitRuntimes) {
-        jit_runtimes::compare(args, binary)?;
-    }
-    if args.wants(Benchmark::Waits) {
-        waits::compare(args, binary)?;
-    }
-    if args.wants(Benchmark::Allocations) {
-        allocations::compare(args, binary)?;
-    }
     if let Some(earlier) = &args.against {
         walker::compare_with_earlier(args, binary, &std::path::absolute(earlier)?)?;
     }
-    if args.wants(Benchmark::Defaults) {
-        defaults::total_overhead(args, binary)?;
-    }
-    if args.wants(Benchmark::Cold) {
-        defaults::cold_start(args, binary)?;
-    }
-    if args.wants(Benchmark::Agent) {
-        agent::compare(args, binary)?;
-    }
-    if args.wants(Benchmark::Reports) {
-        reports::compare(args, binary)?;
-    }
-    if args.wants(Benchmark::Dwarf) {
-        dwarf::compare(args)?;
-    }
-    if args.wants(Benchmark::Inference) {
-        inference::compare(args, binary)?;
-    }
-    if args.wants(Benchmark::Diff) {
-        diff_trial::run(binary)?;
-    }
-    if args.wants(Benchmark::Gate) {
-        gate_trial::run(binary)?;
-    }
-    if args.wants(Benchmark::PerfData) {
-        perf_data::compare(args, binary)?;
-    }
-    if args.wants(Benchmark::Compilers) {
-        compilers::compare(args, binary)?;
-    }
-    if args.wants(Benchmark::Top) {
-        top::run(binary)?;
-    }
-    if args.wants(Benchmark::Soak) {
-        soak::run(binary)?;
-    }
-    if args.wants(Benchmark::DebugBuild) {
-        debug_build::compare(args, binary)?;
-    }
-    Ok(())
+    let mut parts = Benchmark::value_variants().iter().filter(|part| args.wants(**part));
+    parts.try_for_each(|part| match part {
+        Benchmark::Peers => peers::compare(args, binary),
+        Benchmark::Defaults => defaults::total_overhead(args, binary),
+        Benchmark::Cold => defaults::cold_start(args, binary),
+        Benchmark::Agent => agent::compare(args, binary),
+        Benchmark::Walker => walker::compare(args, binary),
+        Benchmark::Scripts => scripts::compare(args, binary),
+        Benchmark::Jvm => jvm::compare(args, binary),
+        Benchmark::JitRuntimes => jit_runtimes::compare(args, binary),
+        Benchmark::Waits => waits::compare(args, binary),
+        Benchmark::Allocations => allocations::compare(args, binary),
+        Benchmark::DebugBuild => debug_build::compare(args, binary),
+        Benchmark::Dwarf => dwarf::compare(args),
+        Benchmark::Inference => inference::compare(args, binary),
+        Benchmark::Reports => reports::compare(args, binary),
+        Benchmark::Diff => diff_trial::run(binary),
+        Benchmark::Gate => gate_trial::run(binary),
+        Benchmark::PerfData => perf_data::compare(args, binary),
+        Benchmark::Compilers => compilers::compare(args, binary),
+        Benchmark::Top => top::run(binary),
+        Benchmark::Soak => soak::run(binary),
+    })
 }
 
 fn prepare_and_run_as_root(args: &Args) -> Result<()> {

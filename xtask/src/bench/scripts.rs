@@ -4,7 +4,6 @@ use std::path::Path;
 
 use anyhow::Result;
 use bpfprof_tests::Running;
-use bpfprof_tests::programs::DEEP;
 
 use super::{Args, cost, spread, walker};
 use crate::shell::target_dir;
@@ -20,22 +19,14 @@ for n in range(last + 1):
     exec(compile(f"def step_{n}():\n {body}", sys.intern(f"/app/module_{n // 3}.py"), "exec"))
 step_0()"#;
 
-fn on_first_cpu(words: &[&str]) -> Running {
-    Running::start("taskset", &[&["-c", "0"], words].concat())
-}
-
 fn python() -> Running {
-    on_first_cpu(&["/usr/bin/python3.11", "-c", SCRIPT, &FRAMES.to_string()])
+    walker::on_first_cpu(&["/usr/bin/python3.11", "-c", SCRIPT, &FRAMES.to_string()])
 }
 
 pub fn compare(args: &Args, binary: &Path) -> Result<()> {
     let ours = binary.display().to_string();
-    let time_of = |_load: Running| walker::nanoseconds(&ours);
-    let native = || on_first_cpu(&[&DEEP.path(), "86400", &(FRAMES - 3).to_string()]);
-    spread::heading("BPF time a sample, ns", "Python", "native");
-    let round = |_| Ok((time_of(python())?, time_of(native())?));
-    let pairs: Vec<(f64, f64)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
-    spread::row(&format!("{FRAMES} frames"), &pairs, Some(2.0));
+    spread::heading("BPF time a sample, ns", "runtime", "native");
+    walker::compare_with_native(args, binary, "Python", FRAMES, python)?;
 
     let (load, spy) = (python(), target_dir().join("spies/bin/py-spy"));
     let (pid, seconds) = (load.pid(), 6 * args.seconds);

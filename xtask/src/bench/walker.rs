@@ -17,10 +17,34 @@ const NEWER_FEATURES: &str = "typed-task,task-registers,symbol-lookup,growing-ma
 
 /// Reads the time for one run from the kernel's BPF statistics. The workload has its CPU to itself,
 /// so every run samples it.
-pub fn nanoseconds(command: &str) -> Result<f64> {
+fn nanoseconds(command: &str) -> Result<f64> {
     let script = format!("taskset -c 1 {command} -d 1.5 -F 999 --cpu 0 -o out.folded");
     let (cost, _) = cost::measure(&script, tempfile::tempdir()?.path())?;
     Ok(cost.bpf_seconds * 1e9 / cost.bpf_runs as f64)
+}
+
+pub fn on_first_cpu(words: &[&str]) -> Running {
+    Running::start("taskset", &[&["-c", "0"], words].concat())
+}
+
+/// Starts a native program whose stacks have this many frames. `main`, its caller and `bottom` are among them.
+pub fn native_load(frames: u32) -> Running {
+    on_first_cpu(&[&DEEP.path(), "86400", &(frames - 3).to_string()])
+}
+
+/// Prints one row of a runtime's time for a sample against that of a native stack of as many frames.
+pub fn compare_with_native(
+    args: &Args,
+    binary: &Path,
+    name: &str,
+    frames: u32,
+    start: impl Fn() -> Running,
+) -> Result<()> {
+    let time_of = |_load: Running| nanoseconds(&binary.display().to_string());
+    let round = |_| Ok((time_of(start())?, time_of(native_load(frames))?));
+    let pairs: Vec<(f64, f64)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
+    spread::row(&format!("{name}, {frames} frames"), &pairs, Some(2.0));
+    Ok(())
 }
 
 /// Prints a table of two commands' times for a sample, with a target for each depth.
@@ -36,11 +60,7 @@ fn compare_commands(
         peer_name,
     );
     for (depth, target) in [32, 100, 300].into_iter().zip(targets) {
-        // `main`, its caller and `bottom` count towards the depth too.
-        let _load = Running::start(
-            "taskset",
-            &["-c", "0", &DEEP.path(), "86400", &(depth - 3).to_string()],
-        );
+        let _load = native_load(depth);
         let round = |_| Ok((nanoseconds(&ours)?, nanoseconds(&peer)?));
         let pairs: Vec<(f64, f64)> = (0..args.rounds).map(round).collect::<Result<_>>()?;
         spread::row(&format!("depth {depth}"), &pairs, target);

@@ -10,8 +10,8 @@ use gimli::{EndianReader, LittleEndian};
 use object::{CompressionFormat, Object, ObjectSection, ObjectSegment, SegmentFlags};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-/// A compressed section that claims to be larger than this counts as damaged.
-const MAX_DECOMPRESSED_BYTES: u64 = 768 << 20;
+/// The limit on one file's DWARF after decompression. A compressed section that claims to be larger counts as damaged.
+pub(crate) const MAX_DECOMPRESSED_BYTES: u64 = 768 << 20;
 const MAX_MINI_DEBUG_INFO_BYTES: u64 = 128 << 20;
 
 #[derive(Debug)]
@@ -84,6 +84,10 @@ impl Image {
     }
 
     /// Returns the file that is mapped, if there is one.
+    pub fn file(&self) -> Option<&File> {
+        self.file.as_ref()
+    }
+
     pub fn into_file(self) -> Option<File> {
         self.file
     }

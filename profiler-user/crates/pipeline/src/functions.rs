@@ -2,6 +2,7 @@
 //! read once: from the memory that the BPF program copied, or else by the host from the live process.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bpfprof_profile::Function;
 use bpfprof_runtimes::inspect::InspectedProcess;
@@ -21,6 +22,11 @@ const ENTRY_BYTES: usize = 140;
 const MAX_ATTEMPTS: u8 = 3;
 /// The functions of a process are dropped once it has had no sample through this many calls of `evict_unused`.
 const EVICTIONS_WITHOUT_SAMPLE: u8 = 6;
+/// [`crate::Pipeline::evict_unused_symbols`] must not be called more often than this.
+pub const EVICTION_INTERVAL: Duration = Duration::from_secs(10);
+/// Within its budget, the cache keeps a function for this long, so a host need not read it again sooner.
+pub const MIN_LIFETIME: Duration =
+    EVICTION_INTERVAL.saturating_mul(EVICTIONS_WITHOUT_SAMPLE as u32 / 2);
 
 /// Identifies a function among those of all processes. Forked processes share their keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -118,6 +118,10 @@ impl<T> IndexMut<Id<T>> for List<T> {
 pub struct Interner<T>(IndexSet<T, FxBuildHasher>);
 
 impl<T: Hash + Eq> Interner<T> {
+    pub fn starting_with(first: T) -> Self {
+        Self(IndexSet::from_iter([first]))
+    }
+
     pub fn intern(&mut self, item: T) -> Id<T> {
         Id::at(self.0.insert_full(item).0)
     }

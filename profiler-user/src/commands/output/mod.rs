@@ -91,6 +91,10 @@ impl Outputs {
             .any(|(destination, format)| *format == Format::Text && destination.is_stdout())
     }
 
+    pub fn only_prints_table(&self) -> bool {
+        self.drawings.len() == 1 && self.prints_table()
+    }
+
     /// Returns the width of the terminal, if every table goes to it.
     pub fn terminal_width(&self) -> Option<usize> {
         let mut tables = self.drawings.iter().filter(|(_, format)| format.writer().is_table);

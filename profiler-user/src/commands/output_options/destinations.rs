@@ -1,13 +1,15 @@
 //! Decides from the options which formats go to which files, and refuses what cannot be written.
 
+use std::io::IsTerminal;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use bpfprof_formats::{Format, TableView};
+use bpfprof_profile::view::ViewOptions;
+
 use super::OutputOptions;
 use crate::commands::UsageError;
 use crate::commands::output::{Destination, Outputs};
-use anyhow::{Result, bail, ensure};
-use bpfprof_formats::{Format, TableView};
-use bpfprof_profile::view::{self};
-use std::io::IsTerminal;
-use std::path::{Path, PathBuf};
 
 /// What to write when neither `-o` nor `--format` is given.
 pub enum DefaultOutput {
@@ -21,7 +23,7 @@ impl OutputOptions {
     /// Says which options change none of the outputs. That is no error, because earlier releases accepted them.
     fn note_ignored_options(&self, formats: &[Format], is_comparison: bool) {
         let given = [
-            ("--group-by", self.group_by != view::ViewOptions::default().group_by),
+            ("--group-by", self.group_by != ViewOptions::default().group_by),
             ("--split", self.split),
             ("--reverse", self.reverse),
             ("--inverted", self.inverted),

@@ -186,14 +186,9 @@ impl OutputOptions {
                 "--lines does nothing, because this profile has no source lines; build with -g, or give --debug-dir"
             );
         }
-        let keys = self.group_by.iter().filter_map(|group| {
-            if let Group::Label(key) = group { Some(key.as_str()) } else { None }
-        });
-        let has_label_group = keys.clone().next().is_some();
-        label_options::note_missing_keys(profile, keys.chain(self.filter.labels.keys()));
-        self.filter.labels.note_missing_values(profile);
+        self.note_missing_labels(profile);
         if profile.recording.foreign
-            && !has_label_group
+            && self.grouped_labels().next().is_none()
             && self.group_by != view::ViewOptions::default().group_by
         {
             log::info!(
@@ -201,6 +196,21 @@ impl OutputOptions {
             );
         }
         self.filter.waits.check_profile(profile, self.view == Some(TableView::Waits))
+    }
+
+    fn grouped_labels(&self) -> impl Iterator<Item = &str> {
+        self.group_by.iter().filter_map(|group| {
+            if let Group::Label(key) = group { Some(key.as_str()) } else { None }
+        })
+    }
+
+    /// Says which of the labels that the options name no sample has.
+    pub fn note_missing_labels(&self, profile: &Profile) {
+        label_options::note_missing_keys(
+            profile,
+            self.grouped_labels().chain(self.filter.labels.keys()),
+        );
+        self.filter.labels.note_missing_values(profile);
     }
 
     pub fn drawing<'a>(&'a self, profile: &'a Profile) -> Drawing<'a> {

@@ -16,8 +16,6 @@ use super::search::DebugFileSearch;
 use super::units::{SharedContext, Units};
 use crate::image::{Image, Section, empty_section, hex};
 
-/// The limit on the size of one file's DWARF after decompression.
-pub const MAX_BYTES: u64 = 768 << 20;
 const MAX_INLINED_DEPTH: usize = 256;
 
 /// The sections that are loaded. Location lists and type units say nothing about which function an

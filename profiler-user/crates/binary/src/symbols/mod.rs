@@ -28,6 +28,7 @@ use bpfprof_profile::text::MAX_NAME_BYTES;
 use bpfprof_profile::{DebugInfoError, Segment, Unnamed};
 
 use crate::Image;
+use crate::image::MAX_DECOMPRESSED_BYTES;
 use crate::unwind::{Compiler, MAX_ENTRY_CODE_BYTES};
 use dwarf::{DamagedDwarf, Dwarf};
 use object::{Object, ObjectSymbol};
@@ -110,7 +111,8 @@ impl Binary {
                 && !images().any(|image| image.has(".dynamic")) => {}
             _ if description.skip_lines && images().any(|image| image.has(".symtab")) => {}
             Some(image)
-                if description.skip_dwarf || dwarf::decompressed_size(image) > dwarf::MAX_BYTES =>
+                if description.skip_dwarf
+                    || dwarf::decompressed_size(image) > MAX_DECOMPRESSED_BYTES =>
             {
                 debug_info_error = Some(DebugInfoError::OverBudget)
             }

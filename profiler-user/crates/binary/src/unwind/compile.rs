@@ -62,6 +62,10 @@ impl Compiler {
         })
     }
 
+    pub fn image(&self) -> &Image {
+        &self.image
+    }
+
     /// The instruction set with which the unwinder must apply this file's rules.
     pub fn isa(&self) -> Isa {
         self.isa

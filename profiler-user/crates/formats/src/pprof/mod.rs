@@ -166,14 +166,18 @@ mod tests {
     }
 
     #[test]
-    fn a_few_overrun_periods_leave_the_unit_and_another_rate_changes_it() {
-        let unit_with = |more_nanoseconds: u64| {
+    fn periods_that_a_timer_overran_leave_the_unit_as_it_was_recorded() {
+        let unit_with = |more_nanoseconds: u64, foreign| {
             let mut profile = example::profile(&[("p;a", 60), ("p;b", 40)]);
             profile.rows[0].values[bpfprof_profile::SampleType::Cpu] += more_nanoseconds;
+            profile.recording.foreign = foreign;
             read(&write(&profile).unwrap()).unwrap().recording.unit().to_owned()
         };
-        let units = [20_000_000, 25_000_000, 600_000_000].map(unit_with);
-        assert_eq!(units, ["samples", "nanoseconds", "nanoseconds"]);
+        let units = [(20_000_000, false), (600_000_000, false), (600_000_000, true)];
+        assert_eq!(
+            units.map(|(more, foreign)| unit_with(more, foreign)),
+            ["samples", "samples", "nanoseconds"]
+        );
     }
 
     #[test]

@@ -1,23 +1,22 @@
 //! The string table of a pprof profile that is being written.
 
-use indexmap::IndexSet;
-use rustc_hash::FxBuildHasher;
+use bpfprof_profile::Interner;
 
 use super::proto;
 
-pub struct Strings(IndexSet<String, FxBuildHasher>);
+pub struct Strings(Interner<String>);
 
 impl Strings {
     pub fn new() -> Self {
-        Self(IndexSet::from_iter([String::new()]))
+        Self(Interner::starting_with(String::new()))
     }
 
     pub fn into_table(self) -> Vec<Vec<u8>> {
-        self.0.into_iter().map(String::into_bytes).collect()
+        self.0.into_list().into_iter().map(String::into_bytes).collect()
     }
 
     pub fn index(&mut self, text: &str) -> u64 {
-        self.0.get_index_of(text).unwrap_or_else(|| self.0.insert_full(text.to_owned()).0) as u64
+        self.0.intern_borrowed(text).index() as u64
     }
 
     pub fn value_type(&mut self, name: &str, unit: &str) -> proto::ValueType {

@@ -4,8 +4,8 @@
 use anyhow::{Context, Result, ensure};
 use bpfprof_profile::text::printable;
 use bpfprof_profile::{
-    FOLDED_EVENT, Function, Id, Interner, Line, Location, Profile, Recording, Row, SampleType,
-    Slice, Stack, Task, Values,
+    FOLDED_EVENT, Function, Id, Interner, Line, Location, Module, ModuleKind, Profile, Recording,
+    Row, SampleType, Slice, Stack, Task, Values,
 };
 use rustc_hash::FxHashMap;
 
@@ -17,10 +17,11 @@ const MAX_TOTAL: f64 = (1u64 << 53) as f64;
 
 #[derive(Default)]
 struct FoldedReader<'a> {
+    modules: Interner<Module>,
     functions: Interner<Function>,
     locations: Interner<Location>,
-    /// The locations so far, by the text of a frame and of the inlined frames that follow it.
-    known: FxHashMap<&'a [u8], Id<Location>>,
+    /// The locations so far, by the text of a frame and of the inlined frames that follow it, and whether it is user code.
+    known: FxHashMap<(&'a [u8], bool), Id<Location>>,
     stacks: Interner<Stack>,
     weights: Vec<f64>,
 }
@@ -75,7 +76,7 @@ impl<'a> FoldedReader<'a> {
                     .strip_suffix(b"_[k]")
                     .filter(|_| stack.kernel_frames == stack.frames.len());
                 stack.kernel_frames += usize::from(in_kernel.is_some());
-                stack.frames.push(self.location(in_kernel.unwrap_or(text)));
+                stack.frames.push(self.location(in_kernel.unwrap_or(text), in_kernel.is_none()));
                 end = start.saturating_sub(1);
             }
             frame_end = start.saturating_sub(1);
@@ -89,16 +90,25 @@ impl<'a> FoldedReader<'a> {
         Ok(new_bytes)
     }
 
-    fn location(&mut self, text: &'a [u8]) -> Id<Location> {
-        *self.known.entry(text).or_insert_with(|| {
+    fn location(&mut self, text: &'a [u8], may_be_managed: bool) -> Id<Location> {
+        *self.known.entry((text, may_be_managed)).or_insert_with(|| {
+            let mut module = None;
             let line = |(depth, name): (usize, &str)| {
-                let name = name.strip_suffix("_[i]").filter(|_| depth > 0).unwrap_or(name);
+                let managed =
+                    name.strip_suffix("_[j]").filter(|name| !name.is_empty() && may_be_managed);
+                if managed.is_some() {
+                    module = Some(
+                        self.modules.intern(Module { kind: ModuleKind::Jit, ..Module::default() }),
+                    );
+                }
+                let name =
+                    managed.or(name.strip_suffix("_[i]").filter(|_| depth > 0)).unwrap_or(name);
                 Line { function: self.functions.intern(Function::named(name)), number: 0 }
             };
             let mut lines =
                 Vec::from_iter(String::from_utf8_lossy(text).split(';').enumerate().map(line));
             lines.reverse();
-            self.locations.intern(Location { lines, ..Location::default() })
+            self.locations.intern(Location { module, lines, ..Location::default() })
         })
     }
 
@@ -127,6 +137,7 @@ impl<'a> FoldedReader<'a> {
         };
         Ok(Profile {
             recording,
+            modules: self.modules.into_list(),
             functions: self.functions.into_list(),
             locations: self.locations.into_list(),
             stacks: self.stacks.into_list(),
@@ -139,7 +150,7 @@ impl<'a> FoldedReader<'a> {
 
 #[cfg(test)]
 mod tests {
-    use bpfprof_profile::view::{FoldedStacks, ViewOptions};
+    use bpfprof_profile::view::{FoldedStacks, FrameKind, ViewOptions};
     use proptest::prelude::*;
 
     use super::*;
@@ -179,6 +190,16 @@ mod tests {
     }
 
     #[test]
+    fn each_suffix_gives_its_frame_a_kind() {
+        let text = "main;run_[j];part_[i];odd_[j]_[k];sys_read_[k] 1\n";
+        assert_eq!(again(text.as_bytes()).unwrap(), text);
+        let view = FoldedStacks::of(&read(text.as_bytes()).unwrap(), &ViewOptions::default());
+        let kinds = view.stacks[0].0.iter().map(|id| view.frames[*id].kind);
+        use FrameKind::{Inlined, Kernel, Managed, User};
+        assert!(kinds.eq([User, Managed, Inlined, Kernel, Kernel]));
+    }
+
+    #[test]
     fn a_line_that_cannot_be_read_is_named_by_its_number() {
         let deep = format!("{} 1", "f;".repeat(MAX_DEPTH + 1));
         for bad in ["no count", "negative -1", "endless inf", "odd NaN", &deep] {
@@ -193,7 +214,7 @@ mod tests {
         #![proptest_config(bpfprof_profile::example::seeded())]
 
         #[test]
-        fn what_was_written_reads_back_the_same(text in "([a#/é;]{0,3}(_\\[[ik]\\])?;?){0,5} [0-9]") {
+        fn what_was_written_reads_back_the_same(text in "([a#/é;]{0,3}(_\\[[ijk]\\])?;?){0,5} [0-9]") {
             let once = again(text.as_bytes()).unwrap();
             let total = |text: &str| read(text.as_bytes()).unwrap().rows.iter().map(|row| row.samples).sum::<u64>();
             prop_assert_eq!(total(&once), total(&text));

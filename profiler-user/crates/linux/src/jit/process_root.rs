@@ -53,11 +53,10 @@ impl ProcessIdentity {
             let text = procfs::status(pid, field)?;
             text.split_whitespace().map(|word| word.parse().ok()).collect::<Option<Vec<u32>>>()
         };
-        let stat = procfs::read(&format!("/proc/{pid}/stat"))?;
         Some(Self {
             pid,
             namespace_pid: numbers("NSpid").and_then(|pids| pids.last().copied()).unwrap_or(pid),
-            start_ticks: stat.rsplit_once(')')?.1.split_whitespace().nth(19)?.parse().ok()?,
+            start_ticks: procfs::Stat::of(pid)?.start_ticks,
             uids: *numbers("Uid")?.first_chunk()?,
             gid: *numbers("Gid")?.get(1)?,
         })

@@ -2,9 +2,9 @@
 //! normal and gives `None` or an empty list. One that fails at the limit on open files is recorded.
 
 pub mod cpu_time;
-mod dormant;
 pub mod maps;
 pub(crate) mod service_names;
+mod stat;
 
 use std::fs;
 use std::io::Read;
@@ -14,7 +14,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
 use crate::os::limits::reason_for_open_error;
-pub use dormant::is_dormant;
+pub use stat::{Stat, is_dormant};
 
 pub fn pids() -> Vec<u32> {
     numbered_entries("/proc")

@@ -4,6 +4,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
+use bpfprof_pipeline::functions::EVICTION_INTERVAL;
 use bpfprof_pipeline::{Aggregator, AggregatorOptions, EndedInterval};
 use bpfprof_profile::{Profile, Recording, Warning};
 use rustix::thread::CapabilitySet;
@@ -18,8 +19,6 @@ const JIT_TIMEOUT_NANOSECONDS: u64 = 2_000_000_000;
 /// An ended interval waits at most this long for the names of new containers, which decide whether
 /// their samples are in the target.
 const CONTAINER_TIMEOUT: Duration = Duration::from_secs(2);
-/// The symbols of closed files are evicted this often.
-const EVICTION_INTERVAL: Duration = Duration::from_secs(10);
 /// Cgroups are evicted only at every this many evictions, because it takes a scan of the engines'
 /// state to learn one again.
 const EVICTIONS_PER_CGROUP_EVICTION: u32 = 6;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use bpfprof_pipeline::functions::{FunctionKey, FunctionRequest};
+use bpfprof_pipeline::functions::{FunctionKey, FunctionRequest, MIN_LIFETIME};
 use bpfprof_pipeline::read_ahead::PausedWalk;
 use bpfprof_pipeline::{CopiedMemory, FileId, RuntimeStack};
 use bpfprof_runtimes::inspect::{Inspection, ValidFor, Walkable};
@@ -28,9 +28,8 @@ const MAX_PROCESSES: NonZeroUsize = NonZeroUsize::new(2 * MAX_RUNTIME_PROCESSES 
 const FIRST_RETRY: Duration = Duration::from_millis(2);
 /// The wait stops doubling here, and the runtime is no longer taken to be starting.
 const LAST_RETRY: Duration = Duration::from_secs(1);
-/// The pipeline's cache has room for more functions than this, and keeps them for longer than `RECENT`.
+/// The pipeline's cache has room for more functions than this.
 const MAX_RECENT_FUNCTIONS: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
-const RECENT: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
 struct RuntimeProcess {
@@ -261,7 +260,7 @@ impl RuntimeFinder {
         let mut met = FxHashSet::default();
         requests.retain(|FunctionRequest { instance, frame, .. }| {
             let key = FunctionKey::of(instance, frame);
-            self.recent_functions.get(&key).is_none_or(|read| read.elapsed() > RECENT)
+            self.recent_functions.get(&key).is_none_or(|read| read.elapsed() > MIN_LIFETIME)
                 && met.insert(key)
         });
         requests

@@ -4,7 +4,6 @@
 //! the summary counts the sample under `no_unwind_table` or `file_unavailable`.
 
 use std::num::NonZeroUsize;
-use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -160,12 +159,12 @@ impl TableSource {
     /// Returns an empty response if the file cannot be reached or the worker fails.
     fn call(&mut self, file: &Arc<HeldFile>, request: &TableRequest) -> TableResponse {
         let state = self.files.entry(file.id).or_default();
-        let (Ok(path_fd), false) = (file.path_fd(), state.has_failed) else {
+        if state.has_failed {
             return TableResponse::default();
-        };
+        }
         let file = file.clone();
         let opener = Opener::new(move |()| file.open());
-        let response = self.worker.call(request, &[path_fd.as_fd()], Some(&opener));
+        let response = self.worker.call(request, &[], Some(&opener));
         state.has_failed =
             response.as_ref().is_err_and(|error| Unnamed::from(*error) == Unnamed::FileUnreadable);
         response.unwrap_or_default()

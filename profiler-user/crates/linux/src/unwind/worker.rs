@@ -3,7 +3,6 @@
 use std::cell::OnceCell;
 use std::fs::File;
 use std::hash::BuildHasher;
-use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 
 use bpfprof_binary::Image;
@@ -26,8 +25,7 @@ pub const SUBCOMMAND: &str = "unwind-worker";
 
 #[derive(Serialize, Deserialize)]
 pub(super) enum TableRequest {
-    /// Compiles the table of one page of the file that the broker opens. The request comes with that
-    /// file's `O_PATH` descriptor.
+    /// Compiles the table of one page of the file that the broker opens.
     Page { file: TableFile, page: u64 },
     /// Reads the code before an offset of such a file.
     FileCode { file: TableFile, offset: u64 },
@@ -132,23 +130,23 @@ impl TableResponse {
 
 pub fn serve() -> anyhow::Result<()> {
     let (mut cache, mut sources) = (LruCache::new(MAX_PARSED_FILES), SourceCache::default());
-    crate::worker::serve(|request, fds| {
-        handle(request, fds.first(), &mut cache, &mut sources).unwrap_or_default()
-    })
+    crate::worker::serve(|request, _| handle(request, &mut cache, &mut sources).unwrap_or_default())
 }
 
-fn compiler<'a>(
+/// Returns `None` if the file has changed its size since it was mapped, so that its rules would be of other code.
+fn compiler(
     TableFile { key, version, is_arm64 }: TableFile,
-    file: &OwnedFd,
-    cache: &'a mut LruCache<u64, Compiler>,
-) -> Option<&'a Compiler> {
-    FileVersion::of(file).filter(|found| found.is_same_size(version))?;
+    cache: &mut LruCache<u64, Compiler>,
+) -> Option<&Compiler> {
+    let is_unchanged = |image: &Image| {
+        image.file().and_then(FileVersion::of).is_some_and(|found| found.is_same_size(version))
+    };
     let open = || {
-        let compiler =
-            Compiler::new(broker::open(&()).and_then(Image::map).or(Err(()))?).or(Err(()))?;
+        let image = broker::open(&()).and_then(Image::map).ok().filter(is_unchanged).ok_or(())?;
+        let compiler = Compiler::new(image).or(Err(()))?;
         if (compiler.isa() == Isa::Arm64) == is_arm64 { Ok(compiler) } else { Err(()) }
     };
-    cache.try_get_or_insert(key, open).ok()
+    cache.try_get_or_insert(key, open).ok().filter(|compiler| is_unchanged(compiler.image()))
 }
 
 fn with_binary<T>(start: u64, file_offset: u64, work: impl FnOnce(MappedBinary) -> T) -> Option<T> {
@@ -160,16 +158,15 @@ fn with_binary<T>(start: u64, file_offset: u64, work: impl FnOnce(MappedBinary) 
 /// and the summary counts the samples for which that fails.
 fn handle(
     request: TableRequest,
-    file: Option<&OwnedFd>,
     cache: &mut LruCache<u64, Compiler>,
     sources: &mut SourceCache,
 ) -> Option<TableResponse> {
     match request {
-        TableRequest::Page { file: described, page } => {
-            Some(TableResponse::with_pages(vec![compiler(described, file?, cache)?.page(page)]))
+        TableRequest::Page { file, page } => {
+            Some(TableResponse::with_pages(vec![compiler(file, cache)?.page(page)]))
         }
-        TableRequest::FileCode { file: described, offset } => Some(TableResponse {
-            code: compiler(described, file?, cache)?.code_before(offset),
+        TableRequest::FileCode { file, offset } => Some(TableResponse {
+            code: compiler(file, cache)?.code_before(offset),
             ..TableResponse::default()
         }),
         TableRequest::LiveCode { address } => Some(TableResponse {

@@ -99,9 +99,9 @@ impl KernelSymbols {
             }
             None if !is_bpf(name) && address.wrapping_sub(core.start) < MAX_CORE_BYTES => {
                 let start = address.wrapping_sub(offset_in_function);
-                // A copy of kallsyms gives no sizes.
-                let end = start.saturating_add(size).max(address + 1);
+                let end = start.saturating_add(size);
                 core.end = core.end.max(address + 1);
+                // A copy of kallsyms gives no sizes.
                 if size > 0 && is_function(name) {
                     self.core_functions.insert(start, (end, name.into()));
                     core.end = core.end.max(end);

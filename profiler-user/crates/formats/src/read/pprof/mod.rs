@@ -43,13 +43,13 @@ pub fn read(
     reader.add_rows(&message, &columns, &locations)?;
 
     let mut profile = reader.profile;
-    // A count of samples can serve as a weight only if all samples have the same period, which in a
-    // merged file they need not. Beside time off the CPU, the periods have been scaled.
-    profile.recording.mixed_rates |= profile.recording.weighs_samples()
+    // A count of samples can serve as a weight only if all samples have the same period. Our own metadata says whether
+    // they do, but another tool's samples may have any. Beside time off the CPU, the periods have been scaled.
+    profile.recording.mixed_rates |= profile.recording.foreign
+        && profile.recording.weighs_samples()
         && profile.recording.event != FOLDED_EVENT
         && !profile.recording.has_sample_type(SampleType::OffCpu)
-        && !have_one_period(&profile.rows)
-        && !(is_ours && differ_by_late_samples(&profile));
+        && !have_one_period(&profile.rows);
     Ok(Some(profile))
 }
 
@@ -60,17 +60,6 @@ fn have_one_period(rows: &[Row]) -> bool {
         .filter(|counts| *counts != [0; 2]);
     let Some([samples, events]) = counts.next() else { return true };
     samples > 0 && counts.all(|other| other[0] * events == other[1] * samples)
-}
-
-/// Some kernels give a sample of a clock the periods that its timer has overrun. That is not another rate.
-fn differ_by_late_samples(profile: &Profile) -> bool {
-    let period = profile.recording.period().max(1);
-    let overrun = |row: &Row| {
-        let periods = Some(row.events() / period).filter(|_| row.events().is_multiple_of(period));
-        periods?.checked_sub(row.samples).map(u128::from)
-    };
-    let samples: u128 = profile.rows.iter().map(|row| u128::from(row.samples)).sum();
-    profile.rows.iter().map(overrun).sum::<Option<u128>>().is_some_and(|all| 20 * all <= samples)
 }
 
 struct PprofReader<'a> {

@@ -48,12 +48,9 @@ pub fn number(number: u32) -> AnyValue {
 
 impl Default for Dictionary {
     fn default() -> Self {
-        let (mappings, locations, functions, links, stacks, attributes, strings) =
-            Default::default();
-        let mut dictionary =
-            Self { mappings, locations, functions, links, stacks, attributes, strings };
-        dictionary.string("");
-        dictionary
+        let (mappings, locations, functions, links, stacks, attributes) = Default::default();
+        let strings = Interner::starting_with(String::new());
+        Self { mappings, locations, functions, links, stacks, attributes, strings }
     }
 }
 
