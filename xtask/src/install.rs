@@ -7,6 +7,9 @@ use crate::shell::{CommandExt, as_root, command, on_path, target_dir};
 /// Something that a task needs: a program on `PATH` or an absolute path, and its Debian package.
 pub type Requirement<'a> = (&'a str, &'a str);
 
+pub const JDK: Requirement = ("/usr/lib/jvm/default-java/bin/javac", "default-jdk-headless");
+pub const ERLANG: Requirement = ("/usr/bin/erlc", "erlang-base");
+
 pub fn packages(needs: &[Requirement]) -> Result<()> {
     if needs.iter().all(|(file, _)| on_path(file)) {
         return Ok(());

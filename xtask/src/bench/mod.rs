@@ -172,11 +172,11 @@ fn prepare_and_run_as_root(args: &Args) -> Result<()> {
         versions::install_spies()?;
     }
     if args.wants(Benchmark::Jvm) {
-        install::packages(&[("/usr/lib/jvm/default-java/bin/javac", "default-jdk-headless")])?;
+        install::packages(&[install::JDK])?;
         versions::install_jdks()?;
     }
     if args.wants(Benchmark::JitRuntimes) {
-        install::packages(&[("/usr/bin/node", "nodejs"), ("/usr/bin/erlc", "erlang-base")])?;
+        install::packages(&[("/usr/bin/node", "nodejs"), install::ERLANG])?;
         versions::install_runtimes()?;
     }
     if args.wants(Benchmark::DebugBuild) {

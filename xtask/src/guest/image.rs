@@ -16,7 +16,12 @@ use crate::{build, servers};
 /// The modules that tests load, where the kernel has them as modules.
 const MODULES: [&str; 1] = ["overlay"];
 
-pub fn build(guest: &Guest, kernel: &Kernel, packages: &Path, tests: &str) -> Result<PathBuf> {
+pub(super) fn build(
+    guest: &Guest,
+    kernel: &Kernel,
+    packages: &Path,
+    tests: &str,
+) -> Result<PathBuf> {
     let architecture = guest.architecture;
     let work = tempfile::tempdir_in(debian::cache(architecture))?;
     let root = work.path().join("root");
@@ -36,13 +41,17 @@ pub fn build(guest: &Guest, kernel: &Kernel, packages: &Path, tests: &str) -> Re
         guest.cgroups
     );
     fs::write(root.join("settings"), settings)?;
-    fs::write(root.join("init"), include_str!("init.sh"))?;
-    fs::set_permissions(root.join("init"), PermissionsExt::from_mode(0o755))?;
-
     let image = debian::cache(architecture).join(format!("initramfs-{}.cpio", guest.name));
-    let archive = "find . | cpio --create --quiet --format=newc --owner=0:0";
-    command("sh -c").arg(archive).current_dir(root).stdout(fs::File::create(&image)?).run()?;
+    pack(&root, include_str!("init.sh"), &image)?;
     Ok(image)
+}
+
+/// Writes the folder `root` as an initramfs whose first process is the script `init`.
+pub fn pack(root: &Path, init: &str, image: &Path) -> Result<()> {
+    fs::write(root.join("init"), init)?;
+    fs::set_permissions(root.join("init"), PermissionsExt::from_mode(0o755))?;
+    let archive = "find . | cpio --create --quiet --format=newc --owner=0:0";
+    command("sh -c").arg(archive).current_dir(root).stdout(fs::File::create(image)?).run()
 }
 
 fn copy_modules(kernel: &Path, into: &Path) -> Result<()> {

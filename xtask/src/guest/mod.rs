@@ -2,8 +2,8 @@
 //! not be done to the host.
 
 pub mod debian;
-mod image;
-mod qemu;
+pub mod image;
+pub mod qemu;
 
 use std::path::PathBuf;
 use std::sync::Mutex;

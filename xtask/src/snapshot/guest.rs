@@ -3,15 +3,14 @@
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::Stdio;
 
 use anyhow::{Result, ensure};
 
 use super::programs::Run;
 use crate::build::Architecture;
 use crate::guest::debian::{self, Source};
+use crate::guest::{image, qemu};
 use crate::install;
 use crate::shell::{CommandExt, command, target_dir};
 
@@ -57,38 +56,33 @@ fn build_root(architecture: Architecture, runs: &[Run], root: &Path) -> Result<(
     for run in runs {
         commands += &format!("{} {}\n", run.name, run.install(architecture, root)?);
     }
-    fs::write(root.join("commands"), commands)?;
-    fs::write(root.join("init"), include_str!("init.sh"))?;
-    Ok(fs::set_permissions(root.join("init"), PermissionsExt::from_mode(0o755))?)
+    Ok(fs::write(root.join("commands"), commands)?)
 }
 
 /// Boots `folder/root`, with no network, and leaves what the guest wrote in `folder/disk`.
 fn boot(architecture: Architecture, folder: &Path) -> Result<()> {
-    let (package, machine, console) = match architecture {
-        Architecture::X86_64 => ("qemu-system-x86", "", "ttyS0"),
+    let (package, machine) = match architecture {
+        Architecture::X86_64 => ("qemu-system-x86", "-m 8G"),
         // This CPU model has pointer authentication.
         Architecture::Arm64 => {
-            ("qemu-system-arm", "-M virt -cpu max,pauth-impdef=on,sve=off", "ttyAMA0")
+            ("qemu-system-arm", "-m 8G -M virt -cpu max,pauth-impdef=on,sve=off")
         }
     };
-    let qemu = format!("qemu-system-{}", architecture.gnu());
-    install::packages(&[(&qemu, package), ("cpio", "cpio")])?;
+    install::packages(&[
+        (&format!("qemu-system-{}", architecture.gnu()), package),
+        ("cpio", "cpio"),
+    ])?;
     let kernel = debian::kernel(
         architecture,
         Source::Own,
         &format!("linux-image-cloud-{}", architecture.debian()),
     )?;
 
-    let archive = "find . | cpio --create --quiet --format=newc --owner=0:0 > ../initramfs";
-    command("sh -c").arg(archive).current_dir(folder.join("root")).run()?;
+    let initramfs = folder.join("initramfs");
+    image::pack(&folder.join("root"), include_str!("init.sh"), &initramfs)?;
     fs::File::create(folder.join("disk"))?.set_len(DISK_BYTES)?;
     // The disk is NVMe because the cloud kernels have that driver built in.
-    let mut qemu = command(&format!(
-        "timeout {TIME_LIMIT_SECONDS} {qemu} {machine} -m 8G -nic none -display none -monitor none
-        -serial stdio -no-reboot -initrd initramfs
-        -drive file=disk,format=raw,if=none,id=cores -device nvme,drive=cores,serial=cores"
-    ));
-    qemu.arg("-kernel").arg(kernel.image);
-    qemu.args(["-append", &format!("console={console} quiet loglevel=3 panic=-1 mitigations=off")]);
-    qemu.current_dir(folder).stdin(Stdio::null()).run()
+    let disk = "-drive file=disk,format=raw,if=none,id=cores -device nvme,drive=cores,serial=cores";
+    let mut qemu = qemu::machine(architecture, TIME_LIMIT_SECONDS, &kernel.image, &initramfs);
+    qemu.args(machine.split(' ')).args(disk.split(' ')).current_dir(folder).run()
 }

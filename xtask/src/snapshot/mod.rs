@@ -46,11 +46,11 @@ pub fn run(args: &Args) -> Result<()> {
         versions::install_script_builds()?;
     }
     if wanted().any(|run| matches!(run.variant, Variant::Java(_))) {
-        install::packages(&[("/usr/lib/jvm/default-java/bin/javac", "default-jdk-headless")])?;
+        install::packages(&[install::JDK])?;
         versions::install_jdks()?;
     }
     if wanted().any(|run| matches!(run.variant, Variant::Build(_))) {
-        install::packages(&[("/usr/bin/erlc", "erlang-base")])?;
+        install::packages(&[install::ERLANG])?;
         versions::install_runtimes()?;
         versions::install_builds()?;
     }
