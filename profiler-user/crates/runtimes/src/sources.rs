@@ -2,18 +2,27 @@
 
 use std::any::Any;
 use std::rc::Rc;
+use std::time::{Duration, Instant};
 
 use lru::LruCache;
 use profiler_ebpf::abi::RuntimeInstance;
 
 const BUDGET_BYTES: usize = 32 << 20;
 const ENTRY_BYTES: usize = 128;
+/// A value that has not been used for this long is dropped, since its process has probably exited.
+const KEPT_UNUSED: Duration = Duration::from_secs(60);
 
 /// The sequence number of an instance, an address in its process, and a number that changes if that is reused.
 type Key = [u64; 3];
 
+struct Entry {
+    value: Rc<dyn Any>,
+    bytes: usize,
+    last_used: Instant,
+}
+
 pub struct SourceCache {
-    entries: LruCache<Key, (Rc<dyn Any>, usize)>,
+    entries: LruCache<Key, Entry>,
     bytes: usize,
 }
 
@@ -32,18 +41,25 @@ impl SourceCache {
         read: impl FnOnce() -> Option<(T, usize)>,
     ) -> Option<Rc<T>> {
         let key = [instance.sequence, address, version];
-        if let Some((known, _)) = self.entries.get(&key) {
-            return known.clone().downcast().ok();
+        if let Some(known) = self.entries.get_mut(&key) {
+            known.last_used = Instant::now();
+            return known.value.clone().downcast().ok();
         }
         let (value, bytes) = read().map(|(value, bytes)| (Rc::new(value), ENTRY_BYTES + bytes))?;
+        let now = Instant::now();
         self.bytes += bytes;
-        while self.bytes > BUDGET_BYTES
-            && let Some((_, (_, freed))) = self.entries.pop_lru()
-        {
-            self.bytes -= freed;
-        }
-        self.entries.put(key, (value.clone(), bytes));
+        self.evict(now);
+        self.entries.put(key, Entry { value: value.clone(), bytes, last_used: now });
         Some(value)
+    }
+
+    fn evict(&mut self, now: Instant) {
+        while let Some((_, oldest)) = self.entries.peek_lru()
+            && (self.bytes > BUDGET_BYTES || now - oldest.last_used > KEPT_UNUSED)
+        {
+            self.bytes -= oldest.bytes;
+            self.entries.pop_lru();
+        }
     }
 }
 
@@ -57,4 +73,6 @@ fn a_value_is_read_once_until_others_have_taken_its_room() {
         [get(1, 10), get(2, 20), get(1, 11), get(3, 30), get(1, 12), get(2, 21)],
         [10, 20, 10, 30, 10, 21]
     );
+    cache.evict(Instant::now() + 2 * KEPT_UNUSED);
+    assert_eq!((cache.entries.len(), cache.bytes), (0, 0));
 }

@@ -9,7 +9,12 @@ use std::time::{Duration, Instant};
 
 use rustix::mm::{Advice, madvise};
 
+use super::resident::ResidentMemory;
+
 const INTERVAL: Duration = Duration::from_secs(20);
+/// Pages are released sooner once this much more is mapped. One fault may map a whole large folio, so a few lookups in a
+/// large binary map much of it.
+const MAX_GROWTH_BYTES: u64 = 4 << 20;
 
 pub struct FilePages {
     /// Without it the pages stay mapped, which harms nothing.
@@ -17,6 +22,9 @@ pub struct FilePages {
     /// The start of the paths of the files to release.
     prefix: String,
     last_release: Instant,
+    resident: Option<ResidentMemory>,
+    /// How much of its files the process still had mapped after the last release.
+    kept_bytes: u64,
 }
 
 impl FilePages {
@@ -26,6 +34,8 @@ impl FilePages {
             smaps: File::open("/proc/self/smaps").ok(),
             prefix: "/".into(),
             last_release: Instant::now(),
+            resident: ResidentMemory::open().ok(),
+            kept_bytes: 0,
         }
     }
 
@@ -37,12 +47,21 @@ impl FilePages {
         }
     }
 
+    fn mapped_bytes(&self) -> u64 {
+        self.resident.as_ref().and_then(ResidentMemory::bytes_of_files).unwrap_or(0)
+    }
+
     pub fn release_if_due(&mut self) {
-        let Some(smaps) = self.smaps.as_mut().filter(|_| self.last_release.elapsed() >= INTERVAL)
-        else {
-            return;
-        };
-        self.last_release = Instant::now();
+        if self.last_release.elapsed() >= INTERVAL
+            || self.mapped_bytes() > self.kept_bytes + MAX_GROWTH_BYTES
+        {
+            self.release();
+            (self.last_release, self.kept_bytes) = (Instant::now(), self.mapped_bytes());
+        }
+    }
+
+    fn release(&mut self) {
+        let Some(smaps) = &mut self.smaps else { return };
         let mut bytes = Vec::new();
         if smaps.rewind().and_then(|()| std::io::Read::read_to_end(smaps, &mut bytes)).is_ok() {
             for (start, end) in unchanged_files(&String::from_utf8_lossy(&bytes), &self.prefix) {
@@ -74,6 +93,26 @@ fn unchanged_files(smaps: &str, prefix: &str) -> Vec<(usize, usize)> {
         }
     }
     found
+}
+
+#[test]
+fn a_large_file_that_has_been_read_is_released_at_once_and_reads_the_same() {
+    use std::io::Write;
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    file.write_all(&vec![7; 4 * MAX_GROWTH_BYTES as usize]).unwrap();
+    // SAFETY: nothing else has the file.
+    let mapped = unsafe { memmap2::Mmap::map(file.as_file()) }.unwrap();
+    let read = || mapped.iter().step_by(4096).all(|byte| *byte == 7);
+    let mut pages =
+        FilePages { prefix: file.path().to_str().unwrap().into(), ..FilePages::of_all_files() };
+    let is_resident = || {
+        let smaps = std::fs::read_to_string("/proc/self/smaps").unwrap();
+        let own = smaps.split_once(file.path().to_str().unwrap()).unwrap().1;
+        own.split_once("Rss:").unwrap().1.split_whitespace().next() != Some("0")
+    };
+    assert!(read() && is_resident());
+    pages.release_if_due();
+    assert!(!is_resident() && read());
 }
 
 #[test]

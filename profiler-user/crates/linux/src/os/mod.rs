@@ -7,6 +7,7 @@ pub mod file_pages;
 pub mod files;
 pub mod launch;
 pub mod limits;
+pub(crate) mod resident;
 pub mod seccomp;
 pub mod signals;
 mod temporary_file;

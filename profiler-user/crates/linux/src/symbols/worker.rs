@@ -1,8 +1,6 @@
 //! The worker process that reads symbols and debug info.
 
-use std::fs::File;
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::FileExt;
 use std::time::{Duration, Instant};
 
 use bpfprof_binary::symbols::{Binary, DebugFileSearch, Symbolized};
@@ -11,6 +9,7 @@ use lru::LruCache;
 
 use super::protocol::{SymbolWorkerRequest, SymbolizeRequest, SymbolizeResult};
 use crate::files::FileVersion;
+use crate::os::resident::ResidentMemory;
 use crate::worker::{MAX_PARSED_FILES, broker};
 
 pub const SUBCOMMAND: &str = "symbol-worker";
@@ -21,12 +20,11 @@ const MAX_RESIDENT_BYTES: u64 = 256 << 20;
 const MIN_TIME_FOR_MEMORY_CHECK: Duration = Duration::from_micros(500);
 
 pub fn serve() -> anyhow::Result<()> {
-    // This file has to be opened before the worker enters its sandbox.
-    let statm = File::open("/proc/self/statm")?;
+    let resident = ResidentMemory::open()?;
     let mut cache = LruCache::new(MAX_PARSED_FILES);
     crate::worker::serve(|request, fds| match request {
         SymbolWorkerRequest::Symbolize(request) => {
-            symbolize(&request, fds.first(), &mut cache, &statm)
+            symbolize(&request, fds.first(), &mut cache, &resident)
         }
         SymbolWorkerRequest::Forget(keys) => {
             for key in &keys {
@@ -37,19 +35,11 @@ pub fn serve() -> anyhow::Result<()> {
     })
 }
 
-/// Returns `None` if `statm` cannot be read. The worker's rlimit then still bounds its memory.
-fn resident_bytes(statm: &File) -> Option<u64> {
-    let mut text = [0; 128];
-    let length = statm.read_at(&mut text, 0).ok()?;
-    let pages: u64 = str::from_utf8(&text[..length]).ok()?.split(' ').nth(1)?.parse().ok()?;
-    Some(pages * rustix::param::page_size() as u64)
-}
-
 fn symbolize(
     request: &SymbolizeRequest,
     file: Option<&OwnedFd>,
     cache: &mut LruCache<u64, Binary>,
-    statm: &File,
+    resident: &ResidentMemory,
 ) -> SymbolizeResult {
     let (start, version_before) = (Instant::now(), file.and_then(FileVersion::of));
     let was_modified = file.is_some() && version_before != Some(request.version);
@@ -71,7 +61,7 @@ fn symbolize(
         return Err(Unnamed::FileChanged);
     }
     if start.elapsed() > MIN_TIME_FOR_MEMORY_CHECK
-        && resident_bytes(statm).is_some_and(|bytes| bytes > MAX_RESIDENT_BYTES)
+        && resident.bytes().is_some_and(|bytes| bytes > MAX_RESIDENT_BYTES)
     {
         cache.clear();
     }
