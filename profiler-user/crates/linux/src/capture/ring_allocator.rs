@@ -1,6 +1,7 @@
-//! Allocates slots for unwind tables in a ring, so that a new table replaces the oldest ones.
+//! Allocates slots for unwind tables. The room of a table that is no longer needed is used again first. Otherwise the
+//! slots are taken in a ring, so that a new table replaces the oldest ones.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
 
 use profiler_ebpf::abi::{CHUNK_SLOTS, MAX_CHUNKS, MAX_PAGES};
 
@@ -9,29 +10,86 @@ const SLOTS: u32 = MAX_CHUNKS * CHUNK_SLOTS;
 /// them has long finished by the time they are overwritten.
 const CLEAR_AHEAD: u32 = 2 * CHUNK_SLOTS;
 
+#[derive(Clone, Copy)]
+struct Span {
+    size: u32,
+    /// The key of the table, or `None` for a hole that a freed table has left.
+    key: Option<u64>,
+}
+
 #[derive(Default)]
 pub struct RingAllocator {
     next: u32,
-    /// The key and the first slot of each table, oldest first.
-    tables: VecDeque<(u64, u32)>,
+    /// The tables and the holes, by their first slots.
+    spans: BTreeMap<u32, Span>,
+    /// The size and the first slot of each hole.
+    holes: BTreeSet<(u32, u32)>,
 }
 
 impl RingAllocator {
     /// Returns the first of `size` slots within one chunk. `evict` is called with the key of each
     /// table that has to be removed.
     pub fn allocate(&mut self, key: u64, size: u32, mut evict: impl FnMut(u64)) -> u32 {
-        while let Some(&(oldest, start)) = self.tables.front()
+        while let Some((&start, _)) =
+            self.spans.range(self.next..).next().or(self.spans.first_key_value())
             && ((start + SLOTS - self.next) % SLOTS <= CLEAR_AHEAD
-                || self.tables.len() >= MAX_PAGES as usize)
+                || self.spans.len() - self.holes.len() >= MAX_PAGES as usize)
         {
-            evict(oldest);
-            self.tables.pop_front();
+            self.remove(start).and_then(|span| span.key).into_iter().for_each(&mut evict);
         }
+        let start = self.take_from_hole(size).unwrap_or_else(|| self.take_from_ring(size));
+        self.spans.insert(start, Span { size, key: Some(key) });
+        start
+    }
+
+    fn take_from_hole(&mut self, size: u32) -> Option<u32> {
+        let &(room, start) = self.holes.range((size, 0)..).next()?;
+        self.remove(start);
+        if room > size {
+            self.add_hole(start + size, room - size);
+        }
+        Some(start)
+    }
+
+    fn take_from_ring(&mut self, size: u32) -> u32 {
         let fits = self.next % CHUNK_SLOTS + size <= CHUNK_SLOTS;
         let start = if fits { self.next } else { self.next.next_multiple_of(CHUNK_SLOTS) % SLOTS };
         self.next = (start + size) % SLOTS;
-        self.tables.push_back((key, start));
         start
+    }
+
+    /// Frees the table that has `slot`. It may be overwritten at once, so no BPF program may be reading it.
+    pub fn free(&mut self, slot: u32) {
+        let Some((&(mut start), &Span { size, .. })) = self.spans.range(..=slot).next_back() else {
+            return;
+        };
+        let mut end = start + size;
+        self.remove(start);
+        if let Some((&before, &Span { size, key: None })) = self.spans.range(..start).next_back()
+            && before + size == start
+            && !start.is_multiple_of(CHUNK_SLOTS)
+        {
+            self.remove(before);
+            start = before;
+        }
+        if let Some(&Span { size, key: None }) =
+            self.spans.get(&end).filter(|_| !end.is_multiple_of(CHUNK_SLOTS))
+        {
+            self.remove(end);
+            end += size;
+        }
+        self.add_hole(start, end - start);
+    }
+
+    fn add_hole(&mut self, start: u32, size: u32) {
+        self.spans.insert(start, Span { size, key: None });
+        self.holes.insert((size, start));
+    }
+
+    fn remove(&mut self, start: u32) -> Option<Span> {
+        let span = self.spans.remove(&start)?;
+        self.holes.remove(&(span.size, start));
+        Some(span)
     }
 }
 
@@ -53,6 +111,37 @@ fn no_table_is_written_over_one_in_use_or_across_chunks() {
             assert_eq!(start / CHUNK_SLOTS, (start + size - 1) / CHUNK_SLOTS);
             slots.fill(key + 1);
         }
-        assert!((100..=MAX_PAGES as usize).contains(&allocator.tables.len()) && evicted > 0);
+        assert!((100..=MAX_PAGES as usize).contains(&allocator.spans.len()) && evicted > 0);
+    }
+}
+
+#[test]
+fn freed_tables_give_their_room_to_later_ones() {
+    // With few tables that stay, the ring hardly moves. With many, it goes round among the holes.
+    for (one_stays_in, most_slots) in [(1000, 4 * CHUNK_SLOTS), (3, SLOTS)] {
+        let (mut allocator, mut state, mut highest) = (RingAllocator::default(), 1u32, 0);
+        let (mut live, mut brief) =
+            (BTreeMap::<u32, (u32, u64)>::new(), std::collections::VecDeque::new());
+        for key in 0..10_000 {
+            state = state.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
+            let size = 2 + (state >> 8) % 1500;
+            let start =
+                allocator.allocate(key, size, |evicted| live.retain(|_, (_, key)| *key != evicted));
+            assert!(
+                live.range(..start + size).next_back().is_none_or(|(_, (end, _))| *end <= start)
+            );
+            assert_eq!(start / CHUNK_SLOTS, (start + size - 1) / CHUNK_SLOTS);
+            live.insert(start, (start + size, key));
+            highest = highest.max(start + size);
+            brief.extend((key % one_stays_in != 0).then_some((start, key)));
+            if brief.len() > 20
+                && let Some((start, key)) = brief.pop_front()
+                && live.get(&start).is_some_and(|(_, own)| *own == key)
+            {
+                live.remove(&start);
+                allocator.free(start + 1);
+            }
+        }
+        assert!((most_slots / 8..=most_slots).contains(&highest), "{highest}");
     }
 }

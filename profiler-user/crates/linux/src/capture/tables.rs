@@ -8,10 +8,10 @@ use aya::maps::{HashMap, Map, MapData};
 use indexmap::IndexSet;
 use lru::LruCache;
 use profiler_ebpf::abi::{
-    LabelSources, MAX_PROCESSES, ProcessMappings, TableLocation, TableRow, mappings_key,
+    LabelSources, MAX_PROCESSES, ProcessMappings, TableLocation, TableRow, mappings_key, page_key,
 };
 use profiler_ebpf::unwind::{Rule, RuleRow, base};
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::chunks::Chunks;
 use super::loading::take_map;
@@ -97,6 +97,18 @@ impl KernelTables {
         let location = [start + distinct.len() as u32, rows.len() as u32];
         let _ = self.pages_map.insert(key, location, 0);
         self.pages.insert(key, location);
+    }
+
+    /// Removes the tables of files that no process maps any more. `ids` are as in [`page_key`].
+    pub fn remove_files(&mut self, ids: impl Iterator<Item = u64>) {
+        let first_keys = FxHashSet::from_iter(ids.map(|id| page_key(id, 0)));
+        let page_mask = page_key(0, u64::MAX);
+        for (key, [first_row, _]) in
+            self.pages.extract_if(|key, _| first_keys.contains(&(key & !page_mask)))
+        {
+            let _ = self.pages_map.remove(&key);
+            self.allocator.free(first_row);
+        }
     }
 
     pub fn publish(&mut self, pid: u32, parts: &[ProcessMappings]) {

@@ -54,7 +54,7 @@ pub(crate) enum UnwinderCommand {
     LoadProgram { walker: u32 },
     /// Drops the sender, which tells its receiver that the earlier commands are done.
     Signal(mpsc::Sender<()>),
-    /// Has the worker close these files.
+    /// Has the worker close these files, and frees their tables.
     Close(Vec<FileId>),
 }
 
@@ -113,7 +113,10 @@ impl Unwinder {
             }
             UnwinderCommand::LoadProgram { walker } => self.runtimes.programs.load_once(walker),
             UnwinderCommand::Signal(sender) => drop(sender),
-            UnwinderCommand::Close(files) => self.source.close(&files),
+            UnwinderCommand::Close(files) => {
+                self.source.close(&files);
+                self.tables.remove_files(files.into_iter().map(table_source::tables_id));
+            }
         }
         None
     }

@@ -29,6 +29,11 @@ const MAX_ARENA_KINDS: usize = 16;
 const MAX_CACHED_ARENAS: NonZeroUsize = NonZeroUsize::new(4096).unwrap();
 const MAX_CALL_SITES: NonZeroUsize = NonZeroUsize::new(16_384).unwrap();
 
+/// Returns the id of a file's tables. The id 0 is `jit_code::PLAIN`.
+pub fn tables_id(file: FileId) -> u64 {
+    file.0 + 1
+}
+
 pub struct TableSource {
     worker: Worker,
     /// The architecture of the sampled machine. An emulator maps files of the other, and their rules say nothing about the real stack.
@@ -72,8 +77,7 @@ impl TableSource {
     /// Returns the id of the region's tables, and the offset in them at which the region starts.
     pub fn tables_of(&mut self, pid: u32, space: &AddressSpace, region: &Region) -> (u64, u64) {
         if let Some(file) = &region.file {
-            // The id 0 is `jit_code::PLAIN`.
-            return (file.id.0 + 1, region.file_offset);
+            return (tables_id(file.id), region.file_offset);
         }
         let id = match space.runtime().map(|(runtime, _)| (runtime, runtime.jit_unwinding())) {
             Some((_, JitUnwinding::OwnStack)) => jit_code::ON_OWN_STACK,
