@@ -258,7 +258,7 @@ await run({
     same(await user.text("#matched"), "Matched: 33.3% of the zoom");
     await page.click("#unzoom");
     same(await user.text("#matched"), "Matched: 40.0% of all");
-    const expected = { "[gzip]": "Matched: 15.0% of all", "tcp_sendmsg_[k]": "Matched: 25.0% of all", "(pars": "Not a valid regular expression" };
+    const expected = { "[gzip]": "Matched: 15.0% of all", "tcp_sendmsg_[k]": "Matched: 25.0% of all", "^memcpy$": "Matched: 40.0% of all", samples: "Matched: 0.0% of all", "(pars": "Not a valid regular expression" };
     for (const [term, text] of Object.entries(expected)) same(await page.evaluate((term) => (search(term), matchedtxt.textContent), term), text);
   },
 
@@ -281,7 +281,7 @@ await run({
       .reduce((boxes, path) => boxes + path.getAttribute("d").split("M").length - 1, 0), fill);
     const rectOf = (start) => page.evaluate((start) => [...frames.children].find((each) => each.textContent.startsWith(start))?.querySelector("rect").getBoundingClientRect().toJSON(), start);
     same(await rectOf("g0 ("), undefined);
-    await page.evaluate("search('^g[0-9] ')");
+    await page.evaluate("search('^g[0-9]$')");
     same([await user.text("#matched"), await outlined(true)], ["Matched: 0.2% of all", 10]);
 
     const { left, top, width } = await rectOf("f0 (");

@@ -61,11 +61,16 @@ impl GateOptions {
                 inconclusive(format!("{doubts}; record more runs or longer ones{or}"), 0)
             }
             Verdict::TooFewSamples => {
+                let needed =
+                    comparison.samples_needed(limit).filter(|needed| *needed > MIN_GATED_SAMPLES);
                 let why = format!(
-                    "{} samples on a side are too few; record at least {}, and about {} to show a change of that size: for longer, or with a higher -F",
+                    "{} samples on a side are too few; record at least {}{}: for longer, or with a higher -F",
                     comparison.samples_before.min(comparison.samples_after),
                     count(MIN_GATED_SAMPLES),
-                    count(comparison.samples_needed(limit).unwrap_or(MIN_GATED_SAMPLES))
+                    needed.map_or(String::new(), |needed| format!(
+                        ", and about {} to show a change of that size",
+                        count(needed)
+                    ))
                 );
                 inconclusive(why, 1)
             }

@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use bpfprof_profile::text::printable;
 use bpfprof_profile::view::Interrupts;
 use bpfprof_profile::{Profile, Row};
+
+use crate::ui::note_once;
 
 const CPU: &str = "cpu";
 const MAX_LISTED_VALUES: usize = 8;
@@ -35,10 +36,7 @@ impl LabelOptions {
                 BTreeSet::from_iter(profile.tasks.iter().filter_map(|task| task.label(key)));
             if !known.is_empty() && !known.contains(value.as_str()) {
                 let some = Vec::from_iter(known.into_iter().take(MAX_LISTED_VALUES)).join(", ");
-                log::info!(
-                    "{}",
-                    printable(&format!("no sample has {key}={value}; among its values are {some}"))
-                );
+                note_once(&format!("no sample has {key}={value}; among its values are {some}"));
             }
         }
     }
@@ -67,6 +65,6 @@ pub fn note_missing_keys<'a>(profile: &Profile, keys: impl Iterator<Item = &'a s
             known if known.is_empty() => "labels come from Go's runtime/pprof and from an exported otel_thread_ctx_v1, and need --unwind auto".into(),
             known => format!("the processes' own labels are {known}"),
         };
-        log::info!("{}", printable(&format!("no sample has the label {key}; {hint}")));
+        note_once(&format!("no sample has the label {key}; {hint}"));
     }
 }

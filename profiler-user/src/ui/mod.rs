@@ -6,7 +6,9 @@ pub mod progress;
 pub mod summary;
 pub mod top;
 
+use std::collections::BTreeSet;
 use std::io::{IsTerminal, Write};
+use std::sync::Mutex;
 
 use anyhow::Context;
 use bpfprof_profile::text::printable;
@@ -80,6 +82,14 @@ pub fn streams_are_joined() -> bool {
 pub fn say(text: &str) {
     // The write fails once the terminal has hung up, and the output files must still be written.
     let _ = writeln!(std::io::stderr(), "{text}");
+}
+
+/// Prints a note, unless it has been printed before, as for another of the profiles of a comparison.
+pub fn note_once(text: &str) {
+    static PRINTED: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if PRINTED.lock().is_ok_and(|mut printed| printed.insert(text.into())) {
+        log::info!("{text}");
+    }
 }
 
 pub fn warn(text: &str) {

@@ -28,7 +28,7 @@ fn write_pages(folder: &Path) {
         ("markup", MARKUP.into()),
         ("tower", KNOWN.replace('\n', "0\n") + &format!("web{tower} 2\n")),
         ("wide", String::from_iter((0..1000).map(|number| format!("web;f{number};g;<h> 1\n")))),
-        ("dense", String::from_iter((0..5000).map(|number| format!("web;f{};g{number} 1\n", number / 100)).chain(["web;wide;top 1000\n".into()]))),
+        ("dense", String::from_iter((0..5000).map(|number| format!("web;f{};g{number} 1\n", number / 100)))),
         ("before", "web;a 4000\nweb;b 5000\nweb;same 5000\nweb;rises 1000\nweb;falls 3000\nbackup;f 2000\n".into()),
         ("after", "web;a 4000\nweb;b 5000\nweb;same 5003\nweb;rises 5000\nweb;falls 1000\n".into()),
     ] {

@@ -50,10 +50,10 @@ fn every_gated_run_ends_with_its_verdict() {
         text(&gate("base slower --fail-above 20").stderr)
             .starts_with("warning: The total rose by 31.0%")
     );
-    let script = "$0 diff base slower --fail-above 20 2>&1 | grep -c 'The total rose'";
+    let script = "$0 diff base slower --fail-above 20 --group-by label:key 2>&1 | grep -c -e 'The total rose' -e 'has the label key'";
     assert_eq!(
         bpfprof_tests::sh(&folder, script, &[bpfprof_tests::recording::binary().to_str().unwrap()]),
-        "1\n"
+        "2\n"
     );
     assert_eq!(gate("base base --strict").status.code(), Some(2));
 }

@@ -15,6 +15,7 @@ use super::UsageError;
 use super::choices::{self, ValueChoice, one_of};
 use super::filter_options::FilterOptions;
 use super::label_options;
+use crate::ui::note_once;
 pub use destinations::DefaultOutput;
 
 #[derive(Clone, clap::Args)]
@@ -182,8 +183,8 @@ impl OutputOptions {
         self.check_value(&profile.recording)?;
         let mut lines = profile.locations.iter().flat_map(|location| &location.lines);
         if self.lines && !lines.any(|line| line.number > 0) {
-            log::info!(
-                "--lines does nothing, because this profile has no source lines; build with -g, or give --debug-dir"
+            note_once(
+                "--lines does nothing, because this profile has no source lines; build with -g, or give --debug-dir",
             );
         }
         self.note_missing_labels(profile);
@@ -191,8 +192,8 @@ impl OutputOptions {
             && self.grouped_labels().next().is_none()
             && self.group_by != view::ViewOptions::default().group_by
         {
-            log::info!(
-                "--group-by does nothing, because only stacks and labels are read from another tool's profile; perf.data itself has processes and threads"
+            note_once(
+                "--group-by does nothing, because only stacks and labels are read from another tool's profile; perf.data itself has processes and threads",
             );
         }
         self.filter.waits.check_profile(profile, self.view == Some(TableView::Waits))

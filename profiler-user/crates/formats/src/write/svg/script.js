@@ -16,8 +16,12 @@ let found = null;
 const yOf = (group) => Number(group.querySelector("rect").getAttribute("y"));
 const rowOf = (run, index) => rootY + step * (run.depth + index + 1);
 const isInZoom = ({ start }, root) => start >= root.start && start < root.start + root.weight;
+const outlinedRuns = () => runs.filter((run) => run.amount && !run.hasBoxes && isInZoom(run, shown));
 const pixelWeight = (root) => root.weight / frames.width.baseVal.value;
 const hideIfCut = (group) => (group.style.visibility = yOf(group) < topY + shown.cut ? "hidden" : "");
+
+// inferno would search the whole tooltip, so that `$` could never match the end of a name.
+g_to_func = (group) => g_to_text(group).slice(0, g_to_text(group).lastIndexOf(" (")).trimEnd();
 
 /** Gives boxes like inferno's to the runs that are `wanted`, and returns them. */
 function addBoxes(wanted) {
@@ -46,7 +50,7 @@ function addBoxes(wanted) {
 function drawOutline() {
   const [outline, paths, unit] = [document.getElementById("outline"), new Map(), pixelWeight(shown)];
   if (!outline) return;
-  for (const run of runs.filter((run) => run.amount && !run.hasBoxes && isInZoom(run, shown))) {
+  for (const run of outlinedRuns()) {
     const [left, right] = [run.start, run.start + run.weight].map((edge) => ((edge - shown.start) / unit).toFixed(2));
     for (const [index, name] of run.names.entries()) {
       const [y, color] = [rowOf(run, index), found?.matches[name] ? searchcolor : thin.colors[name]];
@@ -89,7 +93,7 @@ function zoomedBoxes() {
   const boxes = [...document.querySelectorAll("#frames > g:not(.hide):not(.parent)")].map((group) => {
     const rect = group.querySelector("rect");
     const [start, weight, y] = ["fg:x", "fg:w", "y"].map((name) => Number(rect.getAttribute(name)));
-    return { start, weight, y, title: group.querySelector("title").textContent };
+    return { start, weight, y, name: g_to_func(group) };
   });
   return { boxes, root: boxes.reduce((widest, box) => (box.weight > widest.weight ? box : widest)) };
 }
@@ -98,7 +102,7 @@ function zoomedBoxes() {
  * that nor a regular expression. The picture's names have no suffix for their kind. */
 function patternOf(term) {
   const text = term.replace(/_\[[kij]\]$/, "");
-  const names = [...frames.querySelectorAll("title")].map((title) => title.textContent.slice(0, title.textContent.lastIndexOf(" (")));
+  const names = [...frames.children].map(g_to_func);
   const isPlain = /^\[[^\]]*\]$/.test(text) || names.concat(thin.names).some((name) => name.includes(text));
   try {
     return new RegExp(isPlain ? text.replace(/\W/g, "\\$&") : text);
@@ -115,13 +119,12 @@ search = function (term) {
     return;
   }
   inferno.search(pattern.source);
-  // inferno searches whole tooltips, in which " (" follows the name.
-  found = { term, matches: thin.names.map((name) => pattern.test(`${name} (`)) };
+  found = { term, matches: thin.names.map((name) => pattern.test(name)) };
   const thinMatches = runs.filter((run) => !run.hasBoxes && isInZoom(run, root) && run.names.some((name) => found.matches[name]));
   drawOutline();
 
   // Matches may be nested, so the result is the length of their union.
-  const matches = boxes.filter((box) => pattern.test(box.title)).concat(thinMatches);
+  const matches = boxes.filter((box) => pattern.test(box.name)).concat(thinMatches);
   let [matched, end] = [0, 0];
   for (const { start, weight } of matches.sort((left, right) => left.start - right.start)) {
     matched += Math.max(start + weight - Math.max(start, end), 0);
@@ -141,12 +144,15 @@ reset_search = function () {
   drawOutline();
 };
 
-/** Cuts off the rows at the top in which no box is two pixels wide, and brings the root into view. */
+/** Cuts off the rows at the top whose boxes together are under two pixels wide, and brings the root into view. */
 function fitHeight() {
   const [picture, { boxes, root }] = [frames.ownerSVGElement, zoomedBoxes()];
   if (inverted) return;
-  const least = 2 * pixelWeight(root);
-  const cut = boxes.reduce((y, box) => (box.weight >= least ? Math.min(y, box.y) : y), root.y) - topY;
+  const weights = new Map();
+  const add = (y, weight) => weights.set(y, (weights.get(y) ?? 0) + weight);
+  for (const { y, weight } of boxes) add(y, weight);
+  for (const run of outlinedRuns()) run.names.forEach((_, index) => add(rowOf(run, index), run.weight));
+  const cut = [...weights].reduce((top, [y, weight]) => (weight >= 2 * pixelWeight(root) ? Math.min(top, y) : top), root.y) - topY;
   shown.cut = cut;
   [...frames.children].forEach(hideIfCut);
   const height = Number(picture.dataset.height ??= picture.getAttribute("height"));
