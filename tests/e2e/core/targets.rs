@@ -88,7 +88,8 @@ fn a_cpu_list_samples_only_those_cpus() {
     let (alpha, beta) = (pinned("0", ALPHA.path()), pinned("1", BETA.path()));
     let recorded = record(&["-d", "1", "--cpu", "1", "-p", &alpha.pid(), "-p", &beta.pid()]);
     assert_eq!(seen(&recorded.folded, HOT_WORK), [false, true, false]);
-    assert_eq!(recorded.view(&["--group-by", "cpu"]).share_under(&["[cpu 1]"]), 1.0);
+    let by_cpu = recorded.view(&["--group-by", "cpu"]);
+    assert_eq!(by_cpu.share(by_cpu.under(&["[cpu 1]"])), 1.0);
 }
 
 #[test]

@@ -107,6 +107,9 @@ fn the_time_of_a_kvm_guest_is_shown_as_such() {
         let folded = &recorded.folded;
         folded.only(&["run_guest"]).assert_mostly(0.8, &["main", "run_guest", "ioctl", "[guest]"]);
         assert_eq!(folded.only(&["host_work"]).under(&["[guest]"]), 0);
-        assert!((recorded.figure("guest_share") - folded.share_under(&["[guest]"])).abs() < 1e-9);
+        assert!(
+            (recorded.figure("guest_share") - folded.share(folded.under(&["[guest]"]))).abs()
+                < 1e-9
+        );
     }
 }
