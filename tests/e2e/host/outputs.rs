@@ -5,7 +5,7 @@ use std::process::{Command, Output};
 
 use bpfprof_tests::programs::ALPHA;
 use bpfprof_tests::recording::{binary, plain};
-use bpfprof_tests::{Running, assert_refused, bpfprof, record, scratch, succeed, text};
+use bpfprof_tests::{Recorder, Running, assert_refused, bpfprof, record, scratch, succeed, text};
 
 fn record_in(folder: impl AsRef<Path>, options: &[&str]) -> Output {
     let target = Running::start(&ALPHA.path(), &["600"]);
@@ -133,4 +133,14 @@ fn a_pipe_is_written_to_and_not_replaced() {
     let reader = std::thread::spawn(move || fs::read_to_string(path).unwrap());
     assert!(record_in(&folder, &["-o", "pipe.folded"]).status.success());
     assert!(reader.join().unwrap().contains("alpha_work") && !pipe.is_file());
+}
+
+#[test]
+fn the_overhead_leaves_out_the_program_that_became_bpfprof() {
+    let script = "import os, sys, time\nwhile time.process_time() < 2: pass\nos.execv(sys.argv[1], sys.argv[1:])";
+    let mut command = plain("python3");
+    command.args(["-c", script]).arg(binary());
+    let recorded = Recorder::start_with(command, &["--", &ALPHA.path(), "0.3"]).wait();
+    let seconds = recorded.figure("overhead/cpu_seconds");
+    assert!((0.001..2.0).contains(&seconds), "{seconds}");
 }

@@ -19,6 +19,7 @@ pub const DEFAULT_HERTZ: u64 = 99;
 /// Runs a subcommand's future. tokio only waits for wake-ups, signals and timers, so one thread is
 /// enough.
 pub fn block_on<T>(future: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
+    std::sync::LazyLock::force(&overhead::CPU_SECONDS_AT_START);
     preflight::raise_limits();
     // tokio panics if it cannot make its own descriptors.
     limits::check_open_files()?;

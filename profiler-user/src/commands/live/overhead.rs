@@ -1,7 +1,12 @@
 //! Measures the overhead of a recording, including that of this process.
 
+use std::sync::LazyLock;
+
 use bpfprof_linux::procfs;
 use bpfprof_profile::Overhead;
+
+/// The process's CPU time when bpfprof began. It includes that of any program that ran in it before an exec.
+pub static CPU_SECONDS_AT_START: LazyLock<f64> = LazyLock::new(own_cpu_seconds);
 
 /// Memory use has three peaks, of which the highest counts: while sampling, when the workers add to
 /// it; while the profile is put together; and while outputs are written, after the rings are closed.
@@ -11,6 +16,10 @@ pub struct OverheadMeter {
     /// Each ring is mapped twice, so that a record can wrap around its end, and the kernel counts
     /// both mappings.
     counted_twice: u64,
+}
+
+fn own_cpu_seconds() -> f64 {
+    procfs::cpu_seconds(0).unwrap_or(0.0)
 }
 
 fn own_peak() -> u64 {
@@ -31,7 +40,7 @@ impl OverheadMeter {
     /// `others` is the overhead of the workers and the BPF program.
     pub fn total(&self, others: Overhead) -> Overhead {
         Overhead {
-            cpu_seconds: others.cpu_seconds + procfs::cpu_seconds(0).unwrap_or(0.0),
+            cpu_seconds: others.cpu_seconds + own_cpu_seconds() - *CPU_SECONDS_AT_START,
             peak_rss_bytes: self.peak(others.peak_rss_bytes, own_peak()),
         }
     }
