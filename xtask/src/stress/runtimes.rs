@@ -26,11 +26,14 @@ fn outcome(recorded: &Recorded, min_script_frames: f64, died: usize) -> Outcome 
         (recorded.figure("lost_samples") / recorded.samples() as f64, recorded.mebibytes());
     let holds =
         runtimes == RUNTIME_COUNT && lowest >= min_script_frames && complete > 0.95 && lost < 0.01;
-    let figures = format!(
+    let mut figures = format!(
         "{runtimes} runtimes, of which {died} died; {complete:.4} of {} stacks are complete, and {lost:.4} are lost; \
         at least {lowest:.3} of each runtime's have script frames; {mebibytes:.0} MiB",
         recorded.samples()
     );
+    if !holds {
+        figures += &format!("\n  warnings: {}", recorded.summary["warnings"]);
+    }
     (holds && died == 0 && mebibytes < MAX_MEBIBYTES, figures)
 }
 

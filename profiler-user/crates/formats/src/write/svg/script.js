@@ -21,7 +21,10 @@ const pixelWeight = (root) => root.weight / frames.width.baseVal.value;
 const hideIfCut = (group) => (group.style.visibility = yOf(group) < topY + shown.cut ? "hidden" : "");
 
 // inferno would search the whole tooltip, so that `$` could never match the end of a name.
-g_to_func = (group) => g_to_text(group).slice(0, g_to_text(group).lastIndexOf(" (")).trimEnd();
+g_to_func = (group) => {
+  const tooltip = g_to_text(group);
+  return tooltip.slice(0, tooltip.lastIndexOf(" (")).trimEnd();
+};
 
 /** Gives boxes like inferno's to the runs that are `wanted`, and returns them. */
 function addBoxes(wanted) {
