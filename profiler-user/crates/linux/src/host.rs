@@ -78,6 +78,12 @@ impl LinuxHost {
         self.tell_unwinder(UnwinderCommand::Close(files));
     }
 
+    /// Frees the unwind tables of these pages of files, and the debug info that has not been needed since the last call.
+    pub fn evict_cold(&self, pages: Vec<(FileId, u64)>) {
+        self.symbols.evict_cold();
+        self.tell_unwinder(UnwinderCommand::Evict(pages));
+    }
+
     /// Waits until the runtimes that have been seen so far can be walked, or for at most `timeout`.
     pub fn wait_for_runtimes(&self, timeout: Duration) {
         if self.has_seen_runtime {

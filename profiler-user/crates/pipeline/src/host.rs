@@ -109,7 +109,7 @@ pub trait Host: JitSymbols<Self::File> {
         None
     }
 
-    /// Has offsets of a file symbolized. No offset is submitted twice.
+    /// Has offsets of a file symbolized. An offset is submitted again only after it has been evicted.
     fn submit_symbols(&mut self, file: Self::File, file_offsets: Vec<u64>);
 
     fn take_symbols(&mut self) -> Vec<SymbolResponse>;

@@ -410,6 +410,13 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
         self.symbolize.cache.evict_closed(|file| self.symbolize.code.has_file(file));
     }
 
+    /// Drops the symbols of the offsets that no interval has met since the last call, and returns the pages of files that
+    /// so lose their last. This may be called once in an interval, when no ended interval is waiting for its symbols.
+    pub fn evict_cold_offsets(&mut self) -> Vec<(FileId, u64)> {
+        self.symbolize.code.forget_cached_ids();
+        self.symbolize.cache.evict_cold()
+    }
+
     /// Ends the present interval, and starts the next with `next_sink`. No sample may be with the
     /// host's unwinder.
     pub fn end_interval(&mut self, next_sink: S) -> EndedInterval<S> {

@@ -327,6 +327,34 @@ fn intervals_divide_the_samples_and_share_the_symbols() {
 }
 
 #[test]
+fn symbols_are_evicted_only_when_their_offsets_have_gone_without_samples() {
+    let mut pipeline = new_pipeline();
+    let mut interval = |addresses: &[&[u64]], evicts_after: usize| {
+        let mut cold_pages = Vec::new();
+        for (index, stack) in addresses.iter().enumerate() {
+            pipeline.ingest_event(0, mmap("/app"));
+            pipeline.ingest_event(1, Event::Sample(raw_sample(stack, WalkEnd::Root).into()));
+            pipeline.advance(u64::MAX);
+            if index == 0 {
+                pipeline.exchange_symbols();
+            }
+            if index == evicts_after {
+                cold_pages = pipeline.evict_cold_offsets();
+            }
+        }
+        let stacks = folded(&end_interval(&mut pipeline)).join(", ");
+        (stacks, pipeline.host.symbolized_offsets, cold_pages.len())
+    };
+    assert_eq!(interval(&[&[LEAF, MAIN]], 0), ("main;leaf 1".into(), 2, 0));
+    // `leaf` goes while `main` has been copied and `_start` is yet to be submitted, and it is then symbolized again.
+    let stacks = "_start 1, main 1, main;leaf 1";
+    assert_eq!(interval(&[&[MAIN], &[START], &[LEAF, MAIN]], 1), (stacks.into(), 4, 0));
+    assert_eq!(interval(&[&[LEAF]], 0), ("leaf 1".into(), 4, 0));
+    let cold_page = (FileId("/app".bytes().map(u64::from).sum()), 0);
+    assert_eq!(pipeline.evict_cold_offsets(), [cold_page]);
+}
+
+#[test]
 fn a_repeated_stack_is_not_taken_for_one_in_a_later_mapping() {
     let samples = |times: std::ops::Range<u64>| times.map(|time| (time, leaf_sample()));
     let mmaps = [(0, mmap("/old")), (10_010, mmap("/new"))];

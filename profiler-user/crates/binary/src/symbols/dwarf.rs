@@ -125,6 +125,10 @@ impl Dwarf {
         }
     }
 
+    pub fn evict_cold(&mut self) {
+        self.units.evict_cold();
+    }
+
     pub fn context(&self, address: u64) -> Result<Option<SharedContext>, DamagedDwarf> {
         self.units.holding(address)
     }

@@ -35,9 +35,10 @@ use object::{Object, ObjectSymbol};
 use stubs::Callee;
 use symbol_table::SymbolTable;
 
-/// The time that one file's DWARF may take over a whole recording. Past it, addresses get only their
-/// function's name.
+/// The time that one file's DWARF may take. Past it, addresses get only their function's name.
 const DWARF_TIME_BUDGET: Duration = Duration::from_secs(10);
+/// An agent may run for months, so the budget grows by one part in this many of the time that the file has been open.
+const DWARF_TIME_DIVISOR: u32 = 100;
 
 /// One frame at an address, before its name is demangled.
 #[derive(Default)]
@@ -59,6 +60,7 @@ pub struct Binary {
     go: Option<GoTables>,
     dwarf: Option<Dwarf>,
     dwarf_time: Duration,
+    opened_at: Instant,
     /// This finds where the functions that have no symbols start.
     unwind_rules: OnceCell<Option<Compiler>>,
     is_stripped: bool,
@@ -133,6 +135,7 @@ impl Binary {
             go,
             dwarf,
             dwarf_time: start.elapsed(),
+            opened_at: start,
             unwind_rules: OnceCell::new(),
             is_stripped,
             debug_info_error,
@@ -170,6 +173,11 @@ impl Binary {
             is_stripped: self.is_stripped,
             debug_info_error: self.debug_info_error,
         }
+    }
+
+    /// Closes the compilation units that have not been used since the last call.
+    pub fn evict_cold(&mut self) {
+        self.dwarf.iter_mut().for_each(Dwarf::evict_cold);
     }
 
     fn function_start(&self, address: u64) -> Option<u64> {
@@ -264,7 +272,7 @@ impl Binary {
         let start = Instant::now();
         let found = self.dwarf.as_ref()?.find(address, search);
         self.dwarf_time += start.elapsed();
-        if self.dwarf_time > DWARF_TIME_BUDGET {
+        if self.dwarf_time > DWARF_TIME_BUDGET + self.opened_at.elapsed() / DWARF_TIME_DIVISOR {
             (self.dwarf, self.debug_info_error) = (None, Some(DebugInfoError::OverBudget));
         }
         match found {

@@ -31,6 +31,8 @@ pub struct Units {
     is_any_damaged: OnceCell<bool>,
     /// The units that were opened alone, by their offsets. One that cannot be has `None`.
     single: RefCell<FxHashMap<usize, Option<SharedContext>>>,
+    /// The ones that have not been used since the last eviction. They move back to `single` when they are.
+    cold: RefCell<FxHashMap<usize, Option<SharedContext>>>,
     /// The offsets of the small ones among them, oldest first.
     small: RefCell<VecDeque<usize>>,
     /// All units together, which are opened only when a single one will not do.
@@ -49,8 +51,8 @@ impl Units {
         // The linker leaves code that it dropped at address 0.
         ranges.retain(|(range, _)| range.start != 0 && !range.is_empty());
         ranges.sort_by_key(|(range, _)| range.start);
-        let (are_all_listed, is_any_damaged, single, small, all) = Default::default();
-        Self { dwarf, info, ranges, are_all_listed, is_any_damaged, single, small, all }
+        let (are_all_listed, is_any_damaged, single, cold, small, all) = Default::default();
+        Self { dwarf, info, ranges, are_all_listed, is_any_damaged, single, cold, small, all }
     }
 
     /// Returns a context with the unit that covers `address`, or `None` if no unit does.
@@ -78,7 +80,14 @@ impl Units {
             small.extend(is_small.then_some(offset));
             Some(context)
         };
-        open.entry(offset).or_insert_with(open_unit).clone()
+        let find = || self.cold.borrow_mut().remove(&offset).unwrap_or_else(open_unit);
+        open.entry(offset).or_insert_with(find).clone()
+    }
+
+    /// Closes the units that have not been used since the last call.
+    pub fn evict_cold(&mut self) {
+        self.cold = self.single.take().into();
+        self.small.take();
     }
 
     /// Whether a lookup that found nothing may have been in a unit that does not parse. addr2line
@@ -174,4 +183,22 @@ impl Units {
             ..gimli::Dwarf::load(|_| Ok::<_, ()>(empty_section())).expect("nothing is read")
         }
     }
+}
+
+#[test]
+fn a_unit_is_closed_only_after_a_whole_period_without_use() {
+    let image = crate::image::Image::map(std::fs::File::open("/proc/self/exe").unwrap()).unwrap();
+    let load =
+        |id: gimli::SectionId| Ok::<_, ()>(image.section(id.name()).unwrap_or_else(empty_section));
+    let mut units = Units::new(gimli::Dwarf::load(load).unwrap(), DebugInfoSection::of(&image));
+    let (offset, first) = (units.ranges.iter())
+        .find_map(|(_, offset)| Some((*offset, Rc::downgrade(&units.single(*offset)?))))
+        .expect("this test is built with debug info");
+    for _ in 0..2 {
+        units.evict_cold();
+        assert!(Rc::ptr_eq(&units.single(offset).unwrap(), &first.upgrade().unwrap()));
+    }
+    units.evict_cold();
+    units.evict_cold();
+    assert!(first.upgrade().is_none() && units.single(offset).is_some());
 }

@@ -19,6 +19,8 @@ struct Span {
 
 #[derive(Default)]
 pub struct RingAllocator {
+    /// Whether the room of freed tables is left alone for now, because a BPF program may still be reading it.
+    pub spares_holes: bool,
     next: u32,
     /// The tables and the holes, by their first slots.
     spans: BTreeMap<u32, Span>,
@@ -43,7 +45,7 @@ impl RingAllocator {
     }
 
     fn take_from_hole(&mut self, size: u32) -> Option<u32> {
-        let &(room, start) = self.holes.range((size, 0)..).next()?;
+        let &(room, start) = self.holes.range((size, 0)..).next().filter(|_| !self.spares_holes)?;
         self.remove(start);
         if room > size {
             self.add_hole(start + size, room - size);
@@ -58,7 +60,7 @@ impl RingAllocator {
         start
     }
 
-    /// Frees the table that has `slot`. It may be overwritten at once, so no BPF program may be reading it.
+    /// Frees the table that has `slot`. Unless [`Self::spares_holes`] is set, it may be overwritten at once.
     pub fn free(&mut self, slot: u32) {
         let Some((&(mut start), &Span { size, .. })) = self.spans.range(..=slot).next_back() else {
             return;
@@ -144,4 +146,17 @@ fn freed_tables_give_their_room_to_later_ones() {
         }
         assert!((most_slots / 8..=most_slots).contains(&highest), "{highest}");
     }
+}
+
+#[test]
+fn a_hole_is_used_only_when_it_is_not_spared() {
+    let mut allocator = RingAllocator::default();
+    let first = allocator.allocate(1, 8, drop);
+    allocator.allocate(2, 8, drop);
+    allocator.free(first);
+    let starts = [true, false].map(|spares_holes| {
+        allocator.spares_holes = spares_holes;
+        allocator.allocate(3, 8, drop)
+    });
+    assert_eq!(starts, [16, first]);
 }

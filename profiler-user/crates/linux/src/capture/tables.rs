@@ -2,6 +2,8 @@
 //! the oldest entries are evicted. The program defers the walks that need a missing entry, which is
 //! slower and gives the same stacks, so a failure to update these maps is ignored.
 
+use std::time::{Duration, Instant};
+
 use anyhow::{Result, bail};
 use aya::Ebpf;
 use aya::maps::{HashMap, Map, MapData};
@@ -20,6 +22,8 @@ use super::runtime_programs::RuntimePrograms;
 
 /// A page with more distinct rules than this is not unwound. A page of real code has about a hundred.
 const MAX_DISTINCT_RULES: usize = 2048;
+/// A BPF program that was reading a table when it was removed has finished after this long.
+const GRACE_PERIOD: Duration = Duration::from_millis(500);
 
 type MappingsBytes = [u8; size_of::<ProcessMappings>()];
 
@@ -39,6 +43,8 @@ pub struct KernelTables {
     /// A copy of `pages_map`, which userspace reads without a system call.
     pages: FxHashMap<u64, TableLocation>,
     has_evicted: bool,
+    /// When tables were last removed that a BPF program may have been reading.
+    removed_at: Option<Instant>,
     mappings_map: HashMap<MapData, u64, MappingsBytes>,
     /// How many parts each pid has in `mappings_map`, and their sum.
     published: LruCache<u32, u64>,
@@ -57,6 +63,7 @@ impl KernelTables {
             pages_map: take("PAGES")?.try_into()?,
             pages: FxHashMap::default(),
             has_evicted: false,
+            removed_at: None,
             mappings_map: take("MAPPINGS")?.try_into()?,
             published: LruCache::unbounded(),
             published_parts: 0,
@@ -83,6 +90,7 @@ impl KernelTables {
             return self.add_page(key, &[RuleRow::whole_page(Rule::from_base(base::UNSUPPORTED))]);
         }
         let size = (distinct.len() + rows.len().div_ceil(4)) as u32;
+        self.allocator.spares_holes = self.removed_at.is_some_and(|at| at.elapsed() < GRACE_PERIOD);
         let start = self.allocator.allocate(key, size, |oldest| {
             if !std::mem::replace(&mut self.has_evicted, true) {
                 log::debug!("unwind tables are at their budget, so the oldest are evicted");
@@ -108,6 +116,17 @@ impl KernelTables {
         {
             let _ = self.pages_map.remove(&key);
             self.allocator.free(first_row);
+        }
+    }
+
+    /// Removes the tables with these keys, whose code may still be mapped.
+    pub fn remove_pages(&mut self, keys: impl Iterator<Item = u64>) {
+        for key in keys {
+            if let Some([first_row, _]) = self.pages.remove(&key) {
+                let _ = self.pages_map.remove(&key);
+                self.allocator.free(first_row);
+                self.removed_at = Some(Instant::now());
+            }
         }
     }
 

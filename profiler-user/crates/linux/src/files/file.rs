@@ -152,9 +152,13 @@ impl HeldFile {
         Self { id, root: Some(root), ..self }
     }
 
+    pub fn is_missing(&self) -> bool {
+        self.handle.is_err()
+    }
+
     /// Whether the file is known to hold no runtime whose frames the BPF program walks.
     pub fn holds_no_runtime(&self) -> bool {
-        self.handle.is_err() || matches!(self.inspection.get(), Some(None))
+        self.is_missing() || matches!(self.inspection.get(), Some(None))
     }
 
     /// Whether the file holds a runtime whose frames are walked, or has not been looked into yet.

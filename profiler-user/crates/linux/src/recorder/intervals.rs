@@ -22,6 +22,9 @@ const CONTAINER_TIMEOUT: Duration = Duration::from_secs(2);
 /// Cgroups are evicted only at every this many evictions, because it takes a scan of the engines'
 /// state to learn one again.
 const EVICTIONS_PER_CGROUP_EVICTION: u32 = 6;
+/// This often, the code that has had no sample since the last time loses its symbols and its unwind tables. A large binary
+/// would otherwise gather them for as long as it runs.
+const CODE_EVICTION_INTERVAL: Duration = Duration::from_secs(120);
 
 /// A request to end the present interval.
 #[derive(Clone, Copy)]
@@ -45,11 +48,19 @@ pub struct Intervals {
     options: AggregatorOptions,
     last_eviction: Option<Instant>,
     evictions: u32,
+    last_code_eviction: Instant,
 }
 
 impl Intervals {
     pub fn new(options: AggregatorOptions) -> Self {
-        Self { cut: None, ended: VecDeque::new(), options, last_eviction: None, evictions: 0 }
+        Self {
+            cut: None,
+            ended: VecDeque::new(),
+            options,
+            last_eviction: None,
+            evictions: 0,
+            last_code_eviction: Instant::now(),
+        }
     }
 
     /// Whether there is one interval after another, and the first is over.
@@ -111,6 +122,11 @@ impl Intervals {
         {
             pipeline.evict_unused_symbols();
             (self.last_eviction, self.evictions) = (Some(Instant::now()), self.evictions + 1);
+            if self.last_code_eviction.elapsed() >= CODE_EVICTION_INTERVAL {
+                self.last_code_eviction = Instant::now();
+                let pages = pipeline.evict_cold_offsets();
+                pipeline.host.evict_cold(pages);
+            }
             if self.evictions.is_multiple_of(EVICTIONS_PER_CGROUP_EVICTION) {
                 source.evict_unused_cgroups();
                 // The record of an exit may be lost, or come while the process is still freeing its memory.

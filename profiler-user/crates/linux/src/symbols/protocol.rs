@@ -12,6 +12,8 @@ pub enum SymbolWorkerRequest {
     Symbolize(SymbolizeRequest),
     /// Removes the files with these keys from the worker's cache, which closes them.
     Forget(Vec<u64>),
+    /// Closes the files and the compilation units that no request has needed since the last such request.
+    EvictCold,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]

@@ -38,6 +38,10 @@ impl SymbolQueue {
         }
     }
 
+    pub fn evict_cold(&self) {
+        self.symbolizer.iter().for_each(Symbolizer::evict_cold);
+    }
+
     pub fn take(&mut self) -> Vec<SymbolResponse> {
         let results = self
             .symbolizer

@@ -45,6 +45,7 @@ pub enum SymbolSource {
 enum SymbolizerCommand {
     Symbolize(SymbolizeJob),
     Forget(Vec<u64>),
+    EvictCold,
 }
 
 /// A queue of symbolization jobs. Results come back in the order in which the jobs were submitted.
@@ -79,6 +80,11 @@ impl Symbolizer {
     /// Releases what is kept for these keys. No later job may use them.
     pub(crate) fn forget(&self, keys: Vec<u64>) {
         self.thread.submit(SymbolizerCommand::Forget(keys));
+    }
+
+    /// Has the worker close the files and the compilation units that no job has needed since the last call.
+    pub(crate) fn evict_cold(&self) {
+        self.thread.submit(SymbolizerCommand::EvictCold);
     }
 
     /// Returns the jobs that have finished since the last call, without waiting.
@@ -130,6 +136,10 @@ impl Supervisor {
                     self.history.remove(key);
                 }
                 self.worker.notify::<SymbolizeResult>(&SymbolWorkerRequest::Forget(keys));
+                None
+            }
+            SymbolizerCommand::EvictCold => {
+                self.worker.notify::<SymbolizeResult>(&SymbolWorkerRequest::EvictCold);
                 None
             }
         }

@@ -19,6 +19,14 @@ const MAX_RESIDENT_BYTES: u64 = 256 << 20;
 /// A request that is quicker than this cannot have allocated much, so memory is not checked after it.
 const MIN_TIME_FOR_MEMORY_CHECK: Duration = Duration::from_micros(500);
 
+struct ParsedFile {
+    binary: Binary,
+    /// Whether no request has needed the file since the last eviction.
+    is_cold: bool,
+}
+
+type ParsedFiles = LruCache<u64, ParsedFile>;
+
 pub fn serve() -> anyhow::Result<()> {
     let resident = ResidentMemory::open()?;
     let mut cache = LruCache::new(MAX_PARSED_FILES);
@@ -32,20 +40,34 @@ pub fn serve() -> anyhow::Result<()> {
             }
             Ok(Symbolized::default())
         }
+        SymbolWorkerRequest::EvictCold => {
+            evict_cold(&mut cache);
+            Ok(Symbolized::default())
+        }
     })
+}
+
+fn evict_cold(cache: &mut ParsedFiles) {
+    while cache.peek_lru().is_some_and(|(_, file)| file.is_cold) {
+        cache.pop_lru();
+    }
+    for (_, file) in cache.iter_mut() {
+        file.binary.evict_cold();
+        file.is_cold = true;
+    }
 }
 
 fn symbolize(
     request: &SymbolizeRequest,
     file: Option<&OwnedFd>,
-    cache: &mut LruCache<u64, Binary>,
+    cache: &mut ParsedFiles,
     resident: &ResidentMemory,
 ) -> SymbolizeResult {
     let (start, version_before) = (Instant::now(), file.and_then(FileVersion::of));
     let was_modified = file.is_some() && version_before != Some(request.version);
     let search = DebugFileSearch::new(&request.binary, |wanted| broker::open(&wanted));
     let mut binary = match cache.pop(&request.key) {
-        Some(binary) if !request.bypass_cache && !was_modified => binary,
+        Some(parsed) if !request.bypass_cache && !was_modified => parsed.binary,
         stale => {
             drop(stale);
             Binary::open(file.is_some(), &request.binary, &search)?
@@ -65,6 +87,6 @@ fn symbolize(
     {
         cache.clear();
     }
-    cache.put(request.key, binary);
+    cache.put(request.key, ParsedFile { binary, is_cold: false });
     Ok(symbolized)
 }

@@ -32,8 +32,16 @@ pub fn is_tables_id(id: u64) -> bool {
     id / ID_BIT == 1
 }
 
-/// For each page's key, the hash of the code that its table was inferred from, and when it may be read again.
-pub struct GeneratedPages(LruCache<u64, (u64, Instant)>);
+struct GeneratedPage {
+    pid: u32,
+    /// The hash of the code that the page's table was inferred from.
+    hash: u64,
+    /// When the page may be read again.
+    not_before: Instant,
+}
+
+/// The pages that have tables, by their keys.
+pub struct GeneratedPages(LruCache<u64, GeneratedPage>);
 
 impl GeneratedPages {
     pub fn new() -> Self {
@@ -49,7 +57,7 @@ impl GeneratedPages {
         has_table: bool,
     ) -> Option<TableRequest> {
         let known = self.0.get(&key).filter(|_| has_table);
-        if known.is_some_and(|(_, not_before)| Instant::now() < *not_before) {
+        if known.is_some_and(|page| Instant::now() < page.not_before) {
             return None;
         }
         let page = address - (address - region.start) % PAGE_BYTES;
@@ -59,11 +67,22 @@ impl GeneratedPages {
             start,
             bytes: end - start,
             page,
-            known_hash: known.map(|(hash, _)| *hash),
+            known_hash: known.map(|page| page.hash),
         })
     }
 
-    pub fn note_response(&mut self, key: u64, hash: u64, asked_at: Instant) {
-        self.0.put(key, (hash, asked_at + asked_at.elapsed() * BACKOFF_FACTOR));
+    pub fn note_response(&mut self, pid: u32, key: u64, hash: u64, asked_at: Instant) {
+        let not_before = asked_at + asked_at.elapsed() * BACKOFF_FACTOR;
+        self.0.put(key, GeneratedPage { pid, hash, not_before });
+    }
+
+    /// Forgets the pages of the processes that are gone, and returns their keys.
+    pub fn evict(&mut self, is_gone: impl Fn(u32) -> bool) -> Vec<u64> {
+        let gone = self.0.iter().filter(|(_, page)| is_gone(page.pid));
+        let keys = Vec::from_iter(gone.map(|(key, _)| *key));
+        for key in &keys {
+            self.0.pop(key);
+        }
+        keys
     }
 }

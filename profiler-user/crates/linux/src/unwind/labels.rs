@@ -49,6 +49,12 @@ impl LabelFinder {
         }
     }
 
+    pub fn close(&mut self, files: &[FileId]) {
+        for file in files {
+            self.files.pop(file);
+        }
+    }
+
     /// Looks into the files that are new in a process. Returns whether one of them should be tried again soon.
     pub fn search(
         &mut self,

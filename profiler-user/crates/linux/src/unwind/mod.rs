@@ -19,7 +19,7 @@ use bpfprof_binary::unwind::HOST_ISA;
 use bpfprof_pipeline::unwind::{WalkHost, finish_walk};
 use bpfprof_pipeline::{FileId, blocked};
 use lru::LruCache;
-use profiler_ebpf::abi::{MAX_REGIONS, PAGE_BYTES, UnwindError, WalkEnd, sample_flag};
+use profiler_ebpf::abi::{MAX_REGIONS, PAGE_BYTES, UnwindError, WalkEnd, page_key, sample_flag};
 
 use crate::capture::{KernelTables, UnwinderMaps};
 use crate::files::{AddressSpace, HeldFile, Region};
@@ -56,6 +56,8 @@ pub(crate) enum UnwinderCommand {
     Signal(mpsc::Sender<()>),
     /// Has the worker close these files, and frees their tables.
     Close(Vec<FileId>),
+    /// Frees the tables of these pages of files, and what is cached of processes that have exited.
+    Evict(Vec<(FileId, u64)>),
 }
 
 pub(crate) type UnwinderThread = WorkerThread<UnwinderCommand, UnwindRequest>;
@@ -115,10 +117,22 @@ impl Unwinder {
             UnwinderCommand::Signal(sender) => drop(sender),
             UnwinderCommand::Close(files) => {
                 self.source.close(&files);
+                self.labels.close(&files);
                 self.tables.remove_files(files.into_iter().map(table_source::tables_id));
             }
+            UnwinderCommand::Evict(pages) => self.evict(pages),
         }
         None
+    }
+
+    fn evict(&mut self, pages: Vec<(FileId, u64)>) {
+        let key = |(file, page)| page_key(table_source::tables_id(file), page * PAGE_BYTES);
+        let generated = self.generated.evict(|pid| !self.published.contains(pid));
+        self.tables.remove_pages(pages.into_iter().map(key).chain(generated));
+        // These caches cannot tell which of their entries are still of use, and are quick to fill again.
+        self.mapped_in.clear();
+        self.source.clear_call_sites();
+        self.runtimes.clear_mappings();
     }
 
     fn unwind(&mut self, request: &mut UnwindRequest) {

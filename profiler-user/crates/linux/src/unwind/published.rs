@@ -46,6 +46,10 @@ impl PublishedMappings {
         Self(LruCache::sparse(const { NonZeroUsize::new(4 * MAX_PROCESSES as usize).unwrap() }))
     }
 
+    pub fn contains(&self, pid: u32) -> bool {
+        self.0.contains(&pid)
+    }
+
     pub fn remove(&mut self, pid: u32) {
         self.0.pop(&pid);
     }

@@ -73,6 +73,10 @@ impl RuntimeFinder {
         self.programs.retract(pid);
     }
 
+    pub fn clear_mappings(&mut self) {
+        self.mappings.clear();
+    }
+
     pub fn instances(&self, pid: u32) -> Vec<RuntimeInstance> {
         self.processes.peek(&pid).map(|process| process.instances.clone()).unwrap_or_default()
     }

@@ -139,6 +139,10 @@ impl TableSource {
         Some(code)
     }
 
+    pub fn clear_call_sites(&mut self) {
+        self.call_sites.clear();
+    }
+
     fn describe(&self, file: &HeldFile) -> TableFile {
         TableFile { key: file.id.0, version: file.version, is_arm64: self.is_arm64 }
     }
@@ -163,7 +167,7 @@ impl TableSource {
     /// Returns an empty response if the file cannot be reached or the worker fails.
     fn call(&mut self, file: &Arc<HeldFile>, request: &TableRequest) -> TableResponse {
         let state = self.files.entry(file.id).or_default();
-        if state.has_failed {
+        if state.has_failed || file.is_missing() {
             return TableResponse::default();
         }
         let file = file.clone();

@@ -36,7 +36,7 @@ impl LiveWalk<'_> {
                 self.unwinder.generated.request(key, region, address, known.is_some())
         {
             let (asked_at, response) = (Instant::now(), self.ask(&request));
-            self.unwinder.generated.note_response(key, response.hash, asked_at);
+            self.unwinder.generated.note_response(self.pid, key, response.hash, asked_at);
             // The memory of a process that has exited cannot be read.
             let unread = known.is_none().then(|| vec![RuleRow::whole_page(plain)]);
             if let Some(rows) = response.pages().next().or(unread) {

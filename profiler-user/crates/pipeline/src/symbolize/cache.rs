@@ -1,9 +1,10 @@
 //! The symbols of the sampled offsets in each file. Each offset is symbolized once, and the result
-//! serves every interval.
+//! serves every interval for as long as the offset goes on being sampled.
 
 use bpfprof_profile::{Function, Interner, Line, Module, Unnamed};
-use indexmap::IndexSet;
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use indexmap::IndexMap;
+use profiler_ebpf::abi::PAGE_BYTES;
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use crate::{FileId, Host, MappedFile, SymbolResponse};
 
@@ -17,8 +18,9 @@ const MAX_DOUBLINGS: u32 = 4;
 pub struct FileSymbols {
     pub module: Module,
     pub functions: Interner<Function>,
-    /// The offsets are submitted, and their responses come, in this order.
-    offsets: IndexSet<u64, FxBuildHasher>,
+    /// Whether each offset has been wanted since the last eviction. The offsets are submitted, and their responses
+    /// come, in this order.
+    offsets: IndexMap<u64, bool, FxBuildHasher>,
     /// How many of the offsets have been submitted.
     submitted: usize,
     /// How many requests they made, and how often the next has been put off.
@@ -27,20 +29,58 @@ pub struct FileSymbols {
     /// The lines of all the offsets that have had a response, and the index at which each one's end.
     lines: Vec<Line>,
     line_ends: Vec<u32>,
-    /// Where the function of each unsymbolized offset starts, by the offset's index.
-    function_starts: FxHashMap<u32, u64>,
+    /// Where the function of each unsymbolized offset starts.
+    function_starts: FxHashMap<u64, u64>,
 }
 
 impl FileSymbols {
-    /// Returns the lines of the offset for which [`SymbolCache::want`] returned `index`, or `None`
-    /// if its response has not come.
-    pub fn lines(&self, index: usize) -> Option<&[Line]> {
+    /// Returns the lines of an offset, or `None` if its response has not come.
+    pub fn lines(&self, offset: u64) -> Option<&[Line]> {
+        self.lines_at(self.offsets.get_index_of(&offset)?)
+    }
+
+    fn lines_at(&self, index: usize) -> Option<&[Line]> {
         let end = *self.line_ends.get(index)? as usize;
         Some(&self.lines[self.line_ends[..index].last().map_or(0, |start| *start as usize)..end])
     }
 
-    pub fn function_start(&self, index: usize) -> u64 {
-        self.function_starts.get(&(index as u32)).copied().unwrap_or(0)
+    pub fn function_start(&self, offset: u64) -> u64 {
+        self.function_starts.get(&offset).copied().unwrap_or(0)
+    }
+
+    /// Drops the offsets that have not been wanted since the last call, and the functions that only they had. Returns the
+    /// pages of the file that so lose their last offset.
+    fn evict_cold(&mut self) -> FxHashSet<u64> {
+        let (mut kept, mut pages) = (Self::default(), FxHashSet::default());
+        for (index, (&offset, &is_wanted)) in self.offsets.iter().enumerate() {
+            match self.lines_at(index) {
+                Some(_) if !is_wanted => {
+                    pages.insert(offset / PAGE_BYTES);
+                    continue;
+                }
+                Some(lines) => {
+                    kept.lines.extend(lines.iter().map(|line| Line {
+                        function: kept.functions.intern_borrowed(&self.functions[line.function]),
+                        ..*line
+                    }));
+                    kept.line_ends.push(kept.lines.len() as u32);
+                    kept.function_starts.extend(self.function_starts.get_key_value(&offset));
+                }
+                None => {}
+            }
+            kept.offsets.insert(offset, false);
+        }
+        for offset in kept.offsets.keys() {
+            pages.remove(&(offset / PAGE_BYTES));
+        }
+        *self = Self {
+            module: std::mem::take(&mut self.module),
+            submitted: self.submitted - (self.offsets.len() - kept.offsets.len()),
+            requests: self.requests,
+            put_off: self.put_off,
+            ..kept
+        };
+        pages
     }
 
     fn add_response(&mut self, response: SymbolResponse) {
@@ -52,9 +92,8 @@ impl FileSymbols {
                     module.unnamed = Unnamed::BetweenSymbols;
                 }
                 module.debug_info_error = symbolized.debug_info_error.or(module.debug_info_error);
-                let starts = (self.line_ends.len() as u32..)
-                    .zip(symbolized.function_starts)
-                    .take(response.offsets);
+                let offsets = self.offsets[self.line_ends.len()..].keys().copied();
+                let starts = offsets.zip(symbolized.function_starts).take(response.offsets);
                 self.function_starts.extend(starts.filter(|(_, start)| *start != 0));
                 symbolized.frames.into_iter()
             }
@@ -94,18 +133,17 @@ impl<F: MappedFile + Clone> SymbolCache<F> {
         self.files.get(&file)
     }
 
-    /// Notes that an offset is to be symbolized, and returns its index among those of its file.
-    pub fn want(&mut self, file: &F, offset: u64) -> usize {
+    /// Notes that an offset is to be symbolized.
+    pub fn want(&mut self, file: &F, offset: u64) {
         let symbols = self.files.entry(file.id()).or_insert_with(|| {
             let module =
                 Module { path: file.path().to_string_lossy().into_owned(), ..Module::default() };
             FileSymbols { module, ..FileSymbols::default() }
         });
-        let (index, is_new) = symbols.offsets.insert_full(offset);
-        if is_new && index == symbols.submitted {
+        let (index, earlier) = symbols.offsets.insert_full(offset, true);
+        if earlier.is_none() && index == symbols.submitted {
             self.unsubmitted.push(file.clone());
         }
-        index
     }
 
     pub fn unsubmitted_files(&self) -> impl Iterator<Item = FileId> {
@@ -143,7 +181,7 @@ impl<F: MappedFile + Clone> SymbolCache<F> {
             }
             let first = std::mem::replace(&mut symbols.submitted, symbols.offsets.len());
             (symbols.requests, symbols.put_off) = (symbols.requests.saturating_add(1), 0);
-            host.submit_symbols(file.clone(), symbols.offsets[first..].iter().copied().collect());
+            host.submit_symbols(file.clone(), symbols.offsets[first..].keys().copied().collect());
             self.submitted += 1;
             false
         });
@@ -171,5 +209,14 @@ impl<F: MappedFile + Clone> SymbolCache<F> {
         for file in self.closed.extract_if(.., |file| !is_needed(*file)) {
             self.files.remove(&file);
         }
+    }
+
+    /// Drops the offsets that have not been wanted since the last call, which changes the ids of the functions. Returns the
+    /// pages of files that so lose their last offset.
+    pub fn evict_cold(&mut self) -> Vec<(FileId, u64)> {
+        let pages = |(&file, symbols): (&FileId, &mut FileSymbols)| {
+            symbols.evict_cold().into_iter().map(move |page| (file, page))
+        };
+        self.files.iter_mut().flat_map(pages).collect()
     }
 }

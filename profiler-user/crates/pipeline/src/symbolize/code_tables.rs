@@ -29,8 +29,8 @@ pub struct CodeTables {
 
     file_locations: FxHashMap<FileAddress, Id<Location>>,
     file_modules: FxHashMap<FileId, Id<Module>>,
-    /// The locations in files that still lack their lines, each with its index in the symbol cache.
-    awaiting_lines: VecDeque<(Id<Location>, FileId, u32)>,
+    /// The locations in files that still lack their lines.
+    awaiting_lines: VecDeque<(Id<Location>, FileAddress)>,
     /// Maps a function's id in its file's part of the symbol cache to its id in `functions`.
     copied_functions: FxHashMap<(FileId, Id<Function>), Id<Function>>,
 
@@ -71,11 +71,8 @@ impl CodeTables {
                 offset: key.offset,
                 ..Location::default()
             });
-            self.awaiting_lines.push_back((
-                location,
-                key.file,
-                cache.want(file, key.offset) as u32,
-            ));
+            cache.want(file, key.offset);
+            self.awaiting_lines.push_back((location, key));
             location
         }))
     }
@@ -202,9 +199,9 @@ impl CodeTables {
 
     /// Copies from the cache the lines of the locations whose responses have come.
     pub fn copy_ready_lines<F: MappedFile + Clone>(&mut self, cache: &SymbolCache<F>) {
-        while let Some(&(location, file, index)) = self.awaiting_lines.front()
+        while let Some(&(location, FileAddress { file, offset })) = self.awaiting_lines.front()
             && let Some(symbols) = cache.get(file)
-            && let Some(lines) = symbols.lines(index as usize)
+            && let Some(lines) = symbols.lines(offset)
         {
             let copy = |line: &Line| {
                 let intern = || self.functions.intern(symbols.functions[line.function].clone());
@@ -213,9 +210,14 @@ impl CodeTables {
                 Line { function, ..*line }
             };
             self.locations[location].lines = lines.iter().map(copy).collect();
-            self.locations[location].function_start = symbols.function_start(index as usize);
+            self.locations[location].function_start = symbols.function_start(offset);
             self.awaiting_lines.pop_front();
         }
+    }
+
+    /// Must be called when the ids of the functions in the symbol cache have changed.
+    pub fn forget_cached_ids(&mut self) {
+        self.copied_functions.clear();
     }
 
     /// Moves the tables into `profile`.
