@@ -255,7 +255,7 @@ impl JitProcess {
             (_, Some(AttachOutcome::Refused(advice))) => advice.clone(),
             _ if walks_runtimes && self.may_be_walked() && runtime.walks_jit_code() => {
                 format!(
-                    "a {name} process is read only once it has started, and without root only with CAP_SYS_PTRACE"
+                    "{name} processes are read only once they have started, and without root only with CAP_SYS_PTRACE"
                 )
             }
             (Some(_), _) if !may_attach => {
