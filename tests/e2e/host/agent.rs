@@ -57,7 +57,7 @@ pyroscope.shutdown()";
     let container = runtime.run_like_docker(BETA);
     std::fs::write(folder.path().join("password"), format!("{SECRET}\n")).unwrap();
     let options = format!(
-        "--interval 500ms -F 199 --container {} --runtime-root {} --push {}/base/ --tenant team --user me --password-file {3}/password --label env=test --spool-dir {3}",
+        "--interval 500ms -F 199 --container {} --runtime-root {} --push {}/base/ --tenant team --user me --password-file {3}/password --label deployment.env=test --spool-dir {3}",
         container.id,
         runtime.root(),
         ours.url,
@@ -77,7 +77,7 @@ pyroscope.shutdown()";
             request.line.clone(),
             ["content-type", "content-encoding", "authorization", "x-scope-orgid"]
                 .map(|name| request.headers[name].clone()),
-            ["__name__", "env"].map(|name| series.labels[name].clone()),
+            ["__name__", "deployment_env"].map(|name| series.labels[name].clone()),
             Vec::from_iter(
                 kinds.map(|kind| format!("{} {}", series.text(kind.name), series.text(kind.unit))),
             ),

@@ -122,7 +122,7 @@ fn collector_gets_services_labels_and_spans_over_mutual_tls() {
             ("OTEL_RESOURCE_ATTRIBUTES", "deployment.environment.name=a%2Cb"),
         ];
         let options = format!(
-            "--otlp --off-cpu --label zone=z --interval 400ms -F 499 -p {},{}",
+            "--otlp --off-cpu --label cloud.region=z --interval 400ms -F 499 -p {},{}",
             named.pid(),
             traced.pid()
         );
@@ -151,8 +151,11 @@ fn collector_gets_services_labels_and_spans_over_mutual_tls() {
         assert!(samples.iter().any(|sample| has(sample, &[("thread.state", "sleeping")])
             && sample.kind.starts_with("off_cpu nanoseconds")));
         let host = sh("/", "uname -n", &[]);
-        let of_all =
-            [("host.name", host.trim()), ("deployment.environment.name", "a,b"), ("zone", "z")];
+        let of_all = [
+            ("host.name", host.trim()),
+            ("deployment.environment.name", "a,b"),
+            ("cloud.region", "z"),
+        ];
         assert!(samples.iter().all(|sample| has(sample, &of_all)));
         assert!(kept(folder.path()).iter().all(|profile| {
             !profile.strings.iter().any(|text| bpfprof_tests::text(text).contains("hunter2"))

@@ -87,11 +87,13 @@ fn interval(text: &str) -> Result<Duration, &'static str> {
 fn label(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write it as NAME=VALUE")?;
     let is_name = name.starts_with(|first: char| !first.is_ascii_digit())
-        && !name.starts_with("__")
+        && !name.replace('.', "_").starts_with("__")
         && name.len() <= 1024
-        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '_');
+        && name.chars().all(|letter| letter.is_ascii_alphanumeric() || "_.".contains(letter));
     if !is_name {
-        return Err("a name has letters, digits and _, and starts with neither a digit nor __");
+        return Err(
+            "a name has letters, digits, _ and dots, and starts with neither a digit nor __",
+        );
     } else if !(1..=MAX_LABEL_BYTES).contains(&value.len()) {
         return Err("a value has 1 to 2,048 bytes");
     }
@@ -206,7 +208,10 @@ async fn record(args: &Args) -> Result<()> {
 #[test]
 fn labels_are_checked() {
     assert_eq!(label("env=a=b"), Ok(("env".into(), "a=b".into())));
+    assert_eq!(label("host.name=a"), Ok(("host.name".into(), "a".into())));
     assert!(
-        ["env", "=a", "1a=b", "__name__=x", "a-b=c", "a="].iter().all(|text| label(text).is_err())
+        ["env", "=a", "1a=b", "__name__=x", "_.name__=x", "a-b=c", "a="]
+            .iter()
+            .all(|text| label(text).is_err())
     );
 }

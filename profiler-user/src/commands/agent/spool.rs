@@ -171,10 +171,7 @@ impl Spool {
             let outcome = match delivery.map(|delivery| delivery.attempt()) {
                 Ok(Ok(refusals)) if refusals.is_empty() => {
                     if backoff.take().is_some() {
-                        log::info!(
-                            "the server takes profiles again, at {}",
-                            self.exporter.option()
-                        );
+                        log::info!("the server of {} takes profiles again", self.exporter.option());
                     }
                     Metric::Pushed
                 }

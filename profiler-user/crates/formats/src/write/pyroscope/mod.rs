@@ -150,7 +150,7 @@ fn labels(
     ];
     let all = ours.into_iter().chain(user_labels.iter().map(|(name, value)| (&**name, &**value)));
     let mut labels = SeriesLabels::from_iter(all.map(|(name, value)| {
-        (name.into(), printable(&value[..value.floor_char_boundary(MAX_LABEL_BYTES)]))
+        (identifier(name), printable(&value[..value.floor_char_boundary(MAX_LABEL_BYTES)]))
     }));
     labels.retain(|_, value| !value.is_empty());
     labels
