@@ -34,9 +34,13 @@ fn pushing(url: &str, options: &[&str]) -> (Agent, TempDir, Running) {
     (Agent::start(command, &[&usual, options].concat()), folder, target)
 }
 
+/// An interval's requests may arrive in any order, so those that have only interrupts are passed over.
 fn first_request(server: &Server) -> Request {
-    wait_until("a request arrives", || !server.requests().is_empty());
-    server.requests().remove(0)
+    let has_task = |request: &Request| {
+        request.series.iter().any(|series| series.labels["service_name"] != "interrupts")
+    };
+    wait_until("a request arrives", || server.requests().iter().any(has_task));
+    server.requests().into_iter().find(has_task).unwrap()
 }
 
 #[test]
@@ -44,7 +48,7 @@ fn our_requests_are_like_those_of_pyroscopes_own_client() {
     let (theirs, ours, folder, runtime) =
         (Server::start(), Server::start(), scratch(), Runtime::default());
     let client = "import pyroscope, sys, time
-pyroscope.configure(application_name='app', server_address=sys.argv[1], tenant_id='team', basic_auth_username='me', basic_auth_password=sys.argv[2], tags={'env': 'test'})
+pyroscope.configure(application_name='app', server_address=sys.argv[1], tenant_id='team', basic_auth_username='me', basic_auth_password=sys.argv[2], tags={'deployment_env': 'test'})
 while time.process_time() < 0.6: pass
 pyroscope.shutdown()";
     let mut python = Command::new(target_dir().join("runtimes/bin/python3"));
