@@ -60,11 +60,38 @@ FRAME void forms(void) {
     kept = realloc(blocks[0][0], 1L << 60);
 }
 
+FRAME void allocate_once(void) {
+    churn(1000);
+}
+
+FRAME void spin_for(long rounds) {
+    spin(rounds);
+}
+
+FRAME void spin_once(void) {
+    spin_for(1000);
+}
+
+// The least of several measurements is the one that nothing disturbed.
+FRAME double seconds_of(void (*work)(void)) {
+    double least = 1;
+    for (int batch = 0; batch < 5; batch++) {
+        double start = cpu_seconds();
+        for (int call = 0; call < 50; call++) work();
+        double seconds = (cpu_seconds() - start) / 50;
+        if (seconds < least) least = seconds;
+    }
+    return least;
+}
+
+// Machines differ tenfold in the cost of a trap. Each spin therefore lasts half as long as an allocation and its `free`
+// take with their probes, which gives the probes two thirds of the time on any machine.
 FRAME void busy(void) {
+    long rounds = 500 * seconds_of(allocate_once) / seconds_of(spin_once);
     for (double end = cpu_seconds() + 3; cpu_seconds() < end;) {
         for (int round = 0; round < 100; round++) {
-            churn(1000);
-            spin(4000);
+            allocate_once();
+            spin_for(rounds);
         }
     }
 }
