@@ -41,7 +41,8 @@ rights(X, N) ->
     right(A) + A + B + C + D.
 right(X) -> X bxor 5.
 
-bif(X) -> erlang:crc32(binary:copy(<<X>>, 20000)) + 1.
+%% The binary is made of a few large pieces, so that summing it costs more than making it on any machine.
+bif(X) -> erlang:crc32(binary:copy(<<X:8000>>, 20)) + 1.
 
 allocate(X) -> put(X rem 16, build(500, X, [])), X + 1.
 
