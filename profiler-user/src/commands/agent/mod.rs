@@ -146,6 +146,7 @@ pub fn run(args: &Args) -> Result<()> {
 
 async fn record(args: &Args) -> Result<()> {
     let exporters = args.exporters()?;
+    let has_server = !exporters.is_empty();
     let target = args.sampling.resolve_target(None)?;
     let mut stop = StopCondition::new(&target.request)?;
     // If a folder may not be written and privilege is missing too, the advice should be to use sudo.
@@ -197,10 +198,12 @@ async fn record(args: &Args) -> Result<()> {
             .map(|metric| metrics.get(metric));
         let [intervals, pushed, spooled] = [Metric::Intervals, Metric::Pushed, Metric::Spooled]
             .map(|metric| count(metrics.get(metric)));
-        ui::say(&format!(
-            "Intervals: {intervals} recorded, {pushed} pushed, {spooled} left in the spool, {} dropped",
-            count(dropped.iter().sum())
-        ));
+        let sent = match has_server {
+            true => format!("{pushed} pushed, {spooled} left in the spool, "),
+            false => String::new(),
+        };
+        let dropped = count(dropped.iter().sum());
+        ui::say(&format!("Intervals: {intervals} recorded, {sent}{dropped} dropped"));
     }
     Ok(())
 }
