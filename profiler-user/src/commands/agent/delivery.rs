@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use anyhow::Result;
 use bpfprof_linux::os::threads;
 
-use super::exporter::{Exporter, Refusal, SendError, Setback, gzip};
+use super::exporter::{Exporter, Refusal, Request, SendError, Setback};
 
 /// A host with hundreds of services could not keep up with a distant server, one request after another.
 pub const MAX_CONNECTIONS: usize = 8;
@@ -23,8 +23,8 @@ pub struct Delivery {
 
 #[derive(Default)]
 struct State {
-    waiting: VecDeque<Arc<[u8]>>,
-    on_their_way: Vec<Arc<[u8]>>,
+    waiting: VecDeque<Arc<Request>>,
+    on_their_way: Vec<Arc<Request>>,
     setback: Option<Setback>,
     refusals: Vec<Refusal>,
     is_file_outdated: bool,
@@ -35,9 +35,15 @@ impl Delivery {
     pub fn of_file(exporter: Arc<dyn Exporter>, mut file: &[u8]) -> Result<Arc<Self>> {
         let mut state = State::default();
         while !file.is_empty() {
-            let (decoder, mut request) = (flate2::bufread::GzDecoder::new(&mut file), Vec::new());
-            decoder.take(MAX_REQUEST_BYTES).read_to_end(&mut request)?;
-            state.waiting.extend(exporter.divide(&request)?.into_iter().map(Arc::from));
+            let (before, mut plain) = (file, Vec::new());
+            let decoder = flate2::bufread::GzDecoder::new(&mut file);
+            decoder.take(MAX_REQUEST_BYTES).read_to_end(&mut plain)?;
+            let gzipped = &before[..before.len() - file.len()];
+            let request = |part| match part == plain {
+                true => Request { plain: part, gzipped: gzipped.into() },
+                false => Request::new(part),
+            };
+            state.waiting.extend(exporter.divide(&plain)?.into_iter().map(request).map(Arc::new));
         }
         Ok(Arc::new(Self { exporter, state: Mutex::new(state) }))
     }
@@ -50,8 +56,8 @@ impl Delivery {
     pub fn take_changed_file(&self) -> Option<Vec<u8>> {
         let mut state = self.lock();
         std::mem::take(&mut state.is_file_outdated).then_some(())?;
-        let members = state.on_their_way.iter().chain(&state.waiting).map(|request| gzip(request));
-        Some(members.collect::<Result<Vec<_>, _>>().ok()?.concat())
+        let requests = state.on_their_way.iter().chain(&state.waiting);
+        Some(requests.flat_map(|request| &request.gzipped).copied().collect())
     }
 
     /// Sends until nothing is left, and returns why any requests were dropped; or until there is a setback.
@@ -80,10 +86,12 @@ impl Delivery {
         state.on_their_way.push(request.clone());
         drop(state);
 
-        let halves = || self.exporter.halve(&request).map(|both| Vec::from(both.map(Arc::from)));
+        let halves = || {
+            Some(Vec::from(self.exporter.halve(&request.plain)?.map(Request::new).map(Arc::new)))
+        };
         let (again, setback, refusal) = match self.exporter.send(&request) {
             Ok(()) => (Vec::new(), None, None),
-            Err(SendError::RateLimited(setback)) if request.len() > SURELY_SMALL_BYTES => {
+            Err(SendError::RateLimited(setback)) if request.plain.len() > SURELY_SMALL_BYTES => {
                 (halves().unwrap_or(vec![request.clone()]), Some(setback), None)
             }
             Err(SendError::Transient(setback) | SendError::RateLimited(setback)) => {

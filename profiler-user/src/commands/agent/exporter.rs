@@ -1,12 +1,13 @@
 //! The interface to a server that the agent pushes profiles to.
 
+use std::io::Write;
 use std::time::Duration;
 
 use anyhow::Result;
 use bpfprof_profile::Profile;
 
 /// Speaks one server's protocol. The spool does the rest: it keeps requests on disk, sends them in
-/// order, and retries. A request is an encoded message, and is not compressed.
+/// order, and retries. Where a request is given as bytes, they are not compressed.
 pub trait Exporter: Send + Sync {
     /// Returns one request for all of a profile, or `None` if there is nothing to send.
     fn encode(&self, profile: &Profile) -> Result<Option<Vec<u8>>>;
@@ -18,7 +19,7 @@ pub trait Exporter: Send + Sync {
     /// Returns two requests that add up to one that [`Self::divide`] or this returned, unless it is too small.
     fn halve(&self, request: &[u8]) -> Option<[Vec<u8>; 2]>;
 
-    fn send(&self, request: &[u8]) -> Result<(), SendError>;
+    fn send(&self, request: &Request) -> Result<(), SendError>;
 
     /// The option that names the server, for messages.
     fn option(&self) -> &'static str;
@@ -29,6 +30,20 @@ pub trait Exporter: Send + Sync {
     /// Identifies where requests go. Each destination has its own spool, so that no profile goes to
     /// a server or a tenant that it was not meant for.
     fn destination(&self) -> String;
+}
+
+/// An encoded message, and the same gzipped, as the spool has it and as most servers get it.
+pub struct Request {
+    pub plain: Vec<u8>,
+    pub gzipped: Vec<u8>,
+}
+
+impl Request {
+    pub fn new(plain: Vec<u8>) -> Self {
+        let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::new(2));
+        let gzipped = encoder.write_all(&plain).and_then(|()| encoder.finish());
+        Self { gzipped: gzipped.expect("writing to memory does not fail"), plain }
+    }
 }
 
 pub enum SendError {
@@ -64,10 +79,4 @@ pub struct Refusal {
     pub status: u16,
     pub cause: String,
     pub advice: &'static str,
-}
-
-pub fn gzip(request: &[u8]) -> std::io::Result<Vec<u8>> {
-    let mut encoder = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::new(2));
-    std::io::Write::write_all(&mut encoder, request)?;
-    encoder.finish()
 }

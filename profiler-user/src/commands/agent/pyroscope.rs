@@ -10,7 +10,7 @@ use bpfprof_profile::Profile;
 use ureq::http::HeaderValue;
 
 use super::connection::{self, MAX_RESPONSE_BYTES, Tls, read};
-use super::exporter::{Exporter, Refusal, SendError, Setback, gzip};
+use super::exporter::{Exporter, Refusal, Request, SendError, Setback};
 use crate::commands::UsageError;
 
 const ROUTE: &str = "push.v1.PusherService/Push";
@@ -138,8 +138,7 @@ impl Exporter for Pyroscope {
         format!("{} {}", self.base_url, self.options.tenant.as_deref().unwrap_or(""))
     }
 
-    fn send(&self, request: &[u8]) -> Result<(), SendError> {
-        let body = gzip(request).map_err(SendError::transient)?;
+    fn send(&self, Request { gzipped, .. }: &Request) -> Result<(), SendError> {
         let authorization = self.authorization().map_err(SendError::transient)?;
         let mut request = self
             .agent
@@ -152,7 +151,7 @@ impl Exporter for Pyroscope {
         if let Some(tenant) = &self.options.tenant {
             request = request.header("X-Scope-OrgID", tenant);
         }
-        let mut response = request.send(&body).map_err(SendError::transient)?;
+        let mut response = request.send(gzipped).map_err(SendError::transient)?;
         let status = response.status();
         let body = response.body_mut().with_config().limit(MAX_RESPONSE_BYTES as u64);
         let text = body.read_to_string().unwrap_or_default();

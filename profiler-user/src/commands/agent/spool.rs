@@ -14,7 +14,7 @@ use bpfprof_profile::Profile;
 use bpfprof_profile::text::printable;
 
 use super::delivery::Delivery;
-use super::exporter::{Exporter, Refusal, Setback, gzip};
+use super::exporter::{Exporter, Refusal, Request, Setback};
 use super::metrics::{Metric, Metrics};
 use crate::commands::rolling_folder::{self, REQUEST_ENDING, RollingFolder};
 
@@ -118,7 +118,7 @@ impl Spool {
 
     pub fn add(&self, profile: &Profile) -> Result<()> {
         let Some(request) = self.exporter.encode(profile)? else { return Ok(()) };
-        let file = gzip(&request)?;
+        let file = Request::new(request).gzipped;
         self.change(|folder| folder.add(profile.recording.start_unix_nanoseconds, &file))
     }
 

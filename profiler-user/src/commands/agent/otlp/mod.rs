@@ -12,7 +12,7 @@ use opentelemetry_proto::tonic::collector::profiles::v1development::ExportProfil
 use prost::Message;
 
 use super::connection::{self, MAX_RESPONSE_BYTES, Tls};
-use super::exporter::{Exporter, Refusal, SendError, Setback, gzip};
+use super::exporter::{Exporter, Refusal, Request, SendError, Setback};
 use grpc::{Status, code};
 use settings::{Settings, Variables};
 
@@ -199,14 +199,8 @@ impl Exporter for Otlp {
         format!("otlp {} {}", self.settings.uri, tenant.unwrap_or_default())
     }
 
-    fn send(&self, request: &[u8]) -> Result<(), SendError> {
-        let gzipped = self
-            .settings
-            .compresses
-            .then(|| gzip(request))
-            .transpose()
-            .map_err(SendError::transient)?;
-        let body = gzipped.as_deref().unwrap_or(request);
+    fn send(&self, request: &Request) -> Result<(), SendError> {
+        let body = if self.settings.compresses { &request.gzipped } else { &request.plain };
         match &self.transport {
             Transport::Http(client) => self.send_by_http(client, body),
             Transport::Grpc(client) => self.send_by_grpc(client, body),
