@@ -14,12 +14,21 @@ const DW_OP_DEREF: u8 = 0x06;
 const DW_OP_PLUS_UCONST: u8 = 0x23;
 const DW_OP_LIT0: u8 = 0x30;
 
+/// Each epilogue copies a row twice, and gimli's own rows have room for 192 registers. A function that saves more
+/// than these gets the unwind error `unsupported_rule`.
+pub struct RowStorage;
+
+impl gimli::UnwindContextStorage<usize> for RowStorage {
+    type Rules = [(Register, RegisterRule<usize>); 64];
+    type Stack = [UnwindTableRow<usize, Self>; 4];
+}
+
 /// Returns `None` if a [`Rule`] cannot express the row, for example because an offset is too large.
 /// The caller then emits a rule that ends a walk with the unwind error `unsupported_rule`. `bytes`
 /// returns the bytecode of a DWARF expression.
 pub fn rule(
     isa: Isa,
-    row: &UnwindTableRow<usize>,
+    row: &UnwindTableRow<usize, RowStorage>,
     bytes: impl Fn(&UnwindExpression<usize>) -> Option<Vec<u8>>,
 ) -> Option<Rule> {
     let is_arm = isa == Isa::Arm64;

@@ -135,7 +135,7 @@ impl<S: UnwindSection<Section>> FdeTable<S> {
         addresses: &Range<u64>,
         mut add: impl FnMut(Range<u64>, Rule),
     ) {
-        let mut context = UnwindContext::new();
+        let mut context = UnwindContext::<_, cfi::RowStorage>::new_in();
         let entries =
             (self.index.search(addresses.start)..).map_while(|index| self.index.get(index));
         for (_, offset) in entries.take_while(|(start, _)| *start < addresses.end).take(1 << 16) {

@@ -1,15 +1,13 @@
 //! Decides which code to infer rules from: the gaps between a file's tables, each when a page of it is first needed.
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::RefCell;
 use std::num::NonZero;
 use std::ops::Range;
 use std::rc::Rc;
 
 use bpfprof_profile::Segment;
 use lru::LruCache;
-use object::{
-    Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SectionKind, SymbolIndex, SymbolKind,
-};
+use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable, SectionKind, SymbolKind};
 use profiler_ebpf::unwind::{Isa, Rule};
 
 use super::infer::{self, Area, Inferred, Landmarks};
@@ -35,8 +33,6 @@ pub struct Gaps {
     isa: Isa,
     /// The linked addresses of the sections that have code, without the PLT.
     sections: Vec<Range<u64>>,
-    /// The address of each function's symbol, and its index in `.symtab` or else in `.dynsym`, in order.
-    symbols: OnceCell<Vec<(u64, SymbolIndex)>>,
     /// The landmarks of the parts that were swept last, by their first addresses.
     parts: RefCell<LruCache<u64, Option<Rc<Landmarks>>>>,
     /// The rules that were inferred last, by the first address of their part and their offsets in its window.
@@ -74,7 +70,7 @@ impl Gaps {
         }
         let (parts, spans) =
             (LruCache::new(MAX_CACHED_PARTS).into(), LruCache::new(MAX_CACHED_SPANS).into());
-        Self { isa, sections, symbols: OnceCell::new(), parts, spans }
+        Self { isa, sections, parts, spans }
     }
 
     pub fn sections(&self) -> &[Range<u64>] {
@@ -138,29 +134,15 @@ impl Gaps {
         }
         let symbols = match window.end - window.start {
             ..=SMALL_GAP_BYTES => Vec::new(),
-            _ => {
-                file.image.elf().and_then(|elf| self.functions_in(&elf, window)).unwrap_or_default()
-            }
+            _ => file.image.elf().and_then(|elf| functions_in(&elf, window)).unwrap_or_default(),
         };
         Some(Area { symbols: &symbols, ..area }.sweep())
     }
+}
 
-    /// Reading the names of all of a large file's symbols would take longer than the sweep.
-    fn functions_in(&self, elf: &object::File, window: Range<u64>) -> Option<Vec<u64>> {
-        let table = elf.symbol_table().or_else(|| elf.dynamic_symbol_table())?;
-        let all = self.symbols.get_or_init(|| {
-            let functions = table.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text);
-            let mut all =
-                Vec::from_iter(functions.map(|symbol| (symbol.address(), symbol.index())));
-            all.sort_unstable_by_key(|(address, _)| *address);
-            all
-        });
-        let [first, last] = [window.start, window.end]
-            .map(|end| all.partition_point(|(address, _)| *address < end));
-        Some(function_symbols(
-            all[first..last].iter().flat_map(|(_, index)| table.symbol_by_index(*index)),
-        ))
-    }
+fn functions_in(elf: &object::File, window: Range<u64>) -> Option<Vec<u64>> {
+    let table = elf.symbol_table().or_else(|| elf.dynamic_symbol_table())?;
+    Some(function_symbols(table.symbols().filter(|symbol| window.contains(&symbol.address()))))
 }
 
 /// Returns the part of `gap` that has `address`, and the code from which its rules are inferred.
