@@ -31,8 +31,10 @@ struct PackedRow {
 }
 
 impl PackedRow {
-    fn order(&self) -> (u32, usize, usize, u32) {
-        (self.slice, self.stack.index(), self.task.index(), self.cpu)
+    /// Is by slice, stack, task and CPU. One number compares without branches, as a tuple does not.
+    fn order(&self) -> u128 {
+        let parts = [self.slice, self.stack.index() as u32, self.task.index() as u32, self.cpu];
+        parts.into_iter().fold(0, |order, part| order << 32 | u128::from(part))
     }
 }
 
@@ -112,8 +114,15 @@ impl Rows {
     fn sum(&mut self) {
         let (old, new) = self.entries.split_at(self.sorted_length);
         let Some(earliest) = new.iter().map(|entry| entry.slice).min() else { return };
-        let mut last = old.partition_point(|entry| entry.slice < earliest);
-        self.entries[last..].sort_unstable_by_key(PackedRow::order);
+        let first = old.partition_point(|entry| entry.slice < earliest);
+        // Unlike the unstable sort, this one only merges what is in order already.
+        self.entries[first..].sort_by_key(PackedRow::order);
+        self.add_up_sorted(first);
+    }
+
+    /// Joins equal neighbours, from the entry at `first` on.
+    fn add_up_sorted(&mut self, first: usize) {
+        let mut last = first;
         for index in last + 1..self.entries.len() {
             let (entry, sum) = (self.entries[index], &mut self.entries[last]);
             if entry.order() == sum.order() {
@@ -123,8 +132,8 @@ impl Rows {
                 self.entries[last] = entry;
             }
         }
-        self.sorted_length = last + 1;
-        self.entries.truncate(self.sorted_length);
+        self.entries.truncate(last + 1);
+        self.sorted_length = self.entries.len();
     }
 
     /// Keeps the rows within their limit by merging slices, then CPUs, then threads.
@@ -161,10 +170,14 @@ impl Rows {
         self.merge(|entry| entry.cpu = ALL_CPUS);
     }
 
+    /// `change` must keep the slices in their order.
     fn merge(&mut self, change: impl FnMut(&mut PackedRow)) {
-        self.entries.iter_mut().for_each(change);
-        self.sorted_length = 0;
         self.sum();
+        self.entries.iter_mut().for_each(change);
+        for slice in self.entries.chunk_by_mut(|one, next| one.slice == next.slice) {
+            slice.sort_by_key(PackedRow::order);
+        }
+        self.add_up_sorted(0);
     }
 
     pub fn renumber_tasks(&mut self, mut renumber: impl FnMut(Id<Task>) -> Id<Task>) {
