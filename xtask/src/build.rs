@@ -41,8 +41,8 @@ pub struct StaticBuild {
     pub tests: PathBuf,
 }
 
+const JSON_MESSAGES: &str = "--message-format=json-render-diagnostics";
 const LLVM_LIBC: Requirement = ("/usr/lib/llvm-19/lib/libllvmlibc.a", "libllvmlibc-19-dev");
-const BUILD_BINARY: &str = "build --release --package bpfprof";
 
 /// Builds for one architecture. Only the first call runs cargo, so that a later call never waits
 /// for another build.
@@ -52,7 +52,7 @@ pub fn statically(architecture: Architecture) -> Result<StaticBuild> {
     if let Some(built) = built.get() {
         return Ok(built.clone());
     }
-    let binary = executable(&mut for_musl(BUILD_BINARY, &[architecture])?)?;
+    let binary = last_executable(&mut shipped_binary(&[architecture])?)?;
     let tests = executable(&mut for_musl(
         "test --no-run --package bpfprof-tests --test e2e",
         &[architecture],
@@ -62,15 +62,29 @@ pub fn statically(architecture: Architecture) -> Result<StaticBuild> {
 
 /// Builds both architectures in one call of cargo, which keeps all cores busy.
 pub fn statically_for_all() -> Result<()> {
-    for_musl(BUILD_BINARY, &Architecture::ALL)?.run()?;
+    shipped_binary(&Architecture::ALL)?.read()?;
     Architecture::ALL.into_iter().try_for_each(|architecture| statically(architecture).map(drop))
+}
+
+fn shipped_binary(architectures: &[Architecture]) -> Result<Command> {
+    let mut cargo = for_musl("rustc --release --package bpfprof --bin bpfprof", architectures)?;
+    // The compiler runs in the workspace's folder.
+    cargo.args([JSON_MESSAGES, "--", "-Cstrip=none", "-Clink-arg=-Txtask/src/debug_sections.ld"]);
+    Ok(cargo)
 }
 
 /// Returns a cargo command for musl. The only C code, of TLS and of zstd, needs next to no libc, so the GNU
 /// compiler and Rust's own linker are enough.
 fn for_musl(words: &str, architectures: &[Architecture]) -> Result<Command> {
-    let linking =
-        ["-Clinker=rust-lld", "-Clink-arg=-zpack-relative-relocs", "-Clink-arg=--icf=safe"];
+    // With full RELRO, rustc calls each function of another crate through a table, even in a static binary. `-znow` has
+    // the linker protect as much as that would.
+    let linking = [
+        "-Clinker=rust-lld",
+        "-Crelro-level=partial",
+        "-Clink-arg=-znow",
+        "-Clink-arg=-zpack-relative-relocs",
+        "-Clink-arg=--icf=safe",
+    ];
     let remaps = remap_flags()?;
     let flags = [&linking.map(String::from)[..], &remaps].concat();
     let maps = remaps.join(" ").replace("--remap-path-prefix", "-ffile-prefix-map");
@@ -135,7 +149,11 @@ pub fn release() -> Result<PathBuf> {
 
 /// Runs a cargo command, and returns the last executable that it made.
 pub fn executable(cargo: &mut Command) -> Result<PathBuf> {
-    let messages = cargo.arg("--message-format=json-render-diagnostics").read()?;
+    last_executable(cargo.arg(JSON_MESSAGES))
+}
+
+fn last_executable(cargo: &mut Command) -> Result<PathBuf> {
+    let messages = cargo.read()?;
     let path = |line| {
         Some(serde_json::from_str::<serde_json::Value>(line).ok()?["executable"].as_str()?.into())
     };
