@@ -211,7 +211,8 @@ fn sample_once() -> Result<String> {
     capture.set_sampling(true);
     let (start, mut sampled) = (std::time::Instant::now(), false);
     while !sampled && start.elapsed().as_secs() < 5 {
-        capture.drain(|_, record| sampled |= matches!(record, Record::Event(Event::Sample(_))));
+        capture
+            .drain_rings(|_, record| sampled |= matches!(record, Record::Event(Event::Sample(_))));
     }
     anyhow::ensure!(sampled, "the program loads, and took no sample in 5 s");
     Ok("the program loads and takes samples".into())

@@ -13,6 +13,10 @@ pub trait EventSource {
     /// Returns the events that have arrived since the last call, in any order, each with its time in
     /// nanoseconds on `CLOCK_MONOTONIC`.
     fn poll(&mut self) -> Vec<(u64, Event)>;
+
+    /// Passes on further events one by one, right after each [`Self::poll`]. None of them may change a process. A sample
+    /// that comes this way costs less, because most are finished while they are still in the CPU's cache.
+    fn stream_samples(&mut self, _take: impl FnMut(u64, Event)) {}
 }
 
 /// A list is a source that gives all its events at once.

@@ -113,35 +113,60 @@ impl<H: Host, S: SampleSink> Pipeline<H, S> {
         }
     }
 
-    /// Takes in the source's new events. They wait for [`Self::advance`], but their files are opened
-    /// at once, while their processes are most likely still alive.
-    pub fn ingest(&mut self, source: &mut impl EventSource) {
-        let symbols = &self.kernel.symbols;
-        let is_in_core = |sample: &RawSample| {
-            sample.kernel_addresses().iter().all(|address| symbols.is_core(*address))
-        };
-        let (mut others, mut may_be_in_module) = (Vec::new(), false);
-        for (time, event) in source.poll() {
-            may_be_in_module |= match &event {
-                Event::Sample(sample) => !is_in_core(sample),
-                Event::Threads(listing) => !listing.threads.iter().all(is_in_core),
-                _ => false,
-            };
-            match event {
-                Event::Sample(sample) if sample.is_self_contained() => {
-                    self.reorder.push_loose(time, Queued::Sample(sample))
-                }
-                event => others.push((time, event)),
-            }
+    /// Takes in the source's new events, and then does what [`Self::advance`] does. The source must have every event up to
+    /// `watermark`. Later ones wait, but their files are opened at once, while their processes are most likely still alive.
+    pub fn ingest(&mut self, source: &mut impl EventSource, watermark: u64) {
+        let (mut events, mut may_be_in_module) = (source.poll(), false);
+        events.sort_by_cached_key(|(time, _)| *time);
+        for (time, event) in events {
+            may_be_in_module |= !self.is_in_core_kernel(&event);
+            self.ingest_event(time, event);
         }
-        if may_be_in_module && !symbols.are_hidden() {
+        // `None` stands for all processes.
+        let changing =
+            FxHashSet::from_iter(self.reorder.until(watermark).filter_map(|queued| match queued {
+                Queued::Process(change) => Some(change.pid()),
+                _ => None,
+            }));
+        let are_all_changing = changing.contains(&None);
+        source.stream_samples(|time, event| {
+            let is_in_core_kernel = self.is_in_core_kernel(&event);
+            may_be_in_module |= !is_in_core_kernel;
+            match event {
+                // No waiting event bears on such a sample, so it need not wait for its turn.
+                Event::Sample(sample)
+                    if time <= watermark
+                        && is_in_core_kernel
+                        && sample.is_self_contained()
+                        && !are_all_changing
+                        && !changing.contains(&Some(sample.header.pid)) =>
+                {
+                    self.begin_sample(sample)
+                }
+                event => self.ingest_event(time, event),
+            }
+        });
+        if may_be_in_module && !self.kernel.symbols.are_hidden() {
             self.refresh_kernel_modules();
         }
-        others.sort_by_cached_key(|(time, _)| *time);
-        others.into_iter().for_each(|(time, event)| self.ingest_event(time, event));
+        self.advance(watermark);
     }
 
-    /// Like [`Self::ingest`], for one event.
+    /// Whether all of an event's kernel addresses are in the kernel's own text, whose symbols never change.
+    fn is_in_core_kernel(&self, event: &Event) -> bool {
+        let is_in_core = |sample: &RawSample| {
+            let exact = Some(&sample.header.exact_address).filter(|exact| (**exact as i64) < 0);
+            let mut addresses = sample.kernel_addresses().iter().chain(exact);
+            addresses.all(|address| self.kernel.symbols.is_core(*address))
+        };
+        match event {
+            Event::Sample(sample) => is_in_core(sample),
+            Event::Threads(listing) => listing.threads.iter().all(is_in_core),
+            _ => true,
+        }
+    }
+
+    /// Takes in one event, which waits for [`Self::advance`].
     pub fn ingest_event(&mut self, time: u64, event: Event) {
         let change = match event {
             Event::Sample(sample) => return self.reorder.push(time, Queued::Sample(sample)),

@@ -173,9 +173,21 @@ fn end_interval(pipeline: &mut Pipeline<TestHost, Aggregator>) -> Profile {
 
 fn run(mut events: Vec<(u64, Event)>) -> Profile {
     let mut pipeline = new_pipeline();
-    pipeline.ingest(&mut events);
-    pipeline.advance(u64::MAX);
+    pipeline.ingest(&mut events, u64::MAX);
     end_interval(&mut pipeline)
+}
+
+/// A source that streams its samples, the latest first.
+struct Streamed(Vec<(u64, Event)>);
+
+impl EventSource for Streamed {
+    fn poll(&mut self) -> Vec<(u64, Event)> {
+        self.0.extract_if(.., |(_, event)| !matches!(event, Event::Sample(_))).collect()
+    }
+
+    fn stream_samples(&mut self, mut take: impl FnMut(u64, Event)) {
+        self.0.drain(..).rev().for_each(|(time, event)| take(time, event));
+    }
 }
 
 /// Returns each stack as a folded line, in sorted order.
@@ -208,10 +220,44 @@ proptest! {
         };
         let mut pipeline = new_pipeline();
         for times in order.chunks(batch) {
-            pipeline.ingest(&mut Vec::from_iter(times.iter().map(|time| (*time, event(time)))));
+            pipeline.ingest(&mut Vec::from_iter(times.iter().map(|time| (*time, event(time)))), 0);
         }
         pipeline.advance(u64::MAX);
         prop_assert_eq!(folded(&end_interval(&mut pipeline)), ["? 2", "new 1", "old 2"]);
+    }
+
+    #[test]
+    fn streamed_samples_give_the_same_profile_as_samples_that_all_wait_for_their_turn(
+        kinds in prop::collection::vec(0..16u8, 1..40),
+        polls in prop::collection::btree_set(0..40u64, 0..12),
+        lead in 0..3u64,
+    ) {
+        const CHILD: u32 = PID + 1;
+        let event = |(time, kind): (u64, &u8)| {
+            let mut sample = Box::new(raw_sample(&[LEAF], WalkEnd::Root));
+            sample.header.pid = PID + u32::from(kind % 2);
+            let event = match kind {
+                0 => mmap("/old"),
+                1 => mmap("/new"),
+                2 => Event::Exec { pid: PID },
+                3 => Event::Fork { pid: CHILD, parent: PID },
+                4 => Event::Exit { pid: CHILD },
+                5 => Event::RecordsLost,
+                6 | 7 => Event::RecordsResumed,
+                _ => Event::Sample(sample),
+            };
+            (time, event)
+        };
+        let all = || (0..).zip(&kinds).map(event);
+        let (mut pipeline, mut unread) = (new_pipeline(), Vec::from_iter(all()));
+        for watermark in polls.into_iter().chain([100]) {
+            // Samples may come before the records that they depend on, if both are past the watermark.
+            let has_come = |(time, event): &mut (u64, Event)| {
+                *time <= watermark + if matches!(event, Event::Sample(_)) { lead } else { 0 }
+            };
+            pipeline.ingest(&mut Streamed(unread.extract_if(.., has_come).collect()), watermark);
+        }
+        prop_assert_eq!(folded(&end_interval(&mut pipeline)), folded(&run(all().collect())));
     }
 }
 
@@ -313,13 +359,10 @@ fn user_registers_are_believed_on_the_way_out_of_the_kernel_and_not_on_the_way_i
 #[test]
 fn intervals_divide_the_samples_and_share_the_symbols() {
     let mut pipeline = new_pipeline();
-    pipeline.ingest(&mut vec![
-        (1, mmap("/app")),
-        (2, leaf_sample()),
-        (4, leaf_sample()),
-        (5, leaf_sample()),
-    ]);
-    pipeline.advance(3);
+    pipeline.ingest(
+        &mut vec![(1, mmap("/app")), (2, leaf_sample()), (4, leaf_sample()), (5, leaf_sample())],
+        3,
+    );
     assert_eq!(folded(&end_interval(&mut pipeline)), ["leaf 1"]);
     pipeline.advance(9);
     assert_eq!(folded(&end_interval(&mut pipeline)), ["leaf 2"]);

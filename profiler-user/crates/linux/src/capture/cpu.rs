@@ -14,7 +14,7 @@ use super::event_time::EventTimes;
 use super::perf::PerfEvent;
 use super::records::{Record, RecordParser};
 use super::rings::Ring;
-use super::sideband::Sideband;
+use super::sideband::{Sideband, SidebandRecord};
 use super::{Counter, Program};
 use crate::os::clock;
 
@@ -103,12 +103,15 @@ impl Cpu {
         self.earlier + EventTimes { throttled, ..times }
     }
 
-    /// Reads the CPU's records. It stops after `ring_bytes`, because a ring that fills as fast as it
-    /// is read would otherwise hold us for ever.
-    pub fn drain(&mut self, ring_bytes: u32, take: &mut impl FnMut(u64, Record)) {
+    pub fn drain_sideband(&mut self, take: &mut impl FnMut(u64, SidebandRecord)) {
         if let Some((sideband, _)) = &mut self.sideband {
             sideband.drain(take);
         }
+    }
+
+    /// Reads the BPF program's records. It stops after `ring_bytes`, because a ring that fills as fast as it
+    /// is read would otherwise hold us for ever.
+    pub fn drain_ring(&mut self, ring_bytes: u32, take: &mut impl FnMut(u64, Record)) {
         let mut left = ring_bytes as usize;
         while left > 0
             && let Some(record) = self.ring.as_mut().and_then(|(ring, _)| ring.next())

@@ -46,6 +46,7 @@ pub use pid_filter::PidFilter;
 pub use program::Program;
 pub use records::Record;
 pub(crate) use runtime_programs::RuntimePrograms;
+pub(crate) use sideband::SidebandRecord;
 pub(crate) use sideband::kernel_code;
 pub(crate) use tables::{KernelTables, LabelSourcesMap, UnwinderMaps};
 pub use totals::Totals;
@@ -196,10 +197,15 @@ impl Capture {
         self.program.set_sampled_cpus(|cpu| on && self.request.allows_cpu(cpu));
     }
 
-    /// Passes on the records that have arrived, with their times. They are in order within each
+    /// Passes on perf's records of mappings, execs, forks and exits, with their times. They are in order within each
     /// buffer, but not across buffers.
-    pub fn drain(&mut self, mut take: impl FnMut(u64, Record)) {
-        self.cpus.values_mut().for_each(|cpu| cpu.drain(self.ring_bytes, &mut take));
+    pub(crate) fn drain_sideband(&mut self, mut take: impl FnMut(u64, SidebandRecord)) {
+        self.cpus.values_mut().for_each(|cpu| cpu.drain_sideband(&mut take));
+    }
+
+    /// Like [`Self::drain_sideband`], for the records of the BPF program.
+    pub fn drain_rings(&mut self, mut take: impl FnMut(u64, Record)) {
+        self.cpus.values_mut().for_each(|cpu| cpu.drain_ring(self.ring_bytes, &mut take));
         #[cfg(test)]
         for (cpu, bytes) in &self.replayed {
             let (time, record) = records::RecordParser::default().parse(*cpu, bytes).unwrap();

@@ -9,14 +9,10 @@ use profiler_ebpf::abi::{
     WaitRecord, WalkEnd, record_kind, sample_flag,
 };
 
-/// What one record from the kernel says. Only events go on to the pipeline.
+/// What one record of the BPF program says. Only events go on to the pipeline.
 #[derive(Debug)]
 pub enum Record {
     Event(Event),
-    /// A thread of this process has exited, perhaps its last.
-    ThreadExit {
-        pid: u32,
-    },
     /// One component of the path of a cgroup that is not in the cgroup filter's cache.
     CgroupPath {
         hierarchy_index: usize,

@@ -16,13 +16,21 @@ use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::bindings::{self as sys, perf_event_mmap_page};
 
 use super::perf::{self, PerfEvent};
-use super::records::Record;
 use crate::os::clock;
 
 /// This is within the default `perf_event_mlock_kb`, and holds the records of some 300 new processes.
 const BUFFER_BYTES: usize = 256 << 10;
 /// The size of the record of a mapping that has the longest possible path.
 const LARGEST_RECORD: u64 = 4096 + 128;
+
+/// What one of perf's records says. Only events go on to the pipeline.
+pub enum SidebandRecord {
+    Event(Event),
+    /// A thread of this process has exited, perhaps its last.
+    ThreadExit {
+        pid: u32,
+    },
+}
 
 pub struct Sideband {
     pub event: PerfEvent,
@@ -123,7 +131,7 @@ impl Sideband {
         if second.is_empty() { RawData::Single(first) } else { RawData::Split(first, second) }
     }
 
-    pub fn drain(&mut self, take: &mut impl FnMut(u64, Record)) {
+    pub fn drain(&mut self, take: &mut impl FnMut(u64, SidebandRecord)) {
         const HEADER_BYTES: usize = PerfEventHeader::STRUCT_SIZE;
         let (head, mut tail) =
             (self.head().load(Ordering::Acquire), self.tail().load(Ordering::Relaxed));
@@ -153,9 +161,11 @@ impl Sideband {
             self.tail().store(tail, Ordering::Release);
             let has_reported_loss = std::mem::take(&mut self.has_reported_loss);
             match parsed {
-                Some((_, Record::Event(Event::RecordsLost))) if has_reported_loss => {}
+                Some((_, SidebandRecord::Event(Event::RecordsLost))) if has_reported_loss => {}
                 // The loss began after the last record that arrived, and not when it is announced.
-                Some((_, lost @ Record::Event(Event::RecordsLost))) => take(self.last_time, lost),
+                Some((_, lost @ SidebandRecord::Event(Event::RecordsLost))) => {
+                    take(self.last_time, lost)
+                }
                 Some((time, record)) => {
                     self.last_time = time;
                     take(time, record);
@@ -165,14 +175,14 @@ impl Sideband {
         }
         if may_have_overflowed {
             self.has_reported_loss = true;
-            take(self.last_time, Record::Event(Event::RecordsLost));
+            take(self.last_time, SidebandRecord::Event(Event::RecordsLost));
         }
     }
 }
 
 /// Returns `None` for a record that is of no use to us, and for a malformed one, which the kernel
 /// never writes.
-fn translate(raw: &RawEventRecord) -> Option<Record> {
+fn translate(raw: &RawEventRecord) -> Option<SidebandRecord> {
     // A pid is 0 outside our pid namespace, and -1 after its process has exited.
     let visible = |pid: i32| (pid > 0).then_some(pid as u32);
     let event = match raw.parse().ok()? {
@@ -191,7 +201,9 @@ fn translate(raw: &RawEventRecord) -> Option<Record> {
         EventRecord::Fork(fork) if fork.pid == fork.tid => {
             Event::Fork { pid: visible(fork.pid)?, parent: fork.ppid as u32 }
         }
-        EventRecord::Exit(exit) => return Some(Record::ThreadExit { pid: visible(exit.pid)? }),
+        EventRecord::Exit(exit) => {
+            return Some(SidebandRecord::ThreadExit { pid: visible(exit.pid)? });
+        }
         EventRecord::Lost(_) => Event::RecordsLost,
         EventRecord::Raw(RawEventRecord { record_type: RecordType::KSYMBOL, data, .. }) => {
             let (start, length, name) = kernel_code(data)?;
@@ -199,7 +211,7 @@ fn translate(raw: &RawEventRecord) -> Option<Record> {
         }
         _ => return None,
     };
-    Some(Record::Event(event))
+    Some(SidebandRecord::Event(event))
 }
 
 /// Parses the body of a `KSYMBOL` record, which the crate leaves to its caller, into the fields of [`Event::KernelCode`].

@@ -22,9 +22,7 @@ use std::fs::File;
 use std::path::PathBuf;
 
 use anyhow::Result;
-use bpfprof_pipeline::{
-    Aggregator, AggregatorOptions, EventSource, Pipeline, PipelineOptions, TaskCgroup,
-};
+use bpfprof_pipeline::{Aggregator, AggregatorOptions, Pipeline, PipelineOptions, TaskCgroup};
 use bpfprof_profile::{Profile, Warning};
 
 use files::RecordedFiles;
@@ -55,8 +53,7 @@ pub fn read(file: &File, wanted: Option<&str>, debug_dirs: &[PathBuf]) -> Result
     let mut pipeline = Pipeline::new(host, aggregator(), options);
     loop {
         // A change has the time of the sample before it, so only their order in the batch tells them apart.
-        source.poll().into_iter().for_each(|(time, event)| pipeline.ingest_event(time, event));
-        pipeline.advance(u64::MAX);
+        pipeline.ingest(&mut source, u64::MAX);
         pipeline.release_jit_samples(u64::MAX);
         pipeline.exchange_symbols();
         pipeline.sink.compact(pipeline.complete_until(), |tid| source.is_running(tid));

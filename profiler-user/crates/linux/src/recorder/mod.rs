@@ -108,9 +108,7 @@ impl Recorder {
         let mut source = KernelSource::new(capture, cgroups, target);
         scanner::scan_all(&source, &mut pipeline);
         if source.capture.program.uprobes.is_some() {
-            let scanned_at = clock::now();
-            pipeline.ingest(&mut source);
-            pipeline.advance(scanned_at);
+            pipeline.ingest(&mut source, clock::now());
         }
         let probes = TargetProbes::new(target, &mut source, &mut pipeline, allocations, command)?;
         let (scanner, intervals) = (Scanner::default(), Intervals::new(aggregation));
@@ -186,8 +184,7 @@ impl Recorder {
         // A mapping's record is in its buffer before its code can run. So for a sample from before
         // this moment, the drain that follows has every record that the sample depends on.
         let (watermark, now) = (clock::now(), Instant::now());
-        pipeline.ingest(source);
-        pipeline.advance(intervals.cut.map_or(watermark, |cut| cut.time));
+        pipeline.ingest(source, intervals.cut.map_or(watermark, |cut| cut.time));
         let remapped = std::mem::take(&mut pipeline.findings.remapped);
         if let Some(probes) = probes {
             probes.follow(remapped, source, pipeline);
@@ -255,7 +252,7 @@ impl Recorder {
     }
 
     pub fn ignore_throttling(&mut self) {
-        self.source.throttling = None;
+        self.source.ignore_throttling();
     }
 
     /// Whether an interval has been cut, and its profile has not been taken yet.
@@ -279,14 +276,11 @@ impl Recorder {
             pipeline.ingest_event(end, listing);
             // A thread that runs before its stack has been read reports its wait itself, so the buffers are drained meanwhile.
             while pipeline.unwound_until() <= end && !signals::is_cancelled() {
-                let watermark = clock::now();
-                pipeline.ingest(source);
-                pipeline.advance(watermark);
+                pipeline.ingest(source, clock::now());
                 std::thread::sleep(Duration::from_millis(1));
             }
         }
-        pipeline.ingest(source);
-        pipeline.advance(u64::MAX);
+        pipeline.ingest(source, u64::MAX);
         // These offsets are symbolized while the last walks are being finished.
         pipeline.exchange_symbols();
         let unwinder = pipeline.host.stop_unwinder();

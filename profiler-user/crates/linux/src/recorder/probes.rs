@@ -71,7 +71,7 @@ impl TargetProbes {
             }
             _ => return Ok(None),
         };
-        source.sampled_pids = uprobes.follows_processes.then(FxHashSet::default);
+        source.sampled.pids = uprobes.follows_processes.then(FxHashSet::default);
         Ok(Some(Self { uprobes, heap, pauses: Vec::new(), announced: FxHashSet::default() }))
     }
 
@@ -82,7 +82,7 @@ impl TargetProbes {
         source: &mut KernelSource,
         pipeline: &mut LivePipeline,
     ) {
-        let Some(sampled) = source.sampled_pids.as_mut().map(std::mem::take) else { return };
+        let Some(sampled) = source.sampled.pids.as_mut().map(std::mem::take) else { return };
         let mut pids =
             Vec::from_iter(remapped.into_iter().filter(|pid| source.selects_process(*pid)));
         pids.extend(sampled.into_iter().filter(|pid| self.announced.insert(*pid)));

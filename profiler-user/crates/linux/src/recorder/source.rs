@@ -4,7 +4,7 @@ use bpfprof_pipeline::{Event, EventSource, RawSample, TaskCgroup, ThreadListing}
 use profiler_ebpf::abi::CgroupIds;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::capture::{Capture, Record};
+use crate::capture::{Capture, Record, SidebandRecord};
 use crate::containers::CpuThrottling;
 use crate::filter::{CgroupDecision, CgroupFilter, Target};
 
@@ -13,13 +13,10 @@ pub struct KernelSource {
     pub cgroups: CgroupFilter,
     /// This is `None` without a target, or if the throttled time is not wanted.
     pub throttling: Option<CpuThrottling>,
-    /// While throttling is measured, the cgroups that have had samples, and whether each is watched.
-    sampled_cgroups: FxHashMap<CgroupIds, bool>,
+    pub sampled: Sampled,
     /// With a filter by id, the pids that the user gave.
     target_pids: Option<Vec<u32>>,
     selects_names: bool,
-    /// While each process gets uprobes of its own, those of the target that have had samples.
-    pub sampled_pids: Option<FxHashSet<u32>>,
     /// The processes that have lost a thread, perhaps their last.
     pub maybe_exited: FxHashSet<u32>,
     /// Whether side-band records have been lost since all processes were last scanned.
@@ -32,17 +29,38 @@ pub struct KernelSource {
     pub is_idle: bool,
 }
 
+/// What has had samples. Each is `None` unless something needs it.
+pub struct Sampled {
+    /// While throttling is measured, the cgroups, and whether each is watched.
+    cgroups: Option<FxHashMap<CgroupIds, bool>>,
+    /// While each process gets uprobes of its own, those of the target.
+    pub pids: Option<FxHashSet<u32>>,
+}
+
+impl Sampled {
+    /// Notes a sample, and returns whether its cgroup may be in the target.
+    fn may_keep(&mut self, sample: &RawSample, filter: &mut CgroupFilter) -> bool {
+        if let Some(cgroups) = &mut self.cgroups {
+            cgroups.entry(sample.header.cgroups).or_default();
+        }
+        let decision = filter.check_sample(&sample.header.cgroups);
+        if let Some(pids) = self.pids.as_mut().filter(|_| decision == CgroupDecision::Keep) {
+            pids.insert(sample.header.pid);
+        }
+        decision != CgroupDecision::Reject
+    }
+}
+
 impl KernelSource {
     pub fn new(capture: Capture, cgroups: CgroupFilter, target: &Target) -> Self {
         Self {
             throttling: target.selects_tasks().then(|| CpuThrottling::new(cgroups.hierarchies())),
             target_pids: target.selects_ids().then(|| target.processes.clone()),
             selects_names: !target.request.names.is_empty(),
-            sampled_pids: None,
+            sampled: Sampled { cgroups: target.selects_tasks().then(Default::default), pids: None },
             listing_error: None,
             capture,
             cgroups,
-            sampled_cgroups: FxHashMap::default(),
             maybe_exited: FxHashSet::default(),
             needs_full_scan: false,
             has_lost_records: false,
@@ -73,20 +91,12 @@ impl KernelSource {
         let listed = self.capture.program.off_cpu.as_ref()?.list_threads();
         let mut threads =
             listed.map_err(|error| self.listing_error = Some(error)).unwrap_or_default();
-        threads.retain(|thread| self.may_keep(thread));
+        threads.retain(|thread| self.sampled.may_keep(thread, &mut self.cgroups));
         Some(Event::Threads(ThreadListing { threads, is_last }))
     }
 
-    fn may_keep(&mut self, sample: &RawSample) -> bool {
-        if self.throttling.is_some() {
-            self.sampled_cgroups.entry(sample.header.cgroups).or_default();
-        }
-        let decision = self.cgroups.check_sample(&sample.header.cgroups);
-        if let Some(pids) = self.sampled_pids.as_mut().filter(|_| decision == CgroupDecision::Keep)
-        {
-            pids.insert(sample.header.pid);
-        }
-        decision != CgroupDecision::Reject
+    pub fn ignore_throttling(&mut self) {
+        (self.throttling, self.sampled.cgroups) = (None, None);
     }
 
     /// Returns how long the target has been throttled since the last call.
@@ -95,7 +105,7 @@ impl KernelSource {
         throttling.update();
         let seconds = throttling.seconds();
         throttling.restart();
-        self.sampled_cgroups.clear();
+        self.sampled.cgroups.as_mut()?.clear();
         seconds
     }
 
@@ -109,7 +119,7 @@ impl KernelSource {
         }
         let Some(throttling) = &mut self.throttling else { return };
         for (ids, is_watched) in
-            self.sampled_cgroups.iter_mut().filter(|(_, is_watched)| !**is_watched)
+            self.sampled.cgroups.iter_mut().flatten().filter(|(_, is_watched)| !**is_watched)
         {
             if self.cgroups.info(ids).is_some_and(|info| info.is_selected) {
                 throttling
@@ -135,18 +145,14 @@ impl EventSource for KernelSource {
     fn poll(&mut self) -> Vec<(u64, Event)> {
         let mut events = Vec::new();
         self.is_idle = true;
-        self.capture.drain(|time, record| {
-            self.is_idle &= matches!(record, Record::Event(Event::Sample(_)));
+        self.capture.drain_sideband(|time, record| {
+            self.is_idle = false;
             match record {
-                Record::Event(event) => events.push((time, event)),
-                Record::ThreadExit { pid } => drop(self.maybe_exited.insert(pid)),
-                Record::CgroupPath { hierarchy_index, id, parent, name } => {
-                    self.cgroups.add_path_component(hierarchy_index, id, parent, name)
-                }
+                SidebandRecord::Event(event) => events.push((time, event)),
+                SidebandRecord::ThreadExit { pid } => drop(self.maybe_exited.insert(pid)),
             }
         });
         events.retain(|(_, event)| match event {
-            Event::Sample(sample) => sample.is_waker() || self.may_keep(sample),
             Event::Mmap { pid, .. } => self.may_sample(*pid),
             Event::RecordsLost => {
                 (self.needs_full_scan, self.has_lost_records) = (true, true);
@@ -155,5 +161,20 @@ impl EventSource for KernelSource {
             _ => true,
         });
         events
+    }
+
+    fn stream_samples(&mut self, mut take: impl FnMut(u64, Event)) {
+        self.capture.drain_rings(|time, record| {
+            self.is_idle &= matches!(record, Record::Event(Event::Sample(_)));
+            match record {
+                Record::Event(Event::Sample(sample))
+                    if !sample.is_waker() && !self.sampled.may_keep(&sample, &mut self.cgroups) => {
+                }
+                Record::Event(event) => take(time, event),
+                Record::CgroupPath { hierarchy_index, id, parent, name } => {
+                    self.cgroups.add_path_component(hierarchy_index, id, parent, name)
+                }
+            }
+        });
     }
 }
