@@ -77,6 +77,35 @@ fn sleeps_that_time_out_are_one_wait_only_if_a_thread_ends_them_and_nothing_ran_
     assert_eq!(rows(100, &worked).1, [(2, 5_000, 0), (2, 2_000, 1)]);
 }
 
+#[test]
+fn a_deadlocked_thread_may_spin_for_a_small_part_of_its_sleeps() {
+    let joined = |second: Range<u64>| {
+        let mut waits = Vec::from([0..60_000, second].map(|span| {
+            let waker = Waker { stack: Id::at(0), task: None };
+            Wait {
+                stack: Id::at(0),
+                task: Id::at(0),
+                ids: [1, 1],
+                cpu: 0,
+                span: span.start * MICROSECOND..span.end * MICROSECOND,
+                counted_from: span.start * MICROSECOND,
+                value: (span.end - span.start) * MICROSECOND,
+                is_sampled: false,
+                extent: SingleWait { before_slice: 0, began_earlier: false, is_unfinished: false },
+                futex_word: 8,
+                time_on_cpu: span.start.saturating_sub(60_000) * MICROSECOND,
+                woken_by: Some(WakerThread { waker, tid: TIMER }),
+                cause: None,
+            }
+        }));
+        let stack = Stack { blocked: Some(Blocked::Sleeping), ..Stack::default() };
+        timeouts::join_in_lock_functions(&mut waits, |_| &stack, |_| true);
+        waits.len() == 1
+    };
+    assert!(joined(60_100..65_000) && joined(61_000..1_061_000));
+    assert!(!joined(61_000..121_000) && !joined(70_000..1_070_000));
+}
+
 proptest! {
     #![proptest_config(bpfprof_profile::example::seeded())]
 

@@ -9,13 +9,25 @@ use super::Wait;
 
 /// A thread that runs for this long between two sleeps has done more than look at its lock.
 const MAX_GAP_NANOSECONDS: u64 = 200_000;
+/// Or for this part of the longer sleep, if that is more and both are in a lock's function. HotSpot spins before it sleeps
+/// again, and does so with cold caches after a long sleep.
+const SLEEP_PER_GAP: u64 = 200;
 /// Parts are held for at most this long after the last, and at most this many in all.
 const MAX_HOLD_NANOSECONDS: u64 = 10_000_000_000;
 const MAX_PARTS: usize = 50_000;
 
 impl Wait {
+    fn gap_after(&self, earlier: &Self) -> u64 {
+        self.time_on_cpu.saturating_sub(earlier.time_on_cpu)
+    }
+
     fn follows(&self, earlier: &Self) -> bool {
-        self.time_on_cpu.saturating_sub(earlier.time_on_cpu) <= MAX_GAP_NANOSECONDS
+        self.gap_after(earlier) <= MAX_GAP_NANOSECONDS
+    }
+
+    fn follows_in_lock_function(&self, earlier: &Self) -> bool {
+        self.follows(earlier)
+            || self.gap_after(earlier) <= self.value.max(earlier.value) / SLEEP_PER_GAP
     }
 
     fn prepend(&mut self, part: &Self) {
@@ -41,7 +53,10 @@ pub fn join_in_lock_functions<'a>(
             continue;
         }
         match timed_out.remove(&wait.ids[1]) {
-            Some(part) if wait.follows(&part) && user_frames(&wait) == user_frames(&part) => {
+            Some(part)
+                if wait.follows_in_lock_function(&part)
+                    && user_frames(&wait) == user_frames(&part) =>
+            {
                 wait.prepend(&part)
             }
             other => waits.extend(other),
