@@ -249,7 +249,10 @@ fn imitations() -> Result<()> {
     install_host_needs()?;
     IMITATED.into_iter().try_for_each(|(kernel, features)| {
         println!("\nimitating {kernel}, without {features}");
-        on_host_with(&[format!("{FEATURES_VARIABLE}={features}")])?.arg("core::").run()
+        on_host_with(&[format!("{FEATURES_VARIABLE}={features}")])?
+            .arg("core::")
+            .args(guest::FEWER_CONTAINERS.split(' '))
+            .run()
     })
 }
 

@@ -248,7 +248,7 @@ fn the_endpoint_variable_starts_no_export_beside_another_destination() {
     );
     let agent = exporting(&folder, &[("ENDPOINT", &url)], &options);
     wait_until("several are stored", || kept(folder.path()).len() >= 2);
-    assert!(agent.stop().contains("0 left in the spool") && server.heads().is_empty());
+    assert!(agent.stop().contains(" recorded, 0 dropped") && server.heads().is_empty());
 
     // With no other destination it does. What that leaves in the spool is named when the address changes.
     let (spool, usual) = (within(&folder, ""), Vec::from_iter(options.split(' ')));

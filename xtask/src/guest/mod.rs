@@ -52,8 +52,8 @@ const RUNC_AND_SCRIPTS: &[&str] = &[
 ];
 /// Interpreters make a guest slow to boot, so only the oldest kernel and arm64 have them.
 const NO_SCRIPTS: &str = "--skip core::php:: --skip core::scripts:: --skip core::java::";
-/// runc is slow under emulation. These tests depend on no kernel or CPU, so only the host runs them.
-const FEWER_CONTAINERS: &str =
+/// These tests are slow and depend on no kernel or CPU, so only the first tier runs them.
+pub const FEWER_CONTAINERS: &str =
     "--skip a_name_follows_its_container --skip a_pod_is_all --skip ranks_containers";
 
 /// The slowest guests come first, so that the last ones end at about the same time.
