@@ -52,22 +52,20 @@ pub fn statically(architecture: Architecture) -> Result<StaticBuild> {
     if let Some(built) = built.get() {
         return Ok(built.clone());
     }
-    let binary = last_executable(&mut shipped_binary(&[architecture])?)?;
+    let binary = last_executable(&mut shipped_binary(architecture)?)?;
     let tests = executable(&mut for_musl(
         "test --no-run --package bpfprof-tests --test e2e",
-        &[architecture],
+        architecture,
     )?)?;
     Ok(built.get_or_init(|| StaticBuild { binary, tests }).clone())
 }
 
-/// Builds both architectures in one call of cargo, which keeps all cores busy.
 pub fn statically_for_all() -> Result<()> {
-    shipped_binary(&Architecture::ALL)?.read()?;
     Architecture::ALL.into_iter().try_for_each(|architecture| statically(architecture).map(drop))
 }
 
-fn shipped_binary(architectures: &[Architecture]) -> Result<Command> {
-    let mut cargo = for_musl("rustc --release --package bpfprof --bin bpfprof", architectures)?;
+fn shipped_binary(architecture: Architecture) -> Result<Command> {
+    let mut cargo = for_musl("rustc --release --package bpfprof --bin bpfprof", architecture)?;
     // The compiler runs in the workspace's folder.
     cargo.args([JSON_MESSAGES, "--", "-Cstrip=none", "-Clink-arg=-Txtask/src/debug_sections.ld"]);
     Ok(cargo)
@@ -75,7 +73,7 @@ fn shipped_binary(architectures: &[Architecture]) -> Result<Command> {
 
 /// Returns a cargo command for musl. The only C code, of TLS and of zstd, needs next to no libc, so the GNU
 /// compiler and Rust's own linker are enough.
-fn for_musl(words: &str, architectures: &[Architecture]) -> Result<Command> {
+fn for_musl(words: &str, architecture: Architecture) -> Result<Command> {
     // With full RELRO, rustc calls each function of another crate through a table, even in a static binary. `-znow` has
     // the linker protect as much as that would.
     let linking = [
@@ -86,23 +84,20 @@ fn for_musl(words: &str, architectures: &[Architecture]) -> Result<Command> {
         "-Clink-arg=--icf=safe",
     ];
     let remaps = remap_flags()?;
-    let flags = [&linking.map(String::from)[..], &remaps].concat();
     let maps = remaps.join(" ").replace("--remap-path-prefix", "-ffile-prefix-map");
+    let target = architecture.static_target();
+    install::rustup("target", &[&target])?;
+    install::packages(&needs(architecture))?;
+    let flags =
+        [&linking.map(String::from)[..], &remaps, &memory_function_flags(architecture)?].concat();
     let mut command = cargo(words);
-    // Either variable would take the place of each target's own flags.
+    // Either variable would take the place of the target's own flags.
     command.arg("--locked").env_remove("RUSTFLAGS").env_remove("CARGO_ENCODED_RUSTFLAGS");
-    for architecture in architectures {
-        let target = architecture.static_target();
-        install::rustup("target", &[&target])?;
-        let compiler = format!("{}-linux-gnu-gcc", architecture.gnu());
-        install::packages(&needs(*architecture))?;
-        let flags = [&flags[..], &memory_function_flags(*architecture)?].concat();
-        command
-            .args(["--config", &format!("target.{target}.rustflags={}", serde_json::json!(flags))])
-            .args(["--target", &target])
-            .env(format!("CC_{target}"), compiler)
-            .env(format!("CFLAGS_{target}"), format!("{maps} -U_FORTIFY_SOURCE"));
-    }
+    command
+        .args(["--config", &format!("target.{target}.rustflags={}", serde_json::json!(flags))])
+        .args(["--target", &target])
+        .env(format!("CC_{target}"), format!("{}-linux-gnu-gcc", architecture.gnu()))
+        .env(format!("CFLAGS_{target}"), format!("{maps} -U_FORTIFY_SOURCE"));
     Ok(command)
 }
 
@@ -139,7 +134,7 @@ fn memory_function_flags(architecture: Architecture) -> Result<Vec<String>> {
 pub fn optimized_unit_tests() -> Result<PathBuf> {
     executable(&mut for_musl(
         "test --release --no-run --package bpfprof-linux",
-        &[Architecture::NATIVE],
+        Architecture::NATIVE,
     )?)
 }
 
