@@ -1,5 +1,7 @@
 //! Feeds the recorder the records of a made-up machine of 256 CPUs. `cargo xtask stress` runs this.
 
+use std::hint::black_box;
+
 use bpfprof_pipeline::Event;
 use bpfprof_profile::Rate;
 use bytemuck::Zeroable;
@@ -57,6 +59,12 @@ fn sample_record(number: u64, time: u64, code: (u64, u64), kernel_start: u64) ->
         .concat()
 }
 
+fn cpu_seconds_of(work: impl FnOnce()) -> f64 {
+    let before = procfs::cpu_seconds(0).unwrap();
+    work();
+    procfs::cpu_seconds(0).unwrap() - before
+}
+
 #[tokio::test]
 #[ignore = "measures time, and needs root"]
 async fn one_core_keeps_up_with_256_cpus() {
@@ -97,7 +105,7 @@ async fn one_core_keeps_up_with_256_cpus() {
 
     // The samples lie in the past, so that none of them has to wait for the watermark.
     let start = clock::now() - SECONDS * 1_000_000_000;
-    let (mut numbers, mut cpu_seconds) = (0.., 0.0);
+    let (mut numbers, mut cpu_seconds, mut parsing_seconds) = (0.., 0.0, 0.0);
     recorder.pipeline.sink.start = start;
     for tenth in 0..SECONDS * 10 {
         let ticks = tenth * HERTZ / 10..(tenth + 1) * HERTZ / 10;
@@ -113,15 +121,17 @@ async fn one_core_keeps_up_with_256_cpus() {
         if tenth % 5 == 4 {
             recorder.last_housekeeping -= HOUSEKEEPING_INTERVAL;
         }
-        let before = procfs::cpu_seconds(0).unwrap();
-        recorder.poll();
-        cpu_seconds += procfs::cpu_seconds(0).unwrap() - before;
+        cpu_seconds += cpu_seconds_of(|| recorder.poll());
+        let capture = &mut recorder.source.capture;
+        parsing_seconds +=
+            cpu_seconds_of(|| capture.drain_rings(|_, record| drop(black_box(record))));
     }
     let cores = cpu_seconds / SECONDS as f64;
     let verdict = if cores <= TARGET_CORES { "met" } else { "MISSED" };
     println!(
-        "{} samples took {cores:.2} of a core  target {TARGET_CORES}: {verdict}",
-        recorder.samples()
+        "{} samples took {cores:.2} of a core, and parsing alone {:.2}  target {TARGET_CORES}: {verdict}",
+        recorder.samples(),
+        parsing_seconds / SECONDS as f64
     );
     assert_eq!(recorder.samples(), u64::from(CPUS) * HERTZ * SECONDS);
     assert!(cpu_seconds < SECONDS as f64);
