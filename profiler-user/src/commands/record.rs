@@ -214,6 +214,11 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
             &outputs.written,
             &notices,
         );
+        if let Some(pid) = stop.overdue_command() {
+            ui::say(&format!(
+                "Waiting for the command (pid {pid}), which still runs. Ctrl-C ends it."
+            ));
+        }
     }
     // From here on, signals are the command's.
     drop(finishing);

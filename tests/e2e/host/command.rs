@@ -73,9 +73,12 @@ fn beside_another_target_a_command_only_sets_how_long() {
 
 #[test]
 fn a_command_is_waited_for_after_the_duration() {
-    let recorded =
-        Recorder::start(&["-d", "200ms", "--", "sh", "-c", "sleep 2; exit 3"]).wait_for_status(3);
-    assert!(recorded.figure("duration_seconds") < 1.5);
+    let folder = scratch();
+    let (script, go) = ("until [ -e $0 ]; do sleep 0.1; done; exit 3", within(&folder, "go"));
+    let mut recorder = Recorder::start(&["-d", "200ms", "--", "sh", "-c", script, &go]);
+    recorder.wait_for_message("Waiting for the command");
+    std::fs::write(go, "").unwrap();
+    assert!(recorder.wait_for_status(3).figure("duration_seconds") < 1.5);
 }
 
 #[test]

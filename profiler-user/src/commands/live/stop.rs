@@ -114,6 +114,13 @@ impl StopCondition {
         }
     }
 
+    /// Returns the pid of the command, if that has outlasted the duration.
+    pub fn overdue_command(&mut self) -> Option<u32> {
+        let is_over = self.deadline.is_some_and(|deadline| deadline <= Instant::now());
+        let command = self.command.as_mut().filter(|_| is_over)?;
+        command.try_wait().ok()?.is_none().then(|| command.id())?
+    }
+
     /// Waits for the command, if there is one, and returns its status as a shell would.
     pub async fn command_status(mut self) -> u8 {
         while let Some(command) = &mut self.command {
