@@ -1,7 +1,9 @@
 use std::os::unix::fs::MetadataExt;
 
 use bpfprof_tests::programs::{ALPHA, BETA};
-use bpfprof_tests::{Recorder, Running, assert_refused, bpfprof, record, scratch, succeed, text};
+use bpfprof_tests::{
+    Recorder, Running, assert_refused, bpfprof, record, scratch, succeed, text, within,
+};
 use rustix::process::Signal;
 
 #[test]
