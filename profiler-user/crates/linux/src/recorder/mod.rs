@@ -252,7 +252,7 @@ impl Recorder {
     }
 
     pub fn ignore_throttling(&mut self) {
-        self.source.ignore_throttling();
+        self.source.throttling = None;
     }
 
     /// Whether an interval has been cut, and its profile has not been taken yet.

@@ -29,19 +29,25 @@ pub struct KernelSource {
     pub is_idle: bool,
 }
 
-/// What has had samples. Each is `None` unless something needs it.
+/// What has had samples.
+#[derive(Default)]
 pub struct Sampled {
     /// While throttling is measured, the cgroups, and whether each is watched.
-    cgroups: Option<FxHashMap<CgroupIds, bool>>,
+    cgroups: FxHashMap<CgroupIds, bool>,
     /// While each process gets uprobes of its own, those of the target.
     pub pids: Option<FxHashSet<u32>>,
 }
 
 impl Sampled {
     /// Notes a sample, and returns whether its cgroup may be in the target.
-    fn may_keep(&mut self, sample: &RawSample, filter: &mut CgroupFilter) -> bool {
-        if let Some(cgroups) = &mut self.cgroups {
-            cgroups.entry(sample.header.cgroups).or_default();
+    fn may_keep(
+        &mut self,
+        sample: &RawSample,
+        filter: &mut CgroupFilter,
+        measures_throttling: bool,
+    ) -> bool {
+        if measures_throttling {
+            self.cgroups.entry(sample.header.cgroups).or_default();
         }
         let decision = filter.check_sample(&sample.header.cgroups);
         if let Some(pids) = self.pids.as_mut().filter(|_| decision == CgroupDecision::Keep) {
@@ -57,7 +63,7 @@ impl KernelSource {
             throttling: target.selects_tasks().then(|| CpuThrottling::new(cgroups.hierarchies())),
             target_pids: target.selects_ids().then(|| target.processes.clone()),
             selects_names: !target.request.names.is_empty(),
-            sampled: Sampled { cgroups: target.selects_tasks().then(Default::default), pids: None },
+            sampled: Sampled::default(),
             listing_error: None,
             capture,
             cgroups,
@@ -91,12 +97,10 @@ impl KernelSource {
         let listed = self.capture.program.off_cpu.as_ref()?.list_threads();
         let mut threads =
             listed.map_err(|error| self.listing_error = Some(error)).unwrap_or_default();
-        threads.retain(|thread| self.sampled.may_keep(thread, &mut self.cgroups));
+        threads.retain(|thread| {
+            self.sampled.may_keep(thread, &mut self.cgroups, self.throttling.is_some())
+        });
         Some(Event::Threads(ThreadListing { threads, is_last }))
-    }
-
-    pub fn ignore_throttling(&mut self) {
-        (self.throttling, self.sampled.cgroups) = (None, None);
     }
 
     /// Returns how long the target has been throttled since the last call.
@@ -105,7 +109,7 @@ impl KernelSource {
         throttling.update();
         let seconds = throttling.seconds();
         throttling.restart();
-        self.sampled.cgroups.as_mut()?.clear();
+        self.sampled.cgroups.clear();
         seconds
     }
 
@@ -119,7 +123,7 @@ impl KernelSource {
         }
         let Some(throttling) = &mut self.throttling else { return };
         for (ids, is_watched) in
-            self.sampled.cgroups.iter_mut().flatten().filter(|(_, is_watched)| !**is_watched)
+            self.sampled.cgroups.iter_mut().filter(|(_, is_watched)| !**is_watched)
         {
             if self.cgroups.info(ids).is_some_and(|info| info.is_selected) {
                 throttling
@@ -167,8 +171,11 @@ impl EventSource for KernelSource {
         self.capture.drain_rings(|time, record| {
             self.is_idle &= matches!(record, Record::Event(Event::Sample(_)));
             match record {
-                Record::Event(Event::Sample(sample))
-                    if !sample.is_waker() && !self.sampled.may_keep(&sample, &mut self.cgroups) => {
+                Record::Event(Event::Sample(sample)) if !sample.is_waker() => {
+                    if self.sampled.may_keep(&sample, &mut self.cgroups, self.throttling.is_some())
+                    {
+                        take(time, Event::Sample(sample));
+                    }
                 }
                 Record::Event(event) => take(time, event),
                 Record::CgroupPath { hierarchy_index, id, parent, name } => {
