@@ -7,6 +7,8 @@ use crate::{Profile, Row, Value};
 
 /// A recording is steady unless its busiest step is this many times its median one.
 const MIN_SPIKE: f64 = 1.3;
+/// The busiest range must be this many standard errors above the median step, since a few samples bunch up by chance.
+const MIN_STANDARD_ERRORS: f64 = 3.0;
 
 impl Profile {
     /// Returns the sampled time on the CPU over the duration.
@@ -44,6 +46,8 @@ pub struct Activity {
     pub end: u64,
     /// For each step, the value's stored units in a nanosecond. For the clock, that is the CPUs in use.
     pub rates: Vec<f64>,
+    /// For each step, the variance that sampling gives its rate. A wait is timed and not sampled, so it adds none.
+    variances: Vec<f64>,
 }
 
 impl Activity {
@@ -63,7 +67,7 @@ impl Activity {
             return None;
         }
         let edge = |index: u64| if index < count { start + index * step } else { end };
-        let mut rates = vec![0.0; count as usize];
+        let (mut rates, mut variances) = (vec![0.0; count as usize], vec![0.0; count as usize]);
         for row in rows() {
             let (from, to) = (row.slice.start, row.slice.end());
             for index in
@@ -71,11 +75,15 @@ impl Activity {
             {
                 let overlap = to.min(edge(index + 1)) - from.max(edge(index));
                 let part = overlap as f64 / (to - from).max(1) as f64;
-                rates[index as usize] +=
+                let rate =
                     value.sum(row.values) as f64 * part / (edge(index + 1) - edge(index)) as f64;
+                rates[index as usize] += rate;
+                if row.samples > 0 {
+                    variances[index as usize] += rate * rate / row.samples as f64;
+                }
             }
         }
-        Some(Self { start, step, end, rates })
+        Some(Self { start, step, end, rates, variances })
     }
 
     pub fn peak(&self) -> f64 {
@@ -83,7 +91,7 @@ impl Activity {
     }
 
     /// Returns the run of steps that is furthest above the midpoint of the median and the peak, or `None` if the
-    /// recording is steady.
+    /// recording is steady or has too few samples to tell.
     pub fn busiest(&self) -> Option<Range<u64>> {
         let mut sorted = self.rates.clone();
         sorted.sort_by(f64::total_cmp);
@@ -105,7 +113,10 @@ impl Activity {
             true => self.start + index as u64 * self.step,
             false => self.end,
         };
-        Some(time(best.1.start)..time(best.1.end))
+        let steps = best.1;
+        let excess: f64 = self.rates[steps.clone()].iter().map(|rate| rate - median).sum();
+        let variance: f64 = self.variances[steps.clone()].iter().sum();
+        (excess > MIN_STANDARD_ERRORS * variance.sqrt()).then(|| time(steps.start)..time(steps.end))
     }
 }
 
@@ -116,6 +127,7 @@ fn a_spike_is_found_and_a_steady_load_has_none() {
         let (row, length) = (profile.rows[0], FIRST_SLICE_NANOSECONDS);
         let at = |index| Row {
             slice: crate::Slice { start: index * length, length },
+            samples: samples_at(index),
             values: crate::Values::of(crate::SampleType::Cpu, samples_at(index) * 10_000_000),
             ..row
         };
@@ -126,6 +138,9 @@ fn a_spike_is_found_and_a_steady_load_has_none() {
     assert_eq!((cpus, spiked.peak(), spiked.rates.len()), (Some(0.8), 2.0, 10));
     assert_eq!(spiked.busiest(), Some(600_000_000..1_000_000_000));
     assert_eq!(with(|index| 10 + index % 3).1.busiest(), None);
+    // Six samples where two are usual are chance, and sixty where twenty are usual are not.
+    assert_eq!(with(|index| if index / 2 == 4 { 3 } else { 1 }).1.busiest(), None);
+    assert!(with(|index| if index / 2 == 4 { 30 } else { 10 }).1.busiest().is_some());
 }
 
 #[test]
