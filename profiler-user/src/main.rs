@@ -1,4 +1,4 @@
-//! bpfprof is a whole-system CPU profiler for Linux. This crate has its command line and its terminal
+//! bpfprof is a whole-system profiler for Linux. This crate has its command line and its terminal
 //! output. ARCHITECTURE.md describes the library crates that do the rest.
 
 mod annotate;

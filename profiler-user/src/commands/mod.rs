@@ -43,7 +43,7 @@ Examples:
   sudo bpfprof -- ./server --bench            a command, from its first instruction
   bpfprof report profile.pb.gz                the hottest functions of a stored profile";
 
-/// A whole-system CPU profiler for Linux. Without a subcommand, it records.
+/// A whole-system profiler for Linux. Without a subcommand, it records.
 #[derive(Parser)]
 #[command(name = "bpfprof", version, args_conflicts_with_subcommands = true, after_help = EXAMPLES, subcommand_value_name = "SUBCOMMAND", subcommand_help_heading = "Subcommands", override_usage = "bpfprof [record] [OPTIONS] [-- COMMAND...]\n       bpfprof SUBCOMMAND [OPTIONS]")]
 struct Cli {

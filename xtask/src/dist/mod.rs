@@ -89,7 +89,7 @@ Architecture: {}
 Maintainer: The bpfprof authors
 Section: devel
 Priority: optional
-Description: whole-system CPU profiler
+Description: whole-system profiler
  Samples stacks with BPF and draws flame graphs, with interrupts and containers apart.
 ",
         architecture.debian()
