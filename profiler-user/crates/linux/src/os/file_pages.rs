@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::mm::{Advice, madvise};
 
 use super::resident::ResidentMemory;
+use crate::procfs::maps;
 
 const INTERVAL: Duration = Duration::from_secs(20);
 /// The pages of parsed files are released sooner, once this much more is mapped. One fault may map a whole large folio, so a few
@@ -101,11 +102,9 @@ fn release(mapping: Range<usize>) {
 
 /// Returns the addresses of a line of `maps`, if that is a read-only mapping of a file whose path has this start.
 fn read_only_file(line: &str, prefix: &str) -> Option<Range<usize>> {
-    let mut fields = line.split_ascii_whitespace();
-    let ((start, end), rights) = (fields.next()?.split_once('-')?, fields.next()?);
-    let number = |digits| usize::from_str_radix(digits, 16).ok();
-    (!rights.contains('w') && fields.nth(3)?.starts_with(prefix))
-        .then_some(number(start)?..number(end)?)
+    let mapping = maps::parse_if(line.as_bytes(), |rights| !rights.contains('w'))?;
+    let has_prefix = mapping.file.path.as_encoded_bytes().starts_with(prefix.as_bytes());
+    has_prefix.then_some(mapping.start as usize..mapping.end as usize)
 }
 
 /// Returns the read-only mappings of files in which no page has been copied, as one is by a relocation or a breakpoint.

@@ -79,7 +79,8 @@ pub fn parse(line: &[u8]) -> Option<Mapping> {
     parse_if(line, |permissions| permissions.contains('x'))
 }
 
-fn parse_if(line: &[u8], is_wanted: impl Fn(&str) -> bool) -> Option<Mapping> {
+/// Like [`parse`], for the mappings whose permissions are wanted.
+pub fn parse_if(line: &[u8], is_wanted: impl Fn(&str) -> bool) -> Option<Mapping> {
     let mut fields = line.splitn(6, |byte| *byte == b' ');
     let mut text = || str::from_utf8(fields.next()?).ok();
     let hex = |text: &str| u64::from_str_radix(text, 16).ok();
