@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::rows::FIRST_SLICE_NANOSECONDS;
-use crate::{Profile, Row, Value};
+use crate::{Profile, Row, SampleType, Value};
 
 /// A recording is steady unless its busiest step is this many times its median one.
 const MIN_SPIKE: f64 = 1.3;
@@ -30,6 +30,19 @@ impl Profile {
         let task = &self.tasks[row.task];
         let is_idle = task.pid == 0 && task.process.starts_with("swapper");
         !is_idle || self.stacks[row.stack].interrupt.is_some()
+    }
+
+    /// Returns about how many samples a row's `value` was estimated from, or 0 if it was not sampled.
+    fn samples_behind(&self, row: &Row, value: Value) -> u64 {
+        let bytes = match value {
+            Value::Of(SampleType::RetainedBytes | SampleType::RetainedObjects) => {
+                row.values[SampleType::RetainedBytes]
+            }
+            _ if value.is_of_heap() => row.values[SampleType::AllocatedBytes],
+            _ => return row.samples,
+        };
+        let probes = self.recording.allocation_probes.as_ref();
+        probes.and_then(|probes| bytes.checked_div(probes.interval_bytes)).unwrap_or(0)
     }
 
     /// Returns the time from the start of the recording to its end, or to its last row if that is later.
@@ -78,8 +91,8 @@ impl Activity {
                 let rate =
                     value.sum(row.values) as f64 * part / (edge(index + 1) - edge(index)) as f64;
                 rates[index as usize] += rate;
-                if row.samples > 0 {
-                    variances[index as usize] += rate * rate / row.samples as f64;
+                if let samples @ 1.. = profile.samples_behind(row, value) {
+                    variances[index as usize] += rate * rate / samples as f64;
                 }
             }
         }
@@ -128,7 +141,7 @@ fn a_spike_is_found_and_a_steady_load_has_none() {
         let at = |index| Row {
             slice: crate::Slice { start: index * length, length },
             samples: samples_at(index),
-            values: crate::Values::of(crate::SampleType::Cpu, samples_at(index) * 10_000_000),
+            values: crate::Values::of(SampleType::Cpu, samples_at(index) * 10_000_000),
             ..row
         };
         profile.rows = (0..20).map(at).collect();
@@ -141,6 +154,28 @@ fn a_spike_is_found_and_a_steady_load_has_none() {
     // Six samples where two are usual are chance, and sixty where twenty are usual are not.
     assert_eq!(with(|index| if index / 2 == 4 { 3 } else { 1 }).1.busiest(), None);
     assert!(with(|index| if index / 2 == 4 { 30 } else { 10 }).1.busiest().is_some());
+}
+
+#[test]
+fn a_spike_of_allocations_needs_enough_samples_too() {
+    let busiest = |interval_bytes| {
+        let mut profile = crate::example::profile(&[("p;f", 1)]);
+        let (row, length) = (profile.rows[0], FIRST_SLICE_NANOSECONDS);
+        let at = |index| Row {
+            slice: crate::Slice { start: index * length, length },
+            samples: 0,
+            values: crate::Values::of(
+                SampleType::RetainedBytes,
+                if index == 7 { 3000 } else { 1000 },
+            ),
+            ..row
+        };
+        profile.rows = (0..20).map(at).collect();
+        profile.recording.allocation_probes =
+            Some(crate::AllocationProbes { interval_bytes, ..Default::default() });
+        Activity::of(&profile, Value::Of(SampleType::RetainedBytes), 20).unwrap().busiest()
+    };
+    assert_eq!([busiest(1000), busiest(10)], [None, Some(700_000_000..800_000_000)]);
 }
 
 #[test]
