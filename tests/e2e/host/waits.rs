@@ -96,9 +96,14 @@ fn the_holder_of_a_java_monitor_is_named_and_idle_and_deadlocked_threads_have_th
     );
     let listed = table(&recorded, &["--view", "waits"]);
     let throughout = listed.split("Blocked throughout").nth(1).unwrap();
-    assert!(["forwards", "backwards"].iter().all(|thread| {
-        throughout.lines().any(|line| line.starts_with(thread) && line.contains("Locks.takeBoth"))
-    }));
+    // The deadlocked threads come before the JVM's idle ones.
+    assert!(
+        ["forwards", "backwards"].iter().all(|thread| {
+            let mut first_rows = throughout.lines().skip(3).take(2);
+            first_rows.any(|row| row.starts_with(thread) && row.contains("Locks.takeBoth"))
+        }),
+        "{listed}"
+    );
     assert!(recorded.warning("idle-threads").unwrap().contains("--max-wait 1s"));
     let without = recorded.view(&["--max-wait", "1s"]);
     assert_eq!(java::plain(&without).under(&["Locks.stayIdle"]), 0);

@@ -18,4 +18,12 @@ pub enum RuntimeHint {
     /// JIT symbols that start with `prefix` are trampolines that stand for interpreted functions,
     /// so their machine code is not worth annotating.
     InterpreterTrampolines { prefix: &'static str },
+    /// Threads queue for a lock in the functions whose names have one of these parts, and each sleeps on a futex of its own.
+    LockFunctions { parts: &'static [&'static str] },
+}
+
+impl RuntimeHint {
+    pub fn is_lock_function(&self, name: &str) -> bool {
+        matches!(self, Self::LockFunctions { parts } if parts.iter().any(|part| name.contains(part)))
+    }
 }

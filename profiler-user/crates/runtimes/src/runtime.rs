@@ -102,11 +102,6 @@ pub trait Runtime: Sync {
         &[]
     }
 
-    /// Parts of the names of the functions in which threads queue for a lock, if each sleeps on a futex of its own.
-    fn lock_functions(&self) -> &'static [&'static str] {
-        &[]
-    }
-
     /// Whether `next`, the frame that a walk finds above `callee`, is a leftover that stands where
     /// the true caller belongs. Both are JIT functions.
     fn hides_caller(&self, _callee: &Function, _next: &Function) -> bool {

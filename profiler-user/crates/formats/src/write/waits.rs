@@ -2,7 +2,7 @@
 
 use bpfprof_profile::text::{count, percent, percent_of, ratio, time};
 use bpfprof_profile::waits::report::{ListedWait, Place, WaitReport};
-use bpfprof_profile::{Profile, Task};
+use bpfprof_profile::{Profile, RuntimeHint, Task};
 use indexmap::IndexMap;
 use rustc_hash::FxBuildHasher;
 
@@ -17,6 +17,8 @@ const MIN_SHARE_FOR_MORE_WAITS: f64 = 0.02;
 const WAKERS_A_PLACE: usize = 3;
 const THREADS_A_ROW: usize = 2;
 const MAX_FRAMES: usize = 16;
+/// Parts of the names of libc's and Rust's calls that take a lock.
+const LOCK_CALLS: [&str; 3] = ["mutex_lock", "rwlock_", "lock_contended"];
 
 pub fn tables(drawing: &Drawing) -> Vec<TextTable> {
     let (profile, recording) = (&*drawing.profile, &drawing.profile.recording);
@@ -92,7 +94,7 @@ pub fn tables(drawing: &Drawing) -> Vec<TextTable> {
                 count(throughout.len() as u64)
             )],
             header: ["thread", "state", "stack"].map(str::to_owned).into(),
-            rows: throughout_rows(&throughout).take(limit).collect(),
+            rows: throughout_rows(&throughout, drawing.runtime_hints).take(limit).collect(),
             numbers: 0,
         },
     ];
@@ -138,13 +140,20 @@ fn place_rows(place: &Place, share: f64) -> Vec<Vec<String>> {
     [first.clone()].into_iter().chain(wakers).collect()
 }
 
-/// The threads of a pool share a row, and those that are alone in their stacks come first.
-fn throughout_rows(waits: &[&ListedWait]) -> impl Iterator<Item = Vec<String>> {
+/// The threads of a pool share a row. Those that wait for a lock come first, and then those that are alone in their stacks.
+fn throughout_rows(
+    waits: &[&ListedWait],
+    hints: &[RuntimeHint],
+) -> impl Iterator<Item = Vec<String>> {
     let mut pools = IndexMap::<_, Vec<_>, FxBuildHasher>::default();
     waits.iter().for_each(|wait| {
         pools.entry((wait.task.pid, wait.state, &wait.stack)).or_default().push(wait.task)
     });
-    pools.sort_by_cached_key(|_, threads| threads.len());
+    let takes_lock = |name: &String| {
+        LOCK_CALLS.iter().any(|part| name.contains(part))
+            || hints.iter().any(|hint| hint.is_lock_function(name))
+    };
+    pools.sort_by_cached_key(|(.., stack), threads| (!stack.iter().any(takes_lock), threads.len()));
     pools.into_iter().map(|((_, state, stack), threads)| {
         let mut names =
             Vec::from_iter(threads.iter().take(THREADS_A_ROW).map(|task| thread(task))).join(", ");

@@ -68,10 +68,6 @@ impl Runtime for Jvm {
         }
     }
 
-    fn lock_functions(&self) -> &'static [&'static str] {
-        &["ObjectMonitor::enter", "ObjectMonitor::EnterI", "AbstractQueuedSynchronizer.acquire"]
-    }
-
     fn frame_pointer_option(&self) -> Option<&'static str> {
         Some("PreserveFramePointer")
     }
@@ -98,6 +94,13 @@ impl Runtime for Jvm {
             RuntimeHint::ApproximateLines {
                 extension: ".java",
                 sentence: "Lines and inlined methods are approximate, unless the JVM ran with -XX:+UnlockDiagnosticVMOptions -XX:+DebugNonSafepoints.",
+            },
+            RuntimeHint::LockFunctions {
+                parts: &[
+                    "ObjectMonitor::enter",
+                    "ObjectMonitor::EnterI",
+                    "AbstractQueuedSynchronizer.acquire",
+                ],
             },
         ]
     }

@@ -4,7 +4,6 @@
 use std::ops::Range;
 
 use bpfprof_profile::{Id, Location, Profile, Stack, Waker};
-use bpfprof_runtimes::RuntimeId;
 use rustc_hash::FxHashMap;
 
 use super::Wait;
@@ -43,10 +42,8 @@ pub fn find(waits: &mut [Wait], mut is_queued: impl FnMut(Id<Stack>) -> bool) {
 
 /// Whether a location of a symbolized profile is in one of the runtimes' lock functions.
 pub fn is_in_lock_function(profile: &Profile, location: Id<Location>) -> bool {
-    let is_lock_function = |name: &str| {
-        RuntimeId::all()
-            .any(|runtime| runtime.lock_functions().iter().any(|part| name.contains(part)))
-    };
+    let is_lock_function =
+        |name: &str| bpfprof_runtimes::hints().iter().any(|hint| hint.is_lock_function(name));
     profile.locations[location]
         .lines
         .iter()
