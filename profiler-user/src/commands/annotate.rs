@@ -12,8 +12,10 @@ use crate::annotate::{Listing, SourceFiles};
 use crate::ui::{self, Verbosity};
 
 #[derive(clap::Args)]
+#[command(allow_missing_positional = true)]
 pub struct Args {
     /// A stored profile, an agent's folder or a perf.data file
+    #[arg(default_value = "profile.pb.gz")]
     profile: PathBuf,
     /// A function's whole name, or a part of only one name
     #[arg(value_parser = clap::builder::NonEmptyStringValueParser::new())]
