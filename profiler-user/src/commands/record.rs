@@ -189,8 +189,8 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
     let others = profile.recording.overhead.unwrap_or_default();
     profile.recording.overhead = Some(meter.total(others));
     // If the probes have reached their limit, nothing is known of what was retained.
-    let shows_value = output.check_value(&profile.recording);
-    if shows_value.is_err() {
+    let shows_value = profile.recording.can_show(view.value);
+    if !shows_value {
         outputs.keep_only_profiles();
     }
     output.note_missing_labels(&profile);
@@ -227,7 +227,11 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
     std::mem::forget(drawing);
     std::mem::forget(profile);
     outputs.finish()?;
-    shows_value
-        .map(|()| status)
-        .map_err(|error| anyhow::anyhow!("no graph or table was written, because {error}"))
+    ensure!(
+        shows_value,
+        "no graph or table was written, because the probes reached their limit and --value {} needs a record of every free\n  \
+        record again with --alloc-limit none, which can slow the target many times over",
+        view.value.name()
+    );
+    Ok(status)
 }

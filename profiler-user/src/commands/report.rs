@@ -67,6 +67,9 @@ pub fn run(args: &Args) -> Result<()> {
             Value::CPU if all_are(true) => log::info!(
                 "nothing was sampled on the CPU; --view waits or --value off-cpu shows the waits"
             ),
+            Value::CPU if profile.recording.has_wakers && !output.has_value() => log::info!(
+                "this is the time on the CPU; --view waits or --value off-cpu shows the waits"
+            ),
             Value::OFF_CPU if all_are(false) => {
                 log::info!("no waits are left to show; a time without a unit is in seconds")
             }

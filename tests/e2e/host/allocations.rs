@@ -249,7 +249,23 @@ fn past_the_limit_probes_pause_and_allocated_is_scaled_and_nothing_passes_for_a_
         "{requested} {summary}"
     );
     let report = bpfprof(&["report", &recorded.profile(), "--value", "retained"]).output().unwrap();
-    assert_refused(&report, 2, &["every free", "--alloc-limit none"]);
+    assert_refused(&report, 2, &["--value retained", "every free", "--alloc-limit none"]);
+
+    // Such a recording leaves no earlier graph beside its profile.
+    let (folder, mut running) = (scratch(), Running::start(&DYNAMIC_HEAP.path(), &["busy"]));
+    std::fs::write(folder.path().join("flamegraph.svg"), "earlier").unwrap();
+    running.release();
+    // The program then exits when its work is done, which ends the recording.
+    running.child.stdin = None;
+    let options = ["--alloc", "--value=retained", "-p", &running.pid()];
+    let output = bpfprof(&options).current_dir(&folder).output().unwrap();
+    let said = bpfprof_tests::text(&output.stderr);
+    assert!(output.status.code() == Some(1) && said.contains("reached their limit"), "{said}");
+    let exists = |name| folder.path().join(name).exists();
+    assert_eq!(
+        ["profile.pb.gz", "flamegraph.svg", "flamegraph.svg.old"].map(exists),
+        [true, false, true]
+    );
 }
 
 #[test]

@@ -101,6 +101,13 @@ impl Destination {
         }
     }
 
+    pub fn keep_as_old(&self) -> io::Result<()> {
+        match &self.kind {
+            DestinationKind::File(entry) => entry.keep_as_old(),
+            DestinationKind::Stdout | DestinationKind::Stream(_) => Ok(()),
+        }
+    }
+
     /// Writes a stored profile, which only its owner may read.
     pub fn store(&self, profile: &[u8]) -> Result<String> {
         self.stage(true, |out| Ok(out.write_all(profile)?))?.replace()
@@ -189,6 +196,16 @@ impl FolderEntry {
         statat(&self.folder, &self.name, AtFlags::SYMLINK_NOFOLLOW).ok()
     }
 
+    /// Renames the file to `NAME.old`, if there is one.
+    fn keep_as_old(&self) -> io::Result<()> {
+        if self.status().is_some() {
+            let mut old = self.name.clone();
+            old.push(".old");
+            renameat(&self.folder, &self.name, &self.folder, old)?;
+        }
+        Ok(())
+    }
+
     fn into_file(self) -> Result<DestinationKind> {
         folder::try_writing(&self.folder)?;
         Ok(DestinationKind::File(self))
@@ -211,12 +228,8 @@ impl StagedOutput<'_> {
     }
 
     pub fn replace_keeping_old(self) -> Result<String> {
-        if let Some((entry, _)) =
-            self.temporary.as_ref().filter(|pending| pending.0.status().is_some())
-        {
-            let mut old = entry.name.clone();
-            old.push(".old");
-            renameat(&entry.folder, &entry.name, &entry.folder, old)?;
+        if let Some((entry, _)) = &self.temporary {
+            entry.keep_as_old()?;
         }
         self.replace()
     }

@@ -76,9 +76,17 @@ impl Outputs {
         self.drawings.iter().map(|(_, format)| *format)
     }
 
-    /// Gives up the outputs that draw one sample type.
+    /// Gives up the outputs that draw one sample type. The previous default graph still becomes `*.old`, so that it does not
+    /// pass for the new profile's.
     pub fn keep_only_profiles(&mut self) {
-        self.drawings.retain(|(_, format)| *format == Format::Pprof);
+        for (destination, _) in self.drawings.extract_if(.., |(_, format)| *format != Format::Pprof)
+        {
+            if self.keeps_previous
+                && let Err(error) = destination.keep_as_old()
+            {
+                self.failures.push(format!("cannot rename {destination}: {error}"));
+            }
+        }
     }
 
     pub fn use_stdout(&self) -> bool {

@@ -112,6 +112,11 @@ impl OutputOptions {
         }
     }
 
+    /// Whether `--value` was given, or has a default other than time on the CPU.
+    pub fn has_value(&self) -> bool {
+        self.value.is_some()
+    }
+
     /// Returns the sample type that another tool's profile is to be read with as its event.
     pub fn foreign_value(&self) -> Option<&str> {
         if let Some(ValueChoice::Other(name)) = &self.value { Some(name) } else { None }
@@ -164,9 +169,10 @@ impl OutputOptions {
             )));
         } else if let Some(missing) = recording.missing_sample_type(self.value()) {
             let Descriptor { title, record_option, .. } = missing.descriptor();
+            let value = format!("--value {}", self.value().name());
             bail!(UsageError(format!(
-                "{} needs {title} in every profile\n  record with {record_option}",
-                self.option_of_waits().unwrap_or("--value")
+                "{} needs {title}, which a profile lacks\n  record with {record_option}",
+                self.option_of_waits().unwrap_or(&value)
             )));
         }
         ensure!(
