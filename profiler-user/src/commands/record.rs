@@ -202,6 +202,10 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
         ..Summary::new(&profile, drawing.runtime_hints)
     };
     outputs.write_summary(|| &summary);
+    let overdue_command = stop.overdue_command();
+    if overdue_command.is_some() {
+        worker::reap_killed_workers();
+    }
     if !args.verbosity.quiet {
         // The rest of the summary is about time on the CPU.
         let on_cpu = (view.value != Value::CPU).then(|| {
@@ -214,7 +218,7 @@ async fn record(args: &Args, limits: &[(Resource, Rlimit)]) -> Result<u8> {
             &outputs.written,
             &notices,
         );
-        if let Some(pid) = stop.overdue_command() {
+        if let Some(pid) = overdue_command {
             ui::say(&format!(
                 "Waiting for the command (pid {pid}), which still runs. Ctrl-C ends it."
             ));

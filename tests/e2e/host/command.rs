@@ -79,6 +79,7 @@ fn a_command_is_waited_for_after_the_duration() {
     let (script, go) = ("until [ -e $0 ]; do sleep 0.1; done; exit 3", within(&folder, "go"));
     let mut recorder = Recorder::start(&["-d", "200ms", "--", "sh", "-c", script, &go]);
     recorder.wait_for_message("Waiting for the command");
+    assert_eq!(recorder.workers("").len(), 1, "only the command is left as a child");
     std::fs::write(go, "").unwrap();
     assert!(recorder.wait_for_status(3).figure("duration_seconds") < 1.5);
 }
