@@ -1,4 +1,4 @@
-//! Unmaps the pages of files that a long-lived process has read and may never read again.
+//! Unmaps the pages of files that a process has read and may never read again.
 //!
 //! Most of the code of the executable runs only at the start, and a binary is searched through only when it is first
 //! seen. The pages stay in the page cache, so one that is needed again costs only a minor fault.

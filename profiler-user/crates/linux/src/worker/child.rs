@@ -4,7 +4,6 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStderr, Command, Stdio};
-use std::sync::atomic::Ordering;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -30,7 +29,7 @@ impl WorkerProcess {
     pub fn start(subcommand: &'static str, timeout: Duration) -> io::Result<Self> {
         let (mut channel, [input, output]) = Channel::open(timeout)?;
         let (broker, to_broker) = Broker::start()?;
-        channel.send(&super::RELEASES_FILE_PAGES.load(Ordering::Relaxed), &[to_broker.as_fd()])?;
+        channel.send(&(), &[to_broker.as_fd()])?;
         drop(to_broker);
         let is_verbose = log::log_enabled!(log::Level::Debug);
         let mut command = Command::new("/proc/self/exe");
@@ -81,7 +80,7 @@ fn reap_exited() -> bool {
     killed.is_empty()
 }
 
-/// Called before the profiler exits, so that no worker outlives it and `time` counts their CPU time.
+/// Called before the profiler exits or waits for its command, so that no worker outlives it and `time` counts their CPU time.
 /// A worker that is stuck in a file system cannot die yet, so this waits for at most a second.
 pub fn reap_killed_workers() {
     let deadline = Instant::now() + Duration::from_secs(1);

@@ -15,7 +15,6 @@ mod time_slice;
 use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -42,13 +41,6 @@ pub const MAX_PARSED_FILES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
 /// The timeout of a request once a signal has asked the profiler to shut down quickly.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(150);
-
-static RELEASES_FILE_PAGES: AtomicBool = AtomicBool::new(false);
-
-/// Has the workers that start from now on use [`FilePages`]. That costs CPU time, and does not lower the peak of a recording.
-pub fn release_file_pages() {
-    RELEASES_FILE_PAGES.store(true, Ordering::Relaxed);
-}
 
 /// Why a request to a worker got no response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -192,15 +184,14 @@ pub fn serve<Request: DeserializeOwned, Response: Serialize>(
     // The worker is started through /proc/self/exe, so its name would otherwise be `exe`.
     rustix::thread::set_name(c"bpfprof")?;
     let mut channel = Channel::on_standard_streams()?;
-    let file_pages = FilePages::of_all_files();
+    let mut file_pages = FilePages::of_all_files();
     sandbox::enter()?;
-    // The first message says whether to release pages, and carries the socket to the broker.
-    let Ok((releases, mut fds)) = channel.receive() else { anyhow::bail!(NOT_STARTED_BY_PROFILER) };
+    // The first message carries the socket to the broker.
+    let Ok(((), mut fds)) = channel.receive() else { anyhow::bail!(NOT_STARTED_BY_PROFILER) };
     broker::connect(fds.pop().context(NOT_STARTED_BY_PROFILER)?);
-    let mut file_pages = Some(file_pages).filter(|_| releases);
     while let Ok((request, fds)) = channel.receive() {
         channel.send(&handle(request, fds), &[])?;
-        file_pages.iter_mut().for_each(FilePages::release_if_due);
+        file_pages.release_if_due();
     }
     Ok(())
 }
