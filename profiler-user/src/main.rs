@@ -5,10 +5,9 @@ mod annotate;
 mod commands;
 mod ui;
 
-/// musl's own allocator spends most of its time giving memory back to the kernel.
 #[cfg(target_env = "musl")]
 #[global_allocator]
-static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
+static ALLOCATOR: bpfprof_linux::os::allocator::Allocator = bpfprof_linux::os::allocator::Allocator;
 
 fn main() -> std::process::ExitCode {
     commands::run().into()

@@ -1,6 +1,7 @@
-//! Manages bpfprof's own process: its capabilities, threads, signals and resource limits, the command
+//! Manages bpfprof's own process: its memory, capabilities, threads, signals and resource limits, the command
 //! that it launches, and safe ways to open files. May import `procfs`.
 
+pub mod allocator;
 pub mod capabilities;
 pub mod clock;
 pub mod file_pages;

@@ -18,7 +18,7 @@ use crate::{preflight, procfs};
 /// The measurement uses the allocator of the static binary.
 #[cfg(target_env = "musl")]
 #[global_allocator]
-static ALLOCATOR: dlmalloc::GlobalDlmalloc = dlmalloc::GlobalDlmalloc;
+static ALLOCATOR: crate::os::allocator::Allocator = crate::os::allocator::Allocator;
 
 const TARGET_CORES: f64 = 0.3;
 const CPUS: u32 = 256;
