@@ -17,7 +17,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use bpfprof_formats::pyroscope::MAX_LABEL_BYTES;
 use bpfprof_linux::os::signals::ShutdownGuard;
-use bpfprof_linux::preflight;
+use bpfprof_linux::{preflight, worker};
 use bpfprof_profile::SampleType;
 use bpfprof_profile::text::count;
 use exporter::Exporter;
@@ -168,6 +168,7 @@ async fn record(args: &Args) -> Result<()> {
         verbose: args.verbosity.verbose,
         ..SessionOptions::default()
     };
+    worker::release_executable_pages();
     let mut session = Session::open(&args.sampling, &target, &options)?;
 
     let metrics = Arc::new(Metrics::default());

@@ -57,6 +57,11 @@ impl FilePages {
         Self { smaps, prefix, last_release: Instant::now(), parsed: None }
     }
 
+    /// From now on, only the pages of parsed files are released, when they have grown.
+    pub fn keep_executable(&mut self) {
+        self.smaps = None;
+    }
+
     pub fn release_if_due(&mut self) {
         if self.last_release.elapsed() >= INTERVAL {
             let smaps = self.smaps.iter().flat_map(read_again).next().unwrap_or_default();

@@ -4,6 +4,7 @@ use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStderr, Command, Stdio};
+use std::sync::atomic::Ordering;
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
@@ -29,7 +30,7 @@ impl WorkerProcess {
     pub fn start(subcommand: &'static str, timeout: Duration) -> io::Result<Self> {
         let (mut channel, [input, output]) = Channel::open(timeout)?;
         let (broker, to_broker) = Broker::start()?;
-        channel.send(&(), &[to_broker.as_fd()])?;
+        channel.send(&super::RELEASES_EXECUTABLE.load(Ordering::Relaxed), &[to_broker.as_fd()])?;
         drop(to_broker);
         let is_verbose = log::log_enabled!(log::Level::Debug);
         let mut command = Command::new("/proc/self/exe");

@@ -15,6 +15,7 @@ mod time_slice;
 use std::io;
 use std::num::NonZeroUsize;
 use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use anyhow::Context;
@@ -41,6 +42,14 @@ pub const MAX_PARSED_FILES: NonZeroUsize = NonZeroUsize::new(64).unwrap();
 
 /// The timeout of a request once a signal has asked the profiler to shut down quickly.
 const SHUTDOWN_TIMEOUT: Duration = Duration::from_millis(150);
+
+static RELEASES_EXECUTABLE: AtomicBool = AtomicBool::new(false);
+
+/// Has the workers that start from now on release the pages of the executable too, and not only those of the files that they
+/// parse. That would not lower the peak of a recording, and would hide from its summary which pages were shared.
+pub fn release_executable_pages() {
+    RELEASES_EXECUTABLE.store(true, Ordering::Relaxed);
+}
 
 /// Why a request to a worker got no response.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -186,9 +195,14 @@ pub fn serve<Request: DeserializeOwned, Response: Serialize>(
     let mut channel = Channel::on_standard_streams()?;
     let mut file_pages = FilePages::of_all_files();
     sandbox::enter()?;
-    // The first message carries the socket to the broker.
-    let Ok(((), mut fds)) = channel.receive() else { anyhow::bail!(NOT_STARTED_BY_PROFILER) };
+    // The first message says whether to release the executable's pages, and carries the socket to the broker.
+    let Ok((releases_executable, mut fds)) = channel.receive::<bool>() else {
+        anyhow::bail!(NOT_STARTED_BY_PROFILER)
+    };
     broker::connect(fds.pop().context(NOT_STARTED_BY_PROFILER)?);
+    if !releases_executable {
+        file_pages.keep_executable();
+    }
     while let Ok((request, fds)) = channel.receive() {
         channel.send(&handle(request, fds), &[])?;
         file_pages.release_if_due();
